@@ -1,0 +1,96 @@
+//! What the workspace's tests share: other projects' releases, isolation, and skips that show.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// The status with which the scripts say that a tool is absent.
+const TOOL_ABSENT: i32 = 77;
+
+/// The directory of the workspace's `Cargo.toml`.
+pub fn workspace_root() -> PathBuf {
+    let member = Path::new(env!("CARGO_MANIFEST_DIR"));
+    member.parent().expect("a member lies inside its workspace").to_owned()
+}
+
+/// The prefix of a release that `scripts/peer` knows, installed on first use.
+///
+/// Where the installer is absent, this has already called [`skip`] and returns `None`.
+///
+/// # Panics
+///
+/// When the installation fails for any other reason.
+pub fn peer(name: &str) -> Option<PathBuf> {
+    let script = workspace_root().join("scripts/peer");
+    let output = Command::new(script).arg(name).output().expect("scripts/peer starts");
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    if output.status.code() == Some(TOOL_ABSENT) {
+        skip(complaint.trim());
+        return None;
+    }
+    assert!(output.status.success(), "scripts/peer {name}: {}\n{complaint}", output.status);
+    let prefix = String::from_utf8(output.stdout).expect("the cache's path is UTF-8");
+    Some(prefix.trim_end_matches('\n').into())
+}
+
+/// Reports that the calling test cannot run here. The caller then returns.
+///
+/// # Panics
+///
+/// When `CI` is `true`: there, every test has to run.
+pub fn skip(reason: impl Display) {
+    let thread = std::thread::current();
+    let line = format!("SKIPPED: {}: {reason}", thread.name().unwrap_or("a test"));
+    // The harness captures `eprintln!` but not the stream, and may be in the middle of a line.
+    std::io::stderr().write_all(format!("\n{line}\n").as_bytes()).expect("stderr is writable");
+    let in_ci = std::env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+    assert!(!in_ci, "no test may be skipped when CI=true: {reason}");
+}
+
+/// `scripts/isolated`, to which the caller adds a program and its arguments.
+///
+/// The program has loopback as its only network and an empty `/dev/shm`. Everything that it starts
+/// ends with it, or after `seconds`.
+pub fn isolated(seconds: u32) -> Command {
+    let mut command = Command::new(workspace_root().join("scripts/isolated"));
+    command.arg(seconds.to_string());
+    command
+}
+
+/// Runs `body` under [`isolated`], by starting the calling test again in a process of its own.
+///
+/// Make this the test's only statement with an effect: what comes before it runs twice.
+pub fn run_isolated(seconds: u32, body: impl FnOnce()) {
+    run_isolated_with(seconds, |_| {}, body);
+}
+
+/// As [`run_isolated`]; `prepare` may set the new process's environment.
+pub fn run_isolated_with(seconds: u32, prepare: impl FnOnce(&mut Command), body: impl FnOnce()) {
+    const INSIDE: &str = "RFABRIC_TEST_IS_ISOLATED";
+    const FINISHED: &str = "the isolated body has finished";
+    if std::env::var_os(INSIDE).is_some() {
+        body();
+        return println!("{FINISHED}");
+    }
+
+    let thread = std::thread::current();
+    let test = thread.name().expect("the harness names a test's thread after the test");
+    let mut command = isolated(seconds);
+    command.arg(std::env::current_exe().expect("the test has a path"));
+    command.args([test, "--exact", "--include-ignored", "--nocapture"]).env(INSIDE, "1");
+    prepare(&mut command);
+    let output = command.output().expect("scripts/isolated starts");
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    if output.status.code() == Some(TOOL_ABSENT) {
+        return skip(stderr.trim());
+    }
+    let passed = output.status.success() && stdout.contains(FINISHED);
+    assert!(passed, "{} (the limit is {seconds} s)\n{stdout}\n{stderr}", output.status);
+    for line in stderr.lines() {
+        if let Some(reason) = line.strip_prefix(&format!("SKIPPED: {test}: ")) {
+            skip(reason);
+        }
+    }
+}
