@@ -1,1 +1,40 @@
-//! The core.
+//! The core of rfabric: what every provider implements and every caller goes through.
+//!
+//! A provider implements the unvalidated traits of [`provider`]. Callers never hold those: they
+//! find a provider in a [`Registry`] and use [`Fabric`], [`Domain`], [`Endpoint`] and the other
+//! objects, which check each call first and explain a refusal with an [`Error`].
+
+mod address;
+mod codes;
+mod completion;
+mod error;
+mod flags;
+mod info;
+mod lifecycle;
+pub mod log;
+mod negotiate;
+mod object;
+pub mod provider;
+mod registry;
+pub mod settings;
+pub mod sync;
+mod transfer;
+
+pub use address::{Addr, Address};
+pub use codes::{
+    AddressFormat, AtomicOp, AvType, Code, CounterEvents, Datatype, EndpointOption, EndpointType, Progress, Protocol,
+    ResourceManagement, Threading, WaitCondition, WaitObject,
+};
+pub use completion::{Completion, Entries, Failure};
+pub use error::{Error, ErrorKind, Fault, Faults, Printable, Rejected, Result};
+pub use flags::{
+    Access, AtomicFlags, AvFlags, BindFlags, Caps, CompletionFlags, FlagSet, InfoFlags, Mode, MrFlags, MrMode, OpFlags,
+    Order, QueueFlags,
+};
+pub use info::{DomainAttr, EndpointAttr, FabricAttr, Info, Query, RxAttr, TxAttr, Version};
+pub use object::{
+    AddressVector, AvAttr, CompletionQueue, Counter, CounterAttr, CqAttr, Domain, Endpoint, EqAttr, Event, EventQueue,
+    Fabric, Region, RegionAttr,
+};
+pub use registry::Registry;
+pub use transfer::{Atomic, AtomicClass, Buffers, Context, Descriptor, IoVec, Message, Receive, RemoteSpan, Rma};

@@ -1,0 +1,193 @@
+//! Names of endpoints, and the numbers that an address vector gives them.
+
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
+use std::str::FromStr;
+
+use smallvec::SmallVec;
+
+use crate::{AddressFormat, Error, ErrorKind, Fault, Printable, Result};
+
+const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
+const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
+
+/// A peer's number in an address vector: `fi_addr_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct Addr(pub u64);
+
+impl Addr {
+    /// Any peer, in a receive; an unknown one, in a completion.
+    pub const UNSPEC: Self = Self(u64::MAX);
+}
+
+impl fmt::Display for Addr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::UNSPEC { f.write_str("FI_ADDR_UNSPEC") } else { self.0.fmt(f) }
+    }
+}
+
+/// The name of an endpoint, as peers exchange it. It prints as text that parses back.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Address {
+    format: AddressFormat,
+    bytes: SmallVec<[u8; 32]>,
+}
+
+impl Address {
+    /// The longest address, in bytes.
+    pub const MAX_LEN: usize = 1024;
+
+    /// The address that `bytes` hold in `format`.
+    pub fn new(format: AddressFormat, bytes: &[u8]) -> Self {
+        Self { format, bytes: bytes.into() }
+    }
+
+    /// An address in [`AddressFormat::STR`].
+    pub fn from_text(text: &str) -> Self {
+        Self { format: AddressFormat::STR, bytes: text.bytes().chain([0]).collect() }
+    }
+
+    /// How the bytes are laid out.
+    pub fn format(&self) -> AddressFormat {
+        self.format
+    }
+
+    /// The bytes, as C sees them.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The text up to the zero byte, if the format is [`AddressFormat::STR`].
+    pub fn as_text(&self) -> Option<&str> {
+        let text = self.bytes.split(|&byte| byte == 0).next().filter(|_| self.format == AddressFormat::STR)?;
+        std::str::from_utf8(text).ok()
+    }
+
+    /// The IP address and port, if this is one.
+    pub fn as_socket(&self) -> Option<SocketAddr> {
+        if self.format != AddressFormat::UNSPEC && !AddressFormat::SOCKADDR.includes(self.format) {
+            return None;
+        }
+        let bytes = self.bytes.get(..Self::socket_len(*self.bytes.first_chunk()?)?)?;
+        let port = u16::from_be_bytes([bytes[2], bytes[3]]);
+        Some(if bytes.len() == IPV4_LEN {
+            SocketAddrV4::new(Ipv4Addr::from(*bytes[4..].first_chunk::<4>()?), port).into()
+        } else {
+            let scope = u32::from_ne_bytes(*bytes.last_chunk()?);
+            SocketAddrV6::new(Ipv6Addr::from(*bytes[8..].first_chunk::<16>()?), port, 0, scope).into()
+        })
+    }
+
+    /// The length of the IP socket address that starts with `family`.
+    pub fn socket_len(family: [u8; 2]) -> Option<usize> {
+        match i32::from(u16::from_ne_bytes(family)) {
+            libc::AF_INET => Some(IPV4_LEN),
+            libc::AF_INET6 => Some(IPV6_LEN),
+            _ => None,
+        }
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(socket: SocketAddr) -> Self {
+        let mut bytes = [0; IPV6_LEN];
+        bytes[2..4].copy_from_slice(&socket.port().to_be_bytes());
+        let (format, family, len) = match socket {
+            SocketAddr::V4(v4) => {
+                bytes[4..8].copy_from_slice(&v4.ip().octets());
+                (AddressFormat::SOCKADDR_IN, libc::AF_INET, IPV4_LEN)
+            }
+            SocketAddr::V6(v6) => {
+                bytes[8..24].copy_from_slice(&v6.ip().octets());
+                bytes[24..].copy_from_slice(&v6.scope_id().to_ne_bytes());
+                (AddressFormat::SOCKADDR_IN6, libc::AF_INET6, IPV6_LEN)
+            }
+        };
+        bytes[..2].copy_from_slice(&(family as u16).to_ne_bytes());
+        Self::new(format, &bytes[..len])
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.as_socket(), self.as_text()) {
+            (Some(SocketAddr::V4(socket)), _) => write!(f, "fi_sockaddr_in://{socket}"),
+            (Some(SocketAddr::V6(socket)), _) => write!(f, "fi_sockaddr_in6://{socket}"),
+            (None, Some(text)) => Printable(text).fmt(f),
+            (None, None) => {
+                write!(f, "fi_addr://{}/", self.format.0)?;
+                self.bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        let parsed = text.split_once("://").and_then(|(scheme, rest)| match &*scheme.to_ascii_lowercase() {
+            "fi_sockaddr" | "fi_sockaddr_ip" => parse_socket(rest).map(Self::from),
+            "fi_sockaddr_in" => parse_socket(rest).filter(SocketAddr::is_ipv4).map(Self::from),
+            "fi_sockaddr_in6" => parse_socket(rest).filter(SocketAddr::is_ipv6).map(Self::from),
+            "fi_addr" => parse_bytes(rest),
+            _ => (!text.contains(char::is_control)).then(|| Self::from_text(text)),
+        });
+        parsed.filter(|address| address.bytes.len() <= Self::MAX_LEN).ok_or_else(|| {
+            Fault::value(ErrorKind::Invalid, "address", format!("\"{text}\""), "cannot be read")
+                .accepted("an address as it prints, such as fi_sockaddr_in://192.0.2.1:7471, of at most 1024 bytes")
+                .into()
+        })
+    }
+}
+
+/// The port may be left out.
+fn parse_socket(text: &str) -> Option<SocketAddr> {
+    text.parse().or_else(|_| format!("{}:0", text.trim_end_matches(':')).parse()).ok()
+}
+
+fn parse_bytes(text: &str) -> Option<Address> {
+    let (format, digits) = text.split_once('/')?;
+    let nibble = |digit: u8| char::from(digit).to_digit(16);
+    let byte = |pair: &[u8]| Some((nibble(pair[0])? << 4 | nibble(*pair.get(1)?)?) as u8);
+    let bytes = digits.as_bytes().chunks(2).map(byte).collect::<Option<_>>()?;
+    Some(Address { format: AddressFormat(format.parse().ok()?), bytes })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_parses_back() {
+        for text in
+            ["fi_sockaddr_in://10.1.2.3:7471", "fi_sockaddr_in6://[fe80::1%2]:9", "fi_shm://a", "fi_addr://6/00ff"]
+        {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
+        }
+        assert_eq!(" FI_SOCKADDR://10.1.2.3 ".parse::<Address>().unwrap().to_string(), "fi_sockaddr_in://10.1.2.3:0");
+    }
+
+    #[test]
+    fn malformed_text_is_refused() {
+        for text in
+            ["", "host", "fi_sockaddr_in://[::1]:1", "fi_sockaddr_in://1.2.3.4:70000", "fi_addr://6/0", "a://\0"]
+        {
+            assert_eq!(text.parse::<Address>().unwrap_err().kind(), ErrorKind::Invalid, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_short_socket_address_is_none() {
+        let whole = Address::from("[::1]:5".parse::<SocketAddr>().unwrap());
+        assert_eq!(Address::new(AddressFormat::SOCKADDR, &whole.as_bytes()[..16]).as_socket(), None);
+    }
+}

@@ -1,0 +1,59 @@
+//! Fitting a provider's offers to an application's hints, as fi_getinfo(3) describes it.
+
+mod answer;
+mod faults;
+#[cfg(test)]
+mod tests;
+
+use crate::provider::Provider;
+use crate::{Error, ErrorKind, Fault, Info, Query, Result};
+
+/// What `provider`, under `name`, can do for `query`; or the faults of the offer that came closest.
+pub(crate) fn negotiate(provider: &dyn Provider, name: &str, query: &Query<'_>) -> Result<Vec<Info>> {
+    let offers = provider.offers(query)?;
+    let mut answers = if provider.negotiates() { offers } else { fit(&offers, query)? };
+    if answers.is_empty() {
+        return Err(Fault::new(ErrorKind::NoData, "it has nothing to offer on this host").into());
+    }
+    for answer in &mut answers {
+        answer.fabric.api_version = query.version;
+        if !provider.negotiates() {
+            answer.fabric.prov_name = Some(name.to_owned());
+            answer.fabric.prov_version = provider.version();
+        }
+    }
+    Ok(answers)
+}
+
+fn fit(offers: &[Info], query: &Query<'_>) -> Result<Vec<Info>> {
+    let mut answers = Vec::new();
+    let mut closest: Option<Vec<Fault>> = None;
+    for offer in offers {
+        let found = query.hints.map_or_else(Vec::new, |hints| faults::between(offer, hints, query.version, offers));
+        if found.is_empty() {
+            answers.push(answer::to(query, offer));
+        } else if closest.as_ref().is_none_or(|closest| found.len() < closest.len()) {
+            closest = Some(found);
+        }
+    }
+    match closest {
+        Some(faults) if answers.is_empty() => Err(Error::with_faults(ErrorKind::NoData, faults)),
+        _ => Ok(answers),
+    }
+}
+
+/// The full description of the object that an application asks to open with `info`.
+pub(crate) fn confirm(provider: &dyn Provider, name: &str, info: &Info) -> Result<Info> {
+    if provider.negotiates() {
+        return Ok(info.clone());
+    }
+    let invalid = |fault| Fault { kind: ErrorKind::Invalid, ..fault };
+    let mut answer = negotiate(provider, name, &Query::from_hints(info))
+        .map_err(|error| {
+            Error::with_faults(ErrorKind::Invalid, error.into_faults().into_iter().map(invalid).collect())
+        })?
+        .swap_remove(0);
+    // What was only an offer in hints is a choice here.
+    answer.domain.mr_mode |= info.domain.mr_mode.expanded() & answer::CHOOSABLE_MR_MODES;
+    Ok(answer)
+}

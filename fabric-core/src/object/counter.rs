@@ -1,0 +1,113 @@
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::wait;
+use crate::lifecycle::{Hold, Node, Object, object};
+use crate::{Code, CounterEvents, Domain, ErrorKind, Fault, Faults, QueueFlags, Result, WaitObject, provider};
+
+/// How to open a counter: `fi_cntr_attr`.
+#[derive(Clone, Debug, Default)]
+pub struct CounterAttr {
+    /// What it counts.
+    pub events: CounterEvents,
+    /// How a thread can wait for it.
+    pub wait: WaitObject,
+    /// None is defined.
+    pub flags: QueueFlags,
+}
+
+/// Counts finished operations. Reading it moves its endpoints along.
+#[derive(Clone)]
+pub struct Counter(Arc<Shared>);
+
+struct Shared {
+    inner: Arc<dyn provider::Counter>,
+    wait: WaitObject,
+    node: Node,
+    domain: Hold<Domain>,
+}
+
+object!(Counter);
+
+impl Counter {
+    pub(super) fn open(domain: &Domain, attr: &CounterAttr) -> Result<Self> {
+        let mut faults = Faults::new();
+        faults.add(Fault::stray_flags("flag", attr.flags, QueueFlags::empty()));
+        faults.add(wait::unsupported(attr.wait));
+        if attr.events.name().is_none() {
+            faults.add(
+                Fault::value(ErrorKind::Invalid, "events", attr.events, "is unknown").one_of(CounterEvents::all()),
+            );
+        }
+        faults.into_result()?;
+        let inner = domain.inner().open_counter(attr)?;
+        let node = domain.node().child("counter");
+        Ok(Self(Arc::new(Shared { inner, wait: attr.wait, domain: Hold::new(domain, &node), node })))
+    }
+
+    /// The domain that it was opened from.
+    pub fn domain(&self) -> &Domain {
+        &self.0.domain
+    }
+
+    /// How a thread can wait for it.
+    pub fn wait_object(&self) -> WaitObject {
+        self.0.wait
+    }
+
+    /// The number of successes.
+    #[inline]
+    pub fn read(&self) -> u64 {
+        self.0.inner.read()
+    }
+
+    /// The number of failures.
+    pub fn read_errors(&self) -> u64 {
+        self.0.inner.read_errors()
+    }
+
+    /// Adds to the successes.
+    pub fn add(&self, value: u64) -> Result<()> {
+        self.0.inner.add(value).map_err(self.0.node.in_call("fi_cntr_add"))
+    }
+
+    /// Adds to the failures.
+    pub fn add_errors(&self, value: u64) -> Result<()> {
+        self.0.inner.add_errors(value).map_err(self.0.node.in_call("fi_cntr_adderr"))
+    }
+
+    /// Replaces the successes.
+    pub fn set(&self, value: u64) -> Result<()> {
+        self.0.inner.set(value).map_err(self.0.node.in_call("fi_cntr_set"))
+    }
+
+    /// Replaces the failures.
+    pub fn set_errors(&self, value: u64) -> Result<()> {
+        self.0.inner.set_errors(value).map_err(self.0.node.in_call("fi_cntr_seterr"))
+    }
+
+    /// Waits until the successes reach `threshold`. A change in the failures ends the wait with
+    /// [`ErrorKind::FailureAvailable`], and the timeout with [`ErrorKind::TimedOut`].
+    pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
+        let reached = wait::check_can_block(self.0.wait).and_then(|()| self.0.inner.wait(threshold, timeout));
+        reached.map_err(self.0.node.in_call("fi_cntr_wait"))
+    }
+
+    /// A descriptor to sleep on, each time after [`try_wait`](Self::try_wait) has succeeded.
+    pub fn descriptor(&self) -> Result<RawFd> {
+        let descriptor =
+            wait::check_has_descriptor(self.0.wait, ErrorKind::NoData).and_then(|()| self.0.inner.descriptor());
+        descriptor.map_err(self.0.node.in_call("fi_control"))
+    }
+
+    /// Prepares for a sleep on the descriptor; [`ErrorKind::Again`] says to read first.
+    pub fn try_wait(&self) -> Result<()> {
+        let ready = wait::check_has_descriptor(self.0.wait, ErrorKind::Invalid).and_then(|()| self.0.inner.try_wait());
+        ready.map_err(self.0.node.in_call("fi_trywait"))
+    }
+
+    pub(super) fn inner(&self) -> &Arc<dyn provider::Counter> {
+        &self.0.inner
+    }
+}

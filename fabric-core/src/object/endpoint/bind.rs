@@ -1,0 +1,129 @@
+//! Binding an endpoint to its address vector, queues and counters.
+
+use super::Endpoint;
+use crate::lifecycle::{Hold, Node, Object};
+use crate::provider::{Bindings, QueueBinding};
+use crate::{
+    AddressVector, BindFlags, Caps, CompletionQueue, Counter, EndpointType, ErrorKind, EventQueue, Fault, Faults, Info,
+    Result,
+};
+
+const DIRECTIONS: BindFlags = BindFlags::TRANSMIT.union(BindFlags::RECV);
+
+/// What an endpoint holds.
+#[derive(Default)]
+pub(super) struct Bound {
+    address_vector: Option<Hold<AddressVector>>,
+    queues: Vec<(Hold<CompletionQueue>, BindFlags)>,
+    counters: Vec<(Hold<Counter>, BindFlags)>,
+    event_queue: Option<Hold<EventQueue>>,
+}
+
+impl Bound {
+    /// The bindings for the provider, or everything that is missing from them.
+    pub(super) fn complete(&self, info: &Info) -> Result<Bindings> {
+        let queue = |direction| {
+            let (queue, flags) = self.queues.iter().find(|(_, flags)| flags.contains(direction))?;
+            Some(QueueBinding {
+                queue: queue.inner().clone(),
+                selective: flags.contains(BindFlags::SELECTIVE_COMPLETION),
+            })
+        };
+        let bindings = Bindings {
+            address_vector: self.address_vector.as_ref().map(|vector| vector.inner().clone()),
+            transmit: queue(BindFlags::TRANSMIT),
+            receive: queue(BindFlags::RECV),
+            counters: self.counters.iter().map(|(counter, flags)| (counter.inner().clone(), *flags)).collect(),
+        };
+        let caps = info.caps.with_implied_directions();
+        let mut faults = Faults::new();
+        for (direction, queue, needed_by) in [
+            (BindFlags::TRANSMIT, &bindings.transmit, caps & (Caps::SEND | Caps::READ | Caps::WRITE)),
+            (BindFlags::RECV, &bindings.receive, caps & Caps::RECV),
+        ] {
+            if queue.is_none() && !needed_by.is_empty() {
+                let fault =
+                    Fault::new(ErrorKind::NoCompletionQueue, format!("no completion queue is bound for {direction}"));
+                faults
+                    .add(fault.remedy(format!("bind one with {direction}, or open the endpoint without {needed_by}")));
+            }
+        }
+        if bindings.address_vector.is_none() && info.endpoint.kind != EndpointType::MSG {
+            faults.add(
+                Fault::new(ErrorKind::NoAddressVector, "no address vector is bound").remedy("bind one with fi_ep_bind"),
+            );
+        }
+        faults.into_result().map(|()| bindings)
+    }
+}
+
+impl Endpoint {
+    /// Binds the table of its peers.
+    pub fn bind_address_vector(&self, vector: &AddressVector, flags: BindFlags) -> Result<()> {
+        let check = |bound: &Bound, faults: &mut Faults| {
+            // The flags mean nothing here, and programs pass the directions all the same.
+            faults.add(Fault::stray_flags("flag", flags, DIRECTIONS));
+            faults.add(self.domain().foreign(vector.node(), vector.domain()));
+            faults.add(bound.address_vector.as_ref().map(|held| already_bound(held.node())));
+        };
+        self.bind("address vector", check, |bound| bound.address_vector = Some(Hold::new(vector, self.node())))
+    }
+
+    /// Binds the queue for one direction or both.
+    pub fn bind_completion_queue(&self, queue: &CompletionQueue, flags: BindFlags) -> Result<()> {
+        let check = |bound: &Bound, faults: &mut Faults| {
+            let stray = Fault::stray_flags("flag", flags, DIRECTIONS | BindFlags::SELECTIVE_COMPLETION);
+            faults.add(stray.or_else(|| names_nothing(flags, DIRECTIONS)));
+            faults.add(self.domain().foreign(queue.node(), queue.domain()));
+            overlaps(&bound.queues, flags & DIRECTIONS, faults);
+        };
+        self.bind("completion queue", check, |bound| bound.queues.push((Hold::new(queue, self.node()), flags)))
+    }
+
+    /// Binds the counter for some kinds of operation.
+    pub fn bind_counter(&self, counter: &Counter, flags: BindFlags) -> Result<()> {
+        let check = |bound: &Bound, faults: &mut Faults| {
+            faults.add(Fault::stray_flags("flag", flags, BindFlags::all() - BindFlags::SELECTIVE_COMPLETION));
+            faults.add(self.domain().foreign(counter.node(), counter.domain()));
+            overlaps(&bound.counters, flags, faults);
+        };
+        self.bind("counter", check, |bound| bound.counters.push((Hold::new(counter, self.node()), flags)))
+    }
+
+    /// Binds the queue for its events.
+    pub fn bind_event_queue(&self, queue: &EventQueue, flags: BindFlags) -> Result<()> {
+        let check = |bound: &Bound, faults: &mut Faults| {
+            faults.add(Fault::stray_flags("flag", flags, DIRECTIONS));
+            faults.add(bound.event_queue.as_ref().map(|held| already_bound(held.node())));
+        };
+        self.bind("event queue", check, |bound| bound.event_queue = Some(Hold::new(queue, self.node())))
+    }
+
+    fn bind(&self, what: &str, check: impl FnOnce(&Bound, &mut Faults), keep: impl FnOnce(&mut Bound)) -> Result<()> {
+        let mut setup = self.0.setup.lock();
+        let mut faults = Faults::new();
+        faults.add(self.too_late("bind"));
+        check(&setup.bound, &mut faults);
+        faults.into_result().map_err(|error| error.during("fi_ep_bind", format_args!("{self}, {what}")))?;
+        keep(&mut setup.bound);
+        Ok(())
+    }
+}
+
+fn already_bound(holder: &Node) -> Fault {
+    Fault::new(ErrorKind::Invalid, format!("{} is already bound", holder.label())).accepted("one for each endpoint")
+}
+
+fn names_nothing(flags: BindFlags, needed: BindFlags) -> Option<Fault> {
+    let fault = || Fault::flags(ErrorKind::BadFlags, "flags", flags, "names no direction");
+    (!flags.intersects(needed)).then(|| fault().accepted(format!("at least one of {needed}")))
+}
+
+fn overlaps<T: Object>(bound: &[(Hold<T>, BindFlags)], wanted: BindFlags, faults: &mut Faults) {
+    for (held, flags) in bound.iter().filter(|(_, flags)| flags.intersects(wanted)) {
+        let reason = format!("is already bound to {}", held.node().label());
+        faults.add(
+            Fault::flags(ErrorKind::Invalid, "flag", *flags & wanted, reason).accepted("one binding for each flag"),
+        );
+    }
+}

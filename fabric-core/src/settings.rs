@@ -1,0 +1,168 @@
+//! Environment variables, read as people type them or refused by name.
+
+use std::ops::RangeInclusive;
+
+use crate::{Error, ErrorKind, Fault, Result};
+
+/// The type of a setting's value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Any text.
+    Text,
+    /// A whole number.
+    Integer,
+    /// Yes or no.
+    Boolean,
+    /// A number of bytes or items, with an optional `k`, `m` or `g`.
+    Size,
+}
+
+/// An environment variable. One that is empty counts as unset.
+#[derive(Debug)]
+pub struct Setting {
+    /// The variable.
+    pub name: &'static str,
+    /// The type of its value.
+    pub kind: Kind,
+    /// What it does, and its default.
+    pub help: &'static str,
+}
+
+impl Setting {
+    /// Declares a setting.
+    pub const fn new(name: &'static str, kind: Kind, help: &'static str) -> Self {
+        Self { name, kind, help }
+    }
+
+    /// The value, without the spaces around it.
+    pub fn text(&self) -> Option<String> {
+        let value = std::env::var_os(self.name)?;
+        Some(value.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    /// The value as a number within `range`.
+    pub fn number(&self, range: RangeInclusive<u64>) -> Result<Option<u64>> {
+        let parse = |text: &str| parse_size(text).filter(|number| range.contains(number));
+        self.parsed(parse, || format!("a number from {} to {}", range.start(), range.end()))
+    }
+
+    /// The value as yes or no.
+    pub fn boolean(&self) -> Result<Option<bool>> {
+        self.parsed(parse_boolean, || "yes, no, true, false, on, off, 1 or 0".to_owned())
+    }
+
+    /// The one of `choices` that the value names, in any letter case.
+    pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let find = |text: &str| choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|choice| choice.1);
+        self.parsed(find, || choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", "))
+    }
+
+    /// The value as a list of names.
+    pub fn filter(&self) -> Option<NameFilter> {
+        self.text().map(|text| NameFilter::parse(&text))
+    }
+
+    /// The fault of a `value` that cannot be used.
+    pub fn refuse(&self, value: &str, reason: &str) -> Fault {
+        Fault::value(ErrorKind::Invalid, self.name, format!("\"{value}\""), reason)
+    }
+
+    fn parsed<T>(&self, parse: impl Fn(&str) -> Option<T>, accepted: impl Fn() -> String) -> Result<Option<T>> {
+        let refuse = |text: &str| {
+            let error = Error::from(self.refuse(text, "cannot be used").accepted(accepted()));
+            // The call that reads it may be a probe, whose refusal nobody sees.
+            crate::log::announce_once(&error);
+            error
+        };
+        self.text().map(|text| parse(&text).ok_or_else(|| refuse(&text))).transpose()
+    }
+}
+
+/// Reads a number such as `4096`, `0x1000`, `64k` or `2 MiB`. The suffixes are powers of 1,024.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let text = text.trim().to_ascii_lowercase();
+    if let Some(digits) = text.strip_prefix("0x") {
+        return u64::from_str_radix(digits, 16).ok();
+    }
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim_start() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return None,
+    };
+    digits.parse::<u64>().ok()?.checked_mul(1 << shift)
+}
+
+/// Reads yes or no in their usual spellings.
+pub fn parse_boolean(text: &str) -> Option<bool> {
+    match &*text.trim().to_ascii_lowercase() {
+        "1" | "y" | "yes" | "true" | "on" => Some(true),
+        "0" | "n" | "no" | "false" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+/// Names separated by commas: the only ones wanted or, after a leading `^`, the ones not wanted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NameFilter {
+    excludes: bool,
+    names: Vec<String>,
+}
+
+impl NameFilter {
+    /// Reads a list.
+    pub fn parse(text: &str) -> Self {
+        let names = text.split(',').map(|name| name.trim().trim_start_matches('^').trim_start().to_owned());
+        Self { excludes: text.trim_start().starts_with('^'), names: names.filter(|name| !name.is_empty()).collect() }
+    }
+
+    /// Whether the list holds the names that are not wanted.
+    pub fn excludes(&self) -> bool {
+        self.excludes
+    }
+
+    /// The names.
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    /// Whether `name` is in the list, in any letter case.
+    pub fn lists(&self, name: &str) -> bool {
+        self.names.iter().any(|listed| listed.eq_ignore_ascii_case(name))
+    }
+
+    /// Whether `name` is wanted.
+    pub fn admits(&self, name: &str) -> bool {
+        self.lists(name) != self.excludes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_typed() {
+        for (text, size) in [("0", 0), (" 64k ", 65536), ("2 MiB", 2 << 20), ("1G", 1 << 30), ("0X1f", 31)] {
+            assert_eq!(parse_size(text), Some(size), "{text}");
+        }
+        for text in ["", "k", "-1", "1.5k", "64q", "99999999999t"] {
+            assert_eq!(parse_size(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn booleans_are_read_as_typed() {
+        assert_eq!([" Yes", "OFF", "2"].map(parse_boolean), [Some(true), Some(false), None]);
+    }
+
+    #[test]
+    fn filters_include_or_exclude() {
+        let (only, except) = (NameFilter::parse("TCP, shm,"), NameFilter::parse(" ^tcp,^shm"));
+        assert_eq!(["tcp", "shm", "verbs"].map(|name| only.admits(name)), [true, true, false]);
+        assert_eq!(["tcp", "shm", "verbs"].map(|name| except.admits(name)), [false, false, true]);
+    }
+}

@@ -1,0 +1,8 @@
+//! Synchronization for the data path.
+
+mod bell;
+mod gate;
+mod thread;
+
+pub use bell::{Bell, Deadline, wait_readable};
+pub use gate::{Gate, GateGuard};

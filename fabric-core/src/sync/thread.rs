@@ -1,0 +1,48 @@
+//! The two things that a biased lock needs from the system.
+
+use std::sync::OnceLock;
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// A number, never zero, that no other living thread has.
+///
+/// It is the thread pointer, because a shared library reaches a `thread_local!` through a call.
+#[inline(always)]
+pub(super) fn token() -> usize {
+    let pointer: usize;
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: the ABI keeps the thread pointer at fs:0.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags, pure));
+    }
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    // SAFETY: the register can always be read.
+    unsafe {
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, preserves_flags, pure));
+    }
+    #[cfg(any(miri, not(any(target_arch = "x86_64", target_arch = "aarch64"))))]
+    {
+        thread_local!(static MARK: u8 = const { 0 });
+        pointer = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+    }
+    pointer
+}
+
+/// Whether [`fence_all`] works here. The first call is quick only while the process has one thread.
+pub(super) fn can_fence_all() -> bool {
+    static REGISTERED: OnceLock<bool> = OnceLock::new();
+    *REGISTERED.get_or_init(|| !cfg!(miri) && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
+}
+
+/// Makes every running thread of the process execute a memory fence.
+pub(super) fn fence_all() {
+    let expedited = || membarrier(MembarrierCommand::PrivateExpedited);
+    // A process that was restored from a checkpoint may have lost its registration.
+    let fenced = expedited()
+        .or_else(|_| membarrier(MembarrierCommand::RegisterPrivateExpedited).and_then(|()| expedited()))
+        .or_else(|_| membarrier(MembarrierCommand::Global));
+    if fenced.is_err() {
+        // A seccomp filter came later. No processor holds back a store for anywhere near this long.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+}
