@@ -3,9 +3,9 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use crate::{
-    fi_atomic_attr, fi_av_attr, fi_cntr_attr, fi_collective_attr, fi_cq_attr, fi_eq_attr, fi_info,
-    fi_ops_mr, fi_poll_attr, fi_rx_attr, fi_tx_attr, fi_wait_attr, fid, fid_av, fid_cntr, fid_cq,
-    fid_ep, fid_eq, fid_pep, fid_poll, fid_stx, fid_wait,
+    fi_atomic_attr, fi_av_attr, fi_cntr_attr, fi_collective_attr, fi_cq_attr, fi_eq_attr, fi_info, fi_ops_mr,
+    fi_poll_attr, fi_rx_attr, fi_tx_attr, fi_wait_attr, fid, fid_av, fid_cntr, fid_cq, fid_ep, fid_eq, fid_pep,
+    fid_poll, fid_stx, fid_wait,
 };
 
 c_items! {

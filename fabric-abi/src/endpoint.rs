@@ -3,8 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use crate::{
-    fi_addr_t, fi_ops_atomic, fi_ops_collective, fi_ops_msg, fi_ops_rma, fi_ops_tagged, fi_rx_attr,
-    fi_tx_attr, fid,
+    fi_addr_t, fi_ops_atomic, fi_ops_collective, fi_ops_msg, fi_ops_rma, fi_ops_tagged, fi_rx_attr, fi_tx_attr, fid,
 };
 
 c_items! {

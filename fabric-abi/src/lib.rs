@@ -19,6 +19,7 @@ mod attributes;
 mod collective;
 mod domain;
 mod endpoint;
+pub mod info;
 mod logging;
 mod memory;
 mod message;

@@ -100,4 +100,35 @@ c_items! {
             src: *const c_void, len: usize,
         ) -> isize>,
     }
+
+    /// An application's watch over its own mappings, lent to the registration cache: `fi_mr(3)`.
+    struct fid_mem_monitor {
+        fid: fid,
+        export_ops: *mut fi_ops_mem_monitor,
+        import_ops: *mut fi_ops_mem_notify,
+    }
+
+    /// What the cache asks of an application's monitor.
+    struct fi_ops_mem_monitor {
+        size: usize,
+        start: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor) -> c_int>,
+        stop: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor)>,
+        subscribe: Option<unsafe extern "C" fn(
+            monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize,
+        ) -> c_int>,
+        unsubscribe: Option<unsafe extern "C" fn(
+            monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize,
+        )>,
+        valid: Option<unsafe extern "C" fn(
+            monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize,
+        ) -> bool>,
+    }
+
+    /// How an application's monitor tells the cache that a mapping has changed.
+    struct fi_ops_mem_notify {
+        size: usize,
+        notify: Option<unsafe extern "C" fn(
+            monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize,
+        )>,
+    }
 }

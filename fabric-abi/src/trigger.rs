@@ -3,8 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use crate::{
-    fi_context2, fi_msg, fi_msg_atomic, fi_msg_compare, fi_msg_fetch, fi_msg_rma, fi_msg_tagged,
-    fid_cntr, fid_ep,
+    fi_context2, fi_msg, fi_msg_atomic, fi_msg_compare, fi_msg_fetch, fi_msg_rma, fi_msg_tagged, fid_cntr, fid_ep,
 };
 
 c_items! {

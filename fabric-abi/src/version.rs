@@ -31,20 +31,14 @@ impl Abi {
     /// libfabric 1.5 and 1.6.
     pub const V1_1: Self = Self { info: offset_of!(fi_info, nic), ..Self::V1_2 };
     /// libfabric 1.7 and 1.8.
-    pub const V1_2: Self = Self {
-        tx_attr: offset_of!(fi_tx_attr, tclass),
-        domain_attr: offset_of!(fi_domain_attr, tclass),
-        ..Self::V1_3
-    };
+    pub const V1_2: Self =
+        Self { tx_attr: offset_of!(fi_tx_attr, tclass), domain_attr: offset_of!(fi_domain_attr, tclass), ..Self::V1_3 };
     /// libfabric 1.9 to 1.19.
-    pub const V1_3: Self =
-        Self { domain_attr: offset_of!(fi_domain_attr, max_ep_auth_key), ..Self::V1_7 };
+    pub const V1_3: Self = Self { domain_attr: offset_of!(fi_domain_attr, max_ep_auth_key), ..Self::V1_7 };
     /// libfabric 1.20 to 1.22.
-    pub const V1_7: Self =
-        Self { domain_attr: offset_of!(fi_domain_attr, max_group_id), ..Self::V1_8 };
+    pub const V1_7: Self = Self { domain_attr: offset_of!(fi_domain_attr, max_group_id), ..Self::V1_8 };
     /// libfabric 2.0 to 2.4.
-    pub const V1_8: Self =
-        Self { domain_attr: offset_of!(fi_domain_attr, max_cntr_value), ..Self::V1_9 };
+    pub const V1_8: Self = Self { domain_attr: offset_of!(fi_domain_attr, max_cntr_value), ..Self::V1_9 };
     /// libfabric 2.5 and 2.6: the structs as this crate declares them.
     pub const V1_9: Self = Self {
         info: size_of::<fi_info>(),
@@ -52,6 +46,19 @@ impl Abi {
         ep_attr: size_of::<fi_ep_attr>(),
         domain_attr: size_of::<fi_domain_attr>(),
     };
+
+    /// The ABI of the libfabric whose `fi_version` returns `version`.
+    pub const fn of_release(version: u32) -> Self {
+        match major_minor(version) {
+            (0, _) | (1, ..5) => Self::V1_0,
+            (1, ..7) => Self::V1_1,
+            (1, ..9) => Self::V1_2,
+            (1, ..20) => Self::V1_3,
+            (1, _) => Self::V1_7,
+            (2, ..5) => Self::V1_8,
+            _ => Self::V1_9,
+        }
+    }
 }
 
 const fn major_minor(api_version: u32) -> (u32, u32) {
