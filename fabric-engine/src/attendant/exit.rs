@@ -1,0 +1,38 @@
+//! What was reported as sent still leaves a process that exits without closing its endpoints.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, Once, PoisonError, Weak};
+
+use fabric_core::sync::Deadline;
+
+/// An endpoint that has something to do before its process ends.
+pub(crate) trait Departing: Send + Sync {
+    fn depart(&self, deadline: Deadline);
+}
+
+static ENDPOINTS: Mutex<Vec<Weak<dyn Departing>>> = Mutex::new(Vec::new());
+
+/// The process that the endpoints belong to. A forked child must leave its parent's alone.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+pub(crate) fn drain_at_exit(endpoint: Weak<dyn Departing>) {
+    static HOOK: Once = Once::new();
+    // SAFETY: the hook is a plain function, and the library is never unloaded.
+    HOOK.call_once(|| _ = unsafe { libc::atexit(drain_all) });
+    let mut endpoints = ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let inherited = OWNER.swap(std::process::id(), Ordering::Relaxed) != std::process::id();
+    endpoints.retain(|endpoint| !inherited && endpoint.strong_count() > 0);
+    endpoints.push(endpoint);
+}
+
+extern "C" fn drain_all() {
+    if OWNER.load(Ordering::Relaxed) != std::process::id() {
+        return;
+    }
+    // A panic has been printed, and must not unwind into C.
+    let _ = std::panic::catch_unwind(|| {
+        let deadline = Deadline::after(Some(crate::LINGER));
+        let endpoints = std::mem::take(&mut *ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner));
+        endpoints.iter().filter_map(Weak::upgrade).for_each(|endpoint| endpoint.depart(deadline));
+    });
+}

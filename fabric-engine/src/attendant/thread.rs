@@ -1,0 +1,108 @@
+//! Starting the thread, and its loop.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use slab::Slab;
+
+use super::alarm::Shared;
+
+/// Marks the event of a watched descriptor, as against that of a timer.
+const WATCHED: u64 = 1 << 63;
+
+struct Attendant {
+    /// A forked child inherits this value and not the thread.
+    process: u32,
+    epoll: OwnedFd,
+    alarms: Mutex<Slab<Weak<Shared>>>,
+}
+
+/// An alarm's place in the attendant's list.
+pub(super) struct Enrolment {
+    attendant: Arc<Attendant>,
+    key: usize,
+}
+
+impl Enrolment {
+    pub(super) fn new(alarm: Weak<Shared>, timer: BorrowedFd<'_>) -> Option<Self> {
+        let attendant = Attendant::of_this_process()?;
+        let key = lock(&attendant.alarms).insert(alarm);
+        let enrolment = Self { attendant, key };
+        // Edge-triggered, so that the timer never has to be read.
+        let flags = EventFlags::IN | EventFlags::ET;
+        epoll::add(&enrolment.attendant.epoll, timer, EventData::new_u64(key as u64), flags).ok()?;
+        Some(enrolment)
+    }
+
+    pub(super) fn watch_once(&self, descriptor: BorrowedFd<'_>) -> bool {
+        let (data, flags) = (EventData::new_u64(self.key as u64 | WATCHED), EventFlags::IN | EventFlags::ONESHOT);
+        let epoll = &self.attendant.epoll;
+        epoll::modify(epoll, descriptor, data, flags).or_else(|_| epoll::add(epoll, descriptor, data, flags)).is_ok()
+    }
+}
+
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        lock(&self.attendant.alarms).remove(self.key);
+    }
+}
+
+impl Attendant {
+    fn of_this_process() -> Option<Arc<Self>> {
+        static CURRENT: Mutex<Option<Arc<Attendant>>> = Mutex::new(None);
+        let mut current = lock(&CURRENT);
+        if current.as_ref().is_none_or(|attendant| attendant.process != std::process::id()) {
+            let epoll = epoll::create(CreateFlags::CLOEXEC).ok()?;
+            let attendant = Arc::new(Self { process: std::process::id(), epoll, alarms: Mutex::default() });
+            let serving = attendant.clone();
+            let builder = std::thread::Builder::new().name("rfabric".to_owned());
+            with_signals_blocked(|| builder.spawn(move || serving.serve())).ok()?;
+            *current = Some(attendant);
+        }
+        current.clone()
+    }
+
+    fn serve(&self) {
+        let mut events = [MaybeUninit::uninit(); 16];
+        loop {
+            let ready = match epoll::wait(&self.epoll, &mut events, None) {
+                Ok((ready, _)) => ready,
+                Err(rustix::io::Errno::INTR) => continue,
+                // The application has closed the descriptor; waiting again would spin.
+                Err(_) => return,
+            };
+            for event in ready {
+                let data = event.data.u64();
+                // A key may have passed to another alarm, which then wakes once for nothing.
+                let Some(alarm) = lock(&self.alarms).get((data & !WATCHED) as usize).and_then(Weak::upgrade) else {
+                    continue;
+                };
+                // One endpoint's panic has been printed, and must not end the service of the others.
+                let _ =
+                    catch_unwind(AssertUnwindSafe(
+                        || if data & WATCHED == 0 { alarm.expire() } else { alarm.go_off() },
+                    ));
+            }
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A new thread inherits the mask, and so never takes a signal that the application is waiting for.
+fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read, and the mask is put back as it was.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        spawned
+    }
+}

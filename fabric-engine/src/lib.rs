@@ -1,0 +1,17 @@
+//! The one protocol under rfabric's providers: matching, eager and rendezvous messages, credits,
+//! RMA and atomics, with the queues, counters and tables that go with them.
+//!
+//! A provider implements [`Network`] and [`Transport`], describes itself starting from [`offer`],
+//! and gets every object from [`fabric`].
+
+mod attendant;
+mod memory;
+mod offer;
+pub mod transport;
+
+pub use attendant::Alarm;
+pub use offer::offer;
+pub use transport::{Network, Transport};
+
+/// How long closing an endpoint, or exiting, waits for peers to take what was sent.
+const LINGER: std::time::Duration = std::time::Duration::from_secs(2);

@@ -1,0 +1,87 @@
+//! Walking and copying the application's memory.
+
+use fabric_core::IoVec;
+use smallvec::SmallVec;
+
+/// A list of stretches that the engine keeps beyond a call.
+pub(crate) type Segments = SmallVec<[IoVec; 2]>;
+
+/// Copies `len` bytes, with no call for the sizes where the call would cost more than the copy.
+///
+/// # Safety
+///
+/// `from` can be read and `to` written for `len` bytes. They may overlap, and be null if `len` is 0.
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: two words that overlap in the middle cover exactly `len` bytes.
+    unsafe {
+        if (8..=16).contains(&len) {
+            let (head, tail) = (from.cast::<u64>().read_unaligned(), from.add(len - 8).cast::<u64>().read_unaligned());
+            to.cast::<u64>().write_unaligned(head);
+            to.add(len - 8).cast::<u64>().write_unaligned(tail);
+        } else if len > 0 {
+            to.copy_from(from, len);
+        }
+    }
+}
+
+/// Keeps a list beyond the call, with no call for the usual single segment.
+#[inline(always)]
+pub(crate) fn keep(segments: &[IoVec]) -> Segments {
+    match segments {
+        [only] => Segments::from_buf_and_len([*only; 2], 1),
+        _ => Segments::from_slice(segments),
+    }
+}
+
+/// The first `len` bytes of `segments`, without empty stretches.
+pub(crate) fn prefix(segments: &[IoVec], mut len: usize) -> Segments {
+    let cut = |segment: &IoVec| {
+        let taken = segment.len.min(len);
+        len -= taken;
+        (taken > 0).then_some(IoVec { base: segment.base, len: taken })
+    };
+    segments.iter().filter_map(cut).collect()
+}
+
+/// The stretch that starts `offset` bytes into `segments`, if they are that long.
+pub(crate) fn from_offset(segments: &[IoVec], mut offset: usize) -> Option<IoVec> {
+    for segment in segments {
+        if offset < segment.len {
+            return Some(IoVec { base: segment.base.wrapping_add(offset), len: segment.len - offset });
+        }
+        offset -= segment.len;
+    }
+    None
+}
+
+/// Spreads `bytes` over `segments`, as far as they go.
+///
+/// # Safety
+///
+/// The segments can be written.
+#[inline(always)]
+pub(crate) unsafe fn scatter(mut bytes: &[u8], segments: &[IoVec]) {
+    for segment in segments {
+        let len = segment.len.min(bytes.len());
+        // SAFETY: `len` is within both, and the caller vouches for the segment.
+        unsafe { copy(bytes.as_ptr(), segment.base, len) };
+        bytes = &bytes[len..];
+    }
+}
+
+/// Appends the bytes of `segments` to `bytes`.
+///
+/// # Safety
+///
+/// The segments can be read.
+pub(crate) unsafe fn gather(segments: &[IoVec], bytes: &mut Vec<u8>) {
+    for segment in segments {
+        bytes.reserve(segment.len);
+        // SAFETY: the room was just reserved and is filled before it is counted.
+        unsafe {
+            copy(segment.base, bytes.as_mut_ptr().add(bytes.len()), segment.len);
+            bytes.set_len(bytes.len() + segment.len);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What the engine can do, whatever the transport.
+
+use fabric_core::{
+    Caps, DomainAttr, EndpointAttr, EndpointType, Info, Order, Query, ResourceManagement, RxAttr, Threading, TxAttr,
+};
+
+use crate::transport::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
+
+/// The most bytes that can be injected, and the most operand bytes in an atomic operation.
+pub(crate) const INJECT_LEN: usize = SMALL_PAYLOAD_LEN / 2;
+
+/// The most remote spans in one operation.
+pub(crate) const MAX_SPANS: usize = 4;
+
+/// The most segments in one region.
+const REGION_SEGMENTS: usize = MAX_SEGMENTS;
+
+/// The most bytes in one transfer.
+pub(crate) const MAX_MESSAGE_LEN: usize = 1 << 47;
+
+/// Queues grow as they are used, so a large size costs nothing until it is needed.
+const DEFAULT_QUEUE_SIZE: usize = 1 << 16;
+const MAX_QUEUE_SIZE: usize = 1 << 24;
+
+/// The limit that is stated for objects which only memory and descriptors limit.
+const MAX_OBJECTS: usize = 1 << 24;
+
+/// An offer of everything that the engine does.
+///
+/// A provider adds its addresses, names and protocol, and [`Caps::LOCAL_COMM`] and
+/// [`Caps::REMOTE_COMM`] as they apply.
+pub fn offer(query: &Query<'_>) -> Info {
+    let kinds = (Caps::MESSAGING | Caps::ONE_SIDED).with_implied_directions();
+    let receiving = Caps::MULTI_RECV | Caps::TAGGED_MULTI_RECV | Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV;
+    let msg_order = Order::all() - Order::DATA;
+    let queue_size = |asked: fn(&Info) -> usize| query.hints.map_or(0, asked).clamp(DEFAULT_QUEUE_SIZE, MAX_QUEUE_SIZE);
+    Info {
+        caps: kinds | receiving | Caps::FENCE | Caps::SOURCE | Caps::RMA_EVENT,
+        tx: TxAttr {
+            msg_order,
+            inject_size: INJECT_LEN,
+            size: queue_size(|hints| hints.tx.size),
+            iov_limit: MAX_SEGMENTS,
+            rma_iov_limit: MAX_SPANS,
+            ..TxAttr::default()
+        },
+        rx: RxAttr { msg_order, size: queue_size(|hints| hints.rx.size), iov_limit: MAX_SEGMENTS, ..RxAttr::default() },
+        endpoint: EndpointAttr {
+            kind: EndpointType::RDM,
+            protocol_version: 1,
+            max_msg_size: MAX_MESSAGE_LEN,
+            max_order_raw_size: MAX_MESSAGE_LEN,
+            // A larger read is answered straight from the region, which a later write may reach first.
+            max_order_war_size: SMALL_PAYLOAD_LEN,
+            max_order_waw_size: MAX_MESSAGE_LEN,
+            mem_tag_format: 0xaaaa_aaaa_aaaa_aaaa,
+            tx_ctx_cnt: 1,
+            rx_ctx_cnt: 1,
+            ..EndpointAttr::default()
+        },
+        domain: DomainAttr {
+            threading: Threading::SAFE,
+            resource_mgmt: ResourceManagement::ENABLED,
+            mr_key_size: size_of::<u64>(),
+            cq_data_size: size_of::<u64>(),
+            cq_cnt: MAX_OBJECTS,
+            ep_cnt: MAX_OBJECTS,
+            tx_ctx_cnt: MAX_OBJECTS,
+            rx_ctx_cnt: MAX_OBJECTS,
+            max_ep_tx_ctx: 1,
+            max_ep_rx_ctx: 1,
+            cntr_cnt: MAX_OBJECTS,
+            mr_iov_limit: REGION_SEGMENTS,
+            mr_cnt: MAX_OBJECTS,
+            max_cntr_value: u64::MAX,
+            max_err_cntr_value: u64::MAX,
+            ..DomainAttr::default()
+        },
+        ..Info::default()
+    }
+}

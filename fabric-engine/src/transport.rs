@@ -1,0 +1,231 @@
+//! The narrow seam between the engine and a way of moving bytes.
+//!
+//! A transport carries *frames*, each a short header and a payload that it does not interpret. To
+//! each peer it delivers them exactly once and in the order in which it accepted them, or reports
+//! that the peer has failed. Everything else is the engine's.
+
+use std::os::fd::BorrowedFd;
+
+use fabric_core::sync::Deadline;
+use fabric_core::{Address, Fault, Info, IoVec, Result};
+
+use crate::Alarm;
+
+/// The longest header. The header of a plain message has 24 bytes, or 32 with remote CQ data.
+pub const MAX_HEADER_LEN: usize = 160;
+
+/// The most segments in a payload.
+pub const MAX_SEGMENTS: usize = 8;
+
+/// A payload up to this size can always be copied, and is always delivered whole.
+pub const SMALL_PAYLOAD_LEN: usize = 8192;
+
+/// The highest [`Route::eager_max`].
+pub const MAX_EAGER_LEN: usize = 256 << 10;
+
+/// The longest [`Ticket`].
+pub const MAX_TICKET_LEN: usize = 112;
+
+/// A small number that the engine gives each peer of one endpoint. The numbers are dense, so that
+/// a transport can index a table by them. An endpoint never sends to itself through its transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerId(pub u32);
+
+impl PeerId {
+    /// The number as an index.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The engine's name for a lent payload or a pull.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+/// What one transport tells its peer's transport about memory that may be pulled.
+pub type Ticket = smallvec::SmallVec<[u8; MAX_TICKET_LEN]>;
+
+/// A frame was refused for lack of room, with no effect. The engine tries again after a poll.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Full;
+
+/// How a transport reaches one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// What statistics call it, such as "tcp".
+    pub name: &'static str,
+    /// Payloads up to this size are sent, and larger ones lent. At least [`SMALL_PAYLOAD_LEN`].
+    pub copy_max: usize,
+    /// Messages up to this size go without waiting for a matching receive. At least
+    /// [`SMALL_PAYLOAD_LEN`] and at most [`MAX_EAGER_LEN`].
+    pub eager_max: usize,
+    /// Whether the peer is known to exist. If not, completions wait for [`Sink::connected`].
+    pub connected: bool,
+}
+
+/// The bytes of a frame after its header.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Payload<'a> {
+    /// At most [`MAX_SEGMENTS`] stretches, of which some may be empty and null. The list lasts only
+    /// for the call.
+    pub segments: &'a [IoVec],
+    /// The sum of their lengths.
+    pub len: usize,
+}
+
+impl Payload<'_> {
+    /// Copies the payload to `destination`.
+    ///
+    /// # Safety
+    ///
+    /// The segments can be read, and `destination` can be written for `len` bytes.
+    #[inline(always)]
+    pub unsafe fn copy_to(&self, mut destination: *mut u8) {
+        for segment in self.segments {
+            // SAFETY: the lengths add up to `len`, for which the caller vouches.
+            unsafe {
+                crate::memory::copy(segment.base, destination, segment.len);
+                destination = destination.add(segment.len);
+            }
+        }
+    }
+}
+
+/// One domain's source of transports.
+pub trait Network: Send + Sync + 'static {
+    /// What its endpoints use.
+    type Transport: Transport;
+
+    /// Opens the transport of an endpoint, which has its address from now on. When `alarm` goes
+    /// off, a background thread calls [`Transport::flush`].
+    fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport>;
+
+    /// Checks an address that the application gave, and returns the one spelling that
+    /// [`Transport::address`] and [`Sink::identify`] use for that endpoint.
+    fn canonical(&self, address: &Address) -> Result<Address>;
+}
+
+/// Moves the frames of one endpoint. No method blocks, except [`drain`](Self::drain).
+///
+/// # Safety
+///
+/// It only reads the payloads that it is given, and only for as long as each method says. It
+/// writes only where a [`Sink`] or a pull tells it to. Once it has reported or been told of a
+/// peer's failure, or has been dropped, neither it nor the peer touches that peer's memory here.
+pub unsafe trait Transport: Send + 'static {
+    /// The name that peers reach it by.
+    fn address(&self) -> Address;
+
+    /// Prepares to send to `peer`. It is called before the first frame to the peer, even one that
+    /// [`Sink::identify`] named, and again before the first after a failure. The transport must then
+    /// accept a frame at once, whether or not the peer is polling.
+    fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route>;
+
+    /// Copies a frame of at most [`Route::copy_max`] bytes. It must arrive with no further call on
+    /// this side.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read during the call.
+    unsafe fn send(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full>;
+
+    /// Sends a frame of any size from the caller's memory, and later reports
+    /// [`Sink::released`]. The header is copied.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read until it is released or reclaimed, or the peer fails.
+    unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full>;
+
+    /// Stops using a lent payload now, by copying what is still needed. It is not released later.
+    /// This is rare: its region was closed under a peer's read.
+    fn reclaim(&mut self, peer: PeerId, token: Token);
+
+    /// Lets `peer` pull a large message, where that beats sending it. `None` declines.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read until it is concealed or the peer fails.
+    unsafe fn expose(&mut self, _peer: PeerId, _payload: Payload<'_>, _token: Token) -> Option<Ticket> {
+        None
+    }
+
+    /// Ends an exposure: the peer has pulled the message, or has asked for it to be sent instead.
+    fn conceal(&mut self, _peer: PeerId, _token: Token) {}
+
+    /// Starts to fill `room` from the start of the memory that `peer` exposed, and later reports
+    /// [`Sink::pulled`]. `false` declines, and the peer sends the message instead. The ticket comes
+    /// from the peer and must be checked. Pulls need no order.
+    ///
+    /// # Safety
+    ///
+    /// `room` can be written until the pull is reported or the peer fails.
+    unsafe fn pull(&mut self, _peer: PeerId, _ticket: &[u8], _room: Payload<'_>, _token: Token) -> bool {
+        false
+    }
+
+    /// Does a bounded amount of work in both directions, and tells `sink` what happened.
+    fn poll(&mut self, sink: &mut impl Sink);
+
+    /// Pushes out what was accepted and held back, and delivers nothing. The engine calls it after
+    /// it has replied to what a poll delivered, on every read of a queue that does not poll, and
+    /// when the alarm goes off; so it must be nearly free when there is nothing to do.
+    fn flush(&mut self);
+
+    /// Gives `peer` up, because it broke the protocol: as after [`Sink::failed`], which is not called.
+    fn disconnect(&mut self, peer: PeerId);
+
+    /// A descriptor, the same one for the transport's whole life, for [`arm`](Self::arm).
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Prepares for a sleep: until the next poll, the descriptor becomes readable as soon as a poll
+    /// has work, room for a refused frame included, and otherwise stays quiet. Returns `false` if
+    /// a poll has work already.
+    fn arm(&mut self) -> bool;
+
+    /// The endpoint is closing or the process is exiting: gets what was sent out of this process,
+    /// waiting for the peers no later than `deadline`. Only the drop follows, if anything.
+    fn drain(&mut self, deadline: Deadline);
+}
+
+/// What a transport tells the engine. No method calls back into the transport.
+///
+/// A frame arrives in one of two ways. [`deliver`](Self::deliver) hands it over whole. A frame with
+/// more than [`SMALL_PAYLOAD_LEN`] bytes may instead [`begin`](Self::begin), and its payload follows
+/// in order, by any mix of [`absorb`](Self::absorb) and [`landing`](Self::landing), before that
+/// peer's next frame. The frame ends with its last byte.
+pub trait Sink {
+    /// The number of the peer with this canonical address, which may be new.
+    fn identify(&mut self, address: &Address) -> PeerId;
+
+    /// A whole frame. Each byte of the header is read once, so both may lie in shared memory.
+    fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]);
+
+    /// The start of a frame with `len` bytes of payload.
+    fn begin(&mut self, peer: PeerId, header: &[u8], len: usize);
+
+    /// Takes the next bytes of the payload, by copying them.
+    fn absorb(&mut self, peer: PeerId, bytes: &[u8]);
+
+    /// Where the next bytes of the payload go: at least one, and no more than are still due. The
+    /// memory can be written until the next call on the sink or the end of the poll.
+    fn landing(&mut self, peer: PeerId) -> IoVec;
+
+    /// The first `len` bytes of the last [`landing`](Self::landing) have been written.
+    fn landed(&mut self, peer: PeerId, len: usize);
+
+    /// A lent payload is no longer needed.
+    fn released(&mut self, token: Token);
+
+    /// A pull has ended. After `false`, the peer is asked to send the message instead.
+    fn pulled(&mut self, token: Token, succeeded: bool);
+
+    /// A peer whose [`Route`] was not connected has been reached.
+    fn connected(&mut self, peer: PeerId);
+
+    /// `peer` has closed, died or cannot be reached. Every frame that did arrive from it has been
+    /// delivered, and the transport has forgotten its frames, loans and pulls without reporting
+    /// them. A later frame from the same address belongs to a new peer with the same number.
+    fn failed(&mut self, peer: PeerId, fault: Fault);
+}
