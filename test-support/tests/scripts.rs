@@ -28,8 +28,7 @@ fn peer_on(machine: &Path, name: &str) -> Command {
 #[test]
 fn peer_names_the_absent_tool() {
     let machine = bare_machine("absent");
-    let needs =
-        [("mpich", "micromamba"), ("headers", "apt"), ("mpi4py", "pip"), ("pip-mpich", "pip")];
+    let needs = [("mpich", "micromamba"), ("headers", "apt"), ("mpi4py", "pip"), ("pip-mpich", "pip")];
     for (name, tool) in needs {
         let output = peer_on(&machine, name).output().unwrap();
         assert_eq!(output.status.code(), Some(77), "{output:?}");
