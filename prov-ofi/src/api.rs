@@ -1,0 +1,201 @@
+//! The functions that a library exports, and the `fi_info` that they exchange.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::mem::transmute;
+use std::path::PathBuf;
+use std::ptr::{self, NonNull, null, null_mut};
+
+use fabric_abi::{Abi, fi_fabric_attr, fi_info, fid_fabric, info};
+use fabric_core::{Error, ErrorKind, Fault, Info, Query, Result, Version};
+
+use crate::loader::Module;
+use crate::modes::Hidden;
+
+const OLDEST: Version = Version::new(1, 17);
+
+type GetVersion = unsafe extern "C" fn() -> u32;
+type GetInfo = unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
+type FreeInfo = unsafe extern "C" fn(*mut fi_info);
+type DupInfo = unsafe extern "C" fn(*const fi_info) -> *mut fi_info;
+type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
+type StrError = unsafe extern "C" fn(c_int) -> *const c_char;
+
+/// One loaded library.
+pub struct Api {
+    pub path: PathBuf,
+    pub version: Version,
+    pub hidden: Hidden,
+    pub fabric: OpenFabric,
+    abi: Abi,
+    getinfo: GetInfo,
+    freeinfo: FreeInfo,
+    dupinfo: DupInfo,
+    strerror: StrError,
+}
+
+/// A list of `fi_info`, with the function that frees it.
+pub struct InfoList {
+    pub first: *mut fi_info,
+    free: FreeInfo,
+}
+
+// SAFETY: it is plain memory that nothing else owns, and `&self` gives only the address.
+unsafe impl Send for InfoList {}
+// SAFETY: as above.
+unsafe impl Sync for InfoList {}
+
+impl Drop for InfoList {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours, and `free` belongs to whoever allocated it.
+        unsafe { (self.free)(self.first) }
+    }
+}
+
+impl Api {
+    pub fn new(module: Module) -> Result<Self> {
+        let refuse = |reason: String| {
+            Fault::value(ErrorKind::Invalid, "library", format!("\"{}\"", module.path.display()), reason)
+                .accepted(format!("a libfabric.so.1 of version {OLDEST} or later"))
+        };
+        let lacks = |name: &CStr| Error::from(refuse(format!("does not export {}", name.to_string_lossy())));
+        let get_version = module.symbol(c"fi_version").ok_or_else(|| lacks(c"fi_version"))?;
+        // SAFETY: every libfabric declares the function so.
+        let version = Version(unsafe { transmute::<NonNull<c_void>, GetVersion>(get_version)() });
+        if version < OLDEST {
+            return Err(refuse(format!("is libfabric {version}")).into());
+        }
+
+        let abi = Abi::of_release(version.0);
+        let abi_tag = match abi {
+            Abi::V1_3 => c"FABRIC_1.3",
+            Abi::V1_7 => c"FABRIC_1.7",
+            Abi::V1_8 => c"FABRIC_1.8",
+            _ => c"FABRIC_1.9",
+        };
+        // A library may be built without symbol versions, but a newer one's default may take longer structs.
+        let find = |name, tag| {
+            let by_default = || module.symbol(name).filter(|_| version <= Version::CURRENT);
+            module.versioned_symbol(name, tag).or_else(by_default).ok_or_else(|| lacks(name))
+        };
+        // SAFETY: each type is the declaration of that symbol in every ABI.
+        unsafe {
+            Ok(Self {
+                getinfo: transmute::<NonNull<c_void>, GetInfo>(find(c"fi_getinfo", abi_tag)?),
+                freeinfo: transmute::<NonNull<c_void>, FreeInfo>(find(c"fi_freeinfo", abi_tag)?),
+                dupinfo: transmute::<NonNull<c_void>, DupInfo>(find(c"fi_dupinfo", abi_tag)?),
+                fabric: transmute::<NonNull<c_void>, OpenFabric>(find(c"fi_fabric", c"FABRIC_1.1")?),
+                strerror: transmute::<NonNull<c_void>, StrError>(find(c"fi_strerror", c"FABRIC_1.0")?),
+                path: module.path,
+                hidden: Hidden::default(),
+                version,
+                abi,
+            })
+        }
+    }
+
+    /// Whether both are the same loaded library, under whatever paths.
+    pub fn is(&self, other: &Self) -> bool {
+        ptr::fn_addr_eq(self.getinfo, other.getinfo)
+    }
+
+    /// The version to ask for. The caller was built for rfabric, and cannot know the library's.
+    fn api_version(&self, wanted: Version) -> Version {
+        if wanted.0 == 0 { self.version } else { wanted.min(self.version) }
+    }
+
+    /// `fi_getinfo`.
+    pub fn getinfo(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+        let node = query.node.map(|node| c_text("node", node)).transpose()?;
+        let service = query.service.map(|service| c_text("service", service)).transpose()?;
+        let [node, service] = [&node, &service].map(|text| text.as_deref().map_or(null(), CStr::as_ptr));
+        let hints = query.hints.map(|hints| self.to_c(hints)).transpose()?;
+        let hints = hints.as_ref().map_or(null_mut(), |hints| hints.first);
+        let version = self.api_version(query.version).0;
+
+        let mut first = null_mut();
+        // SAFETY: every argument is null or outlives the call.
+        let status = unsafe { (self.getinfo)(version, node, service, query.flags.bits(), hints, &mut first) };
+        self.check("fi_getinfo", status as isize)?;
+        let list = InfoList { first, free: self.freeinfo };
+        // SAFETY: the library's entries are valid for the ABI of the symbol that made them.
+        unsafe {
+            let entries = std::iter::successors(NonNull::new(list.first), |it| NonNull::new((*it.as_ptr()).next));
+            entries.map(|entry| info::read(entry.as_ptr(), self.abi)).collect()
+        }
+    }
+
+    /// An answer as the library gave it, with its API version and all of its modes: what to open an object with.
+    pub fn restore(&self, answer: &Info) -> Info {
+        let mut info = answer.clone();
+        info.fabric.api_version = self.api_version(info.fabric.api_version);
+        self.hidden.restore(&mut info);
+        info
+    }
+
+    /// A copy made by the library, and so of the size that its providers read, however new they are.
+    pub fn to_c(&self, info: &Info) -> Result<InfoList> {
+        unsafe extern "C" fn free_ours(list: *mut fi_info) {
+            // SAFETY: it is only paired with `info::allocate`.
+            unsafe { info::free(list) }
+        }
+        for (field, name) in [
+            ("domain_attr.name", &info.domain.name),
+            ("fabric_attr.name", &info.fabric.name),
+            ("fabric_attr.prov_name", &info.fabric.prov_name),
+        ] {
+            c_text(field, name.as_deref().unwrap_or_default())?;
+        }
+        let no_memory = || Fault::new(ErrorKind::NoMemory, "there is no memory for an fi_info");
+        let ours =
+            InfoList { first: NonNull::new(info::allocate(info)).ok_or_else(no_memory)?.as_ptr(), free: free_ours };
+        // SAFETY: our entry is at least as long as the library's ABI expects.
+        let theirs = NonNull::new(unsafe { (self.dupinfo)(ours.first) }).ok_or_else(no_memory)?;
+        Ok(InfoList { first: theirs.as_ptr(), free: self.freeinfo })
+    }
+
+    /// The outcome of `call`: a count, or the error that a negative `status` stands for.
+    #[inline]
+    pub fn check(&self, call: &'static str, status: isize) -> Result<usize> {
+        match usize::try_from(status) {
+            Ok(count) => Ok(count),
+            Err(_) if is(status, ErrorKind::Again) => Err(ErrorKind::Again.into()),
+            Err(_) if is(status, ErrorKind::FailureAvailable) => Err(ErrorKind::FailureAvailable.into()),
+            Err(_) => Err(self.refusal(call, status)),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, call: &'static str, status: isize) -> Error {
+        let errno = c_int::try_from(status.unsigned_abs()).unwrap_or(c_int::MAX);
+        let fault = self.fault(errno, format!("{call} returned {status}"));
+        Error::from(fault).in_call(call)
+    }
+
+    /// What `happened` in this library, with its words for `errno`.
+    pub fn fault(&self, errno: c_int, happened: String) -> Fault {
+        let reason = format!("{happened} in libfabric {} at {}", self.version, self.path.display());
+        let mut fault = Fault::new(ErrorKind::from_errno(errno), reason);
+        // SAFETY: `fi_strerror` takes any number, and its text outlasts the copying.
+        fault.cause = unsafe { read_text((self.strerror)(errno)) };
+        fault
+    }
+}
+
+/// Whether `status` is the error of this kind.
+#[inline]
+pub fn is(status: isize, kind: ErrorKind) -> bool {
+    status == -(kind.errno() as isize)
+}
+
+/// # Safety
+///
+/// `text` is null or ends in a zero byte.
+pub unsafe fn read_text(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller vouches for the text.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+fn c_text(field: &str, text: &str) -> Result<CString> {
+    let refuse = |_| Fault::value(ErrorKind::Invalid, field, format!("\"{text}\""), "holds a zero byte");
+    Ok(CString::new(text).map_err(|error| refuse(error).accepted("text that C can read to its end"))?)
+}

@@ -1,0 +1,90 @@
+//! rfabric's provider traits over any other `libfabric.so.1`, loaded at run time.
+//!
+//! It brings Rust programs the networks that only upstream drives, and lets a conformance suite
+//! judge any library. So it passes calls and answers through, faults included.
+//!
+//! ```no_run
+//! use fabric_core::{Query, Registry};
+//!
+//! let library = prov_ofi::Library::load("/opt/amazon/efa/lib/libfabric.so.1")?;
+//! let registry: Registry = library.providers().into_iter().collect();
+//! let best = registry.discover(&Query::default())?.remove(0);
+//! let domain = registry.open_fabric(&best.fabric)?.open_domain(&best)?;
+//! # Ok::<(), fabric_core::Error>(())
+//! ```
+
+#[macro_use]
+mod object;
+
+mod address_vector;
+mod api;
+mod counter;
+mod domain;
+mod endpoint;
+mod lists;
+mod loader;
+mod loans;
+mod modes;
+mod provider;
+mod queue;
+mod region;
+mod transfer;
+mod wait;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use fabric_core::provider::Provider;
+use fabric_core::{Result, Version};
+use parking_lot::Mutex;
+
+/// A `libfabric.so.1` of version 1.17 or later. Once loaded, it stays until the process ends.
+#[derive(Clone)]
+pub struct Library {
+    api: &'static api::Api,
+    providers: Vec<Arc<dyn Provider>>,
+}
+
+impl Library {
+    /// Loads the library at `path`; a name without a slash is searched for as `dlopen` does.
+    ///
+    /// This runs the library's code, and trusts it as linking would. Another libfabric may already
+    /// be in the process: each keeps to its own functions.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        static LOADED: Mutex<Vec<Library>> = Mutex::new(Vec::new());
+        let mut loaded = LOADED.lock();
+        let api = api::Api::new(loader::open(path.as_ref())?)?;
+        if let Some(known) = loaded.iter().find(|known| known.api.is(&api)) {
+            return Ok(known.clone());
+        }
+        let listed = provider::list(&api)?;
+        let api = Box::leak(Box::new(api));
+        let library = Self { providers: provider::wrap(api, &listed), api };
+        loaded.push(library.clone());
+        Ok(library)
+    }
+
+    /// The file that it was loaded from.
+    pub fn path(&self) -> &Path {
+        &self.api.path
+    }
+
+    /// Its `fi_version`.
+    pub fn version(&self) -> Version {
+        self.api.version
+    }
+
+    /// One provider for each that the library lists, in its order and under its own name.
+    ///
+    /// A stack such as `tcp;ofi_rxm` is another name of its lowest layer.
+    pub fn providers(&self) -> Vec<Arc<dyn Provider>> {
+        self.providers.clone()
+    }
+}
+
+impl fmt::Debug for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "libfabric {} at {}", self.version(), self.path().display())
+    }
+}

@@ -1,0 +1,130 @@
+//! Memory that the library borrows for as long as an operation lasts.
+//!
+//! Under `FI_CONTEXT` and `FI_CONTEXT2`, and for `FI_CLAIM` in any mode, the library writes through
+//! an operation's context. A [`Context`] is only a word, so the library gets scratch space instead,
+//! and the word is put back in the completion. A loan ends with that completion, so a lent operation
+//! always asks for one; if the caller did not, it is dropped here.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use fabric_abi::fi_context2;
+use fabric_core::sync::Gate;
+use fabric_core::{Completion, CompletionFlags, Context, ErrorKind, Fault, OpFlags, Result};
+
+/// The most loans of one endpoint, unless its queues are longer.
+const USUAL_LIMIT: usize = 1 << 16;
+
+/// An endpoint as its loans know it. Each holds a reference, which also counts them.
+pub struct Borrower {
+    limit: usize,
+}
+
+impl Borrower {
+    pub fn new(queue_sizes: usize) -> Arc<Self> {
+        Arc::new(Self { limit: queue_sizes.max(USUAL_LIMIT) })
+    }
+}
+
+/// The lists of an operation under `FI_ASYNC_IOV`.
+pub type Kept = Option<Arc<dyn Send + Sync>>;
+
+struct Loan {
+    borrower: Arc<Borrower>,
+    context: Context,
+    /// As the caller posted it.
+    flags: OpFlags,
+    /// A peek has claimed a message, which the library finds again by this scratch space.
+    holds_message: bool,
+    _scratch: Vec<usize>,
+    lists: Kept,
+}
+
+/// The loans that end in one completion queue, by the address of their scratch space.
+///
+/// The queue can outlive an endpoint and still report its operations, so those loans stay.
+#[derive(Default)]
+pub struct Loans {
+    /// Spares the lock to queues that never had a loan.
+    used: AtomicBool,
+    open: Gate<HashMap<Context, Loan>>,
+}
+
+/// Whether this takes or discards a message that a peek has claimed.
+fn redeems_claim(flags: OpFlags) -> bool {
+    flags.contains(OpFlags::CLAIM) && !flags.contains(OpFlags::PEEK)
+}
+
+impl Loans {
+    /// The context to give the library for an operation that is about to be posted.
+    pub fn lend(&self, borrower: &Arc<Borrower>, context: Context, flags: OpFlags, lists: Kept) -> Result<Context> {
+        self.used.store(true, Ordering::Release);
+        let mut open = self.open.enter();
+        if redeems_claim(flags) {
+            let found = open.iter_mut().find(|(_, loan)| loan.holds_message && loan.is(borrower, context));
+            let (&scratch, loan) = found.ok_or_else(|| {
+                Fault::value(ErrorKind::Invalid, "context", format!("{:#x}", context.0), "has claimed no message")
+                    .accepted("that of a peek with FI_CLAIM whose completion has been read")
+            })?;
+            (loan.flags, loan.holds_message, loan.lists) = (flags, false, lists);
+            return Ok(scratch);
+        }
+        if Arc::strong_count(borrower) > borrower.limit {
+            return Err(ErrorKind::Again.into());
+        }
+        let mut words = vec![0; size_of::<fi_context2>() / size_of::<usize>()];
+        let scratch = Context::from(words.as_mut_ptr());
+        let borrower = borrower.clone();
+        open.insert(scratch, Loan { borrower, context, flags, holds_message: false, _scratch: words, lists });
+        Ok(scratch)
+    }
+
+    /// Undoes [`lend`](Self::lend) for an operation that the library refused.
+    pub fn take_back(&self, scratch: Context) {
+        let mut open = self.open.enter();
+        match open.get_mut(&scratch) {
+            Some(loan) if redeems_claim(loan.flags) => loan.holds_message = true,
+            _ => drop(open.remove(&scratch)),
+        }
+    }
+
+    /// Runs `work` on the scratch space of a pending operation, which meanwhile cannot pass to another.
+    pub fn with_pending<R>(
+        &self,
+        borrower: &Arc<Borrower>,
+        context: Context,
+        work: impl FnOnce(Context) -> R,
+    ) -> Option<R> {
+        let open = self.open.enter();
+        open.iter()
+            .find(|(_, loan)| !loan.holds_message && loan.is(borrower, context))
+            .map(|(&scratch, _)| work(scratch))
+    }
+
+    /// Gives `completion` the caller's context, and says whether the caller asked to see its success.
+    #[inline]
+    pub fn settle(&self, completion: &mut Completion, failure: Option<ErrorKind>) -> bool {
+        if !self.used.load(Ordering::Acquire) {
+            return true;
+        }
+        let (mut open, scratch) = (self.open.enter(), completion.context);
+        let Some(loan) = open.get_mut(&scratch) else { return true };
+        completion.context = loan.context;
+
+        let returns_buffer = completion.flags.contains(CompletionFlags::MULTI_RECV);
+        let is_wanted = returns_buffer || loan.flags.intersects(OpFlags::COMPLETION | OpFlags::PEEK);
+        loan.holds_message = failure.is_none() && loan.flags.contains(OpFlags::PEEK | OpFlags::CLAIM);
+        let takes_more = loan.flags.contains(OpFlags::MULTI_RECV) && !returns_buffer;
+        if !(loan.holds_message || takes_more && failure != Some(ErrorKind::Canceled)) {
+            open.remove(&scratch);
+        }
+        is_wanted
+    }
+}
+
+impl Loan {
+    fn is(&self, borrower: &Arc<Borrower>, context: Context) -> bool {
+        self.context == context && Arc::ptr_eq(&self.borrower, borrower)
+    }
+}
