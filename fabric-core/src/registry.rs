@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::negotiate::negotiate;
 use crate::provider::Provider;
-use crate::settings::{Kind, NameFilter, Setting};
+use crate::settings::{Kind, NameFilter, STATISTICS, Setting};
 use crate::{Error, ErrorKind, Fabric, FabricAttr, Fault, Info, InfoFlags, Query, Result, Version, log};
 
 static PROVIDER: Setting = Setting::new(
@@ -43,7 +43,7 @@ impl Registry {
 
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
-        let mut settings = [&[&PROVIDER], &log::SETTINGS[..]].concat();
+        let mut settings = [&[&PROVIDER, &STATISTICS], &log::SETTINGS[..]].concat();
         for setting in self.providers.iter().flat_map(|provider| provider.settings()) {
             if !settings.iter().any(|known| known.name == setting.name) {
                 settings.push(setting);

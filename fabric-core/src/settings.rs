@@ -4,6 +4,13 @@ use std::ops::RangeInclusive;
 
 use crate::{Error, ErrorKind, Fault, Result};
 
+/// Where endpoints record their traffic.
+pub static STATISTICS: Setting = Setting::new(
+    "FI_RFABRIC_STATS",
+    Kind::Text,
+    "A file to which each endpoint appends a line of JSON about its traffic when it closes (default: none).",
+);
+
 /// The type of a setting's value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

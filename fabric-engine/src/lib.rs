@@ -4,12 +4,18 @@
 //! A provider implements [`Network`] and [`Transport`], describes itself starting from [`offer`],
 //! and gets every object from [`fabric`].
 
+mod atomic;
 mod attendant;
+mod matching;
 mod memory;
+mod objects;
 mod offer;
+mod protocol;
 pub mod transport;
+mod wire;
 
 pub use attendant::Alarm;
+pub use objects::fabric;
 pub use offer::offer;
 pub use transport::{Network, Transport};
 

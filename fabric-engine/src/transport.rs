@@ -11,7 +11,7 @@ use fabric_core::{Address, Fault, Info, IoVec, Result};
 
 use crate::Alarm;
 
-/// The longest header. The header of a plain message has 24 bytes, or 32 with remote CQ data.
+/// The longest header. The header of a plain message has 24 bytes.
 pub const MAX_HEADER_LEN: usize = 160;
 
 /// The most segments in a payload.

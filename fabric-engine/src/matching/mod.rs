@@ -1,0 +1,193 @@
+//! Pairs receives with messages, the oldest first.
+//!
+//! Both queues try their oldest entry, then walk if they are short, and only then hash. The hash is
+//! over the bits that a receive cares about, because MPI always has some ignored.
+
+mod index;
+mod list;
+#[cfg(test)]
+mod tests;
+
+use index::{Index, Key};
+use list::List;
+pub(crate) use list::Slot;
+
+use crate::transport::PeerId;
+
+/// Up to this length, walking a queue beats hashing.
+const SHORT: usize = 8;
+
+/// With more kinds of selector than this in play, hashing stops paying.
+const MAX_SHAPES: usize = 16;
+
+/// What a message says about itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    pub(crate) source: PeerId,
+    pub(crate) tag: u64,
+}
+
+/// The messages that a receive takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Selector {
+    pub(crate) source: Option<PeerId>,
+    pub(crate) tag: u64,
+    pub(crate) ignore: u64,
+}
+
+impl Selector {
+    #[inline(always)]
+    pub(crate) fn takes(&self, envelope: Envelope) -> bool {
+        (self.tag ^ envelope.tag) & !self.ignore == 0 && self.source.is_none_or(|source| source == envelope.source)
+    }
+
+    fn shape(&self) -> Shape {
+        Shape { ignore: self.ignore, directed: self.source.is_some() }
+    }
+
+    /// An envelope that it takes.
+    fn example(&self) -> Envelope {
+        Envelope { source: self.source.unwrap_or(PeerId(0)), tag: self.tag }
+    }
+}
+
+/// The parts of an envelope that a selector looks at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Shape {
+    ignore: u64,
+    directed: bool,
+}
+
+impl Shape {
+    #[inline]
+    fn key(self, group: usize, envelope: Envelope) -> Key {
+        let source = if self.directed { envelope.source.0 } else { 0 };
+        ((group as u64) << 32 | u64::from(source), envelope.tag & !self.ignore)
+    }
+}
+
+/// The place of `shape` among `shapes`, which gain it if there is room.
+#[inline]
+fn group_of(shapes: &mut Vec<Shape>, shape: Shape) -> Option<usize> {
+    shapes.iter().position(|&known| known == shape).or_else(|| {
+        (shapes.len() < MAX_SHAPES).then(|| {
+            shapes.push(shape);
+            shapes.len() - 1
+        })
+    })
+}
+
+/// Receives that wait for a message.
+pub(crate) struct Receives<T> {
+    list: List<(Selector, T)>,
+    shapes: Vec<Shape>,
+    index: Index,
+}
+
+impl<T> Default for Receives<T> {
+    fn default() -> Self {
+        Self { list: List::default(), shapes: Vec::new(), index: Index::default() }
+    }
+}
+
+impl<T> Receives<T> {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, selector: Selector, receive: T) -> Slot {
+        self.list.push((selector, receive))
+    }
+
+    /// The oldest receive that takes this message.
+    #[inline(always)]
+    pub(crate) fn find(&mut self, envelope: Envelope) -> Option<Slot> {
+        let (slot, (selector, _)) = self.list.oldest()?;
+        if selector.takes(envelope) { Some(slot) } else { self.search(envelope) }
+    }
+
+    /// The oldest receive that is `wanted`.
+    pub(crate) fn scan(&self, wanted: impl Fn(&T) -> bool) -> Option<Slot> {
+        self.list.scan(|(_, receive)| wanted(receive))
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, slot: Slot) -> &mut T {
+        &mut self.list.get_mut(slot).1
+    }
+
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, slot: Slot) -> T {
+        self.list.remove(slot).1
+    }
+
+    fn search(&mut self, envelope: Envelope) -> Option<Slot> {
+        let Self { list, shapes, index } = self;
+        if list.len() > SHORT {
+            if index.forget_if_stale(list) {
+                shapes.clear();
+            }
+            let key_of = |(selector, _): &(Selector, T)| {
+                group_of(shapes, selector.shape()).map(|group| selector.shape().key(group, selector.example()))
+            };
+            if index.catch_up(list, key_of) {
+                let keys = shapes.iter().enumerate().map(|(group, shape)| shape.key(group, envelope));
+                return keys.filter_map(|key| index.oldest(list, key)).min().map(|(_, slot)| slot);
+            }
+        }
+        list.scan(|(selector, _)| selector.takes(envelope))
+    }
+}
+
+/// Messages that wait for a receive.
+pub(crate) struct Arrivals<T> {
+    list: List<(Envelope, T)>,
+    shapes: Vec<Shape>,
+    /// One for each shape.
+    indexes: Vec<Index>,
+}
+
+impl<T> Default for Arrivals<T> {
+    fn default() -> Self {
+        Self { list: List::default(), shapes: Vec::new(), indexes: Vec::new() }
+    }
+}
+
+impl<T> Arrivals<T> {
+    pub(crate) fn push(&mut self, envelope: Envelope, message: T) {
+        self.list.push((envelope, message));
+    }
+
+    /// The oldest message that this receive takes.
+    #[inline(always)]
+    pub(crate) fn find(&mut self, selector: &Selector) -> Option<Slot> {
+        let (slot, (envelope, _)) = self.list.oldest()?;
+        if selector.takes(*envelope) { Some(slot) } else { self.search(selector) }
+    }
+
+    pub(crate) fn get_mut(&mut self, slot: Slot) -> &mut T {
+        &mut self.list.get_mut(slot).1
+    }
+
+    pub(crate) fn remove(&mut self, slot: Slot) -> T {
+        let (_, message) = self.list.remove(slot);
+        if self.list.len() == 0 && self.shapes.len() == MAX_SHAPES {
+            self.shapes.clear();
+            self.indexes.clear();
+        }
+        message
+    }
+
+    fn search(&mut self, selector: &Selector) -> Option<Slot> {
+        let shape = selector.shape();
+        let group = (self.list.len() > SHORT).then(|| group_of(&mut self.shapes, shape)).flatten();
+        let Some(group) = group else { return self.list.scan(|(envelope, _)| selector.takes(*envelope)) };
+        self.indexes.resize_with(self.shapes.len(), Index::default);
+        let index = &mut self.indexes[group];
+        index.forget_if_stale(&self.list);
+        index.catch_up(&self.list, |(envelope, _)| Some(shape.key(0, *envelope)));
+        index.oldest(&self.list, shape.key(0, selector.example())).map(|(_, slot)| slot)
+    }
+}

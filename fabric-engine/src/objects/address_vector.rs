@@ -1,0 +1,166 @@
+//! The table of peers. It only stores addresses: endpoints connect when they first send.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Result, provider};
+use hashbrown::{DefaultHashBuilder, HashTable};
+use parking_lot::RwLock;
+
+/// The most entries in one table.
+const MAX_ENTRIES: usize = 1 << 28;
+
+type Canonical = dyn Fn(&Address) -> Result<Address> + Send + Sync;
+
+pub(super) struct AddressVector {
+    pub(super) table: Arc<AddressTable>,
+    pub(super) canonical: Box<Canonical>,
+}
+
+impl provider::AddressVector for AddressVector {
+    fn insert(&self, address: &Address) -> Result<Addr> {
+        let address = (self.canonical)(address)?;
+        if let Some(fault) =
+            Fault::above_limit(ErrorKind::Invalid, "address length", address.as_bytes().len(), Address::MAX_LEN)
+        {
+            return Err(fault.into());
+        }
+        self.table.entries.write().insert(&address)
+    }
+
+    fn remove(&self, addr: Addr) -> Result<()> {
+        let mut entries = self.table.entries.write();
+        if entries.remove(addr)? {
+            self.table.generation.fetch_add(1, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    fn lookup(&self, addr: Addr) -> Result<Address> {
+        self.table.get(addr)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct AddressTable {
+    /// Counts removals, after which a number may mean another peer.
+    generation: AtomicU64,
+    entries: RwLock<Entries>,
+}
+
+impl AddressTable {
+    #[inline(always)]
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn get(&self, addr: Addr) -> Result<Address> {
+        let entries = self.entries.read();
+        let index = entries.store.index_of(addr)?;
+        Ok(Address::new(AddressFormat(entries.store.slots[index].format.into()), entries.store.bytes(index)))
+    }
+
+    pub(crate) fn find(&self, address: &Address) -> Option<Addr> {
+        self.entries.read().find(address).map(|index| Addr(index as u64))
+    }
+}
+
+#[derive(Default)]
+struct Entries {
+    store: Store,
+    by_address: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+    /// The manual has the lowest free number used first.
+    free: BinaryHeap<Reverse<u32>>,
+}
+
+/// The addresses, packed at the stride of the longest.
+#[derive(Default)]
+struct Store {
+    slots: Vec<Slot>,
+    packed: Vec<u8>,
+    stride: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    /// Inserting an address again gives the same number, and takes one more removal.
+    insertions: u32,
+    len: u16,
+    format: u16,
+}
+
+impl Entries {
+    fn find(&self, address: &Address) -> Option<usize> {
+        let same = |&index: &u32| self.store.bytes(index as usize) == address.as_bytes();
+        self.by_address.find(self.hasher.hash_one(address.as_bytes()), same).map(|&index| index as usize)
+    }
+
+    fn insert(&mut self, address: &Address) -> Result<Addr> {
+        if let Some(index) = self.find(address) {
+            let insertions = &mut self.store.slots[index].insertions;
+            *insertions = insertions.saturating_add(1);
+            return Ok(Addr(index as u64));
+        }
+        let index = self.free.pop().map_or(self.store.slots.len(), |Reverse(index)| index as usize);
+        if index == MAX_ENTRIES {
+            let fault = Fault::new(ErrorKind::NoSpace, "the address vector is full");
+            return Err(fault.accepted(format!("at most {MAX_ENTRIES} entries")).into());
+        }
+        self.store.put(index, address);
+        let hash_of = |&index: &u32| self.hasher.hash_one(self.store.bytes(index as usize));
+        self.by_address.insert_unique(hash_of(&(index as u32)), index as u32, hash_of);
+        Ok(Addr(index as u64))
+    }
+
+    /// Returns whether the number is now free.
+    fn remove(&mut self, addr: Addr) -> Result<bool> {
+        let index = self.store.index_of(addr)?;
+        self.store.slots[index].insertions -= 1;
+        if self.store.slots[index].insertions > 0 {
+            return Ok(false);
+        }
+        if let Ok(entry) =
+            self.by_address.find_entry(self.hasher.hash_one(self.store.bytes(index)), |&found| found as usize == index)
+        {
+            entry.remove();
+        }
+        self.free.push(Reverse(index as u32));
+        Ok(true)
+    }
+}
+
+impl Store {
+    fn index_of(&self, addr: Addr) -> Result<usize> {
+        let index =
+            usize::try_from(addr.0).ok().filter(|&index| self.slots.get(index).is_some_and(|slot| slot.insertions > 0));
+        index.ok_or_else(|| {
+            let fault = Fault::value(ErrorKind::Invalid, "fi_addr", addr, "is not in the address vector");
+            Error::from(fault.accepted("a value that fi_av_insert returned, and that has not been removed"))
+        })
+    }
+
+    fn bytes(&self, index: usize) -> &[u8] {
+        &self.packed[index * self.stride..][..self.slots[index].len.into()]
+    }
+
+    fn put(&mut self, index: usize, address: &Address) {
+        let bytes = address.as_bytes();
+        if bytes.len() > self.stride {
+            let mut wider = vec![0; self.slots.len() * bytes.len()];
+            for (index, place) in wider.chunks_exact_mut(bytes.len()).enumerate() {
+                place[..self.slots[index].len.into()].copy_from_slice(self.bytes(index));
+            }
+            (self.packed, self.stride) = (wider, bytes.len());
+        }
+        if index == self.slots.len() {
+            self.slots.push(Slot::default());
+            self.packed.resize(self.slots.len() * self.stride, 0);
+        }
+        self.slots[index] = Slot { insertions: 1, len: bytes.len() as u16, format: address.format().0 as u16 };
+        self.packed[index * self.stride..][..bytes.len()].copy_from_slice(bytes);
+    }
+}

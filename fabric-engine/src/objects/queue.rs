@@ -1,0 +1,136 @@
+//! The completion queue: a list of the endpoints' lanes.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use fabric_core::sync::{Deadline, Gate};
+use fabric_core::{Addr, CqAttr, Entries, ErrorKind, Failure, Result, WaitObject, provider};
+
+use super::hub::Source;
+use super::watch::Watch;
+use crate::protocol::{Lane, LaneState};
+
+pub(super) struct Queue {
+    lanes: Gate<Lanes>,
+    watch: Option<Arc<Watch>>,
+    /// A signal ends every blocking read that is under way, or else the next.
+    signals: AtomicU64,
+    signal_unseen: AtomicBool,
+}
+
+#[derive(Default)]
+struct Lanes {
+    sources: Vec<(Arc<dyn Source>, u8)>,
+    /// What endpoints had not yet handed over when they closed.
+    orphans: Lane<Addr>,
+}
+
+impl Queue {
+    pub(super) fn new(attr: &CqAttr) -> Result<Self> {
+        let watch = (attr.wait != WaitObject::NONE).then(Watch::new).transpose()?.map(Arc::new);
+        Ok(Self { lanes: Gate::default(), watch, signals: 0.into(), signal_unseen: false.into() })
+    }
+
+    pub(super) fn attach(&self, source: &Arc<dyn Source>, lane: u8) -> Result<()> {
+        let mut lanes = self.lanes.visit();
+        self.watch.iter().try_for_each(|watch| source.watch(watch, Some(lane)))?;
+        lanes.sources.push((source.clone(), lane));
+        Ok(())
+    }
+
+    pub(super) fn detach(&self, source: &Arc<dyn Source>) {
+        let Lanes { sources, orphans } = &mut *self.lanes.visit();
+        for (_, lane) in sources.extract_if(.., |(known, _)| Arc::ptr_eq(known, source)) {
+            self.watch.iter().for_each(|watch| source.unwatch(watch));
+            source.bequeath(lane, orphans);
+        }
+    }
+
+    fn watch(&self) -> Result<&Watch> {
+        self.watch.as_deref().ok_or_else(|| provider::lacks("way to wait for this queue"))
+    }
+
+    fn is_idle(&self) -> bool {
+        let lanes = self.lanes.enter();
+        lanes.orphans.is_empty() && lanes.sources.iter().all(|(source, lane)| source.is_idle(Some(*lane)))
+    }
+}
+
+impl Lanes {
+    #[inline(never)]
+    fn read_all(&mut self, room: &mut Entries<'_>) -> LaneState {
+        let mut front = self.orphans.read(room, |addr| addr);
+        // An endpoint with a failure at its front must not be starved by the others' completions.
+        if self.sources.len() > 1 {
+            self.sources.rotate_left(1);
+        }
+        for (source, lane) in &self.sources {
+            if front == LaneState::Failure || room.room() == 0 && !room.is_empty() {
+                break;
+            }
+            front = front.max(source.read(*lane, room));
+        }
+        front
+    }
+}
+
+// SAFETY: the engine queues each operation once, when it has let go of the buffers.
+unsafe impl provider::CompletionQueue for Queue {
+    fn read(&self, room: &mut Entries<'_>) -> Result<()> {
+        let mut lanes = self.lanes.enter();
+        let front = match &lanes.sources[..] {
+            [(source, lane)] if lanes.orphans.is_empty() => source.read(*lane, room),
+            _ => lanes.read_all(room),
+        };
+        match front {
+            LaneState::Empty if room.is_empty() => Err(ErrorKind::Again.into()),
+            LaneState::Failure if room.is_empty() => Err(ErrorKind::FailureAvailable.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn read_blocking(&self, room: &mut Entries<'_>, timeout: Option<Duration>) -> Result<()> {
+        let signals = self.signals.load(SeqCst);
+        let is_signaled = || self.signal_unseen.load(SeqCst) || self.signals.load(SeqCst) != signals;
+        let check = || match self.read(room) {
+            Err(error) if error.kind() == ErrorKind::Again => is_signaled().then(|| {
+                self.signal_unseen.store(false, SeqCst);
+                Err(error)
+            }),
+            outcome => Some(outcome),
+        };
+        let outcome =
+            self.watch()?.wait_for(Deadline::after(timeout), true, check, || !is_signaled() && self.is_idle());
+        outcome.unwrap_or(Err(ErrorKind::Again.into()))
+    }
+
+    fn read_failure(&self) -> Result<Failure> {
+        let Lanes { sources, orphans } = &mut *self.lanes.enter();
+        let of_sources = || sources.iter().find_map(|(source, lane)| source.read_failure(*lane));
+        orphans.read_failure(|addr| addr).or_else(of_sources).ok_or(ErrorKind::Again.into())
+    }
+
+    fn signal(&self) -> Result<()> {
+        let watch = self.watch()?;
+        self.signal_unseen.store(true, SeqCst);
+        self.signals.fetch_add(1, SeqCst);
+        watch.wake();
+        Ok(())
+    }
+}
+
+impl provider::Waitable for Queue {
+    fn descriptor(&self) -> Result<RawFd> {
+        Ok(self.watch()?.descriptor())
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        let watch = self.watch()?;
+        self.lanes.enter().sources.iter().for_each(|(source, _)| source.progress());
+        let idle = watch.prepare(|| !self.signal_unseen.swap(false, SeqCst) && self.is_idle());
+        if idle { Ok(()) } else { Err(ErrorKind::Again.into()) }
+    }
+}

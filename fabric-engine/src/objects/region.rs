@@ -1,0 +1,149 @@
+//! Registered memory. Nothing is pinned: a region is an entry in its domain's table of keys.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock, Weak};
+
+use fabric_core::{Access, Descriptor, ErrorKind, Fault, IoVec, MrMode, RegionAttr, Result, provider};
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use super::counter::Counter;
+use super::domain::Roster;
+use super::hub::Source;
+use crate::memory::{self, Segments};
+
+pub(crate) struct RegionEntry {
+    pub(crate) access: Access,
+    segments: Segments,
+    /// What peers call the first byte.
+    base: u64,
+    len: u64,
+    counter: OnceLock<Arc<Counter>>,
+}
+
+impl RegionEntry {
+    /// Appends the memory of `len` bytes at a peer's `address`, if all of it is in the region.
+    pub(crate) fn locate(&self, address: u64, mut len: usize, found: &mut Segments) -> Option<()> {
+        let offset = address.checked_sub(self.base)?;
+        let mut offset = (offset.checked_add(len as u64)? <= self.len).then_some(offset as usize)?;
+        while len > 0 {
+            let rest = memory::from_offset(&self.segments, offset)?;
+            let taken = rest.len.min(len);
+            found.push(IoVec { base: rest.base, len: taken });
+            (offset, len) = (offset + taken, len - taken);
+        }
+        Some(())
+    }
+
+    pub(crate) fn count_write(&self, len: impl FnOnce() -> usize) {
+        if let Some(counter) = self.counter.get() {
+            counter.count(len());
+        }
+    }
+}
+
+struct Registered {
+    entry: Arc<RegionEntry>,
+    /// The endpoints that remember the region, and must be told when it closes.
+    users: Vec<Weak<dyn Source>>,
+}
+
+#[derive(Default)]
+pub(super) struct RegionTable(Mutex<HashMap<u64, Registered>>);
+
+/// One endpoint's way into its domain's table.
+pub(crate) struct RegionSource {
+    pub(super) table: Arc<RegionTable>,
+    pub(super) user: Weak<dyn Source>,
+}
+
+impl RegionSource {
+    /// The region of `key`, which the endpoint may use until it is revoked.
+    pub(crate) fn find(&self, key: u64) -> Option<Arc<RegionEntry>> {
+        let mut table = self.table.0.lock();
+        let registered = table.get_mut(&key)?;
+        registered.users.retain(|user| user.strong_count() > 0);
+        registered.users.push(self.user.clone());
+        Some(registered.entry.clone())
+    }
+}
+
+pub(super) struct Region {
+    key: u64,
+    /// A region that peers cannot reach is not in the table, and its key means nothing.
+    listed: bool,
+    entry: Arc<RegionEntry>,
+    table: Arc<RegionTable>,
+    roster: Arc<Roster>,
+}
+
+impl Region {
+    pub(super) fn new(
+        table: &Arc<RegionTable>,
+        roster: &Arc<Roster>,
+        mode: MrMode,
+        attr: &RegionAttr<'_>,
+    ) -> Result<Self> {
+        let first = attr.segments.first().map_or(0, |first| first.base.addr() as u64);
+        let entry = Arc::new(RegionEntry {
+            access: attr.access,
+            segments: memory::keep(attr.segments),
+            base: if mode.contains(MrMode::VIRT_ADDR) { first } else { 0 },
+            len: attr.segments.iter().fold(0, |sum: u64, segment| sum.saturating_add(segment.len as u64)),
+            counter: OnceLock::new(),
+        });
+        let mut keys = table.0.lock();
+        let key = if mode.contains(MrMode::PROV_KEY) { unused_key(&keys)? } else { attr.requested_key };
+        let listed = attr.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
+        if listed && keys.try_insert(key, Registered { entry: entry.clone(), users: Vec::new() }).is_err() {
+            let fault = Fault::value(ErrorKind::NoKey, "requested_key", format!("{key:#x}"), "is in use");
+            return Err(fault.accepted("a key that no open region of this domain has").into());
+        }
+        Ok(Self { key, listed, entry, table: table.clone(), roster: roster.clone() })
+    }
+}
+
+/// A key that a peer cannot guess. All ones is `FI_KEY_NOTAVAIL`.
+fn unused_key(keys: &HashMap<u64, Registered>) -> Result<u64> {
+    loop {
+        let mut bytes = [0; 8];
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| Fault::system("cannot draw a random key", error))?;
+        let key = u64::from_ne_bytes(bytes);
+        if key != u64::MAX && !keys.contains_key(&key) {
+            return Ok(key);
+        }
+    }
+}
+
+// SAFETY: the drop revokes the key from every endpoint that has used it.
+unsafe impl provider::Region for Region {
+    fn key(&self) -> u64 {
+        self.key
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        Descriptor::default()
+    }
+
+    fn bind_counter(&self, counter: Arc<dyn provider::Counter>) -> Result<()> {
+        let counter: Arc<Counter> = super::domain::ours(counter as Arc<dyn Any + Send + Sync>)?;
+        if self.entry.counter.get().is_some() {
+            return Err(Fault::new(ErrorKind::Invalid, "a counter is already bound")
+                .accepted("one for each region")
+                .into());
+        }
+        self.roster.add_region_counter(&counter)?;
+        self.entry.counter.get_or_init(|| counter);
+        Ok(())
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let registered = self.listed.then(|| self.table.0.lock().remove(&self.key)).flatten();
+        for user in registered.iter().flat_map(|registered| &registered.users).filter_map(Weak::upgrade) {
+            user.revoke(self.key);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Flow control for eager messages, which bounds what a receiver must keep.
+//!
+//! A sender spends credit on each eager message and waits when it has none. A receiver gives credit
+//! back on arrival, until it holds too much that nobody has asked for. Then it withholds credit and
+//! says so, and the sender offers its messages instead, so that a wanted one still gets through.
+
+/// The credit that a sender starts with, in bytes.
+const WINDOW: usize = 2 << 20;
+
+/// The part of the window that is kept for injects, which cannot be offered.
+const INJECT_RESERVE: usize = 512 << 10;
+
+/// What keeping a message costs beyond its payload.
+const OVERHEAD: usize = 128;
+
+/// Credit that has found no frame to ride on by this amount gets a frame of its own.
+const RETURN_BATCH: usize = WINDOW / 4;
+
+/// An endpoint withholds credit while it keeps more than this in unexpected messages.
+pub(super) const UNEXPECTED_LIMIT: usize = 32 << 20;
+
+#[inline(always)]
+pub(super) fn cost(len: usize) -> usize {
+    len + OVERHEAD
+}
+
+/// The accounts with one peer, in both directions.
+pub(super) struct Credit {
+    available: usize,
+    /// The peer has said that it withholds credit.
+    pub(super) starved: bool,
+    owed: usize,
+    withheld: usize,
+    /// A credit frame is queued.
+    frame_queued: bool,
+}
+
+impl Default for Credit {
+    fn default() -> Self {
+        Self { available: WINDOW, starved: false, owed: 0, withheld: 0, frame_queued: false }
+    }
+}
+
+impl Credit {
+    #[inline(always)]
+    pub(super) fn covers(&self, len: usize, inject: bool) -> bool {
+        self.available >= cost(len) + if inject { 0 } else { INJECT_RESERVE }
+    }
+
+    #[inline(always)]
+    pub(super) fn spend(&mut self, len: usize) {
+        self.available -= cost(len);
+    }
+
+    #[inline(always)]
+    pub(super) fn gain(&mut self, kib: u16) {
+        self.available = (self.available + (usize::from(kib) << 10)).min(WINDOW);
+    }
+
+    /// What the next frame can give back.
+    #[inline(always)]
+    pub(super) fn returnable_kib(&self) -> u16 {
+        (self.owed >> 10).min(u16::MAX.into()) as u16
+    }
+
+    #[inline(always)]
+    pub(super) fn returned(&mut self, kib: u16) {
+        self.owed -= usize::from(kib) << 10;
+    }
+
+    /// A message costs nothing any more. Returns whether to queue a credit frame.
+    #[inline(always)]
+    pub(super) fn owe(&mut self, len: usize) -> bool {
+        self.owed += cost(len);
+        self.owed >= RETURN_BATCH && self.queue_frame()
+    }
+
+    /// A message is being kept beyond the limit. Returns whether to queue a credit frame.
+    pub(super) fn withhold(&mut self, len: usize) -> bool {
+        let first = self.withheld == 0;
+        self.withheld += cost(len);
+        first && self.queue_frame()
+    }
+
+    /// A message whose credit was withheld has been taken. Returns whether to queue a credit frame.
+    pub(super) fn release(&mut self, len: usize) -> bool {
+        self.withheld -= cost(len);
+        self.owed += cost(len);
+        // A starved sender's injects need every byte as it comes.
+        (self.withheld == 0 || self.owed >= RETURN_BATCH / 16) && self.queue_frame()
+    }
+
+    /// Whether the peer has sent more than its credit allowed.
+    pub(super) fn is_overdrawn(&self) -> bool {
+        self.withheld > WINDOW
+    }
+
+    pub(super) fn is_withholding(&self) -> bool {
+        self.withheld > 0
+    }
+
+    pub(super) fn frame_sent(&mut self) {
+        self.frame_queued = false;
+    }
+
+    fn queue_frame(&mut self) -> bool {
+        !std::mem::replace(&mut self.frame_queued, true)
+    }
+}

@@ -1,0 +1,288 @@
+//! The engine as its transport's sink: every frame from a peer is checked here first.
+
+use fabric_core::{Address, Fault, IoVec};
+use zerocopy::FromBytes;
+
+use super::operation::{Awaits, Lender};
+use super::peers::SELF;
+use super::receive::{Bytes, Claim, Label};
+use super::target::Write;
+use super::transmit::Answer;
+use super::{Chore, State};
+use crate::memory::{self, Segments};
+use crate::offer::MAX_MESSAGE_LEN;
+use crate::transport::{MAX_EAGER_LEN, MAX_TICKET_LEN, PeerId, Sink, Token};
+use crate::wire::{Header, Refusal, flag, kind};
+
+/// How much of an unwanted payload is taken in one step.
+const WASTE_LEN: usize = 64 << 10;
+
+/// A payload that is arriving in pieces.
+pub(super) struct Inflow {
+    /// Where it goes. What does not fit is dropped.
+    pub(super) room: Segments,
+    arrived: usize,
+    len: usize,
+    pub(super) purpose: Purpose,
+}
+
+pub(super) enum Purpose {
+    Receive(Label, Claim),
+    /// An eager message that no receive took. It is matched again once it is whole.
+    Unexpected(Label, Vec<u8>),
+    Fetch {
+        number: u32,
+        acknowledge: bool,
+    },
+    Write(Write),
+    Reply(u32),
+    Nothing,
+}
+
+/// How a peer broke the protocol.
+type Violation = &'static str;
+
+impl Sink for State {
+    fn identify(&mut self, address: &Address) -> PeerId {
+        self.peers.identify(address)
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
+        match Header::read_from_bytes(header) {
+            Ok(header) if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN => {
+                self.peers[peer].credit.gain(header.credit.get());
+                self.arrive(Label { peer, header, len: payload.len() }, payload);
+            }
+            _ => self.deliver_other(peer, header, payload),
+        }
+    }
+
+    fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
+        let opened = self.parse(peer, header).and_then(|(header, rest)| self.open(peer, header, rest, len));
+        self.flow(peer, opened, len);
+    }
+
+    fn absorb(&mut self, peer: PeerId, mut bytes: &[u8]) {
+        while !bytes.is_empty() && self.peers[peer].inflow.is_some() {
+            let room = self.landing(peer);
+            let len = room.len.min(bytes.len());
+            // SAFETY: a landing can be written.
+            unsafe { memory::copy(bytes.as_ptr(), room.base, len) };
+            bytes = &bytes[len..];
+            self.landed(peer, len);
+        }
+    }
+
+    fn landing(&mut self, peer: PeerId) -> IoVec {
+        let inflow = self.peers[peer].inflow.as_ref();
+        let due = inflow.map_or(WASTE_LEN, |inflow| inflow.len - inflow.arrived);
+        let room = inflow.and_then(|inflow| memory::from_offset(&inflow.room, inflow.arrived)).unwrap_or_else(|| {
+            self.waste.resize(WASTE_LEN, 0);
+            IoVec::from(&mut self.waste[..])
+        });
+        IoVec { len: room.len.min(due), ..room }
+    }
+
+    fn landed(&mut self, peer: PeerId, len: usize) {
+        let ended = self.peers[peer].inflow.take_if(|inflow| {
+            inflow.arrived += len;
+            inflow.arrived >= inflow.len
+        });
+        if let Some(inflow) = ended {
+            self.conclude(peer, inflow.purpose);
+        }
+    }
+
+    fn released(&mut self, token: Token) {
+        match token.into() {
+            Lender::Operation(id) => self.advance(id, Awaits::RELEASE),
+            Lender::Region(number) => self.end_loan(number),
+        }
+    }
+
+    fn pulled(&mut self, token: Token, succeeded: bool) {
+        let number = token.0 as u32;
+        let fetch = &mut self.inbox.fetches[number as usize];
+        let peer = fetch.label.peer;
+        fetch.pulling = false;
+        if succeeded {
+            self.conclude(peer, Purpose::Fetch { number, acknowledge: true });
+        } else {
+            self.answer(peer, Answer::Fetch(number));
+        }
+    }
+
+    fn connected(&mut self, peer: PeerId) {
+        let Some(route) = self.peers[peer].route.as_mut().filter(|route| !route.connected) else { return };
+        route.connected = true;
+        self.open_direct_path(peer);
+        for id in self.operations_of(peer) {
+            if self.awaiting(peer, id, Awaits::CONNECTION).is_some() {
+                self.advance(id, Awaits::CONNECTION);
+            }
+        }
+    }
+
+    fn failed(&mut self, peer: PeerId, fault: Fault) {
+        self.fail_peer(peer, fault);
+    }
+}
+
+impl State {
+    pub(super) fn open_direct_path(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        if let Some(route) = peer.route.filter(|_| id != SELF) {
+            peer.direct_below = route.copy_max.min(route.eager_max) + 1;
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_other(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
+        let (header, rest) = match self.parse(peer, header) {
+            Ok(parsed) => parsed,
+            Err(violation) => return self.violation(peer, violation),
+        };
+        let handled = match header.kind {
+            kind::ATOMIC => self.atomic_requested(peer, &header, rest, payload),
+            kind::MESSAGE | kind::DATA | kind::WRITE | kind::REPLY => {
+                self.open(peer, header, rest, payload.len()).map(|(room, purpose)| {
+                    // SAFETY: the room of a purpose can be written until it is concluded.
+                    unsafe { memory::scatter(payload, &room) };
+                    self.conclude(peer, purpose);
+                })
+            }
+            _ if !payload.is_empty() => Err("sent a payload with a frame that has none"),
+            kind::OFFER => self.offer_arrived(peer, header, rest),
+            kind::ACCEPT => self.accepted(peer, &header),
+            kind::ACK => self.acknowledged(peer, &header),
+            kind::READ => self.read_requested(peer, &header, rest),
+            kind::CREDIT => {
+                self.peers[peer].credit.starved = header.a.get() != 0;
+                Ok(())
+            }
+            _ => Err("sent an unknown kind of frame"),
+        };
+        if let Err(violation) = handled {
+            self.violation(peer, violation);
+        }
+    }
+
+    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<(Header, &'a [u8]), Violation> {
+        let (header, rest) = Header::read_from_prefix(bytes).map_err(|_| "sent a header that is too short")?;
+        self.peers[peer].credit.gain(header.credit.get());
+        Ok((header, rest))
+    }
+
+    /// Finds room for a payload of `len` bytes.
+    fn open(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        rest: &[u8],
+        len: usize,
+    ) -> Result<(Segments, Purpose), Violation> {
+        let number = header.op.get();
+        match header.kind {
+            kind::MESSAGE if len <= MAX_EAGER_LEN && rest.is_empty() => {
+                let label = Label { peer, header, len };
+                Ok(match self.claim(&label) {
+                    Some(claim) => (claim.room.clone(), Purpose::Receive(label, claim)),
+                    None => {
+                        let mut bytes = Vec::with_capacity(len);
+                        (memory::keep(&[IoVec { base: bytes.as_mut_ptr(), len }]), Purpose::Unexpected(label, bytes))
+                    }
+                })
+            }
+            kind::DATA => {
+                let fetch = self.inbox.fetches.get_mut(number as usize);
+                let fetch = fetch.filter(|fetch| fetch.label.peer == peer && fetch.accepted && fetch.len == len);
+                let fetch = fetch.ok_or("sent data that was not asked for")?;
+                fetch.accepted = false;
+                Ok((fetch.claim.room.clone(), Purpose::Fetch { number, acknowledge: header.has(flag::ACK_ON_ARRIVAL) }))
+            }
+            kind::REPLY => {
+                let operation = self.awaiting(peer, number, Awaits::REPLY).filter(|operation| operation.len == len);
+                Ok((operation.ok_or("sent a reply that was not asked for")?.result.clone(), Purpose::Reply(number)))
+            }
+            kind::WRITE => self.write_requested(header, rest, len).map(|(room, write)| (room, Purpose::Write(write))),
+            _ => Err("sent a payload that is too long for its frame"),
+        }
+    }
+
+    fn flow(&mut self, peer: PeerId, opened: Result<(Segments, Purpose), Violation>, len: usize) {
+        let (room, purpose) = opened.unwrap_or_else(|violation| {
+            self.violation(peer, violation);
+            (Segments::new(), Purpose::Nothing)
+        });
+        self.peers[peer].inflow = Some(Inflow { room, arrived: 0, len, purpose });
+        self.landed(peer, 0);
+    }
+
+    /// The whole payload is in its room.
+    fn conclude(&mut self, peer: PeerId, purpose: Purpose) {
+        match purpose {
+            Purpose::Receive(label, claim) => self.placed(&label, claim),
+            Purpose::Unexpected(label, mut bytes) => {
+                // SAFETY: the payload has filled the capacity that was reserved for it.
+                unsafe { bytes.set_len(label.len) };
+                match self.claim(&label) {
+                    Some(claim) => {
+                        // SAFETY: a claim's room is the engine's until it is reported.
+                        unsafe { memory::scatter(&bytes, &claim.room) };
+                        self.placed(&label, claim);
+                    }
+                    None => self.keep_eager(label, Bytes::from_vec(bytes)),
+                }
+            }
+            Purpose::Fetch { number, acknowledge } => {
+                let fetch = self.inbox.fetches.remove(number as usize);
+                self.report(&fetch.label, fetch.claim, None);
+                if acknowledge {
+                    self.acknowledge(&fetch.label);
+                }
+            }
+            Purpose::Write(write) => self.written(peer, write),
+            Purpose::Reply(id) => self.advance(id, Awaits::REPLY),
+            Purpose::Nothing => {}
+        }
+    }
+
+    fn offer_arrived(&mut self, peer: PeerId, header: Header, rest: &[u8]) -> Result<(), Violation> {
+        let (len, ticket) = rest.split_first_chunk().ok_or("sent an offer without a length")?;
+        let len = usize::try_from(u64::from_le_bytes(*len)).ok().filter(|&len| len <= MAX_MESSAGE_LEN);
+        let len = len.filter(|_| ticket.len() <= MAX_TICKET_LEN).ok_or("sent an offer that is too long")?;
+        self.offered(Label { peer, header, len }, ticket.to_vec());
+        Ok(())
+    }
+
+    fn accepted(&mut self, peer: PeerId, header: &Header) -> Result<(), Violation> {
+        let (op, len) = (header.op.get(), header.a.get());
+        let operation = self.awaiting(peer, op, Awaits::ACCEPT).filter(|operation| len <= operation.source_len as u64);
+        operation.ok_or("asked for data that was not offered")?.awaits |= Awaits::DATA;
+        self.answer(peer, Answer::Data { op, len: len as usize, their_id: header.b.get() as u32 });
+        self.offer_answered(peer, op);
+        Ok(())
+    }
+
+    fn offer_answered(&mut self, peer: PeerId, id: u32) {
+        if self.awaiting(peer, id, Awaits::CONCEAL).is_some() {
+            self.chores.push(Chore::Conceal(peer, id));
+        }
+        self.advance(id, Awaits::ACCEPT);
+    }
+
+    fn acknowledged(&mut self, peer: PeerId, header: &Header) -> Result<(), Violation> {
+        let (id, refusal) = (header.op.get(), Refusal::from_ack(header));
+        let answered = if refusal.is_some() { Awaits::ACK | Awaits::REPLY } else { Awaits::ACK | Awaits::ACCEPT };
+        let operation = self.awaiting(peer, id, answered).filter(|_| refusal.is_some() || header.a.get() == 0);
+        let operation = operation.ok_or("acknowledged an operation that is not under way")?;
+        operation.error = refusal.map(|refusal| refusal.explain(&operation.spans).into());
+        if operation.awaits.contains(Awaits::ACCEPT) {
+            self.offer_answered(peer, id);
+        } else {
+            self.advance(id, answered);
+        }
+        Ok(())
+    }
+}

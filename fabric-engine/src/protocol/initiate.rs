@@ -1,0 +1,179 @@
+//! The application's outbound calls.
+
+use fabric_core::{
+    Addr, Atomic, AtomicClass, Completion, CompletionFlags, Context, ErrorKind, IoVec, Message, OpFlags, RemoteSpan,
+    Result, Rma,
+};
+use zerocopy::IntoBytes;
+
+use super::Engine;
+use super::operation::{Awaits, Operation};
+use crate::memory;
+use crate::transport::{MAX_SEGMENTS, Payload, Transport};
+use crate::wire::{AtomicRequest, Header, Spans, flag, kind};
+
+/// The completion levels that only the peer can vouch for.
+const ARRIVAL: OpFlags = OpFlags::TRANSMIT_COMPLETE.union(OpFlags::DELIVERY_COMPLETE);
+
+/// The flags that make a send more than a copy into the transport.
+const TRACKED: OpFlags = ARRIVAL.union(OpFlags::MATCH_COMPLETE).union(OpFlags::FENCE);
+
+#[inline(always)]
+fn cq_data(flags: OpFlags, data: u64) -> (u8, u64) {
+    if flags.contains(OpFlags::REMOTE_CQ_DATA) { (flag::CQ_DATA, data) } else { (0, 0) }
+}
+
+#[inline(always)]
+fn describe(message: &Message<'_>) -> (Header, CompletionFlags) {
+    let (data_flag, data) = cq_data(message.flags, message.data);
+    let (tag_flag, what) = match message.tag {
+        Some(_) => (flag::TAGGED, CompletionFlags::TAGGED),
+        None => (0, CompletionFlags::MSG),
+    };
+    (Header::new(kind::MESSAGE, tag_flag | data_flag, 0, message.tag.unwrap_or(0), data), what | CompletionFlags::SEND)
+}
+
+/// The first `len` bytes of `spans`. An access of no bytes needs no region, as in verbs.
+fn trimmed(spans: &[RemoteSpan], mut len: usize) -> Spans {
+    let cut = |span: &RemoteSpan| {
+        let taken = span.len.min(len);
+        len -= taken;
+        RemoteSpan { len: taken, ..*span }
+    };
+    spans.iter().map(cut).filter(|span| span.len > 0).collect()
+}
+
+/// Each method has the contract of its namesake in [`fabric_core::provider::Endpoint`].
+impl<T: Transport> Engine<T> {
+    #[inline(always)]
+    pub(crate) unsafe fn send(&mut self, message: &Message<'_>) -> Result<()> {
+        let id = self.state.peers.resolve(message.peer)?;
+        let peer = &mut self.state.peers[id];
+        let len = message.buffers.len();
+        let direct = (len < peer.direct_below)
+            & !message.flags.intersects(TRACKED)
+            & peer.requests.is_empty()
+            & peer.credit.covers(len, false);
+        if direct {
+            let (mut header, flags) = describe(message);
+            header.credit = peer.credit.returnable_kib().into();
+            let payload = Payload { segments: message.buffers.segments(), len };
+            // SAFETY: the caller vouches for the buffers.
+            if unsafe { self.link.transport.send(id, header.as_bytes(), payload) }.is_ok() {
+                peer.credit.returned(header.credit.get());
+                peer.credit.spend(len);
+                peer.traffic.count(len);
+                let completion = Completion { context: message.context, flags, ..Completion::default() };
+                self.state.reports.succeed(completion, None, message.flags.contains(OpFlags::COMPLETION), len);
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.send_tracked(message) }
+    }
+
+    #[inline(never)]
+    unsafe fn send_tracked(&mut self, message: &Message<'_>) -> Result<()> {
+        let (mut header, what) = describe(message);
+        if message.flags.contains(OpFlags::MATCH_COMPLETE) {
+            header.flags |= flag::ACK_ON_MATCH;
+        } else if message.flags.intersects(ARRIVAL) {
+            header.flags |= flag::ACK_ON_ARRIVAL;
+        }
+        let mut operation = self.prepare(message.peer, header, what, message.context, message.flags)?;
+        operation.source = memory::keep(message.buffers.segments());
+        (operation.source_len, operation.len) = (message.buffers.len(), message.buffers.len());
+        self.submit(operation)
+    }
+
+    pub(crate) unsafe fn write(&mut self, rma: &Rma<'_>) -> Result<()> {
+        let (data_flag, data) = cq_data(rma.flags, rma.data);
+        let header = Header::new(kind::WRITE, data_flag, 0, 0, data);
+        let what = CompletionFlags::RMA | CompletionFlags::WRITE;
+        let mut operation = self.prepare(rma.peer, header, what, rma.context, rma.flags)?;
+        operation.source = memory::keep(rma.buffers.segments());
+        (operation.source_len, operation.len) = (rma.buffers.len(), rma.buffers.len());
+        operation.spans = trimmed(rma.remote, operation.len);
+        self.submit(operation)
+    }
+
+    pub(crate) unsafe fn read(&mut self, rma: &Rma<'_>) -> Result<()> {
+        let what = CompletionFlags::RMA | CompletionFlags::READ;
+        let mut operation =
+            self.prepare(rma.peer, Header::new(kind::READ, 0, 0, 0, 0), what, rma.context, rma.flags)?;
+        (operation.result, operation.len) = (memory::keep(rma.buffers.segments()), rma.buffers.len());
+        operation.spans = trimmed(rma.remote, operation.len);
+        self.submit(operation)
+    }
+
+    pub(crate) unsafe fn atomic(&mut self, atomic: &Atomic<'_>) -> Result<()> {
+        let (data_flag, data) = cq_data(atomic.flags, atomic.data);
+        let request = AtomicRequest { class: atomic.class, datatype: atomic.datatype, op: atomic.op };
+        let header = Header::new(kind::ATOMIC, data_flag, 0, request.pack(), data);
+        let direction =
+            if atomic.class == AtomicClass::Update { CompletionFlags::WRITE } else { CompletionFlags::READ };
+        let mut operation =
+            self.prepare(atomic.peer, header, CompletionFlags::ATOMIC | direction, atomic.context, atomic.flags)?;
+        operation.len = atomic.target_len();
+        operation.spans = trimmed(atomic.remote, operation.len);
+        operation.result = memory::prefix(atomic.result.segments(), operation.len);
+        operation.source = memory::keep(atomic.operands.segments());
+        operation.source.extend(memory::prefix(atomic.compare.segments(), operation.len));
+        operation.source_len = operation.source.iter().map(|segment| segment.len).sum();
+        if operation.source.len() > MAX_SEGMENTS {
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { memory::gather(&operation.source, &mut operation.gathered) };
+            operation.source = memory::keep(&[IoVec::from(&operation.gathered[..])]);
+        }
+        self.submit(operation)
+    }
+
+    /// Cancels one receive, or one operation that has not started.
+    pub(crate) fn cancel(&mut self, context: Context) {
+        if self.state.cancel_receive(context) {
+            return;
+        }
+        let waiting = |operation: &Operation| operation.context == context && operation.awaits.contains(Awaits::START);
+        if let Some((id, operation)) = self.state.operations.iter_mut().find(|(_, operation)| waiting(operation)) {
+            operation.error = Some(ErrorKind::Canceled.into());
+            self.state.peers[operation.peer].requests.retain(|&request| request as usize != id);
+            self.state.finish(id as u32);
+            self.answer();
+        }
+    }
+
+    #[inline]
+    fn prepare(
+        &mut self,
+        addr: Addr,
+        header: Header,
+        what: CompletionFlags,
+        context: Context,
+        flags: OpFlags,
+    ) -> Result<Operation> {
+        let peer = self.state.peers.resolve(addr)?;
+        if self.state.operations.len() >= self.state.max_operations {
+            return Err(ErrorKind::Again.into());
+        }
+        self.route(peer)?;
+        Ok(Operation::new(peer, header, what, context, flags))
+    }
+
+    /// Starts an operation now or queues it. An inject cannot wait, because its source is going.
+    fn submit(&mut self, operation: Operation) -> Result<()> {
+        let (peer, inject) = (operation.peer, operation.flags.contains(OpFlags::INJECT));
+        let id = self.state.operations.insert(operation) as u32;
+        if self.state.peers[peer].requests.is_empty() && self.start(id).is_ok() {
+            if self.link.has_loopback() {
+                self.pump();
+            }
+        } else if inject {
+            self.state.operations.remove(id as usize);
+            return Err(ErrorKind::Again.into());
+        } else {
+            self.state.peers[peer].requests.push_back(id);
+            self.state.list(peer);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! An operation that this side has initiated, from its call to its completion.
+
+use fabric_core::{Completion, CompletionFlags, Context, Error, OpFlags};
+
+use super::State;
+use crate::memory::Segments;
+use crate::transport::{PeerId, Token};
+use crate::wire::{Header, Spans};
+
+bitflags::bitflags! {
+    /// What an operation is waiting for. It is finished when that is nothing.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Awaits: u8 {
+        /// Its turn to start.
+        const START = 1;
+        /// The first contact with the peer.
+        const CONNECTION = 2;
+        /// The transport's release of the lent source.
+        const RELEASE = 4;
+        /// The receiver's answer to an offer.
+        const ACCEPT = 8;
+        /// Room for the data that the receiver has asked for.
+        const DATA = 16;
+        /// The end of the source's exposure.
+        const CONCEAL = 32;
+        const ACK = 64;
+        const REPLY = 128;
+    }
+}
+
+pub(super) struct Operation {
+    pub(super) peer: PeerId,
+    pub(super) awaits: Awaits,
+    pub(super) flags: OpFlags,
+    pub(super) header: Header,
+    pub(super) spans: Spans,
+    pub(super) source: Segments,
+    pub(super) source_len: usize,
+    /// What `source` points to, where it had to be gathered.
+    pub(super) gathered: Vec<u8>,
+    /// Where a reply goes.
+    pub(super) result: Segments,
+    /// The bytes that it moves, and that a reply must have.
+    pub(super) len: usize,
+    pub(super) context: Context,
+    pub(super) kind: CompletionFlags,
+    pub(super) error: Option<Error>,
+}
+
+/// What the engine has lent, or is pulling into.
+#[derive(Clone, Copy)]
+pub(super) enum Lender {
+    Operation(u32),
+    Region(u32),
+}
+
+impl From<Lender> for Token {
+    fn from(lender: Lender) -> Self {
+        match lender {
+            Lender::Operation(id) => Self(id.into()),
+            Lender::Region(id) => Self(1 << 32 | u64::from(id)),
+        }
+    }
+}
+
+impl From<Token> for Lender {
+    fn from(token: Token) -> Self {
+        if token.0 >> 32 == 0 { Self::Operation(token.0 as u32) } else { Self::Region(token.0 as u32) }
+    }
+}
+
+impl Operation {
+    pub(super) fn new(peer: PeerId, header: Header, kind: CompletionFlags, context: Context, flags: OpFlags) -> Self {
+        Self {
+            peer,
+            awaits: Awaits::START,
+            flags,
+            header,
+            spans: Spans::new(),
+            source: Segments::new(),
+            source_len: 0,
+            gathered: Vec::new(),
+            result: Segments::new(),
+            len: 0,
+            context,
+            kind,
+            error: None,
+        }
+    }
+
+    /// The call that its failure is reported under.
+    fn call(&self) -> &'static str {
+        match self.kind {
+            kind if kind.contains(CompletionFlags::TAGGED) => "fi_tsend",
+            kind if kind.contains(CompletionFlags::MSG) => "fi_send",
+            kind if kind.contains(CompletionFlags::ATOMIC) => "fi_atomic",
+            kind if kind.contains(CompletionFlags::READ) => "fi_read",
+            _ => "fi_write",
+        }
+    }
+}
+
+impl State {
+    /// The operation that `peer` names by `id`, if it is waiting for any of `awaited`.
+    pub(super) fn awaiting(&mut self, peer: PeerId, id: u32, awaited: Awaits) -> Option<&mut Operation> {
+        self.operations
+            .get_mut(id as usize)
+            .filter(|operation| operation.peer == peer && operation.awaits.intersects(awaited))
+    }
+
+    /// Notes that `happened` has, and finishes the operation if that was all.
+    pub(super) fn advance(&mut self, id: u32, happened: Awaits) {
+        let operation = &mut self.operations[id as usize];
+        operation.awaits -= happened;
+        if operation.awaits.is_empty() {
+            let peer = operation.peer;
+            self.peers[peer].under_way -= 1;
+            self.finish(id);
+        }
+    }
+
+    /// Reports an operation and forgets it.
+    pub(super) fn finish(&mut self, id: u32) {
+        let operation = self.operations.remove(id as usize);
+        let completion = Completion { context: operation.context, flags: operation.kind, ..Completion::default() };
+        match &operation.error {
+            None => {
+                self.reports.succeed(completion, None, operation.flags.contains(OpFlags::COMPLETION), operation.len)
+            }
+            Some(error) => {
+                let error =
+                    error.clone().during(operation.call(), format_args!("to {}", self.peers[operation.peer].address));
+                self.reports.fail(completion, None, error, 0);
+            }
+        }
+    }
+}

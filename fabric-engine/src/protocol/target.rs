@@ -1,0 +1,242 @@
+//! The target's side of RMA and atomics.
+
+use std::sync::Arc;
+
+use fabric_core::{Access, AtomicClass, AtomicOp, Caps, Completion, CompletionFlags, IoVec, RemoteSpan};
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::inbound::Purpose;
+use super::operation::Lender;
+use super::transmit::{Answer, Snapshot};
+use super::{Engine, State};
+use crate::atomic::Arithmetic;
+use crate::memory::{self, Segments};
+use crate::objects::{RegionEntry, RegionSource};
+use crate::transport::{MAX_SEGMENTS, PeerId, SMALL_PAYLOAD_LEN, Transport};
+use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_spans};
+
+pub(super) struct Target {
+    rights: Access,
+    source: RegionSource,
+    /// The regions that peers have used here. One that closes is revoked from this table.
+    regions: HashMap<u64, Arc<RegionEntry>>,
+    pub(super) loans: Slab<Loan>,
+}
+
+/// A large read, which is answered straight from its regions.
+pub(super) struct Loan {
+    pub(super) peer: PeerId,
+    pub(super) op: u32,
+    pub(super) segments: Segments,
+    pub(super) len: usize,
+    /// Whether the transport has it; otherwise it is among the peer's answers.
+    pub(super) lent: bool,
+    spans: Spans,
+    /// What `segments` points to, where the regions had too many.
+    _gathered: Vec<u8>,
+}
+
+/// A write whose bytes are arriving.
+pub(super) struct Write {
+    header: Header,
+    spans: Spans,
+    len: usize,
+    refusal: Option<Refusal>,
+}
+
+impl Target {
+    pub(super) fn new(caps: Caps, source: RegionSource) -> Self {
+        Self { rights: Access::from_bits_truncate(caps.bits()), source, regions: HashMap::new(), loans: Slab::new() }
+    }
+
+    /// The local memory of `spans`, if the peer may use all of it with these `rights`.
+    fn locate(&mut self, spans: &[RemoteSpan], rights: Access) -> Result<Segments, Refusal> {
+        let lacking = |granted: Access, [read, write]: [Reason; 2]| match rights - granted {
+            lacks if lacks.contains(Access::REMOTE_WRITE) => Err(write),
+            lacks if lacks.contains(Access::REMOTE_READ) => Err(read),
+            _ => Ok(()),
+        };
+        let mut segments = Segments::new();
+        for span in spans {
+            let mut locate = || {
+                lacking(self.rights, [Reason::EndpointNotReadable, Reason::EndpointNotWritable])?;
+                let region = match self.regions.entry(span.key) {
+                    hashbrown::hash_map::Entry::Occupied(known) => known.into_mut(),
+                    hashbrown::hash_map::Entry::Vacant(new) => {
+                        new.insert(self.source.find(span.key).ok_or(Reason::UnknownKey)?)
+                    }
+                };
+                lacking(region.access, [Reason::NotReadable, Reason::NotWritable])?;
+                region.locate(span.address, span.len, &mut segments).ok_or(Reason::OutOfBounds)
+            };
+            locate().map_err(|reason| Refusal { reason, key: span.key })?;
+        }
+        Ok(segments)
+    }
+
+    fn count_writes(&self, spans: &[RemoteSpan]) {
+        for (index, span) in spans.iter().enumerate() {
+            let same_region = |other: &&RemoteSpan| other.key == span.key;
+            if let Some(region) =
+                self.regions.get(&span.key).filter(|_| !spans[..index].iter().any(|other| same_region(&other)))
+            {
+                region.count_write(|| spans.iter().filter(same_region).map(|span| span.len).sum());
+            }
+        }
+    }
+}
+
+const MALFORMED: &str = "sent a malformed access to memory";
+
+impl State {
+    pub(super) fn write_requested(
+        &mut self,
+        header: Header,
+        spans: &[u8],
+        len: usize,
+    ) -> Result<(Segments, Write), &'static str> {
+        let (spans, _) = read_spans(spans).filter(|(_, total)| *total == len).ok_or(MALFORMED)?;
+        let room = self.target.locate(&spans, Access::REMOTE_WRITE);
+        let write = Write { header, spans, len, refusal: room.as_ref().err().copied() };
+        Ok((room.unwrap_or_default(), write))
+    }
+
+    pub(super) fn written(&mut self, peer: PeerId, write: Write) {
+        let op = write.header.op.get();
+        if let Some(refusal) = write.refusal {
+            return self.answer(peer, Answer::Plain(refusal.to_ack(op)));
+        }
+        self.target.count_writes(&write.spans);
+        self.accessed(peer, CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE, write.header.cq_data(), write.len);
+        self.answer(peer, Answer::Plain(Header::ack(op)));
+    }
+
+    pub(super) fn read_requested(&mut self, peer: PeerId, header: &Header, spans: &[u8]) -> Result<(), &'static str> {
+        let (op, (spans, len)) = (header.op.get(), read_spans(spans).ok_or(MALFORMED)?);
+        let answer = match self.target.locate(&spans, Access::REMOTE_READ) {
+            Err(refusal) => Answer::Plain(refusal.to_ack(op)),
+            Ok(segments) if len <= SMALL_PAYLOAD_LEN => {
+                let mut bytes = Snapshot::from_elem(0, len);
+                let payload = crate::transport::Payload { segments: &segments, len };
+                // SAFETY: a region in the table is open, and the snapshot has room.
+                unsafe { payload.copy_to(bytes.as_mut_ptr()) };
+                self.accessed(peer, CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, len);
+                Answer::Reply { op, bytes }
+            }
+            Ok(mut segments) => {
+                let mut gathered = Vec::new();
+                if segments.len() > MAX_SEGMENTS {
+                    // SAFETY: a region in the table is open.
+                    unsafe { memory::gather(&segments, &mut gathered) };
+                    segments = memory::keep(&[IoVec::from(&gathered[..])]);
+                }
+                let loan = Loan { peer, op, segments, len, lent: false, spans, _gathered: gathered };
+                Answer::Region(self.target.loans.insert(loan) as u32)
+            }
+        };
+        self.answer(peer, answer);
+        Ok(())
+    }
+
+    /// The regions of a large read are free again.
+    pub(super) fn end_loan(&mut self, number: u32) {
+        let loan = self.target.loans.remove(number as usize);
+        self.accessed(loan.peer, CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, loan.len);
+    }
+
+    pub(super) fn atomic_requested(
+        &mut self,
+        peer: PeerId,
+        header: &Header,
+        spans: &[u8],
+        payload: &[u8],
+    ) -> Result<(), &'static str> {
+        let (spans, len) = read_spans(spans).ok_or(MALFORMED)?;
+        let request =
+            AtomicRequest::unpack(header.a.get()).filter(|request| request.class.has(request.op)).ok_or(MALFORMED)?;
+        let arithmetic = Arithmetic::new(request.datatype, request.op).map_err(|_| MALFORMED)?;
+        let size = arithmetic.size;
+        let (rights, lists) = match request.class {
+            AtomicClass::Update => (Access::REMOTE_WRITE, 1),
+            AtomicClass::Fetch if request.op == AtomicOp::READ => (Access::REMOTE_READ, 0),
+            AtomicClass::Fetch => (Access::REMOTE_READ | Access::REMOTE_WRITE, 1),
+            AtomicClass::Compare => (Access::REMOTE_READ | Access::REMOTE_WRITE, 2),
+        };
+        if len > arithmetic.max_count() * size || payload.len() != lists * len {
+            return Err(MALFORMED);
+        }
+        let op = header.op.get();
+        let whole = |segments: Segments| match segments.iter().all(|segment| segment.len % size == 0) {
+            true => Ok(segments),
+            false => Err(Refusal { reason: Reason::SplitElement, key: spans[0].key }),
+        };
+        let segments = match self.target.locate(&spans, rights).and_then(whole) {
+            Ok(segments) => segments,
+            Err(refusal) => {
+                self.answer(peer, Answer::Plain(refusal.to_ack(op)));
+                return Ok(());
+            }
+        };
+
+        let mut old = Snapshot::from_elem(0, len);
+        let elements =
+            segments.iter().flat_map(|segment| (0..segment.len).step_by(size).map(|at| segment.base.wrapping_add(at)));
+        for ((element, old), at) in elements.zip(old.chunks_exact_mut(size)).zip((0..).step_by(size)) {
+            let [operand, compare] = [at, len + at].map(|at| payload.get(at..at + size).unwrap_or_default());
+            // SAFETY: the element lies in an open region with the rights that the operation needs.
+            unsafe { arithmetic.apply(element, operand, compare, old) };
+        }
+
+        if rights.contains(Access::REMOTE_WRITE) {
+            self.target.count_writes(&spans);
+        }
+        let (direction, answer) = match request.class {
+            AtomicClass::Update => (CompletionFlags::REMOTE_WRITE, Answer::Plain(Header::ack(op))),
+            _ => (CompletionFlags::REMOTE_READ, Answer::Reply { op, bytes: old }),
+        };
+        self.accessed(peer, CompletionFlags::ATOMIC | direction, header.cq_data(), len);
+        self.answer(peer, answer);
+        Ok(())
+    }
+
+    /// Counts a peer's access, and reports it if it carries CQ data.
+    fn accessed(&mut self, peer: PeerId, flags: CompletionFlags, data: Option<u64>, len: usize) {
+        let flags = flags | CompletionFlags::REMOTE_CQ_DATA;
+        let completion = Completion { flags, len, data: data.unwrap_or(0), ..Completion::default() };
+        self.reports.succeed(completion, Some(peer), data.is_some(), len);
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// Stops every use of a region that is closing. Accesses that it cuts short fail at their peers.
+    pub(crate) fn revoke(&mut self, key: u64) {
+        let state = &mut self.state;
+        state.target.regions.remove(&key);
+        let uses_region = |spans: &Spans| spans.iter().any(|span| span.key == key);
+        let refusal = Refusal { reason: Reason::Closed, key };
+
+        for inflow in state.peers.iter_mut().filter_map(|peer| peer.inflow.as_mut()) {
+            if let Purpose::Write(write) = &mut inflow.purpose
+                && uses_region(&write.spans)
+            {
+                write.refusal = Some(refusal);
+                inflow.room.clear();
+            }
+        }
+        state.target.loans.retain(|number, loan| {
+            if !uses_region(&loan.spans) {
+                return true;
+            }
+            if loan.lent {
+                self.link.transport.reclaim(loan.peer, Lender::Region(number as u32).into());
+            }
+            for answer in &mut state.peers[loan.peer].answers {
+                if matches!(*answer, Answer::Region(queued) if queued as usize == number) {
+                    *answer = Answer::Plain(refusal.to_ack(loan.op));
+                }
+            }
+            false
+        });
+    }
+}

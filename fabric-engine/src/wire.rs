@@ -1,0 +1,211 @@
+//! The headers of the engine's frames. Numbers are little-endian.
+
+use fabric_core::{AtomicClass, AtomicOp, Datatype, ErrorKind, Fault, RemoteSpan};
+use smallvec::SmallVec;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::offer::MAX_SPANS;
+use crate::transport::MAX_HEADER_LEN;
+
+/// The kinds of frame, and what each keeps in the fields of its [`Header`].
+pub(crate) mod kind {
+    /// An eager message. `a` is the tag and `b` the CQ data.
+    pub(crate) const MESSAGE: u8 = 1;
+    /// A message that waits at its sender. As above; then its length, then a ticket or nothing.
+    pub(crate) const OFFER: u8 = 2;
+    /// Asks for `a` bytes of the offer `op`, under the receiver's number `b`.
+    pub(crate) const ACCEPT: u8 = 3;
+    /// The bytes that the receiver asked for under its number `op`.
+    pub(crate) const DATA: u8 = 4;
+    /// The operation `op` is done, or with a [`Refusal`](super::Refusal) in `a` and `b` refused.
+    pub(crate) const ACK: u8 = 5;
+    /// Bytes for the spans that follow the header. `b` is the CQ data.
+    pub(crate) const WRITE: u8 = 6;
+    /// Asks for the bytes of the spans that follow the header.
+    pub(crate) const READ: u8 = 7;
+    /// As a write, with the operation in `a`. The payload is the operands, then what to compare.
+    pub(crate) const ATOMIC: u8 = 8;
+    /// The bytes that the read or the fetching atomic `op` asked for.
+    pub(crate) const REPLY: u8 = 9;
+    /// Carries only credit, and in `a` whether some is being withheld.
+    pub(crate) const CREDIT: u8 = 10;
+}
+
+pub(crate) mod flag {
+    pub(crate) const TAGGED: u8 = 1;
+    pub(crate) const CQ_DATA: u8 = 2;
+    /// Acknowledge once the whole payload is here.
+    pub(crate) const ACK_ON_ARRIVAL: u8 = 4;
+    /// Acknowledge once a receive has taken the message.
+    pub(crate) const ACK_ON_MATCH: u8 = 8;
+}
+
+/// The start of every frame.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Header {
+    pub(crate) kind: u8,
+    pub(crate) flags: u8,
+    /// KiB of credit that go back to the peer.
+    pub(crate) credit: U16,
+    pub(crate) op: U32,
+    pub(crate) a: U64,
+    pub(crate) b: U64,
+}
+
+impl Header {
+    #[inline(always)]
+    pub(crate) fn new(kind: u8, flags: u8, op: u32, a: u64, b: u64) -> Self {
+        Self { kind, flags, credit: U16::ZERO, op: op.into(), a: a.into(), b: b.into() }
+    }
+
+    pub(crate) fn ack(op: u32) -> Self {
+        Self::new(kind::ACK, 0, op, 0, 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn cq_data(&self) -> Option<u64> {
+        self.has(flag::CQ_DATA).then(|| self.b.get())
+    }
+}
+
+/// A header with what follows it.
+pub(crate) struct Frame {
+    bytes: [u8; MAX_HEADER_LEN],
+    len: usize,
+}
+
+impl Frame {
+    pub(crate) fn new(header: &Header) -> Self {
+        let mut frame = Self { bytes: [0; MAX_HEADER_LEN], len: 0 };
+        frame.append(header.as_bytes());
+        frame
+    }
+
+    #[inline]
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
+    pub(crate) fn append_spans(&mut self, spans: &[RemoteSpan]) {
+        for span in spans {
+            self.append([span.address, span.len as u64, span.key].map(U64::new).as_bytes());
+        }
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+pub(crate) type Spans = SmallVec<[RemoteSpan; 1]>;
+
+/// The spans that follow a header, and the sum of their lengths.
+pub(crate) fn read_spans(mut bytes: &[u8]) -> Option<(Spans, usize)> {
+    let (mut spans, mut total) = (Spans::new(), 0usize);
+    while !bytes.is_empty() && spans.len() < MAX_SPANS {
+        let ([address, len, key], rest) = <[U64; 3]>::read_from_prefix(bytes).ok()?;
+        let len = usize::try_from(len.get()).ok()?;
+        spans.push(RemoteSpan { address: address.get(), len, key: key.get() });
+        (bytes, total) = (rest, total.checked_add(len)?);
+    }
+    bytes.is_empty().then_some((spans, total))
+}
+
+/// What an atomic frame asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct AtomicRequest {
+    pub(crate) class: AtomicClass,
+    pub(crate) datatype: Datatype,
+    pub(crate) op: AtomicOp,
+}
+
+impl AtomicRequest {
+    const CLASSES: [AtomicClass; 3] = [AtomicClass::Update, AtomicClass::Fetch, AtomicClass::Compare];
+
+    pub(crate) fn pack(self) -> u64 {
+        self.class as u64 | u64::from(self.datatype.0) << 8 | u64::from(self.op.0) << 16
+    }
+
+    pub(crate) fn unpack(word: u64) -> Option<Self> {
+        let [class, datatype, op, ..] = word.to_le_bytes();
+        let class = *Self::CLASSES.get(usize::from(class))?;
+        Some(Self { class, datatype: Datatype(datatype.into()), op: AtomicOp(op.into()) })
+    }
+}
+
+/// Why a target refused an access to its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Refusal {
+    pub(crate) reason: Reason,
+    pub(crate) key: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    UnknownKey = 1,
+    OutOfBounds,
+    NotReadable,
+    NotWritable,
+    EndpointNotReadable,
+    EndpointNotWritable,
+    Closed,
+    SplitElement,
+}
+
+impl Refusal {
+    const REASONS: [Reason; 8] = [
+        Reason::UnknownKey,
+        Reason::OutOfBounds,
+        Reason::NotReadable,
+        Reason::NotWritable,
+        Reason::EndpointNotReadable,
+        Reason::EndpointNotWritable,
+        Reason::Closed,
+        Reason::SplitElement,
+    ];
+
+    pub(crate) fn to_ack(self, op: u32) -> Header {
+        Header::new(kind::ACK, 0, op, self.reason as u64, self.key)
+    }
+
+    pub(crate) fn from_ack(ack: &Header) -> Option<Self> {
+        let reason = Self::REASONS.into_iter().find(|&reason| reason as u64 == ack.a.get())?;
+        Some(Self { reason, key: ack.b.get() })
+    }
+
+    /// The refusal as the initiator of an access to `spans` reports it.
+    pub(crate) fn explain(self, spans: &[RemoteSpan]) -> Fault {
+        let of_key = |kind, reason: &str| Fault::value(kind, "key", format!("{:#x}", self.key), reason);
+        let region_lacks = |right| {
+            let fault = of_key(ErrorKind::AccessDenied, &format!("names a region that lacks {right}"));
+            fault.remedy(format!("register the region with {right}"))
+        };
+        let endpoint_lacks = |right| {
+            let fault = Fault::new(ErrorKind::AccessDenied, format!("the target's endpoint lacks {right}"));
+            fault.remedy(format!("add {right} to the target's caps"))
+        };
+        match self.reason {
+            Reason::UnknownKey => of_key(ErrorKind::KeyRejected, "names no region at the target"),
+            Reason::Closed => of_key(ErrorKind::KeyRejected, "names a region that was closed during the access"),
+            Reason::NotReadable => region_lacks("FI_REMOTE_READ"),
+            Reason::NotWritable => region_lacks("FI_REMOTE_WRITE"),
+            Reason::EndpointNotReadable => endpoint_lacks("FI_REMOTE_READ"),
+            Reason::EndpointNotWritable => endpoint_lacks("FI_REMOTE_WRITE"),
+            Reason::SplitElement => of_key(ErrorKind::Invalid, "names a region whose segments split an element"),
+            Reason::OutOfBounds => {
+                let asked = spans.iter().filter(|span| span.key == self.key);
+                let asked: Vec<_> = asked.map(|span| format!("{} bytes at {:#x}", span.len, span.address)).collect();
+                of_key(ErrorKind::AccessDenied, &format!("names a region that does not hold {}", asked.join(" and ")))
+                    .accepted("an offset from zero, or a virtual address if the target's domain has FI_MR_VIRT_ADDR")
+            }
+        }
+    }
+}
