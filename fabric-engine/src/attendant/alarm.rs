@@ -93,17 +93,23 @@ impl Alarm {
 
 impl Shared {
     fn set(&self, timer: &Timer, delay: Duration) -> bool {
-        let due = now().saturating_add(u64::try_from(delay.as_nanos()).unwrap_or(NEVER)).min(NEVER - 1);
-        self.due.fetch_min(due, SeqCst);
-        self.program(timer, due)
+        let now = now();
+        let wanted = now.saturating_add(u64::try_from(delay.as_nanos()).unwrap_or(NEVER)).min(NEVER - 1);
+        let due = self.due.fetch_min(wanted, SeqCst).min(wanted);
+        // A timer that is early does no harm until it fires, which costs far more than moving it.
+        let too_soon = now + due.saturating_sub(now) / 4;
+        (too_soon.min(due)..=due).contains(&self.programmed.load(SeqCst)) || self.program(timer)
     }
 
-    fn program(&self, timer: &Timer, due: u64) -> bool {
-        if self.programmed.load(SeqCst) <= due {
+    fn program(&self, timer: &Timer) -> bool {
+        let _alone = self.programming.lock();
+        // In this order: whoever brings `due` forward after it is read here sees no timer, and comes here too.
+        self.programmed.store(NEVER, SeqCst);
+        let due = self.due.load(SeqCst);
+        if due == NEVER {
             return true;
         }
-        let _alone = self.programming.lock();
-        let due = self.programmed.fetch_min(due, SeqCst).min(due);
+        self.programmed.store(due, SeqCst);
         let it_value = Timespec { tv_sec: (due / 1_000_000_000) as _, tv_nsec: (due % 1_000_000_000) as _ };
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
         rustix::time::timerfd_settime(&timer.descriptor, TimerfdTimerFlags::ABSTIME, &once).is_ok()
@@ -116,7 +122,7 @@ impl Shared {
         let now = now();
         match self.due.fetch_update(SeqCst, SeqCst, |due| (due <= now).then_some(NEVER)) {
             Ok(_) => self.go_off(),
-            Err(due) => _ = self.program(timer, due),
+            Err(_) => _ = self.program(timer),
         }
     }
 

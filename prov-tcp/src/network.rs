@@ -1,0 +1,104 @@
+//! A domain's interface, and the listening socket of each endpoint on it.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+
+use fabric_core::{Address, ErrorKind, Fault, Info, Result};
+use fabric_engine::{Alarm, Network};
+use rustix::io::Errno;
+
+use crate::discovery::interfaces;
+use crate::discovery::resolve::socket_address;
+use crate::{TcpTransport, settings, socket};
+
+/// One interface address, as the source of a domain's transports.
+#[derive(Debug)]
+pub struct TcpNetwork {
+    /// Its port is 0.
+    interface: SocketAddr,
+    ports: Option<RangeInclusive<u16>>,
+}
+
+impl TcpNetwork {
+    /// The network of `info`, which is one of the [`offers`](crate::offers).
+    pub fn new(info: &Info) -> Result<Self> {
+        let source = source(info)?.filter(|source| !source.ip().is_unspecified());
+        let mut interface = source.map_or_else(|| interface_named_in(info), Ok)?;
+        interface.set_port(0);
+        Ok(Self { interface, ports: settings::port_range()? })
+    }
+
+    fn listen(&self, mut address: SocketAddr) -> Result<OwnedFd> {
+        let refusal = |address, errno| Fault::system(format!("cannot listen on {address}"), errno);
+        let Some(ports) = self.ports.clone().filter(|_| address.port() == 0) else {
+            return Ok(socket::listen(address).map_err(|errno| refusal(address, errno))?);
+        };
+        // Processes that start together would otherwise all try the same ports in turn.
+        let first = socket::random() as usize % ports.len();
+        let mut last_error = Errno::ADDRINUSE;
+        for port in ports.clone().skip(first).chain(ports.clone().take(first)) {
+            address.set_port(port);
+            match socket::listen(address) {
+                Ok(listener) => return Ok(listener),
+                Err(errno @ (Errno::ADDRINUSE | Errno::ACCESS)) => last_error = errno,
+                Err(errno) => return Err(refusal(address, errno).into()),
+            }
+        }
+        let (low, high) = (settings::LOWEST_PORT.name, settings::HIGHEST_PORT.name);
+        let reason = format!("no port from {} to {} is free on {}", ports.start(), ports.end(), address.ip());
+        Err(Fault::system(reason, last_error).remedy(format!("widen the range from {low} to {high}")).into())
+    }
+}
+
+impl Network for TcpNetwork {
+    type Transport = TcpTransport;
+
+    fn open(&self, info: &Info, alarm: Alarm) -> Result<TcpTransport> {
+        let source = source(info)?.unwrap_or(self.interface);
+        let listener = self.listen(source)?;
+        let bound = socket::local_address(&listener).map_err(|errno| Fault::system("cannot find the port", errno))?;
+        let mut name = if source.ip().is_unspecified() { interface_named_in(info)? } else { source };
+        name.set_port(bound.port());
+        TcpTransport::new(listener, name, alarm)
+    }
+
+    fn canonical(&self, address: &Address) -> Result<Address> {
+        let socket = socket_address(ErrorKind::Invalid, "address", address)?;
+        if socket.port() == 0 || socket.ip().is_unspecified() || socket.ip().is_multicast() {
+            let fault = Fault::value(ErrorKind::Invalid, "address", address, "names no single endpoint");
+            return Err(fault.accepted("one host's address with a port, as fi_getname gives it").into());
+        }
+        Ok(seen_from(self.interface, socket).into())
+    }
+}
+
+/// The scope of a link-local address is an interface's number, and only ours means anything here.
+pub(crate) fn seen_from(ours: SocketAddr, mut theirs: SocketAddr) -> SocketAddr {
+    if let (SocketAddr::V6(ours), SocketAddr::V6(theirs)) = (ours, &mut theirs)
+        && ours.scope_id() != 0
+        && theirs.ip().is_unicast_link_local()
+    {
+        theirs.set_scope_id(ours.scope_id());
+    }
+    theirs
+}
+
+fn source(info: &Info) -> Result<Option<SocketAddr>> {
+    info.source.as_ref().map(|source| socket_address(ErrorKind::Invalid, "src_addr", source)).transpose()
+}
+
+/// The address that stands for an endpoint which listens on all of them.
+fn interface_named_in(info: &Info) -> Result<SocketAddr> {
+    let host = interfaces::all(false)?;
+    let named = host.iter().find(|interface| {
+        info.domain.name.as_ref() == Some(&interface.name) && info.fabric.name == Some(interface.network())
+    });
+    named.map(|interface| interface.address).ok_or_else(|| {
+        let [domain, fabric] = [&info.domain.name, &info.fabric.name].map(|name| name.as_deref().unwrap_or_default());
+        let reason = format!("is no interface on the network \"{fabric}\"");
+        Fault::value(ErrorKind::NoDevice, "domain_attr.name", format!("\"{domain}\""), reason)
+            .one_of(host.iter().map(|interface| format!("{} on {}", interface.name, interface.network())))
+            .into()
+    })
+}

@@ -1,0 +1,146 @@
+//! System calls on sockets. None blocks, raises a signal or is a cancellation point.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::{Duration, SystemTime};
+
+use fabric_core::IoVec;
+use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// A host that vanishes from a quiet connection is noticed after about two minutes.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(7);
+
+fn open(address: SocketAddr, kind: SocketType) -> Result<OwnedFd> {
+    net::socket_with(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }, kind, FLAGS, None)
+}
+
+/// Accepted sockets inherit these options from their listener.
+fn open_stream(address: SocketAddr) -> Result<OwnedFd> {
+    let socket = open(address, SocketType::STREAM)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    // What lingers of a closed connection must not keep a restarted endpoint from its port.
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
+    Ok(socket)
+}
+
+pub(crate) fn listen(address: SocketAddr) -> Result<OwnedFd> {
+    let socket = open_stream(address)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    net::bind(&socket, &address)?;
+    // The kernel lowers this to net.core.somaxconn.
+    net::listen(&socket, i32::MAX)?;
+    Ok(socket)
+}
+
+pub(crate) fn accept(listener: &OwnedFd) -> Result<(OwnedFd, Option<SocketAddr>)> {
+    let (socket, from) = retry_on_intr(|| net::acceptfrom_with(listener, FLAGS))?;
+    Ok((socket, from.and_then(|from| from.try_into().ok())))
+}
+
+/// Starts to connect. The first write tells how it went.
+pub(crate) fn dial(mut from: SocketAddr, to: SocketAddr) -> Result<OwnedFd> {
+    let socket = open_stream(to)?;
+    if from.is_ipv4() == to.is_ipv4() && !from.ip().is_loopback() && !to.ip().is_loopback() {
+        // Rules that route by source then choose the endpoint's interface. Without them nothing is lost.
+        from.set_port(0);
+        let _ = defer_choice_of_port(&socket).and_then(|()| net::bind(&socket, &from));
+    }
+    match net::connect(&socket, &to) {
+        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// A port that `bind` chooses serves one connection, and one that `connect` chooses serves many.
+fn defer_choice_of_port(socket: &OwnedFd) -> Result<()> {
+    let (on, len): (libc::c_int, _) = (1, size_of::<libc::c_int>() as libc::socklen_t);
+    let (level, option) = (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
+    // SAFETY: the value is an integer of the stated length.
+    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), len) }.into())
+        .map(drop)
+}
+
+pub(crate) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
+    net::getsockname(socket)?.try_into()
+}
+
+/// The local address from which `destination` is reached. Nothing is sent.
+pub(crate) fn route_to(destination: SocketAddr) -> Option<SocketAddr> {
+    let socket = open(destination, SocketType::DGRAM).ok()?;
+    net::connect(&socket, &destination).and_then(|()| local_address(&socket)).ok()
+}
+
+#[inline]
+pub(crate) fn read(socket: &OwnedFd, buffer: &mut [u8]) -> Result<usize> {
+    retry_on_intr(|| net::recv(socket, &mut *buffer, RecvFlags::empty())).map(|(len, _)| len)
+}
+
+/// # Safety
+///
+/// The segments can be written.
+pub(crate) unsafe fn read_into(socket: &OwnedFd, segments: &[IoVec]) -> Result<usize> {
+    // SAFETY: the caller vouches for what is written.
+    unsafe { transfer(libc::SYS_recvmsg, socket, segments, 0) }
+}
+
+/// # Safety
+///
+/// The segments can be read.
+#[inline]
+pub(crate) unsafe fn write_from(socket: &OwnedFd, segments: &[IoVec]) -> Result<usize> {
+    // SAFETY: the caller vouches for what is read.
+    unsafe {
+        match segments {
+            [only] if only.len > 0 => write(socket, std::slice::from_raw_parts(only.base, only.len)),
+            _ => transfer(libc::SYS_sendmsg, socket, segments, libc::MSG_NOSIGNAL),
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn write(socket: &OwnedFd, bytes: &[u8]) -> Result<usize> {
+    retry_on_intr(|| net::send(socket, bytes, SendFlags::NOSIGNAL))
+}
+
+unsafe fn transfer(call: libc::c_long, socket: &OwnedFd, segments: &[IoVec], flags: libc::c_int) -> Result<usize> {
+    // SAFETY: zeros are an empty message, `IoVec` is `iovec`, and the callers vouch for the memory.
+    unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        message.msg_iov = segments.as_ptr().cast_mut().cast();
+        message.msg_iovlen = segments.len() as _;
+        retry_on_intr(|| outcome(libc::syscall(call, socket.as_raw_fd(), &raw mut message, flags)))
+    }
+}
+
+/// How many written bytes the peer's kernel has not yet acknowledged.
+pub(crate) fn undelivered(socket: &OwnedFd) -> Result<usize> {
+    let mut len: libc::c_int = 0;
+    // SAFETY: SIOCOUTQ, which is TIOCOUTQ, writes one integer.
+    outcome(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut len) }.into())?;
+    outcome(len.into())
+}
+
+fn outcome(returned: libc::c_long) -> Result<usize> {
+    usize::try_from(returned).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// Not zero, and unlike any other process's.
+pub(crate) fn random() -> u64 {
+    let mut bytes = [0; 8];
+    let number = match getrandom(&mut bytes, GetRandomFlags::NONBLOCK) {
+        Ok(8) => u64::from_ne_bytes(bytes),
+        _ => RandomState::new().hash_one((std::process::id(), SystemTime::now())),
+    };
+    number.max(1)
+}

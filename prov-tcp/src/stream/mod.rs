@@ -1,0 +1,11 @@
+//! The two numbered byte streams of a session, with no sockets in sight.
+
+mod burst;
+mod inbound;
+mod outbound;
+mod pool;
+
+pub(crate) use burst::Burst;
+pub(crate) use inbound::{Inbound, MAX_STASH_LEN};
+pub(crate) use outbound::{Outbound, Segments};
+pub(crate) use pool::Pool;

@@ -1,0 +1,183 @@
+//! A session, which is all that two endpoints have said to each other, and the links that carry it.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use fabric_core::Fault;
+use fabric_engine::transport::PeerId;
+use smallvec::SmallVec;
+
+use crate::socket;
+use crate::stream::{Burst, Inbound, Outbound};
+use crate::wire::{Hello, Role};
+
+/// A link's place in the transport's table.
+pub(super) type LinkKey = usize;
+
+/// One TCP connection.
+pub(super) struct Link {
+    pub socket: OwnedFd,
+    /// `None` for a caller that has not said who it is.
+    pub peer: Option<PeerId>,
+    pub remote: Option<SocketAddr>,
+    pub opened: Instant,
+    /// The generation and the caller's nonce. Both sides write on the link that ranks highest.
+    pub rank: (u32, u64),
+    /// What is left to write of our hello.
+    pub greeting: Vec<u8>,
+    /// What has come of the peer's hello, until it is whole.
+    pub heard: Option<Vec<u8>>,
+    /// The offset in the peer's stream of the next byte here; never beyond what has been received.
+    pub position: u64,
+    /// Whether the peer's host is known to have taken the connection.
+    pub is_established: bool,
+    pub watches_for_room: bool,
+}
+
+impl Link {
+    pub fn new(socket: OwnedFd, remote: Option<SocketAddr>) -> Self {
+        Self {
+            socket,
+            peer: None,
+            remote,
+            opened: Instant::now(),
+            rank: (0, 0),
+            greeting: Vec::new(),
+            heard: Some(Vec::new()),
+            position: 0,
+            is_established: false,
+            watches_for_room: false,
+        }
+    }
+}
+
+pub(super) struct Session {
+    pub outbound: Outbound,
+    pub inbound: Inbound,
+    pub burst: Burst,
+    /// Every link is read, and one is written.
+    pub links: SmallVec<[LinkKey; 2]>,
+    pub writer: Option<LinkKey>,
+    pub address: SocketAddr,
+    /// Our address as the peer knows it: an endpoint that listens on all has several.
+    pub known_as: SocketAddr,
+    pub nonce: u64,
+    /// 0 until the peer's first hello.
+    pub peer_nonce: u64,
+    pub generation: u32,
+    /// The calls since the peer's last hello.
+    pub unanswered_calls: u32,
+    pub call_again_at: Option<Instant>,
+    /// Whether the engine has yet to be told that the peer exists.
+    pub is_awaited: bool,
+    /// Whether it is in the transport's list of that name.
+    pub is_held: bool,
+    pub is_blocked: bool,
+    pub is_untidy: bool,
+    /// The traffic so far, at the last tidying.
+    pub traffic_seen: u64,
+    /// How much of our stream the peer's host is known to have, whether or not the peer has read it.
+    pub delivered: u64,
+    pub doom: Option<Box<Doom>>,
+}
+
+/// Why the next poll ends a session.
+pub(super) struct Doom {
+    pub fault: Fault,
+    /// Whether it stands even if the peer turns out to have called meanwhile.
+    pub is_final: bool,
+}
+
+impl Session {
+    pub fn new(address: SocketAddr, known_as: SocketAddr) -> Box<Self> {
+        Box::new(Self {
+            outbound: Outbound::default(),
+            inbound: Inbound::default(),
+            burst: Burst::default(),
+            links: SmallVec::new(),
+            writer: None,
+            address,
+            known_as,
+            nonce: socket::random(),
+            peer_nonce: 0,
+            generation: 0,
+            unanswered_calls: 0,
+            call_again_at: None,
+            is_awaited: false,
+            is_held: false,
+            is_blocked: false,
+            is_untidy: false,
+            traffic_seen: 0,
+            delivered: 0,
+            doom: None,
+        })
+    }
+
+    /// Makes `link` the one that is written, from the first byte that the peer may lack.
+    pub fn write_on(&mut self, key: LinkKey, link: &mut Link, role: Role) {
+        let hello = Hello {
+            role,
+            generation: link.rank.0,
+            from: self.known_as,
+            to: self.address,
+            from_nonce: self.nonce,
+            to_nonce: self.peer_nonce,
+            start: self.outbound.rewind(),
+            received: self.inbound.tell(),
+        };
+        link.greeting = hello.encode().into();
+        (self.writer, self.call_again_at, self.doom) = (Some(key), None, None);
+    }
+
+    pub fn is_beyond_saving(&self) -> bool {
+        self.doom.as_ref().is_some_and(|doom| doom.is_final)
+    }
+}
+
+/// The sessions, by the engine's numbers.
+#[derive(Default)]
+pub(super) struct Peers(Vec<Slot>);
+
+#[derive(Default)]
+struct Slot {
+    session: Option<Box<Session>>,
+    /// The peer's nonce in the last session that ended, whose stragglers must not start another.
+    ended: u64,
+}
+
+impl Peers {
+    #[inline(always)]
+    pub fn get(&mut self, peer: PeerId) -> Option<&mut Session> {
+        self.0.get_mut(peer.index())?.session.as_deref_mut()
+    }
+
+    pub fn insert(&mut self, peer: PeerId, session: Box<Session>) -> &mut Session {
+        if self.0.len() <= peer.index() {
+            self.0.resize_with(peer.index() + 1, Slot::default);
+        }
+        self.0[peer.index()].session.insert(session)
+    }
+
+    pub fn remove(&mut self, peer: PeerId) -> Option<Box<Session>> {
+        let slot = self.0.get_mut(peer.index())?;
+        slot.session.take().inspect(|session| {
+            if session.peer_nonce != 0 {
+                slot.ended = session.peer_nonce;
+            }
+        })
+    }
+
+    pub fn has_ended(&self, peer: PeerId, peer_nonce: u64) -> bool {
+        self.0.get(peer.index()).is_some_and(|slot| slot.ended == peer_nonce)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (PeerId, &Session)> {
+        (0..).zip(&self.0).filter_map(|(number, slot)| Some((PeerId(number), slot.session.as_deref()?)))
+    }
+
+    /// The first number that no session has had.
+    pub fn unused(&self) -> PeerId {
+        PeerId(self.0.len() as u32)
+    }
+}
