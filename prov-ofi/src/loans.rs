@@ -30,13 +30,21 @@ impl Borrower {
 /// The lists of an operation under `FI_ASYNC_IOV`.
 pub type Kept = Option<Arc<dyn Send + Sync>>;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Pending,
+    /// A peek has claimed a message, which the library finds again by this scratch space.
+    HoldsMessage,
+    /// A multi-receive was canceled but not released: messages may still be landing in it.
+    Canceled,
+}
+
 struct Loan {
     borrower: Arc<Borrower>,
     context: Context,
     /// As the caller posted it.
     flags: OpFlags,
-    /// A peek has claimed a message, which the library finds again by this scratch space.
-    holds_message: bool,
+    stage: Stage,
     _scratch: Vec<usize>,
     lists: Kept,
 }
@@ -62,12 +70,12 @@ impl Loans {
         self.used.store(true, Ordering::Release);
         let mut open = self.open.enter();
         if redeems_claim(flags) {
-            let found = open.iter_mut().find(|(_, loan)| loan.holds_message && loan.is(borrower, context));
+            let found = open.iter_mut().find(|(_, loan)| loan.is(Stage::HoldsMessage, borrower, context));
             let (&scratch, loan) = found.ok_or_else(|| {
                 Fault::value(ErrorKind::Invalid, "context", format!("{:#x}", context.0), "has claimed no message")
                     .accepted("that of a peek with FI_CLAIM whose completion has been read")
             })?;
-            (loan.flags, loan.holds_message, loan.lists) = (flags, false, lists);
+            (loan.flags, loan.stage, loan.lists) = (flags, Stage::Pending, lists);
             return Ok(scratch);
         }
         if Arc::strong_count(borrower) > borrower.limit {
@@ -76,7 +84,7 @@ impl Loans {
         let mut words = vec![0; size_of::<fi_context2>() / size_of::<usize>()];
         let scratch = Context::from(words.as_mut_ptr());
         let borrower = borrower.clone();
-        open.insert(scratch, Loan { borrower, context, flags, holds_message: false, _scratch: words, lists });
+        open.insert(scratch, Loan { borrower, context, flags, stage: Stage::Pending, _scratch: words, lists });
         Ok(scratch)
     }
 
@@ -84,7 +92,7 @@ impl Loans {
     pub fn take_back(&self, scratch: Context) {
         let mut open = self.open.enter();
         match open.get_mut(&scratch) {
-            Some(loan) if redeems_claim(loan.flags) => loan.holds_message = true,
+            Some(loan) if redeems_claim(loan.flags) => loan.stage = Stage::HoldsMessage,
             _ => drop(open.remove(&scratch)),
         }
     }
@@ -97,9 +105,7 @@ impl Loans {
         work: impl FnOnce(Context) -> R,
     ) -> Option<R> {
         let open = self.open.enter();
-        open.iter()
-            .find(|(_, loan)| !loan.holds_message && loan.is(borrower, context))
-            .map(|(&scratch, _)| work(scratch))
+        open.iter().find(|(_, loan)| loan.is(Stage::Pending, borrower, context)).map(|(&scratch, _)| work(scratch))
     }
 
     /// Gives `completion` the caller's context, and says whether the caller asked to see its success.
@@ -114,17 +120,19 @@ impl Loans {
 
         let returns_buffer = completion.flags.contains(CompletionFlags::MULTI_RECV);
         let is_wanted = returns_buffer || loan.flags.intersects(OpFlags::COMPLETION | OpFlags::PEEK);
-        loan.holds_message = failure.is_none() && loan.flags.contains(OpFlags::PEEK | OpFlags::CLAIM);
         let takes_more = loan.flags.contains(OpFlags::MULTI_RECV) && !returns_buffer;
-        if !(loan.holds_message || takes_more && failure != Some(ErrorKind::Canceled)) {
-            open.remove(&scratch);
+        match failure {
+            None if loan.flags.contains(OpFlags::PEEK | OpFlags::CLAIM) => loan.stage = Stage::HoldsMessage,
+            Some(ErrorKind::Canceled) if takes_more => loan.stage = Stage::Canceled,
+            _ if takes_more => {}
+            _ => drop(open.remove(&scratch)),
         }
         is_wanted
     }
 }
 
 impl Loan {
-    fn is(&self, borrower: &Arc<Borrower>, context: Context) -> bool {
-        self.context == context && Arc::ptr_eq(&self.borrower, borrower)
+    fn is(&self, stage: Stage, borrower: &Arc<Borrower>, context: Context) -> bool {
+        self.context == context && self.stage == stage && Arc::ptr_eq(&self.borrower, borrower)
     }
 }
