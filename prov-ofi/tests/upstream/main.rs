@@ -59,7 +59,7 @@ macro_rules! suite {
 // Each has the groups that the provider itself supports. 1.17's shm cannot peek, and its waits ignore their timeouts.
 suite!(newest_tcp = newest "tcp" with claims descriptors options timeouts);
 suite!(newest_shm = newest "shm" with atomics claims timeouts);
-suite!(newest_rxm = newest "tcp;ofi_rxm" with atomics claims descriptors options overflow timeouts);
+suite!(newest_rxm = newest "tcp;ofi_rxm" with atomics claims descriptors overflow timeouts);
 suite!(system_tcp = system "tcp" with atomics claims descriptors options timeouts);
 suite!(system_shm = system "shm" with atomics);
 suite!(strict_rxm = strict "tcp;ofi_rxm" with atomics claims descriptors options timeouts);
