@@ -4,6 +4,8 @@ mod burst;
 mod inbound;
 mod outbound;
 mod pool;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use burst::Burst;
 pub(crate) use inbound::{Inbound, MAX_STASH_LEN};

@@ -134,7 +134,6 @@ fn quiet_peers_give_their_memory_back_and_the_descriptor_rests() {
         node.transport.peers.iter().all(|(_, it)| !it.outbound.is_bulky() && !it.inbound.is_bulky()) && node.is_quiet()
     };
     both_until(&mut a, &mut b, |a, b| is_lean(a) && is_lean(b));
-    assert!(size_of::<crate::transport::Session>() + size_of::<crate::transport::Link>() < 768);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod delivery;
 mod failure;
+mod footprint;
 mod strangers;
 
 use std::net::SocketAddr;
