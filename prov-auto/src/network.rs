@@ -1,0 +1,47 @@
+//! Opening the two transports of an endpoint under one address.
+
+use std::sync::Arc;
+
+use fabric_core::log::{self, Level, Subsystem};
+use fabric_core::{Address, ErrorKind, Info, Result};
+use fabric_engine::{Alarm, Network, Transport};
+use prov_shm::ShmTransport;
+
+use crate::{AutoTransport, NAME};
+
+/// Adds shared memory to the network `R`, whose addresses it keeps.
+#[derive(Debug)]
+pub struct AutoNetwork<R>(Arc<R>);
+
+impl<R: Network> AutoNetwork<R> {
+    /// Uses `remote` for the peers that shared memory does not reach.
+    pub fn new(remote: R) -> Self {
+        Self(Arc::new(remote))
+    }
+}
+
+impl<R: Network> Network for AutoNetwork<R> {
+    type Transport = AutoTransport<R::Transport>;
+
+    fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport> {
+        let local_alarm = alarm.sibling();
+        let remote = self.0.open(info, alarm)?;
+        let network = self.0.clone();
+        let canonical = Box::new(move |address: &Address| network.canonical(address));
+        let local = match ShmTransport::open(remote.address(), canonical, local_alarm) {
+            Ok(local) => Some(local),
+            // The user can mend these, and would rather know than run slowly.
+            Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::TooManyFiles) => return Err(error),
+            Err(error) => {
+                let message = format_args!("{} goes without shared memory: {error}", remote.address());
+                log::write(NAME, Level::Warn, Subsystem::EndpointControl, message);
+                None
+            }
+        };
+        AutoTransport::new(local, remote)
+    }
+
+    fn canonical(&self, address: &Address) -> Result<Address> {
+        self.0.canonical(address)
+    }
+}

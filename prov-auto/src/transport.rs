@@ -1,0 +1,246 @@
+//! Two transports as one.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use fabric_core::log::{self, Level, Subsystem};
+use fabric_core::sync::Deadline;
+use fabric_core::{Address, Fault, Result};
+use fabric_engine::Transport;
+use fabric_engine::transport::{Full, Payload, PeerId, Route, Sink, Ticket, Token};
+use prov_shm::ShmTransport;
+use rustix::event::epoll;
+
+use crate::NAME;
+use crate::routes::{Routes, Side, Witness};
+
+/// The remote transport takes part in this many polls after it was last used.
+const EAGER_POLLS: u32 = 1024;
+
+/// After that it takes part in one poll of this many, for as long as it has a peer.
+const QUIET_INTERVAL: u32 = 8;
+
+/// The most polls that are spent on the last frames of a peer that failed on the other transport.
+const LAST_POLLS: usize = 256;
+
+/// Shared memory for the peers that it reaches, and `R` for the rest.
+pub struct AutoTransport<R> {
+    /// `None` if the host does not allow it.
+    local: Option<ShmTransport>,
+    routes: Routes,
+    eager_polls: u32,
+    quiet_polls: u32,
+    remote: R,
+    epoll: OwnedFd,
+    /// Whether the epoll set holds the transports' descriptors. That slows every packet down, so it
+    /// waits for the first sleep.
+    watching: bool,
+}
+
+impl<R: Transport> AutoTransport<R> {
+    pub(crate) fn new(local: Option<ShmTransport>, remote: R) -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
+        let epoll = epoll.map_err(|error| Fault::system("cannot create an epoll set", error))?;
+        Ok(Self { local, routes: Routes::default(), eager_polls: 0, quiet_polls: 0, remote, epoll, watching: false })
+    }
+
+    /// The local transport, if that is the one that sends to `peer`.
+    #[inline(always)]
+    fn local_to(&mut self, peer: PeerId) -> Option<&mut ShmTransport> {
+        self.local.as_mut().filter(|_| !self.routes.of(peer).sends_remotely)
+    }
+
+    /// The remote transport, for something that will bring an answer.
+    #[inline(always)]
+    fn busy_remote(&mut self) -> &mut R {
+        self.eager_polls = EAGER_POLLS;
+        &mut self.remote
+    }
+
+    #[inline(never)]
+    unsafe fn send_remotely(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.busy_remote().send(peer, header, payload) }
+    }
+
+    #[inline(always)]
+    fn is_remote_due(&mut self) -> bool {
+        if self.eager_polls > 0 {
+            self.eager_polls -= 1;
+            return true;
+        }
+        if self.routes.remote_peers == 0 {
+            return false;
+        }
+        self.quiet_polls = (self.quiet_polls + 1) % QUIET_INTERVAL;
+        self.quiet_polls == 0
+    }
+
+    /// Returns whether anything was reported.
+    #[inline(never)]
+    fn poll_remote(&mut self, sink: &mut impl Sink) -> bool {
+        let mut witness = Witness::<_, true>::new(sink, &mut self.routes);
+        self.remote.poll(&mut witness);
+        if witness.heard {
+            self.eager_polls = EAGER_POLLS;
+        }
+        witness.heard
+    }
+
+    /// Delivers what the transport that has not reported a failure still holds, and then reports it.
+    #[cold]
+    fn finish_failures(&mut self, sink: &mut impl Sink) {
+        for _ in 0..LAST_POLLS {
+            let mut witness = Witness::<_, false>::new(sink, &mut self.routes);
+            if let Some(local) = &mut self.local {
+                local.poll_thoroughly(&mut witness);
+            }
+            if !(witness.heard | self.poll_remote(sink)) {
+                break;
+            }
+        }
+        while let Some((peer, fault)) = self.routes.half_failed.pop() {
+            self.disconnect(peer);
+            sink.failed(peer, fault);
+        }
+    }
+
+    fn watch(&self) -> bool {
+        let mut descriptors = self.local.iter().map(ShmTransport::descriptor).chain([self.remote.descriptor()]);
+        descriptors.all(|descriptor| {
+            let added = epoll::add(&self.epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN);
+            matches!(added, Ok(()) | Err(rustix::io::Errno::EXIST))
+        })
+    }
+}
+
+// SAFETY: every payload goes to one of two transports that keep the contract, and a failure is
+// reported only once both have given the peer up.
+unsafe impl<R: Transport> Transport for AutoTransport<R> {
+    fn address(&self) -> Address {
+        self.remote.address()
+    }
+
+    fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
+        if let Some(local) = self.local.as_mut().filter(|_| !self.routes.of(peer).remote) {
+            match local.reach(peer, address) {
+                Ok(route) => {
+                    self.routes.choose(peer, Side::Local);
+                    return Ok(route);
+                }
+                Err(error) => {
+                    let message = format_args!("shared memory does not reach {address}: {error}");
+                    log::write(NAME, Level::Info, Subsystem::EndpointControl, message);
+                }
+            }
+        }
+        let route = self.busy_remote().introduce(peer, address)?;
+        self.routes.choose(peer, Side::Remote);
+        Ok(route)
+    }
+
+    #[inline(always)]
+    unsafe fn send(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match self.local_to(peer) {
+                Some(local) => local.send(peer, header, payload),
+                None => self.send_remotely(peer, header, payload),
+            }
+        }
+    }
+
+    unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match self.local_to(peer) {
+                Some(local) => local.lend(peer, header, payload, token),
+                None => self.busy_remote().lend(peer, header, payload, token),
+            }
+        }
+    }
+
+    fn reclaim(&mut self, peer: PeerId, token: Token) {
+        match self.local_to(peer) {
+            Some(local) => local.reclaim(peer, token),
+            None => self.remote.reclaim(peer, token),
+        }
+    }
+
+    unsafe fn expose(&mut self, peer: PeerId, payload: Payload<'_>, token: Token) -> Option<Ticket> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match self.local_to(peer) {
+                Some(local) => local.expose(peer, payload, token),
+                None => self.busy_remote().expose(peer, payload, token),
+            }
+        }
+    }
+
+    fn conceal(&mut self, peer: PeerId, token: Token) {
+        match self.local_to(peer) {
+            Some(local) => local.conceal(peer, token),
+            None => self.remote.conceal(peer, token),
+        }
+    }
+
+    unsafe fn pull(&mut self, peer: PeerId, ticket: &[u8], room: Payload<'_>, token: Token) -> bool {
+        let ways = self.routes.of(peer);
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match &mut self.local {
+                Some(local) if !ways.remote => local.pull(peer, ticket, room, token),
+                // If both know the peer, there is no telling whose ticket this is.
+                _ => !ways.local && self.busy_remote().pull(peer, ticket, room, token),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        // Asking for news costs the remote transport a system call. While it has no peer, it asks
+        // only when the local one makes a system call of its own.
+        let mut witness = Witness::<_, false>::new(sink, &mut self.routes);
+        let looked_around = self.local.as_mut().is_none_or(|local| local.poll_and_tell(&mut witness));
+        if self.is_remote_due() | looked_around {
+            self.poll_remote(sink);
+        }
+        if !self.routes.half_failed.is_empty() {
+            self.finish_failures(sink);
+        }
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        if let Some(local) = &mut self.local {
+            local.flush();
+        }
+        self.remote.flush();
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        if let Some(local) = &mut self.local {
+            local.disconnect(peer);
+        }
+        if self.routes.forget(peer).remote {
+            self.remote.disconnect(peer);
+        }
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.watching = self.watching || self.watch();
+        self.eager_polls = self.eager_polls.max(1);
+        self.watching && self.local.as_mut().is_none_or(ShmTransport::arm) && self.remote.arm()
+    }
+
+    fn drain(&mut self, deadline: Deadline) {
+        // Remote frames may still be in this process, whereas local ones are safe once accepted.
+        self.remote.drain(deadline);
+        if let Some(local) = &mut self.local {
+            local.drain(deadline);
+        }
+    }
+}

@@ -1,0 +1,306 @@
+//! The sending side of a lane.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use fabric_core::IoVec;
+use fabric_engine::transport::{Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
+use smallvec::SmallVec;
+
+use crate::doorbell::{Drowse, Watch};
+use crate::lane::{LARGE_LEN, Lane, Ring};
+use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, Record, SWITCH};
+use crate::ring::{Corrupt, Writer};
+
+/// The least of a large ring that is used, and what all of an endpoint's may use before they shrink.
+const MIN_WINDOW: usize = 32 << 10;
+const BUSY_BUDGET: usize = 2 << 20;
+
+/// The parts in which a loan travels, so that the receiver copies one while the sender copies the next.
+const MIN_CHUNK: usize = 8 << 10;
+const MAX_CHUNK: usize = 32 << 10;
+
+/// A lane that moves this many lines between two sweeps is busy.
+const BUSY_LINES: u64 = 1024;
+
+/// A payload that is partly written. Nothing else enters the lane until it is finished.
+struct Loan {
+    /// What is left, last first.
+    segments: SmallVec<[IoVec; MAX_SEGMENTS]>,
+    len: usize,
+    chunk: usize,
+    token: Option<Token>,
+    /// Holds what is left once the payload has been reclaimed.
+    _copy: Vec<u8>,
+}
+
+pub(crate) struct Outbound {
+    ring: Writer<Ring>,
+    loan: Option<Box<Loan>>,
+    lane: Lane,
+    other_ring: Writer<Ring>,
+    /// The size of a record that was refused, while there is still no room for it.
+    refused: Option<usize>,
+    corrupt: Option<Corrupt>,
+    room: Watch,
+    window: usize,
+    /// Whether the large ring has pages.
+    grown: bool,
+    lines_at_sweep: u64,
+    pulse: u64,
+}
+
+impl Outbound {
+    pub fn new(lane: Lane) -> Self {
+        let [ring, other_ring] = lane.rings().map(Writer::new);
+        Self {
+            ring,
+            loan: None,
+            lane,
+            other_ring,
+            refused: None,
+            corrupt: None,
+            room: Watch::default(),
+            window: LARGE_LEN,
+            grown: false,
+            lines_at_sweep: 0,
+            pulse: 0,
+        }
+    }
+
+    pub fn lane(&self) -> &Lane {
+        &self.lane
+    }
+
+    /// Writes a frame if that takes no decision.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read.
+    #[inline(always)]
+    pub unsafe fn send_at_once(&mut self, header: &[u8], payload: Payload<'_>) -> bool {
+        let record = frame(header, payload);
+        let Some(line) = self.ring.place(record.lines()).filter(|_| self.loan.is_none()) else { return false };
+        // SAFETY: the record was placed, and the caller vouches for the payload.
+        unsafe { self.write(line, record, header, payload) };
+        true
+    }
+
+    /// Writes a frame of at most [`SMALL_PAYLOAD_LEN`] bytes.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read.
+    pub unsafe fn send(&mut self, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        let record = frame(header, payload);
+        let line = self.place_frame(record)?;
+        // SAFETY: the record was placed, and the caller vouches for the payload.
+        unsafe { self.write(line, record, header, payload) };
+        Ok(())
+    }
+
+    /// Starts a longer frame, which [`push`](Self::push) finishes.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read until `push` returns the token, or it is reclaimed, or this is dropped.
+    pub unsafe fn lend(&mut self, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
+        assert!(header.len() <= MAX_HEADER_LEN);
+        let len = (payload.len as u64).to_ne_bytes();
+        let record = Record { kind: BEGIN, header_len: header.len(), body_len: len.len() };
+        let line = self.place_frame(record)?;
+        // SAFETY: the record was placed, and its body is `len`.
+        unsafe { self.write(line, record, header, Payload { segments: &[len[..].into()], len: len.len() }) };
+        let segments = payload.segments.iter().rev().filter(|segment| segment.len > 0).copied().collect();
+        let chunk = (payload.len / 8).next_multiple_of(LINE).clamp(MIN_CHUNK, MAX_CHUNK);
+        self.loan = Some(Box::new(Loan { segments, len: payload.len, chunk, token: Some(token), _copy: Vec::new() }));
+        Ok(())
+    }
+
+    /// Writes up to a ring's worth of the loan, and calls `wrote` after each part. Returns the
+    /// loan's token when it is finished.
+    pub fn push(&mut self, mut wrote: impl FnMut(&Lane)) -> Option<Token> {
+        let mut loan = self.loan.take()?;
+        let stop_at = loan.len.saturating_sub(LARGE_LEN);
+        while loan.len > stop_at {
+            let record = Record { kind: CHUNK, header_len: 0, body_len: loan.len.min(loan.chunk).min(self.window / 4) };
+            let Ok(line) = self.place(record) else { break };
+            // SAFETY: the record was placed, and the lender vouched for the segments.
+            unsafe { loan.copy_to(self.ring.memory().line(line).add(record.body_offset()), record.body_len) };
+            self.ring.commit(record.lines(), record.label());
+            wrote(&self.lane);
+        }
+        if loan.len == 0 {
+            return loan.token;
+        }
+        self.loan = Some(loan);
+        None
+    }
+
+    /// Copies what is left of the loan, if it is that one.
+    pub fn reclaim(&mut self, token: Token) {
+        let Some(loan) = self.loan.as_deref_mut().filter(|loan| loan.token == Some(token)) else { return };
+        let len = loan.len;
+        let mut copy = vec![0; len];
+        // SAFETY: the copy has that length, and the segments are still lent.
+        unsafe { loan.copy_to(copy.as_mut_ptr(), len) };
+        let segments = [copy[..].into()].into_iter().collect();
+        *loan = Loan { segments, len, chunk: loan.chunk, token: None, _copy: copy };
+    }
+
+    pub fn abandon_loan(&mut self) {
+        self.loan = None;
+    }
+
+    pub fn has_loan(&self) -> bool {
+        self.loan.is_some()
+    }
+
+    /// Whether it has something to write or has refused something.
+    pub fn is_held_up(&self) -> bool {
+        self.loan.is_some() || self.refused.is_some() || self.corrupt.is_some()
+    }
+
+    pub fn corrupt(&self) -> Option<Corrupt> {
+        self.corrupt
+    }
+
+    /// Whether the last refusal still stands.
+    pub fn still_lacks_room(&mut self) -> bool {
+        if let Some(lines) = self.refused {
+            self.refresh();
+            self.refused.take_if(|_| large(&mut self.ring, &mut self.other_ring).fits(lines));
+        }
+        self.refused.is_some() && self.corrupt.is_none()
+    }
+
+    /// Shows the receiver that this side is polling.
+    pub fn beat(&mut self) {
+        self.pulse += 1;
+        self.lane.controls().pulse.0.store(self.pulse, Relaxed);
+    }
+
+    pub fn sleep(&mut self, drowse: &mut Drowse) {
+        self.room.sleep(&self.lane.controls().room.0, drowse);
+    }
+
+    pub fn wake(&mut self) {
+        self.room.wake(&self.lane.controls().room.0);
+    }
+
+    pub fn stay_awake(&mut self) {
+        self.room.poll(&self.lane.controls().room.0);
+    }
+
+    pub fn is_grown(&self) -> bool {
+        self.grown
+    }
+
+    /// Takes a share of the budget, as one of `grown` lanes that use their large rings.
+    pub fn share_budget(&mut self, grown: usize) {
+        self.window = (BUSY_BUDGET / grown.max(1).next_power_of_two()).clamp(MIN_WINDOW, LARGE_LEN);
+        large(&mut self.ring, &mut self.other_ring).set_window(self.window / LINE);
+    }
+
+    /// Leaves the large ring if little has happened since the last sweep, and frees it once the
+    /// receiver has followed. Returns whether a record was written.
+    pub fn sweep(&mut self) -> bool {
+        let was_busy = self.is_busy();
+        self.lines_at_sweep = self.lines_written();
+        if !self.grown || was_busy || self.is_held_up() {
+            return false;
+        }
+        self.refresh();
+        let on_large = self.ring.memory().is_large();
+        if on_large && self.ring.is_drained() && self.other_ring.is_drained() {
+            self.switch();
+            return true;
+        }
+        if !on_large && self.other_ring.is_drained() {
+            self.lane.empty_large_ring();
+            self.grown = false;
+        }
+        false
+    }
+
+    fn lines_written(&self) -> u64 {
+        self.ring.position() + self.other_ring.position()
+    }
+
+    fn is_busy(&self) -> bool {
+        self.lines_written() - self.lines_at_sweep >= BUSY_LINES
+    }
+
+    fn place_frame(&mut self, record: Record) -> Result<usize, Full> {
+        if self.loan.is_some() { Err(Full) } else { self.place(record) }
+    }
+
+    fn place(&mut self, record: Record) -> Result<usize, Full> {
+        let lines = record.lines();
+        if !self.ring.fits(lines) {
+            self.refresh();
+        }
+        if !self.ring.memory().is_large() && (!self.ring.fits(lines) || self.is_busy()) && self.other_ring.fits(lines) {
+            self.grown = true;
+            self.switch();
+        }
+        let line = if self.corrupt.is_none() { self.ring.make_place(lines) } else { None };
+        self.refused = line.is_none().then_some(lines);
+        line.ok_or(Full)
+    }
+
+    fn switch(&mut self) {
+        self.ring.commit(1, SWITCH);
+        std::mem::swap(&mut self.ring, &mut self.other_ring);
+    }
+
+    fn refresh(&mut self) {
+        self.corrupt = self.corrupt.or(self.ring.refresh().and(self.other_ring.refresh()).err());
+    }
+
+    /// # Safety
+    ///
+    /// `record` was placed at `line` and describes the header and the payload, which can be read.
+    #[inline(always)]
+    unsafe fn write(&mut self, line: usize, record: Record, header: &[u8], payload: Payload<'_>) {
+        let start = self.ring.memory().line(line);
+        // SAFETY: the record's lines cover both parts.
+        unsafe {
+            payload.copy_to(start.add(record.body_offset()));
+            start.add(HEADER_OFFSET).copy_from_nonoverlapping(header.as_ptr(), header.len());
+        }
+        self.ring.commit(record.lines(), record.label());
+    }
+}
+
+fn large<'a>(one: &'a mut Writer<Ring>, other: &'a mut Writer<Ring>) -> &'a mut Writer<Ring> {
+    if one.memory().is_large() { one } else { other }
+}
+
+#[inline(always)]
+fn frame(header: &[u8], payload: Payload<'_>) -> Record {
+    assert!(header.len() <= MAX_HEADER_LEN && payload.len <= SMALL_PAYLOAD_LEN);
+    Record { kind: FRAME, header_len: header.len(), body_len: payload.len }
+}
+
+impl Loan {
+    /// Moves the next `len` bytes to `destination`.
+    ///
+    /// # Safety
+    ///
+    /// The segments can be read, and `destination` can be written for `len` bytes.
+    unsafe fn copy_to(&mut self, mut destination: *mut u8, mut len: usize) {
+        self.len -= len;
+        while let Some(segment) = self.segments.last_mut().filter(|_| len > 0) {
+            let taken = segment.len.min(len);
+            // SAFETY: `taken` is within both.
+            unsafe {
+                destination.copy_from_nonoverlapping(segment.base, taken);
+                (destination, segment.base) = (destination.add(taken), segment.base.add(taken));
+            }
+            (len, segment.len) = (len - taken, segment.len - taken);
+            if segment.len == 0 {
+                self.segments.pop();
+            }
+        }
+    }
+}

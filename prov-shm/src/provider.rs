@@ -1,0 +1,55 @@
+//! What the provider offers.
+
+use fabric_core::provider::{Fabric, Provider};
+use fabric_core::settings::Setting;
+use fabric_core::{Address, AddressFormat, Caps, FabricAttr, Info, Protocol, Query, Result};
+use fabric_engine::{Alarm, Network};
+
+use crate::transport::DISABLE_CMA;
+use crate::{NAME, ShmTransport, name};
+
+/// The `shm` provider.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shm;
+
+impl Provider for Shm {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn settings(&self) -> Vec<&'static Setting> {
+        vec![&DISABLE_CMA]
+    }
+
+    fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+        let mut offer = fabric_engine::offer(query);
+        (offer.source, offer.destination) = name::resolve(query)?;
+        offer.caps |= Caps::LOCAL_COMM;
+        offer.addr_format = AddressFormat::STR;
+        offer.endpoint.protocol = Protocol::SHM;
+        offer.domain.name = Some(NAME.to_owned());
+        offer.fabric.name = Some(NAME.to_owned());
+        Ok(vec![offer])
+    }
+
+    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+        Ok(fabric_engine::fabric(|_: &Info| Ok(ShmNetwork)))
+    }
+}
+
+/// The source of [`ShmTransport`]s that have `fi_shm://` addresses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ShmNetwork;
+
+impl Network for ShmNetwork {
+    type Transport = ShmTransport;
+
+    fn open(&self, info: &Info, alarm: Alarm) -> Result<ShmTransport> {
+        let address = info.source.as_ref().map_or_else(name::generate, name::canonical)?;
+        ShmTransport::open(address, Box::new(name::canonical), alarm)
+    }
+
+    fn canonical(&self, address: &Address) -> Result<Address> {
+        name::canonical(address)
+    }
+}

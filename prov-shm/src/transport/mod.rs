@@ -1,0 +1,335 @@
+//! One endpoint's lanes, as the engine sees them.
+
+mod large;
+mod peers;
+mod upkeep;
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+
+use fabric_core::settings::{Kind, Setting};
+use fabric_core::sync::Deadline;
+use fabric_core::{Address, Error, Result};
+use fabric_engine::transport::{Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
+use fabric_engine::{Alarm, Transport};
+use hashbrown::HashMap;
+use rustix::process::{Pid, getpid};
+
+use crate::direct::{Pull, Seal};
+use crate::inbound::Inbound;
+use crate::lane::{Deed, Lane, Lanes};
+use crate::outbound::Outbound;
+use crate::switchboard::{Canonical, Line, Switchboard};
+use crate::{name, sync};
+
+pub(crate) static DISABLE_CMA: Setting = Setting::new(
+    "FI_SHM_DISABLE_CMA",
+    Kind::Boolean,
+    "Never call process_vm_readv, for sandboxes that kill a process for trying (default: no).",
+);
+
+/// A poll looks at this many lanes that were lately in use, and at as many of the rest in turn.
+const HOT_LANES: usize = 8;
+
+/// Everything about sending to one peer.
+struct Link {
+    outbound: Outbound,
+    /// The connection that carried the lane to the peer.
+    line: Option<Line>,
+    /// Whom to hand the lane to, until that is done.
+    undelivered: Option<Box<(Address, Deed)>>,
+    exposed: HashMap<Token, Seal>,
+    /// Whether it is among the transport's `attended`.
+    attended: bool,
+}
+
+/// What the next poll has to tell the engine.
+enum Report {
+    Released(PeerId, Token),
+    Connected(PeerId),
+    Failed(PeerId, Error),
+}
+
+/// Moves frames through shared memory.
+pub struct ShmTransport {
+    /// By peer.
+    links: Vec<Option<Box<Link>>>,
+    /// The hot lanes come first.
+    inbound: Vec<Inbound>,
+    next_hot: usize,
+    next_cold: usize,
+    light_fences: bool,
+    armed: bool,
+    /// The peers whose links need a look at each poll.
+    attended: Vec<PeerId>,
+    reports: VecDeque<Report>,
+    pulls: VecDeque<Pull>,
+    reads_directly: bool,
+    last_seal: u64,
+    upkeep: upkeep::Upkeep,
+    lanes: Lanes,
+    switchboard: Switchboard,
+    /// A forked child must not end what it only inherited.
+    owner: Pid,
+}
+
+impl ShmTransport {
+    /// Opens a transport that peers reach by `address`, which may belong to another transport.
+    /// `canonical` checks the addresses that callers give as theirs.
+    pub fn open(address: Address, canonical: Canonical, alarm: Alarm) -> Result<Self> {
+        Ok(Self {
+            links: Vec::new(),
+            inbound: Vec::new(),
+            next_hot: 0,
+            next_cold: 0,
+            light_fences: sync::enable_light_fences(),
+            armed: false,
+            attended: Vec::new(),
+            reports: VecDeque::new(),
+            pulls: VecDeque::new(),
+            reads_directly: DISABLE_CMA.boolean()? != Some(true),
+            last_seal: name::random()? >> 1,
+            upkeep: upkeep::Upkeep::new(alarm),
+            lanes: Lanes::default(),
+            switchboard: Switchboard::new(address, canonical)?,
+            owner: getpid(),
+        })
+    }
+
+    /// As [`Transport::poll`]. Returns whether it also looked at its sockets, which it does after a
+    /// sleep, at each tick of the kernel's clock, and every few hundred polls that find nothing.
+    #[inline(always)]
+    pub fn poll_and_tell(&mut self, sink: &mut impl Sink) -> bool {
+        let found = self.poll_lanes(sink);
+        if !self.attended.is_empty() || !self.reports.is_empty() || !self.pulls.is_empty() {
+            self.poll_unfinished(sink);
+        }
+        let due = self.armed || self.upkeep.is_due(found);
+        if due {
+            self.keep_up(sink);
+        }
+        due
+    }
+
+    /// A poll that looks at the sockets and at every lane.
+    pub fn poll_thoroughly(&mut self, sink: &mut impl Sink) {
+        self.upkeep.hasten();
+        self.poll(sink);
+    }
+
+    #[inline(always)]
+    fn poll_lanes(&mut self, sink: &mut impl Sink) -> bool {
+        let mut found = false;
+        for index in 0..self.inbound.len().min(HOT_LANES) {
+            found |= self.poll_lane(index, sink);
+        }
+        if self.inbound.len() > HOT_LANES {
+            found |= self.poll_cold_lanes(HOT_LANES, sink);
+        }
+        found
+    }
+
+    #[inline(never)]
+    fn poll_cold_lanes(&mut self, most: usize, sink: &mut impl Sink) -> bool {
+        let mut found = false;
+        for _ in 0..self.inbound.len().saturating_sub(HOT_LANES).min(most) {
+            self.next_cold =
+                if self.next_cold + 1 < self.inbound.len() { self.next_cold + 1 } else { 0 }.max(HOT_LANES);
+            if self.poll_lane(self.next_cold, sink) {
+                self.next_hot = (self.next_hot + 1) % HOT_LANES;
+                self.inbound.swap(self.next_hot, self.next_cold);
+                found = true;
+            }
+        }
+        found
+    }
+
+    #[inline(always)]
+    fn poll_lane(&mut self, index: usize, sink: &mut impl Sink) -> bool {
+        let ready = self.inbound[index].is_ready();
+        if ready {
+            self.take_turn(index, sink);
+        }
+        ready
+    }
+
+    #[inline(never)]
+    fn take_turn(&mut self, index: usize, sink: &mut impl Sink) {
+        let inbound = &mut self.inbound[index];
+        let outcome = inbound.receive(sink);
+        if inbound.lane().controls().room.0.ring(self.light_fences) {
+            self.switchboard.wake(inbound.line);
+        }
+        if let Err(corrupt) = outcome {
+            let peer = inbound.peer;
+            self.condemn(peer, peers::corruption(corrupt));
+        }
+    }
+
+    #[inline(always)]
+    fn link(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.links.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    /// Writes through `write` with every decision that a full or a small ring calls for.
+    #[inline(never)]
+    fn write_slowly(
+        &mut self,
+        peer: PeerId,
+        write: impl FnOnce(&mut Outbound) -> Result<(), Full>,
+    ) -> Result<(), Full> {
+        let link = self.links.get_mut(peer.index()).and_then(Option::as_deref_mut).ok_or(Full)?;
+        let was_grown = link.outbound.is_grown();
+        let outcome = write(&mut link.outbound);
+        if outcome.is_ok() {
+            announce(link.outbound.lane(), link.line, &self.switchboard, self.light_fences);
+        }
+        let (grew, held_up) = (link.outbound.is_grown() && !was_grown, link.outbound.is_held_up());
+        if grew {
+            self.note_growth();
+        }
+        if held_up {
+            self.attend(peer);
+        }
+        outcome
+    }
+
+    fn attend(&mut self, peer: PeerId) {
+        if self.link(peer).is_some_and(|link| !std::mem::replace(&mut link.attended, true)) {
+            self.attended.push(peer);
+        }
+        self.stir();
+    }
+
+    fn report(&mut self, report: Report) {
+        self.reports.push_back(report);
+        self.stir();
+    }
+
+    /// A poll has work that a sleeper does not know of.
+    fn stir(&self) {
+        if self.armed {
+            self.switchboard.ring();
+        }
+    }
+}
+
+/// Wakes the receiver of `lane` if it sleeps.
+#[inline(always)]
+fn announce(lane: &Lane, line: Option<Line>, switchboard: &Switchboard, light_fences: bool) {
+    if lane.controls().data.0.ring(light_fences)
+        && let Some(line) = line
+    {
+        switchboard.wake(line);
+    }
+}
+
+// SAFETY: payloads are only copied from, during a send or until a loan's link is dropped. A peer
+// never writes here, and discards what it read from an exposure whose seal was dropped.
+unsafe impl Transport for ShmTransport {
+    fn address(&self) -> Address {
+        self.switchboard.address().clone()
+    }
+
+    fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
+        self.open_link(peer, address)
+    }
+
+    #[inline(always)]
+    unsafe fn send(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        if let Some(Some(link)) = self.links.get_mut(peer.index())
+            // SAFETY: the caller vouches for the payload.
+            && unsafe { link.outbound.send_at_once(header, payload) }
+        {
+            announce(link.outbound.lane(), link.line, &self.switchboard, self.light_fences);
+            return Ok(());
+        }
+        // SAFETY: as above.
+        self.write_slowly(peer, |outbound| unsafe { outbound.send(header, payload) })
+    }
+
+    unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
+        if payload.len <= SMALL_PAYLOAD_LEN {
+            // SAFETY: the caller vouches for the payload.
+            unsafe { self.send(peer, header, payload)? };
+            self.report(Report::Released(peer, token));
+        } else {
+            // SAFETY: the caller vouches for the payload for as long as the loan lasts.
+            self.write_slowly(peer, |outbound| unsafe { outbound.lend(header, payload, token) })?;
+            self.push_loan(peer);
+        }
+        Ok(())
+    }
+
+    fn reclaim(&mut self, peer: PeerId, token: Token) {
+        self.reports.retain(|report| !matches!(report, Report::Released(_, released) if *released == token));
+        if let Some(link) = self.link(peer) {
+            link.outbound.reclaim(token);
+        }
+    }
+
+    unsafe fn expose(&mut self, peer: PeerId, payload: Payload<'_>, token: Token) -> Option<Ticket> {
+        self.last_seal += 1;
+        let (seal, ticket) = Seal::issue(payload, self.last_seal).filter(|_| self.reads_directly)?;
+        self.link(peer)?.exposed.insert(token, seal);
+        self.attend(peer);
+        Some(ticket)
+    }
+
+    fn conceal(&mut self, peer: PeerId, token: Token) {
+        if let Some(link) = self.link(peer) {
+            link.exposed.remove(&token);
+        }
+    }
+
+    unsafe fn pull(&mut self, peer: PeerId, ticket: &[u8], room: Payload<'_>, token: Token) -> bool {
+        let inbound = self.inbound.iter().find(|inbound| inbound.peer == peer && inbound.process.is_some());
+        // SAFETY: a pull is dropped when it is reported or its peer fails.
+        let pull = inbound.and_then(|inbound| unsafe { Pull::new(peer, token, inbound.pulse(), ticket, room) });
+        let Some(pull) = pull else { return false };
+        self.pulls.push_back(pull);
+        self.stir();
+        true
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        self.poll_and_tell(sink);
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        if !self.attended.is_empty() {
+            self.push_loans();
+        }
+        if self.upkeep.alarm_has_gone_off() {
+            self.do_chores();
+        }
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.forget(peer);
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.switchboard.descriptor()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.prepare_to_sleep()
+    }
+
+    fn drain(&mut self, deadline: Deadline) {
+        if self.owner == getpid() {
+            self.finish_sending(deadline);
+        }
+    }
+}
+
+impl Drop for ShmTransport {
+    fn drop(&mut self) {
+        if self.owner == getpid() {
+            self.hang_up();
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! What happens now and then: looking at the sockets, freeing idle rings, sleeping and closing.
+
+use std::time::{Duration, Instant};
+
+use fabric_core::sync::{Deadline, wait_readable};
+use fabric_engine::Alarm;
+use fabric_engine::transport::{PeerId, Sink};
+use rustix::time::{ClockId, Nsecs, clock_gettime};
+
+use super::{Link, Report, ShmTransport, announce};
+use crate::doorbell::Drowse;
+
+/// The sockets are looked at after this many polls in a row that find nothing.
+const IDLE_POLLS: u32 = 512;
+
+/// Polls that find something read the clock only once in this many.
+const BUSY_POLLS: u32 = 16;
+
+const SWEEP_PERIOD: Duration = Duration::from_millis(200);
+
+/// How soon a lane that could not be handed over or taken is tried again.
+const RETRY_PERIOD: Duration = Duration::from_millis(10);
+
+pub(super) struct Upkeep {
+    idle_polls: u32,
+    busy_polls: u32,
+    tick: Nsecs,
+    awaits_alarm: bool,
+    alarm: Alarm,
+    /// Whether there has been a sleep since the last tick.
+    slept: bool,
+    pub has_undelivered: bool,
+    has_grown: bool,
+    next_sweep: Instant,
+}
+
+impl Upkeep {
+    pub fn new(alarm: Alarm) -> Self {
+        Self {
+            idle_polls: IDLE_POLLS,
+            busy_polls: 0,
+            tick: 0,
+            awaits_alarm: false,
+            alarm,
+            slept: false,
+            has_undelivered: false,
+            has_grown: false,
+            next_sweep: Instant::now(),
+        }
+    }
+
+    /// After a poll that `found` something or not: whether to look at the sockets.
+    #[inline(always)]
+    pub fn is_due(&mut self, found: bool) -> bool {
+        if found {
+            self.idle_polls = 0;
+            self.busy_polls += 1;
+            if self.busy_polls < BUSY_POLLS {
+                return false;
+            }
+        }
+        self.busy_polls = 0;
+        self.idle_polls += 1;
+        self.idle_polls > IDLE_POLLS || tick() != self.tick
+    }
+
+    /// Makes the next poll due.
+    pub fn hasten(&mut self) {
+        (self.busy_polls, self.tick) = (BUSY_POLLS, -1);
+    }
+
+    #[inline(always)]
+    pub fn alarm_has_gone_off(&self) -> bool {
+        self.awaits_alarm && !self.alarm.is_set()
+    }
+}
+
+/// A number that changes every few milliseconds, and takes no system call to read.
+#[inline(always)]
+fn tick() -> Nsecs {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    now.tv_nsec ^ now.tv_sec as Nsecs
+}
+
+fn each(links: &mut [Option<Box<Link>>]) -> impl Iterator<Item = &mut Link> {
+    links.iter_mut().flatten().map(Box::as_mut)
+}
+
+impl ShmTransport {
+    #[inline(never)]
+    pub(super) fn keep_up(&mut self, sink: &mut impl Sink) {
+        let woke = std::mem::take(&mut self.armed);
+        if woke {
+            self.inbound.iter_mut().for_each(|inbound| inbound.wake());
+            each(&mut self.links).for_each(|link| link.outbound.wake());
+        }
+        self.upkeep.idle_polls = 0;
+        let lanes = self.inbound.len();
+        self.switchboard.service();
+        self.settle(sink);
+        let ticked = std::mem::replace(&mut self.upkeep.tick, tick()) != self.upkeep.tick;
+        if ticked {
+            if !std::mem::take(&mut self.upkeep.slept) && self.light_fences {
+                self.inbound.iter_mut().for_each(|inbound| inbound.stay_awake());
+                each(&mut self.links).for_each(|link| link.outbound.stay_awake());
+            }
+            self.do_chores();
+        } else {
+            self.schedule_chores();
+        }
+        // Whoever sleeps or polls seldom must not need many polls to get round to a lane.
+        if woke || ticked || self.inbound.len() != lanes {
+            self.poll_lanes(sink);
+            self.poll_cold_lanes(usize::MAX, sink);
+        }
+        self.tell(sink);
+    }
+
+    pub(super) fn note_growth(&mut self) {
+        if !self.upkeep.has_grown {
+            self.upkeep.next_sweep = Instant::now() + SWEEP_PERIOD;
+        }
+        self.share_budget();
+        self.schedule_chores();
+    }
+
+    fn share_budget(&mut self) {
+        let grown = each(&mut self.links).filter(|link| link.outbound.is_grown()).count();
+        each(&mut self.links).for_each(|link| link.outbound.share_budget(grown));
+        self.upkeep.has_grown = grown > 0;
+    }
+
+    /// Does what must happen even if the application makes no call.
+    #[inline(never)]
+    pub(super) fn do_chores(&mut self) {
+        if self.switchboard.is_short_of_descriptors() {
+            self.switchboard.retry();
+            self.service_between_polls();
+        }
+        self.deliver_lanes();
+        let now = Instant::now();
+        if now >= self.upkeep.next_sweep {
+            self.upkeep.next_sweep = now + SWEEP_PERIOD;
+            for link in each(&mut self.links) {
+                if link.outbound.sweep() {
+                    announce(link.outbound.lane(), link.line, &self.switchboard, self.light_fences);
+                }
+            }
+            self.share_budget();
+        }
+        self.schedule_chores();
+    }
+
+    fn deliver_lanes(&mut self) {
+        if std::mem::take(&mut self.upkeep.has_undelivered) {
+            for peer in (0..self.links.len() as u32).map(PeerId) {
+                if self.deliver_lane(peer) {
+                    self.report(Report::Connected(peer));
+                }
+            }
+        }
+    }
+
+    fn must_retry(&self) -> bool {
+        self.upkeep.has_undelivered || self.switchboard.is_short_of_descriptors()
+    }
+
+    pub(super) fn schedule_chores(&mut self) {
+        let sweep = || self.upkeep.next_sweep.saturating_duration_since(Instant::now());
+        let delay = if self.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.has_grown.then(sweep) };
+        self.upkeep.awaits_alarm = delay.is_some_and(|delay| self.upkeep.alarm.set(delay));
+    }
+
+    pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        let needs_polls = self.must_retry() && !self.upkeep.awaits_alarm;
+        if needs_polls || !self.reports.is_empty() || !self.pulls.is_empty() || self.switchboard.has_news() {
+            return false;
+        }
+        (self.armed, self.upkeep.slept) = (true, true);
+        self.watch_for(true)
+    }
+
+    /// Asks to be woken for room and, if `data`, for frames. Returns `false` if one is there.
+    fn watch_for(&mut self, data: bool) -> bool {
+        let inbound = if data { &mut self.inbound[..] } else { &mut [] };
+        let waits = |link: &&mut Link| if data { link.outbound.is_held_up() } else { link.outbound.has_loan() };
+        let mut drowse = Drowse::default();
+        inbound.iter_mut().for_each(|inbound| inbound.sleep(&mut drowse));
+        each(&mut self.links).filter(waits).for_each(|link| link.outbound.sleep(&mut drowse));
+        drowse.finish();
+        !inbound.iter().any(|inbound| inbound.is_ready())
+            && each(&mut self.links).filter(waits).all(|link| link.outbound.still_lacks_room())
+    }
+
+    /// What is in a lane that was handed over is safe already. This waits for the rest.
+    pub(super) fn finish_sending(&mut self, deadline: Deadline) {
+        self.armed = false;
+        // A peer that is closing too must not wait for this one to read.
+        self.inbound.iter().for_each(|inbound| inbound.lane().controls().close());
+        loop {
+            self.switchboard.service();
+            let waiting = self.switchboard.connections.iter().filter_map(|(_, connection)| connection.lane.as_ref());
+            waiting.for_each(|lane| lane.controls().close());
+            self.deliver_lanes();
+            self.push_loans();
+            let mut unfinished = false;
+            for link in each(&mut self.links) {
+                let gone = link.line.map_or(link.undelivered.is_none(), |line| self.switchboard.has_ended(line));
+                if gone || link.outbound.corrupt().is_some() || link.outbound.lane().controls().is_closed() {
+                    link.outbound.abandon_loan();
+                } else {
+                    unfinished |= link.outbound.has_loan() || link.undelivered.is_some();
+                }
+            }
+            if !unfinished || deadline.has_passed() {
+                return self.hang_up();
+            }
+            if self.watch_for(false) {
+                let nap = deadline.remaining().map_or(RETRY_PERIOD, |left| left.min(RETRY_PERIOD));
+                wait_readable(self.switchboard.descriptor(), Deadline::after(Some(nap)));
+            }
+        }
+    }
+}

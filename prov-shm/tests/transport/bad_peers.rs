@@ -1,0 +1,210 @@
+//! Other users, and peers whose greetings or shared memory make no sense.
+
+use std::fs::File;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use fabric_core::{Address, AddressFormat, ErrorKind};
+use fabric_engine::Transport;
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+
+use crate::support::process::{alone, become_user, is_root, listen, program, say};
+use crate::{Node, PEER, caller, node, pair};
+
+const SMALL_RING: u64 = 256;
+const BLOCK_LEN: u64 = 32 << 20;
+const NAME: &[u8] = b"fi_shm://mock\0";
+
+fn dial(address: &Address) -> OwnedFd {
+    let socket =
+        net::socket_with(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None);
+    let name = net::SocketAddrUnix::new_abstract_name(format!("rfabric/{address}").as_bytes()).unwrap();
+    net::connect(socket.as_ref().unwrap(), &name).unwrap();
+    socket.unwrap()
+}
+
+fn memory(len: u64, seals: SealFlags) -> File {
+    let file = File::from(rustix::fs::memfd_create("mock", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap());
+    file.set_len(len).unwrap();
+    rustix::fs::fcntl_add_seals(&file, seals).unwrap();
+    file
+}
+
+fn greeting(lane: u32, name: &[u8]) -> Vec<u8> {
+    [b"rfabshm\x01", &lane.to_ne_bytes()[..], &AddressFormat::STR.0.to_ne_bytes(), name].concat()
+}
+
+/// Connects as a peer would.
+fn greet(address: &Address, greeting: &[u8], file: Option<&File>) -> OwnedFd {
+    let socket = dial(address);
+    let files: Vec<_> = file.iter().map(|file| file.as_fd()).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    net::sendmsg(&socket, &[IoSlice::new(greeting)], &mut control, SendFlags::empty()).unwrap();
+    socket
+}
+
+/// A lane whose first records have these kinds, header lengths, body lengths and first words.
+fn lane(records: &[(u64, u64, u64, u64)]) -> File {
+    let file = memory(BLOCK_LEN, SealFlags::SHRINK);
+    for (line, &(kind, header_len, body_len, word)) in (0..).zip(records) {
+        let stamp: u64 = line << 32 | body_len << 12 | header_len << 4 | kind;
+        file.write_all_at(&[stamp.to_ne_bytes(), word.to_ne_bytes()].concat(), SMALL_RING + line * 64).unwrap();
+    }
+    file
+}
+
+fn is_hung_up(socket: &OwnedFd) -> bool {
+    matches!(net::recv(socket, &mut [0; 1], RecvFlags::DONTWAIT), Ok((0, 0)) | Err(Errno::CONNRESET))
+}
+
+fn still_serves(receiver: &mut Node) {
+    caller(receiver.address()).0.send(PEER, b"honest", b"");
+    assert_eq!(receiver.receive().header, b"honest");
+}
+
+#[test]
+fn the_mock_peer_is_understood_when_it_is_honest() {
+    let mut receiver = node();
+    let _socket = greet(&receiver.address(), &greeting(0, NAME), Some(&lane(&[(1, 0, 8, 42)])));
+    assert_eq!(receiver.receive().payload, 42u64.to_ne_bytes());
+    assert_eq!(receiver.log.addresses, [Address::from_text("fi_shm://mock")]);
+}
+
+#[test]
+fn bad_greetings_and_memory_that_could_raise_a_signal_are_turned_away() {
+    let good = greeting(0, NAME);
+    let sound = || Some(lane(&[(1, 0, 8, 42)]));
+    let cases = [
+        ("no memory", good.clone(), None),
+        ("memory that can shrink", good.clone(), Some(memory(BLOCK_LEN, SealFlags::GROW))),
+        ("too little memory", good.clone(), Some(memory(4096, SealFlags::SHRINK))),
+        ("memory that cannot be written", good.clone(), Some(memory(BLOCK_LEN, SealFlags::SHRINK | SealFlags::WRITE))),
+        ("no memfd", good.clone(), Some(File::open("/dev/null").unwrap())),
+        ("a lane beyond the block", greeting(u32::MAX, NAME), sound()),
+        ("a bad address", greeting(0, b"fi_shm://\n\0"), sound()),
+        ("an endless address", greeting(0, &NAME.repeat(100)), sound()),
+        ("another version", [b"rfabshm\x02", &good[8..]].concat(), sound()),
+        ("half a greeting", good[..10].to_vec(), sound()),
+    ];
+    let mut receiver = node();
+    let _silent = dial(&receiver.address());
+    for (case, greeting, file) in cases {
+        let socket = greet(&receiver.address(), &greeting, file.as_ref());
+        receiver.until(|_| is_hung_up(&socket));
+        assert!(receiver.log.addresses.is_empty(), "{case}");
+    }
+    still_serves(&mut receiver);
+}
+
+#[test]
+fn malformed_records_fail_their_sender_after_what_came_before() {
+    let (frame, begin, chunk, switch) = (1, 2, 3, 4);
+    let long_frame = (begin, 0, 8, 10_000);
+    let cases: [&[_]; 11] = [
+        &[(9, 0, 0, 0)],
+        &[(frame, 161, 0, 0)],
+        &[(frame, 0, 1000, 0)],
+        &[(frame, 0, 0xf_ffff, 0)],
+        &[(chunk, 0, 8, 0)],
+        &[(begin, 0, 8, 0)],
+        &[(begin, 0, 4, 10_000)],
+        &[(switch, 0, 8, 0)],
+        &[long_frame, (frame, 0, 0, 0)],
+        &[long_frame, long_frame],
+        &[long_frame, (chunk, 0, 0, 0)],
+    ];
+    let mut receiver = node();
+    for records in cases {
+        let socket =
+            greet(&receiver.address(), &greeting(0, NAME), Some(&lane(&[&[(frame, 0, 8, 42)], records].concat())));
+        let (_, fault, frames) = receiver.failure();
+        assert_eq!((fault.kind, frames), (ErrorKind::Protocol, 1), "{records:?}");
+        assert_eq!(receiver.receive().payload, 42u64.to_ne_bytes());
+        assert!(is_hung_up(&socket));
+    }
+    still_serves(&mut receiver);
+}
+
+/// The words of every lane in this process.
+fn shared_words() -> Vec<(*mut u64, usize)> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let range = |line: &str| {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|edge| usize::from_str_radix(edge, 16).unwrap());
+        (start as *mut u64, (end - start) / 8)
+    };
+    maps.lines().filter(|line| line.contains("memfd:rfabric-shm")).map(range).collect()
+}
+
+#[test]
+fn an_acknowledgement_of_what_was_never_sent_fails_the_receiver() {
+    alone(|| {
+        let [mut sender, _receiver] = pair();
+        // SAFETY: the mappings are alive, and are meant to hold anything.
+        shared_words().into_iter().for_each(|(start, words)| unsafe { start.write_bytes(0x55, words) });
+        while sender.try_send(PEER, b"", b"").is_ok() {}
+        assert_eq!(sender.failure().1.kind, ErrorKind::Protocol);
+    });
+}
+
+#[test]
+fn random_damage_to_shared_memory_crashes_nobody() {
+    alone(|| {
+        let mut state = 1u64;
+        let mut random = || {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            state >> 32
+        };
+        let mut failures = 0;
+        for _ in 0..300 {
+            let mut nodes = pair();
+            let regions = shared_words();
+            for number in 0..40 {
+                let _ = nodes[number % 2].try_send(PEER, b"header", &vec![0; random() as usize % 400]);
+            }
+            for _ in 0..30 {
+                let (start, words) = regions[random() as usize % regions.len()];
+                // SAFETY: the mappings are alive, and are meant to hold anything.
+                unsafe { *start.add(random() as usize % words.min(600) / 8 * 8) ^= 1 << (random() % 36) };
+            }
+            for node in &mut nodes {
+                (0..3).for_each(|_| node.poll());
+                node.transport.arm();
+                failures += node.log.failed.iter().filter(|failure| failure.1.kind == ErrorKind::Protocol).count();
+            }
+        }
+        assert!(failures > 30, "only {failures} were noticed");
+    });
+}
+
+#[test]
+fn another_user_is_neither_admitted_nor_called() {
+    let stranger = program(|address| {
+        become_user(54_321);
+        let socket = greet(&address.parse().unwrap(), &greeting(0, NAME), Some(&lane(&[(1, 0, 8, 42)])));
+        let (mut node, _) = caller(address);
+        assert_eq!(node.failure().1.kind, ErrorKind::AccessDenied);
+        say(node.address());
+        listen();
+        say(is_hung_up(&socket));
+    });
+    if !is_root() {
+        return;
+    }
+    let mut ours = node();
+    let mut stranger = stranger.start(ours.address());
+    let theirs = stranger.hear().parse().unwrap();
+    ours.fall_asleep();
+    assert!(ours.log.addresses.is_empty());
+    ours.meet(&theirs);
+    let (_, fault, _) = ours.failure();
+    assert_eq!((fault.kind, fault.field.as_deref()), (ErrorKind::AccessDenied, Some("the peer's user")));
+    stranger.tell("");
+    stranger.expect("true");
+}

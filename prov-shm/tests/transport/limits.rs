@@ -1,0 +1,161 @@
+//! Many peers, and little of what the system gives out.
+
+use std::fs::File;
+
+use fabric_core::{Address, ErrorKind};
+use fabric_engine::Transport;
+use fabric_engine::transport::Token;
+use rustix::process::{Resource, Rlimit};
+
+use crate::support::pattern;
+use crate::support::process::{
+    alone, become_user, can_run_under, is_root, kibibytes, limit_descriptors, listen, program, say,
+};
+use crate::{Node, PEER, caller, node, pair};
+
+#[test]
+fn nine_hundred_peers_fit_the_default_limit_on_descriptors() {
+    const GROUPS: usize = 6;
+    const GROUP: usize = 150;
+    let part = program(|address| {
+        limit_descriptors(1024);
+        if address.is_empty() {
+            let mut hub = node();
+            say(hub.address());
+            for _ in 0..GROUPS * GROUP {
+                let frame = hub.receive();
+                hub.meet(&hub.log.addresses[frame.peer.index()].clone());
+                hub.send(frame.peer, b"", &frame.payload);
+            }
+        } else {
+            let mut spokes: Vec<_> = (0..GROUP).map(|_| caller(address).0).collect();
+            spokes.iter_mut().for_each(|spoke| spoke.send(PEER, b"", spoke.address().as_bytes()));
+            spokes.iter_mut().for_each(|spoke| assert_eq!(spoke.receive().payload, spoke.address().as_bytes()));
+            say("answered");
+            listen();
+        }
+    });
+    let mut hub = part.start("");
+    let address = hub.hear();
+    let mut groups: Vec<_> = (0..GROUPS).map(|_| part.start(&address)).collect();
+    groups.iter_mut().for_each(|group| group.expect("answered"));
+    assert!(hub.wait().success());
+}
+
+#[test]
+fn a_caller_waits_and_loses_nothing_while_there_is_no_descriptor() {
+    alone(|| {
+        limit_descriptors(64);
+        // With none to spare the connection waits, and with one its lane does.
+        for spare in [0, 1] {
+            let mut receiver = node();
+            let (mut sender, _) = caller(receiver.address());
+            sender.send(PEER, b"patient", b"");
+            let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+            hoard.truncate(hoard.len() - spare);
+            (0..2000).for_each(|_| receiver.poll());
+            assert!(receiver.log.frames.is_empty() && receiver.log.failed.is_empty());
+            drop(hoard);
+            assert_eq!(receiver.receive().header, b"patient");
+        }
+    });
+}
+
+/// Introduces `sender` to a receiver that cannot be given its lane until `relieve` has run.
+fn expect_a_delayed_introduction(sender: &mut Node, address: &Address, relieve: impl FnOnce()) {
+    let (peer, route) = sender.route_to(address);
+    assert!(!route.connected);
+    sender.try_send(peer, b"delayed", b"").unwrap();
+    (0..2000).for_each(|_| sender.poll());
+    assert!(sender.log.connected.is_empty() && sender.log.failed.is_empty());
+    relieve();
+    sender.until(|node| node.log.connected == [peer]);
+}
+
+#[test]
+fn a_full_backlog_only_delays_a_caller() {
+    let test = program(|_| {
+        std::fs::write("/proc/sys/net/core/somaxconn", "1").unwrap();
+        let mut receiver = node();
+        let _earlier = [caller(receiver.address()), caller(receiver.address())];
+        expect_a_delayed_introduction(&mut node(), &receiver.address(), || receiver.fall_asleep());
+        say(String::from_utf8(receiver.receive().header).unwrap());
+    });
+    let own_network = ["unshare", "--map-root-user", "--net"];
+    if can_run_under(&own_network) {
+        test.start_under(&own_network, "").expect("delayed");
+    }
+}
+
+#[test]
+fn too_many_descriptors_in_flight_only_delay_a_caller() {
+    let test = program(|_| {
+        become_user(54_322);
+        limit_descriptors(40);
+        let mut receiver = node();
+        // Root has no such limit, and anyone else may have as many in flight as open.
+        while node().route_to(&receiver.address()).1.connected {}
+        expect_a_delayed_introduction(&mut node(), &receiver.address(), || {
+            limit_descriptors(400);
+            receiver.fall_asleep();
+        });
+        say(String::from_utf8(receiver.receive().header).unwrap());
+    });
+    if is_root() {
+        test.start("").expect("delayed");
+    }
+}
+
+#[test]
+fn a_low_limit_on_file_size_is_an_error_and_no_signal() {
+    alone(|| {
+        let (mut sender, receiver) = (node(), node());
+        rustix::process::setrlimit(Resource::Fsize, Rlimit { current: Some(4096), maximum: Some(4096) }).unwrap();
+        let error = sender.transport.introduce(PEER, &receiver.address()).unwrap_err();
+        assert!(error.kind() == ErrorKind::NoSpace && error.to_string().contains("ulimit -f"), "{error}");
+    });
+}
+
+#[test]
+fn a_lane_gives_its_memory_back_when_idle_and_grows_again() {
+    alone(|| {
+        let [mut sender, mut receiver] = pair();
+        let idle = kibibytes("RssShmem");
+        for round in 0..2 {
+            sender.lend(PEER, b"", pattern(round, 200_000), Token(0));
+            receiver.spin_until(|node| {
+                sender.poll();
+                !node.log.frames.is_empty()
+            });
+            assert!(receiver.receive().payload == pattern(round, 200_000));
+            assert!(kibibytes("RssShmem") > idle + 100);
+            receiver.spin_until(|_| {
+                sender.poll();
+                kibibytes("RssShmem") <= idle
+            });
+        }
+    });
+}
+
+#[test]
+fn a_server_keeps_nothing_of_clients_that_have_gone() {
+    alone(|| {
+        let held = || {
+            let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().matches("rfabric-shm").count();
+            (mappings, std::fs::read_dir("/proc/self/fd").unwrap().count())
+        };
+        let mut server = node();
+        let (mappings, descriptors) = held();
+        for _ in 0..100 {
+            let (mut client, _) = caller(server.address());
+            client.send(PEER, b"", b"");
+            server.receive();
+            let peer = server.meet(&client.address());
+            server.send(peer, b"", &[0; 8000]);
+            drop(client);
+            server.failure();
+        }
+        // It may have a block with lanes to spare.
+        assert!(held().0 <= mappings + 1 && held().1 <= descriptors + 1, "{:?}", held());
+    });
+}
