@@ -42,10 +42,12 @@ impl Watch {
         }
     }
 
-    /// Asks to be woken. This holds only once `drowse` is over.
+    /// Asks to be woken, once until the next [`wake`](Self::wake). This holds only once `drowse` is over.
     pub fn sleep(&mut self, doorbell: &Doorbell, drowse: &mut Drowse) {
         drowse.excused_a_ringer |= self.0 == POLLING;
-        self.tell(doorbell, ASLEEP);
+        if self.0 != ASLEEP {
+            self.tell(doorbell, ASLEEP);
+        }
     }
 
     /// Takes back a [`sleep`](Self::sleep), if there was one.

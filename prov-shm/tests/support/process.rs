@@ -16,7 +16,7 @@ pub fn program(body: impl FnOnce(&str)) -> Program {
         body(&argument);
         std::process::exit(0);
     }
-    Program(std::thread::current().name().expect("a test's thread has its name").to_owned())
+    Program::current()
 }
 
 /// Runs a whole test in a process of its own.
@@ -30,6 +30,11 @@ pub fn alone(body: impl FnOnce()) {
 }
 
 impl Program {
+    /// The program of the running test, for a process that starts others.
+    pub fn current() -> Self {
+        Self(std::thread::current().name().expect("a test's thread has its name").to_owned())
+    }
+
     pub fn start(&self, argument: impl Display) -> Process {
         self.start_under(&[], argument)
     }
