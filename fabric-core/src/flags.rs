@@ -291,10 +291,10 @@ flag_set! {
         /// Completes when a receive has matched the message.
         MATCH_COMPLETE = 31,
         AUTH_KEY = 57,
-        /// Drops a peeked or claimed message.
-        DISCARD = 58,
         /// Reserves a peeked message, or receives one that was reserved.
         CLAIM = 59,
+        /// Drops a peeked or claimed message.
+        DISCARD = 58,
     }
 }
 
@@ -310,21 +310,21 @@ impl OpFlags {
 flag_set! {
     /// Tells what kind of operation a completion reports.
     CompletionFlags("FI_", common_or_numbered) {
-        MSG = 1,
+        SEND = 11,
+        RECV = 10,
         RMA = 2,
-        TAGGED = 3,
         ATOMIC = 4,
+        MSG = 1,
+        TAGGED = 3,
         MULTICAST = 5,
         READ = 8,
         WRITE = 9,
-        RECV = 10,
-        SEND = 11,
         REMOTE_READ = 12,
         REMOTE_WRITE = 13,
-        /// The multi-receive buffer is the application's again.
-        MULTI_RECV = 16,
         /// The completion's data word is valid.
         REMOTE_CQ_DATA = 17,
+        /// The multi-receive buffer is the application's again.
+        MULTI_RECV = 16,
         MORE = 18,
         CLAIM = 59,
     }
@@ -348,8 +348,8 @@ flag_set! {
 flag_set! {
     /// What registered memory may be used for.
     Access("FI_", common_or_numbered) {
-        SEND = 11,
         RECV = 10,
+        SEND = 11,
         READ = 8,
         WRITE = 9,
         REMOTE_READ = 12,

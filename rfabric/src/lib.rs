@@ -1,0 +1,5 @@
+//! libfabric, written anew in Rust.
+
+mod providers;
+
+pub use providers::{register, registry};

@@ -1,0 +1,23 @@
+//! The providers of this process.
+
+use std::sync::{Arc, LazyLock, PoisonError, RwLock};
+
+use fabric_core::provider::Provider;
+use fabric_core::{Registry, Result};
+
+static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| {
+    let built_in: [Arc<dyn Provider>; 3] =
+        [Arc::new(prov_auto::Auto), Arc::new(prov_tcp::Tcp), Arc::new(prov_shm::Shm)];
+    RwLock::new(built_in.into_iter().collect())
+});
+
+/// The providers as they are now, in order of preference: the built-in ones, then those that were
+/// [registered](register).
+pub fn registry() -> Registry {
+    REGISTRY.read().unwrap_or_else(PoisonError::into_inner).clone()
+}
+
+/// Adds a provider to every later search in this process. Its name must be new.
+pub fn register(provider: impl Provider) -> Result<()> {
+    REGISTRY.write().unwrap_or_else(PoisonError::into_inner).add(Arc::new(provider))
+}

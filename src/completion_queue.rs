@@ -1,0 +1,243 @@
+//! `fid_cq`.
+
+use std::collections::VecDeque;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+
+use fabric_abi::{
+    FI_CLASS_CQ, FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED, FI_CQ_FORMAT_UNSPEC,
+    cq_err_entry_size, fi_addr_t, fi_cq_attr, fi_cq_data_entry, fi_cq_entry, fi_cq_err_entry, fi_cq_msg_entry,
+    fi_cq_tagged_entry, fi_ops_cq, fid_cq, fid_domain, info,
+};
+use fabric_core::{
+    CompletionQueue, CqAttr, Domain, Entries, Error, ErrorKind, Failure, Fault, FlagSet, QueueFlags, Result,
+    WaitCondition, WaitObject,
+};
+
+use crate::arguments::{self, c_string};
+use crate::boundary::{Voice, call, opening, refuse};
+use crate::handle::{Handle, Object, wait_control};
+
+/// How many of the latest failures `fi_cq_strerror` can explain in full.
+const KEPT_EXPLANATIONS: usize = 64;
+
+/// A `prov_errno` is the error code in these bits, and above them the number of its explanation.
+const CODE_BITS: u32 = 10;
+
+pub(crate) struct Queue {
+    pub(crate) inner: CompletionQueue,
+    /// The size of an entry in the queue's format.
+    stride: usize,
+    explanations: Mutex<VecDeque<(c_int, CString)>>,
+}
+
+impl fmt::Display for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+impl Object for Queue {
+    type Public = fid_cq;
+    const CLASS: usize = FI_CLASS_CQ;
+    const NAME: &'static str = "a completion queue";
+
+    fn check_close(&self) -> Result<()> {
+        self.inner.check_close()
+    }
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Option<c_int> {
+        // SAFETY: the caller vouches for the argument.
+        unsafe { wait_control(command, argument, self.inner.wait_object(), || self.inner.descriptor()) }
+    }
+}
+
+impl Queue {
+    /// # Safety
+    ///
+    /// `buf` has room for `count` entries for `'a`, and so has `sources` unless it is null.
+    #[inline(always)]
+    unsafe fn entries<'a>(&self, buf: *mut c_void, count: usize, sources: *mut fi_addr_t) -> Result<Entries<'a>> {
+        if count > 0 {
+            arguments::output("buf", buf)?;
+        }
+        // SAFETY: the stride is that of a format, and the caller vouches for the room.
+        Ok(unsafe { Entries::from_raw(buf.cast(), self.stride, count, sources.cast()) })
+    }
+
+    /// Keeps the text of `error`, and gives the `prov_errno` that finds it.
+    fn explain(&self, error: &Error) -> c_int {
+        if error.is_bare() {
+            return error.errno();
+        }
+        let mut kept = self.explanations.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = kept.back().map_or(0, |(last, _)| last >> CODE_BITS) % (c_int::MAX >> CODE_BITS) + 1;
+        if kept.len() == KEPT_EXPLANATIONS {
+            kept.pop_front();
+        }
+        let prov_errno = number << CODE_BITS | error.errno();
+        kept.push_back((prov_errno, c_string(error)));
+        prov_errno
+    }
+}
+
+static OPS: fi_ops_cq = fi_ops_cq {
+    size: size_of::<fi_ops_cq>(),
+    read: Some(read),
+    readfrom: Some(readfrom),
+    readerr: Some(readerr),
+    sread: Some(sread),
+    sreadfrom: Some(sreadfrom),
+    signal: Some(signal),
+    strerror: Some(strerror),
+};
+
+pub(crate) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the pointers are as fi_cq(3) describes them.
+    opening("fi_cq_open", || unsafe {
+        let domain = Handle::<Domain>::get(domain);
+        let (given, out) = (*arguments::required("attr", attr)?, arguments::output("cq", out)?);
+        let stride = match given.format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => size_of::<fi_cq_entry>(),
+            FI_CQ_FORMAT_MSG => size_of::<fi_cq_msg_entry>(),
+            FI_CQ_FORMAT_DATA => size_of::<fi_cq_data_entry>(),
+            FI_CQ_FORMAT_TAGGED => size_of::<fi_cq_tagged_entry>(),
+            other => {
+                let fault =
+                    Fault::value(ErrorKind::Invalid, "format", other, "is unknown").one_of(crate::text::CQ_FORMATS);
+                return Err(Error::from(fault).during("fi_cq_open", domain));
+            }
+        };
+        let inner = domain.open_completion_queue(&CqAttr {
+            size: given.size,
+            flags: QueueFlags::from_raw(given.flags),
+            wait: WaitObject(given.wait_obj),
+            condition: WaitCondition(given.wait_cond),
+        })?;
+        if given.format == FI_CQ_FORMAT_UNSPEC {
+            (*attr).format = FI_CQ_FORMAT_CONTEXT;
+        }
+        let queue = Queue { inner, stride, explanations: Mutex::default() };
+        out.write(Handle::publish(queue, context, |fid| fid_cq { fid, ops: (&raw const OPS).cast_mut() }));
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn read(this: *mut fid_cq, buf: *mut c_void, count: usize) -> isize {
+    // SAFETY: the arguments are the same.
+    unsafe { readfrom(this, buf, count, std::ptr::null_mut()) }
+}
+
+#[inline(always)]
+unsafe extern "C" fn readfrom(this: *mut fid_cq, buf: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
+    // SAFETY: the pointers are as fi_cq(3) describes them.
+    call("fi_cq_read", || unsafe {
+        let queue = Handle::<Queue>::get(this);
+        let mut entries = queue.entries(buf, count, sources)?;
+        queue.inner.read(&mut entries).map(|()| entries.len())
+    })
+}
+
+unsafe extern "C" fn sread(
+    this: *mut fid_cq,
+    buf: *mut c_void,
+    count: usize,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the arguments are the same.
+    unsafe { sreadfrom(this, buf, count, std::ptr::null_mut(), condition, timeout) }
+}
+
+unsafe extern "C" fn sreadfrom(
+    this: *mut fid_cq,
+    buf: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    _condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the pointers are as fi_cq(3) describes them.
+    call("fi_cq_sread", || unsafe {
+        let queue = Handle::<Queue>::get(this);
+        let mut entries = queue.entries(buf, count, sources)?;
+        queue.inner.read_blocking(&mut entries, arguments::timeout(timeout)).map(|()| entries.len())
+    })
+}
+
+unsafe extern "C" fn readerr(this: *mut fid_cq, out: *mut fi_cq_err_entry, flags: u64) -> isize {
+    // SAFETY: the entry has at least the fields of the API version that the program asked for.
+    call("fi_cq_readerr", || unsafe {
+        let (queue, out) = (Handle::<Queue>::get(this), arguments::output("buf", out)?.as_ptr());
+        arguments::no_flags(flags).map_err(|error| error.during("fi_cq_readerr", queue))?;
+        let Failure { completion, overflow, source, error } = queue.inner.read_failure()?;
+        let size = cq_err_entry_size(queue.inner.domain().fabric().attr().api_version.0);
+        let given = info::read_prefix(out, size);
+        let entry = fi_cq_err_entry {
+            op_context: completion.context.as_ptr(),
+            flags: completion.flags.bits(),
+            len: completion.len,
+            buf: std::ptr::with_exposed_provenance_mut(completion.buffer),
+            data: completion.data,
+            tag: completion.tag,
+            olen: overflow,
+            err: error.errno(),
+            prov_errno: queue.explain(&error),
+            // Programs leave this uninitialized, so the text is never written through it.
+            err_data: if given.err_data_size > 0 { given.err_data } else { std::ptr::null_mut() },
+            err_data_size: 0,
+            src_addr: source.0,
+        };
+        out.cast::<u8>().copy_from_nonoverlapping((&raw const entry).cast(), size);
+        if !error.is_bare() {
+            // MPI makes truncation an error of its own, which programs may expect.
+            let voice = if error.kind() == ErrorKind::Truncated { Voice::Quiet } else { Voice::Loud };
+            refuse(error, voice);
+        }
+        Ok(1)
+    })
+}
+
+unsafe extern "C" fn signal(this: *mut fid_cq) -> c_int {
+    // SAFETY: the call came through this type's table.
+    call("fi_cq_signal", || unsafe { Handle::<Queue>::get(this) }.inner.signal().map(|()| 0))
+}
+
+unsafe extern "C" fn strerror(
+    this: *mut fid_cq,
+    prov_errno: c_int,
+    _data: *const c_void,
+    buf: *mut c_char,
+    len: usize,
+) -> *const c_char {
+    // SAFETY: the call came through this type's table, and the buffer is null or has that length.
+    unsafe {
+        let kept = Handle::<Queue>::get(this).explanations.lock().unwrap_or_else(PoisonError::into_inner);
+        let explanation = kept.iter().find(|(known, _)| *known == prov_errno).map(|(_, text)| text.as_ptr());
+        give_text(
+            explanation.unwrap_or_else(|| crate::exports::strerror(prov_errno.saturating_abs() % (1 << CODE_BITS))),
+            buf,
+            len,
+        )
+    }
+}
+
+/// Copies `text` to `buf` as far as it fits, and returns whichever is whole.
+///
+/// # Safety
+///
+/// `text` is a string, and `buf` is null or has room for `len` bytes.
+pub(crate) unsafe fn give_text(text: *const c_char, buf: *mut c_char, len: usize) -> *const c_char {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        let bytes = std::ffi::CStr::from_ptr(text).to_bytes();
+        arguments::write_text(bytes, buf, len);
+        if buf.is_null() || len <= bytes.len() { text } else { buf }
+    }
+}

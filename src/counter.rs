@@ -1,0 +1,98 @@
+//! `fid_cntr`.
+
+use std::ffi::{c_int, c_void};
+
+use fabric_abi::{FI_CLASS_CNTR, FI_GETOPSFLAG, FI_SETOPSFLAG, fi_cntr_attr, fi_ops_cntr, fid_cntr, fid_domain};
+use fabric_core::{Counter, CounterAttr, CounterEvents, Domain, FlagSet, QueueFlags, Result, WaitObject};
+
+use crate::arguments;
+use crate::boundary::{call, opening};
+use crate::handle::{Handle, Object, wait_control};
+
+impl Object for Counter {
+    type Public = fid_cntr;
+    const CLASS: usize = FI_CLASS_CNTR;
+    const NAME: &'static str = "a counter";
+
+    fn check_close(&self) -> Result<()> {
+        self.check_close()
+    }
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Option<c_int> {
+        let flags = argument.cast::<u64>();
+        // SAFETY: the caller vouches for the argument. The manual defines no flag for a counter.
+        unsafe {
+            match command {
+                FI_GETOPSFLAG => {
+                    Some(call("fi_control", || arguments::output("arg", flags).map(|out| out.write(0)).map(|()| 0)))
+                }
+                FI_SETOPSFLAG => {
+                    Some(call("fi_control", || arguments::no_flags(*arguments::required("arg", flags)?).map(|()| 0)))
+                }
+                _ => wait_control(command, argument, self.wait_object(), || self.descriptor()),
+            }
+        }
+    }
+}
+
+macro_rules! reader {
+    ($call:literal, $method:ident) => {{
+        unsafe extern "C" fn entry(this: *mut fid_cntr) -> u64 {
+            let mut value = 0;
+            let _: c_int = call($call, || {
+                // SAFETY: the call came through this type's table.
+                value = unsafe { Handle::<Counter>::get(this) }.$method();
+                Ok(0)
+            });
+            value
+        }
+        Some(entry)
+    }};
+}
+
+macro_rules! writer {
+    ($call:literal, $method:ident) => {{
+        unsafe extern "C" fn entry(this: *mut fid_cntr, value: u64) -> c_int {
+            // SAFETY: the call came through this type's table.
+            call($call, || unsafe { Handle::<Counter>::get(this) }.$method(value).map(|()| 0))
+        }
+        Some(entry)
+    }};
+}
+
+static OPS: fi_ops_cntr = fi_ops_cntr {
+    size: size_of::<fi_ops_cntr>(),
+    read: reader!("fi_cntr_read", read),
+    readerr: reader!("fi_cntr_readerr", read_errors),
+    add: writer!("fi_cntr_add", add),
+    set: writer!("fi_cntr_set", set),
+    wait: Some(wait),
+    adderr: writer!("fi_cntr_adderr", add_errors),
+    seterr: writer!("fi_cntr_seterr", set_errors),
+};
+
+pub(crate) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cntr_attr,
+    out: *mut *mut fid_cntr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the pointers are as fi_cntr(3) describes them.
+    opening("fi_cntr_open", || unsafe {
+        let (given, out) = (attr.as_ref().copied().unwrap_or_default(), arguments::output("cntr", out)?);
+        let attr = CounterAttr {
+            events: CounterEvents(given.events),
+            wait: WaitObject(given.wait_obj),
+            flags: QueueFlags::from_raw(given.flags),
+        };
+        let counter = Handle::<Domain>::get(domain).open_counter(&attr)?;
+        out.write(Handle::publish(counter, context, |fid| fid_cntr { fid, ops: (&raw const OPS).cast_mut() }));
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn wait(this: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
+    // SAFETY: the call came through this type's table.
+    let counter = unsafe { Handle::<Counter>::get(this) };
+    call("fi_cntr_wait", || counter.wait(threshold, arguments::timeout(timeout)).map(|()| 0))
+}

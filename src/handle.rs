@@ -1,0 +1,172 @@
+//! An object as C holds it: its `fid_*` struct, followed by the Rust object.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::fmt::Display;
+use std::os::fd::RawFd;
+
+use fabric_abi::{FI_GETWAIT, FI_GETWAITOBJ, fi_ops, fid};
+use fabric_core::{Error, ErrorKind, Fault, Result, WaitObject};
+
+use crate::arguments;
+use crate::boundary::{absent_feature, call, probe};
+
+/// A kind of object that C can hold.
+pub(crate) trait Object: Display + Sized + 'static {
+    /// The struct that C sees. It starts with a `fid`.
+    type Public;
+    const CLASS: usize;
+    /// The kind, for a refusal: "an endpoint".
+    const NAME: &'static str;
+    /// The calls that every object has.
+    const OPS: fi_ops = fi_ops {
+        size: size_of::<fi_ops>(),
+        close: Some(close::<Self>),
+        bind: Some(bind::<Self>),
+        control: Some(control::<Self>),
+        ops_open: absent!(probe, "fi_open_ops", "provider-specific interfaces", A B C D E),
+        tostr: Some(describe::<Self>),
+        ops_set: absent!(probe, "fi_set_ops", "operations that can be replaced", A B C D E),
+    };
+
+    fn check_close(&self) -> Result<()>;
+
+    /// Binds `other`.
+    ///
+    /// # Safety
+    ///
+    /// `other` is an open object.
+    unsafe fn bind(&self, _other: *mut fid, _flags: u64) -> Result<()> {
+        Err(absent_feature(format_args!("way to bind anything to {}", Self::NAME)).during("fi_bind", self))
+    }
+
+    /// Carries out a command of `fi_control`; `None` if it is not one of this object's.
+    ///
+    /// # Safety
+    ///
+    /// `argument` is null or what the command takes.
+    unsafe fn control(&self, _command: c_int, _argument: *mut c_void) -> Option<c_int> {
+        None
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Handle<T: Object> {
+    public: T::Public,
+    object: T,
+}
+
+impl<T: Object> Handle<T> {
+    /// Gives `object` to C, inside the struct that `public` makes around its `fid`.
+    pub(crate) fn publish(object: T, context: *mut c_void, public: impl FnOnce(fid) -> T::Public) -> *mut T::Public {
+        let ops: &'static fi_ops = const { &T::OPS };
+        let public = public(fid { fclass: T::CLASS, context, ops: std::ptr::from_ref(ops).cast_mut() });
+        Box::into_raw(Box::new(Self { public, object })).cast()
+    }
+
+    /// The object behind a pointer that came through its own table of operations.
+    ///
+    /// # Safety
+    ///
+    /// `public` is from [`publish`](Self::publish) for this type, and stays open for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn get<'a, P>(public: *const P) -> &'a T {
+        // SAFETY: the caller vouches for it. C may write to its own part, which is not borrowed.
+        unsafe { &(*public.cast::<Self>()).object }
+    }
+
+    /// The object behind `other`, if it is of this kind.
+    ///
+    /// # Safety
+    ///
+    /// `other` is an object of this library that stays open for `'a`.
+    pub(crate) unsafe fn downcast<'a>(other: *const fid) -> Option<&'a T> {
+        // SAFETY: every object starts with a `fid`, and its class tells its type.
+        unsafe { ((*other).fclass == T::CLASS).then(|| Self::get(other)) }
+    }
+
+    /// As [`downcast`](Self::downcast), for an argument that may be null and must be of this kind.
+    pub(crate) unsafe fn checked<'a>(name: &str, other: *const fid) -> Result<&'a T> {
+        // SAFETY: the caller vouches for it.
+        unsafe { Self::downcast(arguments::present(name, other)?).ok_or_else(|| wrong_class(name, other, T::NAME)) }
+    }
+}
+
+/// # Safety
+///
+/// `other` is an open object.
+pub(crate) unsafe fn wrong_class(name: &str, other: *const fid, accepted: &str) -> Error {
+    // SAFETY: the caller vouches for it.
+    let class = crate::text::class_name(unsafe { (*other).fclass });
+    Fault::value(ErrorKind::Invalid, name, class, "is the wrong kind of object").accepted(accepted).into()
+}
+
+/// The commands of an object that can be waited for.
+///
+/// # Safety
+///
+/// As for [`Object::control`].
+pub(crate) unsafe fn wait_control(
+    command: c_int,
+    argument: *mut c_void,
+    wait: WaitObject,
+    descriptor: impl FnOnce() -> Result<RawFd>,
+) -> Option<c_int> {
+    let value = match command {
+        FI_GETWAIT => descriptor(),
+        FI_GETWAITOBJ if wait == WaitObject::UNSPEC => Ok(WaitObject::FD.0 as c_int),
+        FI_GETWAITOBJ => Ok(wait.0 as c_int),
+        _ => return None,
+    };
+    Some(probe("fi_control", || {
+        // SAFETY: both commands take a pointer to an int.
+        unsafe { arguments::output("arg", argument)?.cast().write(value?) };
+        Ok(0)
+    }))
+}
+
+unsafe extern "C" fn close<T: Object>(this: *mut fid) -> c_int {
+    // SAFETY: the call came through this type's table, and C does not use an object that it closed.
+    call("fi_close", || unsafe {
+        Handle::<T>::get(this).check_close()?;
+        drop(Box::from_raw(this.cast::<Handle<T>>()));
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn bind<T: Object>(this: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    let name = match T::CLASS {
+        fabric_abi::FI_CLASS_EP => "fi_ep_bind",
+        fabric_abi::FI_CLASS_MR => "fi_mr_bind",
+        fabric_abi::FI_CLASS_AV => "fi_av_bind",
+        fabric_abi::FI_CLASS_DOMAIN => "fi_domain_bind",
+        _ => "fi_bind",
+    };
+    // SAFETY: the call came through this type's table.
+    call(name, || unsafe { Handle::<T>::get(this).bind(arguments::output("fid", other)?.as_ptr(), flags) }.map(|()| 0))
+}
+
+unsafe extern "C" fn control<T: Object>(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    probe("fi_control", || {
+        // SAFETY: the call came through this type's table.
+        let object = unsafe { Handle::<T>::get(this) };
+        let unknown = || {
+            let fault = Fault::value(
+                ErrorKind::NotImplemented,
+                "command",
+                crate::text::command_name(command),
+                "is not supported",
+            );
+            Error::from(fault).during("fi_control", object)
+        };
+        // SAFETY: the argument is what the command takes. A negative code passes through unchanged.
+        unsafe { object.control(command, argument) }.map(|status| status as usize).ok_or_else(unknown)
+    })
+}
+
+unsafe extern "C" fn describe<T: Object>(this: *const fid, buf: *mut c_char, len: usize) -> c_int {
+    // SAFETY: the call came through this type's table, with a buffer of that length.
+    call("fi_tostr", || unsafe {
+        arguments::write_text(format!("fid: {this:p} # {}\n", Handle::<T>::get(this)).as_bytes(), buf, len);
+        Ok(0)
+    })
+}

@@ -1,0 +1,20 @@
+//! `libfabric.so.1`: libfabric's C API over rfabric. It translates calls and does nothing else.
+//!
+//! Every function here that C can call has the contract of its manual page: each pointer is valid
+//! for what the page says, or null. A null that the page does not allow is refused by name.
+
+#[macro_use]
+mod boundary;
+
+mod address_vector;
+mod arguments;
+mod completion_queue;
+mod counter;
+mod domain;
+mod endpoint;
+mod event_queue;
+mod exports;
+mod fabric;
+mod handle;
+mod region;
+mod text;
