@@ -43,14 +43,25 @@ pub(crate) fn listen(address: SocketAddr) -> Result<OwnedFd> {
     Ok(socket)
 }
 
-pub(crate) fn accept(listener: &OwnedFd) -> Result<(OwnedFd, Option<SocketAddr>)> {
+pub(crate) fn accept(listener: &OwnedFd, name: SocketAddr) -> Result<(OwnedFd, Option<SocketAddr>)> {
     let (socket, from) = retry_on_intr(|| net::acceptfrom_with(listener, FLAGS))?;
-    Ok((socket, from.and_then(|from| from.try_into().ok())))
+    let from = from.and_then(|from| from.try_into().ok());
+    from.inspect(|&from| unpace_within_host(&socket, name, from));
+    Ok((socket, from))
+}
+
+/// Within a host nothing is congested, and an algorithm that paces, such as BBR, only slows things
+/// down. Reno does not pace, and every kernel has it.
+fn unpace_within_host(socket: &OwnedFd, ours: SocketAddr, theirs: SocketAddr) {
+    if theirs.ip().is_loopback() || theirs.ip() == ours.ip() {
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
+    }
 }
 
 /// Starts to connect. The first write tells how it went.
 pub(crate) fn dial(mut from: SocketAddr, to: SocketAddr) -> Result<OwnedFd> {
     let socket = open_stream(to)?;
+    unpace_within_host(&socket, from, to);
     if from.is_ipv4() == to.is_ipv4() && !from.ip().is_loopback() && !to.ip().is_loopback() {
         // Rules that route by source then choose the endpoint's interface. Without them nothing is lost.
         from.set_port(0);

@@ -66,6 +66,7 @@ impl Attendant {
     }
 
     fn serve(&self) {
+        ask_for_short_slices();
         let mut events = [MaybeUninit::uninit(); 16];
         loop {
             let ready = match epoll::wait(&self.epoll, &mut events, None) {
@@ -86,6 +87,21 @@ impl Attendant {
                         || if data & WATCHED == 0 { alarm.expire() } else { alarm.go_off() },
                     ));
             }
+        }
+    }
+}
+
+/// The thread often shares its processor with an application that computes. Since Linux 6.12 a
+/// thread with a shorter slice runs as soon as it wakes; older kernels ignore the request.
+fn ask_for_short_slices() {
+    const SHORTEST_SLICE_NS: u64 = 100_000;
+    // SAFETY: zeros are valid attributes, and the kernel touches no more than the stated size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size_of_val(&attributes), 0) == 0;
+        if known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = SHORTEST_SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
     }
 }

@@ -57,7 +57,7 @@ impl TcpTransport {
     pub(super) fn accept_callers(&mut self, sink: &mut impl Sink) -> bool {
         for _ in 0..ACCEPTS_PER_TURN {
             let key = self.links.vacant_key();
-            let accepted = socket::accept(&self.listener)
+            let accepted = socket::accept(&self.listener, self.name)
                 .and_then(|(socket, from)| self.poller.add(&socket, key, false).map(|()| Link::new(socket, from)));
             match accepted {
                 Ok(link) => {
