@@ -6,6 +6,7 @@ use fabric_core::IoVec;
 use fabric_engine::transport::{Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
 use smallvec::SmallVec;
 
+use crate::cpu;
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
 use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, Record, SWITCH};
@@ -173,6 +174,13 @@ impl Outbound {
         self.refused.is_some() && self.corrupt.is_none()
     }
 
+    /// The receiver has the next line in its cache, because it watches it. Taking it back takes as
+    /// long as sending it does, and can overlap with whatever leads to the next frame.
+    #[inline(always)]
+    pub fn expect_to_send(&self) {
+        cpu::prefetch_to_write(self.ring.memory().line(self.ring.next_line()));
+    }
+
     /// Shows the receiver that this side is polling.
     pub fn beat(&mut self) {
         self.pulse += 1;
@@ -212,6 +220,8 @@ impl Outbound {
         self.refresh();
         let on_large = self.ring.memory().is_large();
         if on_large && self.ring.is_drained() && self.other_ring.is_drained() {
+            // The receiver may not poll for a long time, and needs only this record.
+            self.lane.empty_large_ring();
             self.switch();
             return true;
         }
@@ -265,7 +275,12 @@ impl Outbound {
         let start = self.ring.memory().line(line);
         // SAFETY: the record's lines cover both parts.
         unsafe {
-            payload.copy_to(start.add(record.body_offset()));
+            match payload.segments {
+                [only] if payload.len > LINE => {
+                    cpu::copy_to_ring(only.base, start.add(record.body_offset()), payload.len)
+                }
+                _ => payload.copy_to(start.add(record.body_offset())),
+            }
             start.add(HEADER_OFFSET).copy_from_nonoverlapping(header.as_ptr(), header.len());
         }
         self.ring.commit(record.lines(), record.label());
@@ -294,7 +309,7 @@ impl Loan {
             let taken = segment.len.min(len);
             // SAFETY: `taken` is within both.
             unsafe {
-                destination.copy_from_nonoverlapping(segment.base, taken);
+                cpu::copy_to_ring(segment.base, destination, taken);
                 (destination, segment.base) = (destination.add(taken), segment.base.add(taken));
             }
             (len, segment.len) = (len - taken, segment.len - taken);

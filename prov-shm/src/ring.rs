@@ -52,6 +52,12 @@ impl<M: Memory> Writer<M> {
         &self.memory
     }
 
+    /// Where the next record starts, unless it wraps.
+    #[inline(always)]
+    pub fn next_line(&self) -> usize {
+        self.line
+    }
+
     /// The number of lines written so far.
     pub fn position(&self) -> u64 {
         self.position

@@ -13,6 +13,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use rustix::process::Pid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::lane::{Deed, Lane};
@@ -24,6 +25,9 @@ const NAME_PREFIX: &str = "rfabric/";
 
 /// The longest address, as text, that fits into the name of a socket.
 pub(crate) const MAX_ADDRESS_LEN: usize = 107 - NAME_PREFIX.len();
+
+/// What the kernel calls a user who has no number in the caller's user namespace.
+const OVERFLOW_USER: libc::uid_t = 65534;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -77,7 +81,18 @@ pub(crate) fn check_owner(socket: &OwnedFd) -> Result<Option<libc::pid_t>> {
         let fault = Fault::value(ErrorKind::AccessDenied, "the peer's user", peer.uid, "is not this process's");
         return Err(fault.accepted(user).remedy("use the tcp or auto provider between users").into());
     }
+    let may_signal = |process| rustix::process::test_kill_process(process).is_ok();
+    if stands_for_many(user) && !Pid::from_raw(peer.pid).is_some_and(may_signal) {
+        let reason = "also stands for every user that this user namespace does not map";
+        let fault = Fault::value(ErrorKind::AccessDenied, "the peer's user", peer.uid, reason);
+        return Err(fault.remedy("run as another user, or use the tcp or auto provider").into());
+    }
     Ok((peer.pid > 0).then_some(peer.pid))
+}
+
+fn stands_for_many(user: libc::uid_t) -> bool {
+    let maps_everyone = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    user == OVERFLOW_USER && !std::fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_everyone)
 }
 
 /// The kernel keeps the lane for the receiver from now on, whatever becomes of this process.

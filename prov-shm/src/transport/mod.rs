@@ -156,6 +156,9 @@ impl ShmTransport {
     #[inline(never)]
     fn take_turn(&mut self, index: usize, sink: &mut impl Sink) {
         let inbound = &mut self.inbound[index];
+        if let Some(Some(link)) = self.links.get(inbound.peer.index()) {
+            link.outbound.expect_to_send();
+        }
         let outcome = inbound.receive(sink);
         if inbound.lane().controls().room.0.ring(self.light_fences) {
             self.switchboard.wake(inbound.line);

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-use crate::support::process::{alone, become_user, is_root, listen, program, say};
+use crate::support::process::{alone, become_user, can_run_under, is_root, listen, program, say};
 use crate::{Node, PEER, caller, node, pair};
 
 const SMALL_RING: u64 = 256;
@@ -207,4 +207,24 @@ fn another_user_is_neither_admitted_nor_called() {
     assert_eq!((fault.kind, fault.field.as_deref()), (ErrorKind::AccessDenied, Some("the peer's user")));
     stranger.tell("");
     stranger.expect("true");
+}
+
+#[test]
+fn users_that_a_namespace_does_not_map_are_still_told_apart() {
+    let part = program(|address| {
+        if address.is_empty() {
+            become_user(54_321);
+            let stranger = node();
+            say(stranger.address());
+            listen();
+        } else {
+            pair();
+            say(caller(address).0.failure().1.kind);
+        }
+    });
+    let nobody_mapped = ["unshare", "--user"];
+    if is_root() && can_run_under(&nobody_mapped) {
+        let mut stranger = part.start("");
+        part.start_under(&nobody_mapped, stranger.hear()).expect("FI_EACCES");
+    }
 }

@@ -117,39 +117,45 @@ fn a_peer_that_only_polls_notices_a_receiver_that_never_accepted() {
 
 #[test]
 fn a_send_to_nobody_fails_and_works_once_somebody_is_there() {
-    let address = node().address();
-    let (mut sender, _) = caller(&address);
-    sender.send(PEER, b"lost", b"");
-    let (_, fault, _) = sender.failure();
-    assert_eq!(fault.kind, ErrorKind::ConnectionRefused);
-    assert!(fault.reason.contains(&address.to_string()), "{fault:?}");
+    // A process that another test is starting would hold on to the name for a moment.
+    alone(|| {
+        let address = node().address();
+        let (mut sender, _) = caller(&address);
+        sender.send(PEER, b"lost", b"");
+        let (_, fault, _) = sender.failure();
+        assert_eq!(fault.kind, ErrorKind::ConnectionRefused);
+        assert!(fault.reason.contains(&address.to_string()), "{fault:?}");
 
-    let mut receiver = node_at(&address);
-    assert!(sender.route_to(&address).1.connected);
-    sender.send(PEER, b"found", b"");
-    assert_eq!(receiver.receive().header, b"found");
+        let mut receiver = node_at(&address);
+        assert!(sender.route_to(&address).1.connected);
+        sender.send(PEER, b"found", b"");
+        assert_eq!(receiver.receive().header, b"found");
+    });
 }
 
 #[test]
 fn a_successor_at_the_same_address_comes_after_its_predecessors_end() {
-    for receiver_polls_between in [false, true] {
-        let mut receiver = node();
-        let (mut first, _) = caller(receiver.address());
-        first.send(PEER, b"first", b"");
-        receiver.until(|node| !receiver_polls_between || node.log.frames.len() == 1);
-        let address = first.address();
-        drop(first);
-        let mut second = node_at(&address);
-        second.meet(&receiver.address());
-        second.send(PEER, b"second", b"");
+    // A process that another test is starting would hold on to the name for a moment.
+    alone(|| {
+        for receiver_polls_between in [false, true] {
+            let mut receiver = node();
+            let (mut first, _) = caller(receiver.address());
+            first.send(PEER, b"first", b"");
+            receiver.until(|node| !receiver_polls_between || node.log.frames.len() == 1);
+            let address = first.address();
+            drop(first);
+            let mut second = node_at(&address);
+            second.meet(&receiver.address());
+            second.send(PEER, b"second", b"");
 
-        receiver.until(|node| node.log.frames.len() == 2);
-        assert_eq!((receiver.failure().2, receiver.log.failed.len()), (1, 0));
-        assert_eq!([receiver.receive().header, receiver.receive().header], [&b"first"[..], b"second"]);
-        receiver.meet(&address);
-        receiver.send(PEER, b"reply", b"");
-        assert_eq!(second.receive().header, b"reply");
-    }
+            receiver.until(|node| node.log.frames.len() == 2);
+            assert_eq!((receiver.failure().2, receiver.log.failed.len()), (1, 0));
+            assert_eq!([receiver.receive().header, receiver.receive().header], [&b"first"[..], b"second"]);
+            receiver.meet(&address);
+            receiver.send(PEER, b"reply", b"");
+            assert_eq!(second.receive().header, b"reply");
+        }
+    });
 }
 
 #[test]
