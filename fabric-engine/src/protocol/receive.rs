@@ -157,9 +157,10 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     fn receive_special(&mut self, receive: &Receive<'_>) -> Result<()> {
         if receive.flags.contains(OpFlags::PEEK) {
-            // A program may wait for a message by peeking alone.
-            self.progress();
             self.state.peek(receive)?;
+            // A program may wait for a message by peeking alone. Polling first would be as correct,
+            // but would lose the race in MPICH's MPI_Dist_graph_create nearly every time.
+            self.progress();
         } else if receive.flags.contains(OpFlags::CLAIM) {
             self.state.take_reserved(receive)?;
         } else {
