@@ -1,5 +1,64 @@
-//! libfabric, written anew in Rust.
+//! libfabric, written anew in Rust: messages, tagged messages, RMA and atomics with no `unsafe`.
+//!
+//! ```
+//! use rfabric::{Endpoint, Hints};
+//! use std::time::Duration;
+//!
+//! let hints = Hints::new().bind("127.0.0.1", None);
+//! let (alice, bob) = (Endpoint::open(&hints)?, Endpoint::open(&hints)?);
+//! let to_bob = alice.add_peer(bob.address())?;
+//!
+//! let receiving = bob.receive(bob.buffer(64)?).tag(7).start()?;
+//! alice.send(to_bob, alice.buffer_from(b"hello")?).tag(7).wait(Duration::from_secs(5))?;
+//! assert_eq!(&receiving.wait(Duration::from_secs(5))?.buffer[..], b"hello");
+//! # Ok::<(), rfabric::Error>(())
+//! ```
+//!
+//! [`Hints`] say what is needed and find a [`Domain`], which opens an [`Endpoint`]. Each of an
+//! endpoint's transfers takes a [`Buffer`] and gives a [`Request`], which is run in one of three
+//! ways. They can be mixed freely, from any number of threads.
+//!
+//! | Style | Start | Finish |
+//! |---|---|---|
+//! | Post and poll | [`Request::post`] | [`Endpoint::poll`] |
+//! | Blocking | [`Request::start`] | [`Operation::wait`]; or both at once, [`Request::wait`] |
+//! | Futures, on any executor | [`Request::start`] | `.await`; or await the request itself |
+//!
+//! An operation owns its buffer until it has finished, so dropping, cancelling or forgetting it
+//! never frees memory in flight. Memory that peers may write is a [`Region`], which is never a
+//! slice.
+//!
+//! The rest of libfabric's API, and the traits that a provider implements, are in [`raw`].
 
+mod atomic;
+mod buffer;
+mod domain;
+mod endpoint;
+mod event;
+mod hints;
+mod inflight;
+#[cfg(doctest)]
+mod misuse;
+mod operation;
 mod providers;
+mod reactor;
+mod region;
+mod remote_key;
+mod request;
+mod transfer;
 
+pub use atomic::Element;
+pub use buffer::Buffer;
+pub use domain::{DisabledEndpoint, Domain};
+pub use endpoint::{Endpoint, Peer};
+pub use event::{Done, Event, Failed, NextEvent};
+/// The objects underneath, which follow libfabric's one for one, and the provider traits.
+pub use fabric_core as raw;
+pub use fabric_core::{Address, AtomicOp, Caps, Error, ErrorKind, Fault, Info, Order, Result};
+pub use hints::{Hints, Offer};
+pub use operation::{Operation, Running};
 pub use providers::{register, registry};
+pub use region::{Region, Rights};
+pub use remote_key::RemoteKey;
+pub use request::Request;
+pub use transfer::kind;

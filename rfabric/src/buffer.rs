@@ -1,0 +1,179 @@
+//! Memory that is either the application's or an operation's, and never both.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
+
+use fabric_core::{self as raw, Access, Descriptor, ErrorKind, Fault, IoVec, MrMode, RegionAttr, Result};
+use parking_lot::Mutex;
+use slab::Slab;
+
+use crate::inflight::Flight;
+
+/// Bytes for a transfer. It is a `[u8]` to its owner, and an operation takes it by value and gives
+/// it back, so that nobody can touch it in between.
+///
+/// Keep buffers and use them again: making one allocates, and on some networks registers memory.
+pub struct Buffer(pub(crate) Arc<Slot>);
+
+/// A buffer's memory. Only whoever has the [`Buffer`] touches the bytes; others may keep the slot
+/// to follow its flight.
+pub(crate) struct Slot {
+    start: NonNull<u8>,
+    capacity: usize,
+    len: AtomicUsize,
+    pub(crate) descriptor: Descriptor,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) flight: Flight,
+    key: usize,
+    /// Before the bytes, so that it closes before they are freed.
+    _region: Option<raw::Region>,
+    _bytes: Vec<u8>,
+}
+
+// SAFETY: `start` points into `_bytes`, and the one `Buffer` guards it as a `Vec` would.
+unsafe impl Send for Slot {}
+// SAFETY: as above.
+unsafe impl Sync for Slot {}
+
+/// A domain with the list of its buffers, in which a closing endpoint finds those that it still has.
+#[derive(Debug)]
+pub(crate) struct Pool {
+    pub(crate) domain: raw::Domain,
+    slots: Mutex<Slab<Weak<Slot>>>,
+    next_key: AtomicU64,
+}
+
+impl Pool {
+    pub(crate) fn new(domain: raw::Domain) -> Self {
+        Self { domain, slots: Mutex::default(), next_key: 1.into() }
+    }
+
+    pub(crate) fn slots(&self) -> Vec<Arc<Slot>> {
+        self.slots.lock().iter().filter_map(|(_, slot)| slot.upgrade()).collect()
+    }
+}
+
+/// `len` zeros, or a refusal where `vec!` would abort.
+pub(crate) fn zeroed<T: zerocopy::FromZeros>(len: usize) -> Result<Vec<T>> {
+    T::new_vec_zeroed(len)
+        .map_err(|_| Fault::value(ErrorKind::NoMemory, "len", len, "is more than can be allocated").into())
+}
+
+impl Buffer {
+    pub(crate) fn new(pool: &Arc<Pool>, mut bytes: Vec<u8>) -> Result<Self> {
+        let (start, capacity) = (NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling()), bytes.len());
+        let pins = pool.domain.info().domain.mr_mode.expanded().intersects(MrMode::LOCAL | MrMode::ALLOCATED);
+        let register = || {
+            let segments = &[IoVec { base: start.as_ptr(), len: capacity }];
+            let access = Access::SEND | Access::RECV | Access::READ | Access::WRITE;
+            let attr = RegionAttr {
+                segments,
+                access,
+                requested_key: pool.next_key.fetch_add(1, Relaxed),
+                ..RegionAttr::default()
+            };
+            // SAFETY: the slot keeps the bytes in place until the region has closed, and no peer has access.
+            unsafe { pool.domain.register(&attr) }
+        };
+        let region = (pins && capacity > 0).then(register).transpose()?;
+        Ok(Self(Arc::new_cyclic(|slot| Slot {
+            start,
+            capacity,
+            len: capacity.into(),
+            descriptor: region.as_ref().map_or(Descriptor::default(), raw::Region::descriptor),
+            pool: pool.clone(),
+            flight: Flight::default(),
+            key: pool.slots.lock().insert(slot.clone()),
+            _region: region,
+            _bytes: bytes,
+        })))
+    }
+
+    /// The most bytes that it can hold, which is what a receive may fill.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.0.capacity
+    }
+
+    /// Makes it the first `len` bytes of its memory. Bytes that come back into view keep their values.
+    ///
+    /// # Panics
+    ///
+    /// If `len` is more than the [`capacity`](Self::capacity).
+    #[inline]
+    pub fn set_len(&mut self, len: usize) {
+        assert!(len <= self.capacity(), "a buffer of {} bytes cannot hold {len}", self.capacity());
+        self.0.len.store(len, Relaxed);
+    }
+
+    /// Makes it a copy of `bytes`.
+    ///
+    /// # Panics
+    ///
+    /// If they are more than the [`capacity`](Self::capacity).
+    #[inline]
+    pub fn fill_from(&mut self, bytes: &[u8]) {
+        self.set_len(bytes.len());
+        self.copy_from_slice(bytes);
+    }
+
+    /// All of its memory, for a provider to use while an operation has the buffer.
+    #[inline]
+    pub(crate) fn whole(&self) -> IoVec {
+        IoVec { base: self.0.start.as_ptr(), len: self.0.capacity }
+    }
+
+    /// As [`whole`](Self::whole), up to the length.
+    #[inline]
+    pub(crate) fn used(&self) -> IoVec {
+        IoVec { base: self.0.start.as_ptr(), len: self.0.len.load(Relaxed) }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.pool.slots.lock().remove(self.key);
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        let IoVec { base, len } = self.used();
+        // SAFETY: all bytes up to the capacity are initialized, and no operation has them.
+        unsafe { std::slice::from_raw_parts(base, len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let IoVec { base, len } = self.used();
+        // SAFETY: as for `deref`, and a slot has one buffer at a time.
+        unsafe { std::slice::from_raw_parts_mut(base, len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len()).field("capacity", &self.capacity()).finish()
+    }
+}

@@ -1,0 +1,163 @@
+//! The enabled endpoint: its life, its name and its peers.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+
+use fabric_core::{self as raw, Addr, Address, Caps, Error, ErrorKind, Fault, Info, Result};
+use parking_lot::Mutex;
+
+use crate::reactor::Interest;
+use crate::{Buffer, Domain, Event, Hints, inflight};
+
+/// Sends, receives and reaches into peers' memory.
+///
+/// It is a handle: clones share the endpoint, from any thread. It closes with the last of its
+/// handles, operations and regions, and what it has sent is not lost by that.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(crate) shared: Arc<Shared>,
+}
+
+pub(crate) struct Shared {
+    /// Never cloned, so that dropping it closes it.
+    pub(crate) raw: ManuallyDrop<raw::Endpoint>,
+    /// Before the queue, whose descriptor it watches.
+    pub(crate) interest: Interest,
+    pub(crate) queue: raw::CompletionQueue,
+    pub(crate) serial: u64,
+    pub(crate) domain: Domain,
+    pub(crate) tells_senders: bool,
+    /// Events that were read by someone who was waiting for something else.
+    pub(crate) stash: Mutex<VecDeque<Event>>,
+    pub(crate) has_stash: AtomicBool,
+    /// Those who wait for an event, or for room to post.
+    pub(crate) listeners: Mutex<Vec<Waker>>,
+    /// How many operations have a waker.
+    pub(crate) sleepers: AtomicUsize,
+    peers: raw::AddressVector,
+    address: Address,
+}
+
+/// Another endpoint, as the endpoint that added it knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer {
+    addr: Addr,
+    endpoint: u64,
+}
+
+impl Endpoint {
+    /// Opens and enables an endpoint on the best of what fits the hints.
+    pub fn open(hints: &Hints) -> Result<Self> {
+        Domain::open(hints)?.endpoint()?.enable()
+    }
+
+    pub(crate) fn new(
+        domain: Domain,
+        raw: raw::Endpoint,
+        queue: raw::CompletionQueue,
+        peers: raw::AddressVector,
+    ) -> Result<Self> {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+        let address = raw.address()?;
+        let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
+            tells_senders: raw.info().caps.contains(Caps::SOURCE),
+            raw: ManuallyDrop::new(raw),
+            interest: Interest::new(this.clone(), queue.descriptor().ok()),
+            queue,
+            serial: SERIAL.fetch_add(1, Relaxed),
+            domain,
+            stash: Mutex::default(),
+            has_stash: false.into(),
+            listeners: Mutex::default(),
+            sleepers: 0.into(),
+            peers,
+            address,
+        });
+        Ok(Self { shared })
+    }
+
+    /// The name that peers reach it by. It can be printed, parsed and serialized.
+    pub fn address(&self) -> &Address {
+        &self.shared.address
+    }
+
+    /// The address that the hints' [`toward`](Hints::toward) named.
+    pub fn destination(&self) -> Option<&Address> {
+        self.info().destination.as_ref()
+    }
+
+    /// Its names, capabilities and limits.
+    pub fn info(&self) -> &Info {
+        self.shared.raw.info()
+    }
+
+    /// The domain that it was opened from.
+    pub fn domain(&self) -> &Domain {
+        &self.shared.domain
+    }
+
+    /// Short for [`Domain::buffer`].
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        self.domain().buffer(len)
+    }
+
+    /// Short for [`Domain::buffer_from`].
+    pub fn buffer_from(&self, bytes: impl Into<Vec<u8>>) -> Result<Buffer> {
+        self.domain().buffer_from(bytes)
+    }
+
+    /// Makes a peer known. Nothing is sent: a connection is made by the first transfer.
+    pub fn add_peer(&self, address: &Address) -> Result<Peer> {
+        Ok(Peer { addr: self.shared.peers.insert(address)?, endpoint: self.shared.serial })
+    }
+
+    /// Undoes one [`add_peer`](Self::add_peer). The next peer that is added may equal this one.
+    pub fn remove_peer(&self, peer: Peer) -> Result<()> {
+        self.shared.peers.remove(self.shared.addr_of(peer)?)
+    }
+
+    /// The address that a peer was added with.
+    pub fn address_of(&self, peer: Peer) -> Result<Address> {
+        self.shared.peers.lookup(self.shared.addr_of(peer)?)
+    }
+}
+
+impl Shared {
+    #[inline(always)]
+    pub(crate) fn addr_of(&self, peer: Peer) -> Result<Addr> {
+        #[cold]
+        fn foreign(addr: Addr) -> Error {
+            Fault::value(ErrorKind::Invalid, "peer", addr, "was added to another endpoint")
+                .remedy("call add_peer on this one")
+                .into()
+        }
+        if peer.endpoint == self.serial { Ok(peer.addr) } else { Err(foreign(peer.addr)) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer_at(&self, addr: Addr) -> Option<Peer> {
+        (addr != Addr::UNSPEC).then_some(Peer { addr, endpoint: self.serial })
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again. Regions keep this struct alive, so nothing else holds
+        // the endpoint, and it has closed by the time that its buffers are freed.
+        unsafe {
+            ManuallyDrop::drop(&mut self.raw);
+            inflight::free_stranded(&self.domain.pool, self.serial);
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", *self.shared.raw, self.address())
+    }
+}

@@ -1,0 +1,300 @@
+//! How operations end, and the reading of an endpoint's queue.
+
+use std::fmt;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use fabric_core::{Addr, Completion, CompletionFlags, Context, Entries, Error, ErrorKind, Failure, Result};
+
+use crate::endpoint::Shared;
+use crate::inflight::{self, AS_RECEIVED, Mailbox};
+use crate::{Buffer, Element, Endpoint, Peer};
+
+/// The most completions that one poll reads.
+const BATCH: usize = 64;
+
+/// An operation that has succeeded.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Done {
+    /// Its buffer. After a receive, exactly the message.
+    pub buffer: Buffer,
+    /// What it was [posted](crate::Request::post) with.
+    pub id: u64,
+    /// The length of a message that was received or peeked at.
+    pub len: usize,
+    /// The tag of such a message.
+    pub tag: u64,
+    /// The word that its sender attached with [`data`](crate::Request::data).
+    pub data: Option<u64>,
+    /// Its sender, if that is a known peer and the hints asked for [`senders`](crate::Hints::senders).
+    pub sender: Option<Peer>,
+}
+
+impl Done {
+    /// The buffer as elements: what the target held before a fetching atomic operation.
+    pub fn values<T: Element>(&self) -> impl Iterator<Item = T> {
+        self.buffer.chunks_exact(size_of::<T>()).filter_map(|bytes| T::read_from_bytes(bytes).ok())
+    }
+
+    /// The first of the [`values`](Self::values).
+    ///
+    /// # Panics
+    ///
+    /// If the buffer is shorter than one element.
+    pub fn value<T: Element>(&self) -> T {
+        self.values().next().expect("the buffer holds an element")
+    }
+}
+
+/// An operation that was refused or has failed. `?` turns it into its [`Error`].
+#[non_exhaustive]
+pub struct Failed {
+    /// What went wrong.
+    pub error: Error,
+    /// Its buffer, unless it had none or is still in flight after a timeout. After a truncated
+    /// receive, the part of the message that fitted.
+    pub buffer: Option<Buffer>,
+    /// What it was [posted](crate::Request::post) with.
+    pub id: u64,
+}
+
+impl From<Failed> for Error {
+    fn from(failed: Failed) -> Self {
+        failed.error
+    }
+}
+
+impl fmt::Display for Failed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl fmt::Debug for Failed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Failed {}
+
+/// What [`Endpoint::poll`] reports.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A posted operation has succeeded.
+    Done(Done),
+    /// A posted operation or an inject has failed.
+    Failed(Failed),
+    /// A peer has written to a [`Region`](crate::Region), and attached a word.
+    Written {
+        /// The word.
+        data: u64,
+        /// The peer, as for [`Done::sender`].
+        sender: Option<Peer>,
+    },
+}
+
+impl Endpoint {
+    /// Moves the endpoint along, and calls `on_event` for what has happened. It does not wait.
+    ///
+    /// Operations that were [started](crate::Request::start) or awaited report to their own handles
+    /// instead. `on_event` may use the endpoint.
+    #[inline]
+    pub fn poll(&self, mut on_event: impl FnMut(Event)) -> Result<()> {
+        if self.shared.has_stash.load(Relaxed) {
+            while let Some(event) = self.shared.unstash() {
+                on_event(event);
+            }
+        }
+        self.shared.read_queue(on_event).map(drop)
+    }
+
+    /// Waits for the next event that [`poll`](Self::poll) would report, serving peers meanwhile.
+    /// The error is [`ErrorKind::TimedOut`] if there is none in time; `None` waits for ever.
+    pub fn wait_event(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
+        let waited = crate::operation::block_on(timeout.into(), |waker| self.shared.poll_event(waker));
+        waited.unwrap_or(Err(ErrorKind::TimedOut.into()))
+    }
+
+    /// The next event that [`poll`](Self::poll) would report, as a future. Dropping it loses nothing.
+    pub fn next_event(&self) -> NextEvent<'_> {
+        NextEvent(self)
+    }
+}
+
+/// The future of [`Endpoint::next_event`].
+#[derive(Debug)]
+#[must_use = "futures do nothing unless awaited"]
+pub struct NextEvent<'a>(&'a Endpoint);
+
+impl Future for NextEvent<'_> {
+    type Output = Result<Event>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
+        self.0.shared.poll_event(Some(context.waker()))
+    }
+}
+
+/// Completions that were read and not yet handed on. If a handler panics, the rest are kept.
+struct Unhandled<'a> {
+    endpoint: &'a Shared,
+    completions: std::slice::Iter<'a, MaybeUninit<Completion>>,
+    sources: std::slice::Iter<'a, MaybeUninit<Addr>>,
+}
+
+impl Unhandled<'_> {
+    #[inline(always)]
+    fn hand_to(&mut self, mut on_event: impl FnMut(Event)) {
+        for completion in self.completions.by_ref() {
+            // SAFETY: the queue has written these entries, and each is taken once.
+            let event = unsafe {
+                let source = self.sources.next().map_or(Addr::UNSPEC, |source| source.assume_init());
+                self.endpoint.succeeded(completion.assume_init_ref(), source)
+            };
+            if let Some(event) = event {
+                on_event(event);
+            }
+        }
+    }
+}
+
+impl Drop for Unhandled<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn keep(rest: &mut Unhandled<'_>) {
+            let endpoint = rest.endpoint;
+            rest.hand_to(|event| endpoint.stash(event));
+        }
+        if self.completions.len() > 0 {
+            keep(self);
+        }
+    }
+}
+
+impl Shared {
+    /// Reads one batch, and says whether there was anything.
+    #[inline(always)]
+    fn read_queue(&self, mut on_event: impl FnMut(Event)) -> Result<bool> {
+        let mut completions = [MaybeUninit::<Completion>::uninit(); BATCH];
+        let mut sources = [MaybeUninit::<Addr>::uninit(); BATCH];
+        let wanted = if self.tells_senders { sources.as_mut_ptr().cast() } else { std::ptr::null_mut() };
+        // SAFETY: both arrays have room for a batch of whole entries.
+        let mut entries =
+            unsafe { Entries::from_raw(completions.as_mut_ptr().cast(), size_of::<Completion>(), BATCH, wanted) };
+        match self.queue.read(&mut entries) {
+            Ok(()) => {
+                let sources = sources[..if self.tells_senders { entries.len() } else { 0 }].iter();
+                Unhandled { endpoint: self, completions: completions[..entries.len()].iter(), sources }
+                    .hand_to(on_event);
+            }
+            Err(error) if error.kind() == ErrorKind::Again => return Ok(false),
+            Err(error) if error.kind() == ErrorKind::FailureAvailable => {
+                self.read_failure()?.into_iter().for_each(&mut on_event)
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    }
+
+    /// Moves the endpoint along for someone who is not asking for its events.
+    pub(crate) fn progress(&self) -> Result<bool> {
+        self.read_queue(|event| self.stash(event))
+    }
+
+    /// # Safety
+    ///
+    /// The completion is from this endpoint's queue, and comes here once.
+    #[inline(always)]
+    unsafe fn succeeded(&self, completion: &Completion, source: Addr) -> Option<Event> {
+        let sender = self.peer_at(source);
+        let data = completion.flags.contains(CompletionFlags::REMOTE_CQ_DATA).then_some(completion.data);
+        if !has_buffer(completion) {
+            return data.map(|data| Event::Written { data, sender });
+        }
+        // SAFETY: every context that this endpoint posts is a launched buffer's.
+        let mut buffer = unsafe { inflight::land(completion.context) };
+        let flight = &buffer.0.flight;
+        let (id, awaited, final_len) =
+            (flight.id.load(Relaxed), flight.awaited.load(Relaxed), flight.final_len.load(Relaxed));
+        buffer.set_len(if final_len == AS_RECEIVED { completion.len.min(buffer.capacity()) } else { final_len });
+        let done = Done { buffer, id, len: completion.len, tag: completion.tag, data, sender };
+        if awaited { self.mail(Ok(done)) } else { Some(Event::Done(done)) }
+    }
+
+    #[cold]
+    fn read_failure(&self) -> Result<Option<Event>> {
+        let Failure { completion, error, .. } = match self.queue.read_failure() {
+            // Another thread has taken it.
+            Err(error) if error.kind() == ErrorKind::Again => return Ok(None),
+            other => other?,
+        };
+        if !has_buffer(&completion) {
+            return Ok(Some(Event::Failed(Failed { error, buffer: None, id: 0 })));
+        }
+        // SAFETY: as for a success.
+        let mut buffer = unsafe { inflight::land(completion.context) };
+        if error.kind() == ErrorKind::Truncated {
+            buffer.set_len(completion.len.min(buffer.capacity()));
+        }
+        let (id, awaited) = (buffer.0.flight.id.load(Relaxed), buffer.0.flight.awaited.load(Relaxed));
+        let failed = Failed { error, buffer: Some(buffer), id };
+        Ok(if awaited { self.mail(Err(failed)) } else { Some(Event::Failed(failed)) })
+    }
+
+    /// Gives an outcome to its operation's handle, or drops it if that is gone.
+    #[inline(never)]
+    fn mail(&self, outcome: Result<Done, Failed>) -> Option<Event> {
+        let slot = outcome.as_ref().map_or_else(|failed| failed.buffer.as_ref(), |done| Some(&done.buffer))?.0.clone();
+        let mut mailbox = slot.flight.mailbox.lock();
+        let Mailbox::Open(waker) = &mut *mailbox else { return None };
+        let waker = waker.take();
+        *mailbox = Mailbox::Full(Box::new(outcome));
+        drop(mailbox);
+        if let Some(waker) = waker {
+            self.sleepers.fetch_sub(1, SeqCst);
+            waker.wake();
+        }
+        None
+    }
+
+    fn stash(&self, event: Event) {
+        let mut stash = self.stash.lock();
+        stash.push_back(event);
+        self.has_stash.store(true, Relaxed);
+        drop(stash);
+        self.wake_listeners();
+    }
+
+    fn unstash(&self) -> Option<Event> {
+        let mut stash = self.stash.lock();
+        self.has_stash.store(stash.len() > 1, Relaxed);
+        stash.pop_front()
+    }
+
+    /// The next event; or with a `waker`, a promise to wake it when there may be one.
+    fn poll_event(&self, waker: Option<&task::Waker>) -> Poll<Result<Event>> {
+        if !self.has_stash.load(Relaxed) {
+            self.progress()?;
+        }
+        if let Some(event) = self.unstash() {
+            return Poll::Ready(Ok(event));
+        }
+        let Some(waker) = waker else { return Poll::Pending };
+        self.listen(waker);
+        self.arm()?;
+        self.unstash().map_or(Poll::Pending, |event| Poll::Ready(Ok(event)))
+    }
+}
+
+/// Whether a completion is of an operation that was posted here, and not of an inject or a peer's.
+#[inline(always)]
+fn has_buffer(completion: &Completion) -> bool {
+    completion.context != Context::default()
+        && !completion.flags.intersects(CompletionFlags::REMOTE_WRITE | CompletionFlags::REMOTE_READ)
+}

@@ -1,0 +1,174 @@
+//! Saying what is needed, and choosing among what is offered.
+
+use std::sync::Arc;
+
+use fabric_core::provider::Provider;
+use fabric_core::{
+    Caps, EndpointType, ErrorKind, Fault, Info, InfoFlags, MrMode, Order, Progress, Query, Registry,
+    ResourceManagement, Result,
+};
+
+use crate::Domain;
+
+/// What an application needs from the network.
+///
+/// New hints ask for reliable messages and tagged messages, matched in the order in which they were
+/// sent, from any provider.
+///
+/// ```
+/// let offers = rfabric::Hints::new().provider("tcp").rma().atomics().offers()?;
+/// assert!(offers[0].info().caps.contains(rfabric::Caps::ATOMIC));
+/// # Ok::<(), rfabric::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Hints {
+    info: Info,
+    node: Option<String>,
+    service: Option<String>,
+    flags: InfoFlags,
+    registry: Option<Registry>,
+}
+
+impl Default for Hints {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Hints {
+    /// Hints for ordered messages and tagged messages.
+    pub fn new() -> Self {
+        let mut info = Info { caps: Caps::MESSAGING, ..Info::default() };
+        info.endpoint.kind = EndpointType::RDM;
+        info.domain.resource_mgmt = ResourceManagement::ENABLED;
+        // Buffers and regions do all of this for the application.
+        info.domain.mr_mode = MrMode::BASIC.expanded() | MrMode::LOCAL | MrMode::ENDPOINT;
+        Self { info, node: None, service: None, flags: InfoFlags::empty(), registry: None }.order(Order::SAS)
+    }
+
+    /// Only this provider, such as `"tcp"` or `"shm"`.
+    pub fn provider(mut self, name: &str) -> Self {
+        self.info.fabric.prov_name = Some(name.to_owned());
+        self
+    }
+
+    /// Only this interface or device, such as `"eth0"`.
+    pub fn domain(mut self, name: &str) -> Self {
+        self.info.domain.name = Some(name.to_owned());
+        self
+    }
+
+    /// Endpoints that listen on this local host name or address and, if given, this port.
+    pub fn bind(self, node: &str, port: impl Into<Option<u16>>) -> Self {
+        let service = port.into().map(|port| port.to_string());
+        Self { node: Some(node.to_owned()), service, flags: InfoFlags::SOURCE, ..self }
+    }
+
+    /// An interface that reaches this host and port. [`Endpoint::destination`](crate::Endpoint)
+    /// is then its address.
+    pub fn toward(self, node: &str, port: u16) -> Self {
+        Self { node: Some(node.to_owned()), service: Some(port.to_string()), flags: InfoFlags::empty(), ..self }
+    }
+
+    /// Also reads and writes of peers' memory.
+    pub fn rma(self) -> Self {
+        self.caps(Caps::RMA)
+    }
+
+    /// Also atomic operations on peers' memory.
+    pub fn atomics(self) -> Self {
+        self.caps(Caps::ATOMIC)
+    }
+
+    /// Also receives that name their sender, and completions that tell it.
+    pub fn senders(self) -> Self {
+        self.caps(Caps::DIRECTED_RECV | Caps::SOURCE)
+    }
+
+    /// Also these capabilities.
+    pub fn caps(mut self, caps: Caps) -> Self {
+        self.info.caps |= caps;
+        self
+    }
+
+    /// Exactly these guarantees of order, in place of [`Order::SAS`].
+    pub fn order(mut self, order: Order) -> Self {
+        (self.info.tx.msg_order, self.info.rx.msg_order) = (order, order);
+        self
+    }
+
+    /// Endpoints that serve their peers while the application makes no call, as a target of RMA may
+    /// need to.
+    pub fn automatic_progress(mut self) -> Self {
+        self.info.domain.data_progress = Progress::AUTO;
+        self
+    }
+
+    /// Changes any other field of the hints.
+    pub fn with(mut self, change: impl FnOnce(&mut Info)) -> Self {
+        change(&mut self.info);
+        self
+    }
+
+    /// Searches these providers in place of the process's own: those of another libfabric, say.
+    pub fn among(mut self, providers: impl IntoIterator<Item = Arc<dyn Provider>>) -> Self {
+        self.registry = Some(providers.into_iter().collect());
+        self
+    }
+
+    /// Everything that fits, best first. If nothing does, the error says why for each provider.
+    pub fn offers(&self) -> Result<Vec<Offer>> {
+        let registry = self.registry.clone().unwrap_or_else(crate::registry);
+        let (node, service) = (self.node.as_deref(), self.service.as_deref());
+        let mut found =
+            registry.discover(&Query { node, service, flags: self.flags, ..Query::from_hints(&self.info) })?;
+        found.retain(is_usable);
+        if found.is_empty() {
+            let fault = Fault::new(ErrorKind::NoData, "every offer needs modes that only the raw API can follow");
+            return Err(fault.accepted("no mode bits, and not both FI_MR_LOCAL and FI_MR_ENDPOINT").into());
+        }
+        Ok(found.into_iter().map(|info| Offer { info, registry: registry.clone() }).collect())
+    }
+}
+
+/// Buffers belong to a domain and not to one endpoint, and their addresses serve as contexts.
+fn is_usable(info: &Info) -> bool {
+    info.mode.is_empty() && !info.domain.mr_mode.contains(MrMode::LOCAL | MrMode::ENDPOINT)
+}
+
+impl std::fmt::Debug for Hints {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Hints")
+            .field("node", &self.node)
+            .field("service", &self.service)
+            .field("info", &self.info)
+            .finish()
+    }
+}
+
+/// One way of meeting the hints: a provider on an interface.
+#[derive(Clone)]
+pub struct Offer {
+    info: Info,
+    registry: Registry,
+}
+
+impl Offer {
+    /// Its names, capabilities and limits.
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
+    /// Opens it.
+    pub fn open(&self) -> Result<Domain> {
+        let domain = self.registry.open_fabric(&self.info.fabric)?.open_domain(&self.info)?;
+        Ok(Domain::new(domain))
+    }
+}
+
+impl std::fmt::Debug for Offer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.info.fmt(f)
+    }
+}

@@ -1,0 +1,150 @@
+//! A transfer that is described and not yet posted, and the three ways to run it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use fabric_core::sync::Deadline;
+use fabric_core::{Error, ErrorKind, Fault, OpFlags};
+
+use crate::inflight::{self, Mailbox};
+use crate::operation::block_on;
+use crate::transfer::Parts;
+use crate::transfer::kind::{Kind, Outbound};
+use crate::{Buffer, Done, Endpoint, Failed, Operation, Running};
+
+/// A transfer that is ready to run: [`post`](Self::post) it, [`start`](Self::start) it,
+/// [`wait`](Self::wait) for it or await it.
+#[must_use = "a request does nothing until it is posted, started, waited for or awaited"]
+#[derive(Debug)]
+pub struct Request<'a, K> {
+    pub(crate) endpoint: &'a Endpoint,
+    pub(crate) buffer: Buffer,
+    pub(crate) kind: K,
+    pub(crate) flags: OpFlags,
+    pub(crate) data: u64,
+}
+
+impl<'a, K: Kind> Request<'a, K> {
+    #[inline]
+    pub(crate) fn new(endpoint: &'a Endpoint, buffer: Buffer, kind: K) -> Self {
+        Self { endpoint, buffer, kind, flags: OpFlags::empty(), data: 0 }
+    }
+
+    /// Posts it. [`Endpoint::poll`] will report its end under `id`.
+    ///
+    /// A refusal gives the buffer back. [`ErrorKind::Again`] means that there is no room yet: poll,
+    /// and post again.
+    #[inline(always)]
+    pub fn post(self, id: u64) -> Result<(), Failed> {
+        self.launch(id, false).map_err(|(error, buffer)| Failed { error, buffer: Some(buffer), id })
+    }
+
+    /// Posts it, and gives a handle to wait for. It is refused as by [`post`](Self::post).
+    pub fn start(self) -> Result<Operation, Failed> {
+        let (endpoint, slot) = (self.endpoint, self.buffer.0.clone());
+        *slot.flight.mailbox.lock() = Mailbox::Open(None);
+        match self.launch(0, true) {
+            Ok(()) => Ok(Operation::new(endpoint, slot, K::RECEIVES)),
+            Err((error, buffer)) => Err(Failed { error, buffer: Some(buffer), id: 0 }),
+        }
+    }
+
+    /// Waits for room to post it, and then for its outcome as [`Operation::wait`] does. The timeout
+    /// is for both together; `None` waits for ever.
+    pub fn wait(self, timeout: impl Into<Option<Duration>>) -> Result<Done, Failed> {
+        let timeout = timeout.into();
+        let (deadline, mut request) = (Deadline::after(timeout), Some(self));
+        match block_on(timeout, |waker| Self::poll_start(&mut request, waker)) {
+            Some(started) => started?.wait(deadline.remaining()),
+            None => {
+                Err(Failed { error: ErrorKind::TimedOut.into(), buffer: request.map(|request| request.buffer), id: 0 })
+            }
+        }
+    }
+
+    /// Starts the request in `place`, or leaves it there until there is room.
+    pub(crate) fn poll_start(place: &mut Option<Self>, waker: Option<&Waker>) -> Poll<Result<Operation, Failed>> {
+        let request = place.take().expect("a request is not polled after it has started");
+        let Self { endpoint, kind, flags, data, .. } = request;
+        let buffer = match request.start() {
+            Err(Failed { error, buffer: Some(buffer), .. }) if error.kind() == ErrorKind::Again => buffer,
+            other => return Poll::Ready(other),
+        };
+        let shared = &endpoint.shared;
+        // No provider promises a wake-up for room alone, so a tick backs the descriptor up.
+        let prepare_sleep = |waker| {
+            shared.listen(waker);
+            shared.arm().and_then(|()| shared.interest.tick())
+        };
+        if let Err(error) = shared.progress().and_then(|_| waker.map_or(Ok(()), prepare_sleep)) {
+            return Poll::Ready(Err(Failed { error, buffer: Some(buffer), id: 0 }));
+        }
+        *place = Some(Self { endpoint, buffer, kind, flags, data });
+        Poll::Pending
+    }
+
+    #[inline(always)]
+    fn launch(self, id: u64, awaited: bool) -> Result<(), (Error, Buffer)> {
+        #[cold]
+        fn foreign() -> Error {
+            let fault = Fault::new(ErrorKind::WrongDomain, "the buffer belongs to another domain");
+            fault.remedy("make it with this endpoint or with its domain").into()
+        }
+        let Self { endpoint, buffer, kind, flags, data } = self;
+        let (shared, slot) = (&*endpoint.shared, &*buffer.0);
+        if !Arc::ptr_eq(&slot.pool, &shared.domain.pool) {
+            return Err((foreign(), buffer));
+        }
+        let (memory, final_len) = kind.memory(&buffer, flags);
+        let descriptor = slot.descriptor;
+        slot.flight.id.store(id, Relaxed);
+        slot.flight.awaited.store(awaited, Relaxed);
+        slot.flight.final_len.store(final_len, Relaxed);
+        inflight::launch(
+            buffer,
+            shared.serial,
+            #[inline(always)]
+            |context| {
+                // SAFETY: the buffer is the operation's until it lands, which is at its completion or
+                // after the endpoint has closed.
+                unsafe { kind.post(shared, Parts { memory, descriptor, context, flags, data }) }
+            },
+        )
+    }
+}
+
+impl<K: Outbound> Request<'_, K> {
+    /// Completes only once the peer has processed it. Otherwise a send completes as soon as its
+    /// buffer is free.
+    #[inline]
+    pub fn delivered(mut self) -> Self {
+        self.flags |= OpFlags::DELIVERY_COMPLETE;
+        self
+    }
+
+    /// Starts only when every earlier operation to the same peer has completed.
+    #[inline]
+    pub fn fenced(mut self) -> Self {
+        self.flags |= OpFlags::FENCE;
+        self
+    }
+
+    /// Attaches a word to a send, a write or an atomic operation. The peer finds it in
+    /// [`Done::data`] or [`Event::Written`](crate::Event::Written).
+    #[inline]
+    pub fn data(mut self, data: u64) -> Self {
+        (self.data, self.flags) = (data, self.flags | OpFlags::REMOTE_CQ_DATA);
+        self
+    }
+}
+
+impl<'a, K: Kind> IntoFuture for Request<'a, K> {
+    type Output = Result<Done, Failed>;
+    type IntoFuture = Running<'a, K>;
+
+    fn into_future(self) -> Running<'a, K> {
+        Running { request: Some(self), operation: None }
+    }
+}
