@@ -13,7 +13,7 @@ const ACK_INTERVAL: u64 = 1 << 20;
 const ACK_AT_REST: u64 = 512;
 
 /// From this size on, a second read that lands a payload in place is cheaper than copying it.
-const LARGE_PAYLOAD_LEN: usize = 24 << 10;
+const LARGE_PAYLOAD_LEN: usize = 96 << 10;
 
 /// For how many frames after a large one another is expected.
 const LARGE_MEMORY: u8 = 3;

@@ -29,14 +29,15 @@ impl TcpTransport {
         owed.iter().for_each(|&(peer, ..)| self.send_bare(peer, Kind::Goodbye));
         loop {
             // Polling lets a peer that is closing too get on, and replaces a connection that breaks.
-            self.attention.sweep_next();
             self.poll(&mut sink);
             owed.retain(|&(peer, nonce, end)| self.is_on_the_way(peer, nonce, end));
             let left = deadline.remaining().unwrap_or(CHECK_INTERVAL).min(CHECK_INTERVAL);
             if owed.is_empty() || left.is_zero() {
                 break;
             }
-            wait_readable(self.descriptor(), Deadline::after(Some(left)));
+            if self.arm() {
+                wait_readable(self.descriptor(), Deadline::after(Some(left)));
+            }
         }
         for (peer, ..) in owed {
             if let Some(address) = self.peers.get(peer).map(|session| session.address) {

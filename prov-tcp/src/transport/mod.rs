@@ -1,5 +1,6 @@
 //! The transport of one endpoint: its listener, its sessions and their connections.
 
+mod attention;
 mod calling;
 mod chores;
 mod drain;
@@ -26,8 +27,8 @@ use slab::Slab;
 
 use crate::discovery::resolve::socket_address;
 use crate::stream::Pool;
+use attention::Attention;
 use poller::Poller;
-use receive::Attention;
 use session::{Link, LinkKey, Peers, Session};
 
 /// Above this, waiting for an acknowledgement is cheaper than keeping a copy.
@@ -87,7 +88,7 @@ impl TcpTransport {
             peers: Peers::default(),
             pool: Pool::default(),
             buffer: Vec::new(),
-            attention: Attention::new(),
+            attention: Attention::default(),
             round: 1,
             held: Vec::new(),
             blocked: Vec::new(),
@@ -178,7 +179,7 @@ unsafe impl Transport for TcpTransport {
         self.attention.sweep_next();
         self.chores_at = self.next_chore();
         self.poller.wake_at(self.chores_at);
-        self.news.is_empty()
+        self.watch_all() && self.news.is_empty()
     }
 
     fn drain(&mut self, deadline: Deadline) {

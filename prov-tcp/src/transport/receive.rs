@@ -1,7 +1,7 @@
 //! Finding the links that have input, and reading them.
 
 use std::mem::MaybeUninit;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fabric_core::IoVec;
 use fabric_engine::transport::{PeerId, Sink};
@@ -22,47 +22,6 @@ const GLANCE_LEN: usize = 512;
 
 const READS_PER_TURN: usize = 16;
 const EVENTS_PER_SWEEP: usize = 64;
-
-/// How many turns in a row make a link the favourite.
-const FAVOURITE_STREAK: u32 = 8;
-
-/// How often the other links are looked at while there is a favourite, and the listener when
-/// there are no others.
-const SWEEP_INTERVAL: Duration = Duration::from_micros(3);
-const LISTENER_INTERVAL: Duration = Duration::from_micros(50);
-
-/// Where input is expected. Reading a link that keeps having some saves asking epoll first.
-pub(super) struct Attention {
-    latest: LinkKey,
-    streak: u32,
-    /// `None` is at once.
-    sweep_at: Option<Instant>,
-}
-
-impl Attention {
-    pub fn new() -> Self {
-        Self { latest: 0, streak: 0, sweep_at: None }
-    }
-
-    pub fn sweep_next(&mut self) {
-        self.sweep_at = None;
-    }
-
-    pub fn forget(&mut self, key: LinkKey) {
-        if self.latest == key {
-            self.streak = 0;
-        }
-    }
-
-    fn favourite(&self) -> Option<LinkKey> {
-        (self.streak >= FAVOURITE_STREAK).then_some(self.latest)
-    }
-
-    fn note_input(&mut self, key: LinkKey) {
-        self.streak = if self.latest == key { self.streak.saturating_add(1) } else { 1 };
-        self.latest = key;
-    }
-}
 
 /// What a turn at a link came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,9 +44,7 @@ impl TcpTransport {
         let now = Instant::now();
         let favourite = self.attention.favourite();
         let has_news = favourite.is_some_and(|key| self.take_turn(key, sink) != Turn::Nothing);
-        // The application is waiting for that input, so the rest waits a little, though not for ever.
-        let grace = if has_news { LISTENER_INTERVAL } else { Duration::ZERO };
-        if self.attention.sweep_at.is_none_or(|at| now >= at + grace) {
+        if self.attention.is_sweep_due(now, has_news) {
             self.sweep(now, sink);
         }
     }
@@ -113,13 +70,11 @@ impl TcpTransport {
         if self.chores_at.is_some_and(|at| now >= at) {
             self.do_chores(now, sink);
         }
-        self.postpone_retry();
-        self.attention.sweep_at = match (self.attention.favourite(), self.links.len()) {
-            _ if !self.blocked.is_empty() => None,
-            (None, 0) | (Some(_), 1) => Some(now + LISTENER_INTERVAL),
-            (Some(_), _) => Some(now + SWEEP_INTERVAL),
-            (None, _) => None,
-        };
+        self.attention.plan_sweep(now, self.links.len());
+        if !self.blocked.is_empty() {
+            self.attention.sweep_next();
+            self.postpone_retry();
+        }
     }
 
     /// Reads a bounded amount from a link, and deals with whatever that brings.
@@ -153,9 +108,10 @@ impl TcpTransport {
                 }
             }
         }
-        self.attention.note_input(key);
-        if session.inbound.owes_ack() {
-            if session.outbound.is_overdrawn() {
+        let (owes_ack, is_overdrawn) = (session.inbound.owes_ack(), session.outbound.is_overdrawn());
+        self.note_input(key);
+        if owes_ack {
+            if is_overdrawn {
                 self.stop_reading(key, Stop::Violation(Violation::Malformed("frames but no acknowledgements")), sink);
                 return Turn::Some;
             }

@@ -14,7 +14,7 @@ use crate::wire::{Kind, Prefix};
 
 /// The longest that a frame waits for the rest of its burst, and the most that waits.
 const HOLD: Duration = Duration::from_micros(150);
-const GATHER_LEN: u64 = 60 << 10;
+const GATHER_LEN: u64 = 256 << 10;
 
 /// From this size on, a payload is written from the caller's memory before it is copied.
 const WRITE_FIRST_LEN: usize = 8 << 10;
@@ -35,7 +35,9 @@ impl TcpTransport {
         let ack = session.inbound.tell();
         let prefix = Prefix { kind: Kind::Copied, header_len: header.len(), payload_len: payload.len, ack }.encode();
         let waiting = session.outbound.unwritten();
-        let holds = session.burst.continues(self.round, Instant::now) && waiting + (payload.len as u64) < GATHER_LEN;
+        // Holding pays only if another frame of this size would fit too.
+        let holds =
+            session.burst.continues(self.round, Instant::now) && waiting + 2 * (payload.len as u64) < GATHER_LEN;
         let mut written = 0;
         if payload.len >= WRITE_FIRST_LEN
             && !holds
@@ -168,6 +170,8 @@ impl TcpTransport {
         let link = &mut self.links[key];
         if !std::mem::replace(&mut link.watches_for_room, true) {
             self.poller.change(&link.socket, key, true);
+            self.watch_all();
+            self.attention.sweep_next();
         }
         if self.peers.get(peer).is_some_and(|session| !std::mem::replace(&mut session.is_blocked, true)) {
             self.blocked.push(peer);

@@ -4,8 +4,7 @@ use super::*;
 use crate::transport::COPY_MAX;
 
 fn sizes_around_boundaries() -> impl Iterator<Item = usize> {
-    let boundaries =
-        [2, 472, 512, 1024, SMALL_PAYLOAD_LEN, 24 << 10, 60 << 10, 64 << 10, COPY_MAX, MAX_EAGER_LEN, 5 << 20];
+    let boundaries = [2, 472, 512, 1024, SMALL_PAYLOAD_LEN, 64 << 10, 96 << 10, COPY_MAX, MAX_EAGER_LEN, 5 << 20];
     boundaries.into_iter().flat_map(|boundary| boundary - 2..=boundary + 1)
 }
 
@@ -136,17 +135,30 @@ fn quiet_peers_give_their_memory_back_and_the_descriptor_rests() {
     both_until(&mut a, &mut b, |a, b| is_lean(a) && is_lean(b));
 }
 
+/// Each has read so much from the other that epoll no longer watches their link.
+fn favourites() -> (Node, Node) {
+    (0..100).fold((Node::new(), Node::new()), |(a, b), _| connected(a, b))
+}
+
+#[test]
+fn a_favourite_link_wakes_a_sleeper_and_reports_room() {
+    let (mut a, mut b) = favourites();
+    assert!(b.transport.arm());
+    a.send(b.name(), 8);
+    assert!(wait_readable(b.transport.descriptor(), Deadline::after(Some(PATIENCE))));
+    a.send(b.name(), 20 << 20);
+    exchange(&mut a, &mut b);
+}
+
 #[test]
 fn a_favourite_link_does_not_starve_the_others() {
-    let (mut a, mut b) = connected(Node::new(), Node::new());
-    for _ in 0..20 {
-        a.send(b.name(), 8);
-        exchange(&mut a, &mut b);
-    }
+    let (mut a, mut b) = favourites();
     let mut late = Node::new();
     late.send(b.name(), 77);
     both_until(&mut a, &mut b, |a, b| {
         let _ = a.try_send(b.name(), 24, 8);
         b.sink.frames.contains(&late.sent[0])
     });
+    a.send(b.name(), 8);
+    both_until(&mut a, &mut b, |a, b| b.sink.frames.len() == a.sent.len() + 1);
 }
