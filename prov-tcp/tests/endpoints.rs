@@ -87,11 +87,13 @@ fn a_backlog_behind_a_full_socket_arrives_although_the_sender_makes_no_further_c
 
 #[test]
 fn what_is_held_back_when_the_endpoint_closes_still_arrives() {
-    let (a, b) = (Side::on_loopback(), Side::on_loopback());
-    let to_b = a.meet(&b);
-    (0..100).for_each(|number| a.inject(to_b, &[number]));
-    drop(a);
-    (0..100).for_each(|number| assert_eq!(b.receive(), [number]));
+    test_support::run_isolated(25, || {
+        let (a, b) = (Side::on_loopback(), Side::on_loopback());
+        let to_b = a.meet(&b);
+        (0..100).for_each(|number| a.inject(to_b, &[number]));
+        drop(a);
+        (0..100).for_each(|number| assert_eq!(b.receive(), [number]));
+    });
 }
 
 #[test]

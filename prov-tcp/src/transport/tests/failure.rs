@@ -2,7 +2,7 @@ use super::*;
 
 #[test]
 fn a_peer_that_starts_late_is_refused_by_name_and_then_reached() {
-    let (mut a, address) = (Node::new(), Node::apart(1).name());
+    let (mut a, address) = (Node::new(), Node::new().name());
     a.send(address, 1 << 20);
     let refusal = (ErrorKind::ConnectionRefused, format!("cannot connect to the peer at {address}"));
     assert_eq!(a.failure(), refusal);
@@ -14,7 +14,7 @@ fn a_peer_that_starts_late_is_refused_by_name_and_then_reached() {
 
 #[test]
 fn a_peer_that_dies_fails_after_its_last_frame() {
-    let (mut a, mut b) = connected(Node::new(), Node::apart(2));
+    let (mut a, mut b) = connected(Node::new(), Node::new());
     b.send(a.name(), 5000);
     let Node { transport, sent, .. } = b;
     drop(transport);
@@ -26,7 +26,7 @@ fn a_peer_that_dies_fails_after_its_last_frame() {
 
 #[test]
 fn a_restarted_peer_gets_nothing_of_the_old_session_and_is_reached_again() {
-    let (mut a, b) = connected(Node::new(), Node::apart(3));
+    let (mut a, b) = connected(Node::new(), Node::new());
     let address = b.name();
     drop(b);
     let mut b = Node::at(address);
@@ -41,7 +41,7 @@ fn a_restarted_peer_gets_nothing_of_the_old_session_and_is_reached_again() {
 
 #[test]
 fn a_restarted_peer_that_calls_first_follows_the_failure_of_its_predecessor() {
-    let (mut a, mut b) = connected(Node::new(), Node::apart(4));
+    let (mut a, mut b) = connected(Node::new(), Node::new());
     b.send(a.name(), 100);
     let address = b.name();
     drop(b);
@@ -63,7 +63,7 @@ fn closing_right_after_the_first_send_loses_nothing() {
 
 #[test]
 fn closing_with_a_backlog_and_unread_input_loses_nothing() {
-    let (mut a, mut b) = connected(Node::apart(5), Node::new());
+    let (mut a, mut b) = connected(Node::new(), Node::new());
     (0..30).for_each(|_| a.send(b.name(), 100_000));
     a.send(b.name(), 12 << 20);
     b.send(a.name(), 30 << 20);
@@ -75,7 +75,7 @@ fn closing_with_a_backlog_and_unread_input_loses_nothing() {
 #[test]
 fn a_peer_that_closes_during_simultaneous_calls_is_heard_exactly_once() {
     for round in 0..20 {
-        let (mut a, mut b) = (Node::apart(6), Node::new());
+        let (mut a, mut b) = (Node::new(), Node::new());
         a.send(b.name(), 10);
         b.send(a.name(), 20);
         if round % 2 == 0 {
@@ -92,7 +92,7 @@ fn a_peer_that_closes_during_simultaneous_calls_is_heard_exactly_once() {
 
 #[test]
 fn two_that_close_with_backlogs_do_not_wait_for_each_other() {
-    let (mut a, mut b) = connected(Node::apart(7), Node::apart(8));
+    let (mut a, mut b) = connected(Node::new(), Node::new());
     a.send(b.name(), 30 << 20);
     b.send(a.name(), 30 << 20);
     let deadline = Deadline::after(Some(PATIENCE));
@@ -136,4 +136,14 @@ fn running_out_of_descriptors_is_reported_to_a_sender_and_survived_by_a_listener
         drop(hoard);
         b.until(|b| b.sink.frames.len() == 1);
     });
+}
+
+#[test]
+fn sockets_that_a_child_still_holds_neither_hide_a_death_nor_keep_the_descriptor_busy() {
+    let (mut a, b) = connected(Node::new(), Node::new());
+    let links = a.transport.links.iter().chain(&b.transport.links).map(|(_, link)| &link.socket);
+    let _inherited: Vec<_> = links.chain([&b.transport.listener]).map(|socket| socket.try_clone().unwrap()).collect();
+    drop(b);
+    assert_eq!(a.failure().0, ErrorKind::ConnectionRefused);
+    assert!(a.is_quiet());
 }

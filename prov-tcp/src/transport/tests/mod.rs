@@ -6,6 +6,7 @@ mod footprint;
 mod strangers;
 
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use fabric_core::sync::{Deadline, wait_readable};
@@ -28,14 +29,11 @@ struct Node {
 }
 
 impl Node {
+    /// On an address of its own, so that a call after it has closed reaches no other test.
     fn new() -> Self {
-        Self::at("127.0.0.1:0".parse().unwrap())
-    }
-
-    /// On an address that no other test uses, so that its port is nobody else's once it has closed.
-    fn apart(host: u8) -> Self {
-        let [.., high, low] = std::process::id().to_be_bytes();
-        Self::at(([127, high | 0x80, low, host], 0).into())
+        static HOSTS: AtomicU16 = AtomicU16::new(1);
+        let [high, low] = HOSTS.fetch_add(1, Ordering::Relaxed).to_be_bytes();
+        Self::at(([127, (std::process::id() % 250 + 1) as u8, high, low], 0).into())
     }
 
     fn at(address: SocketAddr) -> Self {

@@ -44,6 +44,23 @@ fn strangers_are_dropped_and_disturb_nothing() {
 }
 
 #[test]
+fn a_stranger_gets_one_line_and_a_flood_of_them_few() {
+    test_support::run_isolated(20, || {
+        let (mut lines, writer) = std::io::pipe().unwrap();
+        let stderr = rustix::io::dup(std::io::stderr()).unwrap();
+        rustix::stdio::dup2_stderr(writer).unwrap();
+        let mut node = Node::new();
+        visit(&mut node, &[3, 0, 0, 4]);
+        (0..200).for_each(|_| _ = visit(&mut node, b"GET /"));
+        rustix::stdio::dup2_stderr(stderr).unwrap();
+        let mut text = String::new();
+        lines.read_to_string(&mut text).unwrap();
+        assert_eq!(text.matches("which speaks libfabric's tcp protocol").count(), 1, "{text}");
+        assert!((9..40).contains(&text.matches("which does not speak rfabric's tcp protocol").count()), "{text}");
+    });
+}
+
+#[test]
 fn another_version_is_told_ours() {
     let mut node = Node::new();
     assert_eq!(visit(&mut node, b"rfabric\0\x02\0")[..10], *b"rfabric\0\x01\0");
