@@ -1,0 +1,44 @@
+//! What the device keeps for each process.
+
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use parking_lot::Mutex;
+
+use super::memory::Table;
+use super::node::Ledger;
+
+#[derive(Default)]
+pub(super) struct Process {
+    id: u32,
+    pub ledger: Mutex<Ledger>,
+    /// Taken before `memory`.
+    pub atomic_unit: std::sync::Mutex<()>,
+    pub memory: Mutex<Table>,
+}
+
+impl Process {
+    /// A forked child starts afresh, and never touches its parent's locks or descriptors.
+    pub fn current() -> &'static Self {
+        static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+        loop {
+            let known = CURRENT.load(Acquire);
+            // SAFETY: whatever is stored here was leaked.
+            if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.is_current()) {
+                return process;
+            }
+            let fresh = Box::leak(Box::new(Self { id: std::process::id(), ..Self::default() }));
+            _ = CURRENT.compare_exchange(known, fresh, AcqRel, Acquire);
+        }
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.id == std::process::id()
+    }
+}
+
+pub(super) fn random() -> u64 {
+    use std::hash::BuildHasher;
+    // The keys alone would repeat in a forked child.
+    std::hash::RandomState::new().hash_one((std::process::id(), super::timing::now()))
+}
