@@ -100,6 +100,11 @@ pub trait Domain: Send + Sync {
     fn atomic_limit(&self, _class: AtomicClass, _datatype: Datatype, _op: AtomicOp) -> Result<usize> {
         Err(Fault::new(ErrorKind::Unsupported, "this provider has no atomic operations").into())
     }
+
+    /// Operations that only this provider has, as a type that its crate exports.
+    fn extension(&self) -> Option<&dyn Any> {
+        None
+    }
 }
 
 /// A table of peers.

@@ -8,6 +8,7 @@ mod atomic;
 mod attendant;
 mod matching;
 mod memory;
+pub mod native;
 mod objects;
 mod offer;
 mod protocol;

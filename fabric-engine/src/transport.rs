@@ -4,12 +4,15 @@
 //! each peer it delivers them exactly once and in the order in which it accepted them, or reports
 //! that the peer has failed. Everything else is the engine's.
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
+use std::sync::Mutex;
 
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, Fault, Info, IoVec, Result};
+use fabric_core::{Address, Fault, Info, IoVec, RegionAttr, Result};
 
 use crate::Alarm;
+use crate::native::{DeviceAccess, DeviceHandle, DeviceOutcome, DeviceRegion};
 
 /// The longest header. The header of a plain message has 24 bytes.
 pub const MAX_HEADER_LEN: usize = 160;
@@ -104,6 +107,25 @@ pub trait Network: Send + Sync + 'static {
     /// Checks an address that the application gave, and returns the one spelling that
     /// [`Transport::address`] and [`Sink::identify`] use for that endpoint.
     fn canonical(&self, address: &Address) -> Result<Address>;
+
+    /// The length of each address, in a format that does not tell.
+    fn address_len(&self) -> Option<usize> {
+        None
+    }
+
+    /// Registers an application's region with the device, or refuses it. `None` needs no device.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fabric_core::provider::Domain::register`], until the result is dropped.
+    unsafe fn register(&self, _attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
+        Ok(None)
+    }
+
+    /// As [`fabric_core::provider::Domain::extension`].
+    fn extension(&self) -> Option<&dyn Any> {
+        None
+    }
 }
 
 /// Moves the frames of one endpoint. No method blocks, except [`drain`](Self::drain).
@@ -114,8 +136,16 @@ pub trait Network: Send + Sync + 'static {
 /// writes only where a [`Sink`] or a pull tells it to. Once it has reported or been told of a
 /// peer's failure, or has been dropped, neither it nor the peer touches that peer's memory here.
 pub unsafe trait Transport: Send + 'static {
+    /// Whether it has [`access`](Self::access). If not, the engine spends nothing on that.
+    const NATIVE: bool = false;
+
     /// The name that peers reach it by.
     fn address(&self) -> Address;
+
+    /// Gets what transfers need, during `fi_enable`. It is called again after any step of that fails.
+    fn enable(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Prepares to send to `peer`. It is called before the first frame to the peer, even one that
     /// [`Sink::identify`] named, and again before the first after a failure. The transport must then
@@ -163,6 +193,34 @@ pub unsafe trait Transport: Send + 'static {
     /// `room` can be written until the pull is reported or the peer fails.
     unsafe fn pull(&mut self, _peer: PeerId, _ticket: &[u8], _room: Payload<'_>, _token: Token) -> bool {
         false
+    }
+
+    /// Starts an access by the device at `target`, which the engine has checked, and later reports
+    /// [`Sink::transacted`]. `false` declines, and the engine sends frames instead. The accesses to one
+    /// peer take effect and are reported in order.
+    ///
+    /// # Safety
+    ///
+    /// The access's stretch can be used until it is reported or the peer fails.
+    unsafe fn access(
+        &mut self,
+        _peer: PeerId,
+        _access: DeviceAccess<'_>,
+        _target: DeviceHandle,
+        _token: Token,
+    ) -> bool {
+        false
+    }
+
+    /// Whether `peer`'s sink is known to have had every frame, so that an access cannot pass one.
+    fn has_delivered_all(&self, _peer: PeerId) -> bool {
+        false
+    }
+
+    /// The lock that keeps the device's atomics off this process's memory while the engine does one.
+    /// A device that has none, and is not atomic against the processor, must decline all atomics.
+    fn atomic_unit(&self) -> Option<&'static Mutex<()>> {
+        None
     }
 
     /// Does a bounded amount of work in both directions, and tells `sink` what happened.
@@ -220,6 +278,9 @@ pub trait Sink {
 
     /// A pull has ended. After `false`, the peer is asked to send the message instead.
     fn pulled(&mut self, token: Token, succeeded: bool);
+
+    /// An [`access`](Transport::access) has ended. Only a sink that starts them needs to listen.
+    fn transacted(&mut self, _token: Token, _outcome: DeviceOutcome) {}
 
     /// A peer whose [`Route`] was not connected has been reached.
     fn connected(&mut self, peer: PeerId);

@@ -30,6 +30,11 @@ pub(crate) mod kind {
     pub(crate) const REPLY: u8 = 9;
     /// Carries only credit, and in `a` whether some is being withheld.
     pub(crate) const CREDIT: u8 = 10;
+    /// Asks what the key `a` stands for to the device.
+    pub(crate) const RESOLVE: u8 = 11;
+    /// The key `a` gives the device the rights `b`. Then the region's base and length and the
+    /// device's address and registration, or nothing if the key names no region now.
+    pub(crate) const GRANT: u8 = 12;
 }
 
 pub(crate) mod flag {

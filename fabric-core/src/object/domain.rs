@@ -81,6 +81,11 @@ impl Domain {
         limit.map_err(self.0.node.in_call("fi_query_atomic"))
     }
 
+    /// The provider's own operations, if they are of this type: `fi_open_ops`.
+    pub fn extension<T: std::any::Any>(&self) -> Option<&T> {
+        self.0.inner.extension()?.downcast_ref()
+    }
+
     pub(super) fn inner(&self) -> &dyn provider::Domain {
         &*self.0.inner
     }

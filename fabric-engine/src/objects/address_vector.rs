@@ -18,6 +18,7 @@ type Canonical = dyn Fn(&Address) -> Result<Address> + Send + Sync;
 pub(super) struct AddressVector {
     pub(super) table: Arc<AddressTable>,
     pub(super) canonical: Box<Canonical>,
+    pub(super) address_len: Option<usize>,
 }
 
 impl provider::AddressVector for AddressVector {
@@ -41,6 +42,10 @@ impl provider::AddressVector for AddressVector {
 
     fn lookup(&self, addr: Addr) -> Result<Address> {
         self.table.get(addr)
+    }
+
+    fn address_len(&self) -> Option<usize> {
+        self.address_len
     }
 }
 

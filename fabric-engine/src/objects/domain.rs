@@ -46,6 +46,7 @@ impl<N: Network> provider::Domain for Domain<N> {
         let network = self.network.clone();
         Ok(Arc::new(AddressVector {
             table: Arc::default(),
+            address_len: network.address_len(),
             canonical: Box::new(move |address| network.canonical(address)),
         }))
     }
@@ -63,7 +64,13 @@ impl<N: Network> provider::Domain for Domain<N> {
     }
 
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Box<dyn provider::Region>> {
-        Ok(Box::new(Region::new(&self.regions, &self.roster, self.mr_mode, attr)?))
+        // SAFETY: the caller's promise is the one that is needed, and the region drops the result.
+        let device = unsafe { self.network.register(attr) }?;
+        Ok(Box::new(Region::new(&self.regions, &self.roster, self.mr_mode, attr, device)?))
+    }
+
+    fn extension(&self) -> Option<&dyn Any> {
+        self.network.extension()
     }
 
     fn atomic_limit(&self, _class: AtomicClass, datatype: Datatype, op: AtomicOp) -> Result<usize> {

@@ -114,6 +114,7 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
 
     fn enable(&self, bindings: &Bindings) -> Result<()> {
         let mut attached = self.attached.lock();
+        self.hub.visit(|inside| inside.engine.transport().enable()).transpose()?;
         self.attach(bindings, &mut attached).inspect_err(|_| self.detach(&mut attached))
     }
 

@@ -1,4 +1,5 @@
-//! Registered memory. Nothing is pinned: a region is an entry in its domain's table of keys.
+//! Registered memory. A region is an entry in its domain's table of keys, and pins nothing unless
+//! the network has a device that does.
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock, Weak};
@@ -11,14 +12,16 @@ use super::counter::Counter;
 use super::domain::Roster;
 use super::hub::Source;
 use crate::memory::{self, Segments};
+use crate::native::{DeviceHandle, DeviceRegion};
 
 pub(crate) struct RegionEntry {
     pub(crate) access: Access,
     segments: Segments,
     /// What peers call the first byte.
-    base: u64,
-    len: u64,
+    pub(crate) base: u64,
+    pub(crate) len: u64,
     counter: OnceLock<Arc<Counter>>,
+    device: Mutex<Option<Box<dyn DeviceRegion>>>,
 }
 
 impl RegionEntry {
@@ -33,6 +36,16 @@ impl RegionEntry {
             (offset, len) = (offset + taken, len - taken);
         }
         Some(())
+    }
+
+    pub(crate) fn device_handle(&self) -> Option<DeviceHandle> {
+        self.device.lock().as_ref()?.handle()
+    }
+
+    /// Leaves peers only the way by frames.
+    fn close_to_device(&self) {
+        let device = self.device.lock().take();
+        drop(device);
     }
 
     pub(crate) fn count_write(&self, len: impl FnOnce() -> usize) {
@@ -83,6 +96,7 @@ impl Region {
         roster: &Arc<Roster>,
         mode: MrMode,
         attr: &RegionAttr<'_>,
+        device: Option<Box<dyn DeviceRegion>>,
     ) -> Result<Self> {
         let first = attr.segments.first().map_or(0, |first| first.base.addr() as u64);
         let entry = Arc::new(RegionEntry {
@@ -91,6 +105,7 @@ impl Region {
             base: if mode.contains(MrMode::VIRT_ADDR) { first } else { 0 },
             len: attr.segments.iter().fold(0, |sum: u64, segment| sum.saturating_add(segment.len as u64)),
             counter: OnceLock::new(),
+            device: Mutex::new(device),
         });
         let mut keys = table.0.lock();
         let key = if mode.contains(MrMode::PROV_KEY) { unused_key(&keys)? } else { attr.requested_key };
@@ -135,12 +150,15 @@ unsafe impl provider::Region for Region {
         }
         self.roster.add_region_counter(&counter)?;
         self.entry.counter.get_or_init(|| counter);
+        // What the device writes, the counter would not see.
+        self.entry.close_to_device();
         Ok(())
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
+        self.entry.close_to_device();
         let registered = self.listed.then(|| self.table.0.lock().remove(&self.key)).flatten();
         for user in registered.iter().flat_map(|registered| &registered.users).filter_map(Weak::upgrade) {
             user.revoke(self.key);

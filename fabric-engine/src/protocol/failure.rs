@@ -54,6 +54,7 @@ impl State {
             let fetch = self.inbox.fetches.remove(number);
             self.report(&fetch.label, fetch.claim, Some(error.clone()));
         }
+        self.native.forget(id);
         self.target.loans.retain(|_, loan| loan.peer != id);
         self.chores.retain(|(Chore::Conceal(peer, _) | Chore::Disconnect(peer, _))| *peer != id);
 

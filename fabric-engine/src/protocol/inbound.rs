@@ -10,6 +10,7 @@ use super::target::Write;
 use super::transmit::Answer;
 use super::{Chore, State};
 use crate::memory::{self, Segments};
+use crate::native::DeviceOutcome;
 use crate::offer::MAX_MESSAGE_LEN;
 use crate::transport::{MAX_EAGER_LEN, MAX_TICKET_LEN, PeerId, Sink, Token};
 use crate::wire::{Header, Refusal, flag, kind};
@@ -113,6 +114,10 @@ impl Sink for State {
         }
     }
 
+    fn transacted(&mut self, token: Token, outcome: DeviceOutcome) {
+        self.device_finished(token.0 as u32, outcome);
+    }
+
     fn connected(&mut self, peer: PeerId) {
         let Some(route) = self.peers[peer].route.as_mut().filter(|route| !route.connected) else { return };
         route.connected = true;
@@ -157,6 +162,11 @@ impl State {
             kind::ACCEPT => self.accepted(peer, &header),
             kind::ACK => self.acknowledged(peer, &header),
             kind::READ => self.read_requested(peer, &header, rest),
+            kind::RESOLVE => {
+                self.answer(peer, Answer::Grant(header.a.get()));
+                Ok(())
+            }
+            kind::GRANT => self.granted(peer, &header, rest),
             kind::CREDIT => {
                 self.peers[peer].credit.starved = header.a.get() != 0;
                 Ok(())

@@ -5,6 +5,7 @@ mod failure;
 mod inbound;
 mod initiate;
 mod link;
+mod native;
 mod operation;
 mod peers;
 mod receive;
@@ -20,6 +21,7 @@ use fabric_core::{Address, Caps, Fault, Info};
 use slab::Slab;
 
 use link::Link;
+use native::Native;
 use operation::Operation;
 use peers::Peers;
 use receive::Inbox;
@@ -43,6 +45,7 @@ struct State {
     max_operations: usize,
     inbox: Inbox,
     target: Target,
+    native: Native,
     reports: Reports,
     /// The peers that have frames waiting to go.
     ready: Vec<PeerId>,
@@ -65,7 +68,8 @@ impl<T: Transport> Engine<T> {
             operations: Slab::new(),
             max_operations: info.tx.size,
             inbox: Inbox::new(caps, info.rx.size),
-            target: Target::new(caps, regions),
+            target: Target::new(caps, regions, transport.atomic_unit()),
+            native: Native::default(),
             reports: Reports::default(),
             ready: Vec::new(),
             chores: Vec::new(),

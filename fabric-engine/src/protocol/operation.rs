@@ -10,7 +10,7 @@ use crate::wire::{Header, Spans};
 bitflags::bitflags! {
     /// What an operation is waiting for. It is finished when that is nothing.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Awaits: u8 {
+    pub(super) struct Awaits: u16 {
         /// Its turn to start.
         const START = 1;
         /// The first contact with the peer.
@@ -25,6 +25,8 @@ bitflags::bitflags! {
         const CONCEAL = 32;
         const ACK = 64;
         const REPLY = 128;
+        /// The end of an access that the device does.
+        const DEVICE = 256;
     }
 }
 

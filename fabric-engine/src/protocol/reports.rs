@@ -140,6 +140,10 @@ impl Reports {
         Some(&mut self.lanes[usize::from(lane? & 1)])
     }
 
+    pub(super) fn counts_remote_accesses(&self) -> bool {
+        self.counters_of(CompletionFlags::REMOTE_READ | CompletionFlags::REMOTE_WRITE).next().is_some()
+    }
+
     fn counters_of(&self, flags: CompletionFlags) -> impl Iterator<Item = &Counter> {
         let kind = BindFlags::from_bits_retain((flags & COUNTED).bits());
         self.counters.iter().filter(move |(_, counted)| counted.intersects(kind)).map(|(counter, _)| &**counter)

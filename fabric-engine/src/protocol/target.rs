@@ -1,17 +1,19 @@
 //! The target's side of RMA and atomics.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use fabric_core::{Access, AtomicClass, AtomicOp, Caps, Completion, CompletionFlags, IoVec, RemoteSpan};
 use hashbrown::HashMap;
 use slab::Slab;
 
 use super::inbound::Purpose;
+use super::native::Grant;
 use super::operation::Lender;
 use super::transmit::{Answer, Snapshot};
 use super::{Engine, State};
 use crate::atomic::Arithmetic;
 use crate::memory::{self, Segments};
+use crate::native::DeviceHandle;
 use crate::objects::{RegionEntry, RegionSource};
 use crate::transport::{MAX_SEGMENTS, PeerId, SMALL_PAYLOAD_LEN, Transport};
 use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_spans};
@@ -22,6 +24,7 @@ pub(super) struct Target {
     /// The regions that peers have used here. One that closes is revoked from this table.
     regions: HashMap<u64, Arc<RegionEntry>>,
     pub(super) loans: Slab<Loan>,
+    atomic_unit: Option<&'static Mutex<()>>,
 }
 
 /// A large read, which is answered straight from its regions.
@@ -46,8 +49,26 @@ pub(super) struct Write {
 }
 
 impl Target {
-    pub(super) fn new(caps: Caps, source: RegionSource) -> Self {
-        Self { rights: Access::from_bits_truncate(caps.bits()), source, regions: HashMap::new(), loans: Slab::new() }
+    pub(super) fn new(caps: Caps, source: RegionSource, atomic_unit: Option<&'static Mutex<()>>) -> Self {
+        let rights = Access::from_bits_truncate(caps.bits());
+        Self { rights, source, regions: HashMap::new(), loans: Slab::new(), atomic_unit }
+    }
+
+    fn region(&mut self, key: u64) -> Option<&RegionEntry> {
+        Some(match self.regions.entry(key) {
+            hashbrown::hash_map::Entry::Occupied(known) => known.into_mut(),
+            hashbrown::hash_map::Entry::Vacant(new) => new.insert(self.source.find(key)?),
+        })
+    }
+
+    /// What a peer's device may do to the region of `key`, if there is one.
+    pub(super) fn grant(&mut self, key: u64) -> Option<Grant> {
+        let (rights, region) = (self.rights, self.region(key)?);
+        let (rights, handle) = match region.device_handle() {
+            Some(handle) => (rights & region.access, handle),
+            None => (Access::empty(), DeviceHandle { address: 0, registration: 0 }),
+        };
+        Some(Grant { rights, base: region.base, len: region.len, handle })
     }
 
     /// The local memory of `spans`, if the peer may use all of it with these `rights`.
@@ -61,12 +82,7 @@ impl Target {
         for span in spans {
             let mut locate = || {
                 lacking(self.rights, [Reason::EndpointNotReadable, Reason::EndpointNotWritable])?;
-                let region = match self.regions.entry(span.key) {
-                    hashbrown::hash_map::Entry::Occupied(known) => known.into_mut(),
-                    hashbrown::hash_map::Entry::Vacant(new) => {
-                        new.insert(self.source.find(span.key).ok_or(Reason::UnknownKey)?)
-                    }
-                };
+                let region = self.region(span.key).ok_or(Reason::UnknownKey)?;
                 lacking(region.access, [Reason::NotReadable, Reason::NotWritable])?;
                 region.locate(span.address, span.len, &mut segments).ok_or(Reason::OutOfBounds)
             };
@@ -179,6 +195,7 @@ impl State {
             }
         };
 
+        let device_held_off = self.target.atomic_unit.map(Mutex::lock);
         let mut old = Snapshot::from_elem(0, len);
         let elements =
             segments.iter().flat_map(|segment| (0..segment.len).step_by(size).map(|at| segment.base.wrapping_add(at)));
@@ -187,6 +204,7 @@ impl State {
             // SAFETY: the element lies in an open region with the rights that the operation needs.
             unsafe { arithmetic.apply(element, operand, compare, old) };
         }
+        drop(device_held_off);
 
         if rights.contains(Access::REMOTE_WRITE) {
             self.target.count_writes(&spans);
@@ -213,6 +231,7 @@ impl<T: Transport> Engine<T> {
     pub(crate) fn revoke(&mut self, key: u64) {
         let state = &mut self.state;
         state.target.regions.remove(&key);
+        state.revoke_grants(key);
         let uses_region = |spans: &Spans| spans.iter().any(|span| span.key == key);
         let refusal = Refusal { reason: Reason::Closed, key };
 

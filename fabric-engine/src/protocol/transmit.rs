@@ -23,6 +23,8 @@ pub(super) enum Answer {
         op: u32,
         bytes: Snapshot,
     },
+    /// What a key stands for to the device.
+    Grant(u64),
     /// A large read, by its number among the loans.
     Region(u32),
     /// An offer that was matched, by its number among the fetches.
@@ -56,7 +58,7 @@ impl State {
 ///
 /// The payload can be read during the call and, with a `lender`, until it is released.
 #[inline]
-unsafe fn put<T: Transport>(
+pub(super) unsafe fn put<T: Transport>(
     link: &mut Link<T>,
     (id, peer): (PeerId, &mut Peer),
     mut header: Header,
@@ -74,7 +76,7 @@ unsafe fn put<T: Transport>(
     Ok(loan.is_some())
 }
 
-fn put_bytes<T: Transport>(
+pub(super) fn put_bytes<T: Transport>(
     link: &mut Link<T>,
     peer: (PeerId, &mut Peer),
     header: Header,
@@ -175,6 +177,7 @@ impl<T: Transport> Engine<T> {
                 put_bytes(link, (id, peer), header, &[])?;
                 peer.credit.frame_sent();
             }
+            Answer::Grant(key) => self.send_grant(id, key)?,
             Answer::Region(number) => {
                 let loan = &mut state.target.loans[number as usize];
                 let header = Header::new(kind::REPLY, 0, loan.op, 0, 0);
@@ -219,6 +222,9 @@ impl<T: Transport> Engine<T> {
 
     /// Sends the first frame of an operation whose peer has a route, unless it must wait.
     pub(super) fn start(&mut self, id: u32) -> Result<(), Full> {
+        if T::NATIVE && self.start_natively(id)? {
+            return Ok(());
+        }
         let Self { link, state } = self;
         let operation = &mut state.operations[id as usize];
         let peer = &mut state.peers[operation.peer];
