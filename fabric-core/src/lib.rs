@@ -5,6 +5,7 @@
 //! objects, which check each call first and explain a refusal with an [`Error`].
 
 mod address;
+pub mod cache;
 mod codes;
 mod completion;
 mod error;

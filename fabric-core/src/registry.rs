@@ -43,7 +43,7 @@ impl Registry {
 
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
-        let mut settings = [&[&PROVIDER, &STATISTICS], &log::SETTINGS[..]].concat();
+        let mut settings = [&[&PROVIDER, &STATISTICS], &log::SETTINGS[..], &crate::cache::SETTINGS[..]].concat();
         for setting in self.providers.iter().flat_map(|provider| provider.settings()) {
             if !settings.iter().any(|known| known.name == setting.name) {
                 settings.push(setting);

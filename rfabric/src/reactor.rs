@@ -155,7 +155,7 @@ impl Reactor {
             ticking: Mutex::default(),
         });
         let running = reactor.clone();
-        std::thread::Builder::new().name("rfabric-reactor".to_owned()).spawn(move || running.run()).map_err(refused)?;
+        fabric_core::sync::spawn_quietly("rfabric-reactor", move || running.run()).map_err(refused)?;
         Ok(current.insert(reactor).clone())
     }
 

@@ -6,3 +6,4 @@ mod thread;
 
 pub use bell::{Bell, Deadline, wait_readable};
 pub use gate::{Gate, GateGuard};
+pub use thread::spawn_quietly;

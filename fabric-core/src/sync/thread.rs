@@ -1,5 +1,6 @@
-//! The two things that a biased lock needs from the system.
+//! What the library needs from the system's threads.
 
+use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
 use rustix::thread::{MembarrierCommand, membarrier};
@@ -44,5 +45,20 @@ pub(super) fn fence_all() {
     if fenced.is_err() {
         // A seccomp filter came later. No processor holds back a store for anywhere near this long.
         std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+}
+
+/// Starts a thread of the library's own, which never takes a signal that the application is
+/// waiting for.
+pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read. The thread inherits the full mask, and the
+    // caller's is put back as it was.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        spawned.map(drop)
     }
 }

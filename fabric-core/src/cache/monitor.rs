@@ -1,0 +1,149 @@
+//! Learns from the kernel, through a userfaultfd, when watched memory is unmapped or discarded.
+//!
+//! The memory is registered for write protection and never protected, so there are no faults, only
+//! events. A thread that causes one waits until the monitor has read it, perhaps holding malloc's
+//! lock: so the monitor never allocates, frees, logs or takes a lock.
+
+use std::ffi::c_int;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+
+const API: u64 = 0xaa;
+const USER_MODE_ONLY: c_int = 1;
+const FEATURES: u64 = 1 << 2 | 1 << 3 | 1 << 6; // EVENT_REMAP, EVENT_REMOVE and EVENT_UNMAP
+const MODE_WRITE_PROTECT: u64 = 2;
+const DO_NOT_WAKE: u64 = 2;
+const EVENT_REMAP: u8 = 0x14;
+const UFFDIO_API: u32 = 0xc018_aa3f;
+const UFFDIO_REGISTER: u32 = 0xc020_aa00;
+const UFFDIO_WRITEPROTECT: u32 = 0xc018_aa06;
+
+/// How many changes are remembered one by one. After more, everything counts as changed.
+const RING: usize = 1024;
+
+pub(super) struct Monitor {
+    descriptor: AtomicI32,
+    /// Raised from before a read until its event is in the ring: the read lets the event's thread go.
+    reading: AtomicBool,
+    ring: [[AtomicUsize; 2]; RING],
+    written: AtomicUsize,
+    taken: AtomicUsize,
+    overflowed: AtomicBool,
+}
+
+impl Monitor {
+    pub(super) fn start() -> io::Result<&'static Self> {
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK;
+        // SAFETY: the call takes only flags. Kernels before 5.11 do not know the first one.
+        let open =
+            |flags: c_int| Some(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) } as c_int).filter(|&fd| fd >= 0);
+        let descriptor = open(flags | USER_MODE_ONLY).or_else(|| open(flags)).ok_or_else(io::Error::last_os_error)?;
+        let monitor: &'static Self = Box::leak(Box::new(Self {
+            descriptor: descriptor.into(),
+            reading: false.into(),
+            ring: [const { [const { AtomicUsize::new(0) }; 2] }; RING],
+            written: 0.into(),
+            taken: 0.into(),
+            overflowed: false.into(),
+        }));
+        // Starting a thread allocates, so nothing may be watched until it has.
+        let (started, has_started) = std::sync::mpsc::sync_channel(1);
+        let run = move || {
+            _ = started.send(());
+            monitor.run();
+        };
+        let spawn = |()| crate::sync::spawn_quietly("rfabric-monitor", run);
+        monitor.request(UFFDIO_API, [API, FEATURES, 0, 0]).and_then(spawn).inspect_err(|_| monitor.abandon())?;
+        _ = has_started.recv();
+        Ok(monitor)
+    }
+
+    /// Closes the descriptor of a monitor that has no thread.
+    pub(super) fn abandon(&self) {
+        // SAFETY: the descriptor is this monitor's, and is forgotten before it is closed.
+        unsafe { libc::close(self.descriptor.swap(-1, SeqCst)) };
+    }
+
+    /// Starts watching `pages`, unless their changes cannot all be seen.
+    pub(super) fn watch(&self, pages: &Range<usize>) -> bool {
+        // Watching a part of a mapping would split it, and an `mremap` of the whole would then fail.
+        let register = |span: Range<usize>| {
+            self.request(UFFDIO_REGISTER, [span.start as u64, span.len() as u64, MODE_WRITE_PROTECT, 0])
+        };
+        super::mappings::private_anonymous(pages).is_some_and(|whole| register(whole).is_ok())
+    }
+
+    /// Waits until every change that has happened is in the ring, and says whether `page` is watched.
+    ///
+    /// One thread's `munmap` frees an address for the others before it reports that. The kernel
+    /// refuses this request, which otherwise does nothing, for as long as such a report is due.
+    pub(super) fn settle(&self, page: usize) -> bool {
+        let probe =
+            || self.request(UFFDIO_WRITEPROTECT, [page as u64, rustix::param::page_size() as u64, DO_NOT_WAKE, 0]);
+        let watched = loop {
+            match probe() {
+                Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => std::thread::yield_now(),
+                outcome => break outcome.is_ok(),
+            }
+        };
+        self.await_recording();
+        watched
+    }
+
+    pub(super) fn has_news(&self) -> bool {
+        self.await_recording();
+        self.written.load(SeqCst) != self.taken.load(SeqCst) || self.overflowed.load(SeqCst)
+    }
+
+    /// The ranges that have changed. One thread at a time may take them.
+    pub(super) fn take_news(&self) -> impl Iterator<Item = Range<usize>> {
+        let everything = self.overflowed.swap(false, SeqCst).then_some(0..usize::MAX);
+        let take = |index: usize| {
+            let [start, end] = self.ring[index % RING].each_ref().map(|edge| edge.load(SeqCst));
+            self.taken.store(index + 1, SeqCst);
+            start..end
+        };
+        (self.taken.load(SeqCst)..self.written.load(SeqCst)).map(take).chain(everything)
+    }
+
+    fn await_recording(&self) {
+        while self.reading.load(SeqCst) {
+            std::thread::yield_now();
+        }
+    }
+
+    fn request(&self, code: u32, mut argument: [u64; 4]) -> io::Result<()> {
+        // SAFETY: each of the requests takes a struct of at most four words, and touches nothing else.
+        let status = unsafe { libc::ioctl(self.descriptor.load(SeqCst), code as libc::Ioctl, argument.as_mut_ptr()) };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    fn run(&self) {
+        let mut wait = libc::pollfd { fd: self.descriptor.load(SeqCst), events: libc::POLLIN, revents: 0 };
+        while wait.revents & libc::POLLNVAL == 0 {
+            let mut message = [0u64; 4];
+            // SAFETY: both calls get a buffer of the length that they are told.
+            let len = unsafe {
+                libc::poll(&raw mut wait, 1, -1);
+                self.reading.store(true, SeqCst);
+                libc::read(wait.fd, message.as_mut_ptr().cast(), size_of_val(&message))
+            };
+            if len > 0 {
+                let [kind, start, end, moved] = message.map(|word| word as usize);
+                self.record(start, if kind as u8 == EVENT_REMAP { start.saturating_add(moved) } else { end });
+            }
+            self.reading.store(false, SeqCst);
+        }
+    }
+
+    fn record(&self, start: usize, end: usize) {
+        let index = self.written.load(SeqCst);
+        if index - self.taken.load(SeqCst) == RING {
+            return self.overflowed.store(true, SeqCst);
+        }
+        self.ring[index % RING].iter().zip([start, end]).for_each(|(edge, value)| edge.store(value, SeqCst));
+        self.written.store(index + 1, SeqCst);
+    }
+}
