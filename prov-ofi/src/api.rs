@@ -18,6 +18,7 @@ type GetInfo = unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *con
 type FreeInfo = unsafe extern "C" fn(*mut fi_info);
 type DupInfo = unsafe extern "C" fn(*const fi_info) -> *mut fi_info;
 type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
+type LastError = unsafe extern "C" fn() -> *const c_char;
 type StrError = unsafe extern "C" fn(c_int) -> *const c_char;
 
 /// One loaded library.
@@ -31,6 +32,8 @@ pub struct Api {
     freeinfo: FreeInfo,
     dupinfo: DupInfo,
     strerror: StrError,
+    /// Only rfabric's own library has it.
+    pub last_error: Option<LastError>,
 }
 
 /// A list of `fi_info`, with the function that frees it.
@@ -85,6 +88,7 @@ impl Api {
                 dupinfo: transmute::<NonNull<c_void>, DupInfo>(find(c"fi_dupinfo", abi_tag)?),
                 fabric: transmute::<NonNull<c_void>, OpenFabric>(find(c"fi_fabric", c"FABRIC_1.1")?),
                 strerror: transmute::<NonNull<c_void>, StrError>(find(c"fi_strerror", c"FABRIC_1.0")?),
+                last_error: module.symbol(c"rfabric_last_error").map(|it| transmute::<NonNull<c_void>, LastError>(it)),
                 path: module.path,
                 hidden: Hidden::default(),
                 version,
@@ -176,7 +180,12 @@ impl Api {
         let reason = format!("{happened} in libfabric {} at {}", self.version, self.path.display());
         let mut fault = Fault::new(ErrorKind::from_errno(errno), reason);
         // SAFETY: `fi_strerror` takes any number, and its text outlasts the copying.
-        fault.cause = unsafe { read_text((self.strerror)(errno)) };
+        let summary = unsafe { read_text((self.strerror)(errno)) };
+        // SAFETY: the text lasts until this thread's next call.
+        let explanation = self.last_error.and_then(|last_error| unsafe { read_text(last_error()) });
+        // A code that only reports a state leaves an older refusal's text in place.
+        let explanation = explanation.filter(|text| text.contains(&format!("[{}]", fault.kind)));
+        fault.cause = explanation.map(|text| text.lines().map(str::trim).collect::<Vec<_>>().join("; ")).or(summary);
         fault
     }
 }

@@ -75,6 +75,11 @@ impl Library {
         self.api.version
     }
 
+    /// Whether it is rfabric's own `libfabric.so.1`, which explains its refusals.
+    pub fn is_rfabric(&self) -> bool {
+        self.api.last_error.is_some()
+    }
+
     /// One provider for each that the library lists, in its order and under its own name.
     ///
     /// A stack such as `tcp;ofi_rxm` is another name of its lowest layer.

@@ -1,0 +1,53 @@
+//! The cases, by topic.
+
+mod atomics;
+mod counters;
+mod lifecycle;
+mod messages;
+mod multi_receive;
+mod negotiation;
+mod promises;
+mod rma;
+mod tables;
+mod tags;
+mod threads;
+mod waiting;
+
+use crate::case::Topic;
+use crate::{Case, Group};
+
+pub(crate) fn all() -> Vec<Case> {
+    type Add = fn(&mut Topic<'_>);
+    let topics: [(_, _, _, Add); 15] = [
+        ("info", "fi_getinfo(3)", Group::Manual, negotiation::add),
+        ("lifecycle", "fi_endpoint(3)", Group::Manual, lifecycle::add),
+        ("av", "fi_av(3)", Group::Manual, tables::add_address_vectors),
+        ("mr", "fi_mr(3)", Group::Manual, tables::add_regions),
+        ("msg", "fi_msg(3)", Group::Manual, |topic| messages::add(topic, None)),
+        ("tagged", "fi_tagged(3)", Group::Manual, |topic| messages::add(topic, Some(7))),
+        ("tagged", "fi_tagged(3)", Group::Manual, tags::add),
+        ("multi_recv", "fi_msg(3)", Group::Manual, multi_receive::add),
+        ("rma", "fi_rma(3)", Group::Manual, rma::add),
+        ("atomic", "fi_atomic(3)", Group::Manual, atomics::add),
+        ("counter", "fi_cntr(3)", Group::Manual, counters::add),
+        ("cq", "fi_cq(3)", Group::Manual, waiting::add),
+        ("threads", "fi_domain(3)", Group::Manual, threads::add),
+        ("promise", "rfabric", Group::Promise, promises::add_transfers),
+        ("promise", "rfabric", Group::Promise, promises::add_failures),
+    ];
+    let mut cases = Vec::new();
+    for (prefix, page, group, add) in topics {
+        add(&mut Topic { cases: &mut cases, prefix, page, group });
+    }
+    cases
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_two_cases_share_a_name() {
+        let mut names: Vec<_> = super::all().into_iter().map(|case| case.name).collect();
+        names.sort();
+        assert_eq!(names.windows(2).find(|pair| pair[0] == pair[1]), None);
+    }
+}
