@@ -5,6 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use fabric_core::sync::spawn_quietly;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 
@@ -58,8 +59,7 @@ impl Attendant {
             let epoll = epoll::create(CreateFlags::CLOEXEC).ok()?;
             let attendant = Arc::new(Self { process: std::process::id(), epoll, alarms: Mutex::default() });
             let serving = attendant.clone();
-            let builder = std::thread::Builder::new().name("rfabric".to_owned());
-            with_signals_blocked(|| builder.spawn(move || serving.serve())).ok()?;
+            spawn_quietly("rfabric", move || serving.serve()).ok()?;
             *current = Some(attendant);
         }
         current.clone()
@@ -108,17 +108,4 @@ fn ask_for_short_slices() {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A new thread inherits the mask, and so never takes a signal that the application is waiting for.
-fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read, and the mask is put back as it was.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        spawned
-    }
 }
