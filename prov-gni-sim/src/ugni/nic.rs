@@ -212,22 +212,25 @@ impl Nic {
 
     /// Moves transactions along, and fills the queues and the news.
     pub fn progress(&mut self) {
-        let (mut interrupted, mut ended) = (false, Vec::new());
-        for key in ready(&self.epoll) {
-            interrupted |= key == INTERRUPT;
-            if let Some(channel) = self.channels.get_mut(&Connection(key)) {
+        let mut keys = ready(&self.epoll);
+        let reports = if keys.contains(&INTERRUPT) { self.responder.take_reports() } else { VecDeque::new() };
+        // A peer's last replies and messages come ahead of the news of its end, whichever socket brings that.
+        if reports.iter().any(|report| matches!(report, Report::HungUp(_))) {
+            keys = self.channels.keys().map(|connection| connection.0).collect();
+        }
+        reports.into_iter().for_each(|report| self.note(report));
+        let mut ended = Vec::new();
+        for connection in keys.into_iter().map(Connection) {
+            if let Some(channel) = self.channels.get_mut(&connection).filter(|channel| !channel.ended) {
                 channel.listen(&mut self.scratch);
                 if channel.ended {
                     _ = epoll::delete(&self.epoll, &channel.socket);
-                    ended.push(News::Ended(Connection(key)));
+                    ended.push(News::Ended(connection));
                 }
             }
         }
         if !ended.is_empty() {
-            // A peer's last messages come ahead of the news of its end.
             self.responder.catch_up();
-        }
-        if interrupted || !ended.is_empty() {
             self.responder.take_reports().into_iter().for_each(|report| self.note(report));
         }
         self.news.extend(ended);

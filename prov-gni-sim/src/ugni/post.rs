@@ -70,7 +70,7 @@ impl Post {
     }
 
     /// What the library refuses before the NIC sees it.
-    pub(super) fn check(&self) -> Result<(), Return> {
+    pub fn check(&self) -> Result<(), Return> {
         let unregistered = self.destination().is_some_and(|local| local.handle.is_none());
         if unregistered
             || self.len() > u32::MAX as usize

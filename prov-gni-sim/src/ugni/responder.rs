@@ -83,8 +83,8 @@ impl Responder {
 
     /// Takes every connection that was made before now, without waiting for the thread.
     pub fn catch_up(&self) {
-        self.shared.admit(&mut self.shared.state.lock());
         let mut state = self.shared.state.lock();
+        self.shared.admit(&mut state);
         let mut silent: Vec<_> = state.callers.iter().filter(|(_, caller)| !caller.1).map(|(&key, _)| key).collect();
         silent.sort_unstable();
         silent.into_iter().for_each(|key| self.shared.serve(&mut state, key));

@@ -1,0 +1,218 @@
+//! A domain: its tuning, its way to the registration cache, and what its endpoints have done.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fabric_core::cache::{self, ProtectionDomain};
+use fabric_core::{Access, Address, AddressFormat, Error, ErrorKind, Fault, Info, RegionAttr, Result};
+use fabric_engine::native::DeviceRegion;
+use fabric_engine::{Alarm, Network};
+use parking_lot::Mutex;
+
+use crate::address::{self, GniAddress};
+use crate::memory::{Lease, ProtectionTag, Region};
+use crate::transport::GniTransport;
+use crate::ugni::{Claim, Refusal, Resource, Return};
+use crate::{CachePolicy, Config, Knob};
+
+macro_rules! statistics {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// What the endpoints of a domain have asked of the device.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Statistics {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        #[derive(Default)]
+        pub(crate) struct Counts {
+            $(pub $name: Count,)*
+        }
+
+        impl Counts {
+            fn read(&self) -> Statistics {
+                Statistics { $($name: self.$name.0.load(Ordering::Relaxed),)* }
+            }
+        }
+    };
+}
+
+statistics! {
+    /// Messages put into mailboxes.
+    short_messages,
+    /// Times that a mailbox had no credit.
+    credit_stalls,
+    /// Puts and gets by FMA.
+    fma_transfers,
+    /// Puts and gets by BTE.
+    bte_transfers,
+    /// Atomic operations that the device did.
+    atomics,
+    /// Unaligned reads that went through the bounce pool, in whole or in part.
+    bounced_reads,
+    /// Transactions that were posted again.
+    retransmits,
+    /// Overruns of a hardware queue.
+    overruns,
+}
+
+#[derive(Default)]
+pub(crate) struct Count(AtomicU64);
+
+impl Count {
+    pub fn add_one(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+/// The operations of `"domain ops 1"`, from [`Domain::extension`](fabric_core::Domain::extension).
+/// An endpoint keeps the tuning that it was opened with.
+pub struct DomainOps {
+    protection: Arc<ProtectionDomain<ProtectionTag>>,
+    state: Mutex<State>,
+    pub(crate) counts: Counts,
+}
+
+struct State {
+    config: Config,
+    has_registered: bool,
+    _udreg_entries: Option<Claim>,
+}
+
+impl DomainOps {
+    /// `get_val`.
+    pub fn get(&self, knob: Knob) -> u32 {
+        self.config().tuning.get(knob)
+    }
+
+    /// `set_val`.
+    pub fn set(&self, knob: Knob, value: u32) -> Result<()> {
+        let mut state = self.state.lock();
+        if knob == Knob::UdregClaim {
+            state.check_unused(knob, value)?;
+        }
+        state.config.tuning.set(knob, value)
+    }
+
+    /// `get_val` of `GNI_MR_CACHE`.
+    pub fn cache_policy(&self) -> CachePolicy {
+        self.config().cache
+    }
+
+    /// `set_val` of `GNI_MR_CACHE`. It is fixed by the first registration, which enabling makes too.
+    pub fn set_cache_policy(&self, policy: CachePolicy) -> Result<()> {
+        let mut state = self.state.lock();
+        if policy != state.config.cache {
+            state.check_unused("GNI_MR_CACHE", policy.name().to_string_lossy())?;
+        }
+        state.config.cache = policy;
+        Ok(())
+    }
+
+    /// `flush_cache`: gives up every idle registration of the process.
+    pub fn flush_cache(&self) {
+        cache::flush();
+    }
+
+    /// What its endpoints have done so far.
+    pub fn statistics(&self) -> Statistics {
+        self.counts.read()
+    }
+
+    pub(crate) fn config(&self) -> Config {
+        self.state.lock().config
+    }
+
+    /// A registration of `range`. An `exclusive` one ends with the lease.
+    ///
+    /// # Safety
+    ///
+    /// The memory is mapped while the lease is used.
+    pub(crate) unsafe fn lease(&self, range: Range<usize>, access: Access, exclusive: bool) -> Result<Lease> {
+        let Config { cache, tuning, .. } = self.state.lock().open_cache()?;
+        let cached = !exclusive && cache != CachePolicy::None && tuning.get(Knob::LazyDeregistration) != 0;
+        // SAFETY: the caller's promise is the one that is needed.
+        let attempt = || unsafe {
+            match cached {
+                true => self.protection.acquire(range.clone(), access),
+                false => self.protection.acquire_exclusive(range.clone(), access),
+            }
+        };
+        // A spent budget has another kind, and the cache has already done what it can about that.
+        let may_pass =
+            |outcome: &Result<Lease>| matches!(outcome, Err(error) if error.kind() == Return::ErrorResource.kind());
+        (0..tuning.get(Knob::MaxRetransmits))
+            .map(|_| attempt())
+            .find(|outcome| !may_pass(outcome))
+            .unwrap_or_else(attempt)
+    }
+}
+
+impl State {
+    fn check_unused(&self, field: impl std::fmt::Display, value: impl std::fmt::Display) -> Result<()> {
+        if !self.has_registered {
+            return Ok(());
+        }
+        let fault = Fault::value(ErrorKind::Invalid, field, value, "comes after the domain's first registration");
+        Err(fault.remedy("set it before fi_mr_reg and fi_enable").into())
+    }
+
+    fn open_cache(&mut self) -> Result<Config> {
+        if !self.has_registered && self.config.cache == CachePolicy::Udreg {
+            let entries = self.config.tuning.get(Knob::UdregClaim);
+            let claim = self.config.node.claim(Resource::UdregEntries, entries);
+            self._udreg_entries = Some(claim.map_err(|refusal| explain_udreg(refusal, entries))?);
+        }
+        self.has_registered = true;
+        Ok(self.config)
+    }
+}
+
+fn explain_udreg(refusal: Refusal, entries: u32) -> Error {
+    let mut fault = Fault::from(refusal);
+    fault.reason = format!("each domain's udreg cache claims {entries} entries at once, and {}", fault.reason);
+    fault.remedy("set GNI_MR_CACHE or FI_GNI_SIM_MR_CACHE to internal, which reserves nothing").into()
+}
+
+/// A domain as the engine sees it.
+pub(crate) struct GniNetwork {
+    domain: Arc<DomainOps>,
+    format: AddressFormat,
+}
+
+impl GniNetwork {
+    pub fn new(config: Config, format: AddressFormat) -> Result<Self> {
+        let state = Mutex::new(State { config, has_registered: false, _udreg_entries: None });
+        let domain = DomainOps { protection: ProtectionTag::shared(&config)?, state, counts: Counts::default() };
+        Ok(Self { domain: Arc::new(domain), format })
+    }
+}
+
+impl Network for GniNetwork {
+    type Transport = GniTransport;
+
+    fn open(&self, info: &Info, _alarm: Alarm) -> Result<GniTransport> {
+        let source = info.source.as_ref().map(|source| GniAddress::read("src_addr", source)).transpose()?;
+        let cdm_id = source.map(|source| source.name.cdm_id).filter(|&id| id != 0);
+        GniTransport::open(self.domain.clone(), cdm_id, self.format)
+    }
+
+    fn canonical(&self, address: &Address) -> Result<Address> {
+        Ok(GniAddress::read("address", address)?.spell(self.format))
+    }
+
+    fn address_len(&self) -> Option<usize> {
+        (self.format == AddressFormat::GNI).then_some(address::LEN)
+    }
+
+    unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
+        // SAFETY: the caller's promise is the one that is needed.
+        Ok(Some(Box::new(unsafe { Region::register(&self.domain, attr) }?)))
+    }
+
+    fn extension(&self) -> Option<&dyn Any> {
+        Some(&*self.domain)
+    }
+}

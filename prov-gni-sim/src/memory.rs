@@ -1,0 +1,113 @@
+//! The device as the registration cache sees it, and the application's regions on it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use fabric_core::cache::{self, Device, Exhaustion, ProtectionDomain};
+use fabric_core::{Access, ErrorKind, Fault, Faults, IoVec, RegionAttr, Result};
+use fabric_engine::native::{DeviceHandle, DeviceRegion};
+
+use crate::ugni::{Injector, Node, Refusal, Registration, Rights};
+use crate::{Config, DomainOps};
+
+/// The two kinds of local access that are asked of the cache, so that every use of a buffer agrees.
+pub(crate) const LOCAL_READ: Access = Access::WRITE;
+pub(crate) const LOCAL_WRITE: Access = Access::WRITE.union(Access::READ);
+
+const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+pub(crate) type Lease = cache::Lease<ProtectionTag>;
+
+/// One protection tag on one node.
+pub(crate) struct ProtectionTag {
+    node: Node,
+    ptag: u8,
+    injector: Injector,
+}
+
+impl ProtectionTag {
+    /// Domains share it unless they simulate different things.
+    pub fn shared(Config { node, credentials, faults, .. }: &Config) -> Result<Arc<ProtectionDomain<Self>>> {
+        let refusals = (faults.refused_registrations > 0.0).then_some((faults.seed, faults.refused_registrations));
+        let name = format!("gni-sim {:?}", (node.id, credentials.ptag, node.limits.memory_descriptors, refusals));
+        ProtectionDomain::shared(&name, || {
+            Ok(Self { node: *node, ptag: credentials.ptag, injector: Injector::new(*faults) })
+        })
+    }
+}
+
+impl Device for ProtectionTag {
+    type Registration = Registration;
+
+    fn describe(&self) -> String {
+        format!("simulated node {}", self.node.id)
+    }
+
+    unsafe fn register(&self, pages: Range<usize>, access: Access) -> Result<Registration, cache::Refusal> {
+        let rights = Rights {
+            local_write: access.intersects(Access::RECV | Access::READ),
+            remote_read: access.contains(Access::REMOTE_READ),
+            remote_write: access.contains(Access::REMOTE_WRITE),
+        };
+        // SAFETY: a lease's holder gives its handle only to those that the access allows.
+        unsafe { Registration::new(&self.node, self.ptag, pages, rights, &self.injector) }.map_err(|refusal| {
+            match refusal {
+                Refusal::Short(shortage) => cache::Refusal::Exhausted(Exhaustion {
+                    kind: ErrorKind::NoSpace,
+                    resource: shortage.resource.to_string(),
+                    limit: shortage.limit.into(),
+                    scope: shortage.scope.to_string(),
+                }),
+                other => cache::Refusal::Other(Fault::from(other).into()),
+            }
+        })
+    }
+}
+
+pub(crate) fn range(stretch: IoVec) -> Range<usize> {
+    stretch.base.expose_provenance()..stretch.base.addr() + stretch.len
+}
+
+pub(crate) struct Region {
+    handle: Option<DeviceHandle>,
+    _leases: Vec<Lease>,
+}
+
+impl Region {
+    /// # Safety
+    ///
+    /// As for [`fabric_engine::Network::register`].
+    pub unsafe fn register(domain: &DomainOps, attr: &RegionAttr<'_>) -> Result<Self> {
+        check(attr)?;
+        let segments: Vec<_> = attr.segments.iter().copied().filter(|segment| segment.len > 0).collect();
+        // A handle names one stretch. Peers reach a region of several by frames.
+        let remote = if segments.len() == 1 { attr.access & REMOTE } else { Access::empty() };
+        let local = if attr.access.intersects(Access::RECV | Access::READ) { LOCAL_WRITE } else { LOCAL_READ };
+        // SAFETY: the caller vouches for the memory until the leases are dropped.
+        let lease = |&segment| unsafe { domain.lease(range(segment), local | remote, !remote.is_empty()) };
+        let leases: Vec<_> = segments.iter().map(lease).collect::<Result<_>>()?;
+        let handle = (!remote.is_empty())
+            .then(|| DeviceHandle { address: range(segments[0]).start as u64, registration: leases[0].handle().0 });
+        Ok(Self { handle, _leases: leases })
+    }
+}
+
+impl DeviceRegion for Region {
+    fn handle(&self) -> Option<DeviceHandle> {
+        self.handle
+    }
+}
+
+/// The two faults that only a provider which pins has. The core and the shim name the others.
+fn check(attr: &RegionAttr<'_>) -> Result<()> {
+    let mut faults = Faults::new();
+    if attr.segments.iter().any(|segment| segment.base.is_null() && segment.len > 0) {
+        let fault = Fault::value(ErrorKind::Invalid, "buf", "NULL", "cannot be pinned");
+        faults.add(fault.accepted("allocated memory, as FI_MR_ALLOCATED requires"));
+    }
+    if attr.access.is_empty() {
+        let fault = Fault::value(ErrorKind::Invalid, "access", 0, "allows no use of the region");
+        faults.add(fault.accepted(format!("at least one of {}", Access::all())));
+    }
+    faults.into_result()
+}
