@@ -25,6 +25,10 @@ impl Object for Domain {
         checked.map_err(|error| error.during("fi_domain_bind", self))
     }
 
+    fn provider_ops(&self, name: &str) -> Option<*mut c_void> {
+        crate::gni::table(self, name)
+    }
+
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Option<c_int> {
         match command {
             // SAFETY: that is what this command takes.

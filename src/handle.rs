@@ -23,7 +23,7 @@ pub(crate) trait Object: Display + Sized + 'static {
         close: Some(close::<Self>),
         bind: Some(bind::<Self>),
         control: Some(control::<Self>),
-        ops_open: absent!(probe, "fi_open_ops", "provider-specific interfaces", A B C D E),
+        ops_open: Some(open_ops::<Self>),
         tostr: Some(describe::<Self>),
         ops_set: absent!(probe, "fi_set_ops", "operations that can be replaced", A B C D E),
     };
@@ -37,6 +37,11 @@ pub(crate) trait Object: Display + Sized + 'static {
     /// `other` is an open object.
     unsafe fn bind(&self, _other: *mut fid, _flags: u64) -> Result<()> {
         Err(absent_feature(format_args!("way to bind anything to {}", Self::NAME)).during("fi_bind", self))
+    }
+
+    /// The table of a provider's own operations that has this name.
+    fn provider_ops(&self, _name: &str) -> Option<*mut c_void> {
+        None
     }
 
     /// Carries out a command of `fi_control`; `None` if it is not one of this object's.
@@ -160,6 +165,24 @@ unsafe extern "C" fn control<T: Object>(this: *mut fid, command: c_int, argument
         };
         // SAFETY: the argument is what the command takes. A negative code passes through unchanged.
         unsafe { object.control(command, argument) }.map(|status| status as usize).ok_or_else(unknown)
+    })
+}
+
+unsafe extern "C" fn open_ops<T: Object>(
+    this: *mut fid,
+    name: *const c_char,
+    _flags: u64,
+    ops: *mut *mut c_void,
+    _context: *mut c_void,
+) -> c_int {
+    // SAFETY: the call came through this type's table, with a string and a place for a pointer.
+    probe("fi_open_ops", || unsafe {
+        let (object, name) = (Handle::<T>::get(this), arguments::lossy(name).unwrap_or_default());
+        let absent =
+            || absent_feature(format_args!("interface \"{name}\" for this object")).during("fi_open_ops", object);
+        let table = object.provider_ops(&name).ok_or_else(absent)?;
+        arguments::output("ops", ops)?.write(table);
+        Ok(0)
     })
 }
 

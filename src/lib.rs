@@ -15,6 +15,7 @@ mod endpoint;
 mod event_queue;
 mod exports;
 mod fabric;
+mod gni;
 mod handle;
 mod region;
 mod text;
