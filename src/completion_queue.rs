@@ -66,6 +66,16 @@ impl Queue {
         Ok(unsafe { Entries::from_raw(buf.cast(), self.stride, count, sources.cast()) })
     }
 
+    /// # Safety
+    ///
+    /// As for [`entries`](Self::entries).
+    #[inline(always)]
+    unsafe fn read(&self, buf: *mut c_void, count: usize, sources: *mut fi_addr_t) -> Result<usize> {
+        // SAFETY: the caller's promise is the one that is needed.
+        let mut entries = unsafe { self.entries(buf, count, sources) }?;
+        self.inner.read(&mut entries).map(|()| entries.len())
+    }
+
     /// Keeps the text of `error`, and gives the `prov_errno` that finds it.
     fn explain(&self, error: &Error) -> c_int {
         if error.is_bare() {
@@ -130,18 +140,13 @@ pub(crate) unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read(this: *mut fid_cq, buf: *mut c_void, count: usize) -> isize {
-    // SAFETY: the arguments are the same.
-    unsafe { readfrom(this, buf, count, std::ptr::null_mut()) }
+    // SAFETY: the pointers are as fi_cq(3) describes them.
+    call("fi_cq_read", || unsafe { Handle::<Queue>::get(this).read(buf, count, std::ptr::null_mut()) })
 }
 
-#[inline(always)]
 unsafe extern "C" fn readfrom(this: *mut fid_cq, buf: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
     // SAFETY: the pointers are as fi_cq(3) describes them.
-    call("fi_cq_read", || unsafe {
-        let queue = Handle::<Queue>::get(this);
-        let mut entries = queue.entries(buf, count, sources)?;
-        queue.inner.read(&mut entries).map(|()| entries.len())
-    })
+    call("fi_cq_read", || unsafe { Handle::<Queue>::get(this).read(buf, count, sources) })
 }
 
 unsafe extern "C" fn sread(

@@ -135,16 +135,19 @@ pub struct Message<'a> {
 }
 
 /// Room for a message.
+// `ignore` and `context` are `fi_trecv`'s two stack arguments. Side by side they would be copied as
+// one vector, which stalls on the two pushes.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Receive<'a> {
     /// Where the payload goes.
     pub buffers: Buffers<'a>,
-    /// The only sender to accept, or [`Addr::UNSPEC`].
-    pub peer: Addr,
     /// The tag to match; `None` takes untagged messages.
     pub tag: Option<u64>,
     /// The bits of the tag that need not match.
     pub ignore: u64,
+    /// The only sender to accept, or [`Addr::UNSPEC`].
+    pub peer: Addr,
     /// Given back in the completion.
     pub context: Context,
     /// Modifies the receive.

@@ -3,6 +3,8 @@
 use fabric_core::IoVec;
 use smallvec::SmallVec;
 
+use crate::transport::BRIEF_PAYLOAD_LEN;
+
 /// A list of stretches that the engine keeps beyond a call.
 pub(crate) type Segments = SmallVec<[IoVec; 2]>;
 
@@ -13,14 +15,38 @@ pub(crate) type Segments = SmallVec<[IoVec; 2]>;
 /// `from` can be read and `to` written for `len` bytes. They may overlap, and be null if `len` is 0.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: two words that overlap in the middle cover exactly `len` bytes.
+    // SAFETY: the caller's promise is the one that is needed.
+    unsafe { if len <= BRIEF_PAYLOAD_LEN { copy_brief(from, to, len) } else { to.copy_from(from, len) } }
+}
+
+/// Copies with no call.
+///
+/// # Safety
+///
+/// As for [`copy`], and `len` is at most [`BRIEF_PAYLOAD_LEN`].
+#[inline(always)]
+pub(crate) unsafe fn copy_brief(from: *const u8, to: *mut u8, len: usize) {
+    #[inline(always)]
+    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
+        let last = len - size_of::<T>();
+        // SAFETY: two pieces that overlap in the middle cover exactly `len` bytes.
+        unsafe {
+            let (head, tail) = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+            to.cast::<T>().write_unaligned(head);
+            to.add(last).cast::<T>().write_unaligned(tail);
+        }
+    }
+    // SAFETY: each length is from one to two times its piece.
     unsafe {
         if (8..=16).contains(&len) {
-            let (head, tail) = (from.cast::<u64>().read_unaligned(), from.add(len - 8).cast::<u64>().read_unaligned());
-            to.cast::<u64>().write_unaligned(head);
-            to.add(len - 8).cast::<u64>().write_unaligned(tail);
-        } else if len > 0 {
-            to.copy_from(from, len);
+            return ends::<u64>(from, to, len);
+        }
+        match len {
+            17.. => ends::<u128>(from, to, len),
+            4.. => ends::<u32>(from, to, len),
+            2.. => ends::<u16>(from, to, len),
+            1 => ends::<u8>(from, to, len),
+            0 => {}
         }
     }
 }

@@ -26,6 +26,11 @@ pub const SMALL_PAYLOAD_LEN: usize = 8192;
 /// The highest [`Route::eager_max`].
 pub const MAX_EAGER_LEN: usize = 256 << 10;
 
+/// The length of a [`Brief`] frame's header.
+pub const BRIEF_HEADER_LEN: usize = 24;
+/// The longest payload of a [`Brief`] frame.
+pub const BRIEF_PAYLOAD_LEN: usize = 32;
+
 /// The longest [`Ticket`].
 pub const MAX_TICKET_LEN: usize = 112;
 
@@ -95,6 +100,41 @@ impl Payload<'_> {
     }
 }
 
+/// A frame so short that every instruction on its way counts. It is passed in registers.
+#[derive(Clone, Copy, Debug)]
+pub struct Brief<'a> {
+    header: [u64; BRIEF_HEADER_LEN / 8],
+    payload: &'a [u8],
+}
+
+impl<'a> Brief<'a> {
+    /// The frame whose header has the bytes of these words, if the payload is short enough.
+    #[inline(always)]
+    pub fn new(header: [u64; BRIEF_HEADER_LEN / 8], payload: &'a [u8]) -> Option<Self> {
+        (payload.len() <= BRIEF_PAYLOAD_LEN).then_some(Self { header, payload })
+    }
+
+    /// At most [`BRIEF_PAYLOAD_LEN`].
+    #[inline(always)]
+    pub fn payload_len(&self) -> usize {
+        self.payload.len()
+    }
+
+    /// Copies the header, and the payload right after it.
+    ///
+    /// # Safety
+    ///
+    /// `destination` can be written for both.
+    #[inline(always)]
+    pub unsafe fn copy_to(&self, destination: *mut u8) {
+        // SAFETY: the caller vouches for the destination, and `new` checked the length.
+        unsafe {
+            crate::memory::copy_brief(self.payload.as_ptr(), destination.add(BRIEF_HEADER_LEN), self.payload.len());
+            destination.cast::<[u64; BRIEF_HEADER_LEN / 8]>().write_unaligned(self.header);
+        }
+    }
+}
+
 /// One domain's source of transports.
 pub trait Network: Send + Sync + 'static {
     /// What its endpoints use.
@@ -159,6 +199,13 @@ pub unsafe trait Transport: Send + 'static {
     ///
     /// The payload can be read during the call.
     unsafe fn send(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full>;
+
+    /// As [`send`](Self::send), for a transport whose cost is a few stores. `false` declines with no
+    /// effect, for any reason, and `send` is called instead.
+    #[inline(always)]
+    fn send_brief(&mut self, _peer: PeerId, _frame: Brief<'_>) -> bool {
+        false
+    }
 
     /// Sends a frame of any size from the caller's memory, and later reports
     /// [`Sink::released`]. The header is copied.

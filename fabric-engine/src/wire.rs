@@ -80,6 +80,34 @@ impl Header {
     }
 }
 
+/// The [`Header`] of an eager message that asks for no answer, as whole words.
+///
+/// A wide load of what was stored in narrow pieces waits for every earlier store, and the last of
+/// those is often waiting for another core. So the data path never builds a `Header`.
+#[derive(Clone, Copy)]
+pub(crate) struct Plain {
+    pub(crate) flags: u8,
+    pub(crate) credit: u16,
+    pub(crate) tag: u64,
+    pub(crate) data: u64,
+}
+
+impl Plain {
+    #[inline(always)]
+    pub(crate) fn read(header: &[u8]) -> Option<Self> {
+        let [first, tag, data] = <[u64; 3]>::read_from_bytes(header).ok()?.map(u64::from_le);
+        let flags = (first >> 8) as u8;
+        let is_plain = (first as u8 == kind::MESSAGE) & (flags & (flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) == 0);
+        is_plain.then_some(Self { flags, credit: (first >> 16) as u16, tag, data })
+    }
+
+    #[inline(always)]
+    pub(crate) fn words(self) -> [u64; 3] {
+        let first = u64::from(kind::MESSAGE) | u64::from(self.flags) << 8 | u64::from(self.credit) << 16;
+        [first.to_le(), self.tag.to_le(), self.data.to_le()]
+    }
+}
+
 /// A header with what follows it.
 pub(crate) struct Frame {
     bytes: [u8; MAX_HEADER_LEN],

@@ -6,7 +6,7 @@ use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Fault, Result};
 use fabric_engine::Transport;
-use fabric_engine::transport::{Full, Payload, PeerId, Route, Sink, Ticket, Token};
+use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, Sink, Ticket, Token};
 use prov_shm::ShmTransport;
 use rustix::event::epoll;
 
@@ -147,6 +147,12 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
                 None => self.send_remotely(peer, header, payload),
             }
         }
+    }
+
+    #[inline(always)]
+    fn send_brief(&mut self, peer: PeerId, frame: Brief<'_>) -> bool {
+        // It declines a peer that it does not send to.
+        self.local.as_mut().is_some_and(|local| local.send_brief(peer, frame))
     }
 
     unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {

@@ -53,61 +53,62 @@ impl Inbound {
     /// Delivers one turn's worth of records.
     #[inline(always)]
     pub fn receive(&mut self, sink: &mut impl Sink) -> Result<(), Corrupt> {
-        let mut taken = 0;
-        for _ in 0..TURN_RECORDS {
-            let Some(label) = self.ring.peek() else { break };
-            let record = Record::from_label(label);
-            let lines = record.lines();
-            let start = self.ring.memory().line(self.ring.locate(lines)?);
-            // SAFETY: the record's lines cover both parts and lie in the ring. An honest sender
-            // leaves them alone until they are released, and a sink expects no more of any other.
-            let (header, body) = unsafe {
-                (
-                    slice::from_raw_parts(start.add(HEADER_OFFSET), record.header_len),
-                    slice::from_raw_parts(start.add(record.body_offset()), record.body_len),
-                )
-            };
-            if record.kind == FRAME
-                && self.due == 0
-                && header.len() <= MAX_HEADER_LEN
-                && body.len() <= SMALL_PAYLOAD_LEN
-            {
-                sink.deliver(self.peer, header, body);
-                self.ring.advance(lines);
-            } else {
-                self.receive_other(record, header, body, sink)?;
+        let (mut records_left, mut lines_left) = (TURN_RECORDS, TURN_LINES);
+        while records_left > 0 {
+            if self.due == 0 {
+                records_left -= self.receive_brief(records_left, sink);
             }
-            if lines >= PROMPT_LINES {
+            let Some(label) = self.ring.peek().filter(|_| records_left > 0) else { break };
+            records_left -= 1;
+            let record = Record::from_label(label);
+            self.receive_other(label, sink)?;
+            if record.lines() >= PROMPT_LINES {
                 self.ring.release();
-                taken += lines;
-                if taken >= TURN_LINES {
-                    break;
-                }
+                let Some(left) = lines_left.checked_sub(record.lines()) else { break };
+                lines_left = left;
             }
         }
         self.ring.release();
         Ok(())
     }
 
+    /// Here the place of the next record does not depend on this one's label, so the processor
+    /// can fetch several at once.
+    #[inline(always)]
+    fn receive_brief(&mut self, most: usize, sink: &mut impl Sink) -> usize {
+        let peer = self.peer;
+        self.ring.take_lines(
+            most,
+            #[inline(always)]
+            |ring, line, label| {
+                let Some(record) = Record::if_brief(label) else { return false };
+                // SAFETY: a brief record has one line.
+                let (header, body) = unsafe { parts(ring, line, record) };
+                sink.deliver(peer, header, body);
+                true
+            },
+        )
+    }
+
     #[inline(never)]
-    fn receive_other(
-        &mut self,
-        record: Record,
-        header: &[u8],
-        body: &[u8],
-        sink: &mut impl Sink,
-    ) -> Result<(), Corrupt> {
+    fn receive_other(&mut self, label: u32, sink: &mut impl Sink) -> Result<(), Corrupt> {
+        let record = Record::from_label(label);
+        // SAFETY: the record was located.
+        let (header, body) = unsafe { parts(self.ring.memory(), self.ring.locate(record.lines())?, record) };
+        let may_start = self.due == 0 && header.len() <= MAX_HEADER_LEN;
         match record.kind {
-            BEGIN if self.due == 0 && header.len() <= MAX_HEADER_LEN => {
+            FRAME if may_start && body.len() <= SMALL_PAYLOAD_LEN => sink.deliver(self.peer, header, body),
+            BEGIN if may_start => {
                 let len = body.try_into().map(u64::from_ne_bytes).ok().and_then(|len| usize::try_from(len).ok());
-                self.due = len.filter(|&len| len > SMALL_PAYLOAD_LEN).ok_or(Corrupt("a frame had a bad length"))?;
-                sink.begin(self.peer, header, self.due);
+                let len = len.filter(|&len| len > SMALL_PAYLOAD_LEN).ok_or(Corrupt("a frame had a bad length"))?;
+                sink.begin(self.peer, header, len);
+                self.due = len;
             }
             CHUNK if (1..=self.due).contains(&body.len()) => {
-                self.due -= body.len();
                 sink.absorb(self.peer, body);
+                self.due -= record.body_len;
             }
-            SWITCH if record.label() == SWITCH => {
+            SWITCH if label == SWITCH => {
                 self.ring.advance(1);
                 self.ring.release();
                 std::mem::swap(&mut self.ring, &mut self.other_ring);
@@ -134,5 +135,23 @@ impl Inbound {
 
     pub fn stay_awake(&mut self) {
         self.data.poll(&self.lane.controls().data.0);
+    }
+}
+
+/// The header and the body of a record.
+///
+/// # Safety
+///
+/// The record's lines, from `line` on, lie in the ring.
+#[inline(always)]
+unsafe fn parts(ring: &Ring, line: usize, record: Record) -> (&[u8], &[u8]) {
+    let start = ring.line(line);
+    // SAFETY: the lines cover both parts. An honest sender leaves them alone until they are
+    // released, and a sink expects no more of any other.
+    unsafe {
+        (
+            slice::from_raw_parts(start.add(HEADER_OFFSET), record.header_len),
+            slice::from_raw_parts(start.add(record.body_offset()), record.body_len),
+        )
     }
 }

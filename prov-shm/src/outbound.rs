@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use fabric_core::IoVec;
-use fabric_engine::transport::{Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
+use fabric_engine::transport::{Brief, Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
 use smallvec::SmallVec;
 
 use crate::cpu;
@@ -19,6 +19,10 @@ const BUSY_BUDGET: usize = 2 << 20;
 /// The parts in which a loan travels, so that the receiver copies one while the sender copies the next.
 const MIN_CHUNK: usize = 8 << 10;
 const MAX_CHUNK: usize = 32 << 10;
+
+/// How many lines ahead a sender takes from the receiver's cache. If each store of a burst had to
+/// wait for its line, the two sides would fall into step at a few lines for each round trip.
+const CLAIM_AHEAD: usize = 32;
 
 /// A lane that moves this many lines between two sweeps is busy.
 const BUSY_LINES: u64 = 1024;
@@ -37,6 +41,7 @@ struct Loan {
 pub(crate) struct Outbound {
     ring: Writer<Ring>,
     loan: Option<Box<Loan>>,
+    position_when_heard: u64,
     lane: Lane,
     other_ring: Writer<Ring>,
     /// The size of a record that was refused, while there is still no room for it.
@@ -56,6 +61,7 @@ impl Outbound {
         Self {
             ring,
             loan: None,
+            position_when_heard: 0,
             lane,
             other_ring,
             refused: None,
@@ -83,6 +89,20 @@ impl Outbound {
         let Some(line) = self.ring.place(record.lines()).filter(|_| self.loan.is_none()) else { return false };
         // SAFETY: the record was placed, and the caller vouches for the payload.
         unsafe { self.write(line, record, header, payload) };
+        true
+    }
+
+    /// Writes a brief frame if that takes no decision.
+    #[inline(always)]
+    pub fn send_brief(&mut self, frame: Brief<'_>) -> bool {
+        let Some(line) = self.ring.place_line().filter(|_| self.loan.is_none()) else { return false };
+        let start = self.ring.memory().line(line);
+        // SAFETY: the line was placed, and a brief frame fits behind its stamp.
+        unsafe { frame.copy_to(start.add(HEADER_OFFSET)) };
+        self.ring.commit_line(Record::brief(frame.payload_len()).label());
+        if self.ring.clear_lines() > CLAIM_AHEAD {
+            cpu::prefetch_to_write(start.wrapping_add(CLAIM_AHEAD * LINE));
+        }
         true
     }
 
@@ -174,11 +194,24 @@ impl Outbound {
         self.refused.is_some() && self.corrupt.is_none()
     }
 
-    /// The receiver has the next line in its cache, because it watches it. Taking it back takes as
-    /// long as sending it does, and can overlap with whatever leads to the next frame.
+    /// Something has come from the peer, which may well be answered as the last thing was.
+    ///
+    /// The peer has the next line in its cache, because it watches it, and its processor has fetched
+    /// some more. Taking them back takes as long as sending them, and can overlap with whatever leads
+    /// to the answer.
     #[inline(always)]
-    pub fn expect_to_send(&self) {
-        cpu::prefetch_to_write(self.ring.memory().line(self.ring.next_line()));
+    pub fn expect_to_send(&mut self) {
+        let written = self.ring.position().wrapping_sub(self.position_when_heard);
+        self.position_when_heard = self.ring.position();
+        let next = self.ring.memory().line(self.ring.next_line());
+        if written > 0 {
+            cpu::prefetch_to_write(next);
+        }
+        if written > 1 {
+            for ahead in 1..self.ring.clear_lines().min(CLAIM_AHEAD).min(written as usize) {
+                cpu::prefetch_to_write(next.wrapping_add(ahead * LINE));
+            }
+        }
     }
 
     /// Shows the receiver that this side is polling.

@@ -40,11 +40,13 @@ pub(crate) struct Writer<M> {
     window: usize,
     /// Before this position, a line may start with old payload that could pass for a stamp.
     littered_until: u64,
+    /// Before this position, a record of one line needs no other check.
+    clear_until: u64,
 }
 
 impl<M: Memory> Writer<M> {
     pub fn new(memory: M) -> Self {
-        Self { window: memory.lines(), memory, line: 0, position: 0, head: 0, littered_until: 0 }
+        Self { window: memory.lines(), memory, line: 0, position: 0, head: 0, littered_until: 0, clear_until: 0 }
     }
 
     #[inline(always)]
@@ -72,6 +74,7 @@ impl<M: Memory> Writer<M> {
     /// for any record of less than half of them.
     pub fn set_window(&mut self, lines: usize) {
         self.window = lines.min(self.memory.lines());
+        self.clear_until = 0;
     }
 
     /// The line at which a record of `lines` can be written with no more ado.
@@ -109,6 +112,29 @@ impl<M: Memory> Writer<M> {
             self.littered_until = self.position + self.memory.lines() as u64;
         }
         self.memory.stamp(line).store(position << 32 | u64::from(label), Release);
+        let before_the_end = self.position + self.window.saturating_sub(self.line + 1) as u64;
+        let while_room = self.head + self.memory.lines() as u64 - SPARE;
+        self.clear_until = if self.position < self.littered_until { 0 } else { before_the_end.min(while_room) };
+    }
+
+    /// A shorter way to [`place`](Self::place) one line, which may decline although there is room.
+    #[inline(always)]
+    pub fn place_line(&self) -> Option<usize> {
+        (self.position < self.clear_until).then_some(self.line)
+    }
+
+    /// At least this many lines, from the next on, are free.
+    #[inline(always)]
+    pub fn clear_lines(&self) -> usize {
+        self.clear_until.saturating_sub(self.position) as usize
+    }
+
+    /// Publishes the record of [`place_line`](Self::place_line).
+    #[inline(always)]
+    pub fn commit_line(&mut self, label: u32) {
+        let (line, position) = (self.line, self.position);
+        (self.line, self.position) = (line + 1, position + 1);
+        self.memory.stamp(line).store(position << 32 | u64::from(label), Release);
     }
 
     /// Reads the head. Returns whether it has moved.
@@ -141,6 +167,20 @@ impl<M: Memory> Reader<M> {
     #[inline(always)]
     pub fn memory(&self) -> &M {
         &self.memory
+    }
+
+    /// Steps over up to `most` records for as long as `take` knows each for one of one line, and
+    /// returns how many. `take` gets the line and the label; or, where there is no record yet, 0 or
+    /// a number too large for a label.
+    #[inline(always)]
+    pub fn take_lines(&mut self, most: usize, mut take: impl FnMut(&M, usize, u64) -> bool) -> usize {
+        let (first, end) = (self.line, self.memory.lines().min(self.line + most));
+        let (mut line, mut position) = (first, self.position << 32);
+        while line < end && take(&self.memory, line, self.memory.stamp(line).load(Acquire) ^ position) {
+            (line, position) = (line + 1, position.wrapping_add(1 << 32));
+        }
+        self.advance(line - first);
+        line - first
     }
 
     /// Whether anything has been published.

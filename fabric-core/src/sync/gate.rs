@@ -121,8 +121,9 @@ impl<T: ?Sized> Gate<T> {
         unsafe { &*self.owner.load(Acquire) }
     }
 
+    /// Enters if this thread is the owner, which takes no call.
     #[inline(always)]
-    fn take_seat(&self) -> Option<GateGuard<'_, T>> {
+    pub fn take_seat(&self) -> Option<GateGuard<'_, T>> {
         let seat = self.owner();
         if seat.thread != thread::token() || seat.inside.load(Relaxed) {
             return None;

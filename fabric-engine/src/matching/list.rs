@@ -1,22 +1,24 @@
 //! A queue from which any entry can be taken in constant time.
 
-use slab::Slab;
-
 const NONE: u32 = u32::MAX;
 
 /// Where an entry is kept, for as long as it is in the list.
 pub(crate) type Slot = u32;
 
+/// A free node has no value, and `newer` leads to the next free one.
 struct Node<T> {
-    value: T,
+    value: Option<T>,
     /// Tells the entry from later ones in the same slot, and orders it.
     age: u64,
     older: u32,
     newer: u32,
 }
 
+/// A slab would move each value through the stack, which stalls on the data path.
 pub(super) struct List<T> {
-    nodes: Slab<Node<T>>,
+    nodes: Vec<Node<T>>,
+    len: usize,
+    free: u32,
     oldest: u32,
     newest: u32,
     next_age: u64,
@@ -24,14 +26,14 @@ pub(super) struct List<T> {
 
 impl<T> Default for List<T> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), oldest: NONE, newest: NONE, next_age: 0 }
+        Self { nodes: Vec::new(), len: 0, free: NONE, oldest: NONE, newest: NONE, next_age: 0 }
     }
 }
 
 impl<T> List<T> {
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.nodes.len()
+        self.len
     }
 
     /// The age that the next entry will get.
@@ -40,20 +42,51 @@ impl<T> List<T> {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, value: T) -> Slot {
-        let slot = self.nodes.insert(Node { value, age: self.next_age, older: self.newest, newer: NONE }) as Slot;
-        self.next_age += 1;
-        match self.nodes.get_mut(self.newest as usize) {
+    pub(super) fn has_spare_slot(&self) -> bool {
+        (self.free as usize) < self.nodes.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, value: T) -> (Slot, &mut T) {
+        if !self.has_spare_slot() {
+            self.grow();
+        }
+        let (slot, older, age) = (self.free, self.newest, self.next_age);
+        let nodes = self.nodes.as_mut_slice();
+        match nodes.get_mut(older as usize) {
             Some(newest) => newest.newer = slot,
             None => self.oldest = slot,
         }
-        self.newest = slot;
-        slot
+        let node = &mut nodes[slot as usize];
+        (self.free, self.newest, self.len, self.next_age) = (node.newer, slot, self.len + 1, age + 1);
+        // A free node has nothing to drop.
+        std::mem::forget(std::mem::replace(node, Node { value: Some(value), age, older, newer: NONE }));
+        (slot, node.value.as_mut().expect("it was just set"))
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.free = self.nodes.len() as Slot;
+        self.nodes.push(Node { value: None, age: 0, older: NONE, newer: NONE });
     }
 
     #[inline(always)]
     pub(super) fn remove(&mut self, slot: Slot) -> T {
-        let Node { value, older, newer, .. } = self.nodes.remove(slot as usize);
+        self.unlink(slot).take().expect("the slot is in use")
+    }
+
+    /// As [`remove`](Self::remove), but drops the value where it lies.
+    #[inline(always)]
+    pub(super) fn discard(&mut self, slot: Slot) {
+        *self.unlink(slot) = None;
+    }
+
+    #[inline(always)]
+    fn unlink(&mut self, slot: Slot) -> &mut Option<T> {
+        let node = &mut self.nodes[slot as usize];
+        let (older, newer) = (node.older, std::mem::replace(&mut node.newer, self.free));
+        self.free = slot;
+        self.len -= 1;
         match self.nodes.get_mut(older as usize) {
             Some(node) => node.newer = newer,
             None => self.oldest = newer,
@@ -62,23 +95,23 @@ impl<T> List<T> {
             Some(node) => node.older = older,
             None => self.newest = older,
         }
-        value
-    }
-
-    #[inline(always)]
-    pub(super) fn get_mut(&mut self, slot: Slot) -> &mut T {
         &mut self.nodes[slot as usize].value
     }
 
     #[inline(always)]
+    pub(super) fn get_mut(&mut self, slot: Slot) -> &mut T {
+        self.nodes[slot as usize].value.as_mut().expect("the slot is in use")
+    }
+
+    #[inline(always)]
     pub(super) fn oldest(&self) -> Option<(Slot, &T)> {
-        self.nodes.get(self.oldest as usize).map(|node| (self.oldest, &node.value))
+        Some((self.oldest, self.nodes.get(self.oldest as usize)?.value.as_ref()?))
     }
 
     /// Whether the entry of this age is still in `slot`.
     #[inline]
     pub(super) fn holds(&self, slot: Slot, age: u64) -> bool {
-        self.nodes.get(slot as usize).is_some_and(|node| node.age == age)
+        self.nodes.get(slot as usize).is_some_and(|node| node.age == age && node.value.is_some())
     }
 
     /// The oldest entry that is `wanted`.
@@ -103,7 +136,7 @@ impl<T> List<T> {
     fn from(&self, mut slot: u32) -> impl Iterator<Item = (Slot, u64, &T)> {
         std::iter::from_fn(move || {
             let node = self.nodes.get(slot as usize)?;
-            Some((std::mem::replace(&mut slot, node.newer), node.age, &node.value))
+            Some((std::mem::replace(&mut slot, node.newer), node.age, node.value.as_ref()?))
         })
     }
 }

@@ -97,8 +97,15 @@ impl<T> Receives<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, selector: Selector, receive: T) -> Slot {
-        self.list.push((selector, receive))
+    pub(crate) fn push(&mut self, selector: Selector, receive: T) -> (Slot, &mut T) {
+        let (slot, (_, receive)) = self.list.push((selector, receive));
+        (slot, receive)
+    }
+
+    /// Whether a push would allocate nothing.
+    #[inline(always)]
+    pub(crate) fn has_spare_slot(&self) -> bool {
+        self.list.has_spare_slot()
     }
 
     /// The oldest receive that takes this message.
@@ -123,6 +130,12 @@ impl<T> Receives<T> {
         self.list.remove(slot).1
     }
 
+    #[inline(always)]
+    pub(crate) fn discard(&mut self, slot: Slot) {
+        self.list.discard(slot);
+    }
+
+    #[inline(never)]
     fn search(&mut self, envelope: Envelope) -> Option<Slot> {
         let Self { list, shapes, index } = self;
         if list.len() > SHORT {
@@ -156,6 +169,11 @@ impl<T> Default for Arrivals<T> {
 }
 
 impl<T> Arrivals<T> {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.list.len() == 0
+    }
+
     pub(crate) fn push(&mut self, envelope: Envelope, message: T) {
         self.list.push((envelope, message));
     }
@@ -180,6 +198,7 @@ impl<T> Arrivals<T> {
         message
     }
 
+    #[inline(never)]
     fn search(&mut self, selector: &Selector) -> Option<Slot> {
         let shape = selector.shape();
         let group = (self.list.len() > SHORT).then(|| group_of(&mut self.shapes, shape)).flatten();

@@ -132,12 +132,24 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise is the one that is needed.
-        self.hub.call(|engine| unsafe { engine.send(message) })
+        unsafe {
+            let done = self.hub.shortcut(
+                #[inline(always)]
+                |engine| engine.send_brief(message),
+            );
+            if done { Ok(()) } else { self.hub.call(|engine| engine.send(message)) }
+        }
     }
 
     unsafe fn receive(&self, receive: &Receive<'_>) -> Result<()> {
-        // SAFETY: as for a send.
-        self.hub.call(|engine| unsafe { engine.receive(receive) })
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe {
+            let done = self.hub.shortcut(
+                #[inline(always)]
+                |engine| engine.receive_plainly(receive),
+            );
+            if done { Ok(()) } else { self.hub.call(|engine| engine.receive(receive)) }
+        }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {

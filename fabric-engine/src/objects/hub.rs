@@ -69,8 +69,18 @@ impl<T: Transport> Hub<T> {
         Self { gate: Gate::new(Some(inside)), polls: 0.into(), polls_seen: 0.into(), automatic, provider }
     }
 
-    /// Runs a call of the data path.
+    /// Tries a shortcut of the data path, if this thread owns the gate and nobody sleeps.
     #[inline(always)]
+    pub(super) fn shortcut(&self, work: impl FnOnce(&mut Engine<T>) -> bool) -> bool {
+        let Some(mut guard) = self.gate.take_seat() else { return false };
+        match guard.as_mut() {
+            Some(inside) if !inside.watched => work(&mut inside.engine),
+            _ => false,
+        }
+    }
+
+    /// Runs a call of the data path. It stays out of line, so that a shortcut saves no registers for it.
+    #[inline(never)]
     pub(super) fn call(&self, work: impl FnOnce(&mut Engine<T>) -> Result<()>) -> Result<()> {
         let mut guard = self.gate.enter();
         let Some(inside) = guard.as_mut() else { return Err(ErrorKind::BadState.into()) };

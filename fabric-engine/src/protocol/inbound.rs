@@ -13,7 +13,7 @@ use crate::memory::{self, Segments};
 use crate::native::DeviceOutcome;
 use crate::offer::MAX_MESSAGE_LEN;
 use crate::transport::{MAX_EAGER_LEN, MAX_TICKET_LEN, PeerId, Sink, Token};
-use crate::wire::{Header, Refusal, flag, kind};
+use crate::wire::{Header, Plain, Refusal, flag, kind};
 
 /// How much of an unwanted payload is taken in one step.
 const WASTE_LEN: usize = 64 << 10;
@@ -50,13 +50,13 @@ impl Sink for State {
 
     #[inline(always)]
     fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        match Header::read_from_bytes(header) {
-            Ok(header) if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN => {
-                self.peers[peer].credit.gain(header.credit.get());
-                self.arrive(Label { peer, header, len: payload.len() }, payload);
-            }
-            _ => self.deliver_other(peer, header, payload),
+        if let Some(plain) = Plain::read(header)
+            && payload.len() <= MAX_EAGER_LEN
+            && self.arrive_plainly(peer, plain, payload)
+        {
+            return;
         }
+        self.deliver_in_general(peer, header, payload);
     }
 
     fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
@@ -135,6 +135,17 @@ impl Sink for State {
 }
 
 impl State {
+    #[inline(never)]
+    fn deliver_in_general(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
+        match Header::read_from_bytes(header) {
+            Ok(header) if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN => {
+                self.peers[peer].credit.gain(header.credit.get());
+                self.arrive(Label { peer, header, len: payload.len() }, payload);
+            }
+            _ => self.deliver_other(peer, header, payload),
+        }
+    }
+
     pub(super) fn open_direct_path(&mut self, id: PeerId) {
         let peer = &mut self.peers[id];
         if let Some(route) = peer.route.filter(|_| id != SELF) {

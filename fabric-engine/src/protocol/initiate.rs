@@ -8,9 +8,10 @@ use zerocopy::IntoBytes;
 
 use super::Engine;
 use super::operation::{Awaits, Operation};
+use super::peers::Peer;
 use crate::memory;
-use crate::transport::{MAX_SEGMENTS, Payload, Transport};
-use crate::wire::{AtomicRequest, Header, Spans, flag, kind};
+use crate::transport::{BRIEF_PAYLOAD_LEN, Brief, MAX_SEGMENTS, Payload, Transport};
+use crate::wire::{AtomicRequest, Header, Plain, Spans, flag, kind};
 
 /// The completion levels that only the peer can vouch for.
 const ARRIVAL: OpFlags = OpFlags::TRANSMIT_COMPLETE.union(OpFlags::DELIVERY_COMPLETE);
@@ -24,13 +25,26 @@ fn cq_data(flags: OpFlags, data: u64) -> (u8, u64) {
 }
 
 #[inline(always)]
-fn describe(message: &Message<'_>) -> (Header, CompletionFlags) {
+fn describe(message: &Message<'_>, credit: u16) -> (Plain, CompletionFlags) {
     let (data_flag, data) = cq_data(message.flags, message.data);
     let (tag_flag, what) = match message.tag {
         Some(_) => (flag::TAGGED, CompletionFlags::TAGGED),
         None => (0, CompletionFlags::MSG),
     };
-    (Header::new(kind::MESSAGE, tag_flag | data_flag, 0, message.tag.unwrap_or(0), data), what | CompletionFlags::SEND)
+    (Plain { flags: tag_flag | data_flag, credit, tag: message.tag.unwrap_or(0), data }, what | CompletionFlags::SEND)
+}
+
+/// Whether a message can skip every queue.
+#[inline(always)]
+fn goes_directly(peer: &Peer, flags: OpFlags, len: usize) -> bool {
+    len < peer.direct_below && !flags.intersects(TRACKED) && peer.requests.is_empty() && peer.credit.covers(len, false)
+}
+
+#[inline(always)]
+fn account(peer: &mut Peer, sent: Plain, len: usize) {
+    peer.credit.returned(sent.credit);
+    peer.credit.spend(len);
+    peer.traffic.count(len);
 }
 
 /// The first `len` bytes of `spans`. An access of no bytes needs no region, as in verbs.
@@ -45,26 +59,55 @@ fn trimmed(spans: &[RemoteSpan], mut len: usize) -> Spans {
 
 /// Each method has the contract of its namesake in [`fabric_core::provider::Endpoint`].
 impl<T: Transport> Engine<T> {
+    /// The usual short [`send`](Self::send), in as few instructions as can be. `false` declines with no effect.
+    #[inline(always)]
+    pub(crate) unsafe fn send_brief(&mut self, message: &Message<'_>) -> bool {
+        let (&[IoVec { base, len }], Some((id, peer))) =
+            (message.buffers.segments(), self.state.peers.known(message.peer))
+        else {
+            return false;
+        };
+        if len > BRIEF_PAYLOAD_LEN || base.is_null() || !goes_directly(peer, message.flags, len) {
+            return false;
+        }
+        let (header, _) = describe(message, peer.credit.returnable_kib());
+        // SAFETY: the caller vouches for the buffer.
+        let frame = Brief::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
+        let Some(frame) = frame else { return false };
+        if !self.link.transport.send_brief(id, frame) {
+            return false;
+        }
+        account(peer, header, len);
+        if message.flags.contains(OpFlags::COMPLETION) || self.state.reports.has_counters() {
+            self.report_sent(message);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn report_sent(&mut self, message: &Message<'_>) {
+        let completion =
+            Completion { context: message.context, flags: describe(message, 0).1, ..Completion::default() };
+        self.state.reports.succeed(
+            completion,
+            None,
+            message.flags.contains(OpFlags::COMPLETION),
+            message.buffers.len(),
+        );
+    }
+
     #[inline(always)]
     pub(crate) unsafe fn send(&mut self, message: &Message<'_>) -> Result<()> {
         let id = self.state.peers.resolve(message.peer)?;
         let peer = &mut self.state.peers[id];
         let len = message.buffers.len();
-        let direct = (len < peer.direct_below)
-            & !message.flags.intersects(TRACKED)
-            & peer.requests.is_empty()
-            & peer.credit.covers(len, false);
-        if direct {
-            let (mut header, flags) = describe(message);
-            header.credit = peer.credit.returnable_kib().into();
+        if goes_directly(peer, message.flags, len) {
+            let (header, _) = describe(message, peer.credit.returnable_kib());
             let payload = Payload { segments: message.buffers.segments(), len };
             // SAFETY: the caller vouches for the buffers.
-            if unsafe { self.link.transport.send(id, header.as_bytes(), payload) }.is_ok() {
-                peer.credit.returned(header.credit.get());
-                peer.credit.spend(len);
-                peer.traffic.count(len);
-                let completion = Completion { context: message.context, flags, ..Completion::default() };
-                self.state.reports.succeed(completion, None, message.flags.contains(OpFlags::COMPLETION), len);
+            if unsafe { self.link.transport.send(id, header.words().as_bytes(), payload) }.is_ok() {
+                account(peer, header, len);
+                self.report_sent(message);
                 return Ok(());
             }
         }
@@ -74,7 +117,8 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     unsafe fn send_tracked(&mut self, message: &Message<'_>) -> Result<()> {
-        let (mut header, what) = describe(message);
+        let (Plain { flags, tag, data, .. }, what) = describe(message, 0);
+        let mut header = Header::new(kind::MESSAGE, flags, 0, tag, data);
         if message.flags.contains(OpFlags::MATCH_COMPLETE) {
             header.flags |= flag::ACK_ON_MATCH;
         } else if message.flags.intersects(ARRIVAL) {

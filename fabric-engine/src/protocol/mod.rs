@@ -97,7 +97,7 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Takes in what has arrived, and answers it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn progress(&mut self) {
         self.link.transport.poll(&mut self.state);
         self.answer();

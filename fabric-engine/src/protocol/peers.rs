@@ -100,10 +100,18 @@ impl Peers {
     /// The peer that the application calls `addr`.
     #[inline(always)]
     pub(super) fn resolve(&mut self, addr: Addr) -> Result<PeerId> {
-        match self.by_addr.get(addr.0 as usize) {
-            Some(&id) if id != UNRESOLVED && self.generation == self.table.generation() => Ok(PeerId(id)),
-            _ => self.look_up(addr),
+        match self.known(addr) {
+            Some((id, _)) => Ok(id),
+            None => self.look_up(addr),
         }
+    }
+
+    /// As [`resolve`](Self::resolve), if that needs no look at the address vector.
+    #[inline(always)]
+    pub(super) fn known(&mut self, addr: Addr) -> Option<(PeerId, &mut Peer)> {
+        let id = *self.by_addr.get(addr.0 as usize)?;
+        let peer = self.peers.get_mut(id as usize)?;
+        (self.generation == self.table.generation()).then_some((PeerId(id), peer))
     }
 
     /// What the application calls `id`, if it is in the address vector.

@@ -1,5 +1,7 @@
 //! The application's receives, and the messages that meet them.
 
+mod plain;
+
 use fabric_core::{
     Addr, Caps, Completion, CompletionFlags, Context, Error, ErrorKind, Fault, IoVec, OpFlags, Receive, Result,
 };
@@ -16,6 +18,8 @@ use crate::wire::{Header, flag};
 
 /// A multi-receive buffer is released when less than this is left, unless the application says.
 const MIN_MULTI_RECEIVE: usize = 64;
+
+const SPECIAL: OpFlags = OpFlags::PEEK.union(OpFlags::CLAIM).union(OpFlags::MULTI_RECV);
 
 /// The receive side of an endpoint. The pairs are indexed by whether the message is tagged.
 pub(super) struct Inbox {
@@ -137,7 +141,7 @@ impl<T: Transport> Engine<T> {
     /// As for [`fabric_core::provider::Endpoint::receive`].
     #[inline(always)]
     pub(crate) unsafe fn receive(&mut self, receive: &Receive<'_>) -> Result<()> {
-        if receive.flags.intersects(OpFlags::PEEK | OpFlags::CLAIM | OpFlags::MULTI_RECV) {
+        if receive.flags.intersects(SPECIAL) {
             return self.receive_special(receive);
         }
         let (queue, selector) = self.state.selector(receive)?;
@@ -172,9 +176,20 @@ impl<T: Transport> Engine<T> {
 }
 
 #[inline(always)]
+fn selector_of(receive: &Receive<'_>, source: Option<PeerId>) -> Selector {
+    let (tag, ignore) = receive.tag.map_or((0, u64::MAX), |tag| (tag, receive.ignore));
+    Selector { source, tag, ignore }
+}
+
+#[inline(always)]
 fn claim_of(receive: &Receive<'_>) -> Claim {
+    claim_with(receive, memory::keep(receive.buffers.segments()))
+}
+
+#[inline(always)]
+fn claim_with(receive: &Receive<'_>, room: Segments) -> Claim {
     Claim {
-        room: memory::keep(receive.buffers.segments()),
+        room,
         capacity: receive.buffers.len(),
         context: receive.context,
         wants_completion: receive.flags.contains(OpFlags::COMPLETION),
@@ -188,8 +203,7 @@ impl State {
         let queue = usize::from(receive.tag.is_some());
         let directed = receive.peer != Addr::UNSPEC && self.inbox.directed[queue];
         let source = if directed { Some(self.peers.resolve(receive.peer)?) } else { None };
-        let (tag, ignore) = receive.tag.map_or((0, u64::MAX), |tag| (tag, receive.ignore));
-        Ok((queue, Selector { source, tag, ignore }))
+        Ok((queue, selector_of(receive, source)))
     }
 
     fn peek(&mut self, receive: &Receive<'_>) -> Result<()> {
@@ -241,7 +255,7 @@ impl State {
             return Err(ErrorKind::Again.into());
         }
         let buffer = self.inbox.shared_buffers.insert(SharedBuffer::default());
-        let slot = self.inbox.receives[queue]
+        let (slot, _) = self.inbox.receives[queue]
             .push(selector, Claim { shared_buffer: Some(buffer as u32), ..claim_of(receive) });
         while self.inbox.shared_buffers.get(buffer).is_some_and(|buffer| !buffer.retired) {
             let Some(waiting) = self.inbox.arrivals[queue].find(&selector) else { break };
@@ -331,7 +345,6 @@ impl State {
     }
 
     /// An eager message, whole.
-    #[inline(always)]
     pub(super) fn arrive(&mut self, label: Label, bytes: &[u8]) {
         match self.claim(&label) {
             Some(claim) => {

@@ -14,11 +14,14 @@ use crate::transport::{PeerId, Transport};
 
 /// The completions that one endpoint has for one queue, in order.
 pub(crate) struct Lane<S = Option<PeerId>> {
-    entries: VecDeque<Entry<S>>,
+    /// Those from `taken` on are unread. A deque's push would copy each through the stack.
+    entries: Vec<Entry<S>>,
+    taken: usize,
     /// The rest of each entry that has failed.
     failures: VecDeque<(Error, usize)>,
 }
 
+#[derive(Clone, Copy)]
 struct Entry<S> {
     completion: Completion,
     source: S,
@@ -35,7 +38,7 @@ pub(crate) enum LaneState {
 
 impl<S> Default for Lane<S> {
     fn default() -> Self {
-        Self { entries: VecDeque::new(), failures: VecDeque::new() }
+        Self { entries: Vec::new(), taken: 0, failures: VecDeque::new() }
     }
 }
 
@@ -48,30 +51,58 @@ impl<S: Copy> Lane<S> {
     /// Moves completions into `room`, and says what is left.
     #[inline(always)]
     pub(crate) fn read(&mut self, room: &mut Entries<'_>, mut addr_of: impl FnMut(S) -> Addr) -> LaneState {
-        while let Some(entry) = self.entries.front() {
-            if entry.failed {
-                return LaneState::Failure;
+        let mut front = LaneState::Empty;
+        let mut taken = self.taken;
+        // A local copy stays in registers, although the entries are written through a raw pointer.
+        let mut filling = std::mem::replace(room, Entries::new(&mut []));
+        while let Some(entry) = self.entries.get(taken) {
+            if entry.failed || filling.room() == 0 {
+                front = if entry.failed { LaneState::Failure } else { LaneState::Completion };
+                break;
             }
-            if room.room() == 0 {
-                return LaneState::Completion;
-            }
-            room.push(&entry.completion, if room.wants_sources() { addr_of(entry.source) } else { Addr::UNSPEC });
-            self.entries.pop_front();
+            let source = if filling.wants_sources() { addr_of(entry.source) } else { Addr::UNSPEC };
+            filling.push(&entry.completion, source);
+            taken += 1;
         }
-        LaneState::Empty
+        *room = filling;
+        self.take_until(taken);
+        front
+    }
+
+    /// Leaves the list empty if all was read, and otherwise at least half unread.
+    #[inline(always)]
+    fn take_until(&mut self, taken: usize) {
+        self.taken = 0;
+        if taken == self.entries.len() {
+            self.entries.clear();
+        } else if taken > self.entries.len() / 2 {
+            self.drop_front(taken);
+        } else {
+            self.taken = taken;
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.entries.reserve(1);
+    }
+
+    #[inline(never)]
+    fn drop_front(&mut self, count: usize) {
+        self.entries.drain(..count);
     }
 
     pub(crate) fn read_failure(&mut self, addr_of: impl FnOnce(S) -> Addr) -> Option<Failure> {
-        self.entries.front().filter(|entry| entry.failed)?;
-        let (Entry { completion, source, .. }, (error, overflow)) =
-            (self.entries.pop_front()?, self.failures.pop_front()?);
+        let &Entry { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.failed)?;
+        let (error, overflow) = self.failures.pop_front()?;
+        self.take_until(self.taken + 1);
         Some(Failure { completion, overflow, source: addr_of(source), error })
     }
 
     /// Moves everything to the end of `heir`.
     fn bequeath(&mut self, heir: &mut Lane<Addr>, mut addr_of: impl FnMut(S) -> Addr) {
         let resolve = |Entry { completion, source, failed }| Entry { completion, source: addr_of(source), failed };
-        heir.entries.extend(self.entries.drain(..).map(resolve));
+        heir.entries.extend(self.entries.drain(..).skip(std::mem::take(&mut self.taken)).map(resolve));
         heir.failures.append(&mut self.failures);
     }
 }
@@ -103,15 +134,31 @@ impl Reports {
             self.queue(completion, source);
         }
         if !self.counters.is_empty() {
-            self.counters_of(completion.flags).for_each(|counter| counter.count(len));
+            self.count(completion.flags, len);
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_counters(&self) -> bool {
+        !self.counters.is_empty()
+    }
+
+    #[inline(never)]
+    fn count(&self, flags: CompletionFlags, len: usize) {
+        self.counters_of(flags).for_each(|counter| counter.count(len));
     }
 
     /// Queues a completion that is not an operation's success, and so is not counted.
     #[inline(always)]
     pub(super) fn queue(&mut self, completion: Completion, source: Option<PeerId>) {
         if let Some(lane) = self.lane_of(completion.flags) {
-            lane.entries.push_back(Entry { completion, source, failed: false });
+            // Not `push`, which the compiler may leave out of line.
+            if lane.entries.len() == lane.entries.capacity() {
+                lane.grow();
+            }
+            lane.entries.spare_capacity_mut()[0].write(Entry { completion, source, failed: false });
+            // SAFETY: that element has just been written.
+            unsafe { lane.entries.set_len(lane.entries.len() + 1) };
         }
     }
 
@@ -129,7 +176,7 @@ impl Reports {
         overflow: usize,
     ) {
         if let Some(lane) = self.lane_of(completion.flags) {
-            lane.entries.push_back(Entry { completion, source, failed: true });
+            lane.entries.push(Entry { completion, source, failed: true });
             lane.failures.push_back((error, overflow));
         }
     }
@@ -158,6 +205,9 @@ impl<T: Transport> Engine<T> {
 
     #[inline(always)]
     pub(crate) fn read_lane(&mut self, lane: u8, room: &mut Entries<'_>) -> LaneState {
+        if !self.has_entries(lane) {
+            return LaneState::Empty;
+        }
         let (lane, addr_of) = self.lane(lane);
         lane.read(room, addr_of)
     }

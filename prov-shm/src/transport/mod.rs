@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use fabric_core::settings::{Kind, Setting};
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Error, Result};
-use fabric_engine::transport::{Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
+use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Transport};
 use hashbrown::HashMap;
 use rustix::process::{Pid, getpid};
@@ -156,7 +156,7 @@ impl ShmTransport {
     #[inline(never)]
     fn take_turn(&mut self, index: usize, sink: &mut impl Sink) {
         let inbound = &mut self.inbound[index];
-        if let Some(Some(link)) = self.links.get(inbound.peer.index()) {
+        if let Some(Some(link)) = self.links.get_mut(inbound.peer.index()) {
             link.outbound.expect_to_send();
         }
         let outcome = inbound.receive(sink);
@@ -174,8 +174,17 @@ impl ShmTransport {
         self.links.get_mut(peer.index())?.as_deref_mut()
     }
 
-    /// Writes through `write` with every decision that a full or a small ring calls for.
+    /// # Safety
+    ///
+    /// The payload can be read.
+    #[cold]
     #[inline(never)]
+    unsafe fn send_slowly(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        // SAFETY: the caller vouches for the payload.
+        self.write_slowly(peer, |outbound| unsafe { outbound.send(header, payload) })
+    }
+
+    /// Writes through `write` with every decision that a full or a small ring calls for.
     fn write_slowly(
         &mut self,
         peer: PeerId,
@@ -248,7 +257,17 @@ unsafe impl Transport for ShmTransport {
             return Ok(());
         }
         // SAFETY: as above.
-        self.write_slowly(peer, |outbound| unsafe { outbound.send(header, payload) })
+        unsafe { self.send_slowly(peer, header, payload) }
+    }
+
+    #[inline(always)]
+    fn send_brief(&mut self, peer: PeerId, frame: Brief<'_>) -> bool {
+        let Some(Some(link)) = self.links.get_mut(peer.index()) else { return false };
+        let sent = link.outbound.send_brief(frame);
+        if sent {
+            announce(link.outbound.lane(), link.line, &self.switchboard, self.light_fences);
+        }
+        sent
     }
 
     unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {

@@ -76,6 +76,12 @@ fn model(preemptions: Option<usize>, body: fn(Arc<Lane>)) {
 /// Writes a record whose label is its length. Its later lines start with what the stamps of those
 /// lines will be in the next lap, but for a label that no record has.
 fn write(writer: &mut Writer<Arc<Lane>>, lines: usize, value: u32) -> bool {
+    if let Some(line) = writer.place_line().filter(|_| lines == 1) {
+        // SAFETY: loom checks it.
+        writer.memory().bodies[line].with_mut(|body| unsafe { *body = value });
+        writer.commit_line(1);
+        return true;
+    }
     if !writer.fits(lines) {
         writer.refresh().unwrap();
     }
@@ -93,6 +99,16 @@ fn write(writer: &mut Writer<Arc<Lane>>, lines: usize, value: u32) -> bool {
 }
 
 fn read(reader: &mut Reader<Arc<Lane>>) -> Option<u32> {
+    let mut value = None;
+    reader.take_lines(1, |lane, line, label| {
+        // SAFETY: loom checks it.
+        value = (label == 1).then(|| lane.bodies[line].with(|body| unsafe { *body }));
+        value.is_some()
+    });
+    if value.is_some() {
+        reader.release();
+        return value;
+    }
     let lines = reader.peek()? as usize;
     let first = reader.locate(lines).unwrap();
     // SAFETY: loom checks it.
@@ -130,6 +146,11 @@ fn stream(lane: Arc<Lane>, lengths: &'static [usize]) {
 #[test]
 fn records_arrive_whole_and_old_payload_is_no_stamp() {
     model(Some(2), |lane| stream(lane, &[2, 2, 1, 1]));
+}
+
+#[test]
+fn a_line_is_written_again_only_after_it_was_read() {
+    model(Some(2), |lane| stream(lane, &[1; 7]));
 }
 
 #[test]

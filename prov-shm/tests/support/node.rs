@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fabric_core::sync::{Deadline, wait_readable};
 use fabric_core::{Address, Fault, Info, IoVec};
-use fabric_engine::transport::{Full, Payload, PeerId, Route, Sink, Ticket, Token};
+use fabric_engine::transport::{BRIEF_HEADER_LEN, Brief, Full, Payload, PeerId, Route, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Network, Transport};
 
 /// Only a broken test waits this long.
@@ -117,6 +117,11 @@ impl<T: Transport> Node<T> {
     }
 
     pub fn try_send(&mut self, peer: PeerId, header: &[u8], bytes: &[u8]) -> Result<(), Full> {
+        let words = || std::array::from_fn(|index| u64::from_ne_bytes(*header[index * 8..].first_chunk().unwrap()));
+        let brief = (header.len() == BRIEF_HEADER_LEN).then(words).and_then(|words| Brief::new(words, bytes));
+        if brief.is_some_and(|frame| self.transport.send_brief(peer, frame)) {
+            return Ok(());
+        }
         // SAFETY: the bytes last for the call.
         unsafe { self.transport.send(peer, header, payload(&[bytes.into()])) }
     }

@@ -106,7 +106,7 @@ fn bad_greetings_and_memory_that_could_raise_a_signal_are_turned_away() {
 fn malformed_records_fail_their_sender_after_what_came_before() {
     let (frame, begin, chunk, switch) = (1, 2, 3, 4);
     let long_frame = (begin, 0, 8, 10_000);
-    let cases: [&[_]; 11] = [
+    let cases: [&[_]; 12] = [
         &[(9, 0, 0, 0)],
         &[(frame, 161, 0, 0)],
         &[(frame, 0, 1000, 0)],
@@ -116,6 +116,7 @@ fn malformed_records_fail_their_sender_after_what_came_before() {
         &[(begin, 0, 4, 10_000)],
         &[(switch, 0, 8, 0)],
         &[long_frame, (frame, 0, 0, 0)],
+        &[long_frame, (frame, 24, 8, 0)],
         &[long_frame, long_frame],
         &[long_frame, (chunk, 0, 0, 0)],
     ];

@@ -2,19 +2,20 @@ use std::thread;
 
 use fabric_core::sync::Deadline;
 use fabric_engine::Transport;
-use fabric_engine::transport::{Full, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN, Token};
+use fabric_engine::transport::{BRIEF_HEADER_LEN, Full, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN, Token};
 
 use crate::support::node::{PATIENCE, payload};
 use crate::support::pattern;
 use crate::{Node, PEER, caller, node, pair};
 
-const FRAMES: usize = 6000;
+const FRAMES: usize = 24_000;
 
 /// The header and the payload of the frame with this number. Runs of small ones alternate with a mix.
 fn nth(number: usize) -> (Vec<u8>, Vec<u8>) {
     let scatter = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 24;
-    let len = match number % 1000 {
-        ..500 => scatter % 40,
+    let len = match number % 8000 {
+        ..7000 => return (pattern(number, BRIEF_HEADER_LEN), pattern(number + 1, scatter % 33)),
+        7000..7200 => scatter % 40,
         _ if number.is_multiple_of(50) => scatter % (1 << 20),
         _ if number.is_multiple_of(7) => SMALL_PAYLOAD_LEN - 1 + scatter % 3,
         _ => scatter % SMALL_PAYLOAD_LEN,
@@ -54,7 +55,7 @@ fn a_payload_that_looks_like_records_is_never_taken_for_them() {
     sender.send(PEER, b"", &decoy);
     assert_eq!(receiver.receive().payload, decoy);
     for number in 0..5000u32 {
-        sender.send(PEER, b"real", &number.to_ne_bytes());
+        sender.send(PEER, &[1; BRIEF_HEADER_LEN], &number.to_ne_bytes());
         assert_eq!(receiver.receive().payload, number.to_ne_bytes());
     }
 }

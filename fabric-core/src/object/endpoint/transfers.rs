@@ -56,19 +56,9 @@ impl Endpoint {
     /// The buffers can be written, and are left alone, until the operation completes or the
     /// endpoint closes.
     #[inline(always)]
-    pub unsafe fn receive(&self, mut receive: Receive<'_>) -> Result<()> {
-        let mut post = || {
-            let rule = &self.rules()?.receive[usize::from(receive.tag.is_some())];
-            if receive.flags.intersects(OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD | OpFlags::MULTI_RECV) {
-                check_special_receive(rule, &mut receive)?;
-            } else if !rule.allows(&receive.buffers, receive.flags) {
-                return Err(rule.refusal(&receive.buffers, receive.flags));
-            }
-            receive.flags |= rule.forced;
-            // SAFETY: the caller's promise is the one that is needed.
-            unsafe { self.0.inner.receive(&receive) }
-        };
-        post().map_err(self.0.node.in_call("fi_recvmsg"))
+    pub unsafe fn receive(&self, receive: Receive<'_>) -> Result<()> {
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.post_receive(receive) }.map_err(self.0.node.in_call("fi_recvmsg"))
     }
 
     /// Reads a peer's memory.
@@ -132,14 +122,37 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    unsafe fn post_send(&self, mut message: Message<'_>, report: Report) -> Result<()> {
+    unsafe fn post_send(&self, message: Message<'_>, report: Report) -> Result<()> {
         let rule = &self.rules()?.send[usize::from(message.tag.is_some())];
-        message.flags = report.apply(message.flags, rule);
-        if !rule.allows(&message.buffers, message.flags) {
-            return Err(rule.refusal(&message.buffers, message.flags));
+        let flags = report.apply(message.flags, rule);
+        // Only copies have their address taken, so that the checks run on registers and constants.
+        if !rule.allows(&message.buffers, flags) {
+            return Err(rule.refusal(&{ message.buffers }, flags));
         }
         // SAFETY: the public callers pass their promise on.
-        unsafe { self.0.inner.send(&message) }
+        unsafe { self.0.inner.send(&Message { flags, ..message }) }
+    }
+
+    #[inline(always)]
+    unsafe fn post_receive(&self, receive: Receive<'_>) -> Result<()> {
+        let rule = &self.rules()?.receive[usize::from(receive.tag.is_some())];
+        let special = OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD | OpFlags::MULTI_RECV;
+        // SAFETY: the public caller passes its promise on.
+        unsafe {
+            if receive.flags.intersects(special) || !rule.allows(&receive.buffers, receive.flags) {
+                return self.post_unusual_receive(rule, &mut { receive });
+            }
+            self.0.inner.receive(&Receive { flags: receive.flags | rule.forced, ..receive })
+        }
+    }
+
+    /// One that is special, or else refused.
+    #[inline(never)]
+    unsafe fn post_unusual_receive(&self, rule: &Rule, receive: &mut Receive<'_>) -> Result<()> {
+        check_special_receive(rule, receive)?;
+        receive.flags |= rule.forced;
+        // SAFETY: the public caller passes its promise on.
+        unsafe { self.0.inner.receive(receive) }
     }
 
     #[inline(always)]
