@@ -47,20 +47,20 @@ impl Provider for GniSim {
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         let config = self.config()?;
         let addresses = address::resolve(query, &config)?;
-        let in_format = |format| {
-            let mut offer = fabric_engine::offer(query);
-            [offer.source, offer.destination] = addresses.map(|address| Some(address?.spell(format)));
-            offer.caps |= Caps::LOCAL_COMM | Caps::REMOTE_COMM;
-            offer.addr_format = format;
-            offer.endpoint.protocol = Protocol::GNI;
-            offer.domain.mr_mode = MrMode::ALLOCATED;
-            offer.domain.mr_cnt = 65535;
-            offer.domain.ep_cnt = config.node.limits.completion_queues as usize / 2;
-            offer.domain.name = Some("simulated-kgni0".to_owned());
-            offer.fabric.name = Some(NAME.to_owned());
-            offer
-        };
-        Ok([AddressFormat::GNI, AddressFormat::STR].map(in_format).into())
+        // Strings come only on request: MPICH takes any offer of them to have a source address.
+        let asked = query.hints.map(|hints| hints.addr_format);
+        let format = asked.filter(|&format| format == AddressFormat::STR).unwrap_or(AddressFormat::GNI);
+        let mut offer = fabric_engine::offer(query);
+        [offer.source, offer.destination] = addresses.map(|address| Some(address?.spell(format)));
+        offer.caps |= Caps::LOCAL_COMM | Caps::REMOTE_COMM;
+        offer.addr_format = format;
+        offer.endpoint.protocol = Protocol::GNI;
+        offer.domain.mr_mode = MrMode::ALLOCATED;
+        offer.domain.mr_cnt = 65535;
+        offer.domain.ep_cnt = config.node.limits.completion_queues as usize / 2;
+        offer.domain.name = Some("simulated-kgni0".to_owned());
+        offer.fabric.name = Some(NAME.to_owned());
+        Ok(vec![offer])
     }
 
     fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn Fabric>> {

@@ -3,11 +3,10 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use fabric_core::sync::{Bell, Deadline, wait_readable};
+use fabric_core::sync::{Bell, Deadline, spawn_quietly, wait_readable};
 use fabric_core::{Fault, Result};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -36,7 +35,8 @@ pub(super) enum Report {
 
 pub(super) struct Responder {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    /// Disconnects when the thread has let go of `shared`.
+    thread: mpsc::Receiver<()>,
 }
 
 struct Shared {
@@ -72,9 +72,13 @@ impl Responder {
             reply: vec![0; PIECE_LEN],
         });
         let shared = Arc::new(Shared { credentials, listener, epoll, stop, interrupt, state });
-        let theirs = shared.clone();
-        let thread = spawn_deaf(move || theirs.run()).map_err(|error| Fault::system("cannot start the NIC", error))?;
-        Ok(Self { shared, thread: Some(thread) })
+        let (theirs, (alive, thread)) = (shared.clone(), mpsc::channel());
+        let work = move || {
+            theirs.run();
+            drop((theirs, alive));
+        };
+        spawn_quietly("gni-sim nic", work).map_err(|error| Fault::system("cannot start the NIC", error))?;
+        Ok(Self { shared, thread })
     }
 
     pub fn interrupt(&self) -> &Bell {
@@ -105,7 +109,7 @@ impl Drop for Responder {
     fn drop(&mut self) {
         self.shared.state.lock().stopping = true;
         self.shared.stop.ring();
-        _ = self.thread.take().map(JoinHandle::join);
+        _ = self.thread.recv();
         self.shared.listener.hang_up();
         self.shared.state.lock().callers.values().for_each(|caller| caller.0.hang_up());
     }
@@ -246,17 +250,4 @@ pub(super) fn ready(epoll: &OwnedFd) -> smallvec::SmallVec<[u64; 32]> {
     let mut room = [MaybeUninit::<epoll::Event>::uninit(); 32];
     let events = epoll::wait(epoll, &mut room, Some(&Timespec::default()));
     events.map_or_else(|_| Default::default(), |(events, _)| events.iter().map(|event| event.data.u64()).collect())
-}
-
-/// Starts a thread that takes none of the application's signals.
-fn spawn_deaf(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
-    let (mut all, mut former) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read, and the mask is put back.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), former.as_mut_ptr());
-        let thread = std::thread::Builder::new().name("gni-sim nic".to_owned()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, former.as_ptr(), std::ptr::null_mut());
-        thread
-    }
 }

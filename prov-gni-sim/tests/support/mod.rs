@@ -3,6 +3,7 @@
 
 pub mod pages;
 pub mod process;
+pub mod side;
 
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use fabric_core::IoVec;
 use prov_gni_sim::ugni::{Injector, Node, Registration, Rights};
 
 pub struct Pages {
@@ -32,6 +33,10 @@ impl Pages {
 
     pub fn range(&self) -> Range<usize> {
         self.address()..self.address() + self.len
+    }
+
+    pub fn all(&self) -> IoVec {
+        IoVec { base: self.base, len: self.len }
     }
 
     /// Puts fresh pages at the same address.

@@ -1,0 +1,18 @@
+//! The provider, through the core's objects.
+
+mod atomics;
+mod faults;
+mod offers;
+mod paths;
+mod regions;
+mod report_e;
+mod stale_pages;
+#[path = "../support/mod.rs"]
+mod support;
+
+use fabric_core::*;
+use prov_gni_sim::ugni::{FaultPlan, Resource};
+use prov_gni_sim::{CachePolicy, Config, GniSim, Knob};
+use support::pages::Pages;
+use support::process::{Helper, listen, role, say};
+use support::side::*;

@@ -1,0 +1,113 @@
+//! The registration cache on this device, where a stale entry carries the old bytes as on hardware.
+
+use super::*;
+use crate::support::pages::{can_pin, map};
+
+const LEN: usize = 256 << 10;
+
+/// A way to get memory, and to get other pages at the same address.
+struct Way {
+    name: &'static str,
+    get: fn() -> *mut u8,
+    replace: unsafe fn(*mut u8),
+}
+
+fn mapped() -> *mut u8 {
+    map(std::ptr::null_mut(), LEN, 0)
+}
+
+/// Each process of these tests does nothing else, so no other thread takes a freed address.
+const WAYS: [Way; 6] = [
+    Way { name: "munmap", get: mapped, replace: unmap_and_map },
+    Way { name: "MAP_FIXED", get: mapped, replace: |base| _ = map(base, LEN, libc::MAP_FIXED) },
+    Way { name: "mremap from", get: mapped, replace: |base| remap(base, mapped(), true) },
+    Way { name: "mremap onto", get: mapped, replace: |base| remap(mapped(), base, false) },
+    Way { name: "madvise", get: mapped, replace: discard },
+    Way { name: "free and malloc", get: allocate, replace: free_and_allocate },
+];
+
+unsafe fn unmap_and_map(base: *mut u8) {
+    // SAFETY: the mapping is the test's.
+    assert_eq!(unsafe { libc::munmap(base.cast(), LEN) }, 0);
+    map(base, LEN, libc::MAP_FIXED_NOREPLACE);
+}
+
+fn remap(from: *mut u8, to: *mut u8, refill: bool) {
+    // SAFETY: both mappings are the test's.
+    assert_eq!(
+        unsafe { libc::mremap(from.cast(), LEN, LEN, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) },
+        to.cast()
+    );
+    if refill {
+        map(from, LEN, libc::MAP_FIXED_NOREPLACE);
+    }
+}
+
+unsafe fn discard(base: *mut u8) {
+    // SAFETY: the mapping is the test's.
+    assert_eq!(unsafe { libc::madvise(base.cast(), LEN, libc::MADV_DONTNEED) }, 0);
+}
+
+/// A block in a mapping of its own, which `free` gives back to the kernel.
+fn allocate() -> *mut u8 {
+    // SAFETY: it has no precondition.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, LEN as i32 / 2) };
+    // SAFETY: as above. Such a block follows two words at a page's start, and comes once the heap has no room.
+    let mut blocks = std::iter::repeat_with(|| unsafe { libc::malloc(LEN) }.cast::<u8>()).take(100);
+    blocks.find(|block| block.addr() % 4096 == 16).expect("malloc maps large blocks")
+}
+
+unsafe fn free_and_allocate(base: *mut u8) {
+    // SAFETY: it came from `allocate`.
+    unsafe { libc::free(base.cast()) };
+    // Gaps that the kernel prefers are filled until it comes back to this one.
+    assert!((0..100).any(|_| allocate().addr() == base.addr()), "malloc never reuses the address");
+}
+
+/// The ways after which a message was sent from, or received into, pages that had been replaced.
+fn stale_transfers() -> Vec<String> {
+    let (mut sender, mut receiver) = pair(config());
+    let other = Pages::filled(LEN, 0);
+    let mut stale = Vec::new();
+    for (way, side) in WAYS.iter().flat_map(|way| [(way, "source"), (way, "destination")]) {
+        let memory = std::mem::ManuallyDrop::new(Pages { base: (way.get)(), len: LEN });
+        let (from, to) = if side == "source" { (&*memory, &other) } else { (&other, &*memory) };
+        let mut arrives = |byte| {
+            from.fill(byte);
+            receiver.receive(to.all());
+            sender.send(from.all());
+            receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap();
+            to.bytes() == vec![byte; LEN]
+        };
+        assert!(arrives(1));
+        let hits = cache::statistics().hits;
+        assert!(arrives(2) && cache::statistics().hits == hits + 2, "{}: the {side} was not cached", way.name);
+        // SAFETY: the memory came from this way, and no transfer is under way.
+        unsafe { (way.replace)(memory.base) };
+        if !arrives(3) {
+            stale.push(format!("{} of the {side}", way.name));
+        }
+    }
+    stale
+}
+
+fn stale_in_a_process_of_its_own(prepare: fn()) -> Option<String> {
+    if role().is_some() {
+        prepare();
+        say(&stale_transfers().join(", "));
+        return None;
+    }
+    // With invalidation off, every buffer stays pinned.
+    can_pin(14 * LEN).then(|| Helper::start("alone", &[]).hear())
+}
+
+#[test]
+fn replaced_pages_are_never_used() {
+    stale_in_a_process_of_its_own(|| ()).inspect(|stale| assert_eq!(stale, ""));
+}
+
+#[test]
+fn without_invalidation_every_way_would_use_them() {
+    let all = WAYS.map(|Way { name, .. }| format!("{name} of the source, {name} of the destination")).join(", ");
+    stale_in_a_process_of_its_own(cache::disable_invalidation).inspect(|stale| assert_eq!(*stale, all));
+}
