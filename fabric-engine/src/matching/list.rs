@@ -119,10 +119,15 @@ impl<T> List<T> {
         self.from(self.oldest).find(|(_, _, value)| wanted(value)).map(|(slot, ..)| slot)
     }
 
+    /// Whether there are entries, and none is older than `age`.
+    pub(super) fn starts_from(&self, age: u64) -> bool {
+        self.nodes.get(self.oldest as usize).is_some_and(|oldest| oldest.age >= age)
+    }
+
     /// The entries from `age` on, oldest first.
     pub(super) fn since(&self, age: u64) -> impl Iterator<Item = (Slot, u64, &T)> {
         let mut first = NONE;
-        if self.nodes.get(self.oldest as usize).is_some_and(|oldest| oldest.age >= age) {
+        if self.starts_from(age) {
             first = self.oldest;
         } else {
             let mut slot = self.newest;

@@ -135,22 +135,39 @@ impl<T> Receives<T> {
         self.list.discard(slot);
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn search(&mut self, envelope: Envelope) -> Option<Slot> {
-        let Self { list, shapes, index } = self;
-        if list.len() > SHORT {
-            if index.forget_if_stale(list) {
-                shapes.clear();
+        match self.shapes[..] {
+            [shape] if self.index.is_current(&self.list) => {
+                self.index.oldest(&self.list, shape.key(0, envelope)).map(|(_, slot)| slot)
             }
-            let key_of = |(selector, _): &(Selector, T)| {
-                group_of(shapes, selector.shape()).map(|group| selector.shape().key(group, selector.example()))
-            };
-            if index.catch_up(list, key_of) {
-                let keys = shapes.iter().enumerate().map(|(group, shape)| shape.key(group, envelope));
-                return keys.filter_map(|key| index.oldest(list, key)).min().map(|(_, slot)| slot);
-            }
+            _ => self.search_any_shapes(envelope),
         }
-        list.scan(|(selector, _)| selector.takes(envelope))
+    }
+
+    #[inline(never)]
+    fn search_any_shapes(&mut self, envelope: Envelope) -> Option<Slot> {
+        if self.list.len() <= SHORT || !(self.index.is_current(&self.list) || self.update_index()) {
+            return self.list.scan(|(selector, _)| selector.takes(envelope));
+        }
+        let mut oldest = None;
+        for (group, shape) in self.shapes.iter().enumerate() {
+            let found = self.index.oldest(&self.list, shape.key(group, envelope));
+            oldest = found.into_iter().chain(oldest).min();
+        }
+        oldest.map(|(_, slot)| slot)
+    }
+
+    /// Returns whether the index covers the list.
+    #[inline(never)]
+    fn update_index(&mut self) -> bool {
+        let Self { list, shapes, index } = self;
+        if index.forget_if_stale(list) {
+            shapes.clear();
+        }
+        index.catch_up(list, |(selector, _)| {
+            group_of(shapes, selector.shape()).map(|group| selector.shape().key(group, selector.example()))
+        })
     }
 }
 
