@@ -168,7 +168,7 @@ pub trait Network: Send + Sync + 'static {
     }
 }
 
-/// Moves the frames of one endpoint. No method blocks, except [`drain`](Self::drain).
+/// Moves the frames of one endpoint. No method blocks, except those of closing.
 ///
 /// # Safety
 ///
@@ -288,6 +288,12 @@ pub unsafe trait Transport: Send + 'static {
     /// has work, room for a refused frame included, and otherwise stays quiet. Returns `false` if
     /// a poll has work already.
     fn arm(&mut self) -> bool;
+
+    /// The endpoint is closing, and frames that peers wait for were refused: waits, no later than
+    /// `deadline`, until one may fit. `false` gives them up.
+    fn await_room(&mut self, _deadline: Deadline) -> bool {
+        false
+    }
 
     /// The endpoint is closing or the process is exiting: gets what was sent out of this process,
     /// waiting for the peers no later than `deadline`. Only the drop follows, if anything.

@@ -115,6 +115,10 @@ impl<T: Transport> Engine<T> {
     /// Gets everything that was reported as sent out of the process.
     pub(crate) fn drain(&mut self, deadline: Deadline) {
         self.pump();
+        let owes_answers = |state: &State| state.ready.iter().any(|&peer| !state.peers[peer].answers.is_empty());
+        while owes_answers(&self.state) && self.link.transport.await_room(deadline) {
+            self.pump();
+        }
         self.link.transport.drain(deadline);
     }
 }
