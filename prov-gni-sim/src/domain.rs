@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use fabric_core::cache::{self, ProtectionDomain};
+use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Access, Address, AddressFormat, Error, ErrorKind, Fault, Info, RegionAttr, Result};
 use fabric_engine::native::DeviceRegion;
 use fabric_engine::{Alarm, Network};
@@ -14,8 +15,8 @@ use parking_lot::Mutex;
 use crate::address::{self, GniAddress};
 use crate::memory::{Lease, ProtectionTag, Region};
 use crate::transport::GniTransport;
-use crate::ugni::{Claim, Refusal, Resource, Return};
-use crate::{CachePolicy, Config, Knob};
+use crate::ugni::{self, Claim, Refusal, Resource, Return};
+use crate::{CachePolicy, Config, Knob, NAME};
 
 macro_rules! statistics {
     ($($(#[$doc:meta])* $name:ident,)*) => {
@@ -147,6 +148,14 @@ impl DomainOps {
             .map(|_| attempt())
             .find(|outcome| !may_pass(outcome))
             .unwrap_or_else(attempt)
+    }
+}
+
+impl Drop for DomainOps {
+    fn drop(&mut self) {
+        let (statistics, unpinned) = (self.statistics(), ugni::unpinned_registrations());
+        let summary = format_args!("{statistics:?}; the host would not pin {unpinned} registrations of this process");
+        log::write(NAME, Level::Info, Subsystem::Domain, summary);
     }
 }
 

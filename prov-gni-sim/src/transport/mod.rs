@@ -8,6 +8,7 @@ mod jobs;
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bounce::BouncePool;
 use fabric_core::sync::Deadline;
@@ -293,6 +294,19 @@ unsafe impl Transport for GniTransport {
 
     fn arm(&mut self) -> bool {
         self.released.is_empty() && self.failing.is_empty() && self.unposted.is_empty() && self.nic.arm()
+    }
+
+    fn await_room(&mut self, deadline: Deadline) -> bool {
+        let is_stalled = |link: &Link| {
+            let outbound = link.outbound.filter(|_| link.fault.is_none());
+            outbound.is_some_and(|outbound| self.nic.smsg_was_refused(outbound) && !self.nic.has_ended(outbound))
+        };
+        if deadline.has_passed() || !self.links.iter().any(is_stalled) {
+            return false;
+        }
+        std::thread::sleep(Duration::from_micros(100));
+        std::mem::take(&mut self.lending).into_iter().for_each(|peer| self.continue_loan(peer));
+        true
     }
 
     /// Whatever was reported as sent is in a mailbox that the peer holds.

@@ -23,7 +23,7 @@ pub(super) struct Channel {
     mailbox: Mailbox,
     sent: u64,
     /// The last message was refused, and the sender waits for a credit.
-    starved: bool,
+    pub starved: bool,
     /// The next message is spared from hidden credits.
     spared: bool,
     transactions: VecDeque<Transaction>,

@@ -48,6 +48,11 @@ pub fn atomic_unit() -> &'static std::sync::Mutex<()> {
     &Process::current().atomic_unit
 }
 
+/// How many of this process's registrations so far the host would not [pin](Registration::is_pinned).
+pub fn unpinned_registrations() -> u64 {
+    Process::current().memory.lock().unpinned
+}
+
 impl Registration {
     /// Registers the pages that hold `bytes` under the protection tag `ptag`: `GNI_MemRegister`.
     ///
@@ -115,6 +120,7 @@ pub(super) struct Table {
     dma: Option<Dma>,
     descriptors: Vec<Option<Descriptor>>,
     generation: u64,
+    unpinned: u64,
 }
 
 impl Table {
@@ -130,6 +136,7 @@ impl Table {
         self.generation += 1;
         let handle = MemoryHandle(self.generation * SLOTS as u64 + index as u64);
         let pinned = self.dma.as_ref().is_some_and(|dma| dma.pin(index as u16, &pages));
+        self.unpinned += u64::from(!pinned);
         self.descriptors[index] = Some(Descriptor { handle, ptag, pages, rights, pinned });
         Ok((handle, pinned))
     }

@@ -28,7 +28,7 @@ pub use amo::{Amo, AmoCommand};
 use fabric_core::{ErrorKind, Fault};
 pub use faults::{FaultPlan, Injector};
 pub use mailbox::{MAX_CREDITS, MAX_SMSG_LEN, MailboxShape};
-pub use memory::{MemoryHandle, PAGE_LEN, Registration, Rights, atomic_unit};
+pub use memory::{MemoryHandle, PAGE_LEN, Registration, Rights, atomic_unit, unpinned_registrations};
 pub use nic::{Connection, Credentials, MAX_DATAGRAM_LEN, Name, News, Nic, NicAttr};
 pub use node::{Claim, Limits, Node, Resource, Scope, Shortage};
 pub use post::{GET_ALIGNMENT, Local, Path, Post, Transfer};

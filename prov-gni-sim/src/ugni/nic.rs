@@ -282,6 +282,11 @@ impl Nic {
         self.channels.get(&connection).is_some_and(|channel| channel.unreleased() == 0)
     }
 
+    /// Whether the last message found no credit, and [`progress`](Self::progress) has seen none since.
+    pub fn smsg_was_refused(&self, connection: Connection) -> bool {
+        self.channels.get(&connection).is_some_and(|channel| channel.starved)
+    }
+
     /// Lets every message that was sent arrive now, with no event: the last look at a connection.
     pub fn smsg_flush(&mut self, connection: Connection) {
         if let Some(inbox) = self.inboxes.get_mut(&connection) {

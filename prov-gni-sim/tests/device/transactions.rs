@@ -1,5 +1,4 @@
 use super::*;
-use crate::support::pages::can_pin;
 
 #[test]
 fn puts_and_gets_need_no_call_at_the_target() {
@@ -74,12 +73,12 @@ fn an_access_fails_whole_without_a_live_registration_that_allows_it() {
 
 #[test]
 fn a_stale_registration_reaches_the_old_pages() {
-    if !can_pin(PAGE_LEN) {
-        return;
-    }
     let mut pair = Pair::new(attr());
     let (target, copy) = (Pages::filled(PAGE_LEN, 1), Pages::filled(PAGE_LEN, 0));
     let (stale, to) = (pair.register(&target, ALL), pair.register(&copy, ALL));
+    if !stale.is_pinned() {
+        return test_support::skip("this host does not let io_uring pin the pages");
+    }
     target.replace();
     target.fill(2);
     pair.run(Transfer::Get(Path::Bte, local(&copy, &to), PAGE_LEN), target.address(), stale.handle()).unwrap();

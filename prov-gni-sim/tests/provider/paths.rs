@@ -29,6 +29,22 @@ fn a_tiny_mailbox_and_queue_lose_nothing() {
 }
 
 #[test]
+fn a_closing_receiver_acknowledges_more_messages_than_it_has_credits() {
+    let mut stingy = config();
+    stingy.tuning.set(Knob::MailboxCredits, 1).unwrap();
+    let (mut sender, mut receiver) = (Side::enabled(config()), Side::enabled(stingy));
+    sender.meet(&receiver.endpoint.address().unwrap());
+    let (bytes, mut room) = (pattern(16384), vec![0; 16384]);
+    (0..10).for_each(|_| sender.send(bytes[..].into()));
+    (0..10).for_each(|_| receiver.receive(room.as_mut_slice().into()));
+    (0..10).for_each(|_| receiver.finish_alone().unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| drop(receiver));
+        (0..10).for_each(|_| sender.finish_alone().unwrap());
+    });
+}
+
+#[test]
 fn rma_goes_by_fma_below_the_threshold_and_needs_no_call_at_the_target() {
     let (mut initiator, mut target) = pair(config());
     let pages = Pages::filled(1 << 20, 0);

@@ -1,9 +1,9 @@
 //! The registration cache on this device, where a stale entry carries the old bytes as on hardware.
 
 use super::*;
-use crate::support::pages::{can_pin, map};
+use crate::support::pages::map;
 
-const LEN: usize = 256 << 10;
+const LEN: usize = 64 << 10;
 
 /// A way to get memory, and to get other pages at the same address.
 struct Way {
@@ -34,10 +34,8 @@ unsafe fn unmap_and_map(base: *mut u8) {
 
 fn remap(from: *mut u8, to: *mut u8, refill: bool) {
     // SAFETY: both mappings are the test's.
-    assert_eq!(
-        unsafe { libc::mremap(from.cast(), LEN, LEN, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) },
-        to.cast()
-    );
+    let moved = unsafe { libc::mremap(from.cast(), LEN, LEN, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) };
+    assert_eq!(moved, to.cast());
     if refill {
         map(from, LEN, libc::MAP_FIXED_NOREPLACE);
     }
@@ -92,13 +90,19 @@ fn stale_transfers() -> Vec<String> {
 }
 
 fn stale_in_a_process_of_its_own(prepare: fn()) -> Option<String> {
+    const UNPINNED: &str = "this host does not let io_uring pin the pages";
     if role().is_some() {
         prepare();
-        say(&stale_transfers().join(", "));
+        let stale = stale_transfers().join(", ");
+        say(if prov_gni_sim::ugni::unpinned_registrations() == 0 { &stale } else { UNPINNED });
         return None;
     }
-    // With invalidation off, every buffer stays pinned.
-    can_pin(14 * LEN).then(|| Helper::start("alone", &[]).hear())
+    let answer = Helper::start("alone", &[]).hear();
+    if answer == UNPINNED {
+        test_support::skip(UNPINNED);
+        return None;
+    }
+    Some(answer)
 }
 
 #[test]

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use fabric_core::IoVec;
-use prov_gni_sim::ugni::{Injector, Node, Registration, Rights};
 
 pub struct Pages {
     pub base: *mut u8,
@@ -58,16 +57,4 @@ pub fn map(at: *mut u8, len: usize, flags: i32) -> *mut u8 {
     let base = unsafe { libc::mmap(at.cast(), len, access, flags, -1, 0) };
     assert_ne!(base, libc::MAP_FAILED);
     base.cast()
-}
-
-/// Whether this host lets the device pin `len` bytes. If not, the test has been reported as skipped.
-pub fn can_pin(len: usize) -> bool {
-    let (pages, node) = (Pages::filled(len, 0), Node { id: u16::MAX, ..Node::default() });
-    // SAFETY: the handle goes nowhere.
-    let registered = unsafe { Registration::new(&node, 0, pages.range(), Rights::default(), &Injector::default()) };
-    let pinned = registered.unwrap().is_pinned();
-    if !pinned {
-        test_support::skip("this host does not let io_uring pin pages");
-    }
-    pinned
 }
