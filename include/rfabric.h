@@ -2,6 +2,9 @@
 #ifndef RFABRIC_H
 #define RFABRIC_H
 
+#include <stddef.h>
+#include <stdint.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -14,6 +17,19 @@ extern "C" {
  * refusal. Successes, and codes that only report a state such as -FI_EAGAIN, leave it as it is.
  */
 const char *rfabric_last_error(void);
+
+/* What the process's registration cache has done so far. Later versions may add fields at the end. */
+struct rfabric_cache_statistics {
+	uint64_t hits;
+	uint64_t misses;
+	uint64_t evictions;     /* idle registrations given up for room */
+	uint64_t invalidations; /* registrations dropped because their pages changed */
+	uint64_t registrations; /* those that exist now, cached or not */
+	uint64_t pinned_bytes;  /* their bytes */
+};
+
+/* `size` is sizeof *statistics. Returns 0, or -FI_EINVAL for a null pointer. */
+int rfabric_cache_statistics(struct rfabric_cache_statistics *statistics, size_t size);
 
 #ifdef __cplusplus
 }

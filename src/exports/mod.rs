@@ -3,6 +3,7 @@
 //! `#[no_mangle]` cannot give a symbol a version, so each is a jump that the assembler names.
 
 mod discovery;
+mod extras;
 mod logging;
 mod parameters;
 
@@ -101,10 +102,4 @@ pub(crate) extern "C" fn strerror(errno: c_int) -> *const c_char {
         (-255..=255, _) => unsafe { libc::strerror(errno.abs()) },
         (_, known) => known.unwrap_or(&fabric_core::ErrorKind::Other).summary().as_ptr(),
     }
-}
-
-/// The text of this thread's last refusal; `include/rfabric.h` has the contract.
-#[unsafe(no_mangle)]
-pub extern "C" fn rfabric_last_error() -> *const c_char {
-    crate::boundary::last_error()
 }

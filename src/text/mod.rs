@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 
 use fabric_abi as abi;
+use fabric_core::log::{Level, Subsystem};
 use fabric_core::{
     AddressFormat, AtomicOp, AvType, Caps, Code, CompletionFlags, Datatype, EndpointType, FlagSet, Mode, MrMode,
     OpFlags, Order, Progress, Protocol, Threading, Version, WaitCondition, WaitObject,
@@ -74,6 +75,7 @@ unsafe fn render(data: *const c_void, kind: c_uint) -> String {
     let (number, bits) = (|| unsafe { data.cast::<u32>().read() }, || unsafe { data.cast::<u64>().read() });
     let listed =
         |prefix, list| names::find(prefix, list, number() as usize).unwrap_or_else(|| names::UNKNOWN.to_owned());
+    let word = |word: Option<&str>| word.unwrap_or(names::UNKNOWN).to_owned();
     match kind {
         abi::FI_TYPE_EP_TYPE => code::<EndpointType>(number()),
         abi::FI_TYPE_ADDR_FORMAT => code::<AddressFormat>(number()),
@@ -94,8 +96,8 @@ unsafe fn render(data: *const c_void, kind: c_uint) -> String {
         abi::FI_TYPE_EQ_EVENT => listed("FI_", names::EVENTS),
         abi::FI_TYPE_OP_TYPE => listed("FI_OP_", names::OP_TYPES),
         abi::FI_TYPE_COLLECTIVE_OP => listed("FI_", names::COLLECTIVES),
-        abi::FI_TYPE_LOG_LEVEL => listed("FI_LOG_", names::LOG_LEVELS),
-        abi::FI_TYPE_LOG_SUBSYS => listed("FI_LOG_", names::LOG_SUBSYSTEMS),
+        abi::FI_TYPE_LOG_LEVEL => word(Level::NAMED.get(number() as usize).map(|level| level.0)),
+        abi::FI_TYPE_LOG_SUBSYS => word(Subsystem::NAMED.get(number() as usize).map(|subsystem| subsystem.0)),
         abi::FI_TYPE_HMEM_IFACE => hmem_name(number()),
         abi::FI_TYPE_CQ_FORMAT => names::cq_format_name(number()).to_owned(),
         abi::FI_TYPE_VERSION => format!("{}.0 (rfabric {})", Version::CURRENT, env!("CARGO_PKG_VERSION")),

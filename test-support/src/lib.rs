@@ -94,3 +94,33 @@ pub fn run_isolated_with(seconds: u32, prepare: impl FnOnce(&mut Command), body:
         }
     }
 }
+
+/// The file `name` of a release build, which is made first if it is out of date.
+pub fn release(name: &str) -> PathBuf {
+    static BUILT: std::sync::Once = std::sync::Once::new();
+    BUILT.call_once(|| {
+        let build =
+            Command::new(env!("CARGO")).args(["build", "--release", "--quiet"]).current_dir(workspace_root()).status();
+        assert!(build.expect("cargo starts").success(), "the release build failed");
+    });
+    target_directory().join("release").join(name)
+}
+
+/// Where cargo puts what it builds.
+pub fn target_directory() -> PathBuf {
+    let test = std::env::current_exe().expect("the test has a path");
+    test.ancestors().nth(3).expect("a test lies in TARGET/PROFILE/deps").to_owned()
+}
+
+/// Runs `command`, and gives its standard output and error.
+///
+/// # Panics
+///
+/// When it does not succeed.
+#[track_caller]
+pub fn succeeds(command: &mut Command) -> (String, String) {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}\n{stderr}", output.status);
+    (stdout, stderr)
+}

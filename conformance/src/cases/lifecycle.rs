@@ -31,7 +31,7 @@ pub(super) fn add(topic: &mut Topic<'_>) {
     });
     topic.solo("shared_queue", "Endpoints can share a completion queue and an address vector.", msg, |side| {
         let mut other = side.sibling();
-        other.endpoint = side.domain.open_endpoint(&fabric_core::Info { source: None, ..side.info.clone() }).must();
+        other.endpoint = side.domain.open_endpoint(&side.info).must();
         other.endpoint.bind_completion_queue(&side.queue, BOTH).must();
         other.endpoint.bind_address_vector(&side.vector, BindFlags::empty()).must();
         other.endpoint.enable().must();
@@ -41,7 +41,7 @@ pub(super) fn add(topic: &mut Topic<'_>) {
     });
     topic.solo("split_queues", "Each direction reports to the queue that is bound for it.", msg, |side| {
         let mut other = side.sibling();
-        other.endpoint = side.domain.open_endpoint(&fabric_core::Info { source: None, ..side.info.clone() }).must();
+        other.endpoint = side.domain.open_endpoint(&side.info).must();
         other.endpoint.bind_completion_queue(&side.queue, BindFlags::TRANSMIT).must();
         other.endpoint.bind_completion_queue(&other.queue, BindFlags::RECV).must();
         other.endpoint.bind_address_vector(&other.vector, BindFlags::empty()).must();

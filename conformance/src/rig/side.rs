@@ -111,11 +111,8 @@ impl Side {
 
     /// Another endpoint in this domain, with its own queue, that knows the same peer.
     pub(crate) fn sibling(&self) -> Self {
-        let info = Info {
-            source: self.info.source.clone().filter(|source| source.as_socket().is_some()),
-            ..self.info.clone()
-        };
-        let mut sibling = Self::in_domain(&self.target, &self.needs, self.domain.clone(), info, self.is_initiator);
+        let mut sibling =
+            Self::in_domain(&self.target, &self.needs, self.domain.clone(), self.info.clone(), self.is_initiator);
         if self.peer != Addr::UNSPEC {
             sibling.peer = sibling.vector.insert(&self.vector.lookup(self.peer).must()).must();
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_core::{Domain, EndpointType, Info, Mode, MrMode, Query, Registry, ResourceManagement, Result};
+use fabric_core::{Domain, EndpointType, FlagSet, Info, Mode, MrMode, Query, Registry, ResourceManagement, Result};
 
 use super::Must;
 use crate::worker::skip;
@@ -44,8 +44,11 @@ impl Target {
         change(&mut hints);
         match self.find(&hints) {
             Ok(mut answers) => answers.swap_remove(0),
-            Err(error) if hints.caps.is_empty() => skip(format_args!("not offered: {error}")),
-            Err(error) => skip(format_args!("not offered: the case's hints, with {}\n{error}", hints.caps)),
+            Err(error) => {
+                let asked = [hints.caps.names(), hints.tx.msg_order.names()].concat().join(" | ");
+                let asked = if asked.is_empty() { "the attributes" } else { &asked };
+                skip(format_args!("not offered: {asked} as the case needs\n{error}"))
+            }
         }
     }
 

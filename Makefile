@@ -1,0 +1,24 @@
+OUTSIDE := examples/outside-provider tests/sys-client
+SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces
+
+.PHONY: all test test-full prerequisites lint
+
+all:
+	cargo build --release
+
+test: lint
+	cargo test --workspace --no-fail-fast
+
+# Also judges upstream libfabric with the conformance suite.
+test-full: test
+	cargo test --package rfabric-cli -- --ignored
+
+lint: prerequisites
+	cargo fmt --all --check
+	for crate in $(OUTSIDE); do cargo fmt --check --manifest-path $$crate/Cargo.toml || exit; done
+	cargo clippy --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --no-deps --quiet
+	shellcheck $(SCRIPTS)
+
+prerequisites:
+	scripts/prerequisites

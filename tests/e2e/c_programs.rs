@@ -1,0 +1,89 @@
+//! Our own C programs, built against libfabric 2.1's headers. Each checks itself.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use test_support::{isolated, peer, succeeds, workspace_root};
+
+/// Builds `tests/c/NAME.c`, linked with our library and checked by AddressSanitizer.
+fn build(name: &str) -> Option<PathBuf> {
+    let (headers, directory, root) = (peer("headers")?.join("usr/include"), crate::scratch(), workspace_root());
+    std::os::unix::fs::symlink(crate::library(), directory.join("libfabric.so.1")).unwrap();
+    let mut cc = Command::new("cc");
+    cc.args([
+        "-g",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-Wno-deprecated-declarations",
+        "-fsanitize=address",
+        "-pthread",
+        "-isystem",
+    ]);
+    cc.arg(headers).arg("-I").arg(root.join("include")).arg(root.join(format!("tests/c/{name}.c")));
+    succeeds(cc.arg(directory.join("libfabric.so.1")).args(["-Wl,-rpath,$ORIGIN", "-o"]).arg(directory.join(name)));
+    Some(directory.join(name))
+}
+
+fn run(program: &Path, variables: &[&str]) -> (String, String) {
+    succeeds(isolated(120).arg("env").args(variables).arg(program))
+}
+
+#[test]
+fn every_bit_of_every_call_is_accepted_or_named() {
+    let Some(program) = build("every_bit") else { return };
+    assert_eq!(run(&program, &[]).0, "47 calls\n");
+}
+
+#[test]
+fn every_symbol_version_keeps_to_its_structs() {
+    let Some(program) = build("versions") else { return };
+    assert_eq!(run(&program, &[]), ("7 versions\n".to_owned(), String::new()));
+}
+
+#[test]
+fn every_entry_point_moves_the_right_bytes() {
+    let Some(program) = build("entry_points") else { return };
+    for provider in ["tcp", "shm", "auto"] {
+        assert_eq!(
+            run(&program, &[&format!("FI_PROVIDER={provider}")]),
+            ("done\n".to_owned(), String::new()),
+            "{provider}"
+        );
+    }
+}
+
+#[test]
+fn refusals_explain_themselves_and_probes_are_silent_unless_asked() {
+    let Some(program) = build("refusals") else { return };
+    let (_, plain) = run(&program, &[]);
+    let bind = "fi_ep_bind(tcp endpoint, completion queue): flag FI_MULTI_RECV is not valid here [FI_EBADFLAGS]\n  \
+                accepted: FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION\n";
+    assert!(plain.contains(bind) && !plain.contains("fi_getinfo") && !plain.contains("fi_scalable_ep"), "{plain}");
+    let (_, logged) = run(&program, &["FI_LOG_LEVEL= Warn"]);
+    assert!(
+        logged.contains(bind) && logged.contains("tcp: caps FI_HMEM") && logged.contains("fi_scalable_ep"),
+        "{logged}"
+    );
+    let (_, mistyped) = run(&program, &["FI_LOG_LEVEL=loud"]);
+    assert!(
+        mistyped.contains("FI_LOG_LEVEL \"loud\" cannot be used") && mistyped.contains("warn, trace"),
+        "{mistyped}"
+    );
+}
+
+#[test]
+fn fi_tostr_prints_what_upstream_prints() {
+    let (Some(program), Some(upstream)) = (build("tostr"), peer("mpich")) else { return };
+    let preload = format!("LD_PRELOAD={}", upstream.join("lib/libfabric.so.1").display());
+    let theirs = run(&program, &[&preload, "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0"]).0;
+    let ours = run(&program, &[]).0;
+    let [(their_version, theirs), (our_version, ours)] = [&theirs, &ours].map(|text| text.split_once('\n').unwrap());
+    assert!(
+        !their_version.contains("rfabric") && our_version.starts_with("2.6.0 (rfabric"),
+        "{their_version}, {our_version}"
+    );
+    assert!(ours.lines().count() > 200);
+    ours.lines().zip(theirs.lines()).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
+    assert_eq!(ours.len(), theirs.len());
+}

@@ -1,0 +1,118 @@
+//! Debian's tools, the official Rust bindings, and the conformance suite through the C API.
+
+use std::process::Command;
+
+use test_support::{isolated, peer, release, skip, succeeds, target_directory, workspace_root};
+
+use crate::{all_cores, library, preloaded, scratch, sent_by};
+
+fn has_debians_tools() -> bool {
+    let present = Command::new("fi_info").arg("--version").output().is_ok();
+    if !present {
+        skip("needs fi_info and fi_pingpong, from libfabric-bin");
+    }
+    present
+}
+
+#[test]
+fn fi_info_lists_filters_and_shows_settings() {
+    if !has_debians_tools() {
+        return;
+    }
+    let providers = |variable: &str| {
+        let (listing, _) = succeeds(preloaded(30).args([variable, "fi_info"]));
+        let mut names: Vec<_> = listing.lines().filter_map(|line| line.strip_prefix("provider: ")).collect();
+        names.dedup();
+        names.join(" ")
+    };
+    assert_eq!(
+        ["FI_PROVIDER=", "FI_PROVIDER= SHM, tcp", "FI_PROVIDER=^auto"].map(providers),
+        ["auto tcp shm", "tcp shm", "tcp shm"]
+    );
+    let (verbose, _) = succeeds(preloaded(30).args(["fi_info", "-p", "tcp", "-v"]));
+    assert!(
+        verbose.contains("src_addr: fi_sockaddr_in://127.0.0.1:0") && verbose.contains("prov_version: 2.6"),
+        "{verbose}"
+    );
+    let (settings, _) = succeeds(preloaded(30).args(["FI_TCP_IFACE=lo", "fi_info", "-e"]));
+    assert!(settings.contains("# FI_PROVIDER: String") && settings.contains("FI_TCP_IFACE= lo"), "{settings}");
+
+    let mistyped = preloaded(30).args(["FI_PROVIDER=tpc", "fi_info"]).output().unwrap();
+    let said = String::from_utf8_lossy(&mistyped.stderr);
+    assert!(!mistyped.status.success() && said.contains("FI_PROVIDER \"tpc\" leaves no provider"), "{said}");
+}
+
+#[test]
+fn fi_pingpong_checks_its_data() {
+    if !has_debians_tools() {
+        return;
+    }
+    let (statistics, _turn) = (scratch().join("statistics"), all_cores());
+    let script = r#"ping="fi_pingpong -p tcp -e rdm -c -I 50 -m $1"
+        $ping >/dev/null & server=$!
+        until ss -Hltn sport = :47592 | grep -q .; do sleep 0.05; done
+        $ping 127.0.0.1 && wait $server"#;
+    for mode in ["msg", "tagged"] {
+        let mut command = preloaded(120);
+        let (table, errors) =
+            succeeds(command.env("FI_RFABRIC_STATS", &statistics).args(["sh", "-c", script, "sh", mode]));
+        assert_eq!((table.matches("=50").count(), &*errors), (6, ""), "{table}");
+    }
+    assert_eq!(sent_by("tcp", &statistics).iter().filter(|&&operations| operations >= 300).count(), 4);
+}
+
+#[test]
+fn the_conformance_suite_passes_through_the_shim() {
+    let (command, library, _turn) = (release("rfabric"), library(), all_cores());
+    for provider in ["tcp", "shm", "auto"] {
+        let (report, _) =
+            succeeds(isolated(600).arg(&command).args(["conform", "--provider", provider, "--library"]).arg(&library));
+        let (passed, rest) = report.lines().last().unwrap().split_once(" passed, ").unwrap();
+        assert!(passed.parse::<u32>().unwrap() >= 200 && rest.starts_with("0 failed"), "{report}");
+    }
+}
+
+/// Runs a crate that lies outside the workspace, with the versions that the workspace has locked.
+fn outside_crate(path: &str, prepare: impl FnOnce(&mut Command)) -> std::path::PathBuf {
+    let (directory, target) = (workspace_root().join(path), target_directory().join("outside"));
+    if !directory.join("Cargo.lock").exists() {
+        std::fs::copy(workspace_root().join("Cargo.lock"), directory.join("Cargo.lock")).unwrap();
+    }
+    let mut cargo = Command::new(env!("CARGO"));
+    prepare(cargo.current_dir(&directory).env("CARGO_TARGET_DIR", &target));
+    succeeds(cargo.args(["build", "--quiet"]));
+    succeeds(
+        Command::new(env!("CARGO"))
+            .current_dir(&directory)
+            .envs(cargo.get_envs().filter_map(|(name, value)| Some((name, value?))))
+            .args(["clippy", "--quiet", "--", "-Dwarnings"]),
+    );
+    target.join("debug").join(directory.file_name().unwrap())
+}
+
+#[test]
+fn the_official_bindings_are_a_client() {
+    let Some(headers) = peer("headers") else { return };
+    let (directory, _turn) = (scratch(), all_cores());
+    for name in ["libfabric.so", "libfabric.so.1"] {
+        std::os::unix::fs::symlink(library(), directory.join(name)).unwrap();
+    }
+    let (include, lib) = (headers.join("usr/include"), directory.display());
+    let description = format!(
+        "Name: libfabric\nDescription: rfabric\nVersion: 2.6.0\nCflags: -I{}\nLibs: -L{lib} -lfabric\n",
+        include.display()
+    );
+    std::fs::write(directory.join("libfabric.pc"), description).unwrap();
+    let program = outside_crate("tests/sys-client", |cargo| _ = cargo.env("PKG_CONFIG_PATH", &directory));
+    let statistics = directory.join("statistics");
+    let (said, _) =
+        succeeds(isolated(60).arg(program).env("LD_LIBRARY_PATH", &directory).env("FI_RFABRIC_STATS", &statistics));
+    assert_eq!((&*said, sent_by("tcp", &statistics).iter().sum()), ("through libfabric 2.6: hello\n", 1));
+}
+
+#[test]
+fn a_provider_from_outside_the_workspace_can_be_registered() {
+    let _turn = all_cores();
+    let (said, _) = succeeds(isolated(60).arg(outside_crate("examples/outside-provider", |_| {})));
+    assert_eq!(said, "over letterbox: a message of 1000000 bytes, and 40 + 2 = 42\n");
+}

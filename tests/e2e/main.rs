@@ -1,0 +1,44 @@
+//! The release build of `libfabric.so.1`, as programs that we did not write meet it.
+
+mod c_programs;
+mod clients;
+mod exports;
+mod mpi;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+fn library() -> PathBuf {
+    test_support::release("libfabric.so")
+}
+
+/// An empty directory of the calling test's own.
+fn scratch() -> PathBuf {
+    let directory =
+        PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap().replace("::", "-"));
+    let _ = std::fs::remove_dir_all(&directory);
+    std::fs::create_dir_all(&directory).unwrap();
+    directory
+}
+
+/// A command on loopback alone, with our library preloaded; the caller adds variables and a program.
+fn preloaded(seconds: u32) -> Command {
+    let mut command = test_support::isolated(seconds);
+    command.arg("env").arg(format!("LD_PRELOAD={}", library().display()));
+    command
+}
+
+/// Jobs that spin on every core take turns.
+fn all_cores() -> MutexGuard<'static, ()> {
+    static CORES: Mutex<()> = Mutex::new(());
+    CORES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How many operations each endpoint that wrote to this statistics file sent by `route`.
+fn sent_by(route: &str, statistics: &std::path::Path) -> Vec<u64> {
+    let lines = std::fs::read_to_string(statistics).expect("our library recorded no traffic");
+    let operations =
+        |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["sent"][route]["operations"].as_u64();
+    lines.lines().map(|line| operations(line).unwrap_or(0)).collect()
+}

@@ -1,0 +1,80 @@
+//! Unmodified MPICH, with mpi4py's tests as the program.
+
+use std::path::Path;
+use std::process::Command;
+
+use test_support::{isolated, peer, succeeds, workspace_root};
+
+use crate::{all_cores, preloaded, scratch, sent_by};
+
+/// The tests that lose a race inside MPICH now and then, on any library: see `mpichs_own_race`.
+const RACY: [&str; 2] = ["TestTopoWorld.testDistgraphcomm", "TestTopoWorldDup.testDistgraphcomm"];
+
+/// Sends every message between ranks through the fabric.
+fn over(provider: &str, mpich: &Path, command: &mut Command) {
+    let path = format!("PATH={}:{}", mpich.join("bin").display(), std::env::var("PATH").unwrap());
+    command.args([&path, &format!("FI_PROVIDER={provider}"), "MPIR_CVAR_CH4_NETMOD=ofi", "MPIR_CVAR_NOLOCAL=1"]);
+    command.env("PYTHONDONTWRITEBYTECODE", "1");
+}
+
+fn whole_suite(mpich: &str, provider: &str, route: &str) {
+    let (Some(mpich), Some(source)) = (peer(mpich), peer("mpi4py")) else { return };
+    let (statistics, mut command, _turn) = (scratch().join("statistics"), preloaded(600), all_cores());
+    over(provider, &mpich, command.current_dir(source).env("FI_RFABRIC_STATS", &statistics));
+    command.args(["mpiexec", "-n", "2", "python"]).arg(workspace_root().join("tests/mpi/suite_without.py")).args(RACY);
+    let (_, report) = succeeds(&mut command);
+    assert_eq!(report.matches(&format!("Ran {} tests", 2127 - RACY.len())).count(), 2, "{report}");
+    assert!(!report.contains("rfabric:"), "a healthy job printed something:\n{report}");
+    assert_eq!(sent_by(route, &statistics).iter().filter(|&&operations| operations > 100_000).count(), 2);
+}
+
+#[test]
+fn mpi4py_on_tcp() {
+    whole_suite("pip-mpich", "tcp", "tcp");
+}
+
+#[test]
+fn mpi4py_on_shm() {
+    whole_suite("pip-mpich", "shm", "shm");
+}
+
+/// This build of MPICH binds `FABRIC_1.3`, and pip's binds `FABRIC_1.9`.
+#[test]
+fn mpi4py_on_auto() {
+    whole_suite("mpich", "auto", "shm");
+}
+
+/// Shows, with none of our code in the process, the fault that breaks `MPI_Dist_graph_create`. Once
+/// MPICH has mended it this test fails, and the racy tests can come back.
+#[test]
+fn mpichs_own_race() {
+    let Some(mpich) = peer("mpich") else { return };
+    let (mut command, _turn) = (isolated(120), all_cores());
+    over("tcp", &mpich, command.arg("env"));
+    let (said, _) =
+        succeeds(command.args(["mpiexec", "-n", "2", "python"]).arg(workspace_root().join("tests/mpi/probe_race.py")));
+    assert_eq!(said, "the probe saw rank 1, and the receive took rank 0\n");
+}
+
+/// The operations that each of four ranks, two in each network namespace, sent by shm and by tcp.
+fn across_namespaces(provider: &str) -> Option<[Vec<u64>; 2]> {
+    let (mpich, statistics, mut command, _turn) =
+        (peer("pip-mpich")?, scratch().join("statistics"), preloaded(300), all_cores());
+    over(provider, &mpich, command.env("FI_RFABRIC_STATS", &statistics));
+    let tests = workspace_root().join("tests/mpi");
+    let said = succeeds(command.arg(tests.join("two-namespaces")).arg("python").arg(tests.join("four_ranks.py")));
+    assert_eq!(said, ("4 ranks in 2 namespaces agree\n".to_owned(), String::new()));
+    Some(["shm", "tcp"].map(|route| sent_by(route, &statistics)))
+}
+
+#[test]
+fn four_ranks_across_two_namespaces_on_tcp() {
+    let Some([shm, tcp]) = across_namespaces("tcp") else { return };
+    assert!(shm == [0; 4] && tcp.iter().all(|&operations| operations > 0), "{shm:?} {tcp:?}");
+}
+
+#[test]
+fn four_ranks_across_two_namespaces_use_both_routes_of_auto() {
+    let Some(routes) = across_namespaces("auto") else { return };
+    assert!(routes.iter().all(|route| route.len() == 4 && !route.contains(&0)), "{routes:?}");
+}
