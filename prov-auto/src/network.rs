@@ -1,9 +1,11 @@
 //! Opening the two transports of an endpoint under one address.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use fabric_core::log::{self, Level, Subsystem};
-use fabric_core::{Address, ErrorKind, Info, Result};
+use fabric_core::{Address, ErrorKind, Info, RegionAttr, Result};
+use fabric_engine::native::DeviceRegion;
 use fabric_engine::{Alarm, Network, Transport};
 use prov_shm::ShmTransport;
 
@@ -20,6 +22,7 @@ impl<R: Network> AutoNetwork<R> {
     }
 }
 
+#[warn(clippy::missing_trait_methods)]
 impl<R: Network> Network for AutoNetwork<R> {
     type Transport = AutoTransport<R::Transport>;
 
@@ -43,5 +46,18 @@ impl<R: Network> Network for AutoNetwork<R> {
 
     fn canonical(&self, address: &Address) -> Result<Address> {
         self.0.canonical(address)
+    }
+
+    fn address_len(&self) -> Option<usize> {
+        self.0.address_len()
+    }
+
+    unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.0.register(attr) }
+    }
+
+    fn extension(&self) -> Option<&dyn Any> {
+        self.0.extension()
     }
 }

@@ -1,6 +1,7 @@
 //! Which transport each peer uses, and the sink that finds out.
 
 use fabric_core::{Address, Fault, IoVec};
+use fabric_engine::native::DeviceOutcome;
 use fabric_engine::transport::{PeerId, Sink, Token};
 
 /// One of the two transports.
@@ -89,6 +90,7 @@ impl<'a, S: Sink, const REMOTE: bool> Witness<'a, S, REMOTE> {
     }
 }
 
+#[warn(clippy::missing_trait_methods)]
 impl<S: Sink, const REMOTE: bool> Sink for Witness<'_, S, REMOTE> {
     fn identify(&mut self, address: &Address) -> PeerId {
         let peer = self.sink().identify(address);
@@ -123,6 +125,10 @@ impl<S: Sink, const REMOTE: bool> Sink for Witness<'_, S, REMOTE> {
 
     fn pulled(&mut self, token: Token, succeeded: bool) {
         self.sink().pulled(token, succeeded);
+    }
+
+    fn transacted(&mut self, token: Token, outcome: DeviceOutcome) {
+        self.sink().transacted(token, outcome);
     }
 
     fn connected(&mut self, peer: PeerId) {

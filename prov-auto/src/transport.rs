@@ -1,11 +1,13 @@
 //! Two transports as one.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Fault, Result};
 use fabric_engine::Transport;
+use fabric_engine::native::{DeviceAccess, DeviceHandle};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, Sink, Ticket, Token};
 use prov_shm::ShmTransport;
 use rustix::event::epoll;
@@ -115,9 +117,16 @@ impl<R: Transport> AutoTransport<R> {
 
 // SAFETY: every payload goes to one of two transports that keep the contract, and a failure is
 // reported only once both have given the peer up.
+#[warn(clippy::missing_trait_methods)]
 unsafe impl<R: Transport> Transport for AutoTransport<R> {
+    const NATIVE: bool = R::NATIVE;
+
     fn address(&self) -> Address {
         self.remote.address()
+    }
+
+    fn enable(&mut self) -> Result<()> {
+        self.remote.enable()
     }
 
     fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
@@ -201,6 +210,19 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
         }
     }
 
+    unsafe fn access(&mut self, peer: PeerId, access: DeviceAccess<'_>, target: DeviceHandle, token: Token) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        self.routes.of(peer).sends_remotely && unsafe { self.busy_remote().access(peer, access, target, token) }
+    }
+
+    fn has_delivered_all(&self, peer: PeerId) -> bool {
+        self.routes.of(peer).sends_remotely && self.remote.has_delivered_all(peer)
+    }
+
+    fn atomic_unit(&self) -> Option<&'static Mutex<()>> {
+        self.remote.atomic_unit()
+    }
+
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) {
         // Asking for news costs the remote transport a system call. While it has no peer, it asks
@@ -240,6 +262,10 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
         self.watching = self.watching || self.watch();
         self.eager_polls = self.eager_polls.max(1);
         self.watching && self.local.as_mut().is_none_or(ShmTransport::arm) && self.remote.arm()
+    }
+
+    fn await_room(&mut self, deadline: Deadline) -> bool {
+        self.local.as_mut().is_some_and(|local| local.await_room(deadline)) || self.remote.await_room(deadline)
     }
 
     fn drain(&mut self, deadline: Deadline) {

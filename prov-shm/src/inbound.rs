@@ -12,7 +12,7 @@ use crate::ring::{Corrupt, Reader};
 use crate::switchboard::Line;
 
 /// One turn takes at most this many records, and stops once it has taken this many lines.
-const TURN_RECORDS: usize = 64;
+const TURN_RECORDS: usize = 32;
 const TURN_LINES: usize = LARGE_LEN / LINE;
 
 /// Enough turns to take everything that a lane can hold.

@@ -168,8 +168,9 @@ impl Outbound {
         *loan = Loan { segments, len, chunk: loan.chunk, token: None, _copy: copy };
     }
 
-    pub fn abandon_loan(&mut self) {
-        self.loan = None;
+    /// Stops waiting for a receiver that will read no more.
+    pub fn give_up(&mut self) {
+        (self.loan, self.refused, self.corrupt) = (None, None, None);
     }
 
     pub fn has_loan(&self) -> bool {

@@ -92,7 +92,7 @@ fn each_of_256_endpoints_that_have_all_talked_to_all_keeps_under_2_mib() {
             peers.iter().for_each(|&peer| side.start_sending(peer, message));
             peers.iter().for_each(|_| _ = side.complete().unwrap());
             peers.iter().for_each(|_| assert_eq!(side.receive(message.len()), message));
-            say("talked");
+            say(resident() - before);
             listen();
         }
         let mut least = usize::MAX;
@@ -104,6 +104,8 @@ fn each_of_256_endpoints_that_have_all_talked_to_all_keeps_under_2_mib() {
                 _ = side
                     .queue
                     .read_blocking(&mut Entries::new(&mut [Completion::default()]), Some(Duration::from_millis(300)));
+                // SAFETY: it takes no pointer. The allocator would keep the messages that came unexpected.
+                unsafe { libc::malloc_trim(0) };
                 let now = resident() - before;
                 if least >= LIMIT_KIB && (now < LIMIT_KIB || deadline.has_passed()) {
                     say(now);
@@ -115,12 +117,13 @@ fn each_of_256_endpoints_that_have_all_talked_to_all_keeps_under_2_mib() {
     let mut ranks: Vec<_> = (0..RANKS).map(|_| rank.start("")).collect();
     let addresses: Vec<_> = ranks.iter_mut().map(|rank| rank.hear()).collect();
     ranks.iter_mut().for_each(|rank| rank.tell(addresses.join(" ")));
-    for _ in 0..2 {
-        ranks.iter_mut().for_each(|rank| rank.expect("talked"));
-        ranks.iter_mut().for_each(|rank| rank.tell(""));
-    }
-    let most = ranks.iter_mut().map(|rank| rank.hear().parse::<usize>().unwrap()).max().unwrap();
-    assert!(most < LIMIT_KIB, "{most} KiB");
+    let [small, busy, idle] = [true, true, false].map(|goes_on| {
+        let most = ranks.iter_mut().map(|rank| rank.hear().parse::<usize>().unwrap()).max().unwrap();
+        ranks.iter_mut().filter(|_| goes_on).for_each(|rank| rank.tell(""));
+        most
+    });
+    println!("KiB: {small} after small messages, {busy} right after larger ones, and then {idle}");
+    assert!(small < LIMIT_KIB && idle < LIMIT_KIB);
 }
 
 #[test]

@@ -341,6 +341,10 @@ unsafe impl Transport for ShmTransport {
         self.prepare_to_sleep()
     }
 
+    fn await_room(&mut self, deadline: Deadline) -> bool {
+        self.owner == getpid() && self.linger(Outbound::is_held_up, deadline)
+    }
+
     fn drain(&mut self, deadline: Deadline) {
         if self.owner == getpid() {
             self.finish_sending(deadline);

@@ -9,6 +9,8 @@ use rustix::time::{ClockId, Nsecs, clock_gettime};
 
 use super::{Link, Report, ShmTransport, announce};
 use crate::doorbell::Drowse;
+use crate::inbound::Inbound;
+use crate::outbound::Outbound;
 
 /// The sockets are looked at after this many polls in a row that find nothing.
 const IDLE_POLLS: u32 = 512;
@@ -177,13 +179,14 @@ impl ShmTransport {
             return false;
         }
         (self.armed, self.upkeep.slept) = (true, true);
-        self.watch_for(true)
+        self.watch_for(true, Outbound::is_held_up)
     }
 
-    /// Asks to be woken for room and, if `data`, for frames. Returns `false` if one is there.
-    fn watch_for(&mut self, data: bool) -> bool {
+    /// Asks to be woken for frames if `data`, and for room in the lanes that `waits` picks. Returns
+    /// `false` if one of those is there.
+    fn watch_for(&mut self, data: bool, waits: fn(&Outbound) -> bool) -> bool {
         let inbound = if data { &mut self.inbound[..] } else { &mut [] };
-        let waits = |link: &&mut Link| if data { link.outbound.is_held_up() } else { link.outbound.has_loan() };
+        let waits = |link: &&mut Link| waits(&link.outbound);
         let mut drowse = Drowse::default();
         inbound.iter_mut().for_each(|inbound| inbound.sleep(&mut drowse));
         each(&mut self.links).filter(waits).for_each(|link| link.outbound.sleep(&mut drowse));
@@ -194,31 +197,37 @@ impl ShmTransport {
 
     /// What is in a lane that was handed over is safe already. This waits for the rest.
     pub(super) fn finish_sending(&mut self, deadline: Deadline) {
+        while self.linger(Outbound::has_loan, deadline) {}
+        self.hang_up();
+    }
+
+    /// While closing: sleeps a little if a lane that `waits` picks, or one that has not been handed
+    /// over, has a peer that may still read. Returns `false` if none has, or time is up.
+    pub(super) fn linger(&mut self, waits: fn(&Outbound) -> bool, deadline: Deadline) -> bool {
         self.armed = false;
+        self.switchboard.service();
         // A peer that is closing too must not wait for this one to read.
-        self.inbound.iter().for_each(|inbound| inbound.lane().controls().close());
-        loop {
-            self.switchboard.service();
-            let waiting = self.switchboard.connections.iter().filter_map(|(_, connection)| connection.lane.as_ref());
-            waiting.for_each(|lane| lane.controls().close());
-            self.deliver_lanes();
-            self.push_loans();
-            let mut unfinished = false;
-            for link in each(&mut self.links) {
-                let gone = link.line.map_or(link.undelivered.is_none(), |line| self.switchboard.has_ended(line));
-                if gone || link.outbound.corrupt().is_some() || link.outbound.lane().controls().is_closed() {
-                    link.outbound.abandon_loan();
-                } else {
-                    unfinished |= link.outbound.has_loan() || link.undelivered.is_some();
-                }
+        let unadopted = self.switchboard.connections.iter().filter_map(|(_, connection)| connection.lane.as_ref());
+        self.inbound.iter().map(Inbound::lane).chain(unadopted).for_each(|lane| lane.controls().close());
+        self.deliver_lanes();
+        let mut unfinished = false;
+        for link in each(&mut self.links) {
+            let gone = link.line.map_or(link.undelivered.is_none(), |line| self.switchboard.has_ended(line));
+            if gone || link.outbound.corrupt().is_some() || link.outbound.lane().controls().is_closed() {
+                link.outbound.give_up();
+            } else {
+                unfinished |= waits(&link.outbound) || link.undelivered.is_some();
             }
-            if !unfinished || deadline.has_passed() {
-                return self.hang_up();
-            }
-            if self.watch_for(false) {
-                let nap = deadline.remaining().map_or(RETRY_PERIOD, |left| left.min(RETRY_PERIOD));
-                wait_readable(self.switchboard.descriptor(), Deadline::after(Some(nap)));
-            }
+            link.outbound.wake();
         }
+        if !unfinished || deadline.has_passed() {
+            return false;
+        }
+        if self.watch_for(false, waits) {
+            let nap = deadline.remaining().map_or(RETRY_PERIOD, |left| left.min(RETRY_PERIOD));
+            wait_readable(self.switchboard.descriptor(), Deadline::after(Some(nap)));
+        }
+        self.push_loans();
+        true
     }
 }

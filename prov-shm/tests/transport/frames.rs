@@ -111,6 +111,20 @@ fn draining_finishes_a_loan() {
 }
 
 #[test]
+fn a_closing_sender_waits_for_room_only_while_its_receiver_is_there() {
+    let deadline = Deadline::after(Some(PATIENCE));
+    let [mut sender, mut receiver] = pair();
+    sender.lend(PEER, b"", pattern(2, 4 << 20), Token(1));
+    let reading = thread::spawn(move || [receiver.receive(), receiver.receive()]);
+    while sender.try_send(PEER, b"last", b"").is_err() {
+        assert!(sender.transport.await_room(deadline));
+    }
+    assert_eq!(reading.join().unwrap()[1].header, b"last");
+    while sender.try_send(PEER, b"", b"").is_ok() {}
+    assert!(!sender.transport.await_room(deadline) && !deadline.has_passed());
+}
+
+#[test]
 fn two_that_drain_loans_to_each_other_do_not_wait() {
     let deadline = Deadline::after(Some(PATIENCE));
     let mut nodes = pair();
