@@ -29,8 +29,8 @@ fn time(entries: usize, threads: usize) -> f64 {
     let domain = ProtectionDomain::shared("free", || Ok(Free)).unwrap();
     let memory = vec![0u8; (entries + 1) * PAGE];
     let start = memory.as_ptr().addr().next_multiple_of(PAGE);
-    // SAFETY: the memory outlives the leases.
     let acquire = |index: usize| {
+        // SAFETY: the memory outlives the leases.
         drop(unsafe { domain.acquire(start + index * PAGE..start + index * PAGE + 64, Access::SEND) }.unwrap())
     };
     (0..entries).for_each(acquire);

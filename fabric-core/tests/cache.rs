@@ -81,41 +81,38 @@ fn is_fresh(domain: &Domain, page: usize, mark: u8) -> bool {
     lease(domain, page..page + PAGE, Access::SEND).0 == mark
 }
 
-/// Ways to put other pages at an address.
-const REPLACEMENTS: [(&str, fn(usize)); 6] = [
-    // SAFETY: here and below, the page is the test's own.
-    ("munmap", |page| {
-        _ = (
-            unsafe { libc::munmap(page as _, PAGE) },
-            map_with(page, PAGE, libc::MAP_PRIVATE | libc::MAP_FIXED_NOREPLACE),
-        )
-    }),
-    ("MAP_FIXED", |page| _ = map_with(page, PAGE, libc::MAP_PRIVATE | libc::MAP_FIXED)),
-    // SAFETY: as above.
-    ("mremap onto it", |page| {
-        _ = unsafe { libc::mremap(map(PAGE) as _, PAGE, PAGE, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, page) }
-    }),
-    ("mremap away", |page| {
-        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
-        // SAFETY: as above.
-        assert_ne!(unsafe { libc::mremap(page as _, PAGE, PAGE, flags, map(PAGE)) }, libc::MAP_FAILED);
-    }),
-    // SAFETY: as above.
-    ("MADV_DONTNEED", |page| _ = unsafe { libc::madvise(page as _, PAGE, libc::MADV_DONTNEED) }),
-    // SAFETY: as above.
-    ("MADV_FREE", |page| _ = unsafe { libc::madvise(page as _, PAGE, libc::MADV_FREE) }),
-];
+const REPLACEMENTS: [&str; 6] = ["munmap", "MAP_FIXED", "mremap onto it", "mremap away", "MADV_DONTNEED", "MADV_FREE"];
+
+/// Puts other pages at an address, in one of the [`REPLACEMENTS`].
+fn replace(page: usize, way: &str) {
+    let moving = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+    // SAFETY: the page is the test's own.
+    let status = unsafe {
+        match way {
+            "munmap" => {
+                libc::munmap(page as _, PAGE) as isize
+                    | map_with(page, PAGE, libc::MAP_PRIVATE | libc::MAP_FIXED_NOREPLACE) as isize
+            }
+            "MAP_FIXED" => map_with(page, PAGE, libc::MAP_PRIVATE | libc::MAP_FIXED) as isize,
+            "mremap onto it" => libc::mremap(map(PAGE) as _, PAGE, PAGE, moving, page) as isize,
+            "mremap away" => libc::mremap(page as _, PAGE, PAGE, moving | libc::MREMAP_DONTUNMAP, map(PAGE)) as isize,
+            "MADV_DONTNEED" => libc::madvise(page as _, PAGE, libc::MADV_DONTNEED) as isize,
+            _ => libc::madvise(page as _, PAGE, libc::MADV_FREE) as isize,
+        }
+    };
+    assert_ne!(status, -1, "{way}");
+}
 
 /// The ways of replacing pages after which a stale registration was served.
 fn stale_after() -> Vec<&'static str> {
     let domain = open(u64::MAX);
-    let is_stale = |(_, replace): &&(&str, fn(usize))| {
+    let is_stale = |way: &&str| {
         let page = map(3 * PAGE) + PAGE;
         assert!(is_fresh(&domain, page, 1) && !is_fresh(&domain, page, 2), "the second use was no hit");
-        replace(page);
+        replace(page, way);
         !is_fresh(&domain, page, 3)
     };
-    REPLACEMENTS.iter().filter(is_stale).map(|(name, _)| *name).collect()
+    REPLACEMENTS.into_iter().filter(is_stale).collect()
 }
 
 #[test]
@@ -173,7 +170,7 @@ fn more_changes_than_are_remembered_lose_none() {
     run_isolated(60, || {
         let (domain, page) = (open(u64::MAX), map(2 * PAGE));
         assert!(is_fresh(&domain, page, 1));
-        (0..3000).map(|_| page + PAGE).chain([page]).for_each(REPLACEMENTS[4].1);
+        (0..3000).map(|_| page + PAGE).chain([page]).for_each(|page| replace(page, "MADV_DONTNEED"));
         assert!(is_fresh(&domain, page, 2));
     });
 }
@@ -190,7 +187,7 @@ fn after_a_fork_neither_side_uses_the_old_registrations() {
             if child == 0 {
                 let own = open(u64::MAX);
                 let works = is_fresh(&own, page, 2) && !is_fresh(&own, page, 3) && is_fresh(&domain, page, 4);
-                REPLACEMENTS[0].1(page);
+                replace(page, "munmap");
                 libc::_exit((!(works && is_fresh(&own, page, 5))).into());
             }
             libc::waitpid(child, &mut status, 0);
@@ -214,10 +211,8 @@ fn a_watched_mapping_can_still_be_remapped_whole() {
         let (domain, start) = (open(u64::MAX), map(3 * PAGE));
         assert!(is_fresh(&domain, start + PAGE, 1));
         // SAFETY: the mapping is the test's own.
-        assert_ne!(
-            unsafe { libc::mremap(start as _, 3 * PAGE, 99 * PAGE, libc::MREMAP_MAYMOVE, null_mut::<u8>()) },
-            libc::MAP_FAILED
-        );
+        let moved = unsafe { libc::mremap(start as _, 3 * PAGE, 99 * PAGE, libc::MREMAP_MAYMOVE, null_mut::<u8>()) };
+        assert_ne!(moved, libc::MAP_FAILED);
     });
 }
 

@@ -14,7 +14,6 @@ const API: u64 = 0xaa;
 const USER_MODE_ONLY: c_int = 1;
 const FEATURES: u64 = 1 << 2 | 1 << 3 | 1 << 6; // EVENT_REMAP, EVENT_REMOVE and EVENT_UNMAP
 const MODE_WRITE_PROTECT: u64 = 2;
-const DO_NOT_WAKE: u64 = 2;
 const EVENT_REMAP: u8 = 0x14;
 const UFFDIO_API: u32 = 0xc018_aa3f;
 const UFFDIO_REGISTER: u32 = 0xc020_aa00;
@@ -75,21 +74,20 @@ impl Monitor {
         super::mappings::private_anonymous(pages).is_some_and(|whole| register(whole).is_ok())
     }
 
-    /// Waits until every change that has happened is in the ring, and says whether `page` is watched.
+    /// Waits until every change that has happened is in the ring. Returns `false` if it cannot tell.
     ///
-    /// One thread's `munmap` frees an address for the others before it reports that. The kernel
-    /// refuses this request, which otherwise does nothing, for as long as such a report is due.
-    pub(super) fn settle(&self, page: usize) -> bool {
-        let probe =
-            || self.request(UFFDIO_WRITEPROTECT, [page as u64, rustix::param::page_size() as u64, DO_NOT_WAKE, 0]);
-        let watched = loop {
-            match probe() {
-                Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => std::thread::yield_now(),
-                outcome => break outcome.is_ok(),
+    /// One thread's `munmap` frees an address for the others before it reports that. While such a
+    /// report is due, the kernel answers this request with `EAGAIN` before it finds it invalid. A
+    /// valid one would do too, but interrupts every other running thread to flush its TLB.
+    pub(super) fn settle(&self) -> bool {
+        let answer = loop {
+            match self.request(UFFDIO_WRITEPROTECT, [0; 4]).map_err(|error| error.raw_os_error()) {
+                Err(Some(libc::EAGAIN)) => std::thread::yield_now(),
+                answer => break answer,
             }
         };
         self.await_recording();
-        watched
+        answer == Err(Some(libc::EINVAL))
     }
 
     pub(super) fn has_news(&self) -> bool {

@@ -87,8 +87,7 @@ impl Cache {
     }
 
     pub(super) fn find(&self, domain: u64, pages: &Range<usize>, access: Access) -> Option<Arc<Entry>> {
-        let watched =
-            self.monitor().is_some_and(|monitor| monitor.settle(pages.start) || IGNORES_CHANGES.load(Relaxed));
+        let watched = self.monitor().is_some_and(Monitor::settle);
         self.catch_up();
         let entry = watched
             .then(|| self.store.read().unwrap_or_else(PoisonError::into_inner).find(domain, pages, access))
