@@ -1,9 +1,8 @@
 //! Atomic operations on a peer's memory.
 
-use fabric_core::{AtomicClass, AtomicOp, Buffers, Datatype, ErrorKind, Fault, IoVec, OpFlags, Result};
+use fabric_core::{AtomicClass, AtomicOp, Buffers, Datatype, ErrorKind, Fault, IoVec, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::endpoint::Shared;
 use crate::transfer::{Parts, Post};
 use crate::{Buffer, Endpoint, Peer, RemoteKey, Request};
 
@@ -85,24 +84,28 @@ impl Endpoint {
     }
 
     fn atomic<T: Element>(&self, atomic: Atomic, operands: &[T], compared: &[T]) -> Result<Request<'_, Atomic>> {
-        let buffer = self.buffer_from([operands, operands, compared].map(IntoBytes::as_bytes).concat())?;
+        let mut buffer = self.buffer_from([operands, operands, compared].map(IntoBytes::as_bytes).concat())?;
+        buffer.set_len(if atomic.class == AtomicClass::Update { 0 } else { size_of_val(operands) });
         Ok(Request::new(self, buffer, atomic))
     }
 }
 
-#[expect(private_interfaces, reason = "as on the trait")]
 impl Post for Atomic {
-    fn memory(&self, buffer: &Buffer, _flags: OpFlags) -> (IoVec, usize) {
-        (buffer.whole(), if self.class == AtomicClass::Update { 0 } else { buffer.capacity() / 3 })
+    fn memory(&self, buffer: &Buffer) -> IoVec {
+        buffer.whole()
     }
 
-    unsafe fn post(&self, endpoint: &Shared, Parts { memory, descriptor, context, flags, data }: Parts) -> Result<()> {
+    unsafe fn post(
+        &self,
+        endpoint: &Endpoint,
+        Parts { memory, descriptor, context, flags, data }: Parts,
+    ) -> Result<()> {
         let len = memory.len / 3;
         let (parts, descriptors) =
             ([0, 1, 2].map(|part| [IoVec { base: memory.base.wrapping_add(part * len), len }]), [descriptor]);
         let [result, operands, compare] = parts.each_ref().map(|part| Buffers::registered(part, &descriptors));
         let Self { class, datatype, op, .. } = *self;
-        let (peer, remote) = (endpoint.addr_of(self.peer)?, &[self.remote.span(len)?]);
+        let (peer, remote) = (endpoint.shared.addr_of(self.peer)?, &[self.remote.span(len)?]);
         let atomic =
             fabric_core::Atomic { class, datatype, op, operands, compare, result, peer, remote, data, context, flags };
         // SAFETY: the caller's promise is the one that is needed.

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
@@ -10,6 +9,7 @@ use std::task::Waker;
 
 use fabric_core::{self as raw, Addr, Address, Caps, Error, ErrorKind, Fault, Info, Result};
 use parking_lot::Mutex;
+use slab::Slab;
 
 use crate::reactor::Interest;
 use crate::{Buffer, Domain, Event, Hints, inflight};
@@ -20,12 +20,13 @@ use crate::{Buffer, Domain, Event, Hints, inflight};
 /// handles, operations and regions, and what it has sent is not lost by that.
 #[derive(Clone)]
 pub struct Endpoint {
+    /// First, and not in `shared`: so it closes on the thread that drops the last handle, even while
+    /// the reactor has `shared`, and before its buffers are freed.
+    pub(crate) raw: raw::Endpoint,
     pub(crate) shared: Arc<Shared>,
 }
 
 pub(crate) struct Shared {
-    /// Never cloned, so that dropping it closes it.
-    pub(crate) raw: ManuallyDrop<raw::Endpoint>,
     /// Before the queue, whose descriptor it watches.
     pub(crate) interest: Interest,
     pub(crate) queue: raw::CompletionQueue,
@@ -36,7 +37,9 @@ pub(crate) struct Shared {
     pub(crate) stash: Mutex<VecDeque<Event>>,
     pub(crate) has_stash: AtomicBool,
     /// Those who wait for an event, or for room to post.
-    pub(crate) listeners: Mutex<Vec<Waker>>,
+    pub(crate) listeners: Mutex<Slab<Option<Waker>>>,
+    /// How many operations have a handle.
+    pub(crate) started: AtomicUsize,
     /// How many operations have a waker.
     pub(crate) sleepers: AtomicUsize,
     peers: raw::AddressVector,
@@ -66,7 +69,6 @@ impl Endpoint {
         let address = raw.address()?;
         let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
             tells_senders: raw.info().caps.contains(Caps::SOURCE),
-            raw: ManuallyDrop::new(raw),
             interest: Interest::new(this.clone(), queue.descriptor().ok()),
             queue,
             serial: SERIAL.fetch_add(1, Relaxed),
@@ -74,11 +76,12 @@ impl Endpoint {
             stash: Mutex::default(),
             has_stash: false.into(),
             listeners: Mutex::default(),
+            started: 0.into(),
             sleepers: 0.into(),
             peers,
             address,
         });
-        Ok(Self { shared })
+        Ok(Self { raw, shared })
     }
 
     /// The name that peers reach it by. It can be printed, parsed and serialized.
@@ -93,7 +96,7 @@ impl Endpoint {
 
     /// Its names, capabilities and limits.
     pub fn info(&self) -> &Info {
-        self.shared.raw.info()
+        self.raw.info()
     }
 
     /// The domain that it was opened from.
@@ -147,17 +150,13 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // SAFETY: the field is not used again. Regions keep this struct alive, so nothing else holds
-        // the endpoint, and it has closed by the time that its buffers are freed.
-        unsafe {
-            ManuallyDrop::drop(&mut self.raw);
-            inflight::free_stranded(&self.domain.pool, self.serial);
-        }
+        // SAFETY: whatever held the raw endpoint also held this struct, and let go of it later.
+        unsafe { inflight::free_stranded(&self.domain.pool, self.serial) };
     }
 }
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", *self.shared.raw, self.address())
+        write!(f, "{} at {}", self.raw, self.address())
     }
 }

@@ -10,8 +10,9 @@ use std::time::Duration;
 use fabric_core::{Addr, Completion, CompletionFlags, Context, Entries, Error, ErrorKind, Failure, Result};
 
 use crate::endpoint::Shared;
-use crate::inflight::{self, AS_RECEIVED, Mailbox};
-use crate::{Buffer, Element, Endpoint, Peer};
+use crate::inflight::{self, Mailbox};
+use crate::reactor::Listener;
+use crate::{Buffer, Element, Endpoint, Operation, Peer};
 
 /// The most completions that one poll reads.
 const BATCH: usize = 64;
@@ -55,11 +56,21 @@ impl Done {
 pub struct Failed {
     /// What went wrong.
     pub error: Error,
-    /// Its buffer, unless it had none or is still in flight after a timeout. After a truncated
-    /// receive, the part of the message that fitted.
+    /// Its buffer, unless it had none or is still in flight. After a truncated receive, the part of
+    /// the message that fitted.
     pub buffer: Option<Buffer>,
     /// What it was [posted](crate::Request::post) with.
     pub id: u64,
+    /// After a timeout, the operation if it was too far along to cancel. A receive has then matched
+    /// its message: wait again, or that is lost.
+    pub unfinished: Option<Box<Operation>>,
+}
+
+impl Failed {
+    #[inline]
+    pub(crate) fn new(error: Error, buffer: Option<Buffer>, id: u64) -> Self {
+        Self { error, buffer, id, unfinished: None }
+    }
 }
 
 impl From<Failed> for Error {
@@ -103,44 +114,50 @@ impl Endpoint {
     /// Moves the endpoint along, and calls `on_event` for what has happened. It does not wait.
     ///
     /// Operations that were [started](crate::Request::start) or awaited report to their own handles
-    /// instead. `on_event` may use the endpoint.
+    /// instead. `on_event` may use the endpoint and wait for those, but not for another event.
     #[inline]
     pub fn poll(&self, mut on_event: impl FnMut(Event)) -> Result<()> {
-        if self.shared.has_stash.load(Relaxed) {
-            while let Some(event) = self.shared.unstash() {
-                on_event(event);
-            }
+        let shared = &*self.shared;
+        if !shared.has_stash.load(Relaxed) {
+            shared.read_queue(&mut on_event)?;
+        } else {
+            shared.progress()?;
         }
-        self.shared.read_queue(on_event).map(drop)
+        // A handler that keeps adding events must not keep this call from returning.
+        if shared.has_stash.load(Relaxed) {
+            let waiting = shared.stash.lock().len();
+            (0..waiting).map_while(|_| shared.unstash()).for_each(on_event);
+        }
+        Ok(())
     }
 
     /// Waits for the next event that [`poll`](Self::poll) would report, serving peers meanwhile.
     /// The error is [`ErrorKind::TimedOut`] if there is none in time; `None` waits for ever.
     pub fn wait_event(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
-        let waited = crate::operation::block_on(timeout.into(), |waker| self.shared.poll_event(waker));
+        let mut listener = Listener::new(&self.shared);
+        let waited = crate::operation::block_on(timeout.into(), |waker| poll_event(&mut listener, waker));
         waited.unwrap_or(Err(ErrorKind::TimedOut.into()))
     }
 
     /// The next event that [`poll`](Self::poll) would report, as a future. Dropping it loses nothing.
     pub fn next_event(&self) -> NextEvent<'_> {
-        NextEvent(self)
+        NextEvent(Listener::new(&self.shared))
     }
 }
 
 /// The future of [`Endpoint::next_event`].
-#[derive(Debug)]
 #[must_use = "futures do nothing unless awaited"]
-pub struct NextEvent<'a>(&'a Endpoint);
+pub struct NextEvent<'a>(Listener<'a>);
 
 impl Future for NextEvent<'_> {
     type Output = Result<Event>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        self.0.shared.poll_event(Some(context.waker()))
+    fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
+        poll_event(&mut self.0, Some(context.waker()))
     }
 }
 
-/// Completions that were read and not yet handed on. If a handler panics, the rest are kept.
+/// Completions that were read and not yet handed on. Dropping it keeps them for later.
 struct Unhandled<'a> {
     endpoint: &'a Shared,
     completions: std::slice::Iter<'a, MaybeUninit<Completion>>,
@@ -190,8 +207,13 @@ impl Shared {
         match self.queue.read(&mut entries) {
             Ok(()) => {
                 let sources = sources[..if self.tells_senders { entries.len() } else { 0 }].iter();
-                Unhandled { endpoint: self, completions: completions[..entries.len()].iter(), sources }
-                    .hand_to(on_event);
+                let mut unhandled =
+                    Unhandled { endpoint: self, completions: completions[..entries.len()].iter(), sources };
+                // A handler may wait for an operation later in the batch. So where there can be one,
+                // the drop mails those and stashes the events.
+                if self.started.load(Relaxed) == 0 {
+                    unhandled.hand_to(on_event);
+                }
             }
             Err(error) if error.kind() == ErrorKind::Again => return Ok(false),
             Err(error) if error.kind() == ErrorKind::FailureAvailable => {
@@ -218,13 +240,13 @@ impl Shared {
             return data.map(|data| Event::Written { data, sender });
         }
         // SAFETY: every context that this endpoint posts is a launched buffer's.
-        let mut buffer = unsafe { inflight::land(completion.context) };
-        let flight = &buffer.0.flight;
-        let (id, awaited, final_len) =
-            (flight.id.load(Relaxed), flight.awaited.load(Relaxed), flight.final_len.load(Relaxed));
-        buffer.set_len(if final_len == AS_RECEIVED { completion.len.min(buffer.capacity()) } else { final_len });
+        let (mut buffer, ticket) = unsafe { inflight::land(completion.context) };
+        if ticket.takes_length() {
+            buffer.set_len(completion.len.min(buffer.capacity()));
+        }
+        let id = buffer.0.flight.id.load(Relaxed);
         let done = Done { buffer, id, len: completion.len, tag: completion.tag, data, sender };
-        if awaited { self.mail(Ok(done)) } else { Some(Event::Done(done)) }
+        if ticket.is_awaited() { self.mail(Ok(done)) } else { Some(Event::Done(done)) }
     }
 
     #[cold]
@@ -235,16 +257,16 @@ impl Shared {
             other => other?,
         };
         if !has_buffer(&completion) {
-            return Ok(Some(Event::Failed(Failed { error, buffer: None, id: 0 })));
+            return Ok(Some(Event::Failed(Failed::new(error, None, 0))));
         }
         // SAFETY: as for a success.
-        let mut buffer = unsafe { inflight::land(completion.context) };
+        let (mut buffer, ticket) = unsafe { inflight::land(completion.context) };
         if error.kind() == ErrorKind::Truncated {
             buffer.set_len(completion.len.min(buffer.capacity()));
         }
-        let (id, awaited) = (buffer.0.flight.id.load(Relaxed), buffer.0.flight.awaited.load(Relaxed));
-        let failed = Failed { error, buffer: Some(buffer), id };
-        Ok(if awaited { self.mail(Err(failed)) } else { Some(Event::Failed(failed)) })
+        let id = buffer.0.flight.id.load(Relaxed);
+        let failed = Failed::new(error, Some(buffer), id);
+        Ok(if ticket.is_awaited() { self.mail(Err(failed)) } else { Some(Event::Failed(failed)) })
     }
 
     /// Gives an outcome to its operation's handle, or drops it if that is gone.
@@ -276,20 +298,21 @@ impl Shared {
         self.has_stash.store(stash.len() > 1, Relaxed);
         stash.pop_front()
     }
+}
 
-    /// The next event; or with a `waker`, a promise to wake it when there may be one.
-    fn poll_event(&self, waker: Option<&task::Waker>) -> Poll<Result<Event>> {
-        if !self.has_stash.load(Relaxed) {
-            self.progress()?;
-        }
-        if let Some(event) = self.unstash() {
-            return Poll::Ready(Ok(event));
-        }
-        let Some(waker) = waker else { return Poll::Pending };
-        self.listen(waker);
-        self.arm()?;
-        self.unstash().map_or(Poll::Pending, |event| Poll::Ready(Ok(event)))
+/// The next event; or with a `waker`, a promise to wake it when there may be one.
+fn poll_event(listener: &mut Listener<'_>, waker: Option<&task::Waker>) -> Poll<Result<Event>> {
+    let endpoint = listener.endpoint;
+    if !endpoint.has_stash.load(Relaxed) {
+        endpoint.progress()?;
     }
+    if let Some(event) = endpoint.unstash() {
+        return Poll::Ready(Ok(event));
+    }
+    let Some(waker) = waker else { return Poll::Pending };
+    listener.listen(waker);
+    endpoint.arm()?;
+    endpoint.unstash().map_or(Poll::Pending, |event| Poll::Ready(Ok(event)))
 }
 
 /// Whether a completion is of an operation that was posted here, and not of an inject or a peer's.

@@ -4,8 +4,8 @@
 //! and the completion makes the handle again. So there is no table of operations, and no lock.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::task::Waker;
 
 use fabric_core::{Context, Error, Result};
@@ -17,17 +17,34 @@ use crate::{Buffer, Done, Failed};
 /// The state of a buffer's operation. The provider's queue orders its writes before its reads.
 #[derive(Default)]
 pub(crate) struct Flight {
-    /// The serial number of the endpoint that has the buffer, or zero.
-    endpoint: AtomicU64,
+    /// The [`Ticket`] of the operation, or zero.
+    ticket: AtomicU64,
     pub(crate) id: AtomicU64,
-    /// The buffer's length after a success, or [`AS_RECEIVED`].
-    pub(crate) final_len: AtomicUsize,
-    /// Whether the outcome goes to the mailbox, and not to the endpoint's events.
-    pub(crate) awaited: AtomicBool,
     pub(crate) mailbox: Mutex<Mailbox>,
 }
 
-pub(crate) const AS_RECEIVED: usize = usize::MAX;
+/// The endpoint that has a buffer and what to do at its return, in one word for one store.
+#[derive(Clone, Copy)]
+pub(crate) struct Ticket(u64);
+
+impl Ticket {
+    #[inline(always)]
+    pub(crate) fn new(endpoint: u64, awaited: bool, takes_length: bool) -> Self {
+        Self(endpoint << 2 | u64::from(awaited) << 1 | u64::from(takes_length))
+    }
+
+    /// Whether the outcome goes to the mailbox, and not to the endpoint's events.
+    #[inline(always)]
+    pub(crate) fn is_awaited(self) -> bool {
+        self.0 & 2 != 0
+    }
+
+    /// Whether the buffer's length becomes that of the completion.
+    #[inline(always)]
+    pub(crate) fn takes_length(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
 
 #[derive(Default)]
 pub(crate) enum Mailbox {
@@ -43,14 +60,14 @@ pub(crate) enum Mailbox {
 #[inline(always)]
 pub(crate) fn launch(
     buffer: Buffer,
-    endpoint: u64,
+    ticket: Ticket,
     post: impl FnOnce(Context) -> Result<()>,
 ) -> Result<(), (Error, Buffer)> {
-    buffer.0.flight.endpoint.store(endpoint, Relaxed);
+    buffer.0.flight.ticket.store(ticket.0, Relaxed);
     // Given up first: another thread may complete the operation before `post` returns.
     let context = Context(Arc::into_raw(buffer.0).expose_provenance());
     // SAFETY: a refused call has no effect, so the provider does not have the buffer.
-    post(context).map_err(|error| (error, unsafe { land(context) }))
+    post(context).map_err(|error| (error, unsafe { land(context) }.0))
 }
 
 /// The buffer of a finished operation.
@@ -59,11 +76,12 @@ pub(crate) fn launch(
 ///
 /// `context` is from [`launch`], lands only once, and the provider has let go of the buffer.
 #[inline(always)]
-pub(crate) unsafe fn land(context: Context) -> Buffer {
+pub(crate) unsafe fn land(context: Context) -> (Buffer, Ticket) {
     // SAFETY: it is the reference that `launch` gave up.
     let slot = unsafe { Arc::<Slot>::from_raw(std::ptr::with_exposed_provenance(context.0)) };
-    slot.flight.endpoint.store(0, Relaxed);
-    Buffer(slot)
+    let ticket = Ticket(slot.flight.ticket.load(Relaxed));
+    slot.flight.ticket.store(0, Relaxed);
+    (Buffer(slot), ticket)
 }
 
 /// The context of the operation that has `slot`.
@@ -77,7 +95,7 @@ pub(crate) fn context_of(slot: &Arc<Slot>) -> Context {
 ///
 /// The endpoint has closed, and nothing will read its queue again.
 pub(crate) unsafe fn free_stranded(pool: &Pool, endpoint: u64) {
-    for slot in pool.slots().iter().filter(|slot| slot.flight.endpoint.load(Relaxed) == endpoint) {
+    for slot in pool.slots().iter().filter(|slot| slot.flight.ticket.load(Relaxed) >> 2 == endpoint) {
         // SAFETY: the mark says that it was launched and has not landed, and the caller vouches for the rest.
         drop(unsafe { land(context_of(slot)) });
     }

@@ -13,13 +13,15 @@ use fabric_core::{Error, ErrorKind, Result};
 
 use crate::buffer::Slot;
 use crate::inflight::{self, Mailbox};
+use crate::reactor::Listener;
 use crate::transfer::kind::Kind;
 use crate::{Done, Endpoint, Failed, Request};
 
 /// How long a blocking call polls before it sleeps: a few round trips, and about what a sleep costs.
 const SPIN: Duration = Duration::from_micros(50);
 
-/// How long a wait that has timed out looks for its cancellation in a queue that never empties.
+/// How long a wait that has timed out gives a receive to end: its cancellation may be behind other
+/// entries, or in the hands of another thread.
 const CANCELLATION: Duration = Duration::from_millis(100);
 
 /// An operation under way. Wait for it or await it.
@@ -31,12 +33,13 @@ pub struct Operation {
     endpoint: Endpoint,
     /// `None` once the outcome has been taken.
     slot: Option<Arc<Slot>>,
-    receives: bool,
+    pub(crate) receives: bool,
 }
 
 impl Operation {
-    pub(crate) fn new(endpoint: &Endpoint, slot: Arc<Slot>, receives: bool) -> Self {
-        Self { endpoint: endpoint.clone(), slot: Some(slot), receives }
+    pub(crate) fn new(endpoint: &Endpoint, slot: Arc<Slot>) -> Self {
+        endpoint.shared.started.fetch_add(1, SeqCst);
+        Self { endpoint: endpoint.clone(), slot: Some(slot), receives: false }
     }
 
     /// Moves the endpoint along, and says whether [`wait`](Self::wait) would return at once.
@@ -54,15 +57,19 @@ impl Operation {
     /// Waits for the outcome; `None` waits for ever.
     ///
     /// When the time is up the operation is cancelled if it still can be, and the error is
-    /// [`ErrorKind::TimedOut`]. A message that arrives just then is returned, not lost.
+    /// [`ErrorKind::TimedOut`]. A message that arrives just then is returned; one that is still on
+    /// its way leaves the operation in [`Failed::unfinished`].
     pub fn wait(mut self, timeout: impl Into<Option<Duration>>) -> Result<Done, Failed> {
         if let Some(finished) = block_on(timeout.into(), |waker| self.poll_finished(waker)) {
             return self.outcome(finished);
         }
         self.cancel();
-        // The cancellation is reported behind whatever the queue already holds.
-        let patience = Deadline::after(Some(CANCELLATION));
-        while !self.is_finished() && self.endpoint.shared.progress() == Ok(true) && !patience.has_passed() {}
+        if !self.finishes_within(if self.receives { CANCELLATION } else { Duration::ZERO }) {
+            return Err(Failed {
+                unfinished: Some(Box::new(self)),
+                ..Failed::new(ErrorKind::TimedOut.into(), None, 0)
+            });
+        }
         self.outcome(Err(ErrorKind::TimedOut.into())).map_err(|failed| match failed.error.kind() {
             ErrorKind::Canceled => Failed { error: ErrorKind::TimedOut.into(), ..failed },
             _ => failed,
@@ -75,7 +82,7 @@ impl Operation {
         // The buffer cannot be in another operation: only this handle can take it from the mailbox.
         if let Some(slot) = self.slot.as_ref().filter(|slot| matches!(*slot.flight.mailbox.lock(), Mailbox::Open(_))) {
             // A provider that cannot cancel lets the operation run, as when it is too late.
-            let _ = self.endpoint.shared.raw.cancel(inflight::context_of(slot));
+            let _ = self.endpoint.raw.cancel(inflight::context_of(slot));
         }
     }
 
@@ -104,7 +111,7 @@ impl Operation {
     /// What is in the mailbox; if nothing is, the error of `waited`.
     fn outcome(&mut self, waited: Result<()>) -> Result<Done, Failed> {
         let error = || waited.err().unwrap_or(Error::from(ErrorKind::BadState));
-        self.close_mailbox().unwrap_or_else(|| Err(Failed { error: error(), buffer: None, id: 0 }))
+        self.close_mailbox().unwrap_or_else(|| Err(Failed::new(error(), None, 0)))
     }
 
     fn close_mailbox(&mut self) -> Option<Result<Done, Failed>> {
@@ -132,6 +139,7 @@ impl Drop for Operation {
             self.cancel();
         }
         self.close_mailbox();
+        self.endpoint.shared.started.fetch_sub(1, SeqCst);
     }
 }
 
@@ -153,6 +161,7 @@ pub(crate) fn nudge(slot: &Slot) {
 /// The future of an awaited [`Request`]: it waits for room to start, and then for the outcome.
 #[must_use = "futures do nothing unless awaited"]
 pub struct Running<'a, K> {
+    pub(crate) listener: Listener<'a>,
     pub(crate) request: Option<Request<'a, K>>,
     pub(crate) operation: Option<Operation>,
 }
@@ -160,11 +169,12 @@ pub struct Running<'a, K> {
 impl<K: Kind> Future for Running<'_, K> {
     type Output = Result<Done, Failed>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if self.operation.is_none() {
-            self.operation = Some(task::ready!(Request::poll_start(&mut self.request, Some(context.waker())))?);
+    fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let Self { listener, request, operation } = self.get_mut();
+        if operation.is_none() {
+            *operation = Some(task::ready!(Request::poll_start(request, listener, Some(context.waker())))?);
         }
-        self.operation.as_mut().map_or(Poll::Pending, |operation| Pin::new(operation).poll(context))
+        operation.as_mut().map_or(Poll::Pending, |operation| Pin::new(operation).poll(context))
     }
 }
 

@@ -98,6 +98,33 @@ impl Drop for Interest {
     }
 }
 
+/// One who waits for an event or for room, and leaves no waker behind on giving up.
+pub(crate) struct Listener<'a> {
+    pub(crate) endpoint: &'a Shared,
+    key: Option<usize>,
+}
+
+impl<'a> Listener<'a> {
+    pub(crate) fn new(endpoint: &'a Shared) -> Self {
+        Self { endpoint, key: None }
+    }
+
+    /// Wakes `waker` when there is an event, or the reactor has moved the endpoint along.
+    pub(crate) fn listen(&mut self, waker: &Waker) {
+        let mut listeners = self.endpoint.listeners.lock();
+        let key = *self.key.get_or_insert_with(|| listeners.insert(None));
+        let replaced = listeners[key].replace(waker.clone());
+        // Dropping a waker can run any code.
+        drop((listeners, replaced));
+    }
+}
+
+impl Drop for Listener<'_> {
+    fn drop(&mut self) {
+        let _waker = self.key.map(|key| self.endpoint.listeners.lock().remove(key));
+    }
+}
+
 impl Shared {
     /// Reads the queue until it is empty, and leaves the reactor watching it.
     pub(crate) fn arm(&self) -> Result<()> {
@@ -112,17 +139,9 @@ impl Shared {
         self.interest.tick()
     }
 
-    /// Wakes `waker` when there is an event, and whenever the reactor has moved the endpoint along.
-    pub(crate) fn listen(&self, waker: &Waker) {
-        let mut listeners = self.listeners.lock();
-        if !listeners.iter().any(|known| known.will_wake(waker)) {
-            listeners.push(waker.clone());
-        }
-    }
-
     pub(crate) fn wake_listeners(&self) {
-        let listeners = std::mem::take(&mut *self.listeners.lock());
-        listeners.into_iter().for_each(Waker::wake);
+        let wakers: Vec<_> = self.listeners.lock().iter_mut().filter_map(|(_, waker)| waker.take()).collect();
+        wakers.into_iter().for_each(Waker::wake);
     }
 
     fn react(&self) {

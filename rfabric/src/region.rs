@@ -52,7 +52,7 @@ impl Endpoint {
         // SAFETY: the words outlive the region, and are only ever used as atomics.
         let raw = unsafe { domain.register(&RegionAttr { segments, access, requested_key, ..RegionAttr::default() }) }?;
         if domain.info().domain.mr_mode.contains(MrMode::ENDPOINT) {
-            raw.bind_endpoint(&self.shared.raw, BindFlags::empty())?;
+            raw.bind_endpoint(&self.raw, BindFlags::empty())?;
             raw.enable()?;
         }
         Ok(Region { raw, words, len, _endpoint: self.clone() })

@@ -8,8 +8,9 @@ use std::time::Duration;
 use fabric_core::sync::Deadline;
 use fabric_core::{Error, ErrorKind, Fault, OpFlags};
 
-use crate::inflight::{self, Mailbox};
+use crate::inflight::{self, Mailbox, Ticket};
 use crate::operation::block_on;
+use crate::reactor::Listener;
 use crate::transfer::Parts;
 use crate::transfer::kind::{Kind, Outbound};
 use crate::{Buffer, Done, Endpoint, Failed, Operation, Running};
@@ -38,34 +39,38 @@ impl<'a, K: Kind> Request<'a, K> {
     /// and post again.
     #[inline(always)]
     pub fn post(self, id: u64) -> Result<(), Failed> {
-        self.launch(id, false).map_err(|(error, buffer)| Failed { error, buffer: Some(buffer), id })
+        self.launch(id, false).map_err(|(error, buffer)| Failed::new(error, Some(buffer), id))
     }
 
     /// Posts it, and gives a handle to wait for. It is refused as by [`post`](Self::post).
     pub fn start(self) -> Result<Operation, Failed> {
         let (endpoint, slot) = (self.endpoint, self.buffer.0.clone());
         *slot.flight.mailbox.lock() = Mailbox::Open(None);
-        match self.launch(0, true) {
-            Ok(()) => Ok(Operation::new(endpoint, slot, K::RECEIVES)),
-            Err((error, buffer)) => Err(Failed { error, buffer: Some(buffer), id: 0 }),
-        }
+        // It exists first, so that whoever reads the completion knows that one may be awaited.
+        let mut operation = Operation::new(endpoint, slot);
+        self.launch(0, true).map_err(|(error, buffer)| Failed::new(error, Some(buffer), 0))?;
+        operation.receives = K::RECEIVES;
+        Ok(operation)
     }
 
     /// Waits for room to post it, and then for its outcome as [`Operation::wait`] does. The timeout
     /// is for both together; `None` waits for ever.
     pub fn wait(self, timeout: impl Into<Option<Duration>>) -> Result<Done, Failed> {
         let timeout = timeout.into();
-        let (deadline, mut request) = (Deadline::after(timeout), Some(self));
-        match block_on(timeout, |waker| Self::poll_start(&mut request, waker)) {
+        let (deadline, mut listener) = (Deadline::after(timeout), Listener::new(&self.endpoint.shared));
+        let mut request = Some(self);
+        match block_on(timeout, |waker| Self::poll_start(&mut request, &mut listener, waker)) {
             Some(started) => started?.wait(deadline.remaining()),
-            None => {
-                Err(Failed { error: ErrorKind::TimedOut.into(), buffer: request.map(|request| request.buffer), id: 0 })
-            }
+            None => Err(Failed::new(ErrorKind::TimedOut.into(), request.map(|request| request.buffer), 0)),
         }
     }
 
     /// Starts the request in `place`, or leaves it there until there is room.
-    pub(crate) fn poll_start(place: &mut Option<Self>, waker: Option<&Waker>) -> Poll<Result<Operation, Failed>> {
+    pub(crate) fn poll_start(
+        place: &mut Option<Self>,
+        listener: &mut Listener<'_>,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<Operation, Failed>> {
         let request = place.take().expect("a request is not polled after it has started");
         let Self { endpoint, kind, flags, data, .. } = request;
         let buffer = match request.start() {
@@ -75,11 +80,11 @@ impl<'a, K: Kind> Request<'a, K> {
         let shared = &endpoint.shared;
         // No provider promises a wake-up for room alone, so a tick backs the descriptor up.
         let prepare_sleep = |waker| {
-            shared.listen(waker);
+            listener.listen(waker);
             shared.arm().and_then(|()| shared.interest.tick())
         };
         if let Err(error) = shared.progress().and_then(|_| waker.map_or(Ok(()), prepare_sleep)) {
-            return Poll::Ready(Err(Failed { error, buffer: Some(buffer), id: 0 }));
+            return Poll::Ready(Err(Failed::new(error, Some(buffer), 0)));
         }
         *place = Some(Self { endpoint, buffer, kind, flags, data });
         Poll::Pending
@@ -97,19 +102,16 @@ impl<'a, K: Kind> Request<'a, K> {
         if !Arc::ptr_eq(&slot.pool, &shared.domain.pool) {
             return Err((foreign(), buffer));
         }
-        let (memory, final_len) = kind.memory(&buffer, flags);
-        let descriptor = slot.descriptor;
+        let (memory, descriptor) = (kind.memory(&buffer), slot.descriptor);
         slot.flight.id.store(id, Relaxed);
-        slot.flight.awaited.store(awaited, Relaxed);
-        slot.flight.final_len.store(final_len, Relaxed);
         inflight::launch(
             buffer,
-            shared.serial,
+            Ticket::new(shared.serial, awaited, K::RECEIVES && !flags.contains(OpFlags::PEEK)),
             #[inline(always)]
             |context| {
                 // SAFETY: the buffer is the operation's until it lands, which is at its completion or
                 // after the endpoint has closed.
-                unsafe { kind.post(shared, Parts { memory, descriptor, context, flags, data }) }
+                unsafe { kind.post(endpoint, Parts { memory, descriptor, context, flags, data }) }
             },
         )
     }
@@ -145,6 +147,6 @@ impl<'a, K: Kind> IntoFuture for Request<'a, K> {
     type IntoFuture = Running<'a, K>;
 
     fn into_future(self) -> Running<'a, K> {
-        Running { request: Some(self), operation: None }
+        Running { listener: Listener::new(&self.endpoint.shared), request: Some(self), operation: None }
     }
 }

@@ -2,8 +2,6 @@
 
 use fabric_core::{Addr, Buffers, Context, Descriptor, IoVec, Message, OpFlags, Result, Rma};
 
-use crate::endpoint::Shared;
-use crate::inflight::AS_RECEIVED;
 use crate::{Buffer, Endpoint, Peer, RemoteKey, Request};
 
 /// The kinds of [`Request`]. Each has its own modifiers.
@@ -59,20 +57,19 @@ pub struct Parts {
 }
 
 /// The part of [`kind::Kind`] that other crates cannot name.
-#[expect(private_interfaces, reason = "the trait cannot be named or called from outside")]
 pub trait Post {
     const RECEIVES: bool = false;
 
-    /// The memory to use, and the buffer's length after a success.
+    /// The memory to use.
     #[inline(always)]
-    fn memory(&self, buffer: &Buffer, _flags: OpFlags) -> (IoVec, usize) {
-        (buffer.used(), buffer.len())
+    fn memory(&self, buffer: &Buffer) -> IoVec {
+        buffer.used()
     }
 
     /// # Safety
     ///
     /// The memory is the operation's until it completes or the endpoint closes.
-    unsafe fn post(&self, endpoint: &Shared, parts: Parts) -> Result<()>;
+    unsafe fn post(&self, endpoint: &Endpoint, parts: Parts) -> Result<()>;
 }
 
 impl Endpoint {
@@ -112,14 +109,7 @@ impl Endpoint {
         let (context, flags) = Default::default();
         // SAFETY: the bytes are borrowed for the call.
         unsafe {
-            self.shared.raw.inject(Message {
-                buffers: Buffers::new(segments),
-                peer,
-                tag: tag.into(),
-                data: 0,
-                context,
-                flags,
-            })
+            self.raw.inject(Message { buffers: Buffers::new(segments), peer, tag: tag.into(), data: 0, context, flags })
         }
     }
 }
@@ -172,30 +162,32 @@ impl Request<'_, kind::Receive> {
     }
 }
 
-#[expect(private_interfaces, reason = "as on the trait")]
 impl Post for kind::Send {
     #[inline(always)]
-    unsafe fn post(&self, endpoint: &Shared, Parts { memory, descriptor, context, flags, data }: Parts) -> Result<()> {
+    unsafe fn post(
+        &self,
+        endpoint: &Endpoint,
+        Parts { memory, descriptor, context, flags, data }: Parts,
+    ) -> Result<()> {
         let (buffers, peer) = (
             Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor)),
-            endpoint.addr_of(self.peer)?,
+            endpoint.shared.addr_of(self.peer)?,
         );
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { endpoint.raw.send(Message { buffers, peer, tag: self.tag, data, context, flags }) }
     }
 }
 
-#[expect(private_interfaces, reason = "as on the trait")]
 impl Post for kind::Receive {
     const RECEIVES: bool = true;
 
     #[inline(always)]
-    fn memory(&self, buffer: &Buffer, flags: OpFlags) -> (IoVec, usize) {
-        (buffer.whole(), if flags.contains(OpFlags::PEEK) { buffer.len() } else { AS_RECEIVED })
+    fn memory(&self, buffer: &Buffer) -> IoVec {
+        buffer.whole()
     }
 
     #[inline(always)]
-    unsafe fn post(&self, endpoint: &Shared, Parts { memory, descriptor, context, flags, .. }: Parts) -> Result<()> {
+    unsafe fn post(&self, endpoint: &Endpoint, Parts { memory, descriptor, context, flags, .. }: Parts) -> Result<()> {
         let buffers = Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor));
         let peer = self.peer.map_or(Ok(Addr::UNSPEC), |peer| directed(endpoint, peer))?;
         // SAFETY: the caller's promise is the one that is needed.
@@ -213,24 +205,27 @@ impl Post for kind::Receive {
 }
 
 /// libfabric would silently take anyone's message on an endpoint that cannot tell senders apart.
-fn directed(endpoint: &Shared, peer: Peer) -> Result<Addr> {
+fn directed(endpoint: &Endpoint, peer: Peer) -> Result<Addr> {
     use fabric_core::{Caps, ErrorKind, Fault};
     if !endpoint.raw.info().caps.contains(Caps::DIRECTED_RECV) {
         let fault =
             Fault::flags(ErrorKind::Unsupported, "capability", Caps::DIRECTED_RECV, "is missing from the endpoint");
         return Err(fault.remedy("ask for senders() in the hints").into());
     }
-    endpoint.addr_of(peer)
+    endpoint.shared.addr_of(peer)
 }
 
-#[expect(private_interfaces, reason = "as on the trait")]
 impl Post for kind::Rma {
     #[inline(always)]
-    unsafe fn post(&self, endpoint: &Shared, Parts { memory, descriptor, context, flags, data }: Parts) -> Result<()> {
+    unsafe fn post(
+        &self,
+        endpoint: &Endpoint,
+        Parts { memory, descriptor, context, flags, data }: Parts,
+    ) -> Result<()> {
         let buffers = Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor));
         let rma = Rma {
             buffers,
-            peer: endpoint.addr_of(self.peer)?,
+            peer: endpoint.shared.addr_of(self.peer)?,
             remote: &[self.remote.span(memory.len)?],
             data,
             context,

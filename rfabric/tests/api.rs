@@ -263,3 +263,89 @@ fn it_all_works_over_upstream_libfabric() {
         }
     });
 }
+
+#[test]
+fn a_timeout_in_the_middle_of_a_message_hands_the_receive_back() {
+    let [(a, to_b), (b, _)] = pair(&manual("tcp"));
+    a.inject(to_b, 1, b"connect").unwrap();
+    b.receive(b.buffer(8).unwrap()).tag(1).wait(PATIENCE).unwrap();
+    let sending = a.send(to_b, a.buffer_from(pattern(1 << 20)).unwrap()).tag(2).start().unwrap();
+    while b.receive(b.buffer(0).unwrap()).tag(2).peek().wait(PATIENCE).is_err() {}
+
+    // The sender makes no call, so the message has matched and cannot finish.
+    let failed = b.receive(b.buffer(1 << 20).unwrap()).tag(2).wait(Duration::from_millis(1)).unwrap_err();
+    assert_eq!(failed.error.kind(), ErrorKind::TimedOut);
+    let (_, done) = futures_lite::future::block_on(futures_lite::future::zip(sending, *failed.unfinished.unwrap()));
+    assert!(done.unwrap().buffer[..] == pattern(1 << 20));
+}
+
+#[test]
+fn timeouts_beside_a_polling_thread_lose_no_message() {
+    const COUNT: u32 = 3000;
+    let [(a, to_b), (b, _)] = pair(&manual("shm"));
+    let finished = std::sync::atomic::AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for index in 0..COUNT {
+                a.send(to_b, a.buffer_from(index.to_ne_bytes()).unwrap()).wait(PATIENCE).unwrap();
+                (0..3).for_each(|_| b.poll(drop).unwrap());
+            }
+            finished.store(true, SeqCst);
+        });
+        let mut next = 0;
+        while next < COUNT {
+            let patience = if finished.load(SeqCst) { PATIENCE } else { Duration::ZERO };
+            match b.receive(b.buffer(4).unwrap()).wait(patience).or_else(|mut failed| match failed.unfinished.take() {
+                Some(operation) => operation.wait(PATIENCE),
+                None => Err(failed),
+            }) {
+                Ok(done) => assert_eq!(done.value::<u32>(), (next, next += 1).0),
+                Err(failed) => assert!(failed.buffer.is_some() && patience.is_zero(), "message {next}: {failed}"),
+            }
+        }
+    });
+}
+
+#[test]
+fn a_handler_can_wait_for_an_operation_of_the_same_batch() {
+    let [(a, _), _] = pair(&manual("shm"));
+    let to_self = a.add_peer(a.address()).unwrap();
+    a.send(to_self, a.buffer(1).unwrap()).post(1).unwrap();
+    let mut later = Some(a.receive(a.buffer(1).unwrap()).start().unwrap());
+    a.poll(|_| assert_eq!(later.take().unwrap().wait(Duration::ZERO).unwrap().len, 1)).unwrap();
+    assert!(later.is_none());
+}
+
+#[test]
+fn a_waiter_that_gives_up_leaves_no_waker_behind() {
+    struct Idle;
+    impl std::task::Wake for Idle {
+        fn wake(self: std::sync::Arc<Self>) {}
+    }
+    let ([(a, _), _], idle) = (pair(&manual("shm")), std::sync::Arc::new(Idle));
+    let waker = idle.clone().into();
+    assert!(std::pin::pin!(a.next_event()).poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+    drop(waker);
+    assert_eq!(std::sync::Arc::strong_count(&idle), 1);
+}
+
+#[test]
+fn a_region_can_close_beside_an_endpoint_that_is_still_reading_it() {
+    const LEN: usize = 64 << 20;
+    let [(reader, _), (owner, _)] = pair(&manual("shm"));
+    let (region, serving) =
+        (owner.expose(LEN, Rights::Read).unwrap(), owner.domain().endpoint().unwrap().enable().unwrap());
+    region.write(0, &vec![7; LEN]);
+    let reading = reader
+        .read(reader.add_peer(serving.address()).unwrap(), region.key(), reader.buffer(LEN).unwrap())
+        .start()
+        .unwrap();
+    (0..20).for_each(|_| _ = (serving.poll(drop), reading.is_finished(), std::thread::sleep(Duration::from_millis(1))));
+    std::thread::scope(|scope| {
+        scope.spawn(move || drop(serving));
+        scope.spawn(move || _ = (std::thread::sleep(Duration::from_millis(20)), drop(region)));
+        std::thread::sleep(Duration::from_millis(60));
+        // It may fail, but must not bring anything else.
+        assert!(reading.wait(PATIENCE).ok().is_none_or(|done| done.buffer[..] == vec![7; LEN]));
+    });
+}
