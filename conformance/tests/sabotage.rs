@@ -49,7 +49,8 @@ impl provider::Fabric for Flawed<Box<dyn provider::Fabric>> {
     }
 }
 
-impl provider::Domain for Flawed<Box<dyn provider::Domain>> {
+// SAFETY: each call opens a new object.
+unsafe impl provider::Domain for Flawed<Box<dyn provider::Domain>> {
     fn open_address_vector(&self, attr: &AvAttr) -> Result<Arc<dyn provider::AddressVector>> {
         self.1.open_address_vector(attr)
     }

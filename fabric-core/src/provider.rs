@@ -72,7 +72,11 @@ pub trait Fabric: Send + Sync {
 }
 
 /// One interface to a network, and the source of every other object.
-pub trait Domain: Send + Sync {
+///
+/// # Safety
+///
+/// Each call opens a new object, and an endpoint reports only to the queues that it is given.
+pub unsafe trait Domain: Send + Sync {
     /// Opens an address vector.
     fn open_address_vector(&self, attr: &AvAttr) -> Result<Arc<dyn AddressVector>>;
 

@@ -5,13 +5,18 @@
 //! itself. Whatever the device cannot do, or would do out of order, goes as frames instead: every
 //! access works, and fails with the same words, on either path.
 
-use fabric_core::{AtomicOp, Datatype, Fault, IoVec};
+use fabric_core::{AtomicOp, Datatype, Descriptor, Fault, IoVec};
 
 /// An application's region as a device has registered it. Once this is dropped, no peer's device
 /// touches the memory through its handle.
 pub trait DeviceRegion: Send + Sync {
     /// How peers' devices name its first byte, if they can reach it.
     fn handle(&self) -> Option<DeviceHandle>;
+
+    /// What the application gives back with its buffers, to spare the transport a registration.
+    fn descriptor(&self) -> Descriptor {
+        Descriptor::default()
+    }
 }
 
 /// A byte of a peer's memory, as a device names it.

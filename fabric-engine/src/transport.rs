@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, Fault, Info, IoVec, RegionAttr, Result};
+use fabric_core::{Address, Descriptor, Fault, Info, IoVec, RegionAttr, Result};
 
 use crate::Alarm;
 use crate::native::{DeviceAccess, DeviceHandle, DeviceOutcome, DeviceRegion};
@@ -221,10 +221,19 @@ pub unsafe trait Transport: Send + 'static {
 
     /// Lets `peer` pull a large message, where that beats sending it. `None` declines.
     ///
+    /// Here, in `pull` and in `access`, the descriptor is the application's for the first segment. It
+    /// may be none, stale or another buffer's, so it must be checked and never followed.
+    ///
     /// # Safety
     ///
     /// The payload can be read until it is concealed or the peer fails.
-    unsafe fn expose(&mut self, _peer: PeerId, _payload: Payload<'_>, _token: Token) -> Option<Ticket> {
+    unsafe fn expose(
+        &mut self,
+        _peer: PeerId,
+        _payload: Payload<'_>,
+        _descriptor: Descriptor,
+        _token: Token,
+    ) -> Option<Ticket> {
         None
     }
 
@@ -238,7 +247,14 @@ pub unsafe trait Transport: Send + 'static {
     /// # Safety
     ///
     /// `room` can be written until the pull is reported or the peer fails.
-    unsafe fn pull(&mut self, _peer: PeerId, _ticket: &[u8], _room: Payload<'_>, _token: Token) -> bool {
+    unsafe fn pull(
+        &mut self,
+        _peer: PeerId,
+        _ticket: &[u8],
+        _room: Payload<'_>,
+        _descriptor: Descriptor,
+        _token: Token,
+    ) -> bool {
         false
     }
 
@@ -253,6 +269,7 @@ pub unsafe trait Transport: Send + 'static {
         &mut self,
         _peer: PeerId,
         _access: DeviceAccess<'_>,
+        _descriptor: Descriptor,
         _target: DeviceHandle,
         _token: Token,
     ) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, Fault, Result};
+use fabric_core::{Address, Descriptor, Fault, Result};
 use fabric_engine::Transport;
 use fabric_engine::native::{DeviceAccess, DeviceHandle};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, Sink, Ticket, Token};
@@ -181,12 +181,18 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
         }
     }
 
-    unsafe fn expose(&mut self, peer: PeerId, payload: Payload<'_>, token: Token) -> Option<Ticket> {
+    unsafe fn expose(
+        &mut self,
+        peer: PeerId,
+        payload: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> Option<Ticket> {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match self.local_to(peer) {
-                Some(local) => local.expose(peer, payload, token),
-                None => self.busy_remote().expose(peer, payload, token),
+                Some(local) => local.expose(peer, payload, descriptor, token),
+                None => self.busy_remote().expose(peer, payload, descriptor, token),
             }
         }
     }
@@ -198,21 +204,36 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
         }
     }
 
-    unsafe fn pull(&mut self, peer: PeerId, ticket: &[u8], room: Payload<'_>, token: Token) -> bool {
+    unsafe fn pull(
+        &mut self,
+        peer: PeerId,
+        ticket: &[u8],
+        room: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> bool {
         let ways = self.routes.of(peer);
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match &mut self.local {
-                Some(local) if !ways.remote => local.pull(peer, ticket, room, token),
+                Some(local) if !ways.remote => local.pull(peer, ticket, room, descriptor, token),
                 // If both know the peer, there is no telling whose ticket this is.
-                _ => !ways.local && self.busy_remote().pull(peer, ticket, room, token),
+                _ => !ways.local && self.busy_remote().pull(peer, ticket, room, descriptor, token),
             }
         }
     }
 
-    unsafe fn access(&mut self, peer: PeerId, access: DeviceAccess<'_>, target: DeviceHandle, token: Token) -> bool {
+    unsafe fn access(
+        &mut self,
+        peer: PeerId,
+        access: DeviceAccess<'_>,
+        descriptor: Descriptor,
+        target: DeviceHandle,
+        token: Token,
+    ) -> bool {
         // SAFETY: the caller's promise is passed on.
-        self.routes.of(peer).sends_remotely && unsafe { self.busy_remote().access(peer, access, target, token) }
+        self.routes.of(peer).sends_remotely
+            && unsafe { self.busy_remote().access(peer, access, descriptor, target, token) }
     }
 
     fn has_delivered_all(&self, peer: PeerId) -> bool {

@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fabric_core::cache::{self, ProtectionDomain};
 use fabric_core::log::{self, Level, Subsystem};
-use fabric_core::{Access, Address, AddressFormat, Error, ErrorKind, Fault, Info, RegionAttr, Result};
+use fabric_core::{Access, Address, AddressFormat, Descriptor, Error, ErrorKind, Fault, Info, RegionAttr, Result};
 use fabric_engine::native::DeviceRegion;
 use fabric_engine::{Alarm, Network};
 use parking_lot::Mutex;
 
 use crate::address::{self, GniAddress};
+use crate::described::Described;
 use crate::memory::{Lease, ProtectionTag, Region};
 use crate::transport::GniTransport;
 use crate::ugni::{self, Claim, Refusal, Resource, Return};
@@ -71,6 +72,7 @@ impl Count {
 /// The operations of `"domain ops 1"`, from [`Domain::extension`](fabric_core::Domain::extension).
 /// An endpoint keeps the tuning that it was opened with.
 pub struct DomainOps {
+    pub(crate) described: Arc<Described>,
     protection: Arc<ProtectionDomain<ProtectionTag>>,
     state: Mutex<State>,
     pub(crate) counts: Counts,
@@ -124,6 +126,21 @@ impl DomainOps {
 
     pub(crate) fn config(&self) -> Config {
         self.state.lock().config
+    }
+
+    /// A registration of a transfer's buffer: its region's, if `descriptor` names one that has it.
+    ///
+    /// # Safety
+    ///
+    /// The memory is mapped while the lease is used.
+    pub(crate) unsafe fn lease_buffer(
+        &self,
+        descriptor: Descriptor,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Lease> {
+        // SAFETY: the caller's promise is the one that is needed.
+        self.described.lease(descriptor, &range, access, || unsafe { self.lease(range.clone(), access, false) })
     }
 
     /// A registration of `range`. An `exclusive` one ends with the lease.
@@ -194,7 +211,12 @@ pub(crate) struct GniNetwork {
 impl GniNetwork {
     pub fn new(config: Config, format: AddressFormat) -> Result<Self> {
         let state = Mutex::new(State { config, has_registered: false, _udreg_entries: None });
-        let domain = DomainOps { protection: ProtectionTag::shared(&config)?, state, counts: Counts::default() };
+        let domain = DomainOps {
+            protection: ProtectionTag::shared(&config)?,
+            state,
+            counts: Counts::default(),
+            described: Arc::default(),
+        };
         Ok(Self { domain: Arc::new(domain), format })
     }
 }

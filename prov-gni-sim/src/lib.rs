@@ -6,6 +6,7 @@
 
 mod address;
 mod config;
+mod described;
 mod domain;
 mod memory;
 mod provider;

@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use fabric_core::cache::{self, Device, Exhaustion, ProtectionDomain};
-use fabric_core::{Access, ErrorKind, Fault, Faults, IoVec, RegionAttr, Result};
+use fabric_core::{Access, Descriptor, ErrorKind, Fault, Faults, IoVec, RegionAttr, Result};
 use fabric_engine::native::{DeviceHandle, DeviceRegion};
 
+use crate::described::Description;
 use crate::ugni::{Injector, Node, Refusal, Registration, Rights};
 use crate::{Config, DomainOps};
 
@@ -70,6 +71,7 @@ pub(crate) fn range(stretch: IoVec) -> Range<usize> {
 
 pub(crate) struct Region {
     handle: Option<DeviceHandle>,
+    description: Option<Description>,
     _leases: Vec<Lease>,
 }
 
@@ -88,13 +90,20 @@ impl Region {
         let leases: Vec<_> = segments.iter().map(lease).collect::<Result<_>>()?;
         let handle = (!remote.is_empty())
             .then(|| DeviceHandle { address: range(segments[0]).start as u64, registration: leases[0].handle().0 });
-        Ok(Self { handle, _leases: leases })
+        // A transfer must not keep a registration with remote rights alive past its region.
+        let description = (segments.len() == 1 && remote.is_empty())
+            .then(|| domain.described.add(range(segments[0]), local, leases[0].clone()));
+        Ok(Self { handle, description, _leases: leases })
     }
 }
 
 impl DeviceRegion for Region {
     fn handle(&self) -> Option<DeviceHandle> {
         self.handle
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        self.description.as_ref().map_or(Descriptor::default(), Description::descriptor)
     }
 }
 

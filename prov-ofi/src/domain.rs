@@ -102,7 +102,8 @@ impl Drop for Scope {
 
 struct Domain(Arc<Scope>);
 
-impl provider::Domain for Domain {
+// SAFETY: each call opens a new object of the library's.
+unsafe impl provider::Domain for Domain {
     fn open_address_vector(&self, attr: &AvAttr) -> Result<Arc<dyn provider::AddressVector>> {
         Ok(Arc::new(AddressVector::open(&self.0, attr)?))
     }

@@ -54,6 +54,15 @@ fn every_entry_point_moves_the_right_bytes() {
 }
 
 #[test]
+fn what_an_exit_handler_sends_still_arrives() {
+    let Some(program) = build("exit") else { return };
+    for provider in ["tcp", "shm", "auto"] {
+        let said = run(&program, &[&format!("FI_PROVIDER={provider}"), "ASAN_OPTIONS=detect_leaks=0"]);
+        assert_eq!(said, ("100 arrived\n".to_owned(), String::new()), "{provider}");
+    }
+}
+
+#[test]
 fn refusals_explain_themselves_and_probes_are_silent_unless_asked() {
     let Some(program) = build("refusals") else { return };
     let (_, plain) = run(&program, &[]);

@@ -44,6 +44,11 @@ fn mpi4py_on_auto() {
     whole_suite("mpich", "auto", "shm");
 }
 
+#[test]
+fn mpi4py_on_gni_sim() {
+    whole_suite("mpich", "gni-sim", "gni-sim");
+}
+
 /// Shows, with none of our code in the process, the fault that breaks `MPI_Dist_graph_create`. Once
 /// MPICH has mended it this test fails, and the racy tests can come back.
 #[test]

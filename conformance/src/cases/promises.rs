@@ -84,6 +84,21 @@ pub(super) fn add_transfers(topic: &mut Topic<'_>) {
         },
     );
     topic.pair(
+        "past_injected_flood",
+        "An injected message gets past 40 MiB of unwanted injected ones, as MPI's barrier must.",
+        tagged,
+        |side| {
+            let sources = [0, 1, 2].map(|seed| side.filled(4096, seed));
+            (0..10_000).for_each(|index| side.send(sources[index % 3]).tag(1).inject());
+            side.send(sources[0]).tag(2).inject();
+        },
+        |side| {
+            let room = side.empty(4096);
+            side.receive(room).tag(2).run();
+            (0..10_000).for_each(|index| _ = (side.receive(room).tag(1).run(), room.holds_pattern(index % 3)));
+        },
+    );
+    topic.pair(
         "claim_by_context",
         "A claimed message is found by its context alone.",
         tagged.and(Caps::DIRECTED_RECV),

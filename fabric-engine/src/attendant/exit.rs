@@ -1,7 +1,7 @@
 //! What was reported as sent still leaves a process that exits without closing its endpoints.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, Once, PoisonError, Weak};
+use std::sync::{Mutex, PoisonError, Weak};
 
 use fabric_core::sync::Deadline;
 
@@ -15,10 +15,13 @@ static ENDPOINTS: Mutex<Vec<Weak<dyn Departing>>> = Mutex::new(Vec::new());
 /// The process that the endpoints belong to. A forked child must leave its parent's alone.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
+/// This runs after every `atexit` handler and C++ destructor, which may still use their endpoints.
+// SAFETY: the section holds functions of exactly this type.
+#[unsafe(link_section = ".fini_array")]
+#[used]
+static HOOK: extern "C" fn() = drain_all;
+
 pub(crate) fn drain_at_exit(endpoint: Weak<dyn Departing>) {
-    static HOOK: Once = Once::new();
-    // SAFETY: the hook is a plain function, and the library is never unloaded.
-    HOOK.call_once(|| _ = unsafe { libc::atexit(drain_all) });
     let mut endpoints = ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner);
     let inherited = OWNER.swap(std::process::id(), Ordering::Relaxed) != std::process::id();
     endpoints.retain(|endpoint| !inherited && endpoint.strong_count() > 0);

@@ -41,7 +41,8 @@ struct Domain<N> {
     roster: Arc<Roster>,
 }
 
-impl<N: Network> provider::Domain for Domain<N> {
+// SAFETY: each call makes a new object.
+unsafe impl<N: Network> provider::Domain for Domain<N> {
     fn open_address_vector(&self, _attr: &AvAttr) -> Result<Arc<dyn provider::AddressVector>> {
         let network = self.network.clone();
         Ok(Arc::new(AddressVector {

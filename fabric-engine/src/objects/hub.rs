@@ -109,8 +109,9 @@ impl<T: Transport> Hub<T> {
     }
 
     pub(super) fn close(&self, deadline: Deadline) {
-        let inside = self.gate.visit().take();
-        if let Some(mut inside) = inside {
+        // The drain still reads regions, so one that closes meanwhile must wait at the gate.
+        let mut guard = self.gate.visit();
+        if let Some(mut inside) = guard.take() {
             self.wind_up(&mut inside, deadline);
         }
     }
@@ -247,11 +248,13 @@ impl<T: Transport> Attended for Hub<T> {
 impl<T: Transport> Departing for Hub<T> {
     fn depart(&self, deadline: Deadline) {
         // The thread that is inside may be this one, exiting from a signal handler.
-        for _ in 0..100 {
+        while !deadline.has_passed() {
             if let Some(mut guard) = self.gate.try_visit() {
-                return guard.iter_mut().for_each(|inside| self.wind_up(inside, deadline));
+                // A drained transport takes no more calls, and other threads may still sleep on it.
+                let mut inside = std::mem::ManuallyDrop::new(guard.take());
+                return inside.iter_mut().for_each(|inside| self.wind_up(inside, deadline));
             }
-            std::thread::sleep(Duration::from_micros(200));
+            std::thread::sleep(Duration::from_micros(50));
         }
     }
 }

@@ -85,6 +85,7 @@ pub(super) struct Region {
     key: u64,
     /// A region that peers cannot reach is not in the table, and its key means nothing.
     listed: bool,
+    descriptor: Descriptor,
     entry: Arc<RegionEntry>,
     table: Arc<RegionTable>,
     roster: Arc<Roster>,
@@ -99,6 +100,7 @@ impl Region {
         device: Option<Box<dyn DeviceRegion>>,
     ) -> Result<Self> {
         let first = attr.segments.first().map_or(0, |first| first.base.addr() as u64);
+        let descriptor = device.as_ref().map_or(Descriptor::default(), |device| device.descriptor());
         let entry = Arc::new(RegionEntry {
             access: attr.access,
             segments: memory::keep(attr.segments),
@@ -114,7 +116,7 @@ impl Region {
             let fault = Fault::value(ErrorKind::NoKey, "requested_key", format!("{key:#x}"), "is in use");
             return Err(fault.accepted("a key that no open region of this domain has").into());
         }
-        Ok(Self { key, listed, entry, table: table.clone(), roster: roster.clone() })
+        Ok(Self { key, listed, descriptor, entry, table: table.clone(), roster: roster.clone() })
     }
 }
 
@@ -138,7 +140,7 @@ unsafe impl provider::Region for Region {
     }
 
     fn descriptor(&self) -> Descriptor {
-        Descriptor::default()
+        self.descriptor
     }
 
     fn bind_counter(&self, counter: Arc<dyn provider::Counter>) -> Result<()> {

@@ -80,21 +80,25 @@ impl Watch {
         }
     }
 
-    fn arm(&self, who: u8) {
+    /// Returns `false` if that would take a ring from a thread that has not woken to it yet.
+    fn arm(&self, who: u8) -> bool {
         let mut rung = self.rung.lock();
+        if who == OUTSIDE && *rung && self.turns.lock().leader {
+            return false;
+        }
         if std::mem::take(&mut *rung) {
             self.bell.clear();
         }
         self.armed.fetch_or(who, SeqCst);
+        true
     }
 
     /// `fi_trywait`: arms for a sleep on the descriptor, if `is_idle` says so before and after.
     pub(super) fn prepare(&self, mut is_idle: impl FnMut() -> bool) -> bool {
         // Asking first leaves a ring in place for other threads that sleep on the descriptor.
-        if !is_idle() {
+        if !is_idle() || !self.arm(OUTSIDE) {
             return false;
         }
-        self.arm(OUTSIDE);
         let idle = is_idle();
         if !idle {
             self.wake();

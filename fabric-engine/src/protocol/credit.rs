@@ -7,7 +7,7 @@
 /// The credit that a sender starts with, in bytes.
 const WINDOW: usize = 2 << 20;
 
-/// The part of the window that is kept for injects, which cannot be offered.
+/// The part of the window that is kept for injects, which do not wait for credit.
 const INJECT_RESERVE: usize = 512 << 10;
 
 /// What keeping a message costs beyond its payload.

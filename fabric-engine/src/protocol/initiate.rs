@@ -125,7 +125,8 @@ impl<T: Transport> Engine<T> {
             header.flags |= flag::ACK_ON_ARRIVAL;
         }
         let mut operation = self.prepare(message.peer, header, what, message.context, message.flags)?;
-        operation.source = memory::keep(message.buffers.segments());
+        (operation.source, operation.descriptor) =
+            (memory::keep(message.buffers.segments()), message.buffers.descriptor(0));
         (operation.source_len, operation.len) = (message.buffers.len(), message.buffers.len());
         self.submit(operation)
     }
@@ -137,7 +138,7 @@ impl<T: Transport> Engine<T> {
         let mut operation = self.prepare(rma.peer, header, what, rma.context, rma.flags)?;
         operation.source = memory::keep(rma.buffers.segments());
         (operation.source_len, operation.len) = (rma.buffers.len(), rma.buffers.len());
-        operation.spans = trimmed(rma.remote, operation.len);
+        (operation.spans, operation.descriptor) = (trimmed(rma.remote, operation.len), rma.buffers.descriptor(0));
         self.submit(operation)
     }
 
@@ -146,7 +147,7 @@ impl<T: Transport> Engine<T> {
         let mut operation =
             self.prepare(rma.peer, Header::new(kind::READ, 0, 0, 0, 0), what, rma.context, rma.flags)?;
         (operation.result, operation.len) = (memory::keep(rma.buffers.segments()), rma.buffers.len());
-        operation.spans = trimmed(rma.remote, operation.len);
+        (operation.spans, operation.descriptor) = (trimmed(rma.remote, operation.len), rma.buffers.descriptor(0));
         self.submit(operation)
     }
 
@@ -166,8 +167,7 @@ impl<T: Transport> Engine<T> {
         operation.source_len = operation.source.iter().map(|segment| segment.len).sum();
         if operation.source.len() > MAX_SEGMENTS {
             // SAFETY: the caller vouches for the buffers.
-            unsafe { memory::gather(&operation.source, &mut operation.gathered) };
-            operation.source = memory::keep(&[IoVec::from(&operation.gathered[..])]);
+            unsafe { operation.take_copy() };
         }
         self.submit(operation)
     }
@@ -203,8 +203,14 @@ impl<T: Transport> Engine<T> {
         Ok(Operation::new(peer, header, what, context, flags))
     }
 
-    /// Starts an operation now or queues it. An inject cannot wait, because its source is going.
-    fn submit(&mut self, operation: Operation) -> Result<()> {
+    /// Starts an operation now or queues it. An inject does not wait, because its source is going.
+    fn submit(&mut self, mut operation: Operation) -> Result<()> {
+        // Behind a flood, room may come only once this very message has got through.
+        if operation.flags.contains(OpFlags::INJECT) && self.state.peers[operation.peer].credit.starved {
+            operation.flags -= OpFlags::INJECT;
+            // SAFETY: the caller of the inject vouches for its source during the call.
+            unsafe { operation.take_copy() };
+        }
         let (peer, inject) = (operation.peer, operation.flags.contains(OpFlags::INJECT));
         let id = self.state.operations.insert(operation) as u32;
         if self.state.peers[peer].requests.is_empty() && self.start(id).is_ok() {

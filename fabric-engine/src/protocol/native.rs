@@ -144,7 +144,15 @@ impl<T: Transport> Engine<T> {
             _ => DeviceAccess::Write(operation.source[0]),
         };
         // SAFETY: the buffers are the engine's until the operation finishes, which waits for the device.
-        unsafe { self.link.transport.access(operation.peer, access, handle, Lender::Operation(id).into()) }
+        unsafe {
+            self.link.transport.access(
+                operation.peer,
+                access,
+                operation.descriptor,
+                handle,
+                Lender::Operation(id).into(),
+            )
+        }
     }
 
     /// Tells `id` what `key` stands for now.

@@ -1,9 +1,9 @@
 //! An operation that this side has initiated, from its call to its completion.
 
-use fabric_core::{Completion, CompletionFlags, Context, Error, OpFlags};
+use fabric_core::{Completion, CompletionFlags, Context, Descriptor, Error, OpFlags};
 
 use super::State;
-use crate::memory::Segments;
+use crate::memory::{self, Segments};
 use crate::transport::{PeerId, Token};
 use crate::wire::{Header, Spans};
 
@@ -40,6 +40,8 @@ pub(super) struct Operation {
     pub(super) source_len: usize,
     /// What `source` points to, where it had to be gathered.
     pub(super) gathered: Vec<u8>,
+    /// The application's, for the first segment of its buffers.
+    pub(super) descriptor: Descriptor,
     /// Where a reply goes.
     pub(super) result: Segments,
     /// The bytes that it moves, and that a reply must have.
@@ -82,12 +84,25 @@ impl Operation {
             source: Segments::new(),
             source_len: 0,
             gathered: Vec::new(),
+            descriptor: Descriptor::default(),
             result: Segments::new(),
             len: 0,
             context,
             kind,
             error: None,
         }
+    }
+
+    /// Replaces the source with a copy of its own.
+    ///
+    /// # Safety
+    ///
+    /// The source can be read.
+    pub(super) unsafe fn take_copy(&mut self) {
+        let mut copy = Vec::new();
+        // SAFETY: the caller vouches for it.
+        unsafe { memory::gather(&self.source, &mut copy) };
+        (self.source, self.gathered) = (memory::keep(&[copy[..].into()]), copy);
     }
 
     /// The call that its failure is reported under.

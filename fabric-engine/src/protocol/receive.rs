@@ -3,7 +3,8 @@
 mod plain;
 
 use fabric_core::{
-    Addr, Caps, Completion, CompletionFlags, Context, Error, ErrorKind, Fault, IoVec, OpFlags, Receive, Result,
+    Addr, Caps, Completion, CompletionFlags, Context, Descriptor, Error, ErrorKind, Fault, IoVec, OpFlags, Receive,
+    Result,
 };
 use hashbrown::HashMap;
 use slab::Slab;
@@ -43,6 +44,7 @@ pub(super) struct Inbox {
 pub(super) struct Claim {
     pub(super) room: Segments,
     pub(super) capacity: usize,
+    pub(super) descriptor: Descriptor,
     context: Context,
     wants_completion: bool,
     shared_buffer: Option<u32>,
@@ -191,6 +193,7 @@ fn claim_with(receive: &Receive<'_>, room: Segments) -> Claim {
     Claim {
         room,
         capacity: receive.buffers.len(),
+        descriptor: receive.buffers.descriptor(0),
         context: receive.context,
         wants_completion: receive.flags.contains(OpFlags::COMPLETION),
         shared_buffer: None,

@@ -193,8 +193,8 @@ impl<T: Transport> Engine<T> {
                 let ticket = std::mem::take(&mut fetch.ticket);
                 let room = Payload { segments: &fetch.claim.room, len: fetch.len };
                 // SAFETY: the receive's buffer is the engine's until the fetch ends.
-                fetch.pulling =
-                    !ticket.is_empty() && unsafe { link.transport.pull(id, &ticket, room, Token(number.into())) };
+                fetch.pulling = !ticket.is_empty()
+                    && unsafe { link.transport.pull(id, &ticket, room, fetch.claim.descriptor, Token(number.into())) };
                 if !fetch.pulling {
                     put_bytes(
                         link,
@@ -248,7 +248,7 @@ impl<T: Transport> Engine<T> {
             let worth_pulling = operation.peer != SELF && payload.len > route.eager_max;
             // SAFETY: the source is the engine's until the operation finishes, which an exposure delays.
             let ticket = worth_pulling
-                .then(|| unsafe { link.transport.expose(operation.peer, payload, lender.into()) })
+                .then(|| unsafe { link.transport.expose(operation.peer, payload, operation.descriptor, lender.into()) })
                 .flatten();
             let extend = |frame: &mut Frame| {
                 frame.append((payload.len as u64).to_le().as_bytes());

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::sync::{Bell, Deadline};
-use fabric_core::{Address, AddressFormat, ErrorKind, FabricAttr, Fault, Info, IoVec, Query, Result};
+use fabric_core::{Address, AddressFormat, Descriptor, ErrorKind, FabricAttr, Fault, Info, IoVec, Query, Result};
 use fabric_engine::transport::{Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Network, Transport};
 
@@ -269,7 +269,13 @@ unsafe impl Transport for Port {
         }
     }
 
-    unsafe fn expose(&mut self, peer: PeerId, payload: Payload<'_>, token: Token) -> Option<Ticket> {
+    unsafe fn expose(
+        &mut self,
+        peer: PeerId,
+        payload: Payload<'_>,
+        _descriptor: Descriptor,
+        token: Token,
+    ) -> Option<Ticket> {
         let mut world = self.wire.world();
         (world.random.below(2) == 0).then(|| {
             assert!(
@@ -283,7 +289,14 @@ unsafe impl Transport for Port {
         self.wire.world().exposed.remove(&(self.node, token.0));
     }
 
-    unsafe fn pull(&mut self, peer: PeerId, ticket: &[u8], room: Payload<'_>, token: Token) -> bool {
+    unsafe fn pull(
+        &mut self,
+        peer: PeerId,
+        ticket: &[u8],
+        room: Payload<'_>,
+        _descriptor: Descriptor,
+        token: Token,
+    ) -> bool {
         let (mut world, owner) = (self.wire.world(), self.nodes[&peer]);
         let exposure = ticket
             .try_into()

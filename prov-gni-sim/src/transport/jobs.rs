@@ -3,7 +3,7 @@
 //! One transaction to a peer is posted at a time. A lost one is posted again, and the order that
 //! the engine promises would not survive that otherwise.
 
-use fabric_core::IoVec;
+use fabric_core::{Descriptor, IoVec};
 use fabric_engine::native::{DeviceAccess, DeviceHandle, DeviceOutcome};
 use fabric_engine::transport::{PeerId, Sink, Token};
 use smallvec::SmallVec;
@@ -25,6 +25,7 @@ pub(super) enum Purpose {
 
 pub(super) struct Job {
     purpose: Purpose,
+    descriptor: Descriptor,
     target: DeviceHandle,
     /// The transactions that have not succeeded yet.
     posts: SmallVec<[Post; 3]>,
@@ -57,11 +58,13 @@ impl GniTransport {
         &mut self,
         peer: PeerId,
         access: DeviceAccess<'_>,
+        descriptor: Descriptor,
         target: DeviceHandle,
         purpose: Purpose,
     ) -> bool {
         let (posts, copies) = Default::default();
-        let mut job = Job { purpose, target, posts, losses: 0, is_posted: false, lease: None, bounce: None, copies };
+        let mut job =
+            Job { purpose, descriptor, target, posts, losses: 0, is_posted: false, lease: None, bounce: None, copies };
         // SAFETY: the caller vouches for the memory while the job lasts.
         let planned = self.link(peer).outbound.and_then(|_| unsafe { self.plan(&mut job, access) });
         if planned.is_none() || job.posts.iter().any(|post| post.check().is_err()) {
@@ -136,7 +139,7 @@ impl GniTransport {
     unsafe fn pin(&self, job: &mut Job, stretch: IoVec, access: fabric_core::Access) -> Option<Local> {
         let range = memory::range(stretch);
         // SAFETY: the caller vouches for the memory while the job lasts.
-        let lease = job.lease.insert(unsafe { self.domain.lease(range.clone(), access, false) }.ok()?);
+        let lease = job.lease.insert(unsafe { self.domain.lease_buffer(job.descriptor, range.clone(), access) }.ok()?);
         Some(Local { address: range.start, handle: Some(lease.handle()) })
     }
 

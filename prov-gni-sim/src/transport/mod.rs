@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bounce::BouncePool;
 use fabric_core::sync::Deadline;
-use fabric_core::{Access, Address, AddressFormat, ErrorKind, Fault, Result};
+use fabric_core::{Access, Address, AddressFormat, Descriptor, ErrorKind, Fault, Result};
 use fabric_engine::Transport;
 use fabric_engine::native::{DeviceAccess, DeviceHandle};
 use fabric_engine::transport::{Full, Payload, PeerId, Route, Sink, Ticket, Token};
@@ -214,11 +214,18 @@ unsafe impl Transport for GniTransport {
         self.link(peer).loan.iter_mut().for_each(|loan| loan.reclaim(token));
     }
 
-    unsafe fn expose(&mut self, peer: PeerId, payload: Payload<'_>, token: Token) -> Option<Ticket> {
+    unsafe fn expose(
+        &mut self,
+        peer: PeerId,
+        payload: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> Option<Ticket> {
         let &[source] = payload.segments else { return None };
         // SAFETY: the caller vouches for the payload until it is concealed.
         let lease =
-            unsafe { self.domain.lease(memory::range(source), LOCAL_READ | Access::REMOTE_READ, false) }.ok()?;
+            unsafe { self.domain.lease_buffer(descriptor, memory::range(source), LOCAL_READ | Access::REMOTE_READ) }
+                .ok()?;
         let ticket = Ticket::from_slice([source.base.addr() as u64, lease.handle().0].as_bytes());
         self.link(peer).exposures.insert(token, lease);
         Some(ticket)
@@ -228,18 +235,32 @@ unsafe impl Transport for GniTransport {
         self.link(peer).exposures.remove(&token);
     }
 
-    unsafe fn pull(&mut self, peer: PeerId, ticket: &[u8], room: Payload<'_>, token: Token) -> bool {
+    unsafe fn pull(
+        &mut self,
+        peer: PeerId,
+        ticket: &[u8],
+        room: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> bool {
         let (Ok([address, registration]), &[room]) = (<[u64; 2]>::read_from_bytes(ticket), room.segments) else {
             return false;
         };
         let source = DeviceHandle { address, registration };
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { self.start_job(peer, DeviceAccess::Read(room), source, Purpose::Pull(token)) }
+        unsafe { self.start_job(peer, DeviceAccess::Read(room), descriptor, source, Purpose::Pull(token)) }
     }
 
-    unsafe fn access(&mut self, peer: PeerId, access: DeviceAccess<'_>, target: DeviceHandle, token: Token) -> bool {
+    unsafe fn access(
+        &mut self,
+        peer: PeerId,
+        access: DeviceAccess<'_>,
+        descriptor: Descriptor,
+        target: DeviceHandle,
+        token: Token,
+    ) -> bool {
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { self.start_job(peer, access, target, Purpose::Access(token)) }
+        unsafe { self.start_job(peer, access, descriptor, target, Purpose::Access(token)) }
     }
 
     fn has_delivered_all(&self, peer: PeerId) -> bool {

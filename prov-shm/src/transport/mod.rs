@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 
 use fabric_core::settings::{Kind, Setting};
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, Error, Result};
+use fabric_core::{Address, Descriptor, Error, Result};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Transport};
 use hashbrown::HashMap;
@@ -290,7 +290,13 @@ unsafe impl Transport for ShmTransport {
         }
     }
 
-    unsafe fn expose(&mut self, peer: PeerId, payload: Payload<'_>, token: Token) -> Option<Ticket> {
+    unsafe fn expose(
+        &mut self,
+        peer: PeerId,
+        payload: Payload<'_>,
+        _descriptor: Descriptor,
+        token: Token,
+    ) -> Option<Ticket> {
         self.last_seal += 1;
         let (seal, ticket) = Seal::issue(payload, self.last_seal).filter(|_| self.reads_directly)?;
         self.link(peer)?.exposed.insert(token, seal);
@@ -304,7 +310,14 @@ unsafe impl Transport for ShmTransport {
         }
     }
 
-    unsafe fn pull(&mut self, peer: PeerId, ticket: &[u8], room: Payload<'_>, token: Token) -> bool {
+    unsafe fn pull(
+        &mut self,
+        peer: PeerId,
+        ticket: &[u8],
+        room: Payload<'_>,
+        _descriptor: Descriptor,
+        token: Token,
+    ) -> bool {
         let inbound = self.inbound.iter().find(|inbound| inbound.peer == peer && inbound.process.is_some());
         // SAFETY: a pull is dropped when it is reported or its peer fails.
         let pull = inbound.and_then(|inbound| unsafe { Pull::new(peer, token, inbound.pulse(), ticket, room) });

@@ -144,7 +144,7 @@ impl<T: Transport> Node<T> {
         let segments = <[_; 2]>::from(bytes.split_at(bytes.len() / 3)).map(IoVec::from);
         self.kept.push(bytes);
         // SAFETY: the bytes outlast the transport.
-        unsafe { self.transport.expose(peer, payload(&segments), token) }
+        unsafe { self.transport.expose(peer, payload(&segments), Default::default(), token) }
     }
 
     /// The first `len` bytes of what was exposed, or `None` if the pull was declined or failed.
@@ -154,7 +154,8 @@ impl<T: Transport> Node<T> {
         let segments = <[_; 2]>::from(room.split_at_mut(len / 2)).map(IoVec::from);
         self.kept.push(room);
         // SAFETY: the room outlasts the transport.
-        unsafe { self.transport.pull(peer, ticket, payload(&segments), Token(0)) }.then(meanwhile)?;
+        unsafe { self.transport.pull(peer, ticket, payload(&segments), Default::default(), Token(0)) }
+            .then(meanwhile)?;
         self.until(|node| !node.log.pulled.is_empty());
         self.kept.pop().filter(|_| self.log.pulled.remove(0).1)
     }
