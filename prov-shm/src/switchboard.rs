@@ -48,8 +48,10 @@ pub(crate) struct Connection {
 
 /// Why a greeting was not sent.
 pub(crate) enum Unsent {
-    /// The peer's backlog is full, or the user has too many descriptors in flight.
+    /// The peer's backlog is full.
     NotYet,
+    /// The user has too many descriptors in flight, so no other greeting would go either.
+    NoneYet,
     Failed(Error),
 }
 
@@ -156,7 +158,8 @@ impl Switchboard {
         connection.peer = Some(peer);
         match socket::greet(&connection.socket, &self.address, deed) {
             Ok(()) => Ok(line),
-            Err(Errno::TOOMANYREFS | Errno::AGAIN | Errno::INTR) => Err(Unsent::NotYet),
+            Err(Errno::TOOMANYREFS) => Err(Unsent::NoneYet),
+            Err(Errno::AGAIN | Errno::INTR) => Err(Unsent::NotYet),
             Err(error) => Err(Unsent::Failed(Fault::system(format!("cannot greet {address}"), error).into())),
         }
     }

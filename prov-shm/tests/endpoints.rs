@@ -87,43 +87,38 @@ fn each_of_256_endpoints_that_have_all_talked_to_all_keeps_under_2_mib() {
         let side = Side::open();
         say(side.address());
         let peers: Vec<_> = listen().split(' ').map(|address| side.meet(address)).collect();
-        // The first fits a lane's small ring, and the second does not.
-        for message in [&[1; 8][..], &[2; 1000]] {
+        let talk = |message: &'static [u8]| {
             peers.iter().for_each(|&peer| side.start_sending(peer, message));
             peers.iter().for_each(|_| _ = side.complete().unwrap());
             peers.iter().for_each(|_| assert_eq!(side.receive(message.len()), message));
-            say(resident() - before);
-            listen();
-        }
-        let mut least = usize::MAX;
-        let deadline = Deadline::after(Some(PATIENCE));
-        // A rank must go on reading its queue, or its peers cannot free the rings that they sent it.
-        std::thread::scope(|scope| {
-            let told = scope.spawn(listen);
-            while !told.is_finished() {
-                _ = side
-                    .queue
-                    .read_blocking(&mut Entries::new(&mut [Completion::default()]), Some(Duration::from_millis(300)));
-                // SAFETY: it takes no pointer. The allocator would keep the messages that came unexpected.
-                unsafe { libc::malloc_trim(0) };
-                let now = resident() - before;
-                if least >= LIMIT_KIB && (now < LIMIT_KIB || deadline.has_passed()) {
-                    say(now);
-                }
-                least = least.min(now);
+        };
+        talk(&[1; 8]);
+        say(resident() - before);
+        listen();
+        // This one takes every lane to its large ring, which is freed once the receiver has polled.
+        talk(&[2; 1000]);
+        let quiet = (RANKS + RANKS / 4) * 4;
+        let (deadline, mut said) = (Deadline::after(Some(PATIENCE)), false);
+        while !deadline.has_passed() {
+            let nap = Some(Duration::from_millis(300));
+            _ = side.queue.read_blocking(&mut Entries::new(&mut [Completion::default()]), nap);
+            if !said && kibibytes("RssShmem") <= quiet {
+                say("shrunk");
+                said = true;
             }
-        });
+        }
     });
+    if rustix::param::page_size() != 4096 {
+        return test_support::skip("the limit holds for pages of 4 KiB");
+    }
     let mut ranks: Vec<_> = (0..RANKS).map(|_| rank.start("")).collect();
     let addresses: Vec<_> = ranks.iter_mut().map(|rank| rank.hear()).collect();
     ranks.iter_mut().for_each(|rank| rank.tell(addresses.join(" ")));
-    let [small, busy, idle] = [true, true, false].map(|goes_on| {
-        let most = ranks.iter_mut().map(|rank| rank.hear().parse::<usize>().unwrap()).max().unwrap();
-        ranks.iter_mut().filter(|_| goes_on).for_each(|rank| rank.tell(""));
-        most
-    });
-    println!("KiB: {small} after small messages, {busy} right after larger ones, and then {idle}");
-    assert!(small < LIMIT_KIB && idle < LIMIT_KIB);
+    let most = ranks.iter_mut().map(|rank| rank.hear().parse::<usize>().unwrap()).max().unwrap();
+    println!("the largest has {most} KiB");
+    assert!(most < LIMIT_KIB);
+    ranks.iter_mut().for_each(|rank| rank.tell(""));
+    ranks.iter_mut().for_each(|rank| rank.expect("shrunk"));
 }
 
 #[test]

@@ -24,7 +24,7 @@ impl ShmTransport {
         self.service_between_polls();
         let line = match self.switchboard.find_or_dial(address) {
             Ok(line) => Some(line),
-            Err(Unsent::NotYet) => None,
+            Err(Unsent::NotYet | Unsent::NoneYet) => None,
             Err(Unsent::Failed(error)) => return Err(error),
         };
         self.open_link(peer, address).inspect_err(|_| {
@@ -64,22 +64,26 @@ impl ShmTransport {
         self.stir();
     }
 
-    /// Tries to hand the peer its lane. Returns whether that has just succeeded.
-    pub(super) fn deliver_lane(&mut self, peer: PeerId) -> bool {
-        let Some(Some(link)) = self.links.get_mut(peer.index()) else { return false };
-        let Some(undelivered) = link.undelivered.take() else { return false };
+    /// Tries to hand the peer its lane. Returns whether that has just succeeded, or `None` if no
+    /// peer can be handed one now.
+    pub(super) fn deliver_lane(&mut self, peer: PeerId) -> Option<bool> {
+        let Some(Some(link)) = self.links.get_mut(peer.index()) else { return Some(false) };
+        let Some(undelivered) = link.undelivered.take() else { return Some(false) };
         match self.switchboard.greet(peer, &undelivered.0, &undelivered.1) {
             Ok(line) => {
                 link.line = Some(line);
-                return true;
+                Some(true)
             }
-            Err(Unsent::NotYet) => {
+            Err(Unsent::Failed(error)) => {
+                self.condemn(peer, error);
+                Some(false)
+            }
+            Err(later) => {
                 link.undelivered = Some(undelivered);
                 self.upkeep.has_undelivered = true;
+                matches!(later, Unsent::NotYet).then_some(false)
             }
-            Err(Unsent::Failed(error)) => self.condemn(peer, error),
         }
-        false
     }
 
     /// Has the next poll report `peer` as failed.

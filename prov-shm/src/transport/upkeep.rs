@@ -156,7 +156,8 @@ impl ShmTransport {
     fn deliver_lanes(&mut self) {
         if std::mem::take(&mut self.upkeep.has_undelivered) {
             for peer in (0..self.links.len() as u32).map(PeerId) {
-                if self.deliver_lane(peer) {
+                let Some(delivered) = self.deliver_lane(peer) else { break };
+                if delivered {
                     self.report(Report::Connected(peer));
                 }
             }
