@@ -169,12 +169,9 @@ impl Unhandled<'_> {
     fn hand_to(&mut self, mut on_event: impl FnMut(Event)) {
         for completion in self.completions.by_ref() {
             // SAFETY: the queue has written these entries, and each is taken once.
-            let event = unsafe {
+            unsafe {
                 let source = self.sources.next().map_or(Addr::UNSPEC, |source| source.assume_init());
-                self.endpoint.succeeded(completion.assume_init_ref(), source)
-            };
-            if let Some(event) = event {
-                on_event(event);
+                self.endpoint.succeeded(completion.assume_init_ref(), source, &mut on_event);
             }
         }
     }
@@ -229,15 +226,17 @@ impl Shared {
         self.read_queue(|event| self.stash(event))
     }
 
+    /// Each kind of event has its own call of `on_event`, so that none is built in memory.
+    ///
     /// # Safety
     ///
     /// The completion is from this endpoint's queue, and comes here once.
     #[inline(always)]
-    unsafe fn succeeded(&self, completion: &Completion, source: Addr) -> Option<Event> {
+    unsafe fn succeeded(&self, completion: &Completion, source: Addr, mut on_event: impl FnMut(Event)) {
         let sender = self.peer_at(source);
         let data = completion.flags.contains(CompletionFlags::REMOTE_CQ_DATA).then_some(completion.data);
         if !has_buffer(completion) {
-            return data.map(|data| Event::Written { data, sender });
+            return data.into_iter().for_each(|data| on_event(Event::Written { data, sender }));
         }
         // SAFETY: every context that this endpoint posts is a launched buffer's.
         let (mut buffer, ticket) = unsafe { inflight::land(completion.context) };
@@ -245,8 +244,12 @@ impl Shared {
             buffer.set_len(completion.len.min(buffer.capacity()));
         }
         let id = buffer.0.flight.id.load(Relaxed);
-        let done = Done { buffer, id, len: completion.len, tag: completion.tag, data, sender };
-        if ticket.is_awaited() { self.mail(Ok(done)) } else { Some(Event::Done(done)) }
+        let done = |buffer| Done { buffer, id, len: completion.len, tag: completion.tag, data, sender };
+        if ticket.is_awaited() {
+            self.mail(Ok(done(buffer)));
+        } else {
+            on_event(Event::Done(done(buffer)));
+        }
     }
 
     #[cold]
