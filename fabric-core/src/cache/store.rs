@@ -1,11 +1,13 @@
 //! The cached registrations: finding, invalidating and evicting them.
 
 use std::any::Any;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
+
+use hashbrown::HashMap;
 
 use super::Statistics;
 use crate::Access;
@@ -66,7 +68,9 @@ type GroupKey = (u64, u64);
 /// range is the only one that can cover it.
 #[derive(Default)]
 struct Group {
-    entries: BTreeMap<(usize, usize), Arc<Entry>>,
+    /// A buffer is mostly used again whole, and finding that walks no tree.
+    entries: HashMap<(usize, usize), Arc<Entry>>,
+    spans: BTreeSet<(usize, usize)>,
     longest: usize,
 }
 
@@ -86,17 +90,12 @@ impl Store {
         let entry = self.groups.range((domain, 0)..=(domain, u64::MAX)).find_map(|(&(_, bits), group)| {
             let held = Access::from_bits_retain(bits);
             if !held.contains(access) || held & REMOTE != access & REMOTE {
-                None
-            } else if held.intersects(REMOTE) {
-                group.entries.get(&(pages.start, pages.end))
-            } else {
-                group
-                    .entries
-                    .range(..=(pages.start, usize::MAX))
-                    .next_back()
-                    .map(|(_, entry)| entry)
-                    .filter(|entry| entry.pages.end >= pages.end)
+                return None;
             }
+            group.entries.get(&(pages.start, pages.end)).or_else(|| {
+                let span = group.spans.range(..=(pages.start, usize::MAX)).next_back()?;
+                group.entries.get(span).filter(|_| span.1 >= pages.end && !held.intersects(REMOTE))
+            })
         })?;
         entry.recent.store(true, Relaxed);
         Some(entry.clone())
@@ -108,11 +107,8 @@ impl Store {
         let group = self.groups.entry(key).or_default();
         group.longest = group.longest.max(pages.len());
         if !access.intersects(REMOTE) {
-            let within = group
-                .entries
-                .range((pages.start, 0)..(pages.end, 0))
-                .map(|(&span, _)| span)
-                .filter(|span| span.1 <= pages.end);
+            let within =
+                group.spans.range((pages.start, 0)..(pages.end, 0)).copied().filter(|span| span.1 <= pages.end);
             within.collect::<Vec<_>>().into_iter().for_each(|span| out.extend(self.remove(key, span)));
         }
         if self.clock.len() > 2 * self.count + 64 {
@@ -122,16 +118,18 @@ impl Store {
         }
         (self.count, self.bytes) = (self.count + 1, self.bytes + pages.len());
         self.clock.push_back((key, Arc::downgrade(&entry)));
-        self.groups.entry(key).or_default().entries.insert((pages.start, pages.end), entry);
+        let group = self.groups.entry(key).or_default();
+        group.spans.insert((pages.start, pages.end));
+        group.entries.insert((pages.start, pages.end), entry);
     }
 
     /// Takes out every entry that overlaps `changed`.
     pub(super) fn invalidate(&mut self, changed: &Range<usize>, out: &mut Vec<Arc<Entry>>) {
         let overlapping = self.groups.iter().flat_map(|(&key, group)| {
             let near = group
-                .entries
+                .spans
                 .range((changed.start.saturating_sub(group.longest), 0)..(changed.end.max(changed.start), 0));
-            near.filter(|(span, _)| span.1 > changed.start).map(move |(&span, _)| (key, span))
+            near.filter(|span| span.1 > changed.start).map(move |&span| (key, span))
         });
         overlapping.collect::<Vec<_>>().into_iter().for_each(|(key, span)| out.extend(self.remove(key, span)));
     }
@@ -178,7 +176,9 @@ impl Store {
     }
 
     fn remove(&mut self, key: GroupKey, span: (usize, usize)) -> Option<Arc<Entry>> {
-        let entry = self.groups.get_mut(&key)?.entries.remove(&span)?;
+        let group = self.groups.get_mut(&key)?;
+        let entry = group.entries.remove(&span)?;
+        group.spans.remove(&span);
         (self.count, self.bytes) = (self.count - 1, self.bytes - entry.pages.len());
         Some(entry)
     }
