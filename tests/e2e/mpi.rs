@@ -10,6 +10,9 @@ use crate::{all_cores, preloaded, scratch, sent_by};
 /// The tests that lose a race inside MPICH now and then, on any library: see `mpichs_own_race`.
 const RACY: [&str; 2] = ["TestTopoWorld.testDistgraphcomm", "TestTopoWorldDup.testDistgraphcomm"];
 
+/// Fails on pip's build of MPICH with no fabric in use, and passes on conda-forge's.
+const NEEDS_FORTRAN: &str = "TestMPIABI.testGetFortranInfo";
+
 /// Sends every message between ranks through the fabric.
 fn over(provider: &str, mpich: &Path, command: &mut Command) {
     let path = format!("PATH={}:{}", mpich.join("bin").display(), std::env::var("PATH").unwrap());
@@ -18,12 +21,13 @@ fn over(provider: &str, mpich: &Path, command: &mut Command) {
 }
 
 fn whole_suite(mpich: &str, provider: &str, route: &str) {
+    let left_out: Vec<_> = RACY.into_iter().chain((mpich == "pip-mpich").then_some(NEEDS_FORTRAN)).collect();
     let (Some(mpich), Some(source)) = (peer(mpich), peer("mpi4py")) else { return };
     let (statistics, mut command, _turn) = (scratch().join("statistics"), preloaded(600), all_cores());
     over(provider, &mpich, command.current_dir(source).env("FI_RFABRIC_STATS", &statistics));
-    command.args(["mpiexec", "-n", "2", "python"]).arg(workspace_root().join("tests/mpi/suite_without.py")).args(RACY);
+    command.args(["mpiexec", "-n", "2", "python"]).arg(workspace_root().join("tests/mpi/suite_without.py")).args(&left_out);
     let (_, report) = succeeds(&mut command);
-    assert_eq!(report.matches(&format!("Ran {} tests", 2127 - RACY.len())).count(), 2, "{report}");
+    assert_eq!(report.matches(&format!("Ran {} tests", 2127 - left_out.len())).count(), 2, "{report}");
     assert!(!report.contains("rfabric:"), "a healthy job printed something:\n{report}");
     assert_eq!(sent_by(route, &statistics).iter().filter(|&&operations| operations > 100_000).count(), 2);
 }
