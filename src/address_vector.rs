@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::net::IpAddr;
 
-use fabric_abi::{FI_CLASS_AV, fi_addr_t, fi_av_attr, fi_ops_av, fid_av, fid_domain, info};
+use fabric_abi::{FI_CLASS_AV, fi_addr_t, fi_av_attr, fi_ops_av, fid, fid_av, fid_domain, info};
 use fabric_core::{
     Addr, Address, AddressFormat, AddressVector, AvAttr, AvFlags, AvType, Domain, ErrorKind, Fault, Faults, FlagSet,
     Result,
@@ -11,15 +11,38 @@ use fabric_core::{
 
 use crate::arguments::{self, no_flags};
 use crate::boundary::{Voice, call, opening, probe, refuse};
+use crate::event_queue::Events;
 use crate::handle::{Handle, Object};
 
-impl Object for AddressVector {
+/// The fewest numbers that a named vector lists at its `map_addr`.
+const MIN_MAP_LEN: usize = 1024;
+
+pub(crate) struct Vector {
+    pub(crate) inner: AddressVector,
+    /// Programs read the numbers of a named vector here, as upstream's sockets provider lets them.
+    map: Box<[fi_addr_t]>,
+}
+
+impl std::fmt::Display for Vector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+impl Object for Vector {
     type Public = fid_av;
     const CLASS: usize = FI_CLASS_AV;
     const NAME: &'static str = "an address vector";
 
     fn check_close(&self) -> Result<()> {
-        self.check_close()
+        self.inner.check_close()
+    }
+
+    unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result<()> {
+        // SAFETY: the caller vouches for it.
+        let queue = no_flags(flags).and_then(|()| unsafe { Handle::<Events>::checked("fid", other) });
+        let queue = queue.map_err(|error| error.during("fi_av_bind", self))?;
+        self.inner.bind_event_queue(&queue.inner, Handle::fid_of(self).into())
     }
 }
 
@@ -34,7 +57,7 @@ static OPS: fi_ops_av = fi_ops_av {
     av_set: absent!(probe, "fi_av_set", "collectives", A B C D),
     insert_auth_key: absent!(call, "fi_av_insert_auth_key", "keys in address vectors", A B C D E),
     lookup_auth_key: absent!(call, "fi_av_lookup_auth_key", "keys in address vectors", A B C D),
-    set_user_id: absent!(call, "fi_av_set_user_id", "user ids", A B C D),
+    set_user_id: Some(set_user_id),
 };
 
 pub(crate) unsafe extern "C" fn open(
@@ -54,7 +77,12 @@ pub(crate) unsafe extern "C" fn open(
             flags: AvFlags::from_raw(given.flags),
         })?;
         if AvType(given.type_) == AvType::UNSPEC {
-            (*attr).type_ = vector.kind().0;
+            (*attr).type_ = vector.attr().kind.0;
+        }
+        let map_len = if given.name.is_null() { 0 } else { given.count.clamp(MIN_MAP_LEN, MIN_MAP_LEN << 14) };
+        let mut vector = Vector { inner: vector, map: (0..map_len as u64).collect() };
+        if map_len > 0 && given.map_addr.is_null() {
+            (*attr).map_addr = vector.map.as_mut_ptr().cast();
         }
         out.write(Handle::publish(vector, context, |fid| fid_av { fid, ops: (&raw const OPS).cast_mut() }));
         Ok(0)
@@ -114,31 +142,33 @@ unsafe fn insert_each(
     flags: u64,
     context: *mut c_void,
 ) -> Result<usize> {
-    let flags =
-        arguments::flags(flags, AvFlags::MORE | AvFlags::SYNC_ERR).map_err(|error| error.during(name, vector))?;
+    let accepted = AvFlags::MORE | AvFlags::SYNC_ERR | AvFlags::AV_USER_ID;
+    let flags = arguments::flags(flags, accepted).map_err(|error| error.during(name, vector))?;
     if let Some(fault) = Fault::above_limit(ErrorKind::Invalid, "count", count, c_int::MAX as usize) {
         return Err(fault.into());
     }
     let statuses =
         flags.contains(AvFlags::SYNC_ERR).then(|| arguments::output("context", context.cast::<c_int>())).transpose()?;
-    let mut inserted = 0;
-    for index in 0..count {
-        let (addr, errno) = match address(index).and_then(|address| vector.insert(&address)) {
-            Ok(addr) => (addr, 0),
-            Err(error) => {
-                (Addr::UNSPEC, -refuse(error.during(name, format_args!("{vector}, address {index}")), Voice::Loud))
-            }
-        };
-        inserted += usize::from(errno == 0);
-        // SAFETY: the caller vouches for the room.
-        unsafe {
-            statuses.iter().for_each(|statuses| statuses.add(index).write(errno as c_int));
-            if !out.is_null() {
-                out.add(index).write(addr.0);
-            }
+    let ids = flags.contains(AvFlags::AV_USER_ID).then(|| arguments::output("fi_addr", out)).transpose()?;
+    // SAFETY: the caller vouches for the room, which holds the user ids if there are any.
+    let insertions = (0..count).map(|index| unsafe {
+        let outcome = address(index).and_then(|address| match ids {
+            Some(ids) => vector.insert_with_id(&address, Addr(ids.add(index).read())),
+            None => vector.insert(&address),
+        });
+        let outcome = outcome.map_err(|error| error.during(name, format_args!("{vector}, address {index}")));
+        let errno = outcome.as_ref().map_or_else(|error| -refuse(error.clone(), Voice::Loud), |_| 0);
+        statuses.iter().for_each(|statuses| statuses.add(index).write(errno as c_int));
+        if !out.is_null() {
+            out.add(index).write(outcome.as_ref().unwrap_or(&Addr::UNSPEC).0);
         }
+        outcome
+    });
+    if vector.attr().flags.contains(AvFlags::EVENT) {
+        vector.insert_with_events(insertions, context.into()).map(|()| 0)
+    } else {
+        Ok(insertions.filter(Result::is_ok).count())
     }
-    Ok(inserted)
 }
 
 unsafe extern "C" fn insert(
@@ -151,7 +181,7 @@ unsafe extern "C" fn insert(
 ) -> c_int {
     // SAFETY: the list holds that many addresses in the domain's format.
     call("fi_av_insert", || unsafe {
-        let vector = Handle::<AddressVector>::get(this);
+        let vector = &Handle::<Vector>::get(this).inner;
         let (format, fixed_len) = (vector.domain().info().addr_format, vector.address_len());
         let mut next = if count > 0 { arguments::present("addr", list)?.cast::<u8>() } else { list.cast() };
         let indirect = count > 0 && format == AddressFormat::STR && is_array_of_pointers(next);
@@ -181,7 +211,7 @@ unsafe extern "C" fn insertsvc(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av(3) describes them.
     call("fi_av_insertsvc", || unsafe {
-        let vector = Handle::<AddressVector>::get(this);
+        let vector = &Handle::<Vector>::get(this).inner;
         let (node, service) =
             (info::read_name("node", arguments::present("node", node)?)?, info::read_name("service", service)?);
         insert_each(
@@ -207,7 +237,7 @@ unsafe extern "C" fn insertsym(
 ) -> c_int {
     // SAFETY: the pointers are as fi_av(3) describes them.
     call("fi_av_insertsym", || unsafe {
-        let vector = Handle::<AddressVector>::get(this);
+        let vector = &Handle::<Vector>::get(this).inner;
         let text = |name, text| info::read_name(name, arguments::present(name, text)?).map(Option::unwrap_or_default);
         let (node, service) = (text("node", node)?, text("service", service)?);
         let resolve = |index: usize| {
@@ -243,7 +273,7 @@ fn successor(field: &str, first: &str, steps: usize) -> Result<String> {
 unsafe extern "C" fn remove(this: *mut fid_av, list: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
     // SAFETY: the list holds that many numbers.
     call("fi_av_remove", || unsafe {
-        let vector = Handle::<AddressVector>::get(this);
+        let vector = &Handle::<Vector>::get(this).inner;
         let remove_all = || {
             no_flags(flags)?;
             let list = arguments::array("fi_addr", list, count)?;
@@ -257,10 +287,16 @@ unsafe extern "C" fn remove(this: *mut fid_av, list: *mut fi_addr_t, count: usiz
     })
 }
 
+unsafe extern "C" fn set_user_id(this: *mut fid_av, addr: fi_addr_t, id: fi_addr_t, flags: u64) -> c_int {
+    // SAFETY: the call came through this type's table.
+    let vector = unsafe { &Handle::<Vector>::get(this).inner };
+    call("fi_av_set_user_id", || no_flags(flags).and_then(|()| vector.set_user_id(Addr(addr), Addr(id))).map(|()| 0))
+}
+
 unsafe extern "C" fn lookup(this: *mut fid_av, addr: fi_addr_t, buf: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the pointers are as fi_av(3) describes them.
     probe("fi_av_lookup", || unsafe {
-        arguments::write_sized(Handle::<AddressVector>::get(this).lookup(Addr(addr))?.as_bytes(), buf, len).map(|_| 0)
+        arguments::write_sized(Handle::<Vector>::get(this).inner.lookup(Addr(addr))?.as_bytes(), buf, len).map(|_| 0)
     })
 }
 
@@ -272,7 +308,7 @@ unsafe extern "C" fn straddr(
 ) -> *const c_char {
     // SAFETY: the pointers are as fi_av(3) describes them.
     let status: c_int = call("fi_av_straddr", || unsafe {
-        let vector = Handle::<AddressVector>::get(this);
+        let vector = &Handle::<Vector>::get(this).inner;
         let address = read_address(
             vector.domain().info().addr_format,
             arguments::present("addr", bytes)?.cast(),

@@ -1,9 +1,7 @@
 //! `fid_cq`.
 
-use std::collections::VecDeque;
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
 
 use fabric_abi::{
     FI_CLASS_CQ, FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED, FI_CQ_FORMAT_UNSPEC,
@@ -11,25 +9,20 @@ use fabric_abi::{
     fi_cq_tagged_entry, fi_ops_cq, fid_cq, fid_domain, info,
 };
 use fabric_core::{
-    CompletionQueue, CqAttr, Domain, Entries, Error, ErrorKind, Failure, Fault, FlagSet, QueueFlags, Result,
+    Address, CompletionQueue, CqAttr, Domain, Entries, Error, ErrorKind, Failure, Fault, FlagSet, QueueFlags, Result,
     WaitCondition, WaitObject,
 };
 
-use crate::arguments::{self, c_string};
+use crate::arguments;
 use crate::boundary::{Voice, call, opening, refuse};
+use crate::explanations::Explanations;
 use crate::handle::{Handle, Object, wait_control};
-
-/// How many of the latest failures `fi_cq_strerror` can explain in full.
-const KEPT_EXPLANATIONS: usize = 64;
-
-/// A `prov_errno` is the error code in these bits, and above them the number of its explanation.
-const CODE_BITS: u32 = 10;
 
 pub(crate) struct Queue {
     pub(crate) inner: CompletionQueue,
     /// The size of an entry in the queue's format.
     stride: usize,
-    explanations: Mutex<VecDeque<(c_int, CString)>>,
+    explanations: Explanations,
 }
 
 impl fmt::Display for Queue {
@@ -75,21 +68,6 @@ impl Queue {
         let mut entries = unsafe { self.entries(buf, count, sources) }?;
         self.inner.read(&mut entries).map(|()| entries.len())
     }
-
-    /// Keeps the text of `error`, and gives the `prov_errno` that finds it.
-    fn explain(&self, error: &Error) -> c_int {
-        if error.is_bare() {
-            return error.errno();
-        }
-        let mut kept = self.explanations.lock().unwrap_or_else(PoisonError::into_inner);
-        let number = kept.back().map_or(0, |(last, _)| last >> CODE_BITS) % (c_int::MAX >> CODE_BITS) + 1;
-        if kept.len() == KEPT_EXPLANATIONS {
-            kept.pop_front();
-        }
-        let prov_errno = number << CODE_BITS | error.errno();
-        kept.push_back((prov_errno, c_string(error)));
-        prov_errno
-    }
 }
 
 static OPS: fi_ops_cq = fi_ops_cq {
@@ -128,12 +106,13 @@ pub(crate) unsafe extern "C" fn open(
             size: given.size,
             flags: QueueFlags::from_raw(given.flags),
             wait: WaitObject(given.wait_obj),
+            wait_set: crate::sets::named_wait_set(given.wait_obj, given.wait_set)?,
             condition: WaitCondition(given.wait_cond),
         })?;
         if given.format == FI_CQ_FORMAT_UNSPEC {
             (*attr).format = FI_CQ_FORMAT_CONTEXT;
         }
-        let queue = Queue { inner, stride, explanations: Mutex::default() };
+        let queue = Queue { inner, stride, explanations: Explanations::default() };
         out.write(Handle::publish(queue, context, |fid| fid_cq { fid, ops: (&raw const OPS).cast_mut() }));
         Ok(0)
     })
@@ -181,9 +160,12 @@ unsafe extern "C" fn readerr(this: *mut fid_cq, out: *mut fi_cq_err_entry, flags
     call("fi_cq_readerr", || unsafe {
         let (queue, out) = (Handle::<Queue>::get(this), arguments::output("buf", out)?.as_ptr());
         arguments::no_flags(flags).map_err(|error| error.during("fi_cq_readerr", queue))?;
-        let Failure { completion, overflow, source, error } = queue.inner.read_failure()?;
-        let size = cq_err_entry_size(queue.inner.domain().fabric().attr().api_version.0);
+        let Failure { completion, overflow, source, stranger, error } = queue.inner.read_failure()?;
+        let api = queue.inner.domain().fabric().attr().api_version;
+        let (size, stranger) = (cq_err_entry_size(api.0), stranger.as_ref().map_or(&[][..], Address::as_bytes));
         let given = info::read_prefix(out, size);
+        let (err_data, err_data_size) =
+            queue.explanations.give_data(stranger, (given.err_data, given.err_data_size), api);
         let entry = fi_cq_err_entry {
             op_context: completion.context.as_ptr(),
             flags: completion.flags.bits(),
@@ -193,10 +175,9 @@ unsafe extern "C" fn readerr(this: *mut fid_cq, out: *mut fi_cq_err_entry, flags
             tag: completion.tag,
             olen: overflow,
             err: error.errno(),
-            prov_errno: queue.explain(&error),
-            // Programs leave this uninitialized, so the text is never written through it.
-            err_data: if given.err_data_size > 0 { given.err_data } else { std::ptr::null_mut() },
-            err_data_size: 0,
+            prov_errno: queue.explanations.keep(&error),
+            err_data,
+            err_data_size,
             src_addr: source.0,
         };
         out.cast::<u8>().copy_from_nonoverlapping((&raw const entry).cast(), size);
@@ -222,27 +203,5 @@ unsafe extern "C" fn strerror(
     len: usize,
 ) -> *const c_char {
     // SAFETY: the call came through this type's table, and the buffer is null or has that length.
-    unsafe {
-        let kept = Handle::<Queue>::get(this).explanations.lock().unwrap_or_else(PoisonError::into_inner);
-        let explanation = kept.iter().find(|(known, _)| *known == prov_errno).map(|(_, text)| text.as_ptr());
-        give_text(
-            explanation.unwrap_or_else(|| crate::exports::strerror(prov_errno.saturating_abs() % (1 << CODE_BITS))),
-            buf,
-            len,
-        )
-    }
-}
-
-/// Copies `text` to `buf` as far as it fits, and returns whichever is whole.
-///
-/// # Safety
-///
-/// `text` is a string, and `buf` is null or has room for `len` bytes.
-pub(crate) unsafe fn give_text(text: *const c_char, buf: *mut c_char, len: usize) -> *const c_char {
-    // SAFETY: the caller vouches for both.
-    unsafe {
-        let bytes = std::ffi::CStr::from_ptr(text).to_bytes();
-        arguments::write_text(bytes, buf, len);
-        if buf.is_null() || len <= bytes.len() { text } else { buf }
-    }
+    unsafe { Handle::<Queue>::get(this).explanations.give_text(prov_errno, buf, len) }
 }

@@ -83,6 +83,7 @@ pub(crate) unsafe extern "C" fn open(
         let attr = CounterAttr {
             events: CounterEvents(given.events),
             wait: WaitObject(given.wait_obj),
+            wait_set: crate::sets::named_wait_set(given.wait_obj, given.wait_set)?,
             flags: QueueFlags::from_raw(given.flags),
         };
         let counter = Handle::<Domain>::get(domain).open_counter(&attr)?;

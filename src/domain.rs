@@ -2,10 +2,15 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use fabric_abi::{FI_CLASS_DOMAIN, FI_MAP_RAW_MR, FI_UNMAP_KEY, fi_atomic_attr, fi_ops_domain, fid, fid_domain};
-use fabric_core::{AtomicClass, AtomicFlags, AtomicOp, Datatype, Domain, ErrorKind, EventQueue, Fault, Result};
+use fabric_abi::{
+    FI_CANCEL_WORK, FI_CLASS_DOMAIN, FI_FLUSH_WORK, FI_MAP_RAW_MR, FI_QUEUE_WORK, FI_UNMAP_KEY, fi_atomic_attr,
+    fi_ops_domain, fid, fid_domain,
+};
+use fabric_core::{AtomicClass, AtomicFlags, AtomicOp, Datatype, Domain, ErrorKind, Fault, Result};
 
 use crate::boundary::{call, probe};
+use crate::endpoint::{contexts, triggered};
+use crate::event_queue::Events;
 use crate::handle::{Handle, Object};
 use crate::{address_vector, arguments, completion_queue, counter, endpoint, region};
 
@@ -21,7 +26,7 @@ impl Object for Domain {
     /// A domain has no events of its own, so its default queue stays empty.
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result<()> {
         // SAFETY: the caller vouches for it.
-        let checked = unsafe { Handle::<EventQueue>::checked("fid", other) }.and_then(|_| arguments::no_flags(flags));
+        let checked = unsafe { Handle::<Events>::checked("fid", other) }.and_then(|_| arguments::no_flags(flags));
         checked.map_err(|error| error.during("fi_domain_bind", self))
     }
 
@@ -35,6 +40,10 @@ impl Object for Domain {
             FI_MAP_RAW_MR => Some(call("fi_mr_map_raw", || unsafe { region::map_raw(argument.cast()) })),
             // Mapping a key keeps nothing.
             FI_UNMAP_KEY => Some(0),
+            // SAFETY: each takes deferred work, or null to flush it all.
+            FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => {
+                Some(unsafe { triggered::control_work(self, command, argument.cast()) })
+            }
             _ => None,
         }
     }
@@ -45,11 +54,11 @@ static OPS: fi_ops_domain = fi_ops_domain {
     av_open: Some(address_vector::open),
     cq_open: Some(completion_queue::open),
     endpoint: Some(endpoint::open),
-    scalable_ep: absent!(probe, "fi_scalable_ep", "scalable endpoints", A B C D),
+    scalable_ep: Some(contexts::open_scalable),
     cntr_open: Some(counter::open),
-    poll_open: absent!(probe, "fi_poll_open", "poll sets", A B C),
-    stx_ctx: absent!(probe, "fi_stx_context", "shared transmit contexts", A B C D),
-    srx_ctx: absent!(probe, "fi_srx_context", "shared receive contexts", A B C D),
+    poll_open: Some(crate::sets::open_poll),
+    stx_ctx: Some(contexts::open_shared_transmit),
+    srx_ctx: Some(contexts::open_shared_receive),
     query_atomic: Some(query_atomic),
     query_collective: absent!(probe, "fi_query_collective", "collectives", A B C D),
     endpoint2: Some(endpoint::open_with_flags),

@@ -3,11 +3,12 @@
 use std::ffi::{c_int, c_void};
 
 use fabric_abi::{Abi, FI_CLASS_FABRIC, fi_info, fi_ops_fabric, fid, fid_domain, fid_fabric, info};
-use fabric_core::{Counter, EventQueue, Fabric, Info, Result};
+use fabric_core::{Counter, Fabric, Info, Result, WaitSet};
 
 use crate::arguments::{self, no_flags};
 use crate::boundary::{call, opening};
 use crate::completion_queue::Queue;
+use crate::event_queue::Events;
 use crate::handle::{Handle, Object, wrong_class};
 
 impl Object for Fabric {
@@ -23,9 +24,9 @@ impl Object for Fabric {
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: Some(domain),
-    passive_ep: absent!(probe, "fi_passive_ep", "connected endpoints", A B C D),
+    passive_ep: Some(crate::listener::open),
     eq_open: Some(crate::event_queue::open),
-    wait_open: absent!(probe, "fi_wait_open", "wait sets", A B C),
+    wait_open: Some(crate::sets::open_wait),
     trywait: Some(trywait),
     domain2: Some(domain2),
 };
@@ -81,8 +82,11 @@ unsafe extern "C" fn trywait(_this: *mut fid_fabric, fids: *mut *mut fid, count:
             let object = arguments::present("fid", object)?;
             let tried = (Handle::<Queue>::downcast(object).map(|queue| queue.inner.try_wait()))
                 .or_else(|| Handle::<Counter>::downcast(object).map(Counter::try_wait))
-                .or_else(|| Handle::<EventQueue>::downcast(object).map(EventQueue::try_wait));
-            tried.ok_or_else(|| wrong_class("fid", object, "a completion queue, a counter or an event queue"))??;
+                .or_else(|| Handle::<Events>::downcast(object).map(|queue| queue.inner.try_wait()))
+                .or_else(|| Handle::<WaitSet>::downcast(object).map(WaitSet::try_wait));
+            tried.ok_or_else(|| {
+                wrong_class("fid", object, "a completion queue, a counter, an event queue or a wait set")
+            })??;
         }
         Ok(0)
     })

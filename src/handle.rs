@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::fmt::Display;
 use std::os::fd::RawFd;
 
-use fabric_abi::{FI_GETWAIT, FI_GETWAITOBJ, fi_ops, fid};
+use fabric_abi::{FI_GETWAIT, FI_GETWAITOBJ, fi_ops, fi_wait_pollfd, fid};
 use fabric_core::{Error, ErrorKind, Fault, Result, WaitObject};
 
 use crate::arguments;
@@ -15,6 +15,8 @@ pub(crate) trait Object: Display + Sized + 'static {
     /// The struct that C sees. It starts with a `fid`.
     type Public;
     const CLASS: usize;
+    /// Further classes that objects of this type can have.
+    const OTHER_CLASSES: &'static [usize] = &[];
     /// The kind, for a refusal: "an endpoint".
     const NAME: &'static str;
     /// The calls that every object has.
@@ -65,7 +67,14 @@ impl<T: Object> Handle<T> {
     pub(crate) fn publish(object: T, context: *mut c_void, public: impl FnOnce(fid) -> T::Public) -> *mut T::Public {
         let ops: &'static fi_ops = const { &T::OPS };
         let public = public(fid { fclass: T::CLASS, context, ops: std::ptr::from_ref(ops).cast_mut() });
-        Box::into_raw(Box::new(Self { public, object })).cast()
+        let handle = Box::into_raw(Box::new(Self { public, object }));
+        handle.expose_provenance();
+        handle.cast()
+    }
+
+    /// What C knows `object` by, which is inside a handle.
+    pub(crate) fn fid_of(object: &T) -> *mut fid {
+        std::ptr::with_exposed_provenance_mut(std::ptr::from_ref(object).addr() - std::mem::offset_of!(Self, object))
     }
 
     /// The object behind a pointer that came through its own table of operations.
@@ -86,7 +95,9 @@ impl<T: Object> Handle<T> {
     /// `other` is an object of this library that stays open for `'a`.
     pub(crate) unsafe fn downcast<'a>(other: *const fid) -> Option<&'a T> {
         // SAFETY: every object starts with a `fid`, and its class tells its type.
-        unsafe { ((*other).fclass == T::CLASS).then(|| Self::get(other)) }
+        unsafe {
+            ((*other).fclass == T::CLASS || T::OTHER_CLASSES.contains(&(*other).fclass)).then(|| Self::get(other))
+        }
     }
 
     /// As [`downcast`](Self::downcast), for an argument that may be null and must be of this kind.
@@ -117,6 +128,10 @@ pub(crate) unsafe fn wait_control(
     descriptor: impl FnOnce() -> Result<RawFd>,
 ) -> Option<c_int> {
     let value = match command {
+        // SAFETY: that is what the command takes for such an object.
+        FI_GETWAIT if wait == WaitObject::POLLFD => {
+            return Some(unsafe { list_descriptor(argument.cast(), descriptor) });
+        }
         FI_GETWAIT => descriptor(),
         FI_GETWAITOBJ if wait == WaitObject::UNSPEC => Ok(WaitObject::FD.0 as c_int),
         FI_GETWAITOBJ => Ok(wait.0 as c_int),
@@ -127,6 +142,22 @@ pub(crate) unsafe fn wait_control(
         unsafe { arguments::output("arg", argument)?.cast().write(value?) };
         Ok(0)
     }))
+}
+
+/// Gives the one descriptor as a list, which never changes.
+///
+/// # Safety
+///
+/// `list` is null or valid, with room for as many entries as it says.
+unsafe fn list_descriptor(list: *mut fi_wait_pollfd, descriptor: impl FnOnce() -> Result<RawFd>) -> c_int {
+    // SAFETY: the caller vouches for it.
+    probe("fi_control", || unsafe {
+        let list = arguments::output("arg", list)?.as_mut();
+        list.change_index = 1;
+        arguments::check_room("nfds", std::mem::replace(&mut list.nfds, 1), 1)?;
+        arguments::output("fd", list.fd)?.write(libc::pollfd { fd: descriptor()?, events: libc::POLLIN, revents: 0 });
+        Ok(0)
+    })
 }
 
 unsafe extern "C" fn close<T: Object>(this: *mut fid) -> c_int {
@@ -141,6 +172,7 @@ unsafe extern "C" fn close<T: Object>(this: *mut fid) -> c_int {
 unsafe extern "C" fn bind<T: Object>(this: *mut fid, other: *mut fid, flags: u64) -> c_int {
     let name = match T::CLASS {
         fabric_abi::FI_CLASS_EP => "fi_ep_bind",
+        fabric_abi::FI_CLASS_PEP => "fi_pep_bind",
         fabric_abi::FI_CLASS_MR => "fi_mr_bind",
         fabric_abi::FI_CLASS_AV => "fi_av_bind",
         fabric_abi::FI_CLASS_DOMAIN => "fi_domain_bind",

@@ -7,12 +7,12 @@ use fabric_abi::{
     fi_mr_raw_attr, fi_ops_mr, fid, fid_mr, info, iovec, mr_attr_size,
 };
 use fabric_core::{
-    Access, BindFlags, Counter, Domain, Endpoint, ErrorKind, Fault, Faults, FlagSet, MrFlags, Region, RegionAttr,
-    Result,
+    Access, BindFlags, Counter, Domain, ErrorKind, Fault, Faults, FlagSet, MrFlags, Region, RegionAttr, Result,
 };
 
 use crate::arguments::{self, no_flags};
 use crate::boundary::{call, probe};
+use crate::endpoint::Portal;
 use crate::handle::{Handle, Object, wrong_class};
 
 impl Object for Region {
@@ -29,7 +29,7 @@ impl Object for Region {
         // SAFETY: the caller vouches for it.
         unsafe {
             (Handle::<Counter>::downcast(other).map(|counter| self.bind_counter(counter, flags)))
-                .or_else(|| Handle::<Endpoint>::downcast(other).map(|endpoint| self.bind_endpoint(endpoint, flags)))
+                .or_else(|| Handle::<Portal>::downcast(other).map(|portal| self.bind_endpoint(&portal.inner, flags)))
                 .unwrap_or_else(|| Err(wrong_class("fid", other, "a counter or an endpoint")))
         }
     }

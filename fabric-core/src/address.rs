@@ -19,6 +19,19 @@ pub struct Addr(pub u64);
 impl Addr {
     /// Any peer, in a receive; an unknown one, in a completion.
     pub const UNSPEC: Self = Self(u64::MAX);
+
+    /// Names one receive context of a scalable peer: `fi_rx_addr`. `bits` is the address vector's
+    /// [`rx_ctx_bits`](crate::AvAttr::rx_ctx_bits).
+    #[must_use]
+    pub fn at_context(self, index: usize, bits: u32) -> Self {
+        Self(self.0 | (index as u64).checked_shl(u64::BITS.saturating_sub(bits)).unwrap_or(0))
+    }
+
+    /// Undoes [`at_context`](Self::at_context).
+    pub fn split_context(self, bits: u32) -> (Self, usize) {
+        let index = self.0.checked_shr(u64::BITS.saturating_sub(bits)).unwrap_or(0);
+        (Self(self.0 & u64::MAX.checked_shr(bits).unwrap_or(0)), index as usize)
+    }
 }
 
 impl fmt::Display for Addr {

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::{Addr, CompletionFlags, Context, Error};
+use crate::{Addr, Address, CompletionFlags, Context, Error};
 
 /// A finished operation, laid out as `struct fi_cq_tagged_entry`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub struct Failure {
     pub overflow: usize,
     /// The sender of a received message, if known.
     pub source: Addr,
+    /// The sender's address, where its being unknown is the failure: see [`Caps::SOURCE_ERR`](crate::Caps).
+    pub stranger: Option<Address>,
     /// What went wrong.
     pub error: Error,
 }

@@ -34,8 +34,11 @@ pub use flags::{
 };
 pub use info::{DomainAttr, EndpointAttr, FabricAttr, Info, Query, RxAttr, TxAttr, Version};
 pub use object::{
-    AddressVector, AvAttr, CompletionQueue, Counter, CounterAttr, CqAttr, Domain, Endpoint, EqAttr, Event, EventQueue,
-    Fabric, Region, RegionAttr,
+    AddressVector, Alias, AvAttr, CompletionQueue, ConnectionRequest, Counter, CounterAttr, CounterChange, CqAttr,
+    Direction, Domain, Endpoint, EqAttr, Event, EventFailure, EventQueue, Fabric, Listener, PollMember, PollSet,
+    Region, RegionAttr, Role, Threshold, WaitSet,
 };
 pub use registry::Registry;
-pub use transfer::{Atomic, AtomicClass, Buffers, Context, Descriptor, IoVec, Message, Receive, RemoteSpan, Rma};
+pub use transfer::{
+    Atomic, AtomicClass, Buffers, Context, Descriptor, IoVec, Message, Receive, RemoteSpan, Rma, Transfer,
+};

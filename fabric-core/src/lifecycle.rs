@@ -50,6 +50,11 @@ impl Node {
         self.label
     }
 
+    /// Unlike any other object's, and not zero.
+    pub(crate) fn serial(&self) -> u64 {
+        self.label.serial
+    }
+
     /// Names the failed `call` on this object.
     pub(crate) fn in_call(&self, call: &'static str) -> impl Fn(Error) -> Error {
         move |error| error.during(call, self)

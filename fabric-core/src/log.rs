@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 
 use crate::Error;
@@ -110,18 +110,50 @@ fn filter() -> &'static Filter {
     })
 }
 
+/// An application's own log. It is called from any thread, and must not call the library.
+pub trait Logger: Send + Sync {
+    /// Whether it wants such a line; `None` leaves that to the variables.
+    fn enabled(&self, provider: &str, level: Level, subsystem: Subsystem) -> Option<bool>;
+
+    /// Takes a line; `false` leaves it for standard error.
+    fn write(&self, provider: &str, level: Level, subsystem: Subsystem, line: &str) -> bool;
+}
+
+static LOGGER: RwLock<Option<Arc<dyn Logger>>> = RwLock::new(None);
+
+/// Sends lines to `logger` from now on, or with `None` to standard error. Once this returns, the
+/// former logger is not called again.
+pub fn set_logger(logger: Option<Arc<dyn Logger>>) {
+    *LOGGER.write().unwrap_or_else(PoisonError::into_inner) = logger;
+}
+
+fn ask_logger<T>(ask: impl FnOnce(&dyn Logger) -> Option<T>) -> Option<T> {
+    LOGGER.read().unwrap_or_else(PoisonError::into_inner).as_deref().and_then(ask)
+}
+
+/// Whether `FI_LOG_PROV` lets this provider's lines through.
+pub fn admits_provider(provider: &str) -> bool {
+    filter().providers.as_ref().is_none_or(|providers| providers.admits(provider))
+}
+
 /// Whether such a line would be printed.
 pub fn enabled(provider: &str, level: Level, subsystem: Subsystem) -> bool {
     let filter = filter();
-    Some(level) <= filter.level
-        && filter.providers.as_ref().is_none_or(|providers| providers.admits(provider))
-        && filter.subsystems.as_ref().is_none_or(|subsystems| subsystems.admits(subsystem.name()))
+    ask_logger(|logger| logger.enabled(provider, level, subsystem)).unwrap_or_else(|| {
+        Some(level) <= filter.level
+            && admits_provider(provider)
+            && filter.subsystems.as_ref().is_none_or(|subsystems| subsystems.admits(subsystem.name()))
+    })
 }
 
 /// Prints a line if it is [`enabled`]. Text from outside belongs in a [`Printable`](crate::Printable).
 pub fn write(provider: &str, level: Level, subsystem: Subsystem, message: impl Display) {
-    if enabled(provider, level, subsystem) {
-        print(format_args!("{provider}:{}:{}: {message}", subsystem.name(), Level::NAMED[level as usize].0));
+    if !enabled(provider, level, subsystem) {
+        return;
+    }
+    let line = message.to_string();
+    if ask_logger(|logger| Some(logger.write(provider, level, subsystem, &line))) != Some(true) {
+        print(format_args!("{provider}:{}:{}: {line}", subsystem.name(), Level::NAMED[level as usize].0));
     }
 }
 

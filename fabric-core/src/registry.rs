@@ -13,6 +13,9 @@ static PROVIDER: Setting = Setting::new(
     "Use only these providers, separated by commas, or after ^ all but these (default: all).",
 );
 
+static PLUG_INS: Setting =
+    Setting::new("FI_PROVIDER_PATH", Kind::Text, "Not used: this library loads no provider plug-ins.");
+
 /// Providers in order of preference.
 #[derive(Clone, Default)]
 pub struct Registry {
@@ -43,7 +46,8 @@ impl Registry {
 
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
-        let mut settings = [&[&PROVIDER, &STATISTICS], &log::SETTINGS[..], &crate::cache::SETTINGS[..]].concat();
+        let mut settings =
+            [&[&PROVIDER, &PLUG_INS, &STATISTICS], &log::SETTINGS[..], &crate::cache::SETTINGS[..]].concat();
         for setting in self.providers.iter().flat_map(|provider| provider.settings()) {
             if !settings.iter().any(|known| known.name == setting.name) {
                 settings.push(setting);
@@ -68,6 +72,10 @@ impl Registry {
 
     fn search(&self, query: &Query<'_>, environment: Option<&NameFilter>) -> Result<Vec<Info>> {
         check_query(query)?;
+        let plug_ins = PLUG_INS.text().map(|path| PLUG_INS.refuse(&path, "is not used: no provider plug-in is loaded"));
+        if let Some(fault) = &plug_ins {
+            log::write("core", log::Level::Warn, log::Subsystem::Core, Error::from(fault.clone()));
+        }
         let hinted = query.hints.and_then(|hints| hints.fabric.prov_name.as_deref()).map(NameFilter::parse);
         let hinted = hinted.filter(|filter| !filter.names().is_empty());
         let mut answers = Vec::new();
@@ -102,6 +110,7 @@ impl Registry {
         }
         faults.extend(self.unknown_names("fabric_attr.prov_name", hinted.as_ref()));
         faults.extend(self.unknown_names(PROVIDER.name, environment));
+        faults.extend(plug_ins);
         if environment.is_some_and(|filter| !self.providers.iter().any(|provider| admits(filter, &**provider))) {
             // No query can succeed, so this is not the answer to a probe.
             let fault = PROVIDER.refuse(&PROVIDER.text().unwrap_or_default(), "leaves no provider");

@@ -228,3 +228,31 @@ impl Atomic<'_> {
         if self.op == AtomicOp::READ { self.result.len() } else { self.operands.len() }
     }
 }
+
+/// Any one request, for a call that puts it off.
+#[derive(Clone, Copy, Debug)]
+pub enum Transfer<'a> {
+    /// A send.
+    Send(Message<'a>),
+    /// A receive.
+    Receive(Receive<'a>),
+    /// A read.
+    Read(Rma<'a>),
+    /// A write.
+    Write(Rma<'a>),
+    /// An atomic operation.
+    Atomic(Atomic<'a>),
+}
+
+impl Transfer<'_> {
+    /// What modifies it.
+    pub fn flags(&self) -> OpFlags {
+        match self {
+            Self::Send(Message { flags, .. })
+            | Self::Receive(Receive { flags, .. })
+            | Self::Read(Rma { flags, .. })
+            | Self::Write(Rma { flags, .. })
+            | Self::Atomic(Atomic { flags, .. }) => *flags,
+        }
+    }
+}

@@ -6,6 +6,7 @@
 
 mod atomic;
 mod attendant;
+mod datagram;
 mod matching;
 mod memory;
 pub mod native;
@@ -16,8 +17,9 @@ pub mod transport;
 mod wire;
 
 pub use attendant::Alarm;
+pub use datagram::DatagramSocket;
 pub use objects::fabric;
-pub use offer::offer;
+pub use offer::{offer, with_every_kind};
 pub use transport::{Network, Transport};
 
 /// How long closing an endpoint, or exiting, waits for peers to take what was sent.

@@ -18,6 +18,12 @@ const REGION_SEGMENTS: usize = MAX_SEGMENTS;
 /// The most bytes in one transfer.
 pub(crate) const MAX_MESSAGE_LEN: usize = 1 << 47;
 
+/// The most bytes that go with a request for a connection, or its answer.
+pub(crate) const CONNECTION_DATA_LEN: usize = 1024;
+
+/// The most contexts of each kind in a scalable endpoint.
+const MAX_CONTEXTS: usize = 256;
+
 /// Queues grow as they are used, so a large size costs nothing until it is needed.
 const DEFAULT_QUEUE_SIZE: usize = 1 << 16;
 const MAX_QUEUE_SIZE: usize = 1 << 24;
@@ -25,17 +31,18 @@ const MAX_QUEUE_SIZE: usize = 1 << 24;
 /// The limit that is stated for objects which only memory and descriptors limit.
 const MAX_OBJECTS: usize = 1 << 24;
 
-/// An offer of everything that the engine does.
+/// An offer of everything that the engine does, as a reliable connectionless endpoint.
 ///
 /// A provider adds its addresses, names and protocol, and [`Caps::LOCAL_COMM`] and
 /// [`Caps::REMOTE_COMM`] as they apply.
 pub fn offer(query: &Query<'_>) -> Info {
     let kinds = (Caps::MESSAGING | Caps::ONE_SIDED).with_implied_directions();
     let receiving = Caps::MULTI_RECV | Caps::TAGGED_MULTI_RECV | Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV;
+    let addressing = Caps::SOURCE | Caps::SOURCE_ERR | Caps::NAMED_RX_CTX | Caps::AV_USER_ID | Caps::SHARED_AV;
     let msg_order = Order::all() - Order::DATA;
     let queue_size = |asked: fn(&Info) -> usize| query.hints.map_or(0, asked).clamp(DEFAULT_QUEUE_SIZE, MAX_QUEUE_SIZE);
     Info {
-        caps: kinds | receiving | Caps::FENCE | Caps::SOURCE | Caps::RMA_EVENT,
+        caps: kinds | receiving | addressing | Caps::FENCE | Caps::TRIGGER | Caps::RMA_EVENT,
         tx: TxAttr {
             msg_order,
             inject_size: INJECT_LEN,
@@ -67,8 +74,11 @@ pub fn offer(query: &Query<'_>) -> Info {
             ep_cnt: MAX_OBJECTS,
             tx_ctx_cnt: MAX_OBJECTS,
             rx_ctx_cnt: MAX_OBJECTS,
-            max_ep_tx_ctx: 1,
-            max_ep_rx_ctx: 1,
+            max_ep_tx_ctx: MAX_CONTEXTS,
+            max_ep_rx_ctx: MAX_CONTEXTS,
+            max_ep_stx_ctx: MAX_OBJECTS,
+            max_ep_srx_ctx: MAX_OBJECTS,
+            max_err_data: CONNECTION_DATA_LEN,
             cntr_cnt: MAX_OBJECTS,
             mr_iov_limit: REGION_SEGMENTS,
             mr_cnt: MAX_OBJECTS,
@@ -78,4 +88,39 @@ pub fn offer(query: &Query<'_>) -> Info {
         },
         ..Info::default()
     }
+}
+
+/// Adds a connected and a datagram endpoint for each of a provider's [`offer`]s, after them all.
+///
+/// A provider that has a [`DatagramSocket`](crate::DatagramSocket) states its limits in `adapt_datagram`.
+pub fn with_every_kind(mut offers: Vec<Info>, adapt_datagram: impl Fn(&mut Info)) -> Vec<Info> {
+    let of_kind = |offer: &Info, kind, lacks: Caps| {
+        let mut offer = offer.clone();
+        (offer.endpoint.kind, offer.domain.max_ep_tx_ctx, offer.domain.max_ep_rx_ctx) = (kind, 1, 1);
+        offer.caps -= lacks | Caps::NAMED_RX_CTX;
+        offer
+    };
+    let connected = offers.iter().map(|offer| of_kind(offer, EndpointType::MSG, Caps::SOURCE_ERR));
+    let datagram = offers.iter().map(|offer| {
+        let tags = Caps::TAGGED | Caps::TAGGED_MULTI_RECV | Caps::TAGGED_DIRECTED_RECV;
+        let lacks = tags | Caps::ONE_SIDED | Caps::ONE_SIDED_DIRECTIONS | Caps::RMA_EVENT | Caps::FENCE;
+        let mut offer = of_kind(offer, EndpointType::DGRAM, lacks);
+        (offer.tx.msg_order, offer.rx.msg_order, offer.tx.rma_iov_limit) = (Order::empty(), Order::empty(), 0);
+        let EndpointAttr { kind, protocol, protocol_version, tx_ctx_cnt, rx_ctx_cnt, .. } = offer.endpoint;
+        let max_msg_size = SMALL_PAYLOAD_LEN;
+        offer.endpoint = EndpointAttr {
+            kind,
+            protocol,
+            protocol_version,
+            tx_ctx_cnt,
+            rx_ctx_cnt,
+            max_msg_size,
+            ..Default::default()
+        };
+        adapt_datagram(&mut offer);
+        offer
+    });
+    let others: Vec<_> = connected.chain(datagram).collect();
+    offers.extend(others);
+    offers
 }

@@ -11,8 +11,8 @@ use std::sync::Mutex;
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Descriptor, Fault, Info, IoVec, RegionAttr, Result};
 
-use crate::Alarm;
 use crate::native::{DeviceAccess, DeviceHandle, DeviceOutcome, DeviceRegion};
+use crate::{Alarm, DatagramSocket};
 
 /// The longest header. The header of a plain message has 24 bytes.
 pub const MAX_HEADER_LEN: usize = 160;
@@ -143,6 +143,11 @@ pub trait Network: Send + Sync + 'static {
     /// Opens the transport of an endpoint, which has its address from now on. When `alarm` goes
     /// off, a background thread calls [`Transport::flush`].
     fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport>;
+
+    /// Opens the socket of a datagram endpoint. `None` carries its messages over a transport instead.
+    fn open_datagram(&self, _info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
+        Ok(None)
+    }
 
     /// Checks an address that the application gave, and returns the one spelling that
     /// [`Transport::address`] and [`Sink::identify`] use for that endpoint.

@@ -35,6 +35,40 @@ pub(crate) mod kind {
     /// The key `a` gives the device the rights `b`. Then the region's base and length and the
     /// device's address and registration, or nothing if the key names no region now.
     pub(crate) const GRANT: u8 = 12;
+    /// Asks a listener for a connection. The payload is the application's, as in the next two.
+    pub(crate) const CALL: u8 = 13;
+    /// The connection stands.
+    pub(crate) const WELCOME: u8 = 14;
+    /// There will be no connection, for the [`Denial`](super::Denial) in `a`.
+    pub(crate) const DENY: u8 = 15;
+    /// The connection has ended. The receiver drops the sender, which is its answer.
+    pub(crate) const FAREWELL: u8 = 16;
+
+    /// Whether the frame starts an operation, and so names a receive context in the top byte of `op`.
+    pub(crate) fn is_request(kind: u8) -> bool {
+        matches!(kind, MESSAGE | OFFER | WRITE | READ | ATOMIC)
+    }
+}
+
+/// The bits of a request's `op` that number the operation.
+pub(crate) const OPERATION_BITS: u32 = 24;
+
+/// Why a caller gets no connection.
+#[derive(Clone, Copy)]
+pub(crate) enum Denial {
+    Rejected,
+    NotListening,
+    Backlog,
+}
+
+impl Denial {
+    pub(crate) fn explain(word: u64) -> &'static str {
+        match word {
+            word if word == Self::NotListening as u64 => "is not listening",
+            word if word == Self::Backlog as u64 => "has as many callers waiting as its backlog allows",
+            _ => "has rejected the connection",
+        }
+    }
 }
 
 pub(crate) mod flag {
@@ -65,6 +99,14 @@ impl Header {
         Self { kind, flags, credit: U16::ZERO, op: op.into(), a: a.into(), b: b.into() }
     }
 
+    /// Takes the receive context out of a request's `op`.
+    #[inline(always)]
+    pub(crate) fn take_context(&mut self) -> u32 {
+        let op = self.op.get();
+        self.op = (op & ((1 << OPERATION_BITS) - 1)).into();
+        op >> OPERATION_BITS
+    }
+
     pub(crate) fn ack(op: u32) -> Self {
         Self::new(kind::ACK, 0, op, 0, 0)
     }
@@ -80,7 +122,7 @@ impl Header {
     }
 }
 
-/// The [`Header`] of an eager message that asks for no answer, as whole words.
+/// The [`Header`] of an eager message for the first receive context that asks for no answer, as whole words.
 ///
 /// A wide load of what was stored in narrow pieces waits for every earlier store, and the last of
 /// those is often waiting for another core. So the data path never builds a `Header`.
@@ -96,9 +138,13 @@ impl Plain {
     #[inline(always)]
     pub(crate) fn read(header: &[u8]) -> Option<Self> {
         let [first, tag, data] = <[u64; 3]>::read_from_bytes(header).ok()?.map(u64::from_le);
-        let flags = (first >> 8) as u8;
-        let is_plain = (first as u8 == kind::MESSAGE) & (flags & (flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) == 0);
-        is_plain.then_some(Self { flags, credit: (first >> 16) as u16, tag, data })
+        let telling = 0xff << (32 + OPERATION_BITS) | u64::from(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) << 8 | 0xff;
+        (first & telling == u64::from(kind::MESSAGE)).then_some(Self {
+            flags: (first >> 8) as u8,
+            credit: (first >> 16) as u16,
+            tag,
+            data,
+        })
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Address, ErrorKind, Info, RegionAttr, Result};
 use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, Network, Transport};
+use fabric_engine::{Alarm, DatagramSocket, Network, Transport};
 use prov_shm::ShmTransport;
 
 use crate::{AutoTransport, NAME};
@@ -42,6 +42,10 @@ impl<R: Network> Network for AutoNetwork<R> {
             }
         };
         AutoTransport::new(local, remote)
+    }
+
+    fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
+        self.0.open_datagram(info)
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

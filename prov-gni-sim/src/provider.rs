@@ -60,7 +60,7 @@ impl Provider for GniSim {
         offer.domain.ep_cnt = config.node.limits.completion_queues as usize / 2;
         offer.domain.name = Some("simulated-kgni0".to_owned());
         offer.fabric.name = Some(NAME.to_owned());
-        Ok(vec![offer])
+        Ok(fabric_engine::with_every_kind(vec![offer], |_| {}))
     }
 
     fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn Fabric>> {

@@ -146,7 +146,13 @@ unsafe impl CompletionQueue for Queue {
             tag: entry.tag,
         };
         self.loans.settle(&mut completion, Some(fault.kind));
-        Ok(Failure { completion, overflow: entry.olen, source: Addr(entry.src_addr), error: fault.into() })
+        Ok(Failure {
+            completion,
+            overflow: entry.olen,
+            source: Addr(entry.src_addr),
+            stranger: None,
+            error: fault.into(),
+        })
     }
 
     fn signal(&self) -> Result<()> {

@@ -29,7 +29,7 @@ impl Provider for Shm {
         offer.endpoint.protocol = Protocol::SHM;
         offer.domain.name = Some(NAME.to_owned());
         offer.fabric.name = Some(NAME.to_owned());
-        Ok(vec![offer])
+        Ok(fabric_engine::with_every_kind(vec![offer], |_| {}))
     }
 
     fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {

@@ -11,25 +11,44 @@ mod settings;
 mod socket;
 mod stream;
 mod transport;
+mod udp;
 mod wire;
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
-use fabric_core::{FabricAttr, Info, Query, Result};
+use fabric_core::{EndpointType, FabricAttr, Info, Protocol, Query, Result};
 
 pub use discovery::offers;
 pub use network::TcpNetwork;
 pub use transport::TcpTransport;
+pub use udp::Udp;
 
 const NAME: &str = "tcp";
 
-/// Reliable endpoints over TCP, on IPv4 and IPv6.
+/// Reliable endpoints over TCP and datagrams over UDP, on IPv4 and IPv6.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tcp;
 
 impl Provider for Tcp {
     fn name(&self) -> &str {
         NAME
+    }
+
+    fn aliases(&self) -> &[&str] {
+        &["tcp;ofi_rxm", "sockets", "net", "net;ofi_rxm", "udp;ofi_rxd", "ofi_rxm"]
+    }
+
+    fn adapt(&self, name: &str, offer: &mut Info) -> bool {
+        let layered = [("ofi_rxm", Protocol::RXM), ("ofi_rxd", Protocol::RXD)];
+        let is_reliable = offer.endpoint.kind != EndpointType::DGRAM;
+        if let Some((_, protocol)) = layered.into_iter().find(|(layer, _)| name.to_ascii_lowercase().ends_with(layer)) {
+            offer.endpoint.protocol = protocol;
+            return offer.endpoint.kind == EndpointType::RDM;
+        }
+        if name.eq_ignore_ascii_case("sockets") && is_reliable {
+            offer.endpoint.protocol = Protocol::SOCK_TCP;
+        }
+        true
     }
 
     fn settings(&self) -> Vec<&'static Setting> {

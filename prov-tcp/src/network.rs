@@ -5,12 +5,15 @@ use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 
 use fabric_core::{Address, ErrorKind, Fault, Info, Result};
-use fabric_engine::{Alarm, Network};
+use fabric_engine::{Alarm, DatagramSocket, Network};
 use rustix::io::Errno;
 
 use crate::discovery::interfaces;
 use crate::discovery::resolve::socket_address;
+use crate::udp::UdpSocket;
 use crate::{TcpTransport, settings, socket};
+
+type Bind = fn(SocketAddr) -> Result<OwnedFd, Errno>;
 
 /// One interface address, as the source of a domain's transports.
 #[derive(Debug)]
@@ -29,17 +32,27 @@ impl TcpNetwork {
         Ok(Self { interface, ports: settings::port_range()? })
     }
 
-    fn listen(&self, mut address: SocketAddr) -> Result<OwnedFd> {
+    /// An endpoint's socket from `bind`, and the name that peers reach it by.
+    fn open_socket(&self, info: &Info, bind: Bind) -> Result<(OwnedFd, SocketAddr)> {
+        let source = source(info)?.unwrap_or(self.interface);
+        let socket = self.listen(source, bind)?;
+        let bound = socket::local_address(&socket).map_err(|errno| Fault::system("cannot find the port", errno))?;
+        let mut name = if source.ip().is_unspecified() { interface_named_in(info)? } else { source };
+        name.set_port(bound.port());
+        Ok((socket, name))
+    }
+
+    fn listen(&self, mut address: SocketAddr, bind: Bind) -> Result<OwnedFd> {
         let refusal = |address, errno| Fault::system(format!("cannot listen on {address}"), errno);
         let Some(ports) = self.ports.clone().filter(|_| address.port() == 0) else {
-            return Ok(socket::listen(address).map_err(|errno| refusal(address, errno))?);
+            return Ok(bind(address).map_err(|errno| refusal(address, errno))?);
         };
         // Processes that start together would otherwise all try the same ports in turn.
         let first = socket::random() as usize % ports.len();
         let mut last_error = Errno::ADDRINUSE;
         for port in ports.clone().skip(first).chain(ports.clone().take(first)) {
             address.set_port(port);
-            match socket::listen(address) {
+            match bind(address) {
                 Ok(listener) => return Ok(listener),
                 Err(errno @ (Errno::ADDRINUSE | Errno::ACCESS)) => last_error = errno,
                 Err(errno) => return Err(refusal(address, errno).into()),
@@ -55,12 +68,13 @@ impl Network for TcpNetwork {
     type Transport = TcpTransport;
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<TcpTransport> {
-        let source = source(info)?.unwrap_or(self.interface);
-        let listener = self.listen(source)?;
-        let bound = socket::local_address(&listener).map_err(|errno| Fault::system("cannot find the port", errno))?;
-        let mut name = if source.ip().is_unspecified() { interface_named_in(info)? } else { source };
-        name.set_port(bound.port());
+        let (listener, name) = self.open_socket(info, socket::listen)?;
         TcpTransport::new(listener, name, alarm)
+    }
+
+    fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
+        let (socket, name) = self.open_socket(info, socket::bind_datagram)?;
+        Ok(Some(Box::new(UdpSocket::new(socket, name))))
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

@@ -43,6 +43,16 @@ pub(crate) fn listen(address: SocketAddr) -> Result<OwnedFd> {
     Ok(socket)
 }
 
+pub(crate) fn bind_datagram(address: SocketAddr) -> Result<OwnedFd> {
+    let socket = open(address, SocketType::DGRAM)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    // The kernel lowers this to net.core.rmem_max.
+    sockopt::set_socket_recv_buffer_size(&socket, 4 << 20)?;
+    net::bind(&socket, &address).map(|()| socket)
+}
+
 pub(crate) fn accept(listener: &OwnedFd, name: SocketAddr) -> Result<(OwnedFd, Option<SocketAddr>)> {
     let (socket, from) = retry_on_intr(|| net::acceptfrom_with(listener, FLAGS))?;
     let from = from.and_then(|from| from.try_into().ok());

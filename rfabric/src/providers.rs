@@ -6,11 +6,12 @@ use fabric_core::provider::Provider;
 use fabric_core::{Registry, Result};
 
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| {
-    let built_in: [Arc<dyn Provider>; 4] = [
+    let built_in: [Arc<dyn Provider>; 5] = [
         Arc::new(prov_auto::Auto),
         Arc::new(prov_tcp::Tcp),
         Arc::new(prov_shm::Shm),
         Arc::new(prov_gni_sim::GniSim::default()),
+        Arc::new(prov_tcp::Udp),
     ];
     RwLock::new(built_in.into_iter().collect())
 });

@@ -3,10 +3,12 @@
 use std::ffi::{c_int, c_uint};
 
 use fabric_abi::{fi_ioc, fi_msg_atomic, fi_ops_atomic, fi_rma_ioc};
-use fabric_core::{Addr, Atomic, AtomicClass, AtomicOp, Datatype, Endpoint, IoVec, RemoteSpan, Result};
+use fabric_core::{
+    Addr, Atomic, AtomicClass, AtomicOp, Datatype, Direction, IoVec, OpFlags, RemoteSpan, Result, Transfer,
+};
 use smallvec::SmallVec;
 
-use super::{Descriptors, Ep, Flags, NULL, Pointer, Source, entries};
+use super::{Descriptors, Ep, Flags, NULL, Pointer, Portal, Source, entries, triggered};
 use crate::arguments::{described, list, required};
 use crate::boundary::probe;
 use crate::handle::Handle;
@@ -30,9 +32,9 @@ pub(super) static OPS: fi_ops_atomic = fi_ops_atomic {
 
 /// A list of arrays of elements, with its descriptors and its length.
 #[derive(Clone, Copy)]
-struct Arrays(*const fi_ioc, Descriptors, usize);
+pub(super) struct Arrays(pub(super) *const fi_ioc, pub(super) Descriptors, pub(super) usize);
 
-const NONE: Arrays = Arrays(std::ptr::null(), std::ptr::null_mut(), 0);
+pub(super) const NONE: Arrays = Arrays(std::ptr::null(), std::ptr::null_mut(), 0);
 
 fn array(buf: Source, count: usize) -> fi_ioc {
     fi_ioc { addr: buf.cast_mut(), count }
@@ -50,13 +52,13 @@ impl Arrays {
 }
 
 /// Posts the operation that `message` describes.
-unsafe fn post(
+pub(super) unsafe fn post(
     ep: Ep,
     class: AtomicClass,
     message: &fi_msg_atomic,
     compare: Arrays,
     result: Arrays,
-    flags: Flags,
+    flags: Flags<'_>,
 ) -> Result<()> {
     let (datatype, op) = (Datatype(message.datatype), AtomicOp(message.op));
     // The core refuses a datatype that has no size.
@@ -66,7 +68,7 @@ unsafe fn post(
         |span: &fi_rma_ioc| RemoteSpan { address: span.addr, len: span.count.saturating_mul(size), key: span.key };
     // SAFETY: the entry points vouch for the endpoint, the lists and the buffers.
     unsafe {
-        let endpoint = Handle::<Endpoint>::get(ep);
+        let portal @ Portal { inner: endpoint, .. } = Handle::get(ep);
         let remote: SmallVec<[_; 4]> =
             list("rma_iov", message.rma_iov, message.rma_iov_count)?.iter().map(in_bytes).collect();
         let segments =
@@ -82,8 +84,11 @@ unsafe fn post(
             remote: &remote,
             data: message.data,
             context: message.context.into(),
-            flags: flags.resolve(|| endpoint.transmit_flags()),
+            flags: flags.resolve(|| portal.default_flags(Direction::Transmit)),
         };
+        if atomic.flags.contains(OpFlags::TRIGGER) {
+            return triggered::post(endpoint, Transfer::Atomic(atomic), message.context, flags.work());
+        }
         if flags.is_inject() { endpoint.inject_atomic(atomic) } else { endpoint.atomic(atomic) }
     }
 }
@@ -96,7 +101,7 @@ unsafe fn post_span(
     [peer, addr, key]: [u64; 3],
     [datatype, op]: [c_uint; 2],
     context: Pointer,
-    flags: Flags,
+    flags: Flags<'_>,
 ) -> Result<()> {
     let Arrays(counted, _, len) = if AtomicOp(op) == AtomicOp::READ { result } else { operands };
     // SAFETY: the entry points vouch for the endpoint, the lists and the buffers.
@@ -198,7 +203,7 @@ macro_rules! queries {
         unsafe extern "C" fn $entry(ep: Ep, datatype: c_uint, op: c_uint, count: *mut usize) -> c_int {
             // SAFETY: the call came through an endpoint's table, and the count is null or valid.
             probe($call, || unsafe {
-                let limit = Handle::<Endpoint>::get(ep).domain().atomic_limit($class, Datatype(datatype), AtomicOp(op))?;
+                let limit = Handle::<Portal>::get(ep).inner.domain().atomic_limit($class, Datatype(datatype), AtomicOp(op))?;
                 count.as_mut().into_iter().for_each(|count| *count = limit);
                 Ok(0)
             })

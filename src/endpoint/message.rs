@@ -1,9 +1,9 @@
 //! `fi_msg` and `fi_tagged`.
 
 use fabric_abi::{fi_msg, fi_msg_tagged, fi_ops_msg, fi_ops_tagged, iovec};
-use fabric_core::{Addr, Buffers, Endpoint, Message, Receive, Result};
+use fabric_core::{Addr, Buffers, Direction, Message, OpFlags, Receive, Result, Transfer};
 
-use super::{Descriptors, Ep, Flags, NULL, Pointer, Source, entries};
+use super::{Descriptors, Ep, Flags, NULL, Pointer, Portal, Source, entries, triggered};
 use crate::arguments::{buffers, required, single};
 use crate::handle::Handle;
 
@@ -34,49 +34,51 @@ pub(super) static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
 };
 
 #[inline(always)]
-unsafe fn transmit(
+pub(super) unsafe fn transmit(
     ep: Ep,
     buffers: Buffers<'_>,
     peer: u64,
     tag: Option<u64>,
     data: u64,
     context: Pointer,
-    flags: Flags,
+    flags: Flags<'_>,
 ) -> Result<()> {
     // SAFETY: the entry points vouch for the endpoint and the buffers.
     unsafe {
-        let endpoint = Handle::<Endpoint>::get(ep);
-        let resolved = flags.resolve(|| endpoint.transmit_flags());
+        let portal @ Portal { inner: endpoint, .. } = Handle::get(ep);
+        let resolved = flags.resolve(|| portal.default_flags(Direction::Transmit));
         let message = Message { buffers, peer: Addr(peer), tag, data, context: context.into(), flags: resolved };
+        if resolved.contains(OpFlags::TRIGGER) {
+            return triggered::post(endpoint, Transfer::Send(message), context, flags.work());
+        }
         if flags.is_inject() { endpoint.inject(message) } else { endpoint.send(message) }
     }
 }
 
 #[inline(always)]
-unsafe fn post(
+pub(super) unsafe fn post(
     ep: Ep,
     buffers: Buffers<'_>,
     peer: u64,
     tag: Option<u64>,
     ignore: u64,
     context: Pointer,
-    flags: Flags,
+    flags: Flags<'_>,
 ) -> Result<()> {
     // SAFETY: the entry points vouch for the endpoint and the buffers.
     unsafe {
-        let endpoint = Handle::<Endpoint>::get(ep);
+        let portal @ Portal { inner: endpoint, .. } = Handle::get(ep);
         // An endpoint's default FI_MULTI_RECV is meant for its untagged receives.
         let defaults = || {
-            endpoint.receive_flags() - if tag.is_some() { fabric_core::OpFlags::MULTI_RECV } else { Default::default() }
+            portal.default_flags(Direction::Receive)
+                - if tag.is_some() { OpFlags::MULTI_RECV } else { Default::default() }
         };
-        endpoint.receive(Receive {
-            buffers,
-            peer: Addr(peer),
-            tag,
-            ignore,
-            context: context.into(),
-            flags: flags.resolve(defaults),
-        })
+        let receive =
+            Receive { buffers, peer: Addr(peer), tag, ignore, context: context.into(), flags: flags.resolve(defaults) };
+        if receive.flags.contains(OpFlags::TRIGGER) {
+            return triggered::post(endpoint, Transfer::Receive(receive), context, flags.work());
+        }
+        endpoint.receive(receive)
     }
 }
 
@@ -127,6 +129,6 @@ entries! {
 
 /// A peek and a discard ignore the buffers, so programs leave that part of the struct unset.
 fn used_segments(message: &fi_msg_tagged, flags: u64) -> usize {
-    let ignoring = fabric_core::OpFlags::PEEK | fabric_core::OpFlags::DISCARD;
+    let ignoring = OpFlags::PEEK | OpFlags::DISCARD;
     if flags & ignoring.bits() == 0 { message.iov_count } else { 0 }
 }

@@ -1,77 +1,186 @@
-//! `fid_ep`: its life, its options and its name. Each kind of transfer has a file of its own.
+//! `fid_ep`: its life and its options. Each kind of transfer has a file of its own.
 
 mod atomic;
+pub(crate) mod connection;
+pub(crate) mod contexts;
 mod message;
 mod rma;
+pub(crate) mod triggered;
 
 use std::ffi::{c_int, c_void};
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use fabric_abi::{
-    FI_CLASS_EP, FI_ENABLE, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_SETOPSFLAG, fi_info, fi_ops_cm, fi_ops_collective,
-    fi_ops_ep, fid, fid_domain, fid_ep,
+    FI_ALIAS, FI_CLASS_EP, FI_CLASS_RX_CTX, FI_CLASS_SEP, FI_CLASS_SRX_CTX, FI_CLASS_STX_CTX, FI_CLASS_TX_CTX,
+    FI_ENABLE, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_SETOPSFLAG, fi_alias, fi_info, fi_ops_collective, fi_ops_ep, fid,
+    fid_domain, fid_ep,
 };
 use fabric_core::{
-    AddressVector, BindFlags, Counter, Domain, Endpoint, EndpointOption, Error, ErrorKind, EventQueue, Fault, FlagSet,
-    OpFlags, Result,
+    Alias, BindFlags, Caps, ConnectionRequest, Counter, Direction, Domain, Endpoint, EndpointOption, EndpointType,
+    Error, ErrorKind, Fault, FlagSet, OpFlags, Result, Role,
 };
 
+use crate::address_vector::Vector;
 use crate::arguments::{self, no_flags};
 use crate::boundary::{call, opening, probe};
 use crate::completion_queue::Queue;
+use crate::event_queue::Events;
 use crate::handle::{Handle, Object, wrong_class};
+use crate::listener::{self, Origin};
+use triggered::Work;
 
-impl Object for Endpoint {
+/// An endpoint, a context or an alias.
+pub(crate) struct Portal {
+    pub(crate) inner: Endpoint,
+    /// The flags of calls that take none, by direction.
+    defaults: [AtomicU64; 2],
+    alias: Option<Alias>,
+    /// The request that it was opened from, and that request's handle.
+    request: Option<(usize, ConnectionRequest)>,
+}
+
+impl Portal {
+    fn new(inner: Endpoint) -> Self {
+        let defaults = [inner.info().tx.op_flags, inner.info().rx.op_flags].map(|flags| flags.bits().into());
+        Self { inner, defaults, alias: None, request: None }
+    }
+
+    fn publish(self, context: *mut c_void) -> *mut fid_ep {
+        let fclass = match self.inner.role() {
+            Role::Plain => FI_CLASS_EP,
+            Role::Scalable => FI_CLASS_SEP,
+            Role::Transmit => FI_CLASS_TX_CTX,
+            Role::Receive => FI_CLASS_RX_CTX,
+            Role::SharedTransmit => FI_CLASS_STX_CTX,
+            Role::SharedReceive => FI_CLASS_SRX_CTX,
+        };
+        Handle::publish(self, context, |fid| fid_ep {
+            fid: fid { fclass, ..fid },
+            ops: (&raw const OPS).cast_mut(),
+            cm: (&raw const connection::OPS).cast_mut(),
+            msg: (&raw const message::UNTAGGED_OPS).cast_mut(),
+            rma: (&raw const rma::OPS).cast_mut(),
+            tagged: (&raw const message::TAGGED_OPS).cast_mut(),
+            atomic: (&raw const atomic::OPS).cast_mut(),
+            collective: (&raw const COLLECTIVE_OPS).cast_mut(),
+        })
+    }
+
+    #[inline(always)]
+    fn default_flags(&self, direction: Direction) -> OpFlags {
+        OpFlags::from_raw(self.defaults[direction as usize].load(Relaxed))
+    }
+
+    /// Replaces the default flags of the direction that `flags` names.
+    fn set_default_flags(&self, flags: u64) -> Result<()> {
+        let (direction, flags) = split_direction(flags)?;
+        let mut accepted = [OpFlags::TRANSMIT_DEFAULTS, OpFlags::RECEIVE_DEFAULTS][direction as usize];
+        accepted.set(OpFlags::TRIGGER, self.inner.info().caps.contains(Caps::TRIGGER));
+        self.defaults[direction as usize].store(arguments::flags(flags, accepted)?.bits(), Relaxed);
+        Ok(())
+    }
+
+    fn open_alias(&self, flags: u64) -> Result<*mut fid_ep> {
+        let defaults = self.defaults.each_ref().map(|flags| flags.load(Relaxed).into());
+        let alias = Self { inner: self.inner.clone(), defaults, alias: Some(self.inner.alias()), request: None };
+        alias.set_default_flags(flags)?;
+        // SAFETY: this object is inside its handle.
+        Ok(alias.publish(unsafe { (*Handle::fid_of(self)).context }))
+    }
+
+    fn forget_request(&self) {
+        self.request.iter().for_each(|(handle, request)| listener::forget(*handle, request));
+    }
+}
+
+impl Drop for Portal {
+    fn drop(&mut self) {
+        self.forget_request();
+    }
+}
+
+impl fmt::Display for Portal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+impl Object for Portal {
     type Public = fid_ep;
     const CLASS: usize = FI_CLASS_EP;
+    const OTHER_CLASSES: &'static [usize] =
+        &[FI_CLASS_SEP, FI_CLASS_TX_CTX, FI_CLASS_RX_CTX, FI_CLASS_STX_CTX, FI_CLASS_SRX_CTX];
     const NAME: &'static str = "an endpoint";
 
     fn check_close(&self) -> Result<()> {
-        self.check_close()
+        if self.alias.is_some() { Ok(()) } else { self.inner.check_close() }
     }
 
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result<()> {
-        let flags = BindFlags::from_raw(flags);
-        let accepted = "an address vector, a completion queue, a counter or an event queue";
+        let (this, flags) = (&self.inner, BindFlags::from_raw(flags));
+        let accepted = "an address vector, a completion queue, a counter, an event queue or a shared context";
+        if self.alias.is_some() {
+            // Events would name the alias, which may close first.
+            let fault = Fault::new(ErrorKind::Invalid, "it is an alias").remedy("bind to the endpoint itself");
+            return Err(Error::from(fault).during("fi_ep_bind", self));
+        }
+        let subject = Handle::fid_of(self).into();
         // SAFETY: the caller vouches for it.
         unsafe {
-            (Handle::<Queue>::downcast(other).map(|queue| self.bind_completion_queue(&queue.inner, flags)))
+            (Handle::<Queue>::downcast(other).map(|queue| this.bind_completion_queue(&queue.inner, flags)))
                 .or_else(|| {
-                    Handle::<AddressVector>::downcast(other).map(|vector| self.bind_address_vector(vector, flags))
+                    Handle::<Vector>::downcast(other).map(|vector| this.bind_address_vector(&vector.inner, flags))
                 })
-                .or_else(|| Handle::<Counter>::downcast(other).map(|counter| self.bind_counter(counter, flags)))
-                .or_else(|| Handle::<EventQueue>::downcast(other).map(|queue| self.bind_event_queue(queue, flags)))
+                .or_else(|| Handle::<Counter>::downcast(other).map(|counter| this.bind_counter(counter, flags)))
+                .or_else(|| {
+                    Handle::<Events>::downcast(other).map(|queue| this.bind_event_queue(&queue.inner, flags, subject))
+                })
+                .or_else(|| {
+                    Handle::<Self>::downcast(other).map(|context| this.bind_shared_context(&context.inner, flags))
+                })
                 .unwrap_or_else(|| Err(wrong_class("fid", other, accepted).during("fi_ep_bind", self)))
         }
     }
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Option<c_int> {
-        Some(match command {
-            FI_ENABLE => call("fi_enable", || self.enable().map(|()| 0)),
-            // SAFETY: both commands take a pointer to flags.
-            FI_GETOPSFLAG | FI_SETOPSFLAG => call("fi_control", || unsafe {
-                default_flags(self, command, arguments::output("arg", argument)?.cast().as_mut()).map(|()| 0)
-            }),
-            _ => return None,
-        })
+        let run = |name, work: &dyn Fn() -> Result<()>| {
+            call(name, || work().map(|()| 0).map_err(|error| error.during(name, self)))
+        };
+        // SAFETY: an alias takes its own struct, and the next two a pointer to flags.
+        unsafe {
+            let flags = || arguments::output("arg", argument.cast::<u64>());
+            Some(match command {
+                FI_ENABLE => run("fi_enable", &|| self.inner.enable()),
+                FI_ALIAS => run("fi_ep_alias", &|| {
+                    let alias = arguments::required("arg", argument.cast::<fi_alias>())?;
+                    arguments::output("alias_ep", alias.fid)?.write(self.open_alias(alias.flags)?.cast());
+                    Ok(())
+                }),
+                FI_GETOPSFLAG => run("fi_control", &|| {
+                    flags()?.write(self.default_flags(split_direction(flags()?.read())?.0).bits());
+                    Ok(())
+                }),
+                FI_SETOPSFLAG => run("fi_control", &|| self.set_default_flags(flags()?.read())),
+                _ => return None,
+            })
+        }
     }
 }
 
-/// Reads or replaces the default flags of the direction that `flags` names.
-fn default_flags(endpoint: &Endpoint, command: c_int, flags: &mut u64) -> Result<()> {
-    let directions = BindFlags::TRANSMIT | BindFlags::RECV;
-    let (direction, rest) = (BindFlags::from_raw(*flags) & directions, OpFlags::from_raw(*flags & !directions.bits()));
-    match (command, direction) {
-        (FI_GETOPSFLAG, BindFlags::TRANSMIT) => *flags = endpoint.transmit_flags().bits(),
-        (FI_GETOPSFLAG, BindFlags::RECV) => *flags = endpoint.receive_flags().bits(),
-        (_, BindFlags::TRANSMIT) => endpoint.set_transmit_flags(rest)?,
-        (_, BindFlags::RECV) => endpoint.set_receive_flags(rest)?,
+/// The direction that `flags` name, and the rest of them.
+fn split_direction(flags: u64) -> Result<(Direction, u64)> {
+    let (given, directions) = (BindFlags::from_raw(flags), BindFlags::TRANSMIT | BindFlags::RECV);
+    let direction = match given & directions {
+        BindFlags::TRANSMIT => Direction::Transmit,
+        BindFlags::RECV => Direction::Receive,
         _ => {
-            let fault =
-                Fault::flags(ErrorKind::Invalid, "flags", BindFlags::from_raw(*flags), "must name one direction");
-            return Err(Error::from(fault.accepted("FI_TRANSMIT or FI_RECV, not both")).during("fi_control", endpoint));
+            let fault = Fault::flags(ErrorKind::Invalid, "flags", given, "must name one direction");
+            return Err(fault.accepted("FI_TRANSMIT or FI_RECV, not both").into());
         }
-    }
-    Ok(())
+    };
+    Ok((direction, flags & !directions.bits()))
 }
 
 static OPS: fi_ops_ep = fi_ops_ep {
@@ -79,23 +188,10 @@ static OPS: fi_ops_ep = fi_ops_ep {
     cancel: Some(cancel),
     getopt: Some(getopt),
     setopt: Some(setopt),
-    tx_ctx: absent!(probe, "fi_tx_context", "scalable endpoints", A B C D E),
-    rx_ctx: absent!(probe, "fi_rx_context", "scalable endpoints", A B C D E),
+    tx_ctx: Some(contexts::open_transmit),
+    rx_ctx: Some(contexts::open_receive),
     rx_size_left: absent!(probe, "fi_rx_size_left", "count of free receive slots", A),
     tx_size_left: absent!(probe, "fi_tx_size_left", "count of free transmit slots", A),
-};
-
-static CONNECTION_OPS: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
-    setname: absent!(probe, "fi_setname", "way to rename an endpoint", A B C),
-    getname: Some(getname),
-    getpeer: absent!(call, "fi_getpeer", "connected endpoints", A B C),
-    connect: absent!(call, "fi_connect", "connected endpoints", A B C D),
-    listen: absent!(call, "fi_listen", "connected endpoints", A),
-    accept: absent!(call, "fi_accept", "connected endpoints", A B C),
-    reject: absent!(call, "fi_reject", "connected endpoints", A B C D),
-    shutdown: absent!(probe, "fi_shutdown", "connected endpoints", A B),
-    join: absent!(call, "fi_join", "multicast", A B C D E),
 };
 
 static COLLECTIVE_OPS: fi_ops_collective = fi_ops_collective {
@@ -134,39 +230,43 @@ pub(crate) unsafe extern "C" fn open_with_flags(
     opening("fi_endpoint", || unsafe {
         no_flags(flags)?;
         let (domain, out) = (Handle::<Domain>::get(domain), arguments::output("ep", out)?);
-        let endpoint = domain.open_endpoint(&crate::fabric::read_info(domain.fabric(), info)?)?;
-        out.write(Handle::publish(endpoint, context, |fid| fid_ep {
-            fid,
-            ops: (&raw const OPS).cast_mut(),
-            cm: (&raw const CONNECTION_OPS).cast_mut(),
-            msg: (&raw const message::UNTAGGED_OPS).cast_mut(),
-            rma: (&raw const rma::OPS).cast_mut(),
-            tagged: (&raw const message::TAGGED_OPS).cast_mut(),
-            atomic: (&raw const atomic::OPS).cast_mut(),
-            collective: (&raw const COLLECTIVE_OPS).cast_mut(),
-        }));
+        let (described, handle) = (crate::fabric::read_info(domain.fabric(), info)?, (*info).handle);
+        let has_origin = described.endpoint.kind == EndpointType::MSG && !handle.is_null();
+        let portal = match has_origin.then(|| listener::origin(handle)).transpose()? {
+            None => Portal::new(domain.open_endpoint(&described)?),
+            Some(Origin::Listener(listener)) => Portal::new(domain.open_succeeding(&described, &listener)?),
+            Some(Origin::Request(request)) => {
+                let mut portal = Portal::new(domain.open_accepting(&described, &request)?);
+                portal.request = Some((handle.addr(), request));
+                portal
+            }
+        };
+        out.write(portal.publish(context));
         Ok(0)
     })
 }
 
 unsafe extern "C" fn cancel(this: *mut fid, context: *mut c_void) -> isize {
     // SAFETY: the call came through this type's table.
-    call("fi_cancel", || unsafe { Handle::<Endpoint>::get(this) }.cancel(context.into()).map(|()| 0))
+    call("fi_cancel", || unsafe { Handle::<Portal>::get(this) }.inner.cancel(context.into()).map(|()| 0))
 }
 
-unsafe extern "C" fn getname(this: *mut fid, buf: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the pointers are as fi_cm(3) describes them.
-    probe("fi_getname", || unsafe {
-        let address = Handle::<Endpoint>::get(this).address()?;
-        arguments::check_room(
-            "addrlen",
-            arguments::write_sized(address.as_bytes(), buf, len)?,
-            address.as_bytes().len(),
-        )
-    })
+/// # Safety
+///
+/// `len` is null or valid, and `buf` is null or can be written for `*len` bytes.
+pub(crate) unsafe fn give_option(
+    option: EndpointOption,
+    value: usize,
+    buf: *mut c_void,
+    len: *mut usize,
+) -> Result<usize> {
+    // Both supported architectures are little-endian, so a narrower type is a prefix.
+    let bytes = &value.to_le_bytes()[..option.c_size()];
+    // SAFETY: the caller vouches for both.
+    arguments::check_room("optlen", unsafe { arguments::write_sized(bytes, buf, len) }?, bytes.len())
 }
 
-fn option_of(level: c_int, name: c_int) -> Result<EndpointOption> {
+pub(crate) fn option_of(level: c_int, name: c_int) -> Result<EndpointOption> {
     let fault = || Fault::value(ErrorKind::NoSuchOption, "level", level, "is unknown").accepted("FI_OPT_ENDPOINT");
     if level == FI_OPT_ENDPOINT { Ok(EndpointOption(name as u32)) } else { Err(fault().into()) }
 }
@@ -175,16 +275,14 @@ unsafe extern "C" fn getopt(this: *mut fid, level: c_int, name: c_int, value: *m
     // SAFETY: the pointers are as fi_endpoint(3) describes them.
     probe("fi_getopt", || unsafe {
         let option = option_of(level, name)?;
-        // Both supported architectures are little-endian, so a narrower type is a prefix.
-        let bytes = Handle::<Endpoint>::get(this).option(option)?.to_le_bytes();
-        arguments::check_room("optlen", arguments::write_sized(&bytes[..option.c_size()], value, len)?, option.c_size())
+        give_option(option, Handle::<Portal>::get(this).inner.option(option)?, value, len)
     })
 }
 
 unsafe extern "C" fn setopt(this: *mut fid, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) describes them.
     probe("fi_setopt", || unsafe {
-        let (endpoint, option) = (Handle::<Endpoint>::get(this), option_of(level, name)?);
+        let (endpoint, option) = (&Handle::<Portal>::get(this).inner, option_of(level, name)?);
         if fabric_core::Code::name(option).is_some() && len != option.c_size() {
             let fault = Fault::value(ErrorKind::Invalid, "optlen", len, format!("is not the size of {option}"));
             return Err(Error::from(fault.accepted(option.c_size())).during("fi_setopt", endpoint));
@@ -198,16 +296,18 @@ unsafe extern "C" fn setopt(this: *mut fid, level: c_int, name: c_int, value: *c
 
 /// Where a call's flags come from.
 #[derive(Clone, Copy)]
-enum Flags {
+enum Flags<'a> {
     /// The endpoint's defaults, with these.
     Default(OpFlags),
     /// The call's own argument.
     Given(u64),
     /// It is an inject call, with these.
     Inject(OpFlags),
+    /// It is deferred work, with these.
+    Deferred(u64, &'a Work<'a>),
 }
 
-impl Flags {
+impl<'a> Flags<'a> {
     const DEFAULT: Self = Self::Default(OpFlags::empty());
     const DEFAULT_WITH_DATA: Self = Self::Default(OpFlags::REMOTE_CQ_DATA);
     const INJECT: Self = Self::Inject(OpFlags::empty());
@@ -219,7 +319,13 @@ impl Flags {
             Self::Default(extra) => defaults() | extra,
             Self::Given(flags) => OpFlags::from_raw(flags),
             Self::Inject(flags) => flags,
+            Self::Deferred(flags, _) => OpFlags::from_raw(flags) | OpFlags::TRIGGER,
         }
+    }
+
+    #[inline(always)]
+    fn work(self) -> Option<&'a Work<'a>> {
+        if let Self::Deferred(_, work) = self { Some(work) } else { None }
     }
 
     #[inline(always)]

@@ -1,9 +1,9 @@
 //! `fi_rma`.
 
 use fabric_abi::{fi_msg_rma, fi_ops_rma, iovec};
-use fabric_core::{Addr, Buffers, Endpoint, RemoteSpan, Result, Rma};
+use fabric_core::{Addr, Buffers, Direction, OpFlags, RemoteSpan, Result, Rma, Transfer};
 
-use super::{Descriptors, Ep, Flags, NULL, Pointer, Source, entries};
+use super::{Descriptors, Ep, Flags, NULL, Pointer, Portal, Source, entries, triggered};
 use crate::arguments::{buffers, list, required, single};
 use crate::handle::Handle;
 
@@ -21,20 +21,24 @@ pub(super) static OPS: fi_ops_rma = fi_ops_rma {
 };
 
 #[derive(Clone, Copy)]
-enum Direction {
+pub(super) enum Verb {
     Read,
     Write,
 }
 
-use Direction::{Read, Write};
+use Verb::{Read, Write};
 
 #[inline(always)]
-unsafe fn access(ep: Ep, direction: Direction, mut rma: Rma<'_>, flags: Flags) -> Result<()> {
+unsafe fn access(ep: Ep, verb: Verb, mut rma: Rma<'_>, flags: Flags<'_>) -> Result<()> {
     // SAFETY: the entry points vouch for the endpoint and the buffers.
     unsafe {
-        let endpoint = Handle::<Endpoint>::get(ep);
-        rma.flags = flags.resolve(|| endpoint.transmit_flags());
-        match direction {
+        let portal @ Portal { inner: endpoint, .. } = Handle::get(ep);
+        rma.flags = flags.resolve(|| portal.default_flags(Direction::Transmit));
+        match verb {
+            _ if rma.flags.contains(OpFlags::TRIGGER) => {
+                let transfer = if matches!(verb, Read) { Transfer::Read(rma) } else { Transfer::Write(rma) };
+                triggered::post(endpoint, transfer, rma.context.as_ptr(), flags.work())
+            }
             Read => endpoint.read(rma),
             Write if flags.is_inject() => endpoint.inject_write(rma),
             Write => endpoint.write(rma),
@@ -46,20 +50,20 @@ unsafe fn access(ep: Ep, direction: Direction, mut rma: Rma<'_>, flags: Flags) -
 #[inline(always)]
 unsafe fn access_span(
     ep: Ep,
-    direction: Direction,
+    verb: Verb,
     buffers: Buffers<'_>,
     [peer, address, key]: [u64; 3],
     data: u64,
     context: Pointer,
-    flags: Flags,
+    flags: Flags<'_>,
 ) -> Result<()> {
     let remote = &[RemoteSpan { address, len: buffers.len(), key }];
     let rma = Rma { buffers, peer: Addr(peer), remote, data, context: context.into(), flags: Default::default() };
     // SAFETY: the entry points vouch for the endpoint and the buffers.
-    unsafe { access(ep, direction, rma, flags) }
+    unsafe { access(ep, verb, rma, flags) }
 }
 
-unsafe fn access_message(ep: Ep, direction: Direction, message: *const fi_msg_rma, flags: u64) -> Result<()> {
+pub(super) unsafe fn access_message(ep: Ep, verb: Verb, message: *const fi_msg_rma, flags: Flags<'_>) -> Result<()> {
     // SAFETY: the entry points vouch for all of it, and `RemoteSpan` is laid out as `fi_rma_iov`.
     unsafe {
         let m = required("msg", message)?;
@@ -73,7 +77,7 @@ unsafe fn access_message(ep: Ep, direction: Direction, message: *const fi_msg_rm
             context: m.context.into(),
             flags: Default::default(),
         };
-        access(ep, direction, rma, Flags::Given(flags))
+        access(ep, verb, rma, flags)
     }
 }
 
@@ -82,12 +86,12 @@ entries! {
         => access_span(ep, Read, buffers(&single(buf, len), &mut { desc }, 1)?, [peer, at, key], 0, context, Flags::DEFAULT);
     readv = "fi_readv"(ep: Ep, iov: *const iovec, desc: Descriptors, count: usize, peer: u64, at: u64, key: u64, context: Pointer)
         => access_span(ep, Read, buffers(iov, desc, count)?, [peer, at, key], 0, context, Flags::DEFAULT);
-    readmsg = "fi_readmsg"(ep: Ep, msg: *const fi_msg_rma, flags: u64) => access_message(ep, Read, msg, flags);
+    readmsg = "fi_readmsg"(ep: Ep, msg: *const fi_msg_rma, flags: u64) => access_message(ep, Read, msg, Flags::Given(flags));
     write = "fi_write"(ep: Ep, buf: Source, len: usize, desc: Pointer, peer: u64, at: u64, key: u64, context: Pointer)
         => access_span(ep, Write, buffers(&single(buf, len), &mut { desc }, 1)?, [peer, at, key], 0, context, Flags::DEFAULT);
     writev = "fi_writev"(ep: Ep, iov: *const iovec, desc: Descriptors, count: usize, peer: u64, at: u64, key: u64, context: Pointer)
         => access_span(ep, Write, buffers(iov, desc, count)?, [peer, at, key], 0, context, Flags::DEFAULT);
-    writemsg = "fi_writemsg"(ep: Ep, msg: *const fi_msg_rma, flags: u64) => access_message(ep, Write, msg, flags);
+    writemsg = "fi_writemsg"(ep: Ep, msg: *const fi_msg_rma, flags: u64) => access_message(ep, Write, msg, Flags::Given(flags));
     inject = "fi_inject_write"(ep: Ep, buf: Source, len: usize, peer: u64, at: u64, key: u64)
         => access_span(ep, Write, buffers(&single(buf, len), NULL.cast(), 1)?, [peer, at, key], 0, NULL, Flags::INJECT);
     writedata = "fi_writedata"(

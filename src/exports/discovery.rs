@@ -9,6 +9,7 @@ use fabric_core::{Domain, ErrorKind, Fabric, FabricAttr, Fault, FlagSet, Info, I
 use crate::arguments::{self, no_flags};
 use crate::boundary::{absent_feature, call, probe};
 use crate::handle::Handle;
+use crate::listener::{Origin, origin};
 
 const fn abi(minor: u8) -> Abi {
     match minor {
@@ -106,6 +107,9 @@ impl Opened {
                 hints.domain.name.clone_from(&domain.info().domain.name);
             }
         }
+        if let (None, Ok(Origin::Listener(listener))) = (&hints.source, origin(self.handle)) {
+            hints.source = listener.address().ok();
+        }
         Ok(())
     }
 }
@@ -174,13 +178,18 @@ pub(super) unsafe extern "C" fn open(
     name: *const c_char,
     _attr: *mut c_void,
     _attr_len: usize,
-    _flags: u64,
-    _out: *mut *mut fid,
-    _context: *mut c_void,
+    flags: u64,
+    out: *mut *mut fid,
+    context: *mut c_void,
 ) -> c_int {
-    probe("fi_open", || {
-        // SAFETY: the name is null or a string.
-        let name = unsafe { info::read_name("name", name) }?.unwrap_or_default();
-        Err(absent_feature(format_args!("library object \"{name}\"")))
+    // SAFETY: the pointers are as fi_provider(3) describes them.
+    probe("fi_open", || unsafe {
+        let name = info::read_name("name", name)?.unwrap_or_default();
+        if name != "logging" {
+            return Err(absent_feature(format_args!("library object \"{name}\"")));
+        }
+        no_flags(flags)?;
+        arguments::output("fid", out)?.write(super::imported_log::open(context)?);
+        Ok(0)
     })
 }

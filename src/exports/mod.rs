@@ -4,6 +4,7 @@
 
 mod discovery;
 mod extras;
+mod imported_log;
 mod logging;
 mod parameters;
 

@@ -6,6 +6,11 @@ use crate::{Caps, Info, Mode, MrMode, Progress, Query, Version};
 /// Secondary capabilities that cost nothing, and so come unasked.
 const FREE_CAPS: Caps = Caps::LOCAL_COMM.union(Caps::REMOTE_COMM).union(Caps::MULTI_RECV).union(Caps::FENCE);
 
+/// MPICH takes every capability that it is shown. These change what completions mean or how it
+/// opens its endpoints, so nobody gets them by accident.
+const ON_REQUEST: Caps =
+    Caps::SOURCE_ERR.union(Caps::AV_USER_ID).union(Caps::NAMED_RX_CTX).union(Caps::SHARED_AV).union(Caps::TRIGGER);
+
 /// The modes that an application may impose on a provider that does not need them.
 pub(super) const CHOOSABLE_MR_MODES: MrMode = MrMode::VIRT_ADDR.union(MrMode::PROV_KEY);
 
@@ -14,6 +19,8 @@ pub(super) fn to(query: &Query<'_>, offer: &Info) -> Info {
     if let Some(hints) = query.hints {
         narrow_caps(&mut answer, hints);
         adopt_choices(&mut answer, hints);
+    } else {
+        answer.caps -= ON_REQUEST;
     }
     answer.tx.caps = answer.caps.transmit_side();
     answer.rx.caps = answer.caps.receive_side();
@@ -32,10 +39,9 @@ fn narrow_caps(answer: &mut Info, hints: &Info) {
     let kinds = Caps::MESSAGING | Caps::ONE_SIDED;
     let mut wanted = hints.caps;
     if wanted.is_empty() {
-        // These two change what completions mean, so nobody gets them by accident.
-        wanted = answer.caps - Caps::SOURCE_ERR - Caps::AV_USER_ID;
+        wanted = answer.caps - ON_REQUEST;
     }
-    wanted |= hints.tx.caps | hints.rx.caps;
+    wanted |= hints.tx.caps | hints.rx.caps | hints.domain.caps;
     if !wanted.intersects(kinds) {
         wanted |= answer.caps & kinds;
     }

@@ -10,7 +10,8 @@ use crate::{Error, ErrorKind, Fault, Info, Query, Result};
 
 /// What `provider`, under `name`, can do for `query`; or the faults of the offer that came closest.
 pub(crate) fn negotiate(provider: &dyn Provider, name: &str, query: &Query<'_>) -> Result<Vec<Info>> {
-    let offers = provider.offers(query)?;
+    let mut offers = provider.offers(query)?;
+    offers.retain_mut(|offer| provider.adapt(name, offer));
     let mut answers = if provider.negotiates() { offers } else { fit(&offers, query)? };
     if answers.is_empty() {
         return Err(Fault::new(ErrorKind::NoData, "it has nothing to offer on this host").into());

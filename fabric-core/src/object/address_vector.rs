@@ -1,7 +1,10 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::lifecycle::{Hold, Node, Object, object};
-use crate::{Addr, Address, AvFlags, AvType, Code, Domain, ErrorKind, Fault, Faults, Info, Query, Result, provider};
+use crate::{
+    Addr, Address, AvFlags, AvType, Code, Context, Domain, Error, ErrorKind, Event, EventFailure, EventQueue, Fault,
+    Faults, Info, Query, Result, provider,
+};
 
 /// How to open an address vector: `fi_av_attr`.
 #[derive(Clone, Debug, Default)]
@@ -24,7 +27,8 @@ pub struct AddressVector(Arc<Shared>);
 
 struct Shared {
     inner: Arc<dyn provider::AddressVector>,
-    kind: AvType,
+    attr: AvAttr,
+    events: OnceLock<(Hold<EventQueue>, Context)>,
     node: Node,
     domain: Hold<Domain>,
 }
@@ -37,23 +41,23 @@ impl AddressVector {
         if attr.kind.name().is_none() {
             faults.add(Fault::value(ErrorKind::Invalid, "type", attr.kind, "is unknown").one_of(AvType::all()));
         }
-        faults.add(Fault::stray_flags("flag", attr.flags, AvFlags::SYMMETRIC));
+        faults.add(Fault::stray_flags(
+            "flag",
+            attr.flags,
+            AvFlags::SYMMETRIC | AvFlags::READ | AvFlags::EVENT | AvFlags::AV_USER_ID,
+        ));
         faults.add(Fault::above_limit(ErrorKind::Invalid, "rx_ctx_bits", attr.rx_ctx_bits, 16));
-        if let Some(name) = &attr.name {
-            let fault = Fault::value(
-                ErrorKind::NotImplemented,
-                "name",
-                format!("\"{name}\""),
-                "asks for a shared address vector",
-            );
-            faults.add(fault.accepted("no name"));
+        if attr.flags.contains(AvFlags::READ) && attr.name.is_none() {
+            let fault = Fault::flags(ErrorKind::Invalid, "flag", AvFlags::READ, "needs a name");
+            faults.add(fault.accepted("the name of an address vector that is open"));
         }
         faults.into_result()?;
         let kind = [attr.kind, domain.info().domain.av_type].into_iter().find(|&kind| kind != AvType::UNSPEC);
         let attr = AvAttr { kind: kind.unwrap_or(AvType::TABLE), ..attr.clone() };
-        let inner = domain.inner().open_address_vector(&attr)?;
+        let inner =
+            domain.inner().open_address_vector(&AvAttr { flags: attr.flags - AvFlags::EVENT, ..attr.clone() })?;
         let node = domain.node().child("address vector");
-        Ok(Self(Arc::new(Shared { inner, kind: attr.kind, domain: Hold::new(domain, &node), node })))
+        Ok(Self(Arc::new(Shared { inner, attr, events: OnceLock::new(), domain: Hold::new(domain, &node), node })))
     }
 
     /// The domain that it was opened from.
@@ -61,9 +65,9 @@ impl AddressVector {
         &self.0.domain
     }
 
-    /// How it numbers its entries.
-    pub fn kind(&self) -> AvType {
-        self.0.kind
+    /// What it was opened with, with its kind decided.
+    pub fn attr(&self) -> &AvAttr {
+        &self.0.attr
     }
 
     /// The length of each address, in a format that does not tell.
@@ -74,7 +78,66 @@ impl AddressVector {
 
     /// Adds a peer.
     pub fn insert(&self, address: &Address) -> Result<Addr> {
-        self.0.inner.insert(address).map_err(self.0.node.in_call("fi_av_insert"))
+        self.check_writable().and_then(|()| self.0.inner.insert(address)).map_err(self.0.node.in_call("fi_av_insert"))
+    }
+
+    /// Adds a peer that completions name by `id`. The vector must not have [`AvFlags::AV_USER_ID`].
+    pub fn insert_with_id(&self, address: &Address, id: Addr) -> Result<Addr> {
+        let insert = || {
+            if self.0.attr.flags.contains(AvFlags::AV_USER_ID) {
+                let reason = "is not valid for a vector that was opened with it";
+                let fault = Fault::flags(ErrorKind::BadFlags, "flag", AvFlags::AV_USER_ID, reason);
+                return Err(fault.remedy("call fi_av_set_user_id").into());
+            }
+            self.check_writable()?;
+            self.0.inner.insert_with_id(address, id)
+        };
+        insert().map_err(self.0.node.in_call("fi_av_insert"))
+    }
+
+    /// Makes completions name the peer `addr` by `id`. In a vector with [`AvFlags::AV_USER_ID`], they
+    /// name no peer until then.
+    pub fn set_user_id(&self, addr: Addr, id: Addr) -> Result<()> {
+        self.0.inner.set_user_id(addr, id).map_err(self.0.node.in_call("fi_av_set_user_id"))
+    }
+
+    /// Binds the queue for insertions under [`AvFlags::EVENT`], which will name it by `subject`.
+    pub fn bind_event_queue(&self, queue: &EventQueue, subject: Context) -> Result<()> {
+        let mut new = Some((Hold::new(queue, &self.0.node), subject));
+        let (bound, _) = self.0.events.get_or_init(|| new.take().expect("it is taken once"));
+        new.map_or(
+            Ok(()),
+            |_| Err(Error::from(super::endpoint::already_bound(bound.node())).during("fi_av_bind", self)),
+        )
+    }
+
+    /// Runs `insertions` and reports them to the event queue: each failure, and then the count.
+    pub fn insert_with_events(&self, insertions: impl Iterator<Item = Result<Addr>>, context: Context) -> Result<()> {
+        let Some(&(ref queue, subject)) = self.0.events.get() else {
+            let fault = Fault::new(ErrorKind::NoEventQueue, "no event queue is bound, and the vector has FI_EVENT");
+            return Err(Error::from(fault.remedy("bind one with fi_av_bind")).during("fi_av_insert", self));
+        };
+        let mut count = 0;
+        for (index, outcome) in insertions.enumerate() {
+            match outcome {
+                Ok(_) => count += 1,
+                Err(error) => {
+                    queue.add(Err(EventFailure {
+                        subject,
+                        insertion: Some((context, index)),
+                        data: Vec::new(),
+                        error,
+                    }));
+                }
+            }
+        }
+        queue.add(Ok(Event::Inserted { subject, context, count }));
+        Ok(())
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        let fault = || Fault::new(ErrorKind::NotPermitted, "the address vector was opened with FI_READ");
+        if self.0.attr.flags.contains(AvFlags::READ) { Err(fault().into()) } else { Ok(()) }
     }
 
     /// The address of the peer at `node` and `service`, as this domain would reach it.
@@ -90,7 +153,7 @@ impl AddressVector {
 
     /// Removes a peer.
     pub fn remove(&self, addr: Addr) -> Result<()> {
-        self.0.inner.remove(addr).map_err(self.0.node.in_call("fi_av_remove"))
+        self.check_writable().and_then(|()| self.0.inner.remove(addr)).map_err(self.0.node.in_call("fi_av_remove"))
     }
 
     /// The address of a peer.

@@ -3,9 +3,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::wait;
+use super::wait_set::Membership;
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::{
-    Code, Domain, Entries, ErrorKind, Failure, Fault, Faults, QueueFlags, Result, WaitCondition, WaitObject, provider,
+    Code, Domain, Entries, ErrorKind, Failure, Fault, Faults, QueueFlags, Result, WaitCondition, WaitObject, WaitSet,
+    provider,
 };
 
 /// How to open a completion queue: `fi_cq_attr`.
@@ -17,6 +19,8 @@ pub struct CqAttr {
     pub flags: QueueFlags,
     /// How a thread can wait for it.
     pub wait: WaitObject,
+    /// The set that it joins under [`WaitObject::SET`].
+    pub wait_set: Option<WaitSet>,
     /// What a blocking read would like to wait for. It may return with less.
     pub condition: WaitCondition,
 }
@@ -28,6 +32,7 @@ pub struct CompletionQueue(Arc<Shared>);
 struct Shared {
     inner: Arc<dyn provider::CompletionQueue>,
     wait: WaitObject,
+    _membership: Option<Membership>,
     node: Node,
     domain: Hold<Domain>,
 }
@@ -38,15 +43,17 @@ impl CompletionQueue {
     pub(super) fn open(domain: &Domain, attr: &CqAttr) -> Result<Self> {
         let mut faults = Faults::new();
         faults.add(Fault::stray_flags("flag", attr.flags, QueueFlags::AFFINITY));
-        faults.add(wait::unsupported(attr.wait));
+        faults.add(wait::unsupported(attr.wait, attr.wait_set.as_ref()));
         if attr.wait != WaitObject::NONE && attr.condition.name().is_none() {
             let fault = Fault::value(ErrorKind::Invalid, "wait_cond", attr.condition, "is unknown");
             faults.add(fault.one_of(WaitCondition::all()));
         }
         faults.into_result()?;
-        let inner = domain.inner().open_completion_queue(attr)?;
+        let inner =
+            domain.inner().open_completion_queue(&CqAttr { wait: wait::of_provider(attr.wait), ..attr.clone() })?;
         let node = domain.node().child("completion queue");
-        Ok(Self(Arc::new(Shared { inner, wait: attr.wait, domain: Hold::new(domain, &node), node })))
+        let _membership = wait::join(attr.wait, attr.wait_set.as_ref(), inner.clone(), &node)?;
+        Ok(Self(Arc::new(Shared { inner, wait: attr.wait, _membership, domain: Hold::new(domain, &node), node })))
     }
 
     /// The domain that it was opened from.

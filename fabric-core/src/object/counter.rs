@@ -2,9 +2,12 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::wait;
+use super::wait_set::Membership;
 use crate::lifecycle::{Hold, Node, Object, object};
-use crate::{Code, CounterEvents, Domain, ErrorKind, Fault, Faults, QueueFlags, Result, WaitObject, provider};
+use crate::{Code, CounterEvents, Domain, ErrorKind, Fault, Faults, QueueFlags, Result, WaitObject, WaitSet, provider};
 
 /// How to open a counter: `fi_cntr_attr`.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +16,8 @@ pub struct CounterAttr {
     pub events: CounterEvents,
     /// How a thread can wait for it.
     pub wait: WaitObject,
+    /// The set that it joins under [`WaitObject::SET`].
+    pub wait_set: Option<WaitSet>,
     /// None is defined.
     pub flags: QueueFlags,
 }
@@ -24,6 +29,9 @@ pub struct Counter(Arc<Shared>);
 struct Shared {
     inner: Arc<dyn provider::Counter>,
     wait: WaitObject,
+    /// The successes and failures that are no news to a poll set.
+    polled: Mutex<[u64; 2]>,
+    _membership: Option<Membership>,
     node: Node,
     domain: Hold<Domain>,
 }
@@ -34,16 +42,24 @@ impl Counter {
     pub(super) fn open(domain: &Domain, attr: &CounterAttr) -> Result<Self> {
         let mut faults = Faults::new();
         faults.add(Fault::stray_flags("flag", attr.flags, QueueFlags::empty()));
-        faults.add(wait::unsupported(attr.wait));
+        faults.add(wait::unsupported(attr.wait, attr.wait_set.as_ref()));
         if attr.events.name().is_none() {
             faults.add(
                 Fault::value(ErrorKind::Invalid, "events", attr.events, "is unknown").one_of(CounterEvents::all()),
             );
         }
         faults.into_result()?;
-        let inner = domain.inner().open_counter(attr)?;
+        let inner = domain.inner().open_counter(&CounterAttr { wait: wait::of_provider(attr.wait), ..attr.clone() })?;
         let node = domain.node().child("counter");
-        Ok(Self(Arc::new(Shared { inner, wait: attr.wait, domain: Hold::new(domain, &node), node })))
+        let _membership = wait::join(attr.wait, attr.wait_set.as_ref(), inner.clone(), &node)?;
+        Ok(Self(Arc::new(Shared {
+            inner,
+            wait: attr.wait,
+            polled: Mutex::default(),
+            _membership,
+            domain: Hold::new(domain, &node),
+            node,
+        })))
     }
 
     /// The domain that it was opened from.
@@ -69,7 +85,10 @@ impl Counter {
 
     /// Adds to the successes.
     pub fn add(&self, value: u64) -> Result<()> {
-        self.0.inner.add(value).map_err(self.0.node.in_call("fi_cntr_add"))
+        self.0.inner.add(value).map_err(self.0.node.in_call("fi_cntr_add"))?;
+        let [successes, _] = &mut *self.0.polled.lock();
+        *successes = successes.wrapping_add(value);
+        Ok(())
     }
 
     /// Adds to the failures.
@@ -79,7 +98,9 @@ impl Counter {
 
     /// Replaces the successes.
     pub fn set(&self, value: u64) -> Result<()> {
-        self.0.inner.set(value).map_err(self.0.node.in_call("fi_cntr_set"))
+        self.0.inner.set(value).map_err(self.0.node.in_call("fi_cntr_set"))?;
+        self.0.polled.lock()[0] = value;
+        Ok(())
     }
 
     /// Replaces the failures.
@@ -105,6 +126,12 @@ impl Counter {
     pub fn try_wait(&self) -> Result<()> {
         let ready = wait::check_has_descriptor(self.0.wait, ErrorKind::Invalid).and_then(|()| self.0.inner.try_wait());
         ready.map_err(self.0.node.in_call("fi_trywait"))
+    }
+
+    /// Whether it has changed since this was last asked, other than by `add` and `set`.
+    pub(super) fn take_news(&self) -> bool {
+        let now = [self.read(), self.read_errors()];
+        std::mem::replace(&mut *self.0.polled.lock(), now) != now
     }
 
     pub(super) fn inner(&self) -> &Arc<dyn provider::Counter> {

@@ -1,9 +1,11 @@
 use std::sync::Arc;
 
 use crate::lifecycle::{Hold, Node, Object, object};
+use crate::provider::Origin;
 use crate::{
-    AddressVector, AtomicClass, AtomicOp, AvAttr, Code, CompletionQueue, Counter, CounterAttr, CqAttr, Datatype,
-    Endpoint, ErrorKind, Fabric, Fault, Faults, Info, Region, RegionAttr, Result, provider,
+    AddressVector, AtomicClass, AtomicOp, AvAttr, Code, CompletionQueue, ConnectionRequest, Counter, CounterAttr,
+    CqAttr, Datatype, Direction, Endpoint, ErrorKind, Fabric, Fault, Faults, Info, Listener, PollSet, Region,
+    RegionAttr, Result, RxAttr, TxAttr, provider,
 };
 
 /// One interface to a network. Objects work together only within a domain.
@@ -53,6 +55,40 @@ impl Domain {
     /// Opens the endpoint that `info` describes.
     pub fn open_endpoint(&self, info: &Info) -> Result<Endpoint> {
         Endpoint::open(self, info).map_err(self.0.node.in_call("fi_endpoint"))
+    }
+
+    /// Opens the connected endpoint that is to [accept](Endpoint::accept) `request`.
+    pub fn open_accepting(&self, info: &Info, request: &ConnectionRequest) -> Result<Endpoint> {
+        Endpoint::open_from(self, info, Origin::Request(request.inner())).map_err(self.0.node.in_call("fi_endpoint"))
+    }
+
+    /// Opens a connected endpoint that has `listener`'s address.
+    pub fn open_succeeding(&self, info: &Info, listener: &Listener) -> Result<Endpoint> {
+        Endpoint::open_from(self, info, Origin::Listener(listener.inner())).map_err(self.0.node.in_call("fi_endpoint"))
+    }
+
+    /// Opens an endpoint that has one address, and transfers through as many
+    /// [contexts](Endpoint::open_transmit_context) as `info` says.
+    pub fn open_scalable_endpoint(&self, info: &Info) -> Result<Endpoint> {
+        Endpoint::open_scalable(self, info).map_err(self.0.node.in_call("fi_scalable_ep"))
+    }
+
+    /// Opens a transmit context for endpoints to [share](Endpoint::bind_shared_context).
+    pub fn open_shared_transmit_context(&self, attr: Option<&TxAttr>) -> Result<Endpoint> {
+        let info = Info { tx: attr.unwrap_or(&self.0.info.tx).clone(), ..self.0.info.clone() };
+        Endpoint::open_shared(self, &info, Direction::Transmit).map_err(self.0.node.in_call("fi_stx_context"))
+    }
+
+    /// Opens a context whose receives take the messages of all the endpoints that
+    /// [share](Endpoint::bind_shared_context) it. Each is reported by the endpoint that its message came to.
+    pub fn open_shared_receive_context(&self, attr: Option<&RxAttr>) -> Result<Endpoint> {
+        let info = Info { rx: attr.unwrap_or(&self.0.info.rx).clone(), ..self.0.info.clone() };
+        Endpoint::open_shared(self, &info, Direction::Receive).map_err(self.0.node.in_call("fi_srx_context"))
+    }
+
+    /// Opens a poll set.
+    pub fn open_poll_set(&self) -> PollSet {
+        PollSet::open(self)
     }
 
     /// Registers memory.

@@ -3,7 +3,9 @@ use std::sync::Arc;
 use crate::lifecycle::{Node, object};
 use crate::negotiate::{confirm, negotiate};
 use crate::provider::{self, Provider};
-use crate::{Domain, EqAttr, ErrorKind, EventQueue, FabricAttr, Fault, Info, Query, Result};
+use crate::{
+    Domain, EqAttr, ErrorKind, EventQueue, FabricAttr, Fault, Info, Listener, Query, Result, WaitObject, WaitSet,
+};
 
 /// One provider's view of one network.
 #[derive(Clone)]
@@ -42,6 +44,20 @@ impl Fabric {
     /// Opens an event queue.
     pub fn open_event_queue(&self, attr: &EqAttr) -> Result<EventQueue> {
         EventQueue::open(self, attr).map_err(self.0.node.in_call("fi_eq_open"))
+    }
+
+    /// Opens the passive endpoint that `info` describes.
+    pub fn open_listener(&self, info: &Info) -> Result<Listener> {
+        Listener::open(self, info).map_err(self.0.node.in_call("fi_passive_ep"))
+    }
+
+    /// Opens a wait set.
+    pub fn open_wait_set(&self, wait: WaitObject) -> Result<WaitSet> {
+        WaitSet::open(self, wait).map_err(self.0.node.in_call("fi_wait_open"))
+    }
+
+    pub(super) fn inner(&self) -> &dyn provider::Fabric {
+        &*self.0.inner
     }
 
     /// Checks that the provider offers what `info` describes, and fills in what it leaves open.

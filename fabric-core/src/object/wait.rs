@@ -1,12 +1,40 @@
 //! The rules of wait objects, which queues and counters share.
 
+use std::sync::Arc;
+
+use super::wait_set::{Membership, WaitSet};
+use crate::lifecycle::Node;
+use crate::provider::Waitable;
 use crate::{ErrorKind, Fault, Result, WaitObject};
 
-const SUPPORTED: [WaitObject; 4] = [WaitObject::NONE, WaitObject::UNSPEC, WaitObject::FD, WaitObject::YIELD];
+const SUPPORTED: [WaitObject; 6] =
+    [WaitObject::NONE, WaitObject::UNSPEC, WaitObject::SET, WaitObject::FD, WaitObject::YIELD, WaitObject::POLLFD];
 
-pub(super) fn unsupported(wait: WaitObject) -> Option<Fault> {
+/// What is wrong with asking for `wait`, perhaps as a member of `set`.
+pub(super) fn unsupported(wait: WaitObject, set: Option<&WaitSet>) -> Option<Fault> {
+    if wait == WaitObject::SET && set.is_none() {
+        return Some(
+            Fault::value(ErrorKind::Invalid, "wait_set", "NULL", "is not valid with FI_WAIT_SET")
+                .accepted("a wait set"),
+        );
+    }
     let refuse = || Fault::value(ErrorKind::NotImplemented, "wait_obj", wait, "is not supported").one_of(SUPPORTED);
     (!SUPPORTED.contains(&wait)).then(refuse)
+}
+
+/// What a provider is asked for: sets and lists of descriptors are built on its one descriptor.
+pub(super) fn of_provider(wait: WaitObject) -> WaitObject {
+    if matches!(wait, WaitObject::SET | WaitObject::POLLFD) { WaitObject::FD } else { wait }
+}
+
+/// Puts an object in its set, if it asked for one.
+pub(super) fn join(
+    wait: WaitObject,
+    set: Option<&WaitSet>,
+    member: Arc<dyn Waitable + Send + Sync>,
+    node: &Node,
+) -> Result<Option<Membership>> {
+    set.filter(|_| wait == WaitObject::SET).map(|set| set.admit(member, node)).transpose()
 }
 
 pub(super) fn check_can_block(wait: WaitObject) -> Result<()> {
@@ -18,7 +46,7 @@ pub(super) fn check_can_block(wait: WaitObject) -> Result<()> {
 }
 
 pub(super) fn check_has_descriptor(wait: WaitObject, kind: ErrorKind) -> Result<()> {
-    let with_descriptor = [WaitObject::FD, WaitObject::UNSPEC];
+    let with_descriptor = [WaitObject::FD, WaitObject::UNSPEC, WaitObject::POLLFD, WaitObject::SET];
     if with_descriptor.contains(&wait) {
         return Ok(());
     }

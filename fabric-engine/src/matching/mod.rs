@@ -115,6 +115,16 @@ impl<T> Receives<T> {
         if selector.takes(envelope) { Some(slot) } else { self.search(envelope) }
     }
 
+    /// The age that the next receive will get.
+    pub(crate) fn next_age(&self) -> u64 {
+        self.list.next_age()
+    }
+
+    /// The receives from `age` on, oldest first.
+    pub(crate) fn since(&self, age: u64) -> Vec<(Slot, Selector)> {
+        self.list.since(age).map(|(slot, _, &(selector, _))| (slot, selector)).collect()
+    }
+
     /// The oldest receive that is `wanted`.
     pub(crate) fn scan(&self, wanted: impl Fn(&T) -> bool) -> Option<Slot> {
         self.list.scan(|(_, receive)| wanted(receive))

@@ -1,15 +1,17 @@
 //! The counter.
 
 use std::os::fd::RawFd;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use fabric_core::sync::{Deadline, Gate};
-use fabric_core::{CounterAttr, CounterEvents, ErrorKind, Result, WaitObject, provider};
+use fabric_core::{CounterAttr, CounterChange, CounterEvents, ErrorKind, Result, WaitObject, provider};
 
 use super::hub::Source;
+use super::roster::leaves;
+use super::triggers::{Pending, Triggers};
 use super::watch::Watch;
 
 pub(crate) struct Counter {
@@ -18,20 +20,23 @@ pub(crate) struct Counter {
     /// What the application last read of each, for `fi_trywait` to compare with.
     seen: [AtomicU64; 2],
     counts_bytes: bool,
-    sources: Gate<Vec<Arc<dyn Source>>>,
+    sources: Gate<Vec<(Arc<dyn Source>, usize)>>,
     watch: Option<Arc<Watch>>,
+    pub(super) triggers: Triggers,
 }
 
 impl Counter {
-    pub(super) fn new(attr: &CounterAttr) -> Result<Self> {
-        Ok(Self {
+    pub(super) fn new(attr: &CounterAttr) -> Result<Arc<Self>> {
+        let watch = (attr.wait != WaitObject::NONE).then(Watch::new).transpose()?.map(Arc::new);
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| Self {
             successes: 0.into(),
             failures: 0.into(),
             seen: Default::default(),
             counts_bytes: attr.events == CounterEvents::BYTES,
             sources: Gate::default(),
-            watch: (attr.wait != WaitObject::NONE).then(Watch::new).transpose()?.map(Arc::new),
-        })
+            watch,
+            triggers: Triggers::new(this.clone()),
+        }))
     }
 
     /// Counts an operation that moved `len` bytes.
@@ -45,28 +50,55 @@ impl Counter {
         self.changed();
     }
 
-    /// Makes reading the counter move `source` along. Attaching twice does nothing.
+    /// The successes and the failures.
+    pub(super) fn values(&self) -> [u64; 2] {
+        [self.successes.load(SeqCst), self.failures.load(SeqCst)]
+    }
+
+    /// Changes the successes, and leaves what that triggers to the caller or the attendant.
+    pub(super) fn change(&self, change: CounterChange) {
+        match change {
+            CounterChange::Add(value) => _ = self.successes.fetch_add(value, SeqCst),
+            CounterChange::Set(value) => self.successes.store(value, SeqCst),
+        }
+        self.changed();
+    }
+
+    /// Makes reading the counter move `source` along, until as many detaches.
     pub(super) fn attach(&self, source: &Arc<dyn Source>) -> Result<()> {
         let mut sources = self.sources.visit();
-        if !sources.iter().any(|known| Arc::ptr_eq(known, source)) {
-            self.watch.iter().try_for_each(|watch| source.watch(watch, None))?;
-            sources.push(source.clone());
+        match sources.iter_mut().find(|(known, _)| Arc::ptr_eq(known, source)) {
+            Some((_, users)) => *users += 1,
+            None => {
+                self.watch.iter().try_for_each(|watch| source.watch(watch, None))?;
+                sources.push((source.clone(), 1));
+            }
         }
         Ok(())
     }
 
     pub(super) fn detach(&self, source: &Arc<dyn Source>) {
-        for source in self.sources.visit().extract_if(.., |known| Arc::ptr_eq(known, source)) {
+        for (source, _) in
+            self.sources.visit().extract_if(.., |(known, users)| Arc::ptr_eq(known, source) && leaves(users))
+        {
             self.watch.iter().for_each(|watch| source.unwatch(watch));
         }
     }
 
     fn changed(&self) {
         self.watch.iter().for_each(|watch| watch.wake());
+        self.triggers.notice(self.values());
+    }
+
+    /// Starts what a change by the application has made due.
+    fn after_change(&self) -> Result<()> {
+        self.fire();
+        Ok(())
     }
 
     fn progress(&self) {
-        self.sources.enter().iter().for_each(|source| source.progress());
+        self.sources.enter().iter().for_each(|(source, _)| source.progress());
+        self.fire();
     }
 
     fn watch(&self) -> Result<&Watch> {
@@ -74,7 +106,7 @@ impl Counter {
     }
 
     fn arm_sources(&self) -> bool {
-        self.sources.enter().iter().all(|source| source.is_idle(None))
+        self.sources.enter().iter().all(|(source, _)| source.is_idle(None))
     }
 
     fn observe(&self, which: usize) -> u64 {
@@ -86,8 +118,10 @@ impl Counter {
 
 impl Drop for Counter {
     fn drop(&mut self) {
+        // Nothing can trigger them any more.
+        self.triggers.withdraw(|_| true).into_iter().for_each(Pending::cancel);
         // A region's counter is attached to endpoints that do not hold it.
-        for (source, watch) in self.sources.get_mut().iter().zip(self.watch.iter().cycle()) {
+        for ((source, _), watch) in self.sources.get_mut().iter().zip(self.watch.iter().cycle()) {
             source.unwatch(watch);
         }
     }
@@ -105,27 +139,25 @@ impl provider::Counter for Counter {
     }
 
     fn add(&self, value: u64) -> Result<()> {
-        self.successes.fetch_add(value, SeqCst);
-        self.changed();
-        Ok(())
+        self.change(CounterChange::Add(value));
+        self.after_change()
     }
 
     fn add_errors(&self, value: u64) -> Result<()> {
         self.failures.fetch_add(value, SeqCst);
         self.changed();
-        Ok(())
+        self.after_change()
     }
 
     fn set(&self, value: u64) -> Result<()> {
-        self.successes.store(value, SeqCst);
-        self.changed();
-        Ok(())
+        self.change(CounterChange::Set(value));
+        self.after_change()
     }
 
     fn set_errors(&self, value: u64) -> Result<()> {
         self.failures.store(value, SeqCst);
         self.changed();
-        Ok(())
+        self.after_change()
     }
 
     fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {

@@ -1,24 +1,33 @@
 //! The fabric and the domain.
 
 use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
+use fabric_core::provider::{Origin, Trigger};
 use fabric_core::{
-    AtomicClass, AtomicOp, AvAttr, CounterAttr, CqAttr, Datatype, ErrorKind, Fault, Info, MrMode, RegionAttr, Result,
-    provider,
+    Address, AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction,
+    EndpointType, ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider,
 };
 use parking_lot::Mutex;
 
 use super::address_vector::AddressVector;
 use super::counter::Counter;
 use super::endpoint::Endpoint;
-use super::hub::Source;
+use super::hub::Hub;
+use super::listener::{Listener, Request};
 use super::queue::Queue;
-use super::region::{Region, RegionTable};
-use crate::Network;
+use super::region::{Region, RegionSource, RegionTable};
+use super::roster::Roster;
+use super::scalable::Scalable;
+use super::shared::SharedContext;
+use super::site::Site;
+use super::triggers::{Action, Pending};
 use crate::atomic::Arithmetic;
+use crate::datagram::Datagrams;
+use crate::protocol::{Station, StationId};
+use crate::{Network, Transport};
 
-/// A fabric whose every object is the engine's. `open_network` is called for each domain.
+/// A fabric whose every object is the engine's. `open_network` is called for each domain and each listener.
 pub fn fabric<N: Network>(
     open_network: impl Fn(&Info) -> Result<N> + Send + Sync + 'static,
 ) -> Box<dyn provider::Fabric> {
@@ -29,27 +38,78 @@ struct Fabric<F>(F);
 
 impl<N: Network, F: Fn(&Info) -> Result<N> + Send + Sync> provider::Fabric for Fabric<F> {
     fn open_domain(&self, info: &Info) -> Result<Box<dyn provider::Domain>> {
-        let (network, mr_mode) = (Arc::new((self.0)(info)?), info.domain.mr_mode.expanded());
-        Ok(Box::new(Domain { network, mr_mode, regions: Arc::default(), roster: Arc::default() }))
+        let network = Arc::new((self.0)(info)?);
+        let speller = network.clone();
+        let canonical = Box::new(move |address: &Address| speller.canonical(address));
+        let common = Arc::new(Common { regions: Arc::default(), roster: Arc::default(), canonical });
+        let name = format!("{} {}", info.addr_format, info.domain.name.as_deref().unwrap_or_default());
+        Ok(Box::new(Domain { network, mr_mode: info.domain.mr_mode.expanded(), common, name }))
+    }
+
+    fn open_listener(&self, info: &Info) -> Result<Box<dyn provider::Listener>> {
+        let network = (self.0)(info)?;
+        Ok(Box::new(Listener(Site::open(info, Arc::default(), move |info, alarm| network.open(info, alarm))?)))
     }
 }
 
 struct Domain<N> {
     network: Arc<N>,
     mr_mode: MrMode,
+    common: Arc<Common>,
+    /// Processes share an address vector within domains of one name.
+    name: String,
+}
+
+/// Gives an address the one spelling that its network uses.
+type Canonical = dyn Fn(&Address) -> Result<Address> + Send + Sync;
+
+/// The part of a domain that its objects keep.
+pub(super) struct Common {
     regions: Arc<RegionTable>,
-    roster: Arc<Roster>,
+    pub(super) roster: Arc<Roster>,
+    pub(super) canonical: Box<Canonical>,
+}
+
+impl Common {
+    /// A station of this domain, for `site`.
+    pub(super) fn station<T: Transport>(&self, site: &Site<T>, info: &Info) -> Station {
+        Station::new(info, RegionSource { table: self.regions.clone(), user: Arc::<Hub<T>>::downgrade(&site.hub) })
+    }
+}
+
+impl<N: Network> Domain<N> {
+    fn open_site(&self, info: &Info) -> Result<Arc<Site<N::Transport>>> {
+        let network = self.network.clone();
+        Site::open(info, self.common.regions.clone(), move |info, alarm| network.open(info, alarm))
+    }
+
+    /// A site on the network's own datagrams, if it has any.
+    fn open_datagram_site(&self, info: &Info) -> Result<Option<Arc<Site<Datagrams>>>> {
+        let Some(first) = self.network.open_datagram(info)? else { return Ok(None) };
+        let (network, first) = (self.network.clone(), Mutex::new(Some(first)));
+        let open = move |info: &Info, _| {
+            let socket = first.lock().take().map_or_else(|| network.open_datagram(info), |first| Ok(Some(first)))?;
+            Ok(Datagrams::new(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))
+        };
+        Site::open(info, self.common.regions.clone(), open).map(Some)
+    }
+
+    /// An endpoint on a new station of `site`.
+    fn settle_at(&self, site: Arc<Site<N::Transport>>, info: &Info) -> Result<(Endpoint<N::Transport>, StationId)> {
+        let station = site.hub.manage(|engine| engine.add_station(self.common.station(&site, info)))?;
+        Ok((Endpoint::new(site, station, self.common.clone(), None), station))
+    }
+
+    fn withdraw_work(&self, counters: &[Arc<Counter>], mut unwanted: impl FnMut(Context) -> bool) -> usize {
+        let mut is_unwanted = |pending: &Pending| pending.id.is_some_and(&mut unwanted);
+        counters.iter().map(|counter| counter.triggers.withdraw(&mut is_unwanted).len()).sum()
+    }
 }
 
 // SAFETY: each call makes a new object.
 unsafe impl<N: Network> provider::Domain for Domain<N> {
-    fn open_address_vector(&self, _attr: &AvAttr) -> Result<Arc<dyn provider::AddressVector>> {
-        let network = self.network.clone();
-        Ok(Arc::new(AddressVector {
-            table: Arc::default(),
-            address_len: network.address_len(),
-            canonical: Box::new(move |address| network.canonical(address)),
-        }))
+    fn open_address_vector(&self, attr: &AvAttr) -> Result<Arc<dyn provider::AddressVector>> {
+        Ok(Arc::new(AddressVector::open(self.common.clone(), &self.name, self.network.address_len(), attr)?))
     }
 
     fn open_completion_queue(&self, attr: &CqAttr) -> Result<Arc<dyn provider::CompletionQueue>> {
@@ -57,17 +117,81 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
     }
 
     fn open_counter(&self, attr: &CounterAttr) -> Result<Arc<dyn provider::Counter>> {
-        Ok(Arc::new(Counter::new(attr)?))
+        Ok(Counter::new(attr)?)
     }
 
     fn open_endpoint(&self, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
-        Ok(Box::new(Endpoint::open(&*self.network, info, &self.regions, &self.roster)?))
+        if info.endpoint.kind == EndpointType::DGRAM
+            && let Some(site) = self.open_datagram_site(info)?
+        {
+            return Ok(Box::new(Endpoint::new(site, StationId::HOME, self.common.clone(), None)));
+        }
+        let site = self.open_site(info)?;
+        Ok(Box::new(match info.endpoint.kind {
+            // The shortcuts of the home station would take a stranger's messages.
+            EndpointType::MSG => self.settle_at(site, info)?.0,
+            _ => Endpoint::new(site, StationId::HOME, self.common.clone(), None),
+        }))
+    }
+
+    fn open_endpoint_from(&self, info: &Info, origin: Origin<'_>) -> Result<Box<dyn provider::Endpoint>> {
+        let foreign = || Fault::new(ErrorKind::WrongDomain, "the handle is another provider's");
+        Ok(Box::new(match origin {
+            Origin::Listener(listener) => {
+                let Listener(site) = (listener as &dyn Any).downcast_ref().ok_or_else(foreign)?;
+                self.settle_at(site.clone(), info)?.0
+            }
+            Origin::Request(request) => {
+                let Request { site, caller } = (request as &dyn Any).downcast_ref().ok_or_else(foreign)?;
+                let closed = || Fault::new(ErrorKind::ConnectionAborted, "the request's passive endpoint has closed");
+                let site = site.upgrade().ok_or_else(closed)?;
+                let (endpoint, station) = self.settle_at(site.clone(), info)?;
+                site.hub.manage(|engine| engine.take_call(station, *caller))??;
+                endpoint
+            }
+        }))
+    }
+
+    fn open_scalable_endpoint(&self, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
+        if info.endpoint.kind != EndpointType::RDM {
+            let fault =
+                Fault::value(ErrorKind::NotImplemented, "ep_attr.type", info.endpoint.kind, "cannot be scalable");
+            return Err(fault.accepted(EndpointType::RDM).into());
+        }
+        Ok(Box::new(Scalable::new(self.open_site(info)?, self.common.clone(), info)?))
+    }
+
+    fn open_shared_context(&self, _direction: Direction, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
+        Ok(Box::new(SharedContext::new(info)))
+    }
+
+    fn defer_change(&self, counter: Arc<dyn provider::Counter>, change: CounterChange, trigger: Trigger) -> Result<()> {
+        let (counter, triggering) = (ours::<Counter>(counter)?, ours::<Counter>(trigger.counter)?);
+        self.common.roster.add_counter(&counter)?;
+        self.common.roster.add_triggering(&triggering);
+        let action = Action::Change(Arc::downgrade(&counter), change);
+        triggering.enqueue(trigger.threshold, Pending { id: trigger.work.map(|work| work.id), action })
+    }
+
+    fn cancel_work(&self, id: Context) -> Result<()> {
+        let fault = || Fault::value(ErrorKind::NotFound, "work", format!("{:#x}", id.0), "is not waiting");
+        if self.withdraw_work(&self.common.roster.triggering(), |of| of == id) > 0 {
+            Ok(())
+        } else {
+            Err(fault().into())
+        }
+    }
+
+    fn flush_work(&self, counter: Option<Arc<dyn provider::Counter>>) -> Result<()> {
+        let counter = counter.map(|counter| ours::<Counter>(counter)).transpose()?;
+        self.withdraw_work(&counter.map_or_else(|| self.common.roster.triggering(), |counter| vec![counter]), |_| true);
+        Ok(())
     }
 
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Box<dyn provider::Region>> {
         // SAFETY: the caller's promise is the one that is needed, and the region drops the result.
         let device = unsafe { self.network.register(attr) }?;
-        Ok(Box::new(Region::new(&self.regions, &self.roster, self.mr_mode, attr, device)?))
+        Ok(Box::new(Region::new(&self.common.regions, &self.common.roster, self.mr_mode, attr, device)?))
     }
 
     fn extension(&self) -> Option<&dyn Any> {
@@ -82,36 +206,4 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
 /// An object that the core hands back. It has checked the domain, so this fails only on its fault.
 pub(super) fn ours<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
     object.downcast().map_err(|_| Fault::new(ErrorKind::WrongDomain, "the object is another provider's").into())
-}
-
-/// Pairs a domain's endpoints with the counters of its regions: a peer can write to a region
-/// through any endpoint, so reading such a counter must move them all along.
-#[derive(Default)]
-pub(super) struct Roster(Mutex<Members>);
-
-#[derive(Default)]
-struct Members {
-    endpoints: Vec<Arc<dyn Source>>,
-    counters: Vec<Weak<Counter>>,
-}
-
-impl Roster {
-    pub(super) fn add_endpoint(&self, endpoint: &Arc<dyn Source>) -> Result<()> {
-        let mut members = self.0.lock();
-        members.endpoints.push(endpoint.clone());
-        members.counters.iter().filter_map(Weak::upgrade).try_for_each(|counter| counter.attach(endpoint))
-    }
-
-    pub(super) fn remove_endpoint(&self, endpoint: &Arc<dyn Source>) {
-        let mut members = self.0.lock();
-        members.endpoints.retain(|known| !Arc::ptr_eq(known, endpoint));
-        members.counters.iter().filter_map(Weak::upgrade).for_each(|counter| counter.detach(endpoint));
-    }
-
-    pub(super) fn add_region_counter(&self, counter: &Arc<Counter>) -> Result<()> {
-        let mut members = self.0.lock();
-        members.counters.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(counter));
-        members.counters.push(Arc::downgrade(counter));
-        members.endpoints.iter().try_for_each(|endpoint| counter.attach(endpoint))
-    }
 }

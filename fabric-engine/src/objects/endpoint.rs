@@ -1,133 +1,213 @@
-//! The endpoint that the application holds: it ties an engine to its queues, and unties it.
+//! The endpoint or context that the application holds: it ties a station to its queues, and unties it.
 
-use std::sync::{Arc, Weak};
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
 
-use fabric_core::provider::{self, Bindings, QueueBinding};
+use fabric_core::provider::{self, Bindings, QueueBinding, Trigger};
 use fabric_core::sync::Deadline;
 use fabric_core::{
-    Address, Atomic, Context, EndpointOption, ErrorKind, Fault, Info, Message, Progress, Receive, Result, Rma,
+    Address, Atomic, Context, EndpointOption, ErrorKind, Message, OpFlags, Receive, Result, Rma, Transfer,
 };
 use parking_lot::Mutex;
 
-use super::address_vector::AddressVector;
+use super::address_vector::{AddressTable, AddressVector};
 use super::counter::Counter;
-use super::domain::{Roster, ours};
+use super::domain::{Common, ours};
 use super::hub::{Hub, Source};
 use super::queue::Queue;
-use super::region::{RegionSource, RegionTable};
-use crate::protocol::{Engine, Reports};
-use crate::{Alarm, LINGER, Network, Transport, attendant};
+use super::scalable::Lease;
+use super::shared::{SharedContext, Sharing};
+use super::site::Site;
+use super::triggers::{Action, Kept, Launcher, Pending};
+use crate::offer::CONNECTION_DATA_LEN;
+use crate::protocol::{Reports, StationId, Tally};
+use crate::{LINGER, Transport};
+
+/// How often a station that is closing looks whether its peers have let go.
+const CLOSING_TICK: Duration = Duration::from_micros(100);
 
 pub(super) struct Endpoint<T: Transport> {
     hub: Arc<Hub<T>>,
-    address: Address,
-    roster: Arc<Roster>,
+    station: StationId,
+    site: Arc<Site<T>>,
+    common: Arc<Common>,
     attached: Mutex<Attached>,
-    /// A forked child has the endpoint's memory, but its connections are the parent's.
-    process: u32,
+    _lease: Option<Lease>,
 }
 
 #[derive(Default)]
 struct Attached {
     queues: Vec<Arc<Queue>>,
     counters: Vec<Arc<Counter>>,
+    sharing: Option<(Arc<Sharing>, usize)>,
+    is_on_roster: bool,
+}
+
+pub(super) fn table_of(bindings: &Bindings) -> Result<Option<Arc<AddressTable>>> {
+    bindings.address_vector.clone().map(|vector| Ok(ours::<AddressVector>(vector)?.table.clone())).transpose()
 }
 
 impl<T: Transport> Endpoint<T> {
-    pub(super) fn open(
-        network: &impl Network<Transport = T>,
-        info: &Info,
-        regions: &Arc<RegionTable>,
-        roster: &Arc<Roster>,
-    ) -> Result<Self> {
-        let alarm = Alarm::default();
-        let transport = network.open(info, alarm.sibling())?;
-        let address = transport.address();
-        let hub = Arc::new_cyclic(|hub: &Weak<Hub<T>>| {
-            alarm.assign(hub.clone());
-            let engine = Engine::new(transport, info, RegionSource { table: regions.clone(), user: hub.clone() });
-            let automatic = (info.domain.data_progress == Progress::AUTO).then_some(alarm);
-            Hub::new(engine, automatic, info.fabric.prov_name.clone().unwrap_or_default())
-        });
-        attendant::drain_at_exit(Arc::<Hub<T>>::downgrade(&hub));
-        Ok(Self { hub, address, roster: roster.clone(), attached: Mutex::default(), process: std::process::id() })
+    pub(super) fn new(site: Arc<Site<T>>, station: StationId, common: Arc<Common>, lease: Option<Lease>) -> Self {
+        Self { hub: site.hub.clone(), station, site, common, attached: Mutex::default(), _lease: lease }
     }
 
     fn attach(&self, bindings: &Bindings, attached: &mut Attached) -> Result<()> {
-        let source: Arc<dyn Source> = self.hub.clone();
-        let vector = bindings.address_vector.clone().ok_or(ErrorKind::NoAddressVector)?;
-        let table = ours::<AddressVector>(vector)?.table.clone();
-        let mut lane_of = |binding: &Option<QueueBinding>| -> Result<Option<u8>> {
+        let (source, table): (Arc<dyn Source>, _) = (self.hub.clone(), table_of(bindings)?);
+        let mut lane_of = |binding: &Option<QueueBinding>| -> Result<_> {
             let Some(binding) = binding else { return Ok(None) };
             let queue = ours::<Queue>(binding.queue.clone())?;
-            let lane = attached.queues.iter().position(|known| Arc::ptr_eq(known, &queue)).unwrap_or_else(|| {
-                attached.queues.push(queue);
-                attached.queues.len() - 1
-            });
-            Ok(Some(lane as u8))
+            let lane = queue.attach(&source)?;
+            attached.queues.push(queue);
+            Ok(Some(lane))
         };
         let (outbound, inbound) = (lane_of(&bindings.transmit)?, lane_of(&bindings.receive)?);
-        let counters = bindings.counters.iter().map(|(counter, flags)| Ok((ours::<Counter>(counter.clone())?, *flags)));
-        let counters: Vec<_> = counters.collect::<Result<_>>()?;
-        attached.counters = counters.iter().map(|(counter, _)| counter.clone()).collect();
-        self.hub.visit(|inside| inside.engine.bind(table, Reports::new(outbound, inbound, counters)));
-
-        attached.queues.iter().zip(0..).try_for_each(|(queue, lane)| queue.attach(&source, lane))?;
-        attached.counters.iter().try_for_each(|counter| counter.attach(&source))?;
-        self.roster.add_endpoint(&source)?;
-        if !self.hub.enable() {
-            let fault = Fault::value(
-                ErrorKind::NoSpace,
-                "data_progress",
-                Progress::AUTO,
-                "needs a thread and a timer, and the system has none left",
-            );
-            return Err(fault.accepted(Progress::MANUAL).into());
+        let mut counters = Vec::new();
+        for (counter, flags) in &bindings.counters {
+            let counter = ours::<Counter>(counter.clone())?;
+            counter.attach(&source)?;
+            attached.counters.push(counter.clone());
+            counters.push((counter, *flags));
         }
-        Ok(())
+        self.common.roster.add_hub(&source)?;
+        attached.is_on_roster = true;
+        let mut membership = None;
+        if let Some(context) = &bindings.shared_receive {
+            let context: &SharedContext =
+                (context.object() as &dyn Any).downcast_ref().ok_or(ErrorKind::WrongDomain)?;
+            let reports_all = bindings.receive.as_ref().is_some_and(|queue| !queue.selective);
+            let (number, joined) = context.0.join((&source, self.station), table.clone(), reports_all)?;
+            (attached.sharing, membership) = (Some((context.0.clone(), number)), Some(joined));
+        }
+        self.hub.manage(|engine| {
+            // A connected endpoint has no use for a table, and its site's other endpoints may have another.
+            table.filter(|_| !engine.is_for_connections()).map_or(Ok(()), |table| engine.bind_table(table))?;
+            engine.bind(self.station, Reports::new(outbound, inbound, counters), bindings.events.clone());
+            engine.join_pool(self.station, membership);
+            Ok::<_, fabric_core::Error>(())
+        })??;
+        self.site.enable()
     }
 
     fn detach(&self, attached: &mut Attached) {
         let source: Arc<dyn Source> = self.hub.clone();
-        self.roster.remove_endpoint(&source);
+        if let Some((sharing, number)) = attached.sharing.take() {
+            sharing.leave(number);
+        }
+        self.hub.manage(|engine| engine.bind(self.station, Reports::default(), None)).ok();
+        if std::mem::take(&mut attached.is_on_roster) {
+            self.common.roster.remove_hub(&source);
+        }
         attached.queues.drain(..).for_each(|queue| queue.detach(&source));
         attached.counters.drain(..).for_each(|counter| counter.detach(&source));
+    }
+
+    /// Takes back the transfers that wait for a counter and are `unwanted`.
+    fn withdraw(&self, mut unwanted: impl FnMut(&Pending, &Kept) -> bool) -> Vec<Pending> {
+        let launcher = Launcher(self.hub.clone(), self.station);
+        let mut is_unwanted =
+            |pending: &Pending| pending.transfer_of(&launcher).is_some_and(|kept| unwanted(pending, kept));
+        self.common.roster.triggering().iter().flat_map(|counter| counter.triggers.withdraw(&mut is_unwanted)).collect()
+    }
+
+    /// Ends all that the station has under way, while its site goes on.
+    fn wind_down(&self) -> Result<()> {
+        let deadline = Deadline::after(Some(LINGER));
+        self.hub.manage(|engine| engine.halt(self.station))?;
+        while self.hub.manage(|engine| engine.is_busy(self.station))? && !deadline.has_passed() {
+            std::thread::sleep(CLOSING_TICK);
+            self.hub.progress();
+        }
+        self.hub.manage(|engine| engine.cut_off(self.station))
+    }
+
+    fn close(&self) -> Result<()> {
+        let mut attached = self.attached.lock();
+        self.withdraw(|_, _| true);
+        if attached.sharing.is_some() {
+            // The receives that it has taken are not its own, and must go back with a report.
+            self.wind_down()?;
+        }
+        self.detach(&mut attached);
+        if Arc::strong_count(&self.site) == 1 {
+            // The site closes next, and that lets go of everything.
+            return self.hub.manage(|engine| engine.hang_up(self.station));
+        }
+        self.wind_down()?;
+        self.hub.manage(|engine| engine.remove_station(self.station))
     }
 }
 
 impl<T: Transport> Drop for Endpoint<T> {
     fn drop(&mut self) {
-        if self.process != std::process::id() {
-            // Saying goodbye would end the parent's connections.
-            return std::mem::forget(self.hub.clone());
+        if !self.site.is_inherited() && self.close().is_err() {
+            // The process is exiting, and the engine has gone already.
+            self.detach(&mut self.attached.lock());
         }
-        self.detach(&mut self.attached.lock());
-        self.hub.close(Deadline::after(Some(LINGER)));
     }
 }
 
-// SAFETY: the engine keeps to the contract, and the drop closes it whoever else holds the hub.
+// SAFETY: the engine keeps to the contract, and the drop ends the station's operations or the engine.
 unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
     fn address(&self) -> Result<Address> {
-        Ok(self.address.clone())
+        self.site.address()
+    }
+
+    fn rename(&self, address: &Address) -> Result<()> {
+        self.site.rename(address)
     }
 
     fn enable(&self, bindings: &Bindings) -> Result<()> {
         let mut attached = self.attached.lock();
-        self.hub.visit(|inside| inside.engine.transport().enable()).transpose()?;
+        self.site.prepare()?;
         self.attach(bindings, &mut attached).inspect_err(|_| self.detach(&mut attached))
     }
 
     fn option(&self, option: EndpointOption) -> Result<Option<usize>> {
-        Ok(match option {
-            EndpointOption::MIN_MULTI_RECV => self.hub.visit(|inside| *inside.engine.min_multi_receive()),
+        self.hub.manage(|engine| match option {
+            EndpointOption::MIN_MULTI_RECV => Some(engine.min_multi_receive(self.station, None)),
+            EndpointOption::CM_DATA_SIZE => engine.is_for_connections().then_some(CONNECTION_DATA_LEN),
             _ => None,
         })
     }
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<bool> {
-        Ok(option == EndpointOption::MIN_MULTI_RECV
-            && self.hub.visit(|inside| *inside.engine.min_multi_receive() = value).is_some())
+        let set = || self.hub.manage(|engine| engine.min_multi_receive(self.station, Some(value)));
+        Ok(option == EndpointOption::MIN_MULTI_RECV && set().is_ok())
+    }
+
+    fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
+        let address = (self.common.canonical)(address)?;
+        self.hub.manage(|engine| engine.connect(self.station, &address, data))?
+    }
+
+    fn accept(&self, data: &[u8]) -> Result<()> {
+        self.hub.manage(|engine| engine.accept(self.station, data))?
+    }
+
+    fn shutdown(&self) -> Result<()> {
+        self.peer()?;
+        self.withdraw(|_, _| true).into_iter().for_each(Pending::cancel);
+        self.wind_down()
+    }
+
+    fn peer(&self) -> Result<Address> {
+        self.hub.manage(|engine| engine.peer_of(self.station))?
+    }
+
+    unsafe fn defer(&self, transfer: &Transfer<'_>, Trigger { counter, threshold, work }: Trigger) -> Result<()> {
+        let counter = ours::<Counter>(counter)?;
+        let completion = work.as_ref().and_then(|work| work.completion.clone()).map(|counter| ours::<Counter>(counter));
+        let completion = completion.transpose()?;
+        completion.iter().try_for_each(|counter| self.common.roster.add_counter(counter))?;
+        let is_shared = transfer.flags().contains(OpFlags::COMPLETION);
+        let tally = work.is_some().then_some(Tally { counter: completion, is_shared });
+        // SAFETY: the caller's promise is the one that is needed, and closing withdraws the transfer.
+        let kept = Box::new(unsafe { Kept::new(transfer) });
+        let action = Action::Transfer(Launcher(self.hub.clone(), self.station), kept, tally);
+        self.common.roster.add_triggering(&counter);
+        counter.enqueue(threshold, Pending { id: work.map(|work| work.id), action })
     }
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
@@ -135,9 +215,9 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
         unsafe {
             let done = self.hub.shortcut(
                 #[inline(always)]
-                |engine| engine.send_brief(message),
+                |engine| engine.send_brief(self.station, message),
             );
-            if done { Ok(()) } else { self.hub.call(|engine| engine.send(message)) }
+            if done { Ok(()) } else { self.hub.call(|engine| engine.send(self.station.into(), message)) }
         }
     }
 
@@ -146,31 +226,37 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
         unsafe {
             let done = self.hub.shortcut(
                 #[inline(always)]
-                |engine| engine.receive_plainly(receive),
+                |engine| self.station == StationId::HOME && engine.receive_plainly(receive),
             );
-            if done { Ok(()) } else { self.hub.call(|engine| engine.receive(receive)) }
+            if done { Ok(()) } else { self.hub.call(|engine| engine.receive(self.station.into(), receive)) }
         }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.hub.call(|engine| unsafe { engine.read(rma) })
+        self.hub.call(|engine| unsafe { engine.read(self.station.into(), rma) })
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.hub.call(|engine| unsafe { engine.write(rma) })
+        self.hub.call(|engine| unsafe { engine.write(self.station.into(), rma) })
     }
 
     unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.hub.call(|engine| unsafe { engine.atomic(atomic) })
+        self.hub.call(|engine| unsafe { engine.atomic(self.station.into(), atomic) })
     }
 
     fn cancel(&self, context: Context) -> Result<()> {
+        let mut found = false;
         self.hub.call(|engine| {
-            engine.cancel(context);
+            found = engine.cancel(self.station, context);
             Ok(())
-        })
+        })?;
+        let is_first = |pending: &Pending, kept: &Kept| {
+            pending.id.is_none() && kept.context() == context && !std::mem::replace(&mut found, true)
+        };
+        self.withdraw(is_first).into_iter().for_each(Pending::cancel);
+        Ok(())
     }
 }

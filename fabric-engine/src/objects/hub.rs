@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use fabric_core::sync::{Deadline, Gate};
-use fabric_core::{Addr, Entries, ErrorKind, Failure, Result};
+use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
 
+use super::region::RegionEntry;
 use super::watch::Watch;
 use crate::Alarm;
 use crate::attendant::{Attended, Departing};
-use crate::protocol::{Engine, Lane, LaneState};
+use crate::protocol::{Engine, Lane, LaneId, LaneState, StationId};
 use crate::transport::Transport;
 
 /// A read that finds completions waiting skips the poll, but not more often than this in a row.
@@ -19,20 +20,25 @@ const MAX_READS_WITHOUT_POLL: u8 = 16;
 /// Under automatic progress, how often the attendant checks that the application is still polling.
 const TICK: Duration = Duration::from_millis(1);
 
-/// An endpoint, to those that need not know its transport.
+/// A hub, to those that need not know its transport.
 pub(super) trait Source: Send + Sync {
     /// Moves the endpoint along and reads one of its lanes.
-    fn read(&self, lane: u8, room: &mut Entries<'_>) -> LaneState;
-    fn read_failure(&self, lane: u8) -> Option<Failure>;
-    fn bequeath(&self, lane: u8, heir: &mut Lane<Addr>);
+    fn read(&self, lane: LaneId, room: &mut Entries<'_>) -> LaneState;
+    fn read_failure(&self, lane: LaneId) -> Option<Failure>;
+    fn open_lane(&self) -> Option<LaneId>;
+    fn close_lane(&self, lane: LaneId, heir: &mut Lane<Addr>);
     fn progress(&self);
     /// Arms the transport for the watches that are armed, or wakes them if it has work. Returns
     /// whether `lane` is empty.
-    fn is_idle(&self, lane: Option<u8>) -> bool;
+    fn is_idle(&self, lane: Option<LaneId>) -> bool;
     /// Starts or stops waking `watch`: for peers' traffic, and for entries in `lane`.
-    fn watch(&self, watch: &Arc<Watch>, lane: Option<u8>) -> Result<()>;
+    fn watch(&self, watch: &Arc<Watch>, lane: Option<LaneId>) -> Result<()>;
     fn unwatch(&self, watch: &Arc<Watch>);
-    fn revoke(&self, key: u64);
+    fn revoke(&self, key: u64, region: &RegionEntry);
+    /// What a shared receive context asks of its members: see the engine's methods of these names.
+    fn rematch(&self, station: StationId);
+    fn probe(&self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool>;
+    fn cancel(&self, station: StationId, context: Context) -> bool;
 }
 
 pub(super) struct Hub<T> {
@@ -52,7 +58,7 @@ pub(super) struct Inside<T> {
     watched: bool,
     attendant_sleeps: bool,
     reads_without_poll: u8,
-    watches: Vec<(Arc<Watch>, Option<u8>)>,
+    watches: Vec<(Arc<Watch>, Option<LaneId>)>,
     enabled: bool,
 }
 
@@ -102,10 +108,19 @@ impl<T: Transport> Hub<T> {
         Some(outcome)
     }
 
+    /// A [`visit`](Self::visit) to the engine. It fails only once the process is exiting.
+    pub(super) fn manage<R>(&self, work: impl FnOnce(&mut Engine<T>) -> R) -> Result<R> {
+        self.visit(|inside| work(&mut inside.engine)).ok_or(ErrorKind::BadState.into())
+    }
+
     /// Starts automatic progress, if that was asked for. Returns `false` if it cannot be had.
     pub(super) fn enable(&self) -> bool {
         self.visit(|inside| inside.enabled = true);
         self.automatic.as_ref().is_none_or(|alarm| alarm.set(Duration::ZERO))
+    }
+
+    pub(super) fn is_enabled(&self) -> bool {
+        self.visit(|inside| inside.enabled) == Some(true)
     }
 
     pub(super) fn close(&self, deadline: Deadline) {
@@ -162,7 +177,7 @@ fn make_room<T: Transport>(engine: &mut Engine<T>) {
 }
 
 impl<T: Transport> Source for Hub<T> {
-    fn read(&self, lane: u8, room: &mut Entries<'_>) -> LaneState {
+    fn read(&self, lane: LaneId, room: &mut Entries<'_>) -> LaneState {
         let mut guard = self.gate.enter();
         let Some(inside) = guard.as_mut() else { return LaneState::Empty };
         if inside.engine.has_entries(lane) && room.room() > 0 && inside.reads_without_poll < MAX_READS_WITHOUT_POLL {
@@ -175,12 +190,16 @@ impl<T: Transport> Source for Hub<T> {
         inside.engine.read_lane(lane, room)
     }
 
-    fn read_failure(&self, lane: u8) -> Option<Failure> {
+    fn read_failure(&self, lane: LaneId) -> Option<Failure> {
         self.gate.enter().as_mut()?.engine.read_failure(lane)
     }
 
-    fn bequeath(&self, lane: u8, heir: &mut Lane<Addr>) {
-        self.visit(|inside| inside.engine.bequeath(lane, heir));
+    fn open_lane(&self) -> Option<LaneId> {
+        self.visit(|inside| inside.engine.open_lane())
+    }
+
+    fn close_lane(&self, lane: LaneId, heir: &mut Lane<Addr>) {
+        self.visit(|inside| inside.engine.close_lane(lane, heir));
     }
 
     fn progress(&self) {
@@ -190,7 +209,7 @@ impl<T: Transport> Source for Hub<T> {
         }
     }
 
-    fn is_idle(&self, lane: Option<u8>) -> bool {
+    fn is_idle(&self, lane: Option<LaneId>) -> bool {
         let mut guard = self.gate.enter();
         let Some(inside) = guard.as_mut() else { return true };
         inside.watched = true;
@@ -198,7 +217,7 @@ impl<T: Transport> Source for Hub<T> {
         !lane.is_some_and(|lane| inside.engine.has_entries(lane))
     }
 
-    fn watch(&self, watch: &Arc<Watch>, lane: Option<u8>) -> Result<()> {
+    fn watch(&self, watch: &Arc<Watch>, lane: Option<LaneId>) -> Result<()> {
         let added = self.visit(|inside| {
             watch.add(inside.engine.transport().descriptor())?;
             inside.watches.push((watch.clone(), lane));
@@ -216,8 +235,20 @@ impl<T: Transport> Source for Hub<T> {
         });
     }
 
-    fn revoke(&self, key: u64) {
-        self.visit(|inside| inside.engine.revoke(key));
+    fn revoke(&self, key: u64, region: &RegionEntry) {
+        self.visit(|inside| inside.engine.revoke(key, region));
+    }
+
+    fn rematch(&self, station: StationId) {
+        self.manage(|engine| engine.rematch(station)).ok();
+    }
+
+    fn probe(&self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+        self.manage(|engine| engine.probe(station, receive, last))?
+    }
+
+    fn cancel(&self, station: StationId, context: Context) -> bool {
+        self.manage(|engine| engine.cancel(station, context)).unwrap_or(false)
     }
 }
 

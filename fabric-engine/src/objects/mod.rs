@@ -1,15 +1,22 @@
 //! The provider objects that every transport gets.
 //!
-//! Locks are taken in this order: a domain's roster, a queue's or counter's gate, an endpoint's
-//! gate, then an address table or a region table.
+//! Locks are taken in this order: a domain's roster, a counter's triggers or a shared context's
+//! members, a queue's or counter's gate, a hub's gate, then a pool of receives, an event queue, an
+//! address table or a region table.
 
 mod address_vector;
 mod counter;
 mod domain;
 mod endpoint;
 mod hub;
+mod listener;
 mod queue;
 mod region;
+mod roster;
+mod scalable;
+mod shared;
+mod site;
+mod triggers;
 mod watch;
 
 pub(crate) use address_vector::AddressTable;

@@ -10,8 +10,9 @@ use fabric_core::sync::{Deadline, Gate};
 use fabric_core::{Addr, CqAttr, Entries, ErrorKind, Failure, Result, WaitObject, provider};
 
 use super::hub::Source;
+use super::roster::leaves;
 use super::watch::Watch;
-use crate::protocol::{Lane, LaneState};
+use crate::protocol::{Lane, LaneId, LaneState};
 
 pub(super) struct Queue {
     lanes: Gate<Lanes>,
@@ -23,7 +24,8 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 struct Lanes {
-    sources: Vec<(Arc<dyn Source>, u8)>,
+    /// Each hub, its lane, and how many of its stations report here.
+    sources: Vec<(Arc<dyn Source>, LaneId, usize)>,
     /// What endpoints had not yet handed over when they closed.
     orphans: Lane<Addr>,
 }
@@ -34,18 +36,26 @@ impl Queue {
         Ok(Self { lanes: Gate::default(), watch, signals: 0.into(), signal_unseen: false.into() })
     }
 
-    pub(super) fn attach(&self, source: &Arc<dyn Source>, lane: u8) -> Result<()> {
-        let mut lanes = self.lanes.visit();
-        self.watch.iter().try_for_each(|watch| source.watch(watch, Some(lane)))?;
-        lanes.sources.push((source.clone(), lane));
-        Ok(())
+    /// The lane of `source` that this queue collects, until as many detaches.
+    pub(super) fn attach(&self, source: &Arc<dyn Source>) -> Result<LaneId> {
+        let Lanes { sources, orphans } = &mut *self.lanes.visit();
+        if let Some((_, lane, users)) = sources.iter_mut().find(|(known, ..)| Arc::ptr_eq(known, source)) {
+            *users += 1;
+            return Ok(*lane);
+        }
+        let lane = source.open_lane().ok_or(ErrorKind::BadState)?;
+        let watched = self.watch.iter().try_for_each(|watch| source.watch(watch, Some(lane)));
+        watched.inspect_err(|_| source.close_lane(lane, orphans))?;
+        sources.push((source.clone(), lane, 1));
+        Ok(lane)
     }
 
     pub(super) fn detach(&self, source: &Arc<dyn Source>) {
         let Lanes { sources, orphans } = &mut *self.lanes.visit();
-        for (_, lane) in sources.extract_if(.., |(known, _)| Arc::ptr_eq(known, source)) {
+        let is_last = |(known, _, users): &mut (Arc<dyn Source>, _, usize)| Arc::ptr_eq(known, source) && leaves(users);
+        for (_, lane, _) in sources.extract_if(.., is_last) {
             self.watch.iter().for_each(|watch| source.unwatch(watch));
-            source.bequeath(lane, orphans);
+            source.close_lane(lane, orphans);
         }
     }
 
@@ -55,7 +65,7 @@ impl Queue {
 
     fn is_idle(&self) -> bool {
         let lanes = self.lanes.enter();
-        lanes.orphans.is_empty() && lanes.sources.iter().all(|(source, lane)| source.is_idle(Some(*lane)))
+        lanes.orphans.is_empty() && lanes.sources.iter().all(|(source, lane, _)| source.is_idle(Some(*lane)))
     }
 }
 
@@ -67,7 +77,7 @@ impl Lanes {
         if self.sources.len() > 1 {
             self.sources.rotate_left(1);
         }
-        for (source, lane) in &self.sources {
+        for (source, lane, _) in &self.sources {
             if front == LaneState::Failure || room.room() == 0 && !room.is_empty() {
                 break;
             }
@@ -82,7 +92,7 @@ unsafe impl provider::CompletionQueue for Queue {
     fn read(&self, room: &mut Entries<'_>) -> Result<()> {
         let mut lanes = self.lanes.enter();
         let front = match &lanes.sources[..] {
-            [(source, lane)] if lanes.orphans.is_empty() => source.read(*lane, room),
+            [(source, lane, _)] if lanes.orphans.is_empty() => source.read(*lane, room),
             _ => lanes.read_all(room),
         };
         match front {
@@ -109,7 +119,7 @@ unsafe impl provider::CompletionQueue for Queue {
 
     fn read_failure(&self) -> Result<Failure> {
         let Lanes { sources, orphans } = &mut *self.lanes.enter();
-        let of_sources = || sources.iter().find_map(|(source, lane)| source.read_failure(*lane));
+        let of_sources = || sources.iter().find_map(|(source, lane, _)| source.read_failure(*lane));
         orphans.read_failure(|addr| addr).or_else(of_sources).ok_or(ErrorKind::Again.into())
     }
 
@@ -129,7 +139,7 @@ impl provider::Waitable for Queue {
 
     fn try_wait(&self) -> Result<()> {
         let watch = self.watch()?;
-        self.lanes.enter().sources.iter().for_each(|(source, _)| source.progress());
+        self.lanes.enter().sources.iter().for_each(|(source, ..)| source.progress());
         let idle = watch.prepare(|| !self.signal_unseen.swap(false, SeqCst) && self.is_idle());
         if idle { Ok(()) } else { Err(ErrorKind::Again.into()) }
     }

@@ -9,8 +9,8 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::counter::Counter;
-use super::domain::Roster;
 use super::hub::Source;
+use super::roster::Roster;
 use crate::memory::{self, Segments};
 use crate::native::{DeviceHandle, DeviceRegion};
 
@@ -75,7 +75,7 @@ impl RegionSource {
     pub(crate) fn find(&self, key: u64) -> Option<Arc<RegionEntry>> {
         let mut table = self.table.0.lock();
         let registered = table.get_mut(&key)?;
-        registered.users.retain(|user| user.strong_count() > 0);
+        registered.users.retain(|user| user.strong_count() > 0 && !user.ptr_eq(&self.user));
         registered.users.push(self.user.clone());
         Some(registered.entry.clone())
     }
@@ -150,7 +150,7 @@ unsafe impl provider::Region for Region {
                 .accepted("one for each region")
                 .into());
         }
-        self.roster.add_region_counter(&counter)?;
+        self.roster.add_counter(&counter)?;
         self.entry.counter.get_or_init(|| counter);
         // What the device writes, the counter would not see.
         self.entry.close_to_device();
@@ -163,7 +163,7 @@ impl Drop for Region {
         self.entry.close_to_device();
         let registered = self.listed.then(|| self.table.0.lock().remove(&self.key)).flatten();
         for user in registered.iter().flat_map(|registered| &registered.users).filter_map(Weak::upgrade) {
-            user.revoke(self.key);
+            user.revoke(self.key, &self.entry);
         }
     }
 }

@@ -49,19 +49,20 @@ impl State {
         if let Some(Purpose::Receive(label, claim)) = self.peers[id].inflow.take().map(|inflow| inflow.purpose) {
             self.report(&label, claim, Some(error.clone()));
         }
-        let fetches = self.inbox.fetches.iter().filter(|(_, fetch)| fetch.label.peer == id);
+        let fetches = self.fetches.iter().filter(|(_, fetch)| fetch.label.peer == id);
         for number in fetches.map(|(number, _)| number).collect::<Vec<_>>() {
-            let fetch = self.inbox.fetches.remove(number);
+            let fetch = self.fetches.remove(number);
             self.report(&fetch.label, fetch.claim, Some(error.clone()));
         }
         self.native.forget(id);
-        self.target.loans.retain(|_, loan| loan.peer != id);
+        self.loans.retain(|_, loan| loan.peer != id);
         self.chores.retain(|(Chore::Conceal(peer, _) | Chore::Disconnect(peer, _))| *peer != id);
 
         let peer = &mut self.peers[id];
         (peer.requests, peer.answers, peer.credit) = (Default::default(), Default::default(), Credit::default());
         (peer.route, peer.direct_below, peer.under_way) = (None, 0, 0);
         peer.epoch = peer.epoch.wrapping_add(1);
-        peer.last_fault = Some(Box::new(fault));
+        peer.last_fault = Some(Box::new(fault.clone()));
+        self.lose_connection(id, &fault);
     }
 }

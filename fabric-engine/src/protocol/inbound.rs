@@ -8,7 +8,7 @@ use super::peers::SELF;
 use super::receive::{Bytes, Claim, Label};
 use super::target::Write;
 use super::transmit::Answer;
-use super::{Chore, State};
+use super::{Chore, State, StationId};
 use crate::memory::{self, Segments};
 use crate::native::DeviceOutcome;
 use crate::offer::MAX_MESSAGE_LEN;
@@ -41,7 +41,7 @@ pub(super) enum Purpose {
 }
 
 /// How a peer broke the protocol.
-type Violation = &'static str;
+pub(super) type Violation = &'static str;
 
 impl Sink for State {
     fn identify(&mut self, address: &Address) -> PeerId {
@@ -60,7 +60,10 @@ impl Sink for State {
     }
 
     fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
-        let opened = self.parse(peer, header).and_then(|(header, rest)| self.open(peer, header, rest, len));
+        let opened = self.parse(peer, header).and_then(|frame| match frame {
+            Some((station, header, rest)) => self.open(Label { peer, station, header, len }, rest),
+            None => Ok((Segments::new(), Purpose::Nothing)),
+        });
         self.flow(peer, opened, len);
     }
 
@@ -104,7 +107,7 @@ impl Sink for State {
 
     fn pulled(&mut self, token: Token, succeeded: bool) {
         let number = token.0 as u32;
-        let fetch = &mut self.inbox.fetches[number as usize];
+        let fetch = &mut self.fetches[number as usize];
         let peer = fetch.label.peer;
         fetch.pulling = false;
         if succeeded {
@@ -137,12 +140,17 @@ impl Sink for State {
 impl State {
     #[inline(never)]
     fn deliver_in_general(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        match Header::read_from_bytes(header) {
-            Ok(header) if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN => {
-                self.peers[peer].credit.gain(header.credit.get());
-                self.arrive(Label { peer, header, len: payload.len() }, payload);
+        let handled = self.parse(peer, header).and_then(|frame| {
+            let Some((station, header, rest)) = frame else { return Ok(()) };
+            let label = Label { peer, station, header, len: payload.len() };
+            if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN && rest.is_empty() {
+                self.arrive(label, payload);
+                return Ok(());
             }
-            _ => self.deliver_other(peer, header, payload),
+            self.deliver_other(label, rest, payload)
+        });
+        if let Err(violation) = handled {
+            self.violation(peer, violation);
         }
     }
 
@@ -154,25 +162,23 @@ impl State {
     }
 
     #[inline(never)]
-    fn deliver_other(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        let (header, rest) = match self.parse(peer, header) {
-            Ok(parsed) => parsed,
-            Err(violation) => return self.violation(peer, violation),
-        };
-        let handled = match header.kind {
-            kind::ATOMIC => self.atomic_requested(peer, &header, rest, payload),
+    fn deliver_other(&mut self, label: Label, rest: &[u8], payload: &[u8]) -> Result<(), Violation> {
+        let Label { peer, header, .. } = label;
+        match header.kind {
+            kind::ATOMIC => self.atomic_requested(&label, rest, payload),
+            kind::CALL | kind::WELCOME | kind::DENY | kind::FAREWELL => self.greeted(peer, &header, payload),
             kind::MESSAGE | kind::DATA | kind::WRITE | kind::REPLY => {
-                self.open(peer, header, rest, payload.len()).map(|(room, purpose)| {
+                self.open(label, rest).map(|(room, purpose)| {
                     // SAFETY: the room of a purpose can be written until it is concluded.
                     unsafe { memory::scatter(payload, &room) };
                     self.conclude(peer, purpose);
                 })
             }
             _ if !payload.is_empty() => Err("sent a payload with a frame that has none"),
-            kind::OFFER => self.offer_arrived(peer, header, rest),
+            kind::OFFER => self.offer_arrived(label, rest),
             kind::ACCEPT => self.accepted(peer, &header),
             kind::ACK => self.acknowledged(peer, &header),
-            kind::READ => self.read_requested(peer, &header, rest),
+            kind::READ => self.read_requested(&label, rest),
             kind::RESOLVE => {
                 self.answer(peer, Answer::Grant(header.a.get()));
                 Ok(())
@@ -183,40 +189,37 @@ impl State {
                 Ok(())
             }
             _ => Err("sent an unknown kind of frame"),
-        };
-        if let Err(violation) = handled {
-            self.violation(peer, violation);
         }
     }
 
-    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<(Header, &'a [u8]), Violation> {
-        let (header, rest) = Header::read_from_prefix(bytes).map_err(|_| "sent a header that is too short")?;
+    /// The station of a request, the header, and what follows it. A request that comes after the end
+    /// of its connection gives nothing.
+    #[inline(always)]
+    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<Option<(StationId, Header, &'a [u8])>, Violation> {
+        let (mut header, rest) = Header::read_from_prefix(bytes).map_err(|_| "sent a header that is too short")?;
         self.peers[peer].credit.gain(header.credit.get());
-        Ok((header, rest))
+        let station = if kind::is_request(header.kind) {
+            self.station_for(peer, header.take_context())?
+        } else {
+            Some(StationId::HOME)
+        };
+        Ok(station.map(|station| (station, header, rest)))
     }
 
-    /// Finds room for a payload of `len` bytes.
-    fn open(
-        &mut self,
-        peer: PeerId,
-        header: Header,
-        rest: &[u8],
-        len: usize,
-    ) -> Result<(Segments, Purpose), Violation> {
+    /// Finds room for a payload.
+    fn open(&mut self, label: Label, rest: &[u8]) -> Result<(Segments, Purpose), Violation> {
+        let Label { peer, header, len, .. } = label;
         let number = header.op.get();
         match header.kind {
-            kind::MESSAGE if len <= MAX_EAGER_LEN && rest.is_empty() => {
-                let label = Label { peer, header, len };
-                Ok(match self.claim(&label) {
-                    Some(claim) => (claim.room.clone(), Purpose::Receive(label, claim)),
-                    None => {
-                        let mut bytes = Vec::with_capacity(len);
-                        (memory::keep(&[IoVec { base: bytes.as_mut_ptr(), len }]), Purpose::Unexpected(label, bytes))
-                    }
-                })
-            }
+            kind::MESSAGE if len <= MAX_EAGER_LEN && rest.is_empty() => Ok(match self.claim(&label) {
+                Some(claim) => (claim.room.clone(), Purpose::Receive(label, claim)),
+                None => {
+                    let mut bytes = Vec::with_capacity(len);
+                    (memory::keep(&[IoVec { base: bytes.as_mut_ptr(), len }]), Purpose::Unexpected(label, bytes))
+                }
+            }),
             kind::DATA => {
-                let fetch = self.inbox.fetches.get_mut(number as usize);
+                let fetch = self.fetches.get_mut(number as usize);
                 let fetch = fetch.filter(|fetch| fetch.label.peer == peer && fetch.accepted && fetch.len == len);
                 let fetch = fetch.ok_or("sent data that was not asked for")?;
                 fetch.accepted = false;
@@ -226,7 +229,7 @@ impl State {
                 let operation = self.awaiting(peer, number, Awaits::REPLY).filter(|operation| operation.len == len);
                 Ok((operation.ok_or("sent a reply that was not asked for")?.result.clone(), Purpose::Reply(number)))
             }
-            kind::WRITE => self.write_requested(header, rest, len).map(|(room, write)| (room, Purpose::Write(write))),
+            kind::WRITE => self.write_requested(&label, rest).map(|(room, write)| (room, Purpose::Write(write))),
             _ => Err("sent a payload that is too long for its frame"),
         }
     }
@@ -257,7 +260,7 @@ impl State {
                 }
             }
             Purpose::Fetch { number, acknowledge } => {
-                let fetch = self.inbox.fetches.remove(number as usize);
+                let fetch = self.fetches.remove(number as usize);
                 self.report(&fetch.label, fetch.claim, None);
                 if acknowledge {
                     self.acknowledge(&fetch.label);
@@ -269,11 +272,11 @@ impl State {
         }
     }
 
-    fn offer_arrived(&mut self, peer: PeerId, header: Header, rest: &[u8]) -> Result<(), Violation> {
+    fn offer_arrived(&mut self, label: Label, rest: &[u8]) -> Result<(), Violation> {
         let (len, ticket) = rest.split_first_chunk().ok_or("sent an offer without a length")?;
         let len = usize::try_from(u64::from_le_bytes(*len)).ok().filter(|&len| len <= MAX_MESSAGE_LEN);
         let len = len.filter(|_| ticket.len() <= MAX_TICKET_LEN).ok_or("sent an offer that is too long")?;
-        self.offered(Label { peer, header, len }, ticket.to_vec());
+        self.offered(Label { len, ..label }, ticket.to_vec());
         Ok(())
     }
 

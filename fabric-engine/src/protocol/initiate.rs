@@ -6,12 +6,12 @@ use fabric_core::{
 };
 use zerocopy::IntoBytes;
 
-use super::Engine;
 use super::operation::{Awaits, Operation};
 use super::peers::Peer;
+use super::{Engine, Origin, State, StationId};
 use crate::memory;
-use crate::transport::{BRIEF_PAYLOAD_LEN, Brief, MAX_SEGMENTS, Payload, Transport};
-use crate::wire::{AtomicRequest, Header, Plain, Spans, flag, kind};
+use crate::transport::{BRIEF_PAYLOAD_LEN, Brief, MAX_SEGMENTS, Payload, PeerId, Transport};
+use crate::wire::{AtomicRequest, Header, OPERATION_BITS, Plain, Spans, flag, kind};
 
 /// The completion levels that only the peer can vouch for.
 const ARRIVAL: OpFlags = OpFlags::TRANSMIT_COMPLETE.union(OpFlags::DELIVERY_COMPLETE);
@@ -57,11 +57,22 @@ fn trimmed(spans: &[RemoteSpan], mut len: usize) -> Spans {
     spans.iter().map(cut).filter(|span| span.len > 0).collect()
 }
 
+impl State {
+    /// The peer and its receive context. A connection has only one, whatever `addr` is.
+    #[inline(always)]
+    fn destination(&mut self, station: StationId, addr: Addr) -> Result<(PeerId, u8)> {
+        match &self.stations[station].connection {
+            Some(connection) => Ok((connection.destination()?, 0)),
+            None => self.peers.resolve(addr),
+        }
+    }
+}
+
 /// Each method has the contract of its namesake in [`fabric_core::provider::Endpoint`].
 impl<T: Transport> Engine<T> {
     /// The usual short [`send`](Self::send), in as few instructions as can be. `false` declines with no effect.
     #[inline(always)]
-    pub(crate) unsafe fn send_brief(&mut self, message: &Message<'_>) -> bool {
+    pub(crate) unsafe fn send_brief(&mut self, station: StationId, message: &Message<'_>) -> bool {
         let (&[IoVec { base, len }], Some((id, peer))) =
             (message.buffers.segments(), self.state.peers.known(message.peer))
         else {
@@ -78,17 +89,18 @@ impl<T: Transport> Engine<T> {
             return false;
         }
         account(peer, header, len);
-        if message.flags.contains(OpFlags::COMPLETION) || self.state.reports.has_counters() {
-            self.report_sent(message);
+        if message.flags.contains(OpFlags::COMPLETION) || self.state.stations[station].reports.has_counters() {
+            self.report_sent(station.into(), message);
         }
         true
     }
 
     #[inline(never)]
-    fn report_sent(&mut self, message: &Message<'_>) {
+    fn report_sent(&mut self, origin: Origin, message: &Message<'_>) {
         let completion =
             Completion { context: message.context, flags: describe(message, 0).1, ..Completion::default() };
-        self.state.reports.succeed(
+        self.state.succeed(
+            origin,
             completion,
             None,
             message.flags.contains(OpFlags::COMPLETION),
@@ -97,26 +109,26 @@ impl<T: Transport> Engine<T> {
     }
 
     #[inline(always)]
-    pub(crate) unsafe fn send(&mut self, message: &Message<'_>) -> Result<()> {
-        let id = self.state.peers.resolve(message.peer)?;
+    pub(crate) unsafe fn send(&mut self, origin: Origin, message: &Message<'_>) -> Result<()> {
+        let (id, context) = self.state.destination(origin.station, message.peer)?;
         let peer = &mut self.state.peers[id];
         let len = message.buffers.len();
-        if goes_directly(peer, message.flags, len) {
+        if context == 0 && goes_directly(peer, message.flags, len) {
             let (header, _) = describe(message, peer.credit.returnable_kib());
             let payload = Payload { segments: message.buffers.segments(), len };
             // SAFETY: the caller vouches for the buffers.
             if unsafe { self.link.transport.send(id, header.words().as_bytes(), payload) }.is_ok() {
                 account(peer, header, len);
-                self.report_sent(message);
+                self.report_sent(origin, message);
                 return Ok(());
             }
         }
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { self.send_tracked(message) }
+        unsafe { self.send_tracked(origin, message) }
     }
 
     #[inline(never)]
-    unsafe fn send_tracked(&mut self, message: &Message<'_>) -> Result<()> {
+    unsafe fn send_tracked(&mut self, origin: Origin, message: &Message<'_>) -> Result<()> {
         let (Plain { flags, tag, data, .. }, what) = describe(message, 0);
         let mut header = Header::new(kind::MESSAGE, flags, 0, tag, data);
         if message.flags.contains(OpFlags::MATCH_COMPLETE) {
@@ -124,41 +136,47 @@ impl<T: Transport> Engine<T> {
         } else if message.flags.intersects(ARRIVAL) {
             header.flags |= flag::ACK_ON_ARRIVAL;
         }
-        let mut operation = self.prepare(message.peer, header, what, message.context, message.flags)?;
+        let mut operation = self.prepare(origin, message.peer, header, what, message.context, message.flags)?;
         (operation.source, operation.descriptor) =
             (memory::keep(message.buffers.segments()), message.buffers.descriptor(0));
         (operation.source_len, operation.len) = (message.buffers.len(), message.buffers.len());
         self.submit(operation)
     }
 
-    pub(crate) unsafe fn write(&mut self, rma: &Rma<'_>) -> Result<()> {
+    pub(crate) unsafe fn write(&mut self, origin: Origin, rma: &Rma<'_>) -> Result<()> {
         let (data_flag, data) = cq_data(rma.flags, rma.data);
         let header = Header::new(kind::WRITE, data_flag, 0, 0, data);
         let what = CompletionFlags::RMA | CompletionFlags::WRITE;
-        let mut operation = self.prepare(rma.peer, header, what, rma.context, rma.flags)?;
+        let mut operation = self.prepare(origin, rma.peer, header, what, rma.context, rma.flags)?;
         operation.source = memory::keep(rma.buffers.segments());
         (operation.source_len, operation.len) = (rma.buffers.len(), rma.buffers.len());
         (operation.spans, operation.descriptor) = (trimmed(rma.remote, operation.len), rma.buffers.descriptor(0));
         self.submit(operation)
     }
 
-    pub(crate) unsafe fn read(&mut self, rma: &Rma<'_>) -> Result<()> {
+    pub(crate) unsafe fn read(&mut self, origin: Origin, rma: &Rma<'_>) -> Result<()> {
         let what = CompletionFlags::RMA | CompletionFlags::READ;
         let mut operation =
-            self.prepare(rma.peer, Header::new(kind::READ, 0, 0, 0, 0), what, rma.context, rma.flags)?;
+            self.prepare(origin, rma.peer, Header::new(kind::READ, 0, 0, 0, 0), what, rma.context, rma.flags)?;
         (operation.result, operation.len) = (memory::keep(rma.buffers.segments()), rma.buffers.len());
         (operation.spans, operation.descriptor) = (trimmed(rma.remote, operation.len), rma.buffers.descriptor(0));
         self.submit(operation)
     }
 
-    pub(crate) unsafe fn atomic(&mut self, atomic: &Atomic<'_>) -> Result<()> {
+    pub(crate) unsafe fn atomic(&mut self, origin: Origin, atomic: &Atomic<'_>) -> Result<()> {
         let (data_flag, data) = cq_data(atomic.flags, atomic.data);
         let request = AtomicRequest { class: atomic.class, datatype: atomic.datatype, op: atomic.op };
         let header = Header::new(kind::ATOMIC, data_flag, 0, request.pack(), data);
         let direction =
             if atomic.class == AtomicClass::Update { CompletionFlags::WRITE } else { CompletionFlags::READ };
-        let mut operation =
-            self.prepare(atomic.peer, header, CompletionFlags::ATOMIC | direction, atomic.context, atomic.flags)?;
+        let mut operation = self.prepare(
+            origin,
+            atomic.peer,
+            header,
+            CompletionFlags::ATOMIC | direction,
+            atomic.context,
+            atomic.flags,
+        )?;
         operation.len = atomic.target_len();
         operation.spans = trimmed(atomic.remote, operation.len);
         operation.result = memory::prefix(atomic.result.segments(), operation.len);
@@ -173,34 +191,37 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Cancels one receive, or one operation that has not started.
-    pub(crate) fn cancel(&mut self, context: Context) {
-        if self.state.cancel_receive(context) {
-            return;
+    pub(crate) fn cancel(&mut self, station: StationId, context: Context) -> bool {
+        if self.state.cancel_receive(station, context) {
+            return true;
         }
-        let waiting = |operation: &Operation| operation.context == context && operation.awaits.contains(Awaits::START);
-        if let Some((id, operation)) = self.state.operations.iter_mut().find(|(_, operation)| waiting(operation)) {
-            operation.error = Some(ErrorKind::Canceled.into());
-            self.state.peers[operation.peer].requests.retain(|&request| request as usize != id);
-            self.state.finish(id as u32);
-            self.answer();
-        }
+        let is_waiting = |operation: &Operation| {
+            (operation.origin.station, operation.context) == (station, context)
+                && operation.awaits.contains(Awaits::START)
+        };
+        let found = self.state.operations.iter().find(|(_, operation)| is_waiting(operation)).map(|(id, _)| id as u32);
+        found.inspect(|&id| self.state.cancel_operation(id));
+        self.answer();
+        found.is_some()
     }
 
     #[inline]
     fn prepare(
         &mut self,
+        origin: Origin,
         addr: Addr,
-        header: Header,
+        mut header: Header,
         what: CompletionFlags,
         context: Context,
         flags: OpFlags,
     ) -> Result<Operation> {
-        let peer = self.state.peers.resolve(addr)?;
-        if self.state.operations.len() >= self.state.max_operations {
+        let (peer, receive_context) = self.state.destination(origin.station, addr)?;
+        header.op = (u32::from(receive_context) << OPERATION_BITS).into();
+        if self.state.stations[origin.station].room == 0 || self.state.operations.len() >> OPERATION_BITS > 0 {
             return Err(ErrorKind::Again.into());
         }
         self.route(peer)?;
-        Ok(Operation::new(peer, header, what, context, flags))
+        Ok(Operation::new(origin, peer, header, what, context, flags))
     }
 
     /// Starts an operation now or queues it. An inject does not wait, because its source is going.
@@ -212,13 +233,16 @@ impl<T: Transport> Engine<T> {
             unsafe { operation.take_copy() };
         }
         let (peer, inject) = (operation.peer, operation.flags.contains(OpFlags::INJECT));
+        let station = operation.origin.station;
         let id = self.state.operations.insert(operation) as u32;
+        self.state.stations[station].room -= 1;
         if self.state.peers[peer].requests.is_empty() && self.start(id).is_ok() {
             if self.link.has_loopback() {
                 self.pump();
             }
         } else if inject {
             self.state.operations.remove(id as usize);
+            self.state.stations[station].room += 1;
             return Err(ErrorKind::Again.into());
         } else {
             self.state.peers[peer].requests.push_back(id);

@@ -1,37 +1,47 @@
-//! The protocol of one endpoint. It has no lock, clock or socket: it is stepped from outside.
+//! The protocol over one transport. It has no lock, clock or socket: it is stepped from outside.
 
+mod connection;
 mod credit;
 mod failure;
 mod inbound;
 mod initiate;
+mod lane;
 mod link;
 mod native;
 mod operation;
 mod peers;
 mod receive;
 mod reports;
+mod station;
 mod statistics;
 mod target;
 mod transmit;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use fabric_core::provider::Reporter;
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, Caps, Fault, Info};
+use fabric_core::{Address, EndpointType, Fault, Info, Result};
 use slab::Slab;
 
+use connection::Reception;
+pub(crate) use connection::{Announcer, Caller};
+pub(crate) use lane::{Lane, LaneId, LaneState};
 use link::Link;
 use native::Native;
 use operation::Operation;
 use peers::Peers;
-use receive::Inbox;
-pub(crate) use reports::{Lane, LaneState, Reports};
-use target::Target;
+use receive::Fetch;
+pub(crate) use receive::{Membership, Pool};
+pub(crate) use reports::{Origin, Reports, Tally};
+use station::Stations;
+pub(crate) use station::{Station, StationId};
+use target::Loan;
 
 use crate::objects::{AddressTable, RegionSource};
 use crate::transport::{PeerId, Transport};
 
-/// One endpoint's protocol over its transport.
+/// The protocol over one transport.
 pub(crate) struct Engine<T> {
     link: Link<T>,
     state: State,
@@ -40,13 +50,27 @@ pub(crate) struct Engine<T> {
 /// All that is not the transport, and so can be its sink.
 struct State {
     peers: Peers,
+    stations: Stations,
+    /// How many stations, from the first on, take frames from anyone.
+    receive_contexts: u32,
+    reception: Reception,
     /// What this side has initiated, by the number that goes on the wire.
     operations: Slab<Operation>,
-    max_operations: usize,
-    inbox: Inbox,
-    target: Target,
+    /// Offers that were matched, by the number that goes on the wire.
+    fetches: Slab<Fetch>,
+    loans: Slab<Loan>,
     native: Native,
-    reports: Reports,
+    atomic_unit: Option<&'static Mutex<()>>,
+    /// One for each completion queue.
+    lanes: Vec<Lane>,
+    free_lanes: Vec<LaneId>,
+    tallies: Slab<Tally>,
+    /// The cost of the unexpected messages.
+    kept: usize,
+    /// Datagrams are dropped where other messages would wait at their sender.
+    is_lossy: bool,
+    received: u64,
+    unexpected: u64,
     /// The peers that have frames waiting to go.
     ready: Vec<PeerId>,
     chores: Vec<Chore>,
@@ -62,15 +86,23 @@ enum Chore {
 
 impl<T: Transport> Engine<T> {
     pub(crate) fn new(transport: T, info: &Info, regions: RegionSource) -> Self {
-        let caps: Caps = info.caps.with_implied_directions();
         let state = State {
             peers: Peers::new(transport.address()),
+            stations: Stations::new(Station::new(info, regions)),
+            receive_contexts: (info.endpoint.kind != EndpointType::MSG).into(),
+            reception: Reception::default(),
             operations: Slab::new(),
-            max_operations: info.tx.size,
-            inbox: Inbox::new(caps, info.rx.size),
-            target: Target::new(caps, regions, transport.atomic_unit()),
+            fetches: Slab::new(),
+            loans: Slab::new(),
             native: Native::default(),
-            reports: Reports::default(),
+            atomic_unit: transport.atomic_unit(),
+            lanes: Vec::new(),
+            free_lanes: Vec::new(),
+            tallies: Slab::new(),
+            kept: 0,
+            is_lossy: info.endpoint.kind == EndpointType::DGRAM,
+            received: 0,
+            unexpected: 0,
             ready: Vec::new(),
             chores: Vec::new(),
             waste: Vec::new(),
@@ -78,9 +110,27 @@ impl<T: Transport> Engine<T> {
         Self { link: Link::new(transport), state }
     }
 
-    pub(crate) fn bind(&mut self, table: Arc<AddressTable>, reports: Reports) {
-        self.state.peers.bind(table);
-        self.state.reports = reports;
+    /// Replaces a transport that has never been used.
+    pub(crate) fn replace_transport(&mut self, transport: T) {
+        self.state.peers = Peers::new(transport.address());
+        self.link.transport = transport;
+    }
+
+    pub(crate) fn bind_table(&mut self, table: Arc<AddressTable>) -> Result<()> {
+        self.state.peers.bind(table)
+    }
+
+    pub(crate) fn is_for_connections(&self) -> bool {
+        self.state.receive_contexts == 0
+    }
+
+    /// Says where a station reports from now on.
+    pub(crate) fn bind(&mut self, station: StationId, reports: Reports, events: Option<Reporter>) {
+        let station = &mut self.state.stations[station];
+        station.reports = reports;
+        if let Some(connection) = &mut station.connection {
+            connection.events = events;
+        }
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -90,10 +140,6 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub(crate) fn transport(&mut self) -> &mut T {
         &mut self.link.transport
-    }
-
-    pub(crate) fn min_multi_receive(&mut self) -> &mut usize {
-        &mut self.state.inbox.min_multi_receive
     }
 
     /// Takes in what has arrived, and answers it.

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::operation::{Awaits, Lender, Operation};
 use super::peers::SELF;
 use super::transmit::{Answer, put, put_bytes};
-use super::{Engine, State};
+use super::{Engine, State, StationId};
 use crate::memory;
 use crate::native::{DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome};
 use crate::transport::{Full, Payload, PeerId, Transport};
@@ -158,9 +158,11 @@ impl<T: Transport> Engine<T> {
     /// Tells `id` what `key` stands for now.
     pub(super) fn send_grant(&mut self, id: PeerId, key: u64) -> Result<(), Full> {
         let Self { link, state } = self;
-        let grant = state.target.grant(key);
+        let station = state.station_for(id, 0).ok().flatten();
+        let grant = station.and_then(|station| state.stations[station].target.grant(key));
         // What the device does, no counter would see.
-        let counted = state.reports.counts_remote_accesses();
+        let mut reachable = (0..state.receive_contexts).map(StationId).chain(station);
+        let counted = reachable.any(|station| state.stations[station].reports.counts_remote_accesses());
         let rights = grant.filter(|_| !counted).map_or(0, |grant| grant.rights.bits());
         let extend = |frame: &mut Frame| {
             if let Some(Grant { base, len, handle, .. }) = grant {

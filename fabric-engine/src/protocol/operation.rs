@@ -1,8 +1,8 @@
 //! An operation that this side has initiated, from its call to its completion.
 
-use fabric_core::{Completion, CompletionFlags, Context, Descriptor, Error, OpFlags};
+use fabric_core::{Completion, CompletionFlags, Context, Descriptor, Error, ErrorKind, OpFlags};
 
-use super::State;
+use super::{Origin, State};
 use crate::memory::{self, Segments};
 use crate::transport::{PeerId, Token};
 use crate::wire::{Header, Spans};
@@ -31,6 +31,7 @@ bitflags::bitflags! {
 }
 
 pub(super) struct Operation {
+    pub(super) origin: Origin,
     pub(super) peer: PeerId,
     pub(super) awaits: Awaits,
     pub(super) flags: OpFlags,
@@ -74,8 +75,16 @@ impl From<Token> for Lender {
 }
 
 impl Operation {
-    pub(super) fn new(peer: PeerId, header: Header, kind: CompletionFlags, context: Context, flags: OpFlags) -> Self {
+    pub(super) fn new(
+        origin: Origin,
+        peer: PeerId,
+        header: Header,
+        kind: CompletionFlags,
+        context: Context,
+        flags: OpFlags,
+    ) -> Self {
         Self {
+            origin,
             peer,
             awaits: Awaits::START,
             flags,
@@ -136,18 +145,31 @@ impl State {
         }
     }
 
+    /// Fails an operation that has not started.
+    pub(super) fn cancel_operation(&mut self, id: u32) {
+        let operation = &mut self.operations[id as usize];
+        operation.error = Some(ErrorKind::Canceled.into());
+        self.peers[operation.peer].requests.retain(|&request| request != id);
+        self.finish(id);
+    }
+
     /// Reports an operation and forgets it.
     pub(super) fn finish(&mut self, id: u32) {
         let operation = self.operations.remove(id as usize);
         let completion = Completion { context: operation.context, flags: operation.kind, ..Completion::default() };
+        self.stations[operation.origin.station].room += 1;
         match &operation.error {
-            None => {
-                self.reports.succeed(completion, None, operation.flags.contains(OpFlags::COMPLETION), operation.len)
-            }
+            None => self.succeed(
+                operation.origin,
+                completion,
+                None,
+                operation.flags.contains(OpFlags::COMPLETION),
+                operation.len,
+            ),
             Some(error) => {
                 let error =
                     error.clone().during(operation.call(), format_args!("to {}", self.peers[operation.peer].address));
-                self.reports.fail(completion, None, error, 0);
+                self.fail(operation.origin, completion, None, error.into());
             }
         }
     }

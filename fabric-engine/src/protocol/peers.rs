@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use fabric_core::{Addr, Address, Fault, Result};
+use fabric_core::{Addr, Address, ErrorKind, Fault, Result};
 use hashbrown::HashMap;
 
+use super::connection::Standing;
 use super::credit::Credit;
 use super::inbound::Inflow;
 use super::statistics::Traffic;
@@ -38,7 +39,8 @@ pub(super) struct Peer {
     pub(super) epoch: u32,
     pub(super) last_fault: Option<Box<Fault>>,
     pub(super) address: Address,
-    /// Its number in the address vector, if that has been looked up.
+    pub(super) standing: Standing,
+    /// What completions call it, if that has been looked up.
     addr: Addr,
 }
 
@@ -57,6 +59,7 @@ impl Peer {
             epoch: 0,
             last_fault: None,
             address,
+            standing: Standing::Stranger,
             addr: Addr::UNSPEC,
         }
     }
@@ -69,6 +72,7 @@ pub(super) struct Peers {
     by_addr: Vec<u32>,
     generation: u64,
     table: Arc<AddressTable>,
+    is_bound: bool,
 }
 
 impl Peers {
@@ -79,13 +83,19 @@ impl Peers {
             by_addr: Vec::new(),
             generation: 0,
             table: Arc::default(),
+            is_bound: false,
         };
         peers.identify(&own);
         peers
     }
 
-    pub(super) fn bind(&mut self, table: Arc<AddressTable>) {
+    pub(super) fn bind(&mut self, table: Arc<AddressTable>) -> Result<()> {
+        if std::mem::replace(&mut self.is_bound, true) && !Arc::ptr_eq(&self.table, &table) {
+            let fault = Fault::new(ErrorKind::Invalid, "the endpoint's other contexts have another address vector");
+            return Err(fault.remedy("bind one to the scalable endpoint, and none to its contexts").into());
+        }
         self.table = table;
+        Ok(())
     }
 
     pub(super) fn identify(&mut self, address: &Address) -> PeerId {
@@ -97,11 +107,11 @@ impl Peers {
         })
     }
 
-    /// The peer that the application calls `addr`.
+    /// The peer that the application calls `addr`, and the receive context that it names there.
     #[inline(always)]
-    pub(super) fn resolve(&mut self, addr: Addr) -> Result<PeerId> {
+    pub(super) fn resolve(&mut self, addr: Addr) -> Result<(PeerId, u8)> {
         match self.known(addr) {
-            Some((id, _)) => Ok(id),
+            Some((id, _)) => Ok((id, 0)),
             None => self.look_up(addr),
         }
     }
@@ -114,14 +124,19 @@ impl Peers {
         (self.generation == self.table.generation()).then_some((PeerId(id), peer))
     }
 
-    /// What the application calls `id`, if it is in the address vector.
+    /// What completions call `id`, if it is in the address vector.
     pub(super) fn addr_of(&mut self, id: PeerId) -> Addr {
         self.refresh();
         let peer = &mut self.peers[id.index()];
         if peer.addr == Addr::UNSPEC {
-            peer.addr = self.table.find(&peer.address).unwrap_or(Addr::UNSPEC);
+            peer.addr = self.table.source(&peer.address);
         }
         peer.addr
+    }
+
+    /// The number that `id` has in the address vector.
+    pub(super) fn number_of(&self, id: PeerId) -> Option<Addr> {
+        self.table.find(&self[id].address)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Peer> {
@@ -132,8 +147,12 @@ impl Peers {
         self.peers.iter_mut()
     }
 
-    #[cold]
-    fn look_up(&mut self, addr: Addr) -> Result<PeerId> {
+    #[inline(never)]
+    fn look_up(&mut self, addr: Addr) -> Result<(PeerId, u8)> {
+        let (addr, context) = self.table.split_context(addr)?;
+        if let Some((id, _)) = self.known(addr) {
+            return Ok((id, context));
+        }
         self.refresh();
         let id = self.identify(&self.table.get(addr)?);
         let index = addr.0 as usize;
@@ -141,7 +160,7 @@ impl Peers {
             self.by_addr.resize(index + 1, UNRESOLVED);
         }
         self.by_addr[index] = id.0;
-        Ok(id)
+        Ok((id, context))
     }
 
     fn refresh(&mut self) {

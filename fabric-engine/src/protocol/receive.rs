@@ -1,68 +1,50 @@
 //! The application's receives, and the messages that meet them.
 
 mod plain;
+mod pool;
+mod posted;
 
 use fabric_core::{
-    Addr, Caps, Completion, CompletionFlags, Context, Descriptor, Error, ErrorKind, Fault, IoVec, OpFlags, Receive,
-    Result,
+    Addr, Caps, Completion, CompletionFlags, Context, Error, ErrorKind, Fault, OpFlags, Receive, Result,
 };
 use hashbrown::HashMap;
-use slab::Slab;
 use smallvec::SmallVec;
 
+pub(crate) use pool::{Membership, Pool};
+pub(super) use posted::Claim;
+use posted::{Posted, Release};
+
+use super::lane::Detail;
 use super::transmit::Answer;
-use super::{Engine, State, credit};
-use crate::matching::{Arrivals, Envelope, Receives, Selector, Slot};
-use crate::memory::{self, Segments};
+use super::{Engine, Origin, State, StationId, credit};
+use crate::matching::{Arrivals, Envelope, Selector};
+use crate::memory;
 use crate::transport::{PeerId, Transport};
 use crate::wire::{Header, flag};
 
-/// A multi-receive buffer is released when less than this is left, unless the application says.
-const MIN_MULTI_RECEIVE: usize = 64;
+const PROBING: OpFlags = OpFlags::PEEK.union(OpFlags::CLAIM);
+const SPECIAL: OpFlags = PROBING.union(OpFlags::MULTI_RECV);
 
-const SPECIAL: OpFlags = OpFlags::PEEK.union(OpFlags::CLAIM).union(OpFlags::MULTI_RECV);
-
-/// The receive side of an endpoint. The pairs are indexed by whether the message is tagged.
+/// The receive side of a station. The pairs are indexed by whether the message is tagged.
 pub(super) struct Inbox {
-    receives: [Receives<Claim>; 2],
+    posted: Posted,
     arrivals: [Arrivals<Unexpected>; 2],
     /// Messages that a peek has reserved, by its context.
     reserved: HashMap<Context, Unexpected>,
-    shared_buffers: Slab<SharedBuffer>,
-    /// Offers that were matched, by the number that goes on the wire.
-    pub(super) fetches: Slab<Fetch>,
-    /// The cost of the unexpected messages.
-    kept: usize,
-    max_receives: usize,
     directed: [bool; 2],
-    pub(super) min_multi_receive: usize,
-    pub(super) received: u64,
-    pub(super) unexpected: u64,
-}
-
-/// The right to fill a receive's buffer, or one message's part of a multi-receive buffer.
-pub(super) struct Claim {
-    pub(super) room: Segments,
-    pub(super) capacity: usize,
-    pub(super) descriptor: Descriptor,
-    context: Context,
-    wants_completion: bool,
-    shared_buffer: Option<u32>,
-}
-
-/// A multi-receive buffer goes back to the application with the last message that is placed in it.
-#[derive(Default)]
-struct SharedBuffer {
-    used: bool,
-    filling: usize,
-    retired: bool,
-    canceled: bool,
+    /// `FI_SOURCE_ERR`.
+    reports_strangers: bool,
+    /// The connection has ended, so no further message will come.
+    has_ended: bool,
+    /// The shared context that has the receives, in place of `posted`.
+    pool: Option<Membership>,
 }
 
 /// What is known of a message apart from its bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Label {
     pub(super) peer: PeerId,
+    pub(super) station: StationId,
     pub(super) header: Header,
     pub(super) len: usize,
 }
@@ -121,20 +103,28 @@ fn receive_flags(queue: usize) -> CompletionFlags {
 impl Inbox {
     pub(super) fn new(caps: Caps, max_receives: usize) -> Self {
         Self {
-            receives: Default::default(),
+            posted: Posted::new(max_receives),
             arrivals: Default::default(),
             reserved: HashMap::new(),
-            shared_buffers: Slab::new(),
-            fetches: Slab::new(),
-            kept: 0,
-            max_receives,
-            directed: [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV]
-                .map(|cap| caps.intersects(cap)),
-            min_multi_receive: MIN_MULTI_RECEIVE,
-            received: 0,
-            unexpected: 0,
+            directed: directed(caps),
+            reports_strangers: caps.contains(Caps::SOURCE_ERR),
+            has_ended: false,
+            pool: None,
         }
     }
+
+    /// Works on its receives, wherever they are.
+    fn with_posted<R>(&mut self, work: impl FnOnce(&mut Posted) -> R) -> R {
+        match &self.pool {
+            Some(membership) => membership.pool.with_posted(work),
+            None => work(&mut self.posted),
+        }
+    }
+}
+
+/// Whether untagged and tagged receives can name their sender.
+fn directed(caps: Caps) -> [bool; 2] {
+    [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV].map(|cap| caps.intersects(cap))
 }
 
 impl<T: Transport> Engine<T> {
@@ -142,38 +132,68 @@ impl<T: Transport> Engine<T> {
     ///
     /// As for [`fabric_core::provider::Endpoint::receive`].
     #[inline(always)]
-    pub(crate) unsafe fn receive(&mut self, receive: &Receive<'_>) -> Result<()> {
+    pub(crate) unsafe fn receive(&mut self, origin: Origin, receive: &Receive<'_>) -> Result<()> {
+        let station = origin.station;
         if receive.flags.intersects(SPECIAL) {
-            return self.receive_special(receive);
+            return self.receive_special(station, receive);
         }
-        let (queue, selector) = self.state.selector(receive)?;
-        let inbox = &mut self.state.inbox;
+        let (queue, selector) = self.state.selector(station, receive)?;
+        let inbox = &mut self.state.stations[station].inbox;
+        let claim = Claim::new(receive, origin.tally, !inbox.reports_strangers);
         if let Some(slot) = inbox.arrivals[queue].find(&selector) {
             let message = inbox.arrivals[queue].remove(slot);
-            self.state.hand_over(message, Some(claim_of(receive)));
+            self.state.hand_over(message, Some(claim));
             self.answer();
-        } else if inbox.receives[queue].len() < inbox.max_receives {
-            inbox.receives[queue].push(selector, claim_of(receive));
         } else {
-            return Err(ErrorKind::Again.into());
+            inbox.posted.push(queue, selector, claim)?;
+            if inbox.has_ended {
+                self.state.cancel_receives(station);
+            }
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn receive_special(&mut self, receive: &Receive<'_>) -> Result<()> {
-        if receive.flags.contains(OpFlags::PEEK) {
-            self.state.peek(receive)?;
-            // A program may wait for a message by peeking alone. Polling first would be as correct,
-            // but would lose the race in MPICH's MPI_Dist_graph_create nearly every time.
-            self.progress();
-        } else if receive.flags.contains(OpFlags::CLAIM) {
-            self.state.take_reserved(receive)?;
-        } else {
-            self.state.post_shared_buffer(receive)?;
+    fn receive_special(&mut self, station: StationId, receive: &Receive<'_>) -> Result<()> {
+        if receive.flags.intersects(PROBING) {
+            return self.probe(station, receive, true).map(drop);
+        }
+        let (queue, selector) = self.state.selector(station, receive)?;
+        let inbox = &mut self.state.stations[station].inbox;
+        let (mut matches, has_ended) = (Vec::new(), inbox.has_ended);
+        let slot = inbox.posted.push_multi(queue, selector, receive)?;
+        let release = inbox.posted.serve(queue, slot, &selector, &mut inbox.arrivals[queue], &mut matches);
+        matches.into_iter().for_each(|(message, claim)| self.state.hand_over(message, Some(claim)));
+        self.state.report_releases(station, release);
+        if has_ended {
+            self.state.cancel_receives(station);
         }
         self.answer();
         Ok(())
+    }
+
+    /// A peek or a claim. Returns whether the message was here; if not, only the `last` station to
+    /// be asked says so to the application.
+    pub(crate) fn probe(&mut self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+        let found;
+        if receive.flags.contains(OpFlags::PEEK) {
+            found = self.state.peek(station, receive, last)?;
+            // A program may wait for a message by peeking alone. Polling first would be as correct,
+            // but would lose the race in MPICH's MPI_Dist_graph_create nearly every time.
+            self.progress();
+        } else {
+            found = self.state.take_reserved(station, receive);
+            if last && !found {
+                let fault = refuse_context(receive.context, "holds no claimed message");
+                return Err(fault.accepted("the context of a successful FI_PEEK | FI_CLAIM").into());
+            }
+        }
+        self.answer();
+        Ok(found)
+    }
+
+    pub(crate) fn min_multi_receive(&mut self, station: StationId, new: Option<usize>) -> usize {
+        self.state.stations[station].inbox.with_posted(|posted| posted.min_multi_receive(new))
     }
 }
 
@@ -183,168 +203,106 @@ fn selector_of(receive: &Receive<'_>, source: Option<PeerId>) -> Selector {
     Selector { source, tag, ignore }
 }
 
-#[inline(always)]
-fn claim_of(receive: &Receive<'_>) -> Claim {
-    claim_with(receive, memory::keep(receive.buffers.segments()))
-}
-
-#[inline(always)]
-fn claim_with(receive: &Receive<'_>, room: Segments) -> Claim {
-    Claim {
-        room,
-        capacity: receive.buffers.len(),
-        descriptor: receive.buffers.descriptor(0),
-        context: receive.context,
-        wants_completion: receive.flags.contains(OpFlags::COMPLETION),
-        shared_buffer: None,
-    }
-}
-
 impl State {
     #[inline(always)]
-    fn selector(&mut self, receive: &Receive<'_>) -> Result<(usize, Selector)> {
+    fn selector(&mut self, station: StationId, receive: &Receive<'_>) -> Result<(usize, Selector)> {
         let queue = usize::from(receive.tag.is_some());
-        let directed = receive.peer != Addr::UNSPEC && self.inbox.directed[queue];
-        let source = if directed { Some(self.peers.resolve(receive.peer)?) } else { None };
+        let directed = receive.peer != Addr::UNSPEC && self.stations[station].inbox.directed[queue];
+        let source = if directed { Some(self.peers.resolve(receive.peer)?.0) } else { None };
         Ok((queue, selector_of(receive, source)))
     }
 
-    fn peek(&mut self, receive: &Receive<'_>) -> Result<()> {
-        let (queue, selector) = self.selector(receive)?;
-        let reserving = receive.flags.contains(OpFlags::CLAIM);
-        if reserving && self.inbox.reserved.contains_key(&receive.context) {
+    fn peek(&mut self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+        let (queue, selector) = self.selector(station, receive)?;
+        let (inbox, reserving) = (&mut self.stations[station].inbox, receive.flags.contains(OpFlags::CLAIM));
+        if reserving && inbox.reserved.contains_key(&receive.context) {
             let fault = refuse_context(receive.context, "already holds a claimed message");
             return Err(fault.remedy("receive or discard that message first, or use another context").into());
         }
-        let Some(slot) = self.inbox.arrivals[queue].find(&selector) else {
-            let completion = Completion {
-                context: receive.context,
-                flags: receive_flags(queue),
-                tag: selector.tag,
-                ..Completion::default()
-            };
-            self.reports.queue_failure(completion, None, ErrorKind::NoMessage.into(), 0);
-            return Ok(());
+        let Some(slot) = inbox.arrivals[queue].find(&selector) else {
+            let (context, flags) = (receive.context, receive_flags(queue));
+            let completion = Completion { context, flags, tag: selector.tag, ..Completion::default() };
+            if last {
+                self.queue_failure(station, completion, None, Error::from(ErrorKind::NoMessage).into());
+            }
+            return Ok(false);
         };
-        let label = self.inbox.arrivals[queue].get_mut(slot).label;
-        self.reports.queue(label.completion(receive.context), Some(label.peer));
+        let label = inbox.arrivals[queue].get_mut(slot).label;
         if reserving {
-            let message = self.inbox.arrivals[queue].remove(slot);
-            self.inbox.reserved.insert(receive.context, message);
+            inbox.reserved.insert(receive.context, inbox.arrivals[queue].remove(slot));
         } else if receive.flags.contains(OpFlags::DISCARD) {
-            let message = self.inbox.arrivals[queue].remove(slot);
+            let message = inbox.arrivals[queue].remove(slot);
             self.hand_over(message, None);
         }
-        Ok(())
+        self.queue(station, label.completion(receive.context), Some(label.peer));
+        Ok(true)
     }
 
     /// The context alone finds the message: Open MPI 4 names no valid source here.
-    fn take_reserved(&mut self, receive: &Receive<'_>) -> Result<()> {
-        let message = self.inbox.reserved.remove(&receive.context).ok_or_else(|| {
-            refuse_context(receive.context, "holds no claimed message")
-                .accepted("the context of a successful FI_PEEK | FI_CLAIM")
-        })?;
+    fn take_reserved(&mut self, station: StationId, receive: &Receive<'_>) -> bool {
+        let inbox = &mut self.stations[station].inbox;
+        let Some(message) = inbox.reserved.remove(&receive.context) else { return false };
+        let claim = inbox.adopt(Claim::new(receive, None, false));
         let discarding = receive.flags.contains(OpFlags::DISCARD);
-        if discarding && receive.flags.contains(OpFlags::COMPLETION) {
-            self.reports.queue(message.label.completion(receive.context), Some(message.label.peer));
+        if discarding && claim.wants_completion {
+            self.queue(station, message.label.completion(receive.context), Some(message.label.peer));
         }
-        self.hand_over(message, (!discarding).then(|| claim_of(receive)));
-        Ok(())
-    }
-
-    fn post_shared_buffer(&mut self, receive: &Receive<'_>) -> Result<()> {
-        let (queue, selector) = self.selector(receive)?;
-        if self.inbox.receives[queue].len() >= self.inbox.max_receives {
-            return Err(ErrorKind::Again.into());
-        }
-        let buffer = self.inbox.shared_buffers.insert(SharedBuffer::default());
-        let (slot, _) = self.inbox.receives[queue]
-            .push(selector, Claim { shared_buffer: Some(buffer as u32), ..claim_of(receive) });
-        while self.inbox.shared_buffers.get(buffer).is_some_and(|buffer| !buffer.retired) {
-            let Some(waiting) = self.inbox.arrivals[queue].find(&selector) else { break };
-            let len = self.inbox.arrivals[queue].get_mut(waiting).label.len;
-            if let Some(claim) = self.carve(queue, slot, len) {
-                let message = self.inbox.arrivals[queue].remove(waiting);
-                self.hand_over(message, Some(claim));
-            }
-        }
-        Ok(())
+        self.hand_over(message, (!discarding).then_some(claim));
+        true
     }
 
     /// The buffer of the oldest receive that takes this message.
     #[inline(always)]
     pub(super) fn claim(&mut self, label: &Label) -> Option<Claim> {
-        let queue = label.queue();
-        loop {
-            let receives = &mut self.inbox.receives[queue];
-            let slot = receives.find(label.envelope())?;
-            if receives.get_mut(slot).shared_buffer.is_none() {
-                return Some(receives.remove(slot));
-            }
-            if let Some(claim) = self.carve(queue, slot, label.len) {
-                return Some(claim);
-            }
+        let (inbox, mut releases) = (&mut self.stations[label.station].inbox, Vec::new());
+        let claim = match inbox.pool {
+            None => inbox.posted.take(label.queue(), label.envelope(), label.len, &mut releases),
+            Some(_) => inbox.claim_from_pool(label, &self.peers, &mut releases),
+        };
+        if !releases.is_empty() {
+            self.report_releases(label.station, releases);
         }
+        claim
     }
 
-    /// Cuts room for `len` bytes from a multi-receive buffer. A used buffer that is too short is
-    /// released instead, so that the message can go whole into the next one.
     #[inline(never)]
-    fn carve(&mut self, queue: usize, slot: Slot, len: usize) -> Option<Claim> {
-        let rest = self.inbox.receives[queue].get_mut(slot);
-        let buffer = &mut self.inbox.shared_buffers[rest.shared_buffer? as usize];
-        if len > rest.capacity && buffer.used {
-            let rest = self.inbox.receives[queue].remove(slot);
-            self.retire(&rest, queue, false);
-            return None;
-        }
-        let part = IoVec { base: rest.room[0].base, len: len.min(rest.capacity) };
-        rest.capacity -= part.len;
-        rest.room[0] = IoVec { base: part.base.wrapping_add(part.len), len: rest.capacity };
-        let claim = Claim { room: memory::keep(&[part]), capacity: part.len, ..*rest };
-        buffer.used = true;
-        buffer.filling += 1;
-        if rest.capacity < self.inbox.min_multi_receive.max(1) {
-            buffer.retired = true;
-            self.inbox.receives[queue].remove(slot);
-        }
-        Some(claim)
-    }
-
-    /// Takes a multi-receive buffer out of use, and releases it now unless a message is filling it.
-    fn retire(&mut self, rest: &Claim, queue: usize, canceled: bool) {
-        let Some(number) = rest.shared_buffer else { return };
-        let buffer = &mut self.inbox.shared_buffers[number as usize];
-        (buffer.retired, buffer.canceled) = (true, canceled);
-        if buffer.filling == 0 {
-            self.inbox.shared_buffers.remove(number as usize);
-            self.report_release(rest.context, queue, canceled);
+    fn report_releases(&mut self, station: StationId, releases: impl IntoIterator<Item = Release>) {
+        for Release { context, tally, flags, canceled } in releases {
+            let completion = Completion { context, flags, ..Completion::default() };
+            if canceled {
+                self.fail(Origin { station, tally }, completion, None, Error::from(ErrorKind::Canceled).into());
+            } else {
+                self.queue(station, completion, None);
+            }
         }
     }
 
-    fn report_release(&mut self, context: Context, queue: usize, canceled: bool) {
-        let completion = Completion { context, flags: CompletionFlags::MULTI_RECV, ..Completion::default() };
-        if canceled {
-            let completion = Completion { flags: completion.flags | receive_flags(queue), ..completion };
-            self.reports.fail(completion, None, ErrorKind::Canceled.into(), 0);
-        } else {
-            self.reports.queue(completion, None);
+    pub(super) fn cancel_receive(&mut self, station: StationId, context: Context) -> bool {
+        let canceled = self.stations[station].inbox.with_posted(|posted| posted.cancel(|of| of == context));
+        canceled.map(|release| self.report_releases(station, release)).is_some()
+    }
+
+    /// Cancels all of a station's own receives.
+    #[cold]
+    pub(super) fn cancel_receives(&mut self, station: StationId) {
+        while let Some(release) = self.stations[station].inbox.posted.cancel(|_| true) {
+            self.report_releases(station, release);
         }
     }
 
-    pub(super) fn cancel_receive(&mut self, context: Context) -> bool {
-        let found = [1, 0]
-            .into_iter()
-            .find_map(|queue| Some((queue, self.inbox.receives[queue].scan(|claim| claim.context == context)?)));
-        let Some((queue, slot)) = found else { return false };
-        let claim = self.inbox.receives[queue].remove(slot);
-        if claim.shared_buffer.is_some() {
-            self.retire(&claim, queue, true);
-        } else {
-            let completion = Completion { context, flags: receive_flags(queue), ..Completion::default() };
-            self.reports.fail(completion, None, ErrorKind::Canceled.into(), 0);
+    /// No further message will come, so every receive that none is waiting for is cancelled.
+    pub(super) fn end_receiving(&mut self, station: StationId) {
+        self.stations[station].inbox.has_ended = true;
+        self.cancel_receives(station);
+    }
+
+    pub(super) fn discard_arrivals(&mut self, station: StationId) {
+        let (inbox, any) = (&mut self.stations[station].inbox, Selector { source: None, tag: 0, ignore: u64::MAX });
+        let mut messages: Vec<_> = inbox.reserved.drain().map(|(_, message)| message).collect();
+        for arrivals in &mut inbox.arrivals {
+            messages.extend(std::iter::from_fn(|| arrivals.find(&any).map(|slot| arrivals.remove(slot))));
         }
-        true
+        messages.into_iter().for_each(|message| self.hand_over(message, None));
     }
 
     /// An eager message, whole.
@@ -377,8 +335,8 @@ impl State {
 
     #[inline(never)]
     pub(super) fn keep_eager(&mut self, label: Label, bytes: Bytes) {
-        self.inbox.kept += credit::cost(label.len);
-        let withheld = self.inbox.kept > credit::UNEXPECTED_LIMIT;
+        let is_full = self.kept + credit::cost(label.len) > credit::UNEXPECTED_LIMIT;
+        let withheld = is_full && !self.is_lossy;
         let credit = &mut self.peers[label.peer].credit;
         if if withheld { credit.withhold(label.len) } else { credit.owe(label.len) } {
             self.answer(label.peer, Answer::Credit);
@@ -389,7 +347,10 @@ impl State {
         if label.header.has(flag::ACK_ON_ARRIVAL) {
             self.acknowledge(&label);
         }
-        self.keep(label, Content::Here { bytes, withheld });
+        if withheld || !is_full {
+            self.kept += credit::cost(label.len);
+            self.keep(label, Content::Here { bytes, withheld });
+        }
     }
 
     /// A message that waits at its sender.
@@ -401,9 +362,13 @@ impl State {
     }
 
     fn keep(&mut self, label: Label, content: Content) {
-        self.inbox.unexpected += 1;
+        self.unexpected += 1;
         let message = Unexpected { label, epoch: self.peers[label.peer].epoch, content };
-        self.inbox.arrivals[label.queue()].push(label.envelope(), message);
+        let inbox = &mut self.stations[label.station].inbox;
+        match inbox.pool {
+            None => inbox.arrivals[label.queue()].push(label.envelope(), message),
+            Some(_) => self.match_pool(label.station, Some(message)),
+        }
     }
 
     /// Gives an unexpected message to a receive, or without one discards it.
@@ -412,7 +377,7 @@ impl State {
         let sender_lives = self.peers[label.peer].epoch == epoch;
         match (content, claim) {
             (Content::Here { bytes, withheld }, claim) => {
-                self.inbox.kept -= credit::cost(label.len);
+                self.kept -= credit::cost(label.len);
                 if let Some(claim) = claim {
                     // SAFETY: a claim's room is the engine's until it is reported.
                     unsafe { memory::scatter(&bytes, &claim.room) };
@@ -443,18 +408,18 @@ impl State {
         }
         claim.room = memory::prefix(&claim.room, len);
         let fetch = Fetch { label, claim, op: label.header.op.get(), len, ticket, pulling: false, accepted: false };
-        let number = self.inbox.fetches.insert(fetch);
+        let number = self.fetches.insert(fetch);
         self.answer(label.peer, Answer::Fetch(number as u32));
     }
 
     /// Ends a receive, whose buffer holds as much of the message as fits unless there is an `error`.
     #[inline(always)]
     pub(super) fn report(&mut self, label: &Label, claim: Claim, error: Option<Error>) {
-        self.inbox.received += 1;
+        self.received += 1;
         let buffer = claim.room.first().map_or(0, |first| first.base.expose_provenance());
         let completion = Completion { buffer, ..label.completion(claim.context) };
-        if error.is_none() & claim.shared_buffer.is_none() & (label.len <= claim.capacity) {
-            self.reports.succeed(completion, Some(label.peer), claim.wants_completion, label.len);
+        if error.is_none() & claim.is_plain & (label.len <= claim.capacity) {
+            self.succeed(label.station.into(), completion, Some(label.peer), claim.wants_completion, label.len);
         } else {
             self.report_unusual(label, completion, claim, error);
         }
@@ -462,13 +427,10 @@ impl State {
 
     #[inline(never)]
     fn report_unusual(&mut self, label: &Label, mut completion: Completion, claim: Claim, error: Option<Error>) {
-        let released = claim.shared_buffer.and_then(|number| {
-            let buffer = &mut self.inbox.shared_buffers[number as usize];
-            buffer.filling -= 1;
-            (buffer.retired && buffer.filling == 0).then(|| self.inbox.shared_buffers.remove(number as usize))
-        });
-        let canceled = released.as_ref().is_some_and(|buffer| buffer.canceled);
-        let releases = released.is_some() && !canceled;
+        let (origin, source) = (Origin { station: label.station, tally: claim.tally }, Some(label.peer));
+        let inbox = &mut self.stations[label.station].inbox;
+        let release = claim.multi_buffer.and_then(|_| inbox.with_posted(|posted| posted.filled(label.queue(), &claim)));
+        let releases = release.as_ref().is_some_and(|release| !release.canceled);
         completion.flags.set(CompletionFlags::MULTI_RECV, releases);
 
         let overflow = label.len.saturating_sub(claim.capacity);
@@ -479,17 +441,21 @@ impl State {
                 .accepted(format!("at least {}", label.len))
                 .into()
         };
+        let sender = &self.peers[label.peer].address;
         match error.or_else(|| (overflow > 0).then(truncation)) {
-            None => self.reports.succeed(completion, Some(label.peer), claim.wants_completion || releases, label.len),
             Some(error) => {
-                let call = ["fi_recv", "fi_trecv"][label.queue()];
-                let error = error.during(call, format_args!("from {}", self.peers[label.peer].address));
-                self.reports.fail(completion, Some(label.peer), error, overflow);
+                let error = error.during(["fi_recv", "fi_trecv"][label.queue()], format_args!("from {sender}"));
+                self.fail(origin, completion, source, Detail { error, overflow, stranger: None });
             }
+            None if inbox.reports_strangers && self.peers.number_of(label.peer).is_none() => {
+                let detail =
+                    Detail { error: ErrorKind::AddressUnavailable.into(), overflow, stranger: Some(sender.clone()) };
+                self.queue_failure(label.station, completion, None, detail);
+                self.count(origin, completion.flags, Some(label.len));
+            }
+            None => self.succeed(origin, completion, source, claim.wants_completion || releases, label.len),
         }
-        if canceled {
-            self.report_release(claim.context, label.queue(), true);
-        }
+        self.report_releases(label.station, release.filter(|release| release.canceled));
     }
 }
 

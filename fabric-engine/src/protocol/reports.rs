@@ -1,111 +1,14 @@
-//! Where finished operations are counted, and wait to be read.
-//!
-//! Completions stay with their endpoint, under its gate, and a queue only collects them. So the
-//! data path touches nothing that another endpoint's thread touches.
+//! Counting finished operations, and finding the lane for their completions.
 
-use std::collections::VecDeque;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use fabric_core::{Addr, BindFlags, Caps, Completion, CompletionFlags, Entries, Error, Failure};
+use fabric_core::{BindFlags, Caps, Completion, CompletionFlags, Error};
 
-use super::Engine;
+use super::lane::{Detail, Lane, LaneId};
+use super::{Engine, State, StationId};
 use crate::objects::Counter;
 use crate::transport::{PeerId, Transport};
-
-/// The completions that one endpoint has for one queue, in order.
-pub(crate) struct Lane<S = Option<PeerId>> {
-    /// Those from `taken` on are unread. A deque's push would copy each through the stack.
-    entries: Vec<Entry<S>>,
-    taken: usize,
-    /// The rest of each entry that has failed.
-    failures: VecDeque<(Error, usize)>,
-}
-
-#[derive(Clone, Copy)]
-struct Entry<S> {
-    completion: Completion,
-    source: S,
-    failed: bool,
-}
-
-/// What is at the front of a lane.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum LaneState {
-    Empty,
-    Completion,
-    Failure,
-}
-
-impl<S> Default for Lane<S> {
-    fn default() -> Self {
-        Self { entries: Vec::new(), taken: 0, failures: VecDeque::new() }
-    }
-}
-
-impl<S: Copy> Lane<S> {
-    #[inline(always)]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    /// Moves completions into `room`, and says what is left.
-    #[inline(always)]
-    pub(crate) fn read(&mut self, room: &mut Entries<'_>, mut addr_of: impl FnMut(S) -> Addr) -> LaneState {
-        let mut front = LaneState::Empty;
-        let mut taken = self.taken;
-        // A local copy stays in registers, although the entries are written through a raw pointer.
-        let mut filling = std::mem::replace(room, Entries::new(&mut []));
-        while let Some(entry) = self.entries.get(taken) {
-            if entry.failed || filling.room() == 0 {
-                front = if entry.failed { LaneState::Failure } else { LaneState::Completion };
-                break;
-            }
-            let source = if filling.wants_sources() { addr_of(entry.source) } else { Addr::UNSPEC };
-            filling.push(&entry.completion, source);
-            taken += 1;
-        }
-        *room = filling;
-        self.take_until(taken);
-        front
-    }
-
-    /// Leaves the list empty if all was read, and otherwise at least half unread.
-    #[inline(always)]
-    fn take_until(&mut self, taken: usize) {
-        self.taken = 0;
-        if taken == self.entries.len() {
-            self.entries.clear();
-        } else if taken > self.entries.len() / 2 {
-            self.drop_front(taken);
-        } else {
-            self.taken = taken;
-        }
-    }
-
-    #[cold]
-    fn grow(&mut self) {
-        self.entries.reserve(1);
-    }
-
-    #[inline(never)]
-    fn drop_front(&mut self, count: usize) {
-        self.entries.drain(..count);
-    }
-
-    pub(crate) fn read_failure(&mut self, addr_of: impl FnOnce(S) -> Addr) -> Option<Failure> {
-        let &Entry { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.failed)?;
-        let (error, overflow) = self.failures.pop_front()?;
-        self.take_until(self.taken + 1);
-        Some(Failure { completion, overflow, source: addr_of(source), error })
-    }
-
-    /// Moves everything to the end of `heir`.
-    fn bequeath(&mut self, heir: &mut Lane<Addr>, mut addr_of: impl FnMut(S) -> Addr) {
-        let resolve = |Entry { completion, source, failed }| Entry { completion, source: addr_of(source), failed };
-        heir.entries.extend(self.entries.drain(..).skip(std::mem::take(&mut self.taken)).map(resolve));
-        heir.failures.append(&mut self.failures);
-    }
-}
 
 /// The kinds of operation that have a counter each, by the flag of their completions.
 const COUNTED: CompletionFlags =
@@ -113,29 +16,52 @@ const COUNTED: CompletionFlags =
 
 const OUTBOUND: CompletionFlags = CompletionFlags::SEND.union(CompletionFlags::READ).union(CompletionFlags::WRITE);
 
-#[derive(Default)]
+/// No lane has this number, so looking it up is the only test.
+const NO_LANE: LaneId = LaneId::MAX;
+
+/// Where a station reports.
 pub(crate) struct Reports {
-    lanes: [Lane; 2],
-    /// The lanes of outbound and of inbound operations. They are one where the queue is the same.
-    outbound: Option<u8>,
-    inbound: Option<u8>,
+    outbound: LaneId,
+    inbound: LaneId,
     counters: Vec<(Arc<Counter>, BindFlags)>,
 }
 
-impl Reports {
-    pub(crate) fn new(outbound: Option<u8>, inbound: Option<u8>, counters: Vec<(Arc<Counter>, BindFlags)>) -> Self {
-        Self { lanes: Default::default(), outbound, inbound, counters }
-    }
+/// Whose an operation is.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub(super) station: StationId,
+    /// One more than its place among the tallies, if it is deferred work.
+    pub(super) tally: Option<NonZeroU32>,
+}
 
-    /// Counts a success of `len` bytes, and with `wanted` queues its completion.
+/// How deferred work is counted.
+#[derive(Clone)]
+pub(crate) struct Tally {
+    pub(crate) counter: Option<Arc<Counter>>,
+    /// Whether the station's counters count it too.
+    pub(crate) is_shared: bool,
+}
+
+impl From<StationId> for Origin {
     #[inline(always)]
-    pub(super) fn succeed(&mut self, completion: Completion, source: Option<PeerId>, wanted: bool, len: usize) {
-        if wanted {
-            self.queue(completion, source);
-        }
-        if !self.counters.is_empty() {
-            self.count(completion.flags, len);
-        }
+    fn from(station: StationId) -> Self {
+        Self { station, tally: None }
+    }
+}
+
+impl Default for Reports {
+    fn default() -> Self {
+        Self::new(None, None, Vec::new())
+    }
+}
+
+impl Reports {
+    pub(crate) fn new(
+        outbound: Option<LaneId>,
+        inbound: Option<LaneId>,
+        counters: Vec<(Arc<Counter>, BindFlags)>,
+    ) -> Self {
+        Self { outbound: outbound.unwrap_or(NO_LANE), inbound: inbound.unwrap_or(NO_LANE), counters }
     }
 
     #[inline(always)]
@@ -143,90 +69,92 @@ impl Reports {
         !self.counters.is_empty()
     }
 
-    #[inline(never)]
-    fn count(&self, flags: CompletionFlags, len: usize) {
-        self.counters_of(flags).for_each(|counter| counter.count(len));
-    }
-
-    /// Queues a completion that is not an operation's success, and so is not counted.
-    #[inline(always)]
-    pub(super) fn queue(&mut self, completion: Completion, source: Option<PeerId>) {
-        if let Some(lane) = self.lane_of(completion.flags) {
-            // Not `push`, which the compiler may leave out of line.
-            if lane.entries.len() == lane.entries.capacity() {
-                lane.grow();
-            }
-            lane.entries.spare_capacity_mut()[0].write(Entry { completion, source, failed: false });
-            // SAFETY: that element has just been written.
-            unsafe { lane.entries.set_len(lane.entries.len() + 1) };
-        }
-    }
-
-    #[cold]
-    pub(super) fn fail(&mut self, completion: Completion, source: Option<PeerId>, error: Error, overflow: usize) {
-        self.counters_of(completion.flags).for_each(|counter| counter.count_failure());
-        self.queue_failure(completion, source, error, overflow);
-    }
-
-    pub(super) fn queue_failure(
-        &mut self,
-        completion: Completion,
-        source: Option<PeerId>,
-        error: Error,
-        overflow: usize,
-    ) {
-        if let Some(lane) = self.lane_of(completion.flags) {
-            lane.entries.push(Entry { completion, source, failed: true });
-            lane.failures.push_back((error, overflow));
-        }
-    }
-
-    #[inline(always)]
-    fn lane_of(&mut self, flags: CompletionFlags) -> Option<&mut Lane> {
-        let lane = if flags.intersects(OUTBOUND) { self.outbound } else { self.inbound };
-        Some(&mut self.lanes[usize::from(lane? & 1)])
-    }
-
     pub(super) fn counts_remote_accesses(&self) -> bool {
         self.counters_of(CompletionFlags::REMOTE_READ | CompletionFlags::REMOTE_WRITE).next().is_some()
     }
 
-    fn counters_of(&self, flags: CompletionFlags) -> impl Iterator<Item = &Counter> {
+    fn counters_of(&self, flags: CompletionFlags) -> impl Iterator<Item = &Arc<Counter>> {
         let kind = BindFlags::from_bits_retain((flags & COUNTED).bits());
-        self.counters.iter().filter(move |(_, counted)| counted.intersects(kind)).map(|(counter, _)| &**counter)
+        self.counters.iter().filter(move |(_, counted)| counted.intersects(kind)).map(|(counter, _)| counter)
+    }
+}
+
+impl State {
+    /// Counts a success of `len` bytes, and with `wanted` queues its completion.
+    #[inline(always)]
+    pub(super) fn succeed(
+        &mut self,
+        origin: Origin,
+        completion: Completion,
+        source: Option<PeerId>,
+        wanted: bool,
+        len: usize,
+    ) {
+        if wanted {
+            self.queue(origin.station, completion, source);
+        }
+        if self.stations[origin.station].reports.has_counters() | origin.tally.is_some() {
+            self.count(origin, completion.flags, Some(len));
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, origin: Origin, completion: Completion, source: Option<PeerId>, detail: Detail) {
+        self.queue_failure(origin.station, completion, source, detail);
+        self.count(origin, completion.flags, None);
+    }
+
+    /// Counts the end of an operation: with the bytes that it moved, or as a failure.
+    #[inline(never)]
+    pub(super) fn count(&mut self, origin: Origin, flags: CompletionFlags, len: Option<usize>) {
+        let tally = origin.tally.map(|number| self.tallies.remove(number.get() as usize - 1));
+        let Tally { counter: own, is_shared } = tally.unwrap_or(Tally { counter: None, is_shared: true });
+        let is_other =
+            |counter: &&Arc<Counter>| is_shared && !own.as_ref().is_some_and(|own| Arc::ptr_eq(own, counter));
+        for counter in self.stations[origin.station].reports.counters_of(flags).filter(is_other).chain(&own) {
+            len.map_or_else(|| counter.count_failure(), |len| counter.count(len));
+        }
+    }
+
+    /// Queues a completion that is not an operation's success, and so is not counted.
+    #[inline(always)]
+    pub(super) fn queue(&mut self, station: StationId, completion: Completion, source: Option<PeerId>) {
+        if let Some(lane) = self.lane_of(station, completion.flags) {
+            lane.push(completion, source);
+        }
+    }
+
+    pub(super) fn queue_failure(
+        &mut self,
+        station: StationId,
+        completion: Completion,
+        source: Option<PeerId>,
+        detail: Detail,
+    ) {
+        if let Some(lane) = self.lane_of(station, completion.flags) {
+            lane.push_failure(completion, source, detail);
+        }
+    }
+
+    #[inline(always)]
+    fn lane_of(&mut self, station: StationId, flags: CompletionFlags) -> Option<&mut Lane> {
+        let reports = &self.stations[station].reports;
+        self.lanes.get_mut(if flags.intersects(OUTBOUND) { reports.outbound } else { reports.inbound } as usize)
     }
 }
 
 impl<T: Transport> Engine<T> {
-    #[inline(always)]
-    pub(crate) fn has_entries(&self, lane: u8) -> bool {
-        !self.state.reports.lanes[usize::from(lane & 1)].is_empty()
+    /// The origin of one operation, which must end or be [abandoned](Self::abandon).
+    pub(crate) fn originate(&mut self, station: StationId, tally: Option<Tally>) -> Origin {
+        Origin { station, tally: tally.and_then(|tally| NonZeroU32::new(self.state.tallies.insert(tally) as u32 + 1)) }
     }
 
-    #[inline(always)]
-    pub(crate) fn read_lane(&mut self, lane: u8, room: &mut Entries<'_>) -> LaneState {
-        if !self.has_entries(lane) {
-            return LaneState::Empty;
+    /// Gives up an operation that was refused, and with an error reports that as its failure.
+    pub(crate) fn abandon(&mut self, origin: Origin, failure: Option<(Completion, Error)>) {
+        match (failure, origin.tally) {
+            (Some((completion, error)), _) => self.state.fail(origin, completion, None, error.into()),
+            (None, Some(number)) => _ = self.state.tallies.remove(number.get() as usize - 1),
+            (None, None) => {}
         }
-        let (lane, addr_of) = self.lane(lane);
-        lane.read(room, addr_of)
-    }
-
-    pub(crate) fn read_failure(&mut self, lane: u8) -> Option<Failure> {
-        let (lane, addr_of) = self.lane(lane);
-        lane.read_failure(addr_of)
-    }
-
-    /// Hands the unread completions to their queue, because the endpoint is closing.
-    pub(crate) fn bequeath(&mut self, lane: u8, heir: &mut Lane<Addr>) {
-        let (lane, addr_of) = self.lane(lane);
-        lane.bequeath(heir, addr_of);
-    }
-
-    #[inline(always)]
-    fn lane(&mut self, lane: u8) -> (&mut Lane, impl FnMut(Option<PeerId>) -> Addr) {
-        let peers = &mut self.state.peers;
-        let addr_of = move |source: Option<PeerId>| source.map_or(Addr::UNSPEC, |peer| peers.addr_of(peer));
-        (&mut self.state.reports.lanes[usize::from(lane & 1)], addr_of)
     }
 }

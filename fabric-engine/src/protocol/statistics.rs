@@ -43,8 +43,8 @@ impl<T: Transport> Engine<T> {
             "provider": provider,
             "address": self.address().to_string(),
             "sent": sent,
-            "received": self.state.inbox.received,
-            "unexpected": self.state.inbox.unexpected,
+            "received": self.state.received,
+            "unexpected": self.state.unexpected,
         });
         // One write in append mode, so that the processes of a job can share the file.
         let file = std::fs::File::options().create(true).append(true).open(&path);

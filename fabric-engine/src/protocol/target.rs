@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex};
 
 use fabric_core::{Access, AtomicClass, AtomicOp, Caps, Completion, CompletionFlags, IoVec, RemoteSpan};
 use hashbrown::HashMap;
-use slab::Slab;
 
 use super::inbound::Purpose;
 use super::native::Grant;
 use super::operation::Lender;
+use super::receive::Label;
 use super::transmit::{Answer, Snapshot};
-use super::{Engine, State};
+use super::{Engine, State, StationId};
 use crate::atomic::Arithmetic;
 use crate::memory::{self, Segments};
 use crate::native::DeviceHandle;
@@ -23,12 +23,11 @@ pub(super) struct Target {
     source: RegionSource,
     /// The regions that peers have used here. One that closes is revoked from this table.
     regions: HashMap<u64, Arc<RegionEntry>>,
-    pub(super) loans: Slab<Loan>,
-    atomic_unit: Option<&'static Mutex<()>>,
 }
 
 /// A large read, which is answered straight from its regions.
 pub(super) struct Loan {
+    pub(super) station: StationId,
     pub(super) peer: PeerId,
     pub(super) op: u32,
     pub(super) segments: Segments,
@@ -42,6 +41,7 @@ pub(super) struct Loan {
 
 /// A write whose bytes are arriving.
 pub(super) struct Write {
+    pub(super) station: StationId,
     header: Header,
     spans: Spans,
     len: usize,
@@ -49,9 +49,9 @@ pub(super) struct Write {
 }
 
 impl Target {
-    pub(super) fn new(caps: Caps, source: RegionSource, atomic_unit: Option<&'static Mutex<()>>) -> Self {
+    pub(super) fn new(caps: Caps, source: RegionSource) -> Self {
         let rights = Access::from_bits_truncate(caps.bits());
-        Self { rights, source, regions: HashMap::new(), loans: Slab::new(), atomic_unit }
+        Self { rights, source, regions: HashMap::new() }
     }
 
     fn region(&mut self, key: u64) -> Option<&RegionEntry> {
@@ -108,13 +108,12 @@ const MALFORMED: &str = "sent a malformed access to memory";
 impl State {
     pub(super) fn write_requested(
         &mut self,
-        header: Header,
+        &Label { station, header, len, .. }: &Label,
         spans: &[u8],
-        len: usize,
     ) -> Result<(Segments, Write), &'static str> {
         let (spans, _) = read_spans(spans).filter(|(_, total)| *total == len).ok_or(MALFORMED)?;
-        let room = self.target.locate(&spans, Access::REMOTE_WRITE);
-        let write = Write { header, spans, len, refusal: room.as_ref().err().copied() };
+        let room = self.stations[station].target.locate(&spans, Access::REMOTE_WRITE);
+        let write = Write { station, header, spans, len, refusal: room.as_ref().err().copied() };
         Ok((room.unwrap_or_default(), write))
     }
 
@@ -123,21 +122,27 @@ impl State {
         if let Some(refusal) = write.refusal {
             return self.answer(peer, Answer::Plain(refusal.to_ack(op)));
         }
-        self.target.count_writes(&write.spans);
-        self.accessed(peer, CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE, write.header.cq_data(), write.len);
+        self.stations[write.station].target.count_writes(&write.spans);
+        self.accessed(
+            (write.station, peer),
+            CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE,
+            write.header.cq_data(),
+            write.len,
+        );
         self.answer(peer, Answer::Plain(Header::ack(op)));
     }
 
-    pub(super) fn read_requested(&mut self, peer: PeerId, header: &Header, spans: &[u8]) -> Result<(), &'static str> {
+    pub(super) fn read_requested(&mut self, label: &Label, spans: &[u8]) -> Result<(), &'static str> {
+        let Label { peer, station, header, .. } = *label;
         let (op, (spans, len)) = (header.op.get(), read_spans(spans).ok_or(MALFORMED)?);
-        let answer = match self.target.locate(&spans, Access::REMOTE_READ) {
+        let answer = match self.stations[station].target.locate(&spans, Access::REMOTE_READ) {
             Err(refusal) => Answer::Plain(refusal.to_ack(op)),
             Ok(segments) if len <= SMALL_PAYLOAD_LEN => {
                 let mut bytes = Snapshot::from_elem(0, len);
                 let payload = crate::transport::Payload { segments: &segments, len };
                 // SAFETY: a region in the table is open, and the snapshot has room.
                 unsafe { payload.copy_to(bytes.as_mut_ptr()) };
-                self.accessed(peer, CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, len);
+                self.accessed((station, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, len);
                 Answer::Reply { op, bytes }
             }
             Ok(mut segments) => {
@@ -147,8 +152,8 @@ impl State {
                     unsafe { memory::gather(&segments, &mut gathered) };
                     segments = memory::keep(&[IoVec::from(&gathered[..])]);
                 }
-                let loan = Loan { peer, op, segments, len, lent: false, spans, _gathered: gathered };
-                Answer::Region(self.target.loans.insert(loan) as u32)
+                let loan = Loan { station, peer, op, segments, len, lent: false, spans, _gathered: gathered };
+                Answer::Region(self.loans.insert(loan) as u32)
             }
         };
         self.answer(peer, answer);
@@ -157,14 +162,13 @@ impl State {
 
     /// The regions of a large read are free again.
     pub(super) fn end_loan(&mut self, number: u32) {
-        let loan = self.target.loans.remove(number as usize);
-        self.accessed(loan.peer, CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, loan.len);
+        let loan = self.loans.remove(number as usize);
+        self.accessed((loan.station, loan.peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, loan.len);
     }
 
     pub(super) fn atomic_requested(
         &mut self,
-        peer: PeerId,
-        header: &Header,
+        &Label { peer, station, header, .. }: &Label,
         spans: &[u8],
         payload: &[u8],
     ) -> Result<(), &'static str> {
@@ -187,7 +191,7 @@ impl State {
             true => Ok(segments),
             false => Err(Refusal { reason: Reason::SplitElement, key: spans[0].key }),
         };
-        let segments = match self.target.locate(&spans, rights).and_then(whole) {
+        let segments = match self.stations[station].target.locate(&spans, rights).and_then(whole) {
             Ok(segments) => segments,
             Err(refusal) => {
                 self.answer(peer, Answer::Plain(refusal.to_ack(op)));
@@ -195,7 +199,7 @@ impl State {
             }
         };
 
-        let device_held_off = self.target.atomic_unit.map(Mutex::lock);
+        let device_held_off = self.atomic_unit.map(Mutex::lock);
         let mut old = Snapshot::from_elem(0, len);
         let elements =
             segments.iter().flat_map(|segment| (0..segment.len).step_by(size).map(|at| segment.base.wrapping_add(at)));
@@ -207,44 +211,57 @@ impl State {
         drop(device_held_off);
 
         if rights.contains(Access::REMOTE_WRITE) {
-            self.target.count_writes(&spans);
+            self.stations[station].target.count_writes(&spans);
         }
         let (direction, answer) = match request.class {
             AtomicClass::Update => (CompletionFlags::REMOTE_WRITE, Answer::Plain(Header::ack(op))),
             _ => (CompletionFlags::REMOTE_READ, Answer::Reply { op, bytes: old }),
         };
-        self.accessed(peer, CompletionFlags::ATOMIC | direction, header.cq_data(), len);
+        self.accessed((station, peer), CompletionFlags::ATOMIC | direction, header.cq_data(), len);
         self.answer(peer, answer);
         Ok(())
     }
 
     /// Counts a peer's access, and reports it if it carries CQ data.
-    fn accessed(&mut self, peer: PeerId, flags: CompletionFlags, data: Option<u64>, len: usize) {
+    fn accessed(
+        &mut self,
+        (station, peer): (StationId, PeerId),
+        flags: CompletionFlags,
+        data: Option<u64>,
+        len: usize,
+    ) {
         let flags = flags | CompletionFlags::REMOTE_CQ_DATA;
         let completion = Completion { flags, len, data: data.unwrap_or(0), ..Completion::default() };
-        self.reports.succeed(completion, Some(peer), data.is_some(), len);
+        self.succeed(station.into(), completion, Some(peer), data.is_some(), len);
     }
 }
 
 impl<T: Transport> Engine<T> {
     /// Stops every use of a region that is closing. Accesses that it cuts short fail at their peers.
-    pub(crate) fn revoke(&mut self, key: u64) {
+    pub(crate) fn revoke(&mut self, key: u64, region: &RegionEntry) {
         let state = &mut self.state;
-        state.target.regions.remove(&key);
+        // Stations of other domains may have the same key for another region.
+        let mut users = Vec::new();
+        for (id, station) in state.stations.iter_mut() {
+            if station.target.regions.get(&key).is_some_and(|known| std::ptr::eq(&**known, region)) {
+                station.target.regions.remove(&key);
+                users.push(id);
+            }
+        }
         state.revoke_grants(key);
-        let uses_region = |spans: &Spans| spans.iter().any(|span| span.key == key);
+        let uses_region = |station, spans: &Spans| users.contains(&station) && spans.iter().any(|span| span.key == key);
         let refusal = Refusal { reason: Reason::Closed, key };
 
         for inflow in state.peers.iter_mut().filter_map(|peer| peer.inflow.as_mut()) {
             if let Purpose::Write(write) = &mut inflow.purpose
-                && uses_region(&write.spans)
+                && uses_region(write.station, &write.spans)
             {
                 write.refusal = Some(refusal);
                 inflow.room.clear();
             }
         }
-        state.target.loans.retain(|number, loan| {
-            if !uses_region(&loan.spans) {
+        state.loans.retain(|number, loan| {
+            if !uses_region(loan.station, &loan.spans) {
                 return true;
             }
             if loan.lent {

@@ -19,6 +19,8 @@ pub(super) type Snapshot = SmallVec<[u8; 32]>;
 pub(super) enum Answer {
     Plain(Header),
     Credit,
+    /// A frame that makes or ends a connection, and the application's data.
+    Greeting(Header, Box<[u8]>),
     Reply {
         op: u32,
         bytes: Snapshot,
@@ -169,6 +171,7 @@ impl<T: Transport> Engine<T> {
         let peer = &mut state.peers[id];
         match *answer {
             Answer::Plain(header) => put_bytes(link, (id, peer), header, &[])?,
+            Answer::Greeting(header, ref data) => put_bytes(link, (id, peer), header, data)?,
             Answer::Reply { op, ref bytes } => {
                 put_bytes(link, (id, peer), Header::new(kind::REPLY, 0, op, 0, 0), bytes)?
             }
@@ -179,7 +182,7 @@ impl<T: Transport> Engine<T> {
             }
             Answer::Grant(key) => self.send_grant(id, key)?,
             Answer::Region(number) => {
-                let loan = &mut state.target.loans[number as usize];
+                let loan = &mut state.loans[number as usize];
                 let header = Header::new(kind::REPLY, 0, loan.op, 0, 0);
                 let payload = Payload { segments: &loan.segments, len: loan.len };
                 // SAFETY: a region that closes takes its loans back first.
@@ -189,7 +192,7 @@ impl<T: Transport> Engine<T> {
                 }
             }
             Answer::Fetch(number) => {
-                let fetch = &mut state.inbox.fetches[number as usize];
+                let fetch = &mut state.fetches[number as usize];
                 let ticket = std::mem::take(&mut fetch.ticket);
                 let room = Payload { segments: &fetch.claim.room, len: fetch.len };
                 // SAFETY: the receive's buffer is the engine's until the fetch ends.
@@ -232,7 +235,7 @@ impl<T: Transport> Engine<T> {
         if operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0 {
             return Err(Full);
         }
-        let mut header = Header { op: id.into(), ..operation.header };
+        let mut header = Header { op: (operation.header.op.get() | id).into(), ..operation.header };
         let payload = Payload { segments: &operation.source, len: operation.source_len };
         let inject = operation.flags.contains(OpFlags::INJECT);
         let is_message = header.kind == kind::MESSAGE;

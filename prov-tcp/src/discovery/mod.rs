@@ -1,4 +1,4 @@
-//! What the provider offers: one endpoint for each usable interface address.
+//! What the provider offers: each kind of endpoint for each usable interface address.
 
 pub(crate) mod interfaces;
 pub(crate) mod resolve;
@@ -55,7 +55,7 @@ impl Wishes<'_> {
             info.fabric.name = Some(interface.network());
             Some(info)
         };
-        usable.into_iter().filter_map(offer).collect()
+        fabric_engine::with_every_kind(usable.into_iter().filter_map(offer).collect(), crate::udp::describe)
     }
 
     fn is_allowed(&self, interface: &Interface) -> bool {

@@ -1,11 +1,12 @@
 //! Binding an endpoint to its address vector, queues and counters.
 
-use super::Endpoint;
+use super::{Endpoint, Role};
 use crate::lifecycle::{Hold, Node, Object};
-use crate::provider::{Bindings, QueueBinding};
+use crate::object::event_queue::Subscription;
+use crate::provider::{Bindings, QueueBinding, SharedContext};
 use crate::{
-    AddressVector, BindFlags, Caps, CompletionQueue, Counter, EndpointType, ErrorKind, EventQueue, Fault, Faults, Info,
-    Result,
+    AddressVector, BindFlags, Caps, CompletionQueue, Context, Counter, EndpointType, ErrorKind, EventQueue, Fault,
+    Faults, Result,
 };
 
 const DIRECTIONS: BindFlags = BindFlags::TRANSMIT.union(BindFlags::RECV);
@@ -16,26 +17,35 @@ pub(super) struct Bound {
     address_vector: Option<Hold<AddressVector>>,
     queues: Vec<(Hold<CompletionQueue>, BindFlags)>,
     counters: Vec<(Hold<Counter>, BindFlags)>,
-    event_queue: Option<Hold<EventQueue>>,
+    events: Option<Subscription>,
+    shared_transmit: Option<Hold<Endpoint>>,
+    shared_receive: Option<Hold<Endpoint>>,
 }
 
-impl Bound {
+impl Endpoint {
     /// The bindings for the provider, or everything that is missing from them.
-    pub(super) fn complete(&self, info: &Info) -> Result<Bindings> {
+    pub(super) fn bindings(&self, bound: &Bound) -> Result<Bindings> {
         let queue = |direction| {
-            let (queue, flags) = self.queues.iter().find(|(_, flags)| flags.contains(direction))?;
+            let (queue, flags) = bound.queues.iter().find(|(_, flags)| flags.contains(direction))?;
             Some(QueueBinding {
                 queue: queue.inner().clone(),
                 selective: flags.contains(BindFlags::SELECTIVE_COMPLETION),
             })
         };
+        let vector_of = |bound: &Bound| bound.address_vector.as_ref().map(|vector| vector.inner().clone());
+        let shared = |context: &Option<Hold<Self>>| context.as_deref().cloned().map(SharedContext);
+        let inherited = self.0.parent.as_ref().and_then(|parent| vector_of(&parent.0.setup.lock().bound));
         let bindings = Bindings {
-            address_vector: self.address_vector.as_ref().map(|vector| vector.inner().clone()),
+            address_vector: inherited.or_else(|| vector_of(bound)),
             transmit: queue(BindFlags::TRANSMIT),
             receive: queue(BindFlags::RECV),
-            counters: self.counters.iter().map(|(counter, flags)| (counter.inner().clone(), *flags)).collect(),
+            counters: bound.counters.iter().map(|(counter, flags)| (counter.inner().clone(), *flags)).collect(),
+            events: bound.events.as_ref().map(|events| events.reporter.clone()),
+            shared_transmit: shared(&bound.shared_transmit),
+            shared_receive: shared(&bound.shared_receive),
         };
-        let caps = info.caps.with_implied_directions();
+        let info = &self.0.info;
+        let caps = info.caps.with_implied_directions() - self.0.role.excludes().0;
         let mut faults = Faults::new();
         for (direction, queue, needed_by) in [
             (BindFlags::TRANSMIT, &bindings.transmit, caps & (Caps::SEND | Caps::READ | Caps::WRITE)),
@@ -53,11 +63,13 @@ impl Bound {
                 Fault::new(ErrorKind::NoAddressVector, "no address vector is bound").remedy("bind one with fi_ep_bind"),
             );
         }
+        if bindings.events.is_none() && info.endpoint.kind == EndpointType::MSG {
+            faults
+                .add(Fault::new(ErrorKind::NoEventQueue, "no event queue is bound").remedy("bind one with fi_ep_bind"));
+        }
         faults.into_result().map(|()| bindings)
     }
-}
 
-impl Endpoint {
     /// Binds the table of its peers.
     pub fn bind_address_vector(&self, vector: &AddressVector, flags: BindFlags) -> Result<()> {
         let check = |bound: &Bound, faults: &mut Faults| {
@@ -75,6 +87,7 @@ impl Endpoint {
             let stray = Fault::stray_flags("flag", flags, DIRECTIONS | BindFlags::SELECTIVE_COMPLETION);
             faults.add(stray.or_else(|| names_nothing(flags, DIRECTIONS)));
             faults.add(self.domain().foreign(queue.node(), queue.domain()));
+            faults.add(self.reports_nothing());
             overlaps(&bound.queues, flags & DIRECTIONS, faults);
         };
         self.bind("completion queue", check, |bound| bound.queues.push((Hold::new(queue, self.node()), flags)))
@@ -85,24 +98,50 @@ impl Endpoint {
         let check = |bound: &Bound, faults: &mut Faults| {
             faults.add(Fault::stray_flags("flag", flags, BindFlags::all() - BindFlags::SELECTIVE_COMPLETION));
             faults.add(self.domain().foreign(counter.node(), counter.domain()));
+            faults.add(self.reports_nothing());
             overlaps(&bound.counters, flags, faults);
         };
         self.bind("counter", check, |bound| bound.counters.push((Hold::new(counter, self.node()), flags)))
     }
 
-    /// Binds the queue for its events.
-    pub fn bind_event_queue(&self, queue: &EventQueue, flags: BindFlags) -> Result<()> {
+    /// Binds the queue for its events, which will name it by `subject`. Those that are unread when it
+    /// closes are withdrawn.
+    pub fn bind_event_queue(&self, queue: &EventQueue, flags: BindFlags, subject: Context) -> Result<()> {
         let check = |bound: &Bound, faults: &mut Faults| {
             faults.add(Fault::stray_flags("flag", flags, DIRECTIONS));
-            faults.add(bound.event_queue.as_ref().map(|held| already_bound(held.node())));
+            faults.add(bound.events.as_ref().map(|events| already_bound(events.queue.node())));
         };
-        self.bind("event queue", check, |bound| bound.event_queue = Some(Hold::new(queue, self.node())))
+        self.bind("event queue", check, |bound| bound.events = Some(Subscription::new(queue, self.node(), subject)))
+    }
+
+    /// Binds a shared transmit or receive context.
+    pub fn bind_shared_context(&self, context: &Self, flags: BindFlags) -> Result<()> {
+        let receives = context.0.role == Role::SharedReceive;
+        let check = |bound: &Bound, faults: &mut Faults| {
+            faults.add(Fault::stray_flags("flag", flags, DIRECTIONS));
+            faults.absorb(self.check_role("cannot share a context", &[Role::Plain]));
+            faults.absorb(context.check_role("cannot be shared", &[Role::SharedTransmit, Role::SharedReceive]));
+            faults.add(self.domain().foreign(context.node(), context.domain()));
+            let held = if receives { &bound.shared_receive } else { &bound.shared_transmit };
+            faults.add(held.as_ref().map(|held| already_bound(held.node())));
+        };
+        self.bind(context.0.role.name(), check, |bound| {
+            let place = if receives { &mut bound.shared_receive } else { &mut bound.shared_transmit };
+            *place = Some(Hold::new(context, self.node()));
+        })
+    }
+
+    /// The fault of giving a queue or a counter to a scalable endpoint.
+    fn reports_nothing(&self) -> Option<Fault> {
+        let fault = || Fault::new(ErrorKind::Invalid, "a scalable endpoint has no completions of its own");
+        (self.0.role == Role::Scalable).then(|| fault().remedy("bind it to a transmit or receive context"))
     }
 
     fn bind(&self, what: &str, check: impl FnOnce(&Bound, &mut Faults), keep: impl FnOnce(&mut Bound)) -> Result<()> {
         let mut setup = self.0.setup.lock();
         let mut faults = Faults::new();
-        faults.add(self.too_late("bind"));
+        // Programs for upstream's tcp bind queues to a shared context too. Its endpoints' are used.
+        faults.add(self.too_late("bind").filter(|_| self.0.role != Role::SharedReceive));
         check(&setup.bound, &mut faults);
         faults.into_result().map_err(|error| error.during("fi_ep_bind", format_args!("{self}, {what}")))?;
         keep(&mut setup.bound);
@@ -110,7 +149,7 @@ impl Endpoint {
     }
 }
 
-fn already_bound(holder: &Node) -> Fault {
+pub(in crate::object) fn already_bound(holder: &Node) -> Fault {
     Fault::new(ErrorKind::Invalid, format!("{} is already bound", holder.label())).accepted("one for each endpoint")
 }
 

@@ -1,19 +1,24 @@
 //! An endpoint is opened, bound to its queues, enabled, and only then used.
 
 mod bind;
+mod connection;
+mod contexts;
 mod options;
 mod rules;
 mod transfers;
+mod triggered;
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::lifecycle::{Hold, Node, Object, object};
-use crate::{Address, Context, Domain, Error, ErrorKind, Fault, Info, OpFlags, Result, provider};
+pub(super) use bind::already_bound;
+pub use contexts::{Direction, Role};
 
-/// Sends, receives and reaches into peers' memory.
+use crate::lifecycle::{Hold, Node, Object, object};
+use crate::{Address, Context, Domain, Error, ErrorKind, Fault, Info, Result, provider};
+
+/// Sends, receives and reaches into peers' memory. Its [`Role`] may leave it only a part of that.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Shared>);
 
@@ -22,10 +27,11 @@ struct Shared {
     inner: Box<dyn provider::Endpoint>,
     /// Set by enabling.
     rules: OnceLock<rules::Rules>,
-    transmit_flags: AtomicU64,
-    receive_flags: AtomicU64,
     setup: Mutex<Setup>,
     info: Info,
+    role: Role,
+    /// The scalable endpoint of a context.
+    parent: Option<Hold<Endpoint>>,
     node: Node,
     domain: Hold<Domain>,
 }
@@ -40,23 +46,27 @@ object!(Endpoint);
 
 impl Endpoint {
     pub(super) fn open(domain: &Domain, info: &Info) -> Result<Self> {
-        let mut wanted = info.clone();
-        // The endpoint lives in the domain that is open, whichever one `info` came with.
-        wanted.domain = domain.info().domain.clone();
-        wanted.fabric.name.clone_from(&domain.info().fabric.name);
-        let info = domain.fabric().confirm(&wanted)?;
-        let inner = domain.inner().open_endpoint(&info)?;
-        let node = domain.node().child("endpoint");
-        Ok(Self(Arc::new(Shared {
+        let info = confirm(domain, info)?;
+        Ok(Self::new(domain, domain.inner().open_endpoint(&info)?, info, Role::Plain, None))
+    }
+
+    fn new(domain: &Domain, inner: Box<dyn provider::Endpoint>, info: Info, role: Role, parent: Option<&Self>) -> Self {
+        let node = domain.node().child(role.name());
+        Self(Arc::new(Shared {
             inner,
             rules: OnceLock::new(),
-            transmit_flags: info.tx.op_flags.bits().into(),
-            receive_flags: info.rx.op_flags.bits().into(),
             setup: Mutex::new(Setup { bound: bind::Bound::default(), sizes: options::Sizes::new(&info) }),
             info,
+            role,
+            parent: parent.map(|parent| Hold::new(parent, &node)),
             domain: Hold::new(domain, &node),
             node,
-        })))
+        }))
+    }
+
+    /// Whether it is an endpoint or a context, and which kind.
+    pub fn role(&self) -> Role {
+        self.0.role
     }
 
     /// What it was opened with, with nothing left unspecified.
@@ -71,7 +81,10 @@ impl Endpoint {
 
     /// The name that peers reach it by.
     pub fn address(&self) -> Result<Address> {
-        self.0.inner.address().map_err(self.0.node.in_call("fi_getname"))
+        let addressed = [Role::Plain, Role::Scalable, Role::Transmit, Role::Receive];
+        self.check_role("has no address", &addressed)
+            .and_then(|()| self.0.inner.address())
+            .map_err(self.0.node.in_call("fi_getname"))
     }
 
     /// Makes it ready for transfers. A refusal lists everything that is missing, and the call can
@@ -79,9 +92,9 @@ impl Endpoint {
     pub fn enable(&self) -> Result<()> {
         let setup = self.0.setup.lock();
         if self.0.rules.get().is_none() {
-            let bindings = setup.bound.complete(&self.0.info).map_err(self.0.node.in_call("fi_enable"))?;
+            let bindings = self.bindings(&setup.bound).map_err(self.0.node.in_call("fi_enable"))?;
             self.0.inner.enable(&bindings).map_err(self.0.node.in_call("fi_enable"))?;
-            self.0.rules.get_or_init(|| rules::Rules::new(&self.0.info, &bindings, &setup.sizes));
+            self.0.rules.get_or_init(|| rules::Rules::new(self, &bindings, &setup.sizes));
         }
         Ok(())
     }
@@ -92,37 +105,22 @@ impl Endpoint {
         canceled.map_err(self.0.node.in_call("fi_cancel"))
     }
 
-    /// The flags of outbound calls that take none.
-    #[inline]
-    pub fn transmit_flags(&self) -> OpFlags {
-        OpFlags::from_bits_retain(self.0.transmit_flags.load(Ordering::Relaxed))
+    /// Gives it another address, before it is enabled.
+    pub fn rename(&self, address: &Address) -> Result<()> {
+        let _setup = self.0.setup.lock();
+        let rename = || {
+            self.check_role("has no address of its own", &[Role::Plain, Role::Scalable])?;
+            self.too_late("name it").map_or_else(|| self.0.inner.rename(address), |fault| Err(fault.into()))
+        };
+        rename().map_err(self.0.node.in_call("fi_setname"))
     }
 
-    /// The flags of receive calls that take none.
-    #[inline]
-    pub fn receive_flags(&self) -> OpFlags {
-        OpFlags::from_bits_retain(self.0.receive_flags.load(Ordering::Relaxed))
+    /// Another way into the endpoint, which counts among its holders.
+    pub fn alias(&self) -> Alias {
+        Alias(Hold::new(self, &self.0.node.child("alias")))
     }
 
-    /// Replaces the [`transmit_flags`](Self::transmit_flags).
-    pub fn set_transmit_flags(&self, flags: OpFlags) -> Result<()> {
-        self.set_flags(&self.0.transmit_flags, flags, OpFlags::TRANSMIT_DEFAULTS)
-    }
-
-    /// Replaces the [`receive_flags`](Self::receive_flags).
-    pub fn set_receive_flags(&self, flags: OpFlags) -> Result<()> {
-        self.set_flags(&self.0.receive_flags, flags, OpFlags::RECEIVE_DEFAULTS)
-    }
-
-    fn set_flags(&self, defaults: &AtomicU64, flags: OpFlags, accepted: OpFlags) -> Result<()> {
-        if let Some(fault) = Fault::stray_flags("flag", flags, accepted) {
-            return Err(Error::from(fault).during("fi_control", self));
-        }
-        defaults.store(flags.bits(), Ordering::Relaxed);
-        Ok(())
-    }
-
-    pub(super) fn inner(&self) -> &dyn provider::Endpoint {
+    pub(crate) fn inner(&self) -> &dyn provider::Endpoint {
         &*self.0.inner
     }
 
@@ -139,4 +137,28 @@ impl Endpoint {
         let fault = || Fault::new(ErrorKind::BadState, "the endpoint is already enabled");
         self.0.rules.get().map(|_| fault().remedy(format!("{what} before fi_enable")))
     }
+}
+
+/// Keeps an endpoint open, and is named when closing it is refused: `fi_ep_alias`.
+pub struct Alias(Hold<Endpoint>);
+
+impl std::ops::Deref for Alias {
+    type Target = Endpoint;
+
+    fn deref(&self) -> &Endpoint {
+        &self.0
+    }
+}
+
+/// The full description of an endpoint in the domain that is open, whichever one `info` came with.
+fn confirm(domain: &Domain, info: &Info) -> Result<Info> {
+    let mut wanted = info.clone();
+    wanted.domain = domain.info().domain.clone();
+    wanted.fabric.name.clone_from(&domain.info().fabric.name);
+    // The limits in a domain's attributes are those of the kind of endpoint that it was found with.
+    if wanted.endpoint.kind != domain.info().endpoint.kind {
+        let attr = &mut wanted.domain;
+        (attr.max_ep_tx_ctx, attr.max_ep_rx_ctx, attr.cq_data_size) = (0, 0, 0);
+    }
+    domain.fabric().confirm(&wanted)
 }

@@ -1,8 +1,9 @@
 //! What each kind of transfer may ask for, worked out once so that a valid call pays one test.
 
+use super::Endpoint;
 use super::options::Sizes;
 use crate::provider::{Bindings, QueueBinding};
-use crate::{Buffers, Caps, EndpointOption as Opt, Error, ErrorKind, Fault, Faults, Info, OpFlags};
+use crate::{Buffers, Caps, EndpointOption as Opt, Error, ErrorKind, Fault, Faults, OpFlags};
 
 /// The rule of one kind of transfer.
 #[derive(Clone, Copy)]
@@ -16,6 +17,8 @@ pub(super) struct Rule {
     max_inject_len: usize,
     /// The capabilities that the endpoint would need, and lacks.
     missing: Caps,
+    /// Where to post such a transfer, if the object is the wrong one for it.
+    elsewhere: Option<&'static str>,
 }
 
 impl Rule {
@@ -36,6 +39,10 @@ impl Rule {
     /// Lists what is wrong with a call that is not allowed.
     pub(super) fn faults(&self, buffers: &Buffers<'_>, flags: OpFlags) -> Faults {
         let mut faults = Faults::new();
+        if let Some(remedy) = self.elsewhere {
+            faults.add(Fault::new(ErrorKind::Unsupported, "this object does not take such a transfer").remedy(remedy));
+            return faults;
+        }
         if !self.missing.is_empty() {
             let fault =
                 Fault::flags(ErrorKind::Unsupported, "capability", self.missing, "is missing from the endpoint");
@@ -78,8 +85,13 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    pub(super) fn new(info: &Info, bindings: &Bindings, sizes: &Sizes) -> Self {
-        let caps = info.caps.with_implied_directions();
+    pub(super) fn new(endpoint: &Endpoint, bindings: &Bindings, sizes: &Sizes) -> Self {
+        let info = endpoint.info();
+        let (excluded, elsewhere) = match bindings.shared_receive {
+            Some(_) => (Caps::RECV, "post it to the shared receive context"),
+            None => endpoint.role().excludes(),
+        };
+        let caps = info.caps.with_implied_directions() - excluded;
         let given = |condition: bool, flags: OpFlags| if condition { flags } else { OpFlags::empty() };
         let rule = |needs: Caps, flags, queue: &Option<QueueBinding>, segments: usize, limits: [usize; 2]| Rule {
             flags,
@@ -88,6 +100,7 @@ impl Rules {
             max_len: limits[0].min(isize::MAX as usize),
             max_inject_len: limits[1],
             missing: needs - caps,
+            elsewhere: needs.intersects(excluded).then_some(elsewhere),
         };
 
         let outbound = OpFlags::TRANSMIT_DEFAULTS

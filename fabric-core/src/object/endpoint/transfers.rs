@@ -9,16 +9,18 @@ use crate::{
 
 /// Whether an operation may report its success.
 #[derive(Clone, Copy)]
-enum Report {
+pub(super) enum Report {
     AsBound,
+    OnRequest,
     Never,
 }
 
 impl Report {
     #[inline(always)]
-    fn apply(self, flags: OpFlags, rule: &Rule) -> OpFlags {
+    pub(super) fn apply(self, flags: OpFlags, rule: &Rule) -> OpFlags {
         match self {
             Self::AsBound => flags | rule.forced,
+            Self::OnRequest => flags,
             Self::Never => (flags | OpFlags::INJECT) - OpFlags::COMPLETION,
         }
     }
@@ -165,6 +167,13 @@ impl Endpoint {
     }
 
     unsafe fn post_atomic(&self, mut atomic: Atomic<'_>, report: Report) -> Result<()> {
+        self.check_atomic(&mut atomic, report)?;
+        // SAFETY: the public callers pass their promise on.
+        unsafe { self.0.inner.atomic(&atomic) }
+    }
+
+    /// Also clears the lists that the operation does not use.
+    pub(super) fn check_atomic(&self, atomic: &mut Atomic<'_>, report: Report) -> Result<()> {
         let rules = self.rules()?;
         let rule = if atomic.class == AtomicClass::Update { &rules.update } else { &rules.fetch };
         atomic.flags = report.apply(atomic.flags, rule);
@@ -180,18 +189,16 @@ impl Endpoint {
         let mut faults = rule.faults(&atomic.operands, atomic.flags);
         let limit = faults.absorb(self.domain().atomic_limit(atomic.class, atomic.datatype, atomic.op));
         if let Some((limit, size)) = limit.zip(atomic.datatype.size()) {
-            check_atomic_lengths(rule, &atomic, size, &mut faults);
+            check_atomic_lengths(rule, atomic, size, &mut faults);
             faults.add(Fault::above_limit(ErrorKind::MessageSize, "count", atomic.target_len() / size, limit));
             span_faults(rules, atomic.remote, atomic.target_len(), &mut faults);
         }
-        faults.into_result()?;
-        // SAFETY: the public callers pass their promise on.
-        unsafe { self.0.inner.atomic(&atomic) }
+        faults.into_result()
     }
 }
 
 /// Checks a receive that peeks, claims, discards or takes many messages.
-fn check_special_receive(rule: &Rule, receive: &mut Receive<'_>) -> Result<()> {
+pub(super) fn check_special_receive(rule: &Rule, receive: &mut Receive<'_>) -> Result<()> {
     let flags = receive.flags;
     if flags.intersects(OpFlags::PEEK | OpFlags::DISCARD) {
         receive.buffers = Buffers::default();
@@ -219,7 +226,7 @@ fn check_special_receive(rule: &Rule, receive: &mut Receive<'_>) -> Result<()> {
 }
 
 #[inline(always)]
-fn check_rma(rules: &Rules, rule: &Rule, rma: &Rma<'_>) -> Result<()> {
+pub(super) fn check_rma(rules: &Rules, rule: &Rule, rma: &Rma<'_>) -> Result<()> {
     #[cold]
     fn refusal(rules: &Rules, rule: &Rule, rma: &Rma<'_>) -> Error {
         let mut faults = rule.faults(&rma.buffers, rma.flags);

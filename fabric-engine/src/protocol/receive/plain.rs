@@ -2,16 +2,16 @@
 
 use fabric_core::{Addr, Completion, CompletionFlags, IoVec, Receive};
 
-use super::{SPECIAL, claim_with, receive_flags, selector_of};
+use super::{Claim, SPECIAL, receive_flags, selector_of};
 use crate::matching::Envelope;
 use crate::memory::{self, Segments};
 use crate::protocol::transmit::Answer;
-use crate::protocol::{Engine, State};
+use crate::protocol::{Engine, State, StationId};
 use crate::transport::{PeerId, Transport};
 use crate::wire::{Plain, flag};
 
 impl<T: Transport> Engine<T> {
-    /// The usual [`receive`](Self::receive), with no call: one segment, and no message waiting.
+    /// The home station's usual [`receive`](Self::receive), with no call: one segment, and no message waiting.
     /// `false` declines with no effect.
     ///
     /// # Safety
@@ -19,13 +19,13 @@ impl<T: Transport> Engine<T> {
     /// As for `receive`.
     #[inline(always)]
     pub(crate) unsafe fn receive_plainly(&mut self, receive: &Receive<'_>) -> bool {
-        let State { inbox, peers, .. } = &mut self.state;
+        let (inbox, peers) = (&mut self.state.stations.home.inbox, &mut self.state.peers);
         let queue = usize::from(receive.tag.is_some());
-        let receives = &mut inbox.receives[queue];
+        let receives = &mut inbox.posted.receives[queue];
         let [only] = receive.buffers.segments() else { return false };
         if receive.flags.intersects(SPECIAL)
             || !inbox.arrivals[queue].is_empty()
-            || receives.len() >= inbox.max_receives
+            || receives.len() >= inbox.posted.limit
             || !receives.has_spare_slot()
         {
             return false;
@@ -36,7 +36,8 @@ impl<T: Transport> Engine<T> {
             source = Some(id);
         }
         // The segment is written in place: a list that is built first and then moved stalls.
-        let (_, claim) = receives.push(selector_of(receive, source), claim_with(receive, Segments::new()));
+        let (_, claim) = receives
+            .push(selector_of(receive, source), Claim::with_room(receive, Segments::new(), !inbox.reports_strangers));
         // SAFETY: a new list has room for one segment, which is written before it is counted.
         unsafe {
             claim.room.as_mut_ptr().write(IoVec { base: only.base, len: receive.buffers.len() });
@@ -52,10 +53,10 @@ impl State {
     #[inline(always)]
     pub(in crate::protocol) fn arrive_plainly(&mut self, peer: PeerId, header: Plain, bytes: &[u8]) -> bool {
         let queue = usize::from(header.flags & flag::TAGGED != 0);
-        let receives = &mut self.inbox.receives[queue];
+        let receives = &mut self.stations.home.inbox.posted.receives[queue];
         let Some(slot) = receives.find(Envelope { source: peer, tag: header.tag }) else { return false };
         let claim = receives.get_mut(slot);
-        let fits = |room: &&IoVec| (bytes.len() <= room.len) & claim.shared_buffer.is_none();
+        let fits = |room: &&IoVec| (bytes.len() <= room.len) & claim.is_plain;
         let Some(&IoVec { base, .. }) = claim.room.first().filter(fits) else { return false };
         let (context, wanted) = (claim.context, claim.wants_completion);
         receives.discard(slot);
@@ -65,8 +66,8 @@ impl State {
         flags.set(CompletionFlags::REMOTE_CQ_DATA, header.flags & flag::CQ_DATA != 0);
         let (len, buffer) = (bytes.len(), base.expose_provenance());
         let completion = Completion { context, flags, len, buffer, data: header.data, tag: header.tag };
-        self.inbox.received += 1;
-        self.reports.succeed(completion, Some(peer), wanted, len);
+        self.received += 1;
+        self.succeed(StationId::HOME.into(), completion, Some(peer), wanted, len);
         let credit = &mut self.peers[peer].credit;
         credit.gain(header.credit);
         if credit.owe(len) {

@@ -7,16 +7,22 @@
 //! Any method may be called from any thread at any time. [`Gate`](crate::sync::Gate) makes that
 //! nearly free for an object that one thread uses.
 
+mod connection;
+mod endpoint;
+
 use std::any::Any;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use connection::{Listener, Origin, Request};
+pub use endpoint::{Bindings, Endpoint, QueueBinding, SharedContext};
+
+pub use crate::object::Reporter;
 use crate::settings::Setting;
 use crate::{
-    Addr, Address, Atomic, AtomicClass, AtomicOp, AvAttr, BindFlags, Context, CounterAttr, CqAttr, Datatype,
-    Descriptor, EndpointOption, Entries, Error, ErrorKind, FabricAttr, Failure, Fault, Info, Message, Query, Receive,
-    RegionAttr, Result, Rma, Version,
+    Addr, Address, AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Descriptor,
+    Direction, Entries, Error, ErrorKind, FabricAttr, Failure, Fault, Info, Query, RegionAttr, Result, Version,
 };
 
 /// The refusal of something that a provider does not have.
@@ -32,6 +38,11 @@ pub trait Provider: Send + Sync + 'static {
     /// Other names that select it. An answer carries the name that was asked for.
     fn aliases(&self) -> &[&str] {
         &[]
+    }
+
+    /// Makes an offer what clients expect under the alias `name`. `false` withdraws it.
+    fn adapt(&self, _name: &str, _offer: &mut Info) -> bool {
+        true
     }
 
     /// Its version.
@@ -69,6 +80,11 @@ pub trait Provider: Send + Sync + 'static {
 pub trait Fabric: Send + Sync {
     /// Opens the domain that `info` describes.
     fn open_domain(&self, info: &Info) -> Result<Box<dyn Domain>>;
+
+    /// Opens the passive endpoint that `info` describes.
+    fn open_listener(&self, _info: &Info) -> Result<Box<dyn Listener>> {
+        Err(lacks("connected endpoints"))
+    }
 }
 
 /// One interface to a network, and the source of every other object.
@@ -91,6 +107,38 @@ pub unsafe trait Domain: Send + Sync {
     /// Opens the endpoint that `info` describes.
     fn open_endpoint(&self, info: &Info) -> Result<Box<dyn Endpoint>>;
 
+    /// Opens a connected endpoint that answers a request or takes over a listener's address.
+    fn open_endpoint_from(&self, _info: &Info, _origin: Origin<'_>) -> Result<Box<dyn Endpoint>> {
+        Err(lacks("connected endpoints"))
+    }
+
+    /// Opens an endpoint that transfers through its [contexts](Endpoint::open_context).
+    fn open_scalable_endpoint(&self, _info: &Info) -> Result<Box<dyn Endpoint>> {
+        Err(lacks("scalable endpoints"))
+    }
+
+    /// Opens a context for endpoints to share. It is never enabled, and one for receiving takes
+    /// receives at once.
+    fn open_shared_context(&self, _direction: Direction, _info: &Info) -> Result<Box<dyn Endpoint>> {
+        Err(lacks("shared contexts"))
+    }
+
+    /// Changes `counter` once `trigger` is met.
+    fn defer_change(&self, _counter: Arc<dyn Counter>, _change: CounterChange, _trigger: Trigger) -> Result<()> {
+        Err(lacks("deferred work"))
+    }
+
+    /// Drops the deferred work that has this [`id`](Work::id). The error is [`ErrorKind::NotFound`] if
+    /// none is waiting.
+    fn cancel_work(&self, _id: Context) -> Result<()> {
+        Err(lacks("deferred work"))
+    }
+
+    /// Drops the deferred work that waits for `counter`, or all of it.
+    fn flush_work(&self, _counter: Option<Arc<dyn Counter>>) -> Result<()> {
+        Err(lacks("deferred work"))
+    }
+
     /// Registers memory.
     ///
     /// # Safety
@@ -111,6 +159,27 @@ pub unsafe trait Domain: Send + Sync {
     }
 }
 
+/// When something that was put off starts.
+#[derive(Clone)]
+pub struct Trigger {
+    /// The counter that it waits for.
+    pub counter: Arc<dyn Counter>,
+    /// The count that starts it.
+    pub threshold: u64,
+    /// What makes it deferred work, as against a triggered operation.
+    pub work: Option<Work>,
+}
+
+/// Deferred work starts on successes and failures together. The endpoint's counters count it only if
+/// it has [`OpFlags::COMPLETION`](crate::OpFlags).
+#[derive(Clone)]
+pub struct Work {
+    /// What cancels it.
+    pub id: Context,
+    /// Counts its end.
+    pub completion: Option<Arc<dyn Counter>>,
+}
+
 /// A table of peers.
 pub trait AddressVector: Any + Send + Sync {
     /// Adds a peer.
@@ -121,6 +190,17 @@ pub trait AddressVector: Any + Send + Sync {
 
     /// The address of a peer.
     fn lookup(&self, addr: Addr) -> Result<Address>;
+
+    /// Makes completions name the peer `addr` by `id`.
+    fn set_user_id(&self, _addr: Addr, _id: Addr) -> Result<()> {
+        Err(lacks("user ids"))
+    }
+
+    /// Adds a peer that completions name by `id`.
+    fn insert_with_id(&self, address: &Address, id: Addr) -> Result<Addr> {
+        let addr = self.insert(address)?;
+        self.set_user_id(addr, id).inspect_err(|_| _ = self.remove(addr)).map(|()| addr)
+    }
 
     /// The length of each address, in a format that does not tell.
     fn address_len(&self) -> Option<usize> {
@@ -220,86 +300,4 @@ pub unsafe trait Region: Send + Sync {
     fn enable(&self) -> Result<()> {
         Ok(())
     }
-}
-
-/// A completion queue as one direction of an endpoint uses it.
-#[derive(Clone)]
-pub struct QueueBinding {
-    /// The queue.
-    pub queue: Arc<dyn CompletionQueue>,
-    /// Whether the application chooses which operations report success.
-    pub selective: bool,
-}
-
-/// Everything that is bound to an endpoint. The objects are the provider's own, and can be
-/// downcast through [`Any`].
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct Bindings {
-    /// The peers.
-    pub address_vector: Option<Arc<dyn AddressVector>>,
-    /// Where outbound operations are reported.
-    pub transmit: Option<QueueBinding>,
-    /// Where inbound operations are reported.
-    pub receive: Option<QueueBinding>,
-    /// Each counter, and what it counts.
-    pub counters: Vec<(Arc<dyn Counter>, BindFlags)>,
-}
-
-/// Sends and receives.
-///
-/// An operation reports success to the queue exactly if it has
-/// [`OpFlags::COMPLETION`](crate::OpFlags), and always reports failure. A call that returns an
-/// error has no effect; [`ErrorKind::Again`] asks the caller to read its queues and repeat it.
-///
-/// Each transfer is unsafe to call: its buffers must stay valid, and those that are written must be
-/// left alone, until it completes or the endpoint is dropped.
-///
-/// # Safety
-///
-/// It touches only the bytes that it was given, writes only to those meant for writing, and
-/// touches none after the operation's completion or its own drop. The source of an operation with
-/// [`OpFlags::INJECT`](crate::OpFlags) is not touched after the call.
-#[expect(clippy::missing_safety_doc, reason = "the trait states the one contract of all transfers")]
-pub unsafe trait Endpoint: Any + Send + Sync {
-    /// The name that peers reach it by.
-    fn address(&self) -> Result<Address>;
-
-    /// Makes it ready for transfers. After an error it can be called again.
-    fn enable(&self, bindings: &Bindings) -> Result<()>;
-
-    /// The value of an option; `None` leaves it to the core.
-    fn option(&self, _option: EndpointOption) -> Result<Option<usize>> {
-        Ok(None)
-    }
-
-    /// Sets an option; `false` leaves it to the core.
-    fn set_option(&self, _option: EndpointOption, _value: usize) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// Sends a message.
-    unsafe fn send(&self, message: &Message<'_>) -> Result<()>;
-
-    /// Posts a receive.
-    unsafe fn receive(&self, receive: &Receive<'_>) -> Result<()>;
-
-    /// Reads a peer's memory.
-    unsafe fn read(&self, _rma: &Rma<'_>) -> Result<()> {
-        Err(lacks("RMA"))
-    }
-
-    /// Writes a peer's memory.
-    unsafe fn write(&self, _rma: &Rma<'_>) -> Result<()> {
-        Err(lacks("RMA"))
-    }
-
-    /// Works on a peer's memory atomically.
-    unsafe fn atomic(&self, _atomic: &Atomic<'_>) -> Result<()> {
-        Err(lacks("atomic operations"))
-    }
-
-    /// Fails one operation that has this context with [`ErrorKind::Canceled`], if it is not too
-    /// late. Finding none is no error.
-    fn cancel(&self, context: Context) -> Result<()>;
 }

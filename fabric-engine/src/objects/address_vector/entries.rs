@@ -1,85 +1,25 @@
-//! The table of peers. It only stores addresses: endpoints connect when they first send.
+//! The addresses of a table, by number and by content.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Result, provider};
-use hashbrown::{DefaultHashBuilder, HashTable};
-use parking_lot::RwLock;
+use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Result};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
 /// The most entries in one table.
 const MAX_ENTRIES: usize = 1 << 28;
 
-type Canonical = dyn Fn(&Address) -> Result<Address> + Send + Sync;
-
-pub(super) struct AddressVector {
-    pub(super) table: Arc<AddressTable>,
-    pub(super) canonical: Box<Canonical>,
-    pub(super) address_len: Option<usize>,
-}
-
-impl provider::AddressVector for AddressVector {
-    fn insert(&self, address: &Address) -> Result<Addr> {
-        let address = (self.canonical)(address)?;
-        if let Some(fault) =
-            Fault::above_limit(ErrorKind::Invalid, "address length", address.as_bytes().len(), Address::MAX_LEN)
-        {
-            return Err(fault.into());
-        }
-        self.table.entries.write().insert(&address)
-    }
-
-    fn remove(&self, addr: Addr) -> Result<()> {
-        let mut entries = self.table.entries.write();
-        if entries.remove(addr)? {
-            self.table.generation.fetch_add(1, Ordering::Release);
-        }
-        Ok(())
-    }
-
-    fn lookup(&self, addr: Addr) -> Result<Address> {
-        self.table.get(addr)
-    }
-
-    fn address_len(&self) -> Option<usize> {
-        self.address_len
-    }
-}
-
 #[derive(Default)]
-pub(crate) struct AddressTable {
-    /// Counts removals, after which a number may mean another peer.
-    generation: AtomicU64,
-    entries: RwLock<Entries>,
-}
-
-impl AddressTable {
-    #[inline(always)]
-    pub(crate) fn generation(&self) -> u64 {
-        self.generation.load(Ordering::Acquire)
-    }
-
-    pub(crate) fn get(&self, addr: Addr) -> Result<Address> {
-        let entries = self.entries.read();
-        let index = entries.store.index_of(addr)?;
-        Ok(Address::new(AddressFormat(entries.store.slots[index].format.into()), entries.store.bytes(index)))
-    }
-
-    pub(crate) fn find(&self, address: &Address) -> Option<Addr> {
-        self.entries.read().find(address).map(|index| Addr(index as u64))
-    }
-}
-
-#[derive(Default)]
-struct Entries {
+pub(super) struct Entries {
     store: Store,
     by_address: HashTable<u32>,
     hasher: DefaultHashBuilder,
     /// The manual has the lowest free number used first.
     free: BinaryHeap<Reverse<u32>>,
+    /// No number is used twice: another process may not have heard of its removal.
+    pub(super) is_shared: bool,
+    pub(super) user_ids: HashMap<Addr, Addr>,
 }
 
 /// The addresses, packed at the stride of the longest.
@@ -99,12 +39,17 @@ struct Slot {
 }
 
 impl Entries {
-    fn find(&self, address: &Address) -> Option<usize> {
+    pub(super) fn get(&self, addr: Addr) -> Result<Address> {
+        let index = self.store.index_of(addr)?;
+        Ok(Address::new(AddressFormat(self.store.slots[index].format.into()), self.store.bytes(index)))
+    }
+
+    pub(super) fn find(&self, address: &Address) -> Option<usize> {
         let same = |&index: &u32| self.store.bytes(index as usize) == address.as_bytes();
         self.by_address.find(self.hasher.hash_one(address.as_bytes()), same).map(|&index| index as usize)
     }
 
-    fn insert(&mut self, address: &Address) -> Result<Addr> {
+    pub(super) fn insert(&mut self, address: &Address) -> Result<Addr> {
         if let Some(index) = self.find(address) {
             let insertions = &mut self.store.slots[index].insertions;
             *insertions = insertions.saturating_add(1);
@@ -122,7 +67,7 @@ impl Entries {
     }
 
     /// Returns whether the number is now free.
-    fn remove(&mut self, addr: Addr) -> Result<bool> {
+    pub(super) fn remove(&mut self, addr: Addr) -> Result<bool> {
         let index = self.store.index_of(addr)?;
         self.store.slots[index].insertions -= 1;
         if self.store.slots[index].insertions > 0 {
@@ -133,7 +78,8 @@ impl Entries {
         {
             entry.remove();
         }
-        self.free.push(Reverse(index as u32));
+        self.free.extend((!self.is_shared).then_some(Reverse(index as u32)));
+        self.user_ids.remove(&addr);
         Ok(true)
     }
 }

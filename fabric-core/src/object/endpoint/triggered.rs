@@ -1,0 +1,90 @@
+//! Transfers that wait for a counter.
+
+use super::Endpoint;
+use super::transfers::{Report, check_rma, check_special_receive};
+use crate::provider::Trigger;
+use crate::{Caps, Context, Counter, ErrorKind, Fault, OpFlags, Result, Threshold, Transfer};
+
+impl Endpoint {
+    /// Starts a transfer once a counter's successes have reached `threshold`. Until then,
+    /// [`cancel`](Self::cancel) can stop it.
+    ///
+    /// # Safety
+    ///
+    /// As for the call that would start the transfer now.
+    pub unsafe fn trigger(&self, transfer: Transfer<'_>, threshold: Threshold<'_>) -> Result<()> {
+        let trigger = self.domain().trigger(threshold, None);
+        // SAFETY: the caller's promise is the one that is needed.
+        let posted = trigger.and_then(|trigger| unsafe { self.put_off(transfer, trigger, Report::AsBound) });
+        posted.map_err(self.0.node.in_call("fi_trigger"))
+    }
+
+    /// Starts a transfer once a counter's successes and failures have together reached `threshold`,
+    /// unless [`Domain::cancel_work`](crate::Domain::cancel_work) is first given its `id`. Only
+    /// `completion` counts it, and only a failure is reported, unless it has [`OpFlags::COMPLETION`].
+    ///
+    /// # Safety
+    ///
+    /// As for the call that would start the transfer now.
+    pub unsafe fn defer(
+        &self,
+        transfer: Transfer<'_>,
+        threshold: Threshold<'_>,
+        completion: Option<&Counter>,
+        id: Context,
+    ) -> Result<()> {
+        let trigger = self.domain().trigger(threshold, Some((id, completion)));
+        // SAFETY: the caller's promise is the one that is needed.
+        let posted = trigger.and_then(|trigger| unsafe { self.put_off(transfer, trigger, Report::OnRequest) });
+        posted.map_err(self.0.node.in_call("fi_control"))
+    }
+
+    /// Fails unless the endpoint has [`Caps::TRIGGER`].
+    pub fn check_can_trigger(&self) -> Result<()> {
+        let fault = || {
+            let fault = Fault::flags(
+                ErrorKind::BadFlags,
+                "flag",
+                OpFlags::TRIGGER,
+                "needs a capability that the endpoint lacks",
+            );
+            self.0.node.in_call("fi_trigger")(fault.remedy("add FI_TRIGGER to the caps in the hints").into())
+        };
+        if self.0.info.caps.contains(Caps::TRIGGER) { Ok(()) } else { Err(fault()) }
+    }
+
+    unsafe fn put_off(&self, mut transfer: Transfer<'_>, trigger: Trigger, report: Report) -> Result<()> {
+        let rules = self.rules()?;
+        self.check_can_trigger()?;
+        // The source is read only once the trigger is met, when an inject's would be gone.
+        let unfit = OpFlags::INJECT | OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD | OpFlags::MULTI_RECV;
+        let fit = |flags: OpFlags| match flags & unfit {
+            none if none.is_empty() => Ok(flags - OpFlags::TRIGGER),
+            stray => Err(Fault::flags(ErrorKind::BadFlags, "flag", stray, "does not go with FI_TRIGGER")),
+        };
+        let reads = matches!(transfer, Transfer::Read(_));
+        match &mut transfer {
+            Transfer::Send(message) => {
+                let rule = &rules.send[usize::from(message.tag.is_some())];
+                message.flags = report.apply(fit(message.flags)?, rule);
+                rule.faults(&message.buffers, message.flags).into_result()?;
+            }
+            Transfer::Receive(receive) => {
+                let rule = &rules.receive[usize::from(receive.tag.is_some())];
+                receive.flags = report.apply(fit(receive.flags)?, rule);
+                check_special_receive(rule, receive)?;
+            }
+            Transfer::Read(rma) | Transfer::Write(rma) => {
+                let rule = if reads { &rules.read } else { &rules.write };
+                rma.flags = report.apply(fit(rma.flags)?, rule);
+                check_rma(rules, rule, rma)?;
+            }
+            Transfer::Atomic(atomic) => {
+                atomic.flags = fit(atomic.flags)?;
+                self.check_atomic(atomic, report)?;
+            }
+        }
+        // SAFETY: the public callers pass their promise on.
+        unsafe { self.0.inner.defer(&transfer, trigger) }
+    }
+}

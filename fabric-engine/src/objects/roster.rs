@@ -1,0 +1,83 @@
+//! What a domain must know of its hubs and counters.
+
+use std::sync::{Arc, Weak};
+
+use fabric_core::Result;
+use parking_lot::Mutex;
+
+use super::counter::Counter;
+use super::hub::Source;
+
+/// Pairs a domain's hubs with the counters that any of them may change: those of regions and of
+/// deferred work. Reading such a counter must move them all along.
+#[derive(Default)]
+pub(super) struct Roster(Mutex<Members>);
+
+#[derive(Default)]
+struct Members {
+    /// Each with the number of its stations that are in this domain.
+    hubs: Vec<(Arc<dyn Source>, usize)>,
+    counters: Vec<Weak<Counter>>,
+    /// The counters that something has waited for.
+    triggering: Vec<Weak<Counter>>,
+}
+
+/// Counts a user out, and says whether it was the last.
+pub(super) fn leaves(users: &mut usize) -> bool {
+    *users -= 1;
+    *users == 0
+}
+
+impl Roster {
+    pub(super) fn add_hub(&self, hub: &Arc<dyn Source>) -> Result<()> {
+        let mut members = self.0.lock();
+        if let Some((_, users)) = members.hubs.iter_mut().find(|(known, _)| Arc::ptr_eq(known, hub)) {
+            *users += 1;
+            return Ok(());
+        }
+        let counters: Vec<_> = members.counters.iter().filter_map(Weak::upgrade).collect();
+        pair_all(&counters.iter().map(|counter| (counter, hub)).collect::<Vec<_>>())?;
+        members.hubs.push((hub.clone(), 1));
+        Ok(())
+    }
+
+    pub(super) fn remove_hub(&self, hub: &Arc<dyn Source>) {
+        let mut members = self.0.lock();
+        if members.hubs.extract_if(.., |(known, users)| Arc::ptr_eq(known, hub) && leaves(users)).count() > 0 {
+            members.counters.iter().filter_map(Weak::upgrade).for_each(|counter| counter.detach(hub));
+        }
+    }
+
+    pub(super) fn add_counter(&self, counter: &Arc<Counter>) -> Result<()> {
+        let Members { hubs, counters, .. } = &mut *self.0.lock();
+        if !lists(counters, counter) {
+            pair_all(&hubs.iter().map(|(hub, _)| (counter, hub)).collect::<Vec<_>>())?;
+            counters.push(Arc::downgrade(counter));
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_triggering(&self, counter: &Arc<Counter>) {
+        let triggering = &mut self.0.lock().triggering;
+        if !lists(triggering, counter) {
+            triggering.push(Arc::downgrade(counter));
+        }
+    }
+
+    pub(super) fn triggering(&self) -> Vec<Arc<Counter>> {
+        self.0.lock().triggering.iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// Also forgets those that have closed.
+fn lists(counters: &mut Vec<Weak<Counter>>, counter: &Arc<Counter>) -> bool {
+    counters.retain(|known| known.strong_count() > 0);
+    counters.iter().any(|known| known.as_ptr() == Arc::as_ptr(counter))
+}
+
+/// Attaches every pair, or none.
+fn pair_all(pairs: &[(&Arc<Counter>, &Arc<dyn Source>)]) -> Result<()> {
+    pairs.iter().enumerate().try_for_each(|(done, (counter, hub))| {
+        counter.attach(hub).inspect_err(|_| pairs[..done].iter().for_each(|(counter, hub)| counter.detach(hub)))
+    })
+}

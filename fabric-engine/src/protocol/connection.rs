@@ -1,0 +1,302 @@
+//! Connections. Each is a station that is tied to one peer, by a call and its answer.
+
+use fabric_core::provider::Reporter;
+use fabric_core::{Address, Error, ErrorKind, Fault, Result};
+
+use super::inbound::Violation;
+use super::peers::SELF;
+use super::transmit::Answer;
+use super::{Chore, Engine, State, StationId};
+use crate::offer::CONNECTION_DATA_LEN;
+use crate::transport::{PeerId, Transport};
+use crate::wire::{Denial, Header, kind};
+
+/// What a peer is to the connections of this transport.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Standing {
+    Stranger,
+    /// It has called, and no endpoint has taken the call.
+    Calling,
+    /// One of the two has called the other, and there is no answer yet.
+    Pending(StationId),
+    Connected(StationId),
+    /// It was sent a denial or a farewell, and is about to drop this side.
+    Parting,
+}
+
+#[derive(Default)]
+pub(super) struct Connection {
+    phase: Phase,
+    peer: Option<PeerId>,
+    pub(super) events: Option<Reporter>,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Unused,
+    Called,
+    /// The caller gave up before this side had accepted.
+    Abandoned(Box<Fault>),
+    /// With the data of a denial, once that has come.
+    Calling(Vec<u8>),
+    Open,
+    Ended(Box<Fault>),
+}
+
+/// One life of a peer that has called.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
+    peer: PeerId,
+    epoch: u32,
+}
+
+/// Tells the application of a caller, its address and its data.
+pub(crate) type Announcer = Box<dyn Fn(Caller, Address, Vec<u8>) + Send>;
+
+pub(super) struct Reception {
+    announce: Option<Announcer>,
+    backlog: usize,
+    waiting: usize,
+}
+
+impl Default for Reception {
+    fn default() -> Self {
+        Self { announce: None, backlog: 1 << 16, waiting: 0 }
+    }
+}
+
+impl Connection {
+    /// The peer that transfers go to.
+    pub(super) fn destination(&self) -> Result<PeerId> {
+        self.peer.filter(|_| matches!(self.phase, Phase::Open)).ok_or_else(|| self.refusal().into())
+    }
+
+    #[cold]
+    fn refusal(&self) -> Fault {
+        let unconnected = |reason| Fault::new(ErrorKind::NotConnected, reason);
+        match &self.phase {
+            Phase::Unused => unconnected("the endpoint is not connected").remedy("call fi_connect first"),
+            Phase::Called => unconnected("the endpoint has not accepted its caller").remedy("call fi_accept first"),
+            Phase::Calling(_) => unconnected("the endpoint is still connecting").remedy("wait for FI_CONNECTED"),
+            Phase::Open => Fault::new(ErrorKind::AlreadyConnected, "the endpoint is already connected"),
+            Phase::Abandoned(fault) | Phase::Ended(fault) => {
+                unconnected("the connection has ended").cause(&fault.reason).remedy("open another endpoint")
+            }
+        }
+    }
+
+    fn tell(&self, report: impl FnOnce(&Reporter)) {
+        if let Some(events) = &self.events {
+            report(events);
+        }
+    }
+}
+
+impl State {
+    fn connection(&mut self, station: StationId) -> &mut Connection {
+        self.stations[station].connection.as_mut().expect("the core lets only connected endpoints come here")
+    }
+
+    fn greet(&mut self, peer: PeerId, kind: u8, word: u64, data: &[u8]) {
+        self.answer(peer, Answer::Greeting(Header::new(kind, 0, 0, word, 0), data.into()));
+    }
+
+    fn stand(&mut self, peer: PeerId, standing: Standing) -> Standing {
+        let former = std::mem::replace(&mut self.peers[peer].standing, standing);
+        self.reception.waiting += usize::from(standing == Standing::Calling);
+        self.reception.waiting -= usize::from(former == Standing::Calling);
+        former
+    }
+
+    fn deny(&mut self, peer: PeerId, denial: Denial, data: &[u8]) {
+        self.stand(peer, Standing::Parting);
+        self.greet(peer, kind::DENY, denial as u64, data);
+    }
+
+    /// A frame that makes or ends a connection.
+    pub(super) fn greeted(&mut self, peer: PeerId, header: &Header, data: &[u8]) -> Result<(), Violation> {
+        if data.len() > CONNECTION_DATA_LEN {
+            return Err("sent too much connection data");
+        }
+        let address = self.peers[peer].address.clone();
+        let end = |kind, reason| Chore::Disconnect(peer, Box::new(Fault::new(kind, format!("{address} {reason}"))));
+        match (header.kind, self.peers[peer].standing) {
+            (kind::CALL, Standing::Stranger) => match &self.reception.announce {
+                None => self.deny(peer, Denial::NotListening, &[]),
+                Some(_) if self.reception.waiting >= self.reception.backlog => self.deny(peer, Denial::Backlog, &[]),
+                Some(announce) => {
+                    announce(Caller { peer, epoch: self.peers[peer].epoch }, address, data.to_vec());
+                    self.stand(peer, Standing::Calling);
+                }
+            },
+            (kind::FAREWELL, _) => self.chores.push(end(ErrorKind::NotConnected, "has ended the connection")),
+            (kind::WELCOME | kind::DENY, Standing::Parting) => {}
+            (kind::WELCOME | kind::DENY, Standing::Pending(station)) => {
+                let connection = self.connection(station);
+                let Phase::Calling(denial) = &mut connection.phase else { return Err("answered its own call") };
+                if header.kind == kind::DENY {
+                    *denial = data.to_vec();
+                    self.chores.push(end(ErrorKind::ConnectionRefused, Denial::explain(header.a.get())));
+                } else {
+                    connection.phase = Phase::Open;
+                    connection.tell(|events| events.connected(data.to_vec()));
+                    self.stand(peer, Standing::Connected(station));
+                }
+            }
+            _ => return Err("called or answered out of turn"),
+        }
+        Ok(())
+    }
+
+    /// Ends the connection with a peer that has failed, if there is one.
+    pub(super) fn lose_connection(&mut self, peer: PeerId, fault: &Fault) {
+        let (Standing::Pending(station) | Standing::Connected(station)) = self.stand(peer, Standing::Stranger) else {
+            return;
+        };
+        let address = self.peers[peer].address.clone();
+        let connection = self.connection(station);
+        match std::mem::replace(&mut connection.phase, Phase::Ended(Box::new(fault.clone()))) {
+            Phase::Called => connection.phase = Phase::Abandoned(Box::new(fault.clone())),
+            Phase::Calling(data) => {
+                let error = Error::from(fault.clone()).during("fi_connect", format_args!("to {address}"));
+                connection.tell(|events| events.failed(error, data));
+            }
+            _ => connection.tell(Reporter::shut_down),
+        }
+        self.end_receiving(station);
+    }
+
+    /// Ends a station's connection from this side, if it has one.
+    pub(super) fn hang_up(&mut self, station: StationId) {
+        let Some(connection) = &mut self.stations[station].connection else { return };
+        let (Some(peer), Phase::Called | Phase::Calling(_) | Phase::Open) = (connection.peer, &connection.phase) else {
+            return;
+        };
+        let ended = Phase::Ended(Box::new(Fault::new(ErrorKind::Shutdown, "it was shut down on this side")));
+        connection.tell(Reporter::shut_down);
+        if matches!(std::mem::replace(&mut connection.phase, ended), Phase::Called) {
+            self.deny(peer, Denial::Rejected, &[]);
+        } else {
+            self.stand(peer, Standing::Parting);
+            self.greet(peer, kind::FAREWELL, 0, &[]);
+        }
+        self.end_receiving(station);
+    }
+
+    /// The standing of a caller, unless it has gone.
+    fn standing_of(&self, caller: Caller) -> Option<Standing> {
+        let peer = &self.peers[caller.peer];
+        (peer.epoch == caller.epoch).then_some(peer.standing)
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// Starts to take calls, or with `None` stops, and denies those that no endpoint has taken.
+    pub(crate) fn listen(&mut self, announce: Option<Announcer>) {
+        self.state.reception.announce = announce;
+        let peers = self.state.peers.iter().zip(0..);
+        let calling: Vec<_> = peers.filter(|(peer, _)| peer.standing == Standing::Calling).map(|(_, id)| id).collect();
+        calling.into_iter().for_each(|id| self.state.deny(PeerId(id), Denial::NotListening, &[]));
+        self.answer();
+    }
+
+    /// Ends a station's connection, if it has one, and waits for nothing.
+    pub(crate) fn hang_up(&mut self, station: StationId) {
+        self.state.hang_up(station);
+        self.answer();
+    }
+
+    pub(crate) fn set_backlog(&mut self, backlog: usize) {
+        self.state.reception.backlog = backlog;
+    }
+
+    pub(crate) fn connect(&mut self, station: StationId, address: &Address, data: &[u8]) -> Result<()> {
+        let connection = self.state.connection(station);
+        if !matches!(connection.phase, Phase::Unused) {
+            let fault = Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");
+            return Err(fault.remedy("open another endpoint").into());
+        }
+        let peer = self.state.peers.identify(address);
+        if peer == SELF || self.state.peers[peer].standing != Standing::Stranger {
+            let reason = "is this endpoint's own, or has a connection with an endpoint of the same name";
+            return Err(Fault::value(ErrorKind::AddressInUse, "addr", address, reason).into());
+        }
+        self.route(peer)?;
+        let connection = self.state.connection(station);
+        (connection.phase, connection.peer) = (Phase::Calling(Vec::new()), Some(peer));
+        self.state.stand(peer, Standing::Pending(station));
+        self.state.greet(peer, kind::CALL, 0, data);
+        self.answer();
+        Ok(())
+    }
+
+    /// Gives a call to a new station. If the caller has gone, accepting will tell.
+    pub(crate) fn take_call(&mut self, station: StationId, caller: Caller) -> Result<()> {
+        let phase = match self.state.standing_of(caller) {
+            Some(Standing::Calling) => {
+                self.state.stand(caller.peer, Standing::Pending(station));
+                Phase::Called
+            }
+            Some(_) => return Err(answered().into()),
+            None => {
+                let reason = format!("{} has given up its call", self.state.peers[caller.peer].address);
+                Phase::Abandoned(Box::new(Fault::new(ErrorKind::ConnectionAborted, reason)))
+            }
+        };
+        let connection = self.state.connection(station);
+        (connection.phase, connection.peer) = (phase, Some(caller.peer));
+        Ok(())
+    }
+
+    pub(crate) fn accept(&mut self, station: StationId, data: &[u8]) -> Result<()> {
+        let connection = self.state.connection(station);
+        match (&connection.phase, connection.peer) {
+            (Phase::Called, Some(peer)) => {
+                connection.phase = Phase::Open;
+                connection.tell(|events| events.connected(Vec::new()));
+                self.state.stand(peer, Standing::Connected(station));
+                self.state.greet(peer, kind::WELCOME, 0, data);
+                self.answer();
+            }
+            (Phase::Abandoned(fault), _) => {
+                let fault = Fault::new(ErrorKind::ConnectionAborted, "the caller has gone").cause(&fault.reason);
+                connection.tell(|events| events.failed(Error::from(fault.clone()).in_call("fi_accept"), Vec::new()));
+                connection.phase = Phase::Ended(Box::new(fault));
+                self.state.end_receiving(station);
+            }
+            _ => {
+                let fault = Fault::new(ErrorKind::BadState, "the endpoint has no request to accept");
+                return Err(fault.remedy("open an endpoint with the fi_info of an FI_CONNREQ event").into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Denies a call. One that an endpoint has taken, but not accepted, is denied only if `insisting`.
+    pub(crate) fn reject(&mut self, caller: Caller, data: &[u8], insisting: bool) -> Result<()> {
+        match self.state.standing_of(caller) {
+            None => return Ok(()),
+            Some(Standing::Calling) => {}
+            Some(Standing::Pending(station)) if insisting => {
+                let rejected = Fault::new(ErrorKind::ConnectionRefused, "it was rejected on this side");
+                self.state.connection(station).phase = Phase::Ended(Box::new(rejected));
+            }
+            Some(_) => return Err(answered().into()),
+        }
+        self.state.deny(caller.peer, Denial::Rejected, data);
+        self.answer();
+        Ok(())
+    }
+
+    /// The other end of a connection, from the first call on.
+    pub(crate) fn peer_of(&mut self, station: StationId) -> Result<Address> {
+        let connection = self.state.connection(station);
+        let peer = connection.peer.ok_or_else(|| connection.refusal())?;
+        Ok(self.state.peers[peer].address.clone())
+    }
+}
+
+fn answered() -> Fault {
+    Fault::new(ErrorKind::BadState, "the request has already been taken or answered")
+}

@@ -1,0 +1,180 @@
+//! Where completions wait to be read.
+//!
+//! They stay with their transport, under its gate, and a queue only collects them. So the data path
+//! touches nothing that another endpoint's thread touches.
+
+use std::collections::VecDeque;
+
+use fabric_core::{Addr, Address, Completion, Entries, Error, Failure};
+
+use super::Engine;
+use crate::transport::{PeerId, Transport};
+
+/// A lane's place among its engine's.
+pub(crate) type LaneId = u32;
+
+/// What a failed entry has beyond its completion.
+pub(super) struct Detail {
+    pub(super) error: Error,
+    pub(super) overflow: usize,
+    pub(super) stranger: Option<Address>,
+}
+
+impl From<Error> for Detail {
+    fn from(error: Error) -> Self {
+        Self { error, overflow: 0, stranger: None }
+    }
+}
+
+/// The completions that one engine has for one queue, in order.
+pub(crate) struct Lane<S = Option<PeerId>> {
+    /// Those from `taken` on are unread. A deque's push would copy each through the stack.
+    entries: Vec<Entry<S>>,
+    taken: usize,
+    /// The rest of each entry that has failed.
+    failures: VecDeque<Detail>,
+}
+
+#[derive(Clone, Copy)]
+struct Entry<S> {
+    completion: Completion,
+    source: S,
+    failed: bool,
+}
+
+/// What is at the front of a lane.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LaneState {
+    Empty,
+    Completion,
+    Failure,
+}
+
+impl<S> Default for Lane<S> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), taken: 0, failures: VecDeque::new() }
+    }
+}
+
+impl<S: Copy> Lane<S> {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, completion: Completion, source: S) {
+        // Not `Vec::push`, which the compiler may leave out of line.
+        if self.entries.len() == self.entries.capacity() {
+            self.grow();
+        }
+        self.entries.spare_capacity_mut()[0].write(Entry { completion, source, failed: false });
+        // SAFETY: that element has just been written.
+        unsafe { self.entries.set_len(self.entries.len() + 1) };
+    }
+
+    pub(super) fn push_failure(&mut self, completion: Completion, source: S, detail: Detail) {
+        self.entries.push(Entry { completion, source, failed: true });
+        self.failures.push_back(detail);
+    }
+
+    /// Moves completions into `room`, and says what is left.
+    #[inline(always)]
+    pub(crate) fn read(&mut self, room: &mut Entries<'_>, mut addr_of: impl FnMut(S) -> Addr) -> LaneState {
+        let mut front = LaneState::Empty;
+        let mut taken = self.taken;
+        // A local copy stays in registers, although the entries are written through a raw pointer.
+        let mut filling = std::mem::replace(room, Entries::new(&mut []));
+        while let Some(entry) = self.entries.get(taken) {
+            if entry.failed || filling.room() == 0 {
+                front = if entry.failed { LaneState::Failure } else { LaneState::Completion };
+                break;
+            }
+            let source = if filling.wants_sources() { addr_of(entry.source) } else { Addr::UNSPEC };
+            filling.push(&entry.completion, source);
+            taken += 1;
+        }
+        *room = filling;
+        self.take_until(taken);
+        front
+    }
+
+    /// Leaves the list empty if all was read, and otherwise at least half unread.
+    #[inline(always)]
+    fn take_until(&mut self, taken: usize) {
+        self.taken = 0;
+        if taken == self.entries.len() {
+            self.entries.clear();
+        } else if taken > self.entries.len() / 2 {
+            self.drop_front(taken);
+        } else {
+            self.taken = taken;
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.entries.reserve(1);
+    }
+
+    #[inline(never)]
+    fn drop_front(&mut self, count: usize) {
+        self.entries.drain(..count);
+    }
+
+    pub(crate) fn read_failure(&mut self, addr_of: impl FnOnce(S) -> Addr) -> Option<Failure> {
+        let &Entry { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.failed)?;
+        let Detail { error, overflow, stranger } = self.failures.pop_front()?;
+        self.take_until(self.taken + 1);
+        Some(Failure { completion, overflow, source: addr_of(source), stranger, error })
+    }
+
+    /// Moves everything to the end of `heir`.
+    fn bequeath(&mut self, heir: &mut Lane<Addr>, mut addr_of: impl FnMut(S) -> Addr) {
+        let resolve = |Entry { completion, source, failed }| Entry { completion, source: addr_of(source), failed };
+        heir.entries.extend(self.entries.drain(..).skip(std::mem::take(&mut self.taken)).map(resolve));
+        heir.failures.append(&mut self.failures);
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    pub(crate) fn open_lane(&mut self) -> LaneId {
+        self.state.free_lanes.pop().unwrap_or_else(|| {
+            self.state.lanes.push(Lane::default());
+            self.state.lanes.len() as LaneId - 1
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_entries(&self, lane: LaneId) -> bool {
+        !self.state.lanes[lane as usize].is_empty()
+    }
+
+    #[inline(always)]
+    pub(crate) fn read_lane(&mut self, lane: LaneId, room: &mut Entries<'_>) -> LaneState {
+        if !self.has_entries(lane) {
+            return LaneState::Empty;
+        }
+        let (lane, addr_of) = self.lane(lane);
+        lane.read(room, addr_of)
+    }
+
+    pub(crate) fn read_failure(&mut self, lane: LaneId) -> Option<Failure> {
+        let (lane, addr_of) = self.lane(lane);
+        lane.read_failure(addr_of)
+    }
+
+    /// Hands the unread completions to their queue, because the lane's last station is closing.
+    pub(crate) fn close_lane(&mut self, lane: LaneId, heir: &mut Lane<Addr>) {
+        self.state.free_lanes.push(lane);
+        let (lane, addr_of) = self.lane(lane);
+        lane.bequeath(heir, addr_of);
+    }
+
+    #[inline(always)]
+    fn lane(&mut self, lane: LaneId) -> (&mut Lane, impl FnMut(Option<PeerId>) -> Addr) {
+        let peers = &mut self.state.peers;
+        let addr_of = move |source: Option<PeerId>| source.map_or(Addr::UNSPEC, |peer| peers.addr_of(peer));
+        (&mut self.state.lanes[lane as usize], addr_of)
+    }
+}
