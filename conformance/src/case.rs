@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_core::{BindFlags, Caps, CounterEvents, Info, Order, WaitObject};
+use fabric_core::{BindFlags, Caps, CounterEvents, EndpointType, Info, Order, WaitObject};
 
 use crate::rig::{Side, Target};
 
@@ -47,6 +47,7 @@ pub(crate) enum Body {
 /// What a case asks of the provider. It is skipped if that is not offered.
 #[derive(Clone, Copy)]
 pub(crate) struct Needs {
+    pub(crate) kind: EndpointType,
     pub(crate) caps: Caps,
     pub(crate) order: Order,
     pub(crate) hints: fn(&mut Info),
@@ -59,6 +60,7 @@ pub(crate) struct Needs {
 
 pub(crate) fn needs(caps: Caps) -> Needs {
     Needs {
+        kind: EndpointType::RDM,
         caps,
         order: Order::empty(),
         hints: |_| {},
@@ -73,6 +75,10 @@ pub(crate) fn needs(caps: Caps) -> Needs {
 impl Needs {
     pub(crate) fn and(self, caps: Caps) -> Self {
         Self { caps: self.caps | caps, ..self }
+    }
+
+    pub(crate) fn kind(self, kind: EndpointType) -> Self {
+        Self { kind, ..self }
     }
 
     pub(crate) fn order(self, order: Order) -> Self {

@@ -41,6 +41,11 @@ impl Setting {
         Self { name, kind, help }
     }
 
+    /// The first of several names for one thing that is set, or else the first.
+    pub fn first_set(settings: &[&'static Self]) -> &'static Self {
+        settings.iter().find(|setting| setting.text().is_some()).unwrap_or(&settings[0])
+    }
+
     /// The value, without the spaces around it.
     pub fn text(&self) -> Option<String> {
         let value = std::env::var_os(self.name)?;

@@ -19,7 +19,7 @@ mod wire;
 pub use attendant::Alarm;
 pub use datagram::DatagramSocket;
 pub use objects::fabric;
-pub use offer::{offer, with_every_kind};
+pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, with_every_kind};
 pub use transport::{Network, Transport};
 
 /// How long closing an endpoint, or exiting, waits for peers to take what was sent.

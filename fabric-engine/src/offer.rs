@@ -1,7 +1,9 @@
 //! What the engine can do, whatever the transport.
 
+use fabric_core::settings::Setting;
 use fabric_core::{
-    Caps, DomainAttr, EndpointAttr, EndpointType, Info, Order, Query, ResourceManagement, RxAttr, Threading, TxAttr,
+    Caps, DomainAttr, EndpointAttr, EndpointType, Info, Order, Query, ResourceManagement, Result, RxAttr, Threading,
+    TxAttr,
 };
 
 use crate::transport::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
@@ -88,6 +90,19 @@ pub fn offer(query: &Query<'_>) -> Info {
         },
         ..Info::default()
     }
+}
+
+/// Describes a provider's variable for the transmit queue.
+pub const TX_SIZE_HELP: &str = "Allow at least this many outstanding operations, up to 16m (default and least: 64k).";
+/// Describes a provider's variable for the receive queue.
+pub const RX_SIZE_HELP: &str = "Allow at least this many posted receives, up to 16m (default and least: 64k).";
+
+/// Raises an offer's transmit and receive queue sizes to what these variables say.
+pub fn deepen_queues(offer: &mut Info, settings: [&Setting; 2]) -> Result<()> {
+    for (size, setting) in [&mut offer.tx.size, &mut offer.rx.size].into_iter().zip(settings) {
+        *size = (*size).max(setting.number(0..=MAX_QUEUE_SIZE as u64)?.unwrap_or(0) as usize);
+    }
+    Ok(())
 }
 
 /// Adds a connected and a datagram endpoint for each of a provider's [`offer`]s, after them all.

@@ -1,12 +1,13 @@
 //! Address vectors, and the buffers in which addresses cross to C.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::ffi::{CStr, c_void};
+use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use fabric_abi::{fi_av_attr, fid_av};
-use fabric_core::{Addr, Address, AddressFormat, AvAttr, ErrorKind, Fault, Info, Result, provider};
+use fabric_abi::{fi_av_attr, fi_ops_av, fid_av};
+use fabric_core::{Addr, Address, AddressFormat, AvAttr, AvFlags, ErrorKind, Fault, Info, Result, provider};
 
+use crate::api::c_text;
 use crate::domain::Scope;
 use crate::object::Object;
 
@@ -19,6 +20,14 @@ impl Room {
     fn new() -> Self {
         Self([0; _])
     }
+}
+
+/// Runs `call` with the bytes of `address`, in a room that the library may read to its end.
+pub fn lend<R>(address: &Address, call: impl FnOnce(*mut c_void) -> Result<R>) -> Result<R> {
+    let (bytes, mut room) = (address.as_bytes(), Room::new());
+    check_len(ErrorKind::Invalid, bytes.len())?;
+    room.0[..bytes.len()].copy_from_slice(bytes);
+    call(room.0.as_mut_ptr().cast())
 }
 
 fn check_len(kind: ErrorKind, len: usize) -> Result<()> {
@@ -43,7 +52,9 @@ pub struct AddressVector(pub Object<fid_av>);
 
 impl AddressVector {
     pub fn open(scope: &Arc<Scope>, attr: &AvAttr) -> Result<Self> {
+        let name = attr.name.as_deref().map(|name| c_text("name", name)).transpose()?;
         let mut attr = fi_av_attr {
+            name: name.as_deref().map_or(null(), CStr::as_ptr),
             type_: attr.kind.0,
             rx_ctx_bits: attr.rx_ctx_bits.cast_signed(),
             count: attr.count,
@@ -55,22 +66,41 @@ impl AddressVector {
         let open = |out| unsafe { call!((*domain).ops, av_open(domain, &mut attr, out, null_mut())) };
         Object::open(scope, "fi_av_open", open).map(Self)
     }
-}
 
-impl provider::AddressVector for AddressVector {
-    fn insert(&self, address: &Address) -> Result<Addr> {
-        let (bytes, mut room, mut addr) = (address.as_bytes(), Room::new(), Addr::UNSPEC);
-        check_len(ErrorKind::Invalid, bytes.len())?;
-        room.0[..bytes.len()].copy_from_slice(bytes);
-        let text = room.0.as_ptr();
-        let start = if takes_text_by_reference(&self.0.scope.info) { (&raw const text).cast() } else { text.cast() };
-        // SAFETY: the vector is open, and the room is as long as any address.
-        let insert = |av: *mut fid_av| unsafe { call!((*av).ops, insert(av, start, 1, &mut addr.0, 0, null_mut())) };
-        if self.0.call("fi_av_insert", insert)? == 0 {
+    /// `addr` holds the user id, if `flags` say that there is one.
+    fn insert_as(&self, address: &Address, mut addr: Addr, flags: AvFlags) -> Result<Addr> {
+        let inserted = lend(address, |text| {
+            let start =
+                if takes_text_by_reference(&self.0.scope.info) { (&raw const text).cast() } else { text.cast_const() };
+            // SAFETY: the vector is open, and the room is as long as any address.
+            self.0.call("fi_av_insert", |av| unsafe {
+                call!((*av).ops, insert(av, start, 1, &mut addr.0, flags.bits(), null_mut()))
+            })
+        });
+        if inserted? == 0 {
             let happened = format!("fi_av_insert returned 0 for {address}");
             return Err(self.0.scope.api.fault(ErrorKind::AddressUnavailable.errno(), happened).into());
         }
         Ok(addr)
+    }
+}
+
+impl provider::AddressVector for AddressVector {
+    fn insert(&self, address: &Address) -> Result<Addr> {
+        self.insert_as(address, Addr::UNSPEC, AvFlags::empty())
+    }
+
+    fn insert_with_id(&self, address: &Address, id: Addr) -> Result<Addr> {
+        self.insert_as(address, id, AvFlags::AV_USER_ID)
+    }
+
+    fn set_user_id(&self, addr: Addr, id: Addr) -> Result<()> {
+        // SAFETY: the vector is open, and an older library's table ends before this entry.
+        let set = |av: *mut fid_av| unsafe {
+            let table = if (*(*av).ops).size >= size_of::<fi_ops_av>() { (*av).ops } else { null_mut() };
+            call!(table, set_user_id(av, addr.0, id.0, 0))
+        };
+        self.0.call("fi_av_set_user_id", set).map(drop)
     }
 
     fn remove(&self, mut addr: Addr) -> Result<()> {

@@ -120,12 +120,23 @@ impl Api {
         // SAFETY: every argument is null or outlives the call.
         let status = unsafe { (self.getinfo)(version, node, service, query.flags.bits(), hints, &mut first) };
         self.check("fi_getinfo", status as isize)?;
+        // SAFETY: the library has made the list, and given it up.
+        unsafe { self.adopt(first) }.1
+    }
+
+    /// Takes a list over, and reads it.
+    ///
+    /// # Safety
+    ///
+    /// `first` is null or a list that this library has made, and that nothing else frees.
+    pub unsafe fn adopt(&self, first: *mut fi_info) -> (InfoList, Result<Vec<Info>>) {
         let list = InfoList { first, free: self.freeinfo };
         // SAFETY: the library's entries are valid for the ABI of the symbol that made them.
-        unsafe {
+        let entries = unsafe {
             let entries = std::iter::successors(NonNull::new(list.first), |it| NonNull::new((*it.as_ptr()).next));
             entries.map(|entry| info::read(entry.as_ptr(), self.abi)).collect()
-        }
+        };
+        (list, entries)
     }
 
     /// An answer as the library gave it, with its API version and all of its modes: what to open an object with.
@@ -204,7 +215,7 @@ pub unsafe fn read_text(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
-fn c_text(field: &str, text: &str) -> Result<CString> {
+pub fn c_text(field: &str, text: &str) -> Result<CString> {
     let refuse = |_| Fault::value(ErrorKind::Invalid, field, format!("\"{text}\""), "holds a zero byte");
     Ok(CString::new(text).map_err(|error| refuse(error).accepted("text that C can read to its end"))?)
 }

@@ -1,31 +1,35 @@
 //! Fabrics and domains.
 
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use fabric_abi::{fi_atomic_attr, fid_domain, fid_fabric};
+use fabric_core::provider::{Origin, Trigger};
 use fabric_core::sync::Gate;
 use fabric_core::{
-    AtomicClass, AtomicFlags, AtomicOp, AvAttr, CounterAttr, CqAttr, Datatype, FabricAttr, Info, RegionAttr, Result,
-    Threading, provider,
+    AtomicClass, AtomicFlags, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction,
+    FabricAttr, Info, RegionAttr, Result, Threading, provider,
 };
 use parking_lot::Mutex;
 
 use crate::address_vector::AddressVector;
 use crate::api::{Api, InfoList};
+use crate::connection::{self, Listener};
 use crate::counter::Counter;
+use crate::deferred::{self, WorkList};
 use crate::endpoint::Endpoint;
+use crate::events::Events;
 use crate::object::Fid;
 use crate::queue::Queue;
 use crate::region::Region;
 
 pub struct Fabric(Arc<OpenFabric>);
 
-struct OpenFabric {
-    fid: Fid<fid_fabric>,
-    api: &'static Api,
-    /// Held while a domain opens or closes.
-    control: Mutex<()>,
+pub struct OpenFabric {
+    pub fid: Fid<fid_fabric>,
+    pub api: &'static Api,
+    /// Held while anything opens or closes in it, and during the calls of its passive endpoints.
+    pub control: Mutex<()>,
     _opened_with: InfoList,
 }
 
@@ -55,8 +59,22 @@ impl provider::Fabric for Fabric {
         // SAFETY: the fabric is open, and the domain keeps both it and the entry.
         let open = |out| unsafe { call!((*fabric).ops, domain(fabric, c_info.first, out, null_mut())) };
         let fid = Fid::open(api, "fi_domain", open)?;
-        let gate = (info.domain.threading != Threading::SAFE).then(Gate::default);
-        Ok(Box::new(Domain(Arc::new(Scope { fid, api, info, gate, fabric: self.0.clone(), _opened_with: c_info }))))
+        let gate = (info.domain.threading != Threading::SAFE).then(Arc::default);
+        let scope = Scope {
+            fid,
+            api,
+            info,
+            gate,
+            fabric: self.0.clone(),
+            events: Mutex::default(),
+            work: WorkList::default(),
+            _opened_with: c_info,
+        };
+        Ok(Box::new(Domain(Arc::new(scope))))
+    }
+
+    fn open_listener(&self, info: &Info) -> Result<Box<dyn provider::Listener>> {
+        Ok(Box::new(Listener::open(&self.0, info)?))
     }
 }
 
@@ -66,8 +84,10 @@ pub struct Scope {
     pub api: &'static Api,
     pub info: Info,
     /// Every level below `FI_THREAD_SAFE` is met by making one call at a time in the domain.
-    gate: Option<Gate<()>>,
+    gate: Option<Arc<Gate<()>>>,
     fabric: Arc<OpenFabric>,
+    events: Mutex<Weak<Events>>,
+    pub work: WorkList,
     _opened_with: InfoList,
 }
 
@@ -75,8 +95,16 @@ impl Scope {
     /// Runs `work` apart from the domain's other calls, unless the library sees to that.
     #[inline]
     pub fn serially<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _inside = self.gate.as_ref().map(Gate::enter);
+        let _inside = self.gate.as_deref().map(Gate::enter);
         work()
+    }
+
+    /// The event queue that its connected endpoints share.
+    pub fn events(&self) -> Result<Arc<Events>> {
+        let mut known = self.events.lock();
+        let events = known.upgrade().map_or_else(|| Events::open(&self.fabric, self.gate.clone()).map(Arc::new), Ok)?;
+        *known = Arc::downgrade(&events);
+        Ok(events)
     }
 
     pub fn is_thread_safe(&self) -> bool {
@@ -102,6 +130,12 @@ impl Drop for Scope {
 
 struct Domain(Arc<Scope>);
 
+impl Drop for Domain {
+    fn drop(&mut self) {
+        deferred::abandon_all(&self.0);
+    }
+}
+
 // SAFETY: each call opens a new object of the library's.
 unsafe impl provider::Domain for Domain {
     fn open_address_vector(&self, attr: &AvAttr) -> Result<Arc<dyn provider::AddressVector>> {
@@ -117,7 +151,31 @@ unsafe impl provider::Domain for Domain {
     }
 
     fn open_endpoint(&self, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
-        Ok(Box::new(Endpoint::open(&self.0, info)?))
+        Ok(Box::new(Endpoint::open(&self.0, info, null_mut())?))
+    }
+
+    fn open_endpoint_from(&self, info: &Info, origin: Origin<'_>) -> Result<Box<dyn provider::Endpoint>> {
+        Ok(Box::new(connection::with_handle(origin, |handle| Endpoint::open(&self.0, info, handle))?))
+    }
+
+    fn open_scalable_endpoint(&self, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
+        Ok(Box::new(Endpoint::open_scalable(&self.0, info)?))
+    }
+
+    fn open_shared_context(&self, direction: Direction, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
+        Ok(Box::new(Endpoint::open_shared(&self.0, direction, info)?))
+    }
+
+    fn defer_change(&self, counter: Arc<dyn provider::Counter>, change: CounterChange, trigger: Trigger) -> Result<()> {
+        deferred::queue_change(&self.0, counter, change, trigger)
+    }
+
+    fn cancel_work(&self, id: Context) -> Result<()> {
+        deferred::cancel(&self.0, id)
+    }
+
+    fn flush_work(&self, counter: Option<Arc<dyn provider::Counter>>) -> Result<()> {
+        deferred::flush(&self.0, counter.as_deref())
     }
 
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Box<dyn provider::Region>> {

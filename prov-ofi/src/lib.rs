@@ -18,9 +18,12 @@ mod object;
 
 mod address_vector;
 mod api;
+mod connection;
 mod counter;
+mod deferred;
 mod domain;
 mod endpoint;
+mod events;
 mod lists;
 mod loader;
 mod loans;

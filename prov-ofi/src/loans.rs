@@ -9,7 +9,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use fabric_abi::fi_context2;
 use fabric_core::sync::Gate;
 use fabric_core::{Completion, CompletionFlags, Context, ErrorKind, Fault, OpFlags, Result};
 
@@ -47,6 +46,8 @@ struct Loan {
     stage: Stage,
     _scratch: Vec<usize>,
     lists: Kept,
+    /// The id of deferred work.
+    work: Option<Context>,
 }
 
 /// The loans that end in one completion queue, by the address of their scratch space.
@@ -65,8 +66,15 @@ fn redeems_claim(flags: OpFlags) -> bool {
 }
 
 impl Loans {
-    /// The context to give the library for an operation that is about to be posted.
-    pub fn lend(&self, borrower: &Arc<Borrower>, context: Context, flags: OpFlags, lists: Kept) -> Result<Context> {
+    /// The context to give the library for an operation that is about to be posted: `len` bytes of zeros.
+    pub fn lend(
+        &self,
+        borrower: &Arc<Borrower>,
+        context: Context,
+        flags: OpFlags,
+        lists: Kept,
+        len: usize,
+    ) -> Result<Context> {
         self.used.store(true, Ordering::Release);
         let mut open = self.open.enter();
         if redeems_claim(flags) {
@@ -81,11 +89,32 @@ impl Loans {
         if Arc::strong_count(borrower) > borrower.limit {
             return Err(ErrorKind::Again.into());
         }
-        let mut words = vec![0; size_of::<fi_context2>() / size_of::<usize>()];
+        let mut words = vec![0; len.div_ceil(size_of::<usize>())];
         let scratch = Context::from(words.as_mut_ptr());
         let borrower = borrower.clone();
-        open.insert(scratch, Loan { borrower, context, flags, stage: Stage::Pending, _scratch: words, lists });
+        open.insert(
+            scratch,
+            Loan { borrower, context, flags, stage: Stage::Pending, _scratch: words, lists, work: None },
+        );
         Ok(scratch)
+    }
+
+    /// Makes `lists` last as long as the loan of `scratch`.
+    pub fn keep(&self, scratch: Context, lists: Arc<dyn Send + Sync>) {
+        self.open.enter().get_mut(&scratch).into_iter().zip([lists]).for_each(|(loan, lists)| loan.lists = Some(lists));
+    }
+
+    /// Marks the loan of `scratch` as that of the deferred work `id`.
+    pub fn mark_work(&self, scratch: Context, id: Context) {
+        self.open.enter().get_mut(&scratch).into_iter().for_each(|loan| loan.work = Some(id));
+    }
+
+    /// Ends the loan of deferred work that is over, unless a completion will.
+    pub fn end_work(&self, scratch: Context, id: Context) {
+        let mut open = self.open.enter();
+        if open.get(&scratch).is_some_and(|loan| loan.work == Some(id) && !loan.flags.contains(OpFlags::COMPLETION)) {
+            open.remove(&scratch);
+        }
     }
 
     /// Undoes [`lend`](Self::lend) for an operation that the library refused.

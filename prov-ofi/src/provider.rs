@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fabric_core::provider::{self, Provider};
-use fabric_core::{EndpointType, ErrorKind, FabricAttr, Fault, Info, InfoFlags, Query, Result, Version};
+use fabric_core::{ErrorKind, FabricAttr, Info, InfoFlags, Query, Result, Version};
 
 use crate::api::Api;
 use crate::domain::Fabric;
@@ -95,15 +95,7 @@ impl Provider for Foreign {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        let mut answers = query.hints.map_or_else(|| self.ask_without_hints(query), |hints| self.ask(query, hints))?;
-        let found = answers.len();
-        answers.retain(|answer| answer.endpoint.kind != EndpointType::MSG);
-        if answers.is_empty() && found > 0 {
-            let reason = "needs connection management, which is not passed through";
-            let fault = Fault::value(ErrorKind::NoData, "ep_attr.type", EndpointType::MSG, reason);
-            return Err(fault.one_of([EndpointType::RDM, EndpointType::DGRAM]).into());
-        }
-        Ok(answers)
+        query.hints.map_or_else(|| self.ask_without_hints(query), |hints| self.ask(query, hints))
     }
 
     fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {

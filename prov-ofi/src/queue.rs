@@ -10,7 +10,9 @@ use std::time::Duration;
 use fabric_abi::{FI_CQ_FORMAT_TAGGED, fi_cq_attr, fi_cq_err_entry, fid_cq};
 use fabric_core::provider::{CompletionQueue, Waitable};
 use fabric_core::sync::Deadline;
-use fabric_core::{Addr, Completion, CqAttr, Entries, ErrorKind, Failure, FlagSet, Result, WaitObject};
+use fabric_core::{
+    Addr, Address, Completion, CompletionFlags, CqAttr, Entries, ErrorKind, Failure, FlagSet, Result, WaitObject,
+};
 use smallvec::{SmallVec, smallvec};
 
 use crate::api::read_text;
@@ -27,7 +29,7 @@ const MAX_ERROR_LEN: usize = 4096;
 
 pub struct Queue {
     pub object: Object<fid_cq>,
-    pub loans: Loans,
+    pub loans: Arc<Loans>,
     wait: WaitObject,
     /// The library reports a signal and the end of a turn alike.
     signaled: AtomicBool,
@@ -47,7 +49,7 @@ impl Queue {
         // SAFETY: the domain is open, and the attributes outlive the call.
         let open = |out| unsafe { call!((*domain).ops, cq_open(domain, &mut c_attr, out, null_mut())) };
         let object = Object::open(scope, "fi_cq_open", open)?;
-        Ok(Self { object, loans: Loans::default(), wait: attr.wait, signaled: false.into() })
+        Ok(Self { object, loans: Arc::default(), wait: attr.wait, signaled: false.into() })
     }
 
     /// One read, blocking if it has a `timeout`. False if it held only what the caller must not see.
@@ -146,13 +148,12 @@ unsafe impl CompletionQueue for Queue {
             tag: entry.tag,
         };
         self.loans.settle(&mut completion, Some(fault.kind));
-        Ok(Failure {
-            completion,
-            overflow: entry.olen,
-            source: Addr(entry.src_addr),
-            stranger: None,
-            error: fault.into(),
-        })
+        let is_stranger =
+            fault.kind == ErrorKind::AddressUnavailable && completion.flags.contains(CompletionFlags::RECV);
+        let given: Vec<_> = data.iter().flat_map(|word| word.to_ne_bytes()).take(entry.err_data_size).collect();
+        let stranger = (is_stranger && (1..=Address::MAX_LEN).contains(&given.len()))
+            .then(|| Address::new(self.object.scope.info.addr_format, &given));
+        Ok(Failure { completion, overflow: entry.olen, source: Addr(entry.src_addr), stranger, error: fault.into() })
     }
 
     fn signal(&self) -> Result<()> {

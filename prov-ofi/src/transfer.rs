@@ -7,10 +7,11 @@ use std::ptr::null;
 
 use fabric_abi::{fi_msg, fi_msg_atomic, fi_msg_rma, fi_msg_tagged};
 use fabric_core::{
-    Atomic, AtomicClass, AtomicOp, Buffers, Context, ErrorKind, Message, OpFlags, Receive, RemoteSpan, Result, Rma,
+    Atomic, AtomicClass, AtomicOp, Buffers, Context, Direction, ErrorKind, Message, OpFlags, Receive, RemoteSpan,
+    Result, Rma,
 };
 
-use crate::endpoint::{Direction, Endpoint, Posting, Route};
+use crate::endpoint::{Endpoint, Posting, Route};
 use crate::lists::{Segments, Spans};
 
 /// The source of an operation that an inject call can stand for. Such a call can also express the `other` flags.
@@ -40,12 +41,12 @@ fn check_source(endpoint: &Endpoint, buffers: &Buffers<'_>, flags: OpFlags) -> R
     if flags.contains(OpFlags::INJECT) { Ok(()) } else { endpoint.check_registered(buffers) }
 }
 
-fn plain(at: &Posting<'_, Segments>, addr: u64, data: u64) -> fi_msg {
+pub fn plain(at: &Posting<'_, Segments>, addr: u64, data: u64) -> fi_msg {
     let (local, context) = (at.lists, at.context);
     fi_msg { msg_iov: local.iov(), desc: local.desc(), iov_count: local.count(), addr, context, data }
 }
 
-fn tagged(plain: fi_msg, tag: u64, ignore: u64) -> fi_msg_tagged {
+pub fn tagged(plain: fi_msg, tag: u64, ignore: u64) -> fi_msg_tagged {
     let fi_msg { msg_iov, desc, iov_count, addr, context, data } = plain;
     fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data }
 }
@@ -94,11 +95,11 @@ pub unsafe fn receive(endpoint: &Endpoint, receive: &Receive<'_>) -> Result<()> 
     })
 }
 
-fn rma_lists(rma: &Rma<'_>) -> (Segments, Spans) {
+pub fn rma_lists(rma: &Rma<'_>) -> (Segments, Spans) {
     (Segments::new(&rma.buffers, 1), Spans::new(rma.remote, 1))
 }
 
-fn rma_msg(at: &Posting<'_, (Segments, Spans)>, rma: &Rma<'_>) -> fi_msg_rma {
+pub fn rma_msg(at: &Posting<'_, (Segments, Spans)>, rma: &Rma<'_>) -> fi_msg_rma {
     let (local, remote) = at.lists;
     fi_msg_rma {
         msg_iov: local.iov(),
@@ -143,8 +144,41 @@ pub unsafe fn write(endpoint: &Endpoint, rma: &Rma<'_>) -> Result<()> {
     })
 }
 
+/// The operands, what to compare with, the result and the target.
+type AtomicLists = (Segments, Segments, Segments, Spans);
+
+/// `size` is that of an element.
+pub fn atomic_lists(atomic: &Atomic<'_>, size: usize) -> AtomicLists {
+    let operands = match atomic.op {
+        AtomicOp::READ => Segments::unbacked(atomic.target_len() / size),
+        _ => Segments::new(&atomic.operands, size),
+    };
+    (
+        operands,
+        Segments::new(&atomic.compare, size),
+        Segments::new(&atomic.result, size),
+        Spans::new(atomic.remote, size),
+    )
+}
+
+pub fn atomic_msg(at: &Posting<'_, AtomicLists>, atomic: &Atomic<'_>) -> fi_msg_atomic {
+    let (operands, .., remote) = at.lists;
+    fi_msg_atomic {
+        msg_iov: operands.ioc(),
+        desc: operands.desc(),
+        iov_count: operands.count(),
+        addr: atomic.peer.0,
+        rma_iov: remote.ioc(),
+        rma_iov_count: remote.count(),
+        datatype: atomic.datatype.0,
+        op: atomic.op.0,
+        context: at.context,
+        data: atomic.data,
+    }
+}
+
 pub unsafe fn atomic(endpoint: &Endpoint, atomic: &Atomic<'_>) -> Result<()> {
-    let &Atomic { class, datatype, op, ref operands, peer, remote, data, context, flags, .. } = atomic;
+    let &Atomic { class, datatype, op, ref operands, peer, remote, context, flags, .. } = atomic;
     let route = endpoint.route(Direction::Transmit)?;
     let size = datatype.size().ok_or(ErrorKind::Unsupported)?;
     let inject = injectable(route, operands, (context, flags), OpFlags::empty()).zip(only(remote));
@@ -159,31 +193,13 @@ pub unsafe fn atomic(endpoint: &Endpoint, atomic: &Atomic<'_>) -> Result<()> {
     check_source(endpoint, &atomic.compare, flags)?;
     endpoint.check_registered(&atomic.result)?;
 
-    let operands = match op {
-        AtomicOp::READ => Segments::unbacked(atomic.target_len() / size),
-        _ => Segments::new(operands, size),
-    };
-    let lists =
-        (operands, Segments::new(&atomic.compare, size), Segments::new(&atomic.result, size), Spans::new(remote, size));
     let call = match class {
         AtomicClass::Update => "fi_atomicmsg",
         AtomicClass::Fetch => "fi_fetch_atomicmsg",
         AtomicClass::Compare => "fi_compare_atomicmsg",
     };
-    endpoint.post(call, route, (context, flags), lists, |Posting { ep, lists, context, flags }| {
-        let (operands, compare, result, remote) = lists;
-        let msg = &fi_msg_atomic {
-            msg_iov: operands.ioc(),
-            desc: operands.desc(),
-            iov_count: operands.count(),
-            addr: peer.0,
-            rma_iov: remote.ioc(),
-            rma_iov_count: remote.count(),
-            datatype: datatype.0,
-            op: op.0,
-            context,
-            data,
-        };
+    endpoint.post(call, route, (context, flags), atomic_lists(atomic, size), |at| {
+        let (msg, Posting { ep, lists: (_, compare, result, _), flags, .. }) = (&atomic_msg(&at, atomic), at);
         let (with, with_desc, with_count) = (compare.ioc(), compare.desc(), compare.count());
         let (old, old_desc, old_count) = (result.ioc(), result.desc(), result.count());
         // SAFETY: the endpoint is open, `post` makes the lists and the context last, and the caller the buffers.

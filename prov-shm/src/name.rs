@@ -47,6 +47,17 @@ pub(crate) fn resolve(query: &Query<'_>) -> Result<(Option<Address>, Option<Addr
     })
 }
 
+/// The fault of a search for a service on a host that has another name than this one.
+pub(crate) fn other_host(query: &Query<'_>) -> Option<Fault> {
+    let node = query.node.filter(|_| query.service.is_some() && !query.flags.contains(InfoFlags::SOURCE))?.trim();
+    let own = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let first_label = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
+    let is_a_name = !(node.is_empty() || node.contains("://") || node.parse::<IpAddr>().is_ok() || is_any_host(node));
+    (is_a_name && first_label(node) != first_label(&own)).then(|| {
+        Fault::value(ErrorKind::NoData, "node", format!("\"{node}\""), "is not this host").one_of(["localhost", &own])
+    })
+}
+
 fn from_parts(node: Option<&str>, service: Option<&str>, is_source: bool) -> Result<Option<Address>> {
     let node = node.map(str::trim).filter(|node| !node.is_empty());
     let service = service.map(str::trim).filter(|service| !matches!(*service, "" | "0"));

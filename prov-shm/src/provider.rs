@@ -1,12 +1,15 @@
 //! What the provider offers.
 
 use fabric_core::provider::{Fabric, Provider};
-use fabric_core::settings::Setting;
-use fabric_core::{Address, AddressFormat, Caps, FabricAttr, Info, Protocol, Query, Result};
+use fabric_core::settings::{Kind, Setting};
+use fabric_core::{Address, AddressFormat, Caps, EndpointType, FabricAttr, Info, Protocol, Query, Result};
 use fabric_engine::{Alarm, Network};
 
 use crate::transport::DISABLE_CMA;
 use crate::{NAME, ShmTransport, name};
+
+static TX_SIZE: Setting = Setting::new("FI_SHM_TX_SIZE", Kind::Size, fabric_engine::TX_SIZE_HELP);
+static RX_SIZE: Setting = Setting::new("FI_SHM_RX_SIZE", Kind::Size, fabric_engine::RX_SIZE_HELP);
 
 /// The `shm` provider.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,18 +21,24 @@ impl Provider for Shm {
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
-        vec![&DISABLE_CMA]
+        vec![&DISABLE_CMA, &TX_SIZE, &RX_SIZE]
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         let mut offer = fabric_engine::offer(query);
+        fabric_engine::deepen_queues(&mut offer, [&TX_SIZE, &RX_SIZE])?;
         (offer.source, offer.destination) = name::resolve(query)?;
         offer.caps |= Caps::LOCAL_COMM;
         offer.addr_format = AddressFormat::STR;
         offer.endpoint.protocol = Protocol::SHM;
         offer.domain.name = Some(NAME.to_owned());
         offer.fabric.name = Some(NAME.to_owned());
-        Ok(fabric_engine::with_every_kind(vec![offer], |_| {}))
+        match (name::other_host(query), query.hints.map(|hints| hints.endpoint.kind)) {
+            (None, _) => Ok(fabric_engine::with_every_kind(vec![offer], |_| {})),
+            (Some(fault), Some(EndpointType::MSG | EndpointType::DGRAM)) => Err(fault.into()),
+            // fi_shm(7) makes any node a part of a reliable endpoint's name.
+            (Some(_), _) => Ok(vec![offer]),
+        }
     }
 
     fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {

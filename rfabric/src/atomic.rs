@@ -1,9 +1,9 @@
 //! Atomic operations on a peer's memory.
 
-use fabric_core::{AtomicClass, AtomicOp, Buffers, Datatype, ErrorKind, Fault, IoVec, Result};
+use fabric_core::{AtomicClass, AtomicOp, Buffers, Datatype, ErrorKind, Fault, IoVec, Result, Transfer};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::transfer::{Parts, Post};
+use crate::transfer::{Parts, Post, start};
 use crate::{Buffer, Endpoint, Peer, RemoteKey, Request};
 
 /// A number that atomic operations work on.
@@ -98,7 +98,7 @@ impl Post for Atomic {
     unsafe fn post(
         &self,
         endpoint: &Endpoint,
-        Parts { memory, descriptor, context, flags, data }: Parts,
+        Parts { memory, descriptor, context, flags, data, trigger }: Parts<'_>,
     ) -> Result<()> {
         let len = memory.len / 3;
         let (parts, descriptors) =
@@ -109,6 +109,6 @@ impl Post for Atomic {
         let atomic =
             fabric_core::Atomic { class, datatype, op, operands, compare, result, peer, remote, data, context, flags };
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { endpoint.raw.atomic(atomic) }
+        unsafe { start(&endpoint.raw, Transfer::Atomic(atomic), trigger) }
     }
 }

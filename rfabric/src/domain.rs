@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
-use fabric_core::{self as raw, Address, AvAttr, BindFlags, CqAttr, Info, Result, WaitObject};
+use fabric_core::{
+    self as raw, Address, AvAttr, BindFlags, Counter, CounterAttr, CqAttr, EndpointType, ErrorKind, Fault, Info,
+    Result, WaitObject,
+};
 
 use crate::buffer::Pool;
+use crate::endpoint::{Peers, Shared};
 use crate::{Buffer, Endpoint, Hints};
 
 /// One provider on one interface. Its buffers work with all of its endpoints.
@@ -44,13 +48,34 @@ impl Domain {
     pub fn endpoint(&self) -> Result<DisabledEndpoint> {
         Ok(DisabledEndpoint { raw: self.pool.domain.open_endpoint(self.info())?, domain: self.clone() })
     }
+
+    /// Opens a counter, for endpoints and regions to [count](DisabledEndpoint::count) on and for
+    /// requests to [wait for](crate::Request::after).
+    pub fn counter(&self) -> Result<Counter> {
+        let open = |wait| self.pool.domain.open_counter(&CounterAttr { wait, ..CounterAttr::default() });
+        open(WaitObject::UNSPEC).or_else(|_| open(WaitObject::NONE))
+    }
+
+    /// Without a descriptor, waiting falls back on a timer.
+    pub(crate) fn open_queue(&self) -> Result<raw::CompletionQueue> {
+        let open = |wait| self.pool.domain.open_completion_queue(&CqAttr { wait, ..CqAttr::default() });
+        open(WaitObject::FD).or_else(|_| open(WaitObject::NONE))
+    }
+
+    pub(crate) fn open_vector(&self, rx_ctx_bits: u32) -> Result<raw::AddressVector> {
+        if self.info().endpoint.kind == EndpointType::MSG {
+            let fault = Fault::value(ErrorKind::Invalid, "ep_attr.type", EndpointType::MSG, "needs a connection");
+            return Err(fault.remedy("call connect or listen").into());
+        }
+        self.pool.domain.open_address_vector(&AvAttr { rx_ctx_bits, ..AvAttr::default() })
+    }
 }
 
 /// An endpoint that can still be configured, and has no way to send or receive.
 #[derive(Debug)]
 pub struct DisabledEndpoint {
-    raw: raw::Endpoint,
-    domain: Domain,
+    pub(crate) raw: raw::Endpoint,
+    pub(crate) domain: Domain,
 }
 
 impl DisabledEndpoint {
@@ -59,21 +84,37 @@ impl DisabledEndpoint {
         self.raw.address()
     }
 
+    /// Gives it another name.
+    pub fn rename(&mut self, address: &Address) -> Result<()> {
+        self.raw.rename(address)
+    }
+
     /// Sets one of libfabric's endpoint options.
     pub fn set_option(&mut self, option: raw::EndpointOption, value: usize) -> Result<()> {
         self.raw.set_option(option, value)
     }
 
+    /// Has `counter` count these kinds of its operations. Counting peers' accesses needs
+    /// [`Caps::RMA_EVENT`](crate::Caps) in the hints.
+    pub fn count(&mut self, counter: &Counter, kinds: BindFlags) -> Result<()> {
+        self.raw.bind_counter(counter, kinds)
+    }
+
     /// Makes it ready for transfers.
     pub fn enable(self) -> Result<Endpoint> {
-        let domain = &self.domain.pool.domain;
-        let open_queue = |wait| domain.open_completion_queue(&CqAttr { wait, ..CqAttr::default() });
-        // Without a descriptor, waiting falls back on a timer.
-        let queue = open_queue(WaitObject::FD).or_else(|_| open_queue(WaitObject::NONE))?;
-        let peers = domain.open_address_vector(&AvAttr::default())?;
+        let (vector, queue) = (self.domain.open_vector(0)?, self.domain.open_queue()?);
+        self.raw.bind_address_vector(&vector, BindFlags::empty())?;
         self.raw.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV)?;
-        self.raw.bind_address_vector(&peers, BindFlags::empty())?;
         self.raw.enable()?;
-        Endpoint::new(self.domain, self.raw, queue, peers)
+        self.into_enabled(queue, Some(vector))
+    }
+
+    pub(crate) fn into_enabled(
+        self,
+        queue: raw::CompletionQueue,
+        vector: Option<raw::AddressVector>,
+    ) -> Result<Endpoint> {
+        let shared = Shared::new(self.domain, queue, Peers::new(vector), vec![self.raw.address()?]);
+        Ok(Endpoint { receiver: self.raw.clone(), raw: self.raw, shared, member: 0 })
     }
 }

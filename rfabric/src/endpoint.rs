@@ -5,13 +5,11 @@ use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
-use std::task::Waker;
 
 use fabric_core::{self as raw, Addr, Address, Caps, Error, ErrorKind, Fault, Info, Result};
 use parking_lot::Mutex;
-use slab::Slab;
 
-use crate::reactor::Interest;
+use crate::reactor::{Interest, Waiters};
 use crate::{Buffer, Domain, Event, Hints, inflight};
 
 /// Sends, receives and reaches into peers' memory.
@@ -23,7 +21,11 @@ pub struct Endpoint {
     /// First, and not in `shared`: so it closes on the thread that drops the last handle, even while
     /// the reactor has `shared`, and before its buffers are freed.
     pub(crate) raw: raw::Endpoint,
+    /// What takes its receives: `raw` again, or a receive context.
+    pub(crate) receiver: raw::Endpoint,
     pub(crate) shared: Arc<Shared>,
+    /// Its place among the endpoints that have `shared`.
+    pub(crate) member: usize,
 }
 
 pub(crate) struct Shared {
@@ -37,20 +39,40 @@ pub(crate) struct Shared {
     pub(crate) stash: Mutex<VecDeque<Event>>,
     pub(crate) has_stash: AtomicBool,
     /// Those who wait for an event, or for room to post.
-    pub(crate) listeners: Mutex<Slab<Option<Waker>>>,
+    pub(crate) waiters: Waiters,
     /// How many operations have a handle.
     pub(crate) started: AtomicUsize,
     /// How many operations have a waker.
     pub(crate) sleepers: AtomicUsize,
-    peers: raw::AddressVector,
-    address: Address,
+    peers: Peers,
+    /// Each member's.
+    addresses: Vec<Address>,
+}
+
+/// The peers of an endpoint, and of the other contexts at its address.
+#[derive(Clone)]
+pub(crate) struct Peers {
+    /// A connection has none.
+    pub(crate) vector: Option<raw::AddressVector>,
+    serial: u64,
+}
+
+fn next_serial() -> u64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(1);
+    SERIAL.fetch_add(1, Relaxed)
+}
+
+impl Peers {
+    pub(crate) fn new(vector: Option<raw::AddressVector>) -> Self {
+        Self { vector, serial: next_serial() }
+    }
 }
 
 /// Another endpoint, as the endpoint that added it knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
     addr: Addr,
-    endpoint: u64,
+    table: u64,
 }
 
 impl Endpoint {
@@ -59,34 +81,9 @@ impl Endpoint {
         Domain::open(hints)?.endpoint()?.enable()
     }
 
-    pub(crate) fn new(
-        domain: Domain,
-        raw: raw::Endpoint,
-        queue: raw::CompletionQueue,
-        peers: raw::AddressVector,
-    ) -> Result<Self> {
-        static SERIAL: AtomicU64 = AtomicU64::new(1);
-        let address = raw.address()?;
-        let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
-            tells_senders: raw.info().caps.contains(Caps::SOURCE),
-            interest: Interest::new(this.clone(), queue.descriptor().ok()),
-            queue,
-            serial: SERIAL.fetch_add(1, Relaxed),
-            domain,
-            stash: Mutex::default(),
-            has_stash: false.into(),
-            listeners: Mutex::default(),
-            started: 0.into(),
-            sleepers: 0.into(),
-            peers,
-            address,
-        });
-        Ok(Self { raw, shared })
-    }
-
     /// The name that peers reach it by. It can be printed, parsed and serialized.
     pub fn address(&self) -> &Address {
-        &self.shared.address
+        &self.shared.addresses[self.member]
     }
 
     /// The address that the hints' [`toward`](Hints::toward) named.
@@ -116,21 +113,63 @@ impl Endpoint {
 
     /// Makes a peer known. Nothing is sent: a connection is made by the first transfer.
     pub fn add_peer(&self, address: &Address) -> Result<Peer> {
-        Ok(Peer { addr: self.shared.peers.insert(address)?, endpoint: self.shared.serial })
+        Ok(self.shared.peer(self.shared.vector()?.insert(address)?))
+    }
+
+    /// As [`add_peer`](Self::add_peer), for the endpoint at this host name or address and this port.
+    pub fn add_peer_at(&self, node: &str, port: u16) -> Result<Peer> {
+        self.add_peer(&self.shared.vector()?.resolve(Some(node), Some(&port.to_string()))?)
+    }
+
+    /// Names one of the [contexts](Domain::contexts) at `peer`'s address, from another context. A
+    /// plain peer names the first.
+    pub fn context_of(&self, peer: Peer, index: usize) -> Result<Peer> {
+        let bits = self.shared.vector()?.attr().rx_ctx_bits;
+        if let Some(fault) = Fault::above_limit(ErrorKind::Invalid, "index", index, (1 << bits) - 1) {
+            return Err(fault.remedy("open as many contexts as the peer has").into());
+        }
+        Ok(self.shared.peer(self.shared.addr_of(peer)?.split_context(bits).0.at_context(index, bits)))
     }
 
     /// Undoes one [`add_peer`](Self::add_peer). The next peer that is added may equal this one.
     pub fn remove_peer(&self, peer: Peer) -> Result<()> {
-        self.shared.peers.remove(self.shared.addr_of(peer)?)
+        self.shared.vector()?.remove(self.shared.addr_of(peer)?)
     }
 
     /// The address that a peer was added with.
     pub fn address_of(&self, peer: Peer) -> Result<Address> {
-        self.shared.peers.lookup(self.shared.addr_of(peer)?)
+        self.shared.vector()?.lookup(self.shared.addr_of(peer)?)
     }
 }
 
 impl Shared {
+    pub(crate) fn new(domain: Domain, queue: raw::CompletionQueue, peers: Peers, addresses: Vec<Address>) -> Arc<Self> {
+        Arc::new_cyclic(|this: &Weak<Self>| Self {
+            tells_senders: domain.info().caps.contains(Caps::SOURCE) && peers.vector.is_some(),
+            interest: Interest::new(this.clone(), queue.descriptor().ok()),
+            queue,
+            serial: next_serial(),
+            domain,
+            stash: Mutex::default(),
+            has_stash: false.into(),
+            waiters: Waiters::default(),
+            started: 0.into(),
+            sleepers: 0.into(),
+            peers,
+            addresses,
+        })
+    }
+
+    fn vector(&self) -> Result<&raw::AddressVector> {
+        let fault = || Fault::new(ErrorKind::NoAddressVector, "a connection has one peer").remedy("use its peer()");
+        self.peers.vector.as_ref().ok_or_else(|| fault().into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer(&self, addr: Addr) -> Peer {
+        Peer { addr, table: self.peers.serial }
+    }
+
     #[inline(always)]
     pub(crate) fn addr_of(&self, peer: Peer) -> Result<Addr> {
         #[cold]
@@ -139,12 +178,12 @@ impl Shared {
                 .remedy("call add_peer on this one")
                 .into()
         }
-        if peer.endpoint == self.serial { Ok(peer.addr) } else { Err(foreign(peer.addr)) }
+        if peer.table == self.peers.serial { Ok(peer.addr) } else { Err(foreign(peer.addr)) }
     }
 
     #[inline(always)]
     pub(crate) fn peer_at(&self, addr: Addr) -> Option<Peer> {
-        (addr != Addr::UNSPEC).then_some(Peer { addr, endpoint: self.serial })
+        (addr != Addr::UNSPEC).then_some(self.peer(addr))
     }
 }
 

@@ -7,15 +7,17 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::{self, Poll};
 use std::time::Duration;
 
-use fabric_core::{Addr, Completion, CompletionFlags, Context, Entries, Error, ErrorKind, Failure, Result};
+use fabric_core::{Addr, Address, Completion, CompletionFlags, Context, Entries, Error, ErrorKind, Failure, Result};
 
 use crate::endpoint::Shared;
 use crate::inflight::{self, Mailbox};
-use crate::reactor::Listener;
+use crate::reactor::{Interest, Reacts, Waiter};
 use crate::{Buffer, Element, Endpoint, Operation, Peer};
 
 /// The most completions that one poll reads.
 const BATCH: usize = 64;
+/// How many batches one busy endpoint may read before others have their turn.
+const BATCHES_PER_TURN: usize = 16;
 
 /// An operation that has succeeded.
 #[derive(Debug)]
@@ -33,6 +35,9 @@ pub struct Done {
     pub data: Option<u64>,
     /// Its sender, if that is a known peer and the hints asked for [`senders`](crate::Hints::senders).
     pub sender: Option<Peer>,
+    /// Its sender's address, if that is no known peer and the hints asked for
+    /// [`strangers`](crate::Hints::strangers).
+    pub stranger: Option<Box<Address>>,
 }
 
 impl Done {
@@ -134,26 +139,26 @@ impl Endpoint {
     /// Waits for the next event that [`poll`](Self::poll) would report, serving peers meanwhile.
     /// The error is [`ErrorKind::TimedOut`] if there is none in time; `None` waits for ever.
     pub fn wait_event(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
-        let mut listener = Listener::new(&self.shared);
-        let waited = crate::operation::block_on(timeout.into(), |waker| poll_event(&mut listener, waker));
+        let mut waiter = self.shared.waiters.join();
+        let waited = crate::operation::block_on(timeout.into(), |waker| poll_event(&self.shared, &mut waiter, waker));
         waited.unwrap_or(Err(ErrorKind::TimedOut.into()))
     }
 
     /// The next event that [`poll`](Self::poll) would report, as a future. Dropping it loses nothing.
     pub fn next_event(&self) -> NextEvent<'_> {
-        NextEvent(Listener::new(&self.shared))
+        NextEvent(&self.shared, self.shared.waiters.join())
     }
 }
 
 /// The future of [`Endpoint::next_event`].
 #[must_use = "futures do nothing unless awaited"]
-pub struct NextEvent<'a>(Listener<'a>);
+pub struct NextEvent<'a>(&'a Shared, Waiter<'a>);
 
 impl Future for NextEvent<'_> {
     type Output = Result<Event>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        poll_event(&mut self.0, Some(context.waker()))
+        poll_event(self.0, &mut self.1, Some(context.waker()))
     }
 }
 
@@ -171,7 +176,7 @@ impl Unhandled<'_> {
             // SAFETY: the queue has written these entries, and each is taken once.
             unsafe {
                 let source = self.sources.next().map_or(Addr::UNSPEC, |source| source.assume_init());
-                self.endpoint.succeeded(completion.assume_init_ref(), source, &mut on_event);
+                self.endpoint.succeeded(completion.assume_init_ref(), source, None, &mut on_event);
             }
         }
     }
@@ -232,7 +237,13 @@ impl Shared {
     ///
     /// The completion is from this endpoint's queue, and comes here once.
     #[inline(always)]
-    unsafe fn succeeded(&self, completion: &Completion, source: Addr, mut on_event: impl FnMut(Event)) {
+    unsafe fn succeeded(
+        &self,
+        completion: &Completion,
+        source: Addr,
+        stranger: Option<Box<Address>>,
+        mut on_event: impl FnMut(Event),
+    ) {
         let sender = self.peer_at(source);
         let data = completion.flags.contains(CompletionFlags::REMOTE_CQ_DATA).then_some(completion.data);
         if !has_buffer(completion) {
@@ -244,7 +255,7 @@ impl Shared {
             buffer.set_len(completion.len.min(buffer.capacity()));
         }
         let id = buffer.0.flight.id.load(Relaxed);
-        let done = |buffer| Done { buffer, id, len: completion.len, tag: completion.tag, data, sender };
+        let done = |buffer| Done { buffer, id, len: completion.len, tag: completion.tag, data, sender, stranger };
         if ticket.is_awaited() {
             self.mail(Ok(done(buffer)));
         } else {
@@ -254,11 +265,17 @@ impl Shared {
 
     #[cold]
     fn read_failure(&self) -> Result<Option<Event>> {
-        let Failure { completion, error, .. } = match self.queue.read_failure() {
+        let Failure { completion, error, stranger, .. } = match self.queue.read_failure() {
             // Another thread has taken it.
             Err(error) if error.kind() == ErrorKind::Again => return Ok(None),
             other => other?,
         };
+        if let Some(stranger) = stranger {
+            let mut event = None;
+            // SAFETY: a failure is taken from the queue once.
+            unsafe { self.succeeded(&completion, Addr::UNSPEC, Some(stranger.into()), |only| event = Some(only)) };
+            return Ok(event);
+        }
         if !has_buffer(&completion) {
             return Ok(Some(Event::Failed(Failed::new(error, None, 0))));
         }
@@ -293,7 +310,20 @@ impl Shared {
         stash.push_back(event);
         self.has_stash.store(true, Relaxed);
         drop(stash);
-        self.wake_listeners();
+        self.waiters.wake();
+    }
+
+    /// Reads the queue until it is empty, and leaves the reactor watching it.
+    pub(crate) fn arm(&self) -> Result<()> {
+        let Some(descriptor) = self.interest.descriptor() else { return self.interest.tick() };
+        for _ in 0..BATCHES_PER_TURN {
+            match self.queue.try_wait() {
+                Ok(()) => return self.interest.watch(descriptor),
+                Err(error) if error.kind() == ErrorKind::Again => _ = self.progress()?,
+                Err(error) => return Err(error),
+            }
+        }
+        self.interest.tick()
     }
 
     fn unstash(&self) -> Option<Event> {
@@ -303,9 +333,23 @@ impl Shared {
     }
 }
 
+impl Reacts for Shared {
+    fn interest(&self) -> &Interest {
+        &self.interest
+    }
+
+    fn react(&self) {
+        let moved = (0..BATCHES_PER_TURN).map(|_| self.progress()).find(|moved| *moved != Ok(true));
+        self.waiters.wake();
+        if self.sleepers.load(SeqCst) > 0 && (moved.is_some_and(|moved| moved.is_err()) || self.arm().is_err()) {
+            // The queue itself has failed. Each waiter finds that out by reading it.
+            self.domain.pool.slots().iter().for_each(|slot| crate::operation::nudge(slot));
+        }
+    }
+}
+
 /// The next event; or with a `waker`, a promise to wake it when there may be one.
-fn poll_event(listener: &mut Listener<'_>, waker: Option<&task::Waker>) -> Poll<Result<Event>> {
-    let endpoint = listener.endpoint;
+fn poll_event(endpoint: &Shared, waiter: &mut Waiter<'_>, waker: Option<&task::Waker>) -> Poll<Result<Event>> {
     if !endpoint.has_stash.load(Relaxed) {
         endpoint.progress()?;
     }
@@ -313,7 +357,7 @@ fn poll_event(listener: &mut Listener<'_>, waker: Option<&task::Waker>) -> Poll<
         return Poll::Ready(Ok(event));
     }
     let Some(waker) = waker else { return Poll::Pending };
-    listener.listen(waker);
+    waiter.listen(waker);
     endpoint.arm()?;
     endpoint.unstash().map_or(Poll::Pending, |event| Poll::Ready(Ok(event)))
 }

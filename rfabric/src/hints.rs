@@ -86,6 +86,33 @@ impl Hints {
         self.caps(Caps::DIRECTED_RECV | Caps::SOURCE)
     }
 
+    /// Also the address of a sender that is no known peer, in [`Done::stranger`](crate::Done::stranger).
+    pub fn strangers(self) -> Self {
+        self.caps(Caps::SOURCE | Caps::SOURCE_ERR)
+    }
+
+    /// Also requests that [wait for a counter](crate::Request::after).
+    pub fn triggers(self) -> Self {
+        self.caps(Caps::TRIGGER)
+    }
+
+    /// Also several [contexts](Domain::contexts) at one address.
+    pub fn contexts(self) -> Self {
+        self.caps(Caps::NAMED_RX_CTX)
+    }
+
+    /// Endpoints that each have one peer: see [`Listener`](crate::Listener).
+    pub fn connected(mut self) -> Self {
+        self.info.endpoint.kind = EndpointType::MSG;
+        self
+    }
+
+    /// Endpoints whose messages are untagged and short, and may be lost or reordered: over IP, plain UDP.
+    pub fn datagrams(mut self) -> Self {
+        (self.info.endpoint.kind, self.info.caps) = (EndpointType::DGRAM, self.info.caps - Caps::TAGGED);
+        self.order(Order::empty())
+    }
+
     /// Also these capabilities.
     pub fn caps(mut self, caps: Caps) -> Self {
         self.info.caps |= caps;

@@ -32,6 +32,8 @@
 
 mod atomic;
 mod buffer;
+mod connection;
+mod contexts;
 mod domain;
 mod endpoint;
 mod event;
@@ -39,6 +41,7 @@ mod hints;
 mod inflight;
 #[cfg(doctest)]
 mod misuse;
+mod news;
 mod operation;
 mod providers;
 mod reactor;
@@ -49,12 +52,13 @@ mod transfer;
 
 pub use atomic::Element;
 pub use buffer::Buffer;
+pub use connection::{Caller, Connecting, Connection, Listener, Refused};
 pub use domain::{DisabledEndpoint, Domain};
 pub use endpoint::{Endpoint, Peer};
 pub use event::{Done, Event, Failed, NextEvent};
 /// The objects underneath, which follow libfabric's one for one, and the provider traits.
 pub use fabric_core as raw;
-pub use fabric_core::{Address, AtomicOp, Caps, Error, ErrorKind, Fault, Info, Order, Result};
+pub use fabric_core::{Address, AtomicOp, BindFlags, Caps, Counter, Error, ErrorKind, Fault, Info, Order, Result};
 pub use hints::{Hints, Offer};
 pub use operation::{Operation, Running};
 pub use providers::{register, registry};

@@ -13,7 +13,7 @@ use fabric_core::{Error, ErrorKind, Result};
 
 use crate::buffer::Slot;
 use crate::inflight::{self, Mailbox};
-use crate::reactor::Listener;
+use crate::reactor::Waiter;
 use crate::transfer::kind::Kind;
 use crate::{Done, Endpoint, Failed, Request};
 
@@ -82,7 +82,8 @@ impl Operation {
         // The buffer cannot be in another operation: only this handle can take it from the mailbox.
         if let Some(slot) = self.slot.as_ref().filter(|slot| matches!(*slot.flight.mailbox.lock(), Mailbox::Open(_))) {
             // A provider that cannot cancel lets the operation run, as when it is too late.
-            let _ = self.endpoint.raw.cancel(inflight::context_of(slot));
+            let holder = if self.receives { &self.endpoint.receiver } else { &self.endpoint.raw };
+            let _ = holder.cancel(inflight::context_of(slot));
         }
     }
 
@@ -161,7 +162,7 @@ pub(crate) fn nudge(slot: &Slot) {
 /// The future of an awaited [`Request`]: it waits for room to start, and then for the outcome.
 #[must_use = "futures do nothing unless awaited"]
 pub struct Running<'a, K> {
-    pub(crate) listener: Listener<'a>,
+    pub(crate) waiter: Waiter<'a>,
     pub(crate) request: Option<Request<'a, K>>,
     pub(crate) operation: Option<Operation>,
 }
@@ -170,9 +171,9 @@ impl<K: Kind> Future for Running<'_, K> {
     type Output = Result<Done, Failed>;
 
     fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let Self { listener, request, operation } = self.get_mut();
+        let Self { waiter, request, operation } = self.get_mut();
         if operation.is_none() {
-            *operation = Some(task::ready!(Request::poll_start(request, listener, Some(context.waker())))?);
+            *operation = Some(task::ready!(Request::poll_start(request, waiter, Some(context.waker())))?);
         }
         operation.as_mut().map_or(Poll::Pending, |operation| Pin::new(operation).poll(context))
     }

@@ -11,33 +11,36 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use fabric_core::sync::Bell;
-use fabric_core::{ErrorKind, Fault, Result};
+use fabric_core::{Fault, Result};
 use parking_lot::Mutex;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 
-use crate::endpoint::Shared;
-
 /// How soon an endpoint is looked at again when no descriptor will tell.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
-/// How many batches one busy endpoint may read before others have their turn.
-const BATCHES_PER_TURN: usize = 16;
-
 const BELL: u64 = u64::MAX;
+
+/// An endpoint or an event queue, as the reactor sees it.
+pub(crate) trait Reacts: Send + Sync {
+    fn interest(&self) -> &Interest;
+
+    /// Its descriptor is readable, or its tick has come.
+    fn react(&self);
+}
 
 struct Reactor {
     process: u32,
     epoll: OwnedFd,
     bell: Bell,
-    endpoints: Mutex<Slab<Weak<Shared>>>,
+    endpoints: Mutex<Slab<Weak<dyn Reacts>>>,
     ticking: Mutex<Vec<usize>>,
 }
 
 /// An endpoint's place in the reactor.
 pub(crate) struct Interest {
-    endpoint: Weak<Shared>,
+    endpoint: Weak<dyn Reacts>,
     descriptor: Option<RawFd>,
     enrolment: OnceLock<(Arc<Reactor>, usize)>,
     watching: AtomicBool,
@@ -45,7 +48,7 @@ pub(crate) struct Interest {
 }
 
 impl Interest {
-    pub(crate) fn new(endpoint: Weak<Shared>, descriptor: Option<RawFd>) -> Self {
+    pub(crate) fn new(endpoint: Weak<dyn Reacts>, descriptor: Option<RawFd>) -> Self {
         Self { endpoint, descriptor, enrolment: OnceLock::new(), watching: false.into(), ticking: false.into() }
     }
 
@@ -60,7 +63,7 @@ impl Interest {
     }
 
     /// Has the endpoint moved along when its descriptor is next readable.
-    fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
+    pub(crate) fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
         let (reactor, key) = self.enrol()?;
         if self.watching.swap(true, SeqCst) {
             return Ok(());
@@ -74,7 +77,7 @@ impl Interest {
         })
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: it lasts as long as the queue, which the endpoint drops after this struct.
         self.descriptor.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
     }
@@ -98,59 +101,41 @@ impl Drop for Interest {
     }
 }
 
-/// One who waits for an event or for room, and leaves no waker behind on giving up.
-pub(crate) struct Listener<'a> {
-    pub(crate) endpoint: &'a Shared,
+/// The wakers of those who wait for something that has no operation.
+#[derive(Default)]
+pub(crate) struct Waiters(Mutex<Slab<Option<Waker>>>);
+
+/// One of the [`Waiters`], who leaves no waker behind on giving up.
+pub(crate) struct Waiter<'a> {
+    among: &'a Waiters,
     key: Option<usize>,
 }
 
-impl<'a> Listener<'a> {
-    pub(crate) fn new(endpoint: &'a Shared) -> Self {
-        Self { endpoint, key: None }
+impl Waiters {
+    pub(crate) fn join(&self) -> Waiter<'_> {
+        Waiter { among: self, key: None }
     }
 
-    /// Wakes `waker` when there is an event, or the reactor has moved the endpoint along.
-    pub(crate) fn listen(&mut self, waker: &Waker) {
-        let mut listeners = self.endpoint.listeners.lock();
-        let key = *self.key.get_or_insert_with(|| listeners.insert(None));
-        let replaced = listeners[key].replace(waker.clone());
-        // Dropping a waker can run any code.
-        drop((listeners, replaced));
-    }
-}
-
-impl Drop for Listener<'_> {
-    fn drop(&mut self) {
-        let _waker = self.key.map(|key| self.endpoint.listeners.lock().remove(key));
-    }
-}
-
-impl Shared {
-    /// Reads the queue until it is empty, and leaves the reactor watching it.
-    pub(crate) fn arm(&self) -> Result<()> {
-        let Some(descriptor) = self.interest.descriptor() else { return self.interest.tick() };
-        for _ in 0..BATCHES_PER_TURN {
-            match self.queue.try_wait() {
-                Ok(()) => return self.interest.watch(descriptor),
-                Err(error) if error.kind() == ErrorKind::Again => _ = self.progress()?,
-                Err(error) => return Err(error),
-            }
-        }
-        self.interest.tick()
-    }
-
-    pub(crate) fn wake_listeners(&self) {
-        let wakers: Vec<_> = self.listeners.lock().iter_mut().filter_map(|(_, waker)| waker.take()).collect();
+    pub(crate) fn wake(&self) {
+        let wakers: Vec<_> = self.0.lock().iter_mut().filter_map(|(_, waker)| waker.take()).collect();
         wakers.into_iter().for_each(Waker::wake);
     }
+}
 
-    fn react(&self) {
-        let moved = (0..BATCHES_PER_TURN).map(|_| self.progress()).find(|moved| *moved != Ok(true));
-        self.wake_listeners();
-        if self.sleepers.load(SeqCst) > 0 && (moved.is_some_and(|moved| moved.is_err()) || self.arm().is_err()) {
-            // The queue itself has failed. Each waiter finds that out by reading it.
-            self.domain.pool.slots().iter().for_each(|slot| crate::operation::nudge(slot));
-        }
+impl Waiter<'_> {
+    /// Has `waker` woken by the next [`Waiters::wake`].
+    pub(crate) fn listen(&mut self, waker: &Waker) {
+        let mut wakers = self.among.0.lock();
+        let key = *self.key.get_or_insert_with(|| wakers.insert(None));
+        let replaced = wakers[key].replace(waker.clone());
+        // Dropping a waker can run any code.
+        drop((wakers, replaced));
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        let _waker = self.key.map(|key| self.among.0.lock().remove(key));
     }
 }
 
@@ -212,7 +197,7 @@ impl Reactor {
         // A waker's panic has been printed, and must not stop the others from being woken.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             if let Some(endpoint) = endpoint {
-                reason(&endpoint.interest).store(false, SeqCst);
+                reason(endpoint.interest()).store(false, SeqCst);
                 endpoint.react();
             }
         }));

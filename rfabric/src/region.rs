@@ -73,6 +73,12 @@ impl Region {
         RemoteKey::new(self.raw.key(), self.raw.base(), self.len as u64)
     }
 
+    /// Has `counter` count the peers' writes to it. The hints must have asked for
+    /// [`Caps::RMA_EVENT`](crate::Caps).
+    pub fn count_writes(&self, counter: &raw::Counter) -> Result<()> {
+        self.raw.bind_counter(counter, BindFlags::REMOTE_WRITE)
+    }
+
     /// Its number of bytes.
     pub fn len(&self) -> usize {
         self.len

@@ -6,11 +6,11 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use fabric_core::sync::Deadline;
-use fabric_core::{Error, ErrorKind, Fault, OpFlags};
+use fabric_core::{Counter, Error, ErrorKind, Fault, OpFlags, Threshold};
 
 use crate::inflight::{self, Mailbox, Ticket};
 use crate::operation::block_on;
-use crate::reactor::Listener;
+use crate::reactor::Waiter;
 use crate::transfer::Parts;
 use crate::transfer::kind::{Kind, Outbound};
 use crate::{Buffer, Done, Endpoint, Failed, Operation, Running};
@@ -25,12 +25,20 @@ pub struct Request<'a, K> {
     pub(crate) kind: K,
     pub(crate) flags: OpFlags,
     pub(crate) data: u64,
+    pub(crate) trigger: Option<Threshold<'a>>,
 }
 
 impl<'a, K: Kind> Request<'a, K> {
     #[inline]
     pub(crate) fn new(endpoint: &'a Endpoint, buffer: Buffer, kind: K) -> Self {
-        Self { endpoint, buffer, kind, flags: OpFlags::empty(), data: 0 }
+        Self { endpoint, buffer, kind, flags: OpFlags::empty(), data: 0, trigger: None }
+    }
+
+    /// Holds it back, once posted, until `counter` has reached `value`. The hints must have asked
+    /// for [`triggers`](crate::Hints::triggers). Dropping the counter first may cancel it.
+    pub fn after(mut self, counter: &'a Counter, value: u64) -> Self {
+        self.trigger = Some(Threshold { counter, value });
+        self
     }
 
     /// Posts it. [`Endpoint::poll`] will report its end under `id`.
@@ -57,9 +65,9 @@ impl<'a, K: Kind> Request<'a, K> {
     /// is for both together; `None` waits for ever.
     pub fn wait(self, timeout: impl Into<Option<Duration>>) -> Result<Done, Failed> {
         let timeout = timeout.into();
-        let (deadline, mut listener) = (Deadline::after(timeout), Listener::new(&self.endpoint.shared));
+        let (deadline, mut waiter) = (Deadline::after(timeout), self.endpoint.shared.waiters.join());
         let mut request = Some(self);
-        match block_on(timeout, |waker| Self::poll_start(&mut request, &mut listener, waker)) {
+        match block_on(timeout, |waker| Self::poll_start(&mut request, &mut waiter, waker)) {
             Some(started) => started?.wait(deadline.remaining()),
             None => Err(Failed::new(ErrorKind::TimedOut.into(), request.map(|request| request.buffer), 0)),
         }
@@ -68,11 +76,11 @@ impl<'a, K: Kind> Request<'a, K> {
     /// Starts the request in `place`, or leaves it there until there is room.
     pub(crate) fn poll_start(
         place: &mut Option<Self>,
-        listener: &mut Listener<'_>,
+        waiter: &mut Waiter<'_>,
         waker: Option<&Waker>,
     ) -> Poll<Result<Operation, Failed>> {
         let request = place.take().expect("a request is not polled after it has started");
-        let Self { endpoint, kind, flags, data, .. } = request;
+        let Self { endpoint, kind, flags, data, trigger, .. } = request;
         let buffer = match request.start() {
             Err(Failed { error, buffer: Some(buffer), .. }) if error.kind() == ErrorKind::Again => buffer,
             other => return Poll::Ready(other),
@@ -80,13 +88,13 @@ impl<'a, K: Kind> Request<'a, K> {
         let shared = &endpoint.shared;
         // No provider promises a wake-up for room alone, so a tick backs the descriptor up.
         let prepare_sleep = |waker| {
-            listener.listen(waker);
+            waiter.listen(waker);
             shared.arm().and_then(|()| shared.interest.tick())
         };
         if let Err(error) = shared.progress().and_then(|_| waker.map_or(Ok(()), prepare_sleep)) {
             return Poll::Ready(Err(Failed::new(error, Some(buffer), 0)));
         }
-        *place = Some(Self { endpoint, buffer, kind, flags, data });
+        *place = Some(Self { endpoint, buffer, kind, flags, data, trigger });
         Poll::Pending
     }
 
@@ -97,7 +105,7 @@ impl<'a, K: Kind> Request<'a, K> {
             let fault = Fault::new(ErrorKind::WrongDomain, "the buffer belongs to another domain");
             fault.remedy("make it with this endpoint or with its domain").into()
         }
-        let Self { endpoint, buffer, kind, flags, data } = self;
+        let Self { endpoint, buffer, kind, flags, data, trigger } = self;
         let (shared, slot) = (&*endpoint.shared, &*buffer.0);
         if !Arc::ptr_eq(&slot.pool, &shared.domain.pool) {
             return Err((foreign(), buffer));
@@ -111,7 +119,7 @@ impl<'a, K: Kind> Request<'a, K> {
             |context| {
                 // SAFETY: the buffer is the operation's until it lands, which is at its completion or
                 // after the endpoint has closed.
-                unsafe { kind.post(endpoint, Parts { memory, descriptor, context, flags, data }) }
+                unsafe { kind.post(endpoint, Parts { memory, descriptor, context, flags, data, trigger }) }
             },
         )
     }
@@ -147,6 +155,6 @@ impl<'a, K: Kind> IntoFuture for Request<'a, K> {
     type IntoFuture = Running<'a, K>;
 
     fn into_future(self) -> Running<'a, K> {
-        Running { listener: Listener::new(&self.endpoint.shared), request: Some(self), operation: None }
+        Running { waiter: self.endpoint.shared.waiters.join(), request: Some(self), operation: None }
     }
 }

@@ -1,6 +1,8 @@
 //! Messages, reads and writes: how each is asked for, and how it reaches the provider.
 
-use fabric_core::{Addr, Buffers, Context, Descriptor, IoVec, Message, OpFlags, Result, Rma};
+use fabric_core::{
+    self as raw, Addr, Buffers, Context, Descriptor, IoVec, Message, OpFlags, Result, Rma, Threshold, Transfer,
+};
 
 use crate::{Buffer, Endpoint, Peer, RemoteKey, Request};
 
@@ -48,12 +50,33 @@ pub mod kind {
 }
 
 /// What every kind of request has when it is posted.
-pub struct Parts {
+pub struct Parts<'a> {
     pub(crate) memory: IoVec,
     pub(crate) descriptor: Descriptor,
     pub(crate) context: Context,
     pub(crate) flags: OpFlags,
     pub(crate) data: u64,
+    pub(crate) trigger: Option<Threshold<'a>>,
+}
+
+/// Starts a transfer on `raw`, now or at its `trigger`.
+///
+/// # Safety
+///
+/// As for [`Post::post`].
+#[inline(always)]
+pub(crate) unsafe fn start(raw: &raw::Endpoint, transfer: Transfer<'_>, trigger: Option<Threshold<'_>>) -> Result<()> {
+    // SAFETY: the caller's promise is the one that is needed.
+    unsafe {
+        match (transfer, trigger) {
+            (_, Some(threshold)) => raw.trigger(transfer, threshold),
+            (Transfer::Send(message), None) => raw.send(message),
+            (Transfer::Receive(receive), None) => raw.receive(receive),
+            (Transfer::Read(rma), None) => raw.read(rma),
+            (Transfer::Write(rma), None) => raw.write(rma),
+            (Transfer::Atomic(atomic), None) => raw.atomic(atomic),
+        }
+    }
 }
 
 /// The part of [`kind::Kind`] that other crates cannot name.
@@ -69,7 +92,7 @@ pub trait Post {
     /// # Safety
     ///
     /// The memory is the operation's until it completes or the endpoint closes.
-    unsafe fn post(&self, endpoint: &Endpoint, parts: Parts) -> Result<()>;
+    unsafe fn post(&self, endpoint: &Endpoint, parts: Parts<'_>) -> Result<()>;
 }
 
 impl Endpoint {
@@ -167,14 +190,20 @@ impl Post for kind::Send {
     unsafe fn post(
         &self,
         endpoint: &Endpoint,
-        Parts { memory, descriptor, context, flags, data }: Parts,
+        Parts { memory, descriptor, context, flags, data, trigger }: Parts<'_>,
     ) -> Result<()> {
         let (buffers, peer) = (
             Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor)),
             endpoint.shared.addr_of(self.peer)?,
         );
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { endpoint.raw.send(Message { buffers, peer, tag: self.tag, data, context, flags }) }
+        unsafe {
+            start(
+                &endpoint.raw,
+                Transfer::Send(Message { buffers, peer, tag: self.tag, data, context, flags }),
+                trigger,
+            )
+        }
     }
 }
 
@@ -187,20 +216,16 @@ impl Post for kind::Receive {
     }
 
     #[inline(always)]
-    unsafe fn post(&self, endpoint: &Endpoint, Parts { memory, descriptor, context, flags, .. }: Parts) -> Result<()> {
+    unsafe fn post(
+        &self,
+        endpoint: &Endpoint,
+        Parts { memory, descriptor, context, flags, trigger, .. }: Parts<'_>,
+    ) -> Result<()> {
         let buffers = Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor));
         let peer = self.peer.map_or(Ok(Addr::UNSPEC), |peer| directed(endpoint, peer))?;
+        let receive = raw::Receive { buffers, peer, tag: self.tag, ignore: self.ignore, context, flags };
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe {
-            endpoint.raw.receive(fabric_core::Receive {
-                buffers,
-                peer,
-                tag: self.tag,
-                ignore: self.ignore,
-                context,
-                flags,
-            })
-        }
+        unsafe { start(&endpoint.receiver, Transfer::Receive(receive), trigger) }
     }
 }
 
@@ -220,7 +245,7 @@ impl Post for kind::Rma {
     unsafe fn post(
         &self,
         endpoint: &Endpoint,
-        Parts { memory, descriptor, context, flags, data }: Parts,
+        Parts { memory, descriptor, context, flags, data, trigger }: Parts<'_>,
     ) -> Result<()> {
         let buffers = Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor));
         let rma = Rma {
@@ -232,6 +257,6 @@ impl Post for kind::Rma {
             flags,
         };
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { if self.writes { endpoint.raw.write(rma) } else { endpoint.raw.read(rma) } }
+        unsafe { start(&endpoint.raw, if self.writes { Transfer::Write(rma) } else { Transfer::Read(rma) }, trigger) }
     }
 }

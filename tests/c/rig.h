@@ -34,6 +34,7 @@ static struct fid_mr *mr;
 static fi_addr_t self;
 static char name[256];
 static uint64_t window[64];
+static uint64_t wanted_caps;
 
 /* Opens everything, up to an endpoint that is not bound. */
 static inline void open_objects(const char *provider, uint32_t version)
@@ -41,6 +42,7 @@ static inline void open_objects(const char *provider, uint32_t version)
 	struct fi_info *hints = fi_allocinfo();
 	hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
 	hints->ep_attr->type = FI_EP_RDM;
+	hints->caps = wanted_caps;
 	OK(fi_getinfo(version, NULL, NULL, 0, hints, &info));
 	fi_freeinfo(hints);
 	OK(fi_fabric(info->fabric_attr, &fabric, NULL));

@@ -54,6 +54,17 @@ fn every_entry_point_moves_the_right_bytes() {
 }
 
 #[test]
+fn connections_contexts_triggers_sets_and_the_log_work_from_c() {
+    for name in ["connections", "contexts"] {
+        let Some(program) = build(name) else { return };
+        for provider in ["tcp", "shm", "auto", "gni-sim"] {
+            let said = run(&program, &[&format!("FI_PROVIDER={provider}")]);
+            assert_eq!(said, ("done\n".to_owned(), String::new()), "{name} on {provider}");
+        }
+    }
+}
+
+#[test]
 fn what_an_exit_handler_sends_still_arrives() {
     let Some(program) = build("exit") else { return };
     for provider in ["tcp", "shm", "auto"] {

@@ -50,17 +50,36 @@ fn fi_pingpong_checks_its_data() {
         return;
     }
     let (statistics, _turn) = (scratch().join("statistics"), all_cores());
-    let script = r#"ping="fi_pingpong -p tcp -e rdm -c -I 50 -m $1"
+    let script = r#"ping="fi_pingpong -p tcp -e $1 -c -I 50 -m $2"
         $ping >/dev/null & server=$!
         until ss -Hltn sport = :47592 | grep -q .; do sleep 0.05; done
         $ping 127.0.0.1 && wait $server"#;
-    for mode in ["msg", "tagged"] {
+    for (kind, mode) in [("rdm", "msg"), ("rdm", "tagged"), ("msg", "msg")] {
         let mut command = preloaded(120);
         let (table, errors) =
-            succeeds(command.env("FI_RFABRIC_STATS", &statistics).args(["sh", "-c", script, "sh", mode]));
+            succeeds(command.env("FI_RFABRIC_STATS", &statistics).args(["sh", "-c", script, "sh", kind, mode]));
         assert_eq!((table.matches("=50").count(), &*errors), (6, ""), "{table}");
     }
-    assert_eq!(sent_by("tcp", &statistics).iter().filter(|&&operations| operations >= 300).count(), 4);
+    assert_eq!(sent_by("tcp", &statistics).iter().filter(|&&operations| operations >= 300).count(), 6);
+}
+
+#[test]
+fn datagrams_cross_to_upstreams_udp_provider_and_back() {
+    if !has_debians_tools() {
+        return;
+    }
+    let (statistics, _turn) = (scratch().join("statistics"), all_cores());
+    let script = r#"ping="fi_pingpong -e dgram -c -I 50 -S 1024"
+        env $1 $ping -p $2 >/dev/null & server=$!
+        until ss -Hltn sport = :47592 | grep -q .; do sleep 0.05; done
+        env $3 $ping -p $4 127.0.0.1 && wait $server"#;
+    let ours = format!("LD_PRELOAD={}", library().display());
+    for ends in [[&ours, "udp", "", "udp"], ["", "udp", &ours, "tcp"]] {
+        let (table, errors) =
+            succeeds(isolated(60).env("FI_RFABRIC_STATS", &statistics).args(["sh", "-c", &script, "sh"]).args(ends));
+        assert_eq!((table.matches("=50").count(), &*errors), (1, ""), "{table}");
+    }
+    assert_eq!(sent_by("udp", &statistics).iter().filter(|&&operations| operations >= 50).count(), 2);
 }
 
 #[test]

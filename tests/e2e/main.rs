@@ -4,6 +4,8 @@ mod c_programs;
 mod clients;
 mod exports;
 mod mpi;
+mod open_mpi;
+mod support_table;
 
 use std::path::PathBuf;
 use std::process::Command;

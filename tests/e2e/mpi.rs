@@ -25,7 +25,10 @@ fn whole_suite(mpich: &str, provider: &str, route: &str) {
     let (Some(mpich), Some(source)) = (peer(mpich), peer("mpi4py")) else { return };
     let (statistics, mut command, _turn) = (scratch().join("statistics"), preloaded(600), all_cores());
     over(provider, &mpich, command.current_dir(source).env("FI_RFABRIC_STATS", &statistics));
-    command.args(["mpiexec", "-n", "2", "python"]).arg(workspace_root().join("tests/mpi/suite_without.py")).args(&left_out);
+    command
+        .args(["mpiexec", "-n", "2", "python"])
+        .arg(workspace_root().join("tests/mpi/suite_without.py"))
+        .args(&left_out);
     let (_, report) = succeeds(&mut command);
     assert_eq!(report.matches(&format!("Ran {} tests", 2127 - left_out.len())).count(), 2, "{report}");
     assert!(!report.contains("rfabric:"), "a healthy job printed something:\n{report}");

@@ -154,6 +154,15 @@ fn waiting(topic: &mut Topic<'_>) {
     topic.solo("wait_timeout", "A wait that times out gives FI_ETIMEDOUT.", waitable, |side| {
         assert_eq!(refusal(side.counter().wait(1, Some(Duration::from_millis(20)))).kind(), ErrorKind::TimedOut);
     });
+    topic.group = crate::Group::Promise;
+    let rule = "A counter without a wait object can be waited for all the same.";
+    topic.pair("wait_polling", rule, waitable.wait(WaitObject::NONE), send_three, |side| {
+        let posted = [(); 3].map(|()| side.receive(side.empty(side.large())).post());
+        side.counter().wait(3, None).must();
+        assert_eq!(refusal(side.counter().wait(4, Some(Duration::ZERO))).kind(), ErrorKind::TimedOut);
+        side.all_done(posted);
+    });
+    topic.group = crate::Group::Manual;
     topic.pair(
         "wait_progress",
         "A wait moves the endpoint along, and ends at the threshold.",

@@ -1,16 +1,22 @@
 //! The cases, by topic.
 
 mod atomics;
+mod connections;
+mod contexts;
 mod counters;
+mod datagrams;
 mod lifecycle;
 mod messages;
 mod multi_receive;
 mod negotiation;
 mod promises;
 mod rma;
+mod sets;
+mod sources;
 mod tables;
 mod tags;
 mod threads;
+mod triggers;
 mod waiting;
 
 use crate::case::Topic;
@@ -18,7 +24,7 @@ use crate::{Case, Group};
 
 pub(crate) fn all() -> Vec<Case> {
     type Add = fn(&mut Topic<'_>);
-    let topics: [(_, _, _, Add); 15] = [
+    let topics: [(_, _, _, Add); 21] = [
         ("info", "fi_getinfo(3)", Group::Manual, negotiation::add),
         ("lifecycle", "fi_endpoint(3)", Group::Manual, lifecycle::add),
         ("av", "fi_av(3)", Group::Manual, tables::add_address_vectors),
@@ -31,6 +37,12 @@ pub(crate) fn all() -> Vec<Case> {
         ("atomic", "fi_atomic(3)", Group::Manual, atomics::add),
         ("counter", "fi_cntr(3)", Group::Manual, counters::add),
         ("cq", "fi_cq(3)", Group::Manual, waiting::add),
+        ("cm", "fi_cm(3)", Group::Manual, connections::add),
+        ("dgram", "fi_endpoint(3)", Group::Manual, datagrams::add),
+        ("context", "fi_endpoint(3)", Group::Manual, contexts::add),
+        ("trigger", "fi_trigger(3)", Group::Manual, triggers::add),
+        ("av", "fi_av(3)", Group::Manual, sources::add),
+        ("set", "fi_poll(3)", Group::Core, sets::add),
         ("threads", "fi_domain(3)", Group::Manual, threads::add),
         ("promise", "rfabric", Group::Promise, promises::add_transfers),
         ("promise", "rfabric", Group::Promise, promises::add_failures),
@@ -39,6 +51,8 @@ pub(crate) fn all() -> Vec<Case> {
     for (prefix, page, group, add) in topics {
         add(&mut Topic { cases: &mut cases, prefix, page, group });
     }
+    let connected = connections::over_connections(&cases);
+    cases.extend(connected);
     cases
 }
 

@@ -120,6 +120,20 @@ pub(super) fn add(topic: &mut Topic<'_>) {
             info.caps
         );
     });
+    topic.group = Group::Promise;
+    topic.bare("unasked_caps", "Hints with no capabilities get none that older programs do not know.", |target| {
+        let unknown = Caps::TAGGED_MULTI_RECV | Caps::TAGGED_DIRECTED_RECV;
+        answers(target, |_| {}).iter().for_each(|info| assert!(!info.rx.caps.intersects(unknown), "{}", info.rx.caps));
+    });
+    topic.bare("unknown_host", "No connected or datagram endpoint leads to a host that does not exist.", |target| {
+        for kind in [EndpointType::MSG, EndpointType::DGRAM] {
+            let mut hints = target.hints();
+            hints.endpoint.kind = kind;
+            let query = Query { node: Some("nowhere.invalid"), service: Some("7471"), ..Query::from_hints(&hints) };
+            assert_eq!(refusal(target.registry.discover(&query)).kind(), ErrorKind::NoData);
+        }
+    });
+    topic.group = Group::Manual;
     topic.bare("order", "An order that was asked for is in every answer.", |target| {
         for order in [Order::SAS, Order::RAW, Order::WAW, Order::WAR, Order::SAW, Order::ATOMIC_WAW] {
             answers(target, |hints| hints.tx.msg_order = order)

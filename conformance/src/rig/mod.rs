@@ -1,12 +1,13 @@
 //! What cases work with. Every helper panics when the provider does not do as asked.
 
+mod connection;
 mod memory;
 mod op;
 mod side;
 mod target;
 
 pub(crate) use memory::{Memory, UNTOUCHED, pattern};
-pub(crate) use side::Side;
+pub(crate) use side::{Side, optional};
 pub(crate) use target::Target;
 
 /// Unwraps the result of a call that the manual says must succeed.

@@ -1,8 +1,8 @@
 //! One operation, built up and then posted.
 
 use fabric_core::{
-    Addr, Atomic, AtomicClass, AtomicOp, Buffers, Completion, Context, Datatype, Descriptor, Error, ErrorKind, Failure,
-    IoVec, Message, OpFlags, Receive, RemoteSpan, Result, Rma,
+    Addr, Atomic, AtomicClass, AtomicOp, Buffers, Completion, Context, Counter, Datatype, Descriptor, Endpoint, Error,
+    ErrorKind, Failure, IoVec, Message, OpFlags, Receive, RemoteSpan, Result, Rma, Threshold, Transfer,
 };
 
 use super::{Memory, Must, Side, refusal};
@@ -16,9 +16,19 @@ enum Verb {
     Atomic(Datatype, AtomicOp),
 }
 
+#[derive(Clone, Copy)]
+enum Start<'a> {
+    Now,
+    Triggered(Threshold<'a>),
+    /// With its completion counter. Its context is its id.
+    Deferred(Threshold<'a>, Option<&'a Counter>),
+}
+
 #[must_use]
 pub(crate) struct Op<'a> {
     side: &'a Side,
+    endpoint: &'a Endpoint,
+    start: Start<'a>,
     verb: Verb,
     memory: Vec<Memory>,
     compare: Vec<Memory>,
@@ -44,6 +54,8 @@ impl Side {
         let len = memory.iter().map(|part| part.len()).sum();
         Op {
             side: self,
+            endpoint: &self.endpoint,
+            start: Start::Now,
             verb,
             memory,
             compare: Vec::new(),
@@ -91,7 +103,20 @@ impl Side {
     }
 }
 
-impl Op<'_> {
+impl<'a> Op<'a> {
+    /// Posts it to a context or another endpoint.
+    pub(crate) fn on(self, endpoint: &'a Endpoint) -> Self {
+        Self { endpoint, ..self }
+    }
+
+    pub(crate) fn after(self, counter: &'a Counter, value: u64) -> Self {
+        Self { start: Start::Triggered(Threshold { counter, value }), ..self }
+    }
+
+    pub(crate) fn deferred(self, counter: &'a Counter, value: u64, completion: Option<&'a Counter>) -> Self {
+        Self { start: Start::Deferred(Threshold { counter, value }, completion), ..self }
+    }
+
     pub(crate) fn tag(self, tag: impl Into<Option<u64>>) -> Self {
         Self { tag: tag.into(), ..self }
     }
@@ -193,39 +218,49 @@ impl Op<'_> {
         let [buffers, compare, result] =
             lists.each_ref().map(|(segments, descriptors)| Buffers::registered(segments, descriptors));
         let Self { peer, tag, ignore, data, flags, context, inject, .. } = *self;
-        let (endpoint, remote) = (&self.side.endpoint, &self.remote[..]);
+        let (endpoint, remote) = (self.endpoint, &self.remote[..]);
         let (message, rma) =
             (Message { buffers, peer, tag, data, context, flags }, Rma { buffers, peer, remote, data, context, flags });
-        // SAFETY: the rig's memory is never freed, and is only reached through raw pointers.
+        let transfer = match self.verb {
+            Verb::Send => Transfer::Send(message),
+            Verb::Receive => Transfer::Receive(Receive { buffers, peer, tag, ignore, context, flags }),
+            Verb::Read => Transfer::Read(rma),
+            Verb::Write => Transfer::Write(rma),
+            Verb::Atomic(datatype, op) => {
+                let class = match (self.result.is_empty(), self.compare.is_empty()) {
+                    (true, _) => AtomicClass::Update,
+                    (false, true) => AtomicClass::Fetch,
+                    (false, false) => AtomicClass::Compare,
+                };
+                let operands = buffers;
+                Transfer::Atomic(Atomic {
+                    class,
+                    datatype,
+                    op,
+                    operands,
+                    compare,
+                    result,
+                    peer,
+                    remote,
+                    data,
+                    context,
+                    flags,
+                })
+            }
+        };
+        // SAFETY: the rig's memory is never freed, and is only reached through raw pointers. No context is used twice.
         let posted = unsafe {
-            match self.verb {
-                Verb::Send if inject => endpoint.inject(message),
-                Verb::Send => endpoint.send(message),
-                Verb::Receive => endpoint.receive(Receive { buffers, peer, tag, ignore, context, flags }),
-                Verb::Read => endpoint.read(rma),
-                Verb::Write if inject => endpoint.inject_write(rma),
-                Verb::Write => endpoint.write(rma),
-                Verb::Atomic(datatype, op) => {
-                    let class = match (self.result.is_empty(), self.compare.is_empty()) {
-                        (true, _) => AtomicClass::Update,
-                        (false, true) => AtomicClass::Fetch,
-                        (false, false) => AtomicClass::Compare,
-                    };
-                    let atomic = Atomic {
-                        class,
-                        datatype,
-                        op,
-                        operands: buffers,
-                        compare,
-                        result,
-                        peer,
-                        remote,
-                        data,
-                        context,
-                        flags,
-                    };
-                    if inject { endpoint.inject_atomic(atomic) } else { endpoint.atomic(atomic) }
-                }
+            match (self.start, transfer) {
+                (Start::Triggered(threshold), _) => endpoint.trigger(transfer, threshold),
+                (Start::Deferred(threshold, completion), _) => endpoint.defer(transfer, threshold, completion, context),
+                (_, Transfer::Send(message)) if inject => endpoint.inject(message),
+                (_, Transfer::Send(message)) => endpoint.send(message),
+                (_, Transfer::Receive(receive)) => endpoint.receive(receive),
+                (_, Transfer::Read(rma)) => endpoint.read(rma),
+                (_, Transfer::Write(rma)) if inject => endpoint.inject_write(rma),
+                (_, Transfer::Write(rma)) => endpoint.write(rma),
+                (_, Transfer::Atomic(atomic)) if inject => endpoint.inject_atomic(atomic),
+                (_, Transfer::Atomic(atomic)) => endpoint.atomic(atomic),
             }
         };
         posted.map(|()| context)

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use fabric_core::{
     Access, Addr, Address, AddressVector, AvAttr, BindFlags, Caps, Completion, CompletionQueue, Context, Counter,
-    CounterAttr, CqAttr, Domain, Endpoint, EndpointOption, Entries, ErrorKind, Failure, Info, MrMode, Region,
-    RegionAttr, RemoteSpan, Result,
+    CounterAttr, CqAttr, Domain, Endpoint, EndpointOption, EndpointType, Entries, EqAttr, ErrorKind, EventQueue,
+    Failure, Info, MrMode, Region, RegionAttr, RemoteSpan, Result,
 };
 
 use super::{Memory, Must, Target, pattern};
@@ -28,16 +28,28 @@ pub(crate) struct Side {
     pub(crate) endpoint: Endpoint,
     counter: Option<Counter>,
     pub(crate) queue: CompletionQueue,
-    pub(crate) vector: AddressVector,
+    pub(crate) vector: Vector,
+    pub(super) events: Option<EventQueue>,
     pub(crate) domain: Domain,
     pub(crate) target: Target,
     pub(crate) info: Info,
     pub(crate) peer: Addr,
     pub(crate) is_initiator: bool,
-    needs: Needs,
-    line: Option<UnixStream>,
+    pub(super) needs: Needs,
+    pub(super) line: Option<UnixStream>,
     /// Entries that were read and that no one has asked for yet.
     unclaimed: Mutex<Vec<Entry>>,
+}
+
+/// The address vector, which a connected endpoint does not have.
+pub(crate) struct Vector(Option<AddressVector>);
+
+impl std::ops::Deref for Vector {
+    type Target = AddressVector;
+
+    fn deref(&self) -> &AddressVector {
+        self.0.as_ref().expect("the case has a connectionless endpoint")
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -45,7 +57,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// A feature that the manual makes optional, and that no hint can ask for.
-fn optional<T>(what: &str, opened: Result<T>) -> T {
+pub(crate) fn optional<T>(what: &str, opened: Result<T>) -> T {
     match opened {
         Err(error)
             if matches!(error.kind(), ErrorKind::NotImplemented | ErrorKind::Unsupported | ErrorKind::NoSuchOption) =>
@@ -59,27 +71,37 @@ fn optional<T>(what: &str, opened: Result<T>) -> T {
 impl Side {
     pub(crate) fn open(target: &Target, needs: &Needs, line: Option<UnixStream>, is_initiator: bool) -> Self {
         let info = target.offered(|hints| {
-            hints.caps = needs.caps;
+            (hints.caps, hints.endpoint.kind) = (needs.caps, needs.kind);
+            if needs.kind == EndpointType::DGRAM {
+                hints.domain.resource_mgmt = Default::default();
+            }
             (hints.tx.msg_order, hints.rx.msg_order) = (needs.order, needs.order);
             (needs.hints)(hints);
         });
-        let mut side = Self::in_domain(target, needs, target.open(&info), info, is_initiator);
+        let endpoint = target.open(&info).open_endpoint(&info).must();
+        let mut side = Self::around(endpoint, target, needs, info, is_initiator);
         if let Some(line) = line {
             line.set_nonblocking(true).expect("a socket can be made non-blocking");
             side.line = Some(line);
+            if needs.kind == EndpointType::MSG {
+                return side.into_connected();
+            }
             side.peer = side.introduce(&side);
         }
         side
     }
 
-    fn in_domain(target: &Target, needs: &Needs, domain: Domain, info: Info, is_initiator: bool) -> Self {
+    /// Gives `endpoint` what it needs, and enables it.
+    pub(super) fn around(endpoint: Endpoint, target: &Target, needs: &Needs, info: Info, is_initiator: bool) -> Self {
+        let (domain, is_connected) = (endpoint.domain().clone(), needs.kind == EndpointType::MSG);
         let queue = domain.open_completion_queue(&CqAttr { size: 1 << 14, wait: needs.wait, ..CqAttr::default() });
         let queue = optional(&format!("a queue with {}", needs.wait), queue);
-        let (vector, endpoint) =
-            (domain.open_address_vector(&AvAttr::default()).must(), domain.open_endpoint(&info).must());
+        let vector = Vector((!is_connected).then(|| domain.open_address_vector(&AvAttr::default()).must()));
+        let events = is_connected.then(|| domain.fabric().open_event_queue(&EqAttr::default()).must());
         let selective = if needs.selective { BindFlags::SELECTIVE_COMPLETION } else { BindFlags::empty() };
         endpoint.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV | selective).must();
-        endpoint.bind_address_vector(&vector, BindFlags::empty()).must();
+        vector.0.iter().for_each(|vector| endpoint.bind_address_vector(vector, BindFlags::empty()).must());
+        events.iter().for_each(|events| endpoint.bind_event_queue(events, BindFlags::empty(), Context(1)).must());
         let counter = (!needs.counted.is_empty()).then(|| {
             let attr = CounterAttr { events: needs.counter_events, wait: needs.wait, ..CounterAttr::default() };
             let counter =
@@ -98,6 +120,7 @@ impl Side {
             counter,
             queue,
             vector,
+            events,
             domain,
             target,
             info,
@@ -111,9 +134,9 @@ impl Side {
 
     /// Another endpoint in this domain, with its own queue, that knows the same peer.
     pub(crate) fn sibling(&self) -> Self {
-        let mut sibling =
-            Self::in_domain(&self.target, &self.needs, self.domain.clone(), self.info.clone(), self.is_initiator);
-        if self.peer != Addr::UNSPEC {
+        let endpoint = self.domain.open_endpoint(&self.info).must();
+        let mut sibling = Self::around(endpoint, &self.target, &self.needs, self.info.clone(), self.is_initiator);
+        if self.peer != Addr::UNSPEC && self.events.is_none() {
             sibling.peer = sibling.vector.insert(&self.vector.lookup(self.peer).must()).must();
         }
         sibling

@@ -7,9 +7,14 @@ use crate::{Caps, Info, Mode, MrMode, Progress, Query, Version};
 const FREE_CAPS: Caps = Caps::LOCAL_COMM.union(Caps::REMOTE_COMM).union(Caps::MULTI_RECV).union(Caps::FENCE);
 
 /// MPICH takes every capability that it is shown. These change what completions mean or how it
-/// opens its endpoints, so nobody gets them by accident.
-const ON_REQUEST: Caps =
-    Caps::SOURCE_ERR.union(Caps::AV_USER_ID).union(Caps::NAMED_RX_CTX).union(Caps::SHARED_AV).union(Caps::TRIGGER);
+/// opens its endpoints, so nobody gets them by accident. fabtests takes the last two for a fault.
+const ON_REQUEST: Caps = Caps::SOURCE_ERR
+    .union(Caps::AV_USER_ID)
+    .union(Caps::NAMED_RX_CTX)
+    .union(Caps::SHARED_AV)
+    .union(Caps::TRIGGER)
+    .union(Caps::TAGGED_MULTI_RECV)
+    .union(Caps::TAGGED_DIRECTED_RECV);
 
 /// The modes that an application may impose on a provider that does not need them.
 pub(super) const CHOOSABLE_MR_MODES: MrMode = MrMode::VIRT_ADDR.union(MrMode::PROV_KEY);

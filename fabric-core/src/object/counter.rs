@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::wait;
 use super::wait_set::Membership;
 use crate::lifecycle::{Hold, Node, Object, object};
+use crate::sync::Deadline;
 use crate::{Code, CounterEvents, Domain, ErrorKind, Fault, Faults, QueueFlags, Result, WaitObject, WaitSet, provider};
 
 /// How to open a counter: `fi_cntr_attr`.
@@ -111,8 +112,24 @@ impl Counter {
     /// Waits until the successes reach `threshold`. A change in the failures ends the wait with
     /// [`ErrorKind::FailureAvailable`], and the timeout with [`ErrorKind::TimedOut`].
     pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
-        let reached = wait::check_can_block(self.0.wait).and_then(|()| self.0.inner.wait(threshold, timeout));
-        reached.map_err(self.0.node.in_call("fi_cntr_wait"))
+        if self.0.wait == WaitObject::NONE {
+            return self.poll_until(threshold, Deadline::after(timeout));
+        }
+        self.0.inner.wait(threshold, timeout).map_err(self.0.node.in_call("fi_cntr_wait"))
+    }
+
+    /// The manual forbids waiting without a wait object, but programs do it.
+    fn poll_until(&self, threshold: u64, deadline: Deadline) -> Result<()> {
+        let failures = self.read_errors();
+        while self.read() < threshold {
+            if self.read_errors() != failures {
+                return Err(ErrorKind::FailureAvailable.into());
+            } else if deadline.has_passed() {
+                return Err(ErrorKind::TimedOut.into());
+            }
+            std::thread::yield_now();
+        }
+        Ok(())
     }
 
     /// A descriptor to sleep on, each time after [`try_wait`](Self::try_wait) has succeeded.

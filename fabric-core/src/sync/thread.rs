@@ -50,7 +50,7 @@ pub(super) fn fence_all() {
 
 /// Starts a thread of the library's own, which never takes a signal that the application is
 /// waiting for.
-pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read. The thread inherits the full mask, and the
     // caller's is put back as it was.
@@ -59,6 +59,6 @@ pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::i
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
         let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        spawned.map(drop)
+        spawned
     }
 }

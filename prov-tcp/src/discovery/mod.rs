@@ -16,7 +16,14 @@ use resolve::Ends;
 pub fn offers(query: &Query<'_>) -> Result<Vec<Info>> {
     settings::port_range()?;
     let ends = resolve::ends(query)?;
-    let wishes = Wishes { query, ends, filter: settings::INTERFACES.filter().filter(|list| !list.names().is_empty()) };
+    let mut template = fabric_engine::offer(query);
+    fabric_engine::deepen_queues(&mut template, settings::queue_sizes())?;
+    let wishes = Wishes {
+        query,
+        template,
+        ends,
+        filter: settings::interfaces().filter().filter(|list| !list.names().is_empty()),
+    };
     let rescan = query.flags.contains(InfoFlags::RESCAN);
     let offers = wishes.offers(&interfaces::all(rescan)?);
     if !offers.is_empty() {
@@ -29,6 +36,7 @@ pub fn offers(query: &Query<'_>) -> Result<Vec<Info>> {
 
 struct Wishes<'a> {
     query: &'a Query<'a>,
+    template: Info,
     ends: Ends,
     filter: Option<NameFilter>,
 }
@@ -38,14 +46,13 @@ impl Wishes<'_> {
         let mut usable: Vec<_> = host.iter().filter(|it| self.is_allowed(it) && self.is_wanted(it, host)).collect();
         let routed = self.ends.destinations.iter().filter(|_| usable.len() > 1).find_map(|&to| socket::route_to(to));
         interfaces::rank(&mut usable, routed);
-        let template = fabric_engine::offer(self.query);
         let offer = |interface: &Interface| {
             let source = Address::from(self.source(interface)?);
             let destination = self.ends.destinations.iter().find(|to| to.is_ipv4() == interface.address.is_ipv4());
             if destination.is_none() && !self.ends.destinations.is_empty() {
                 return None;
             }
-            let mut info = template.clone();
+            let mut info = self.template.clone();
             info.caps |= Caps::LOCAL_COMM | Caps::REMOTE_COMM;
             info.addr_format = source.format();
             info.source = Some(source);
@@ -102,7 +109,7 @@ impl Wishes<'_> {
     }
 
     fn refusal(&self, host: &[Interface]) -> fabric_core::Error {
-        let setting = &settings::INTERFACES;
+        let setting = settings::interfaces();
         let ruled_out = |reason: &str| setting.refuse(&setting.text().unwrap_or_default(), reason);
         if self.filter.is_some() && !host.iter().any(|it| self.is_allowed(it) && self.is_wanted(it, host)) {
             let mut names: Vec<_> = host.iter().map(|interface| &interface.name).collect();

@@ -2,9 +2,10 @@
 
 use super::Endpoint;
 use super::rules::{Rule, Rules};
+use crate::log::Throttle;
 use crate::{
-    Atomic, AtomicClass, AtomicOp, Buffers, Context, Error, ErrorKind, Fault, Faults, Message, OpFlags, Receive,
-    RemoteSpan, Result, Rma,
+    Atomic, AtomicClass, AtomicOp, Buffers, Context, EndpointType, Error, ErrorKind, Fault, Faults, IoVec, Message,
+    OpFlags, Receive, RemoteSpan, Result, Rma,
 };
 
 /// Whether an operation may report its success.
@@ -151,6 +152,17 @@ impl Endpoint {
     /// One that is special, or else refused.
     #[inline(never)]
     unsafe fn post_unusual_receive(&self, rule: &Rule, receive: &mut Receive<'_>) -> Result<()> {
+        // Programs for connected endpoints post no memory, and any length, for an empty message.
+        if let [IoVec { base, len: len @ 1.. }] = *receive.buffers.segments()
+            && base.is_null()
+            && self.0.info.endpoint.kind == EndpointType::MSG
+        {
+            static LINES: Throttle = Throttle::new();
+            LINES.announce(format_args!(
+                "fi_recv({self}): buf NULL cannot hold {len} bytes, so only an empty message fits"
+            ));
+            receive.buffers = Buffers::default();
+        }
         check_special_receive(rule, receive)?;
         receive.flags |= rule.forced;
         // SAFETY: the public caller passes its promise on.

@@ -25,7 +25,7 @@ impl Endpoint {
     ///
     /// # Safety
     ///
-    /// As for the call that would start the transfer now.
+    /// As for the call that would start the transfer now; and no other work gets `id` while it runs.
     pub unsafe fn defer(
         &self,
         transfer: Transfer<'_>,

@@ -1,36 +1,39 @@
-//! Endpoints: setting one up, and what all of its transfers have in common.
+//! Endpoints, and what all of their transfers have in common.
+
+mod setup;
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
-use fabric_abi::{FI_ENABLE, FI_OPT_ENDPOINT, fid_ep};
-use fabric_core::provider::{self, Bindings, QueueBinding};
+use fabric_abi::{FI_OPT_ENDPOINT, fi_context2, fid_ep};
+use fabric_core::provider::{self, Bindings, Trigger};
 use fabric_core::{
-    Address, AddressFormat, Atomic, BindFlags, Buffers, Context, Descriptor, EndpointOption, ErrorKind, Fault, Info,
-    Message, Mode, MrMode, OpFlags, Receive, Result, Rma,
+    Address, AddressFormat, Atomic, Buffers, Context, Descriptor, Direction, EndpointOption, ErrorKind, Fault, Info,
+    Message, Mode, OpFlags, Receive, Result, Rma, Role, Transfer,
 };
 use parking_lot::Mutex;
 
-use crate::address_vector::{self, AddressVector};
 use crate::api::{self, InfoList};
-use crate::counter::Counter;
-use crate::domain::Scope;
-use crate::loans::Borrower;
-use crate::object::{Object, downcast};
+use crate::events::Events;
+use crate::loans::{Borrower, Loans};
 use crate::queue::Queue;
-use crate::{modes, transfer};
+use crate::{address_vector, deferred, transfer};
+use setup::Bindable;
 
 /// The object comes first, so that it closes before what it uses.
 pub struct Endpoint {
-    pub object: Object<fid_ep>,
+    pub object: Arc<Bindable>,
+    role: Role,
+    /// The scalable endpoint of a context.
+    parent: Option<Arc<Bindable>>,
     format: AddressFormat,
     /// The supplied modes that are in force.
     duties: Mode,
     needs_descriptors: bool,
-    borrower: Arc<Borrower>,
-    /// The addresses and flags of what is bound so far: a repeated enable must not bind it again.
-    bound: Mutex<Vec<(usize, BindFlags)>>,
+    pub borrower: Arc<Borrower>,
+    events: OnceLock<Arc<Events>>,
+    /// The counters that its operations have waited for, which the library may still look at.
+    pub triggering: Mutex<Vec<Arc<dyn provider::Counter>>>,
     /// For transmitting and for receiving.
     routes: OnceLock<[Option<Route>; 2]>,
     _opened_with: InfoList,
@@ -38,14 +41,9 @@ pub struct Endpoint {
 
 /// Where one direction reports.
 pub struct Route {
-    queue: Arc<Queue>,
+    /// A shared receive context reports to the queues of many endpoints.
+    queue: Option<Arc<Queue>>,
     pub selective: bool,
-}
-
-#[derive(Clone, Copy)]
-pub enum Direction {
-    Transmit,
-    Receive,
 }
 
 /// What the call that posts an operation is given.
@@ -56,22 +54,38 @@ pub struct Posting<'a, L> {
     pub flags: u64,
 }
 
+impl Route {
+    pub fn loans(&self) -> Result<&Arc<Loans>> {
+        let fault = || {
+            Fault::new(ErrorKind::Unsupported, "this receive needs scratch space, which a shared context cannot lend")
+        };
+        self.queue
+            .as_ref()
+            .map(|queue| &queue.loans)
+            .ok_or_else(|| fault().remedy("post it to an endpoint of its own").into())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.events.get().into_iter().for_each(|events| events.set_audience(self.object.as_fid(), None));
+    }
+}
+
 impl Endpoint {
-    pub fn open(scope: &Arc<Scope>, info: &Info) -> Result<Self> {
-        let info = scope.api.restore(info);
-        let (c_info, domain) = (scope.api.to_c(&info)?, scope.domain());
-        // SAFETY: the domain is open, and the endpoint keeps the entry.
-        let open = |out| unsafe { call!((*domain).ops, endpoint(domain, c_info.first, out, null_mut())) };
-        Ok(Self {
-            object: Object::open(scope, "fi_endpoint", open)?.touching_memory(),
-            format: info.addr_format,
-            duties: (modes::in_force(&info) | modes::in_force(&scope.info)) & modes::SUPPLIED,
-            needs_descriptors: info.domain.mr_mode.contains(MrMode::LOCAL) || info.mode.contains(Mode::LOCAL_MR),
-            borrower: Borrower::new(info.tx.size.saturating_add(info.rx.size)),
-            bound: Mutex::default(),
-            routes: OnceLock::new(),
-            _opened_with: c_info,
-        })
+    /// A `fid_stx` has only its `fid`.
+    fn check_has_calls(&self) -> Result<()> {
+        if self.role == Role::SharedTransmit {
+            Err(provider::lacks("calls on a shared transmit context"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn change_connection(&self, call: &'static str, work: impl FnOnce(*mut fid_ep) -> isize) -> Result<()> {
+        self.object.call(call, work)?;
+        self.events.get().into_iter().for_each(|events| events.prompt());
+        Ok(())
     }
 
     #[inline]
@@ -105,32 +119,21 @@ impl Endpoint {
         let run = |lists: &L, context: Context, flags: OpFlags| {
             self.object.call(call, |ep| post(Posting { ep, lists, context: context.as_ptr(), flags: flags.bits() }))
         };
+        if flags.contains(OpFlags::TRIGGER) {
+            // The context is already a loan's.
+            let lists = Arc::new(lists);
+            route.loans()?.keep(context, lists.clone());
+            return run(&lists, context, flags).map(drop);
+        }
         let reports_unasked = !route.selective && !flags.contains(OpFlags::COMPLETION);
         if self.duties.is_empty() && !flags.contains(OpFlags::CLAIM) && !reports_unasked {
             return run(&lists, context, flags).map(drop);
         }
 
-        let (loans, lists) = (&route.queue.loans, Arc::new(lists));
+        let (loans, lists) = (route.loans()?, Arc::new(lists));
         let kept = self.duties.contains(Mode::ASYNC_IOV).then(|| lists.clone() as _);
-        let scratch = loans.lend(&self.borrower, context, flags, kept)?;
+        let scratch = loans.lend(&self.borrower, context, flags, kept, size_of::<fi_context2>())?;
         run(&lists, scratch, flags | OpFlags::COMPLETION).map(drop).inspect_err(|_| loans.take_back(scratch))
-    }
-
-    fn bind_once<T>(&self, other: &Object<T>, flags: BindFlags) -> Result<()> {
-        let (mut bound, binding) = (self.bound.lock(), (other.as_fid().addr(), flags));
-        if !bound.contains(&binding) {
-            // SAFETY: the core binds objects of one domain, and keeps them for as long as the endpoint.
-            unsafe { self.object.bind("fi_ep_bind", other.as_fid(), flags.bits()) }?;
-            bound.push(binding);
-        }
-        Ok(())
-    }
-
-    fn bind_queue(&self, binding: Option<&QueueBinding>, mut flags: BindFlags) -> Result<Option<Route>> {
-        let Some(QueueBinding { queue, selective }) = binding.cloned() else { return Ok(None) };
-        flags.set(BindFlags::SELECTIVE_COMPLETION, selective);
-        self.bind_once(&downcast::<Queue>(&*queue)?.object, flags)?;
-        Ok(Arc::downcast(queue).ok().map(|queue| Route { queue, selective }))
     }
 }
 
@@ -145,23 +148,57 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn enable(&self, bindings: &Bindings) -> Result<()> {
-        if let Some(vector) = &bindings.address_vector {
-            self.bind_once(&downcast::<AddressVector>(&**vector)?.0, BindFlags::empty())?;
-        }
-        let routes = [
-            self.bind_queue(bindings.transmit.as_ref(), BindFlags::TRANSMIT)?,
-            self.bind_queue(bindings.receive.as_ref(), BindFlags::RECV)?,
-        ];
-        for (counter, flags) in &bindings.counters {
-            self.bind_once(&downcast::<Counter>(&**counter)?.object, *flags)?;
-        }
-        // SAFETY: this command takes no argument.
-        unsafe { self.object.control("fi_enable", FI_ENABLE, null_mut::<()>()) }?;
-        self.routes.get_or_init(|| routes);
-        Ok(())
+        self.bind_and_enable(bindings)
+    }
+
+    fn open_context(&self, direction: Direction, index: usize, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
+        Ok(Box::new(self.open_own_context(direction, index, info)?))
+    }
+
+    fn rename(&self, address: &Address) -> Result<()> {
+        address_vector::lend(address, |name| {
+            // SAFETY: the endpoint is open, and the name has that length.
+            self.object
+                .call("fi_setname", |ep| unsafe { call!((*ep).cm, setname(ep.cast(), name, address.as_bytes().len())) })
+                .map(drop)
+        })
+    }
+
+    fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
+        address_vector::lend(address, |to| {
+            // SAFETY: the endpoint is open, the room is as long as any address, and the data has that length.
+            self.change_connection("fi_connect", |ep| unsafe {
+                call!((*ep).cm, connect(ep, to, data.as_ptr().cast(), data.len()))
+            })
+        })
+    }
+
+    fn accept(&self, data: &[u8]) -> Result<()> {
+        // SAFETY: the endpoint is open, and the data has that length.
+        self.change_connection("fi_accept", |ep| unsafe {
+            call!((*ep).cm, accept(ep, data.as_ptr().cast(), data.len()))
+        })
+    }
+
+    fn shutdown(&self) -> Result<()> {
+        // SAFETY: the endpoint is open.
+        self.change_connection("fi_shutdown", |ep| unsafe { call!((*ep).cm, shutdown(ep, 0)) })
+    }
+
+    fn peer(&self) -> Result<Address> {
+        address_vector::fetch(self.format, |room, len| {
+            // SAFETY: the endpoint is open, and `len` is the size of the room.
+            self.object.call("fi_getpeer", |ep| unsafe { call!((*ep).cm, getpeer(ep, room, len)) })
+        })
+    }
+
+    unsafe fn defer(&self, transfer: &Transfer<'_>, trigger: Trigger) -> Result<()> {
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { deferred::put_off(self, transfer, trigger) }
     }
 
     fn option(&self, option: EndpointOption) -> Result<Option<usize>> {
+        self.check_has_calls()?;
         let (mut value, mut len) = (OptionValue { size: 0 }, option.c_size());
         let (name, to) = (option.0.cast_signed(), (&raw mut value).cast());
         // SAFETY: the endpoint is open, and the value has room for `len` bytes.
@@ -171,6 +208,7 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<bool> {
+        self.check_has_calls()?;
         let (value, len) = (OptionValue::new(option, value)?, option.c_size());
         let (name, from) = (option.0.cast_signed(), (&raw const value).cast());
         // SAFETY: the endpoint is open, and the value has `len` bytes.
@@ -204,14 +242,13 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn cancel(&self, context: Context) -> Result<()> {
+        self.check_has_calls()?;
         let status = self.object.with(|ep| {
             // SAFETY: the endpoint is open, and a library that follows contexts is given only scratch space.
             let cancel = |context: Context| unsafe { call!((*ep).ops, cancel(ep.cast(), context.as_ptr())) };
-            if self.duties.is_empty() {
-                return cancel(context);
-            }
             let mut routes = self.routes.get().into_iter().flatten().flatten().rev();
-            routes.find_map(|route| route.queue.loans.with_pending(&self.borrower, context, cancel)).unwrap_or(0)
+            let lent = routes.find_map(|route| route.loans().ok()?.with_pending(&self.borrower, context, cancel));
+            lent.unwrap_or_else(|| if self.duties.is_empty() { cancel(context) } else { 0 })
         });
         // The trait counts finding nothing as success.
         if api::is(status, ErrorKind::NotFound) {

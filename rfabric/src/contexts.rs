@@ -1,0 +1,71 @@
+//! Endpoints that have something in common: an address, or their receives.
+
+use fabric_core::{self as raw, BindFlags, ErrorKind, Fault, Info, Result};
+
+use crate::endpoint::{Peers, Shared};
+use crate::{Domain, Endpoint};
+
+/// `FI_SHARED_CONTEXT`.
+const SHARED: usize = usize::MAX;
+
+fn check_count(count: usize) -> Result<()> {
+    let fault = || Fault::value(ErrorKind::Invalid, "count", count, "cannot be opened").accepted("1 to 65,536");
+    if (1..=1 << 16).contains(&count) { Ok(()) } else { Err(fault().into()) }
+}
+
+impl Domain {
+    /// Opens `count` endpoints that have one address and the same peers, and each its own receives
+    /// and events: a scalable endpoint. [`Endpoint::context_of`] chooses among a peer's. The hints
+    /// must have asked for [`contexts`](crate::Hints::contexts).
+    pub fn contexts(&self, count: usize) -> Result<Vec<Endpoint>> {
+        check_count(count)?;
+        let vector = self.open_vector(count.next_power_of_two().ilog2())?;
+        let scalable = self.pool.domain.open_scalable_endpoint(&self.with_contexts(count, count))?;
+        scalable.bind_address_vector(&vector, BindFlags::empty())?;
+        let open = |index| -> Result<_> {
+            let queue = self.open_queue()?;
+            let raw = enabled(scalable.open_transmit_context(index, None)?, &queue, BindFlags::TRANSMIT)?;
+            Ok((raw, enabled(scalable.open_receive_context(index, None)?, &queue, BindFlags::RECV)?, queue))
+        };
+        let contexts: Vec<_> = (0..count).map(open).collect::<Result<_>>()?;
+        scalable.enable()?;
+        let (peers, address) = (Peers::new(Some(vector)), scalable.address()?);
+        let wrap = |(raw, receiver, queue)| {
+            let shared = Shared::new(self.clone(), queue, peers.clone(), vec![address.clone()]);
+            Endpoint { raw, receiver, shared, member: 0 }
+        };
+        Ok(contexts.into_iter().map(wrap).collect())
+    }
+
+    /// Opens `count` endpoints that each have an address, and share their peers, their events and a
+    /// receive context: a receive that is posted to any of them takes a message for any of them.
+    ///
+    /// Dropping one ends its posted transmissions with no event; their buffers go with the last.
+    pub fn sharing_receives(&self, count: usize) -> Result<Vec<Endpoint>> {
+        check_count(count)?;
+        let (vector, queue, info) = (self.open_vector(0)?, self.open_queue()?, self.with_contexts(1, SHARED));
+        let receiver = self.pool.domain.open_shared_receive_context(None)?;
+        let open = |_| {
+            let raw = self.pool.domain.open_endpoint(&info)?;
+            raw.bind_address_vector(&vector, BindFlags::empty())?;
+            raw.bind_shared_context(&receiver, BindFlags::empty())?;
+            enabled(raw, &queue, BindFlags::TRANSMIT | BindFlags::RECV)
+        };
+        let members: Vec<_> = (0..count).map(open).collect::<Result<_>>()?;
+        let addresses = members.iter().map(raw::Endpoint::address).collect::<Result<_>>()?;
+        let shared = Shared::new(self.clone(), queue, Peers::new(Some(vector)), addresses);
+        let wrap = |(member, raw)| Endpoint { raw, receiver: receiver.clone(), shared: shared.clone(), member };
+        Ok(members.into_iter().enumerate().map(wrap).collect())
+    }
+
+    fn with_contexts(&self, transmit: usize, receive: usize) -> Info {
+        let mut info = self.info().clone();
+        (info.endpoint.tx_ctx_cnt, info.endpoint.rx_ctx_cnt) = (transmit, receive);
+        info
+    }
+}
+
+fn enabled(endpoint: raw::Endpoint, queue: &raw::CompletionQueue, directions: BindFlags) -> Result<raw::Endpoint> {
+    endpoint.bind_completion_queue(queue, directions)?;
+    endpoint.enable().map(|()| endpoint)
+}
