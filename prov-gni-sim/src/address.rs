@@ -86,7 +86,8 @@ pub(crate) fn resolve(query: &Query<'_>, config: &Config) -> Result<[Option<GniA
             .accepted(format!("node {} with cookie {:#x}", config.node.id, config.credentials.cookie))
             .into());
     }
-    Ok([source, destination])
+    // As on a real Aries, there is always a source: Mercury checks its length.
+    Ok([Some(source.map_or_else(|| from_parts("", "", config), Ok)?), destination])
 }
 
 fn from_parts(node: &str, service: &str, config: &Config) -> Result<GniAddress> {

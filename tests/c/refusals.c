@@ -34,7 +34,7 @@ static void setting_up(void)
 	greedy->tx_attr->iov_limit = 99;
 	REFUSED(fi_endpoint(domain, greedy, &other, NULL), FI_EINVAL, "tx_attr.iov_limit 99 is too large");
 	fi_freeinfo(greedy);
-	REFUSED(fi_scalable_ep(domain, info, &other, NULL), FI_ENOSYS, "no scalable endpoints");
+	REFUSED(fi_query_collective(domain, FI_BARRIER, &(struct fi_collective_attr){ 0 }, 0), FI_ENOSYS, "no collectives");
 	REFUSED(fi_mr_reg(domain, window, 8, FI_REMOTE_READ, 0, KEY, 0, &region, NULL), FI_ENOKEY, "requested_key 0x7 is in use");
 	REFUSED(fi_mr_reg(domain, window, 8, FI_SEND, 4, 0, 0, &region, NULL), FI_EINVAL, "offset 4");
 	REFUSED(fi_setopt(&ep->fid, FI_OPT_ENDPOINT, FI_OPT_INJECT_MSG_SIZE, &(size_t){ 1 << 20 }, sizeof(size_t)), FI_EINVAL, "at most 4096");

@@ -79,10 +79,10 @@ fn refusals_explain_themselves_and_probes_are_silent_unless_asked() {
     let (_, plain) = run(&program, &[]);
     let bind = "fi_ep_bind(tcp endpoint, completion queue): flag FI_MULTI_RECV is not valid here [FI_EBADFLAGS]\n  \
                 accepted: FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION\n";
-    assert!(plain.contains(bind) && !plain.contains("fi_getinfo") && !plain.contains("fi_scalable_ep"), "{plain}");
+    assert!(plain.contains(bind) && !plain.contains("fi_getinfo") && !plain.contains("fi_query_collective"), "{plain}");
     let (_, logged) = run(&program, &["FI_LOG_LEVEL= Warn"]);
     assert!(
-        logged.contains(bind) && logged.contains("tcp: caps FI_HMEM") && logged.contains("fi_scalable_ep"),
+        logged.contains(bind) && logged.contains("tcp: caps FI_HMEM") && logged.contains("fi_query_collective"),
         "{logged}"
     );
     let (_, mistyped) = run(&program, &["FI_LOG_LEVEL=loud"]);
