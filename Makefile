@@ -9,9 +9,9 @@ all:
 test: lint
 	cargo test --workspace --no-fail-fast
 
-# Also judges upstream libfabric with the conformance suite.
+# Also runs the slow outside suites whole, and judges upstream libfabric.
 test-full: test
-	cargo test --package rfabric-cli -- --ignored
+	cargo test --workspace --tests --no-fail-fast -- --ignored --skip agrees_with_the_headers_given
 
 lint: prerequisites
 	cargo fmt --all --check

@@ -40,8 +40,8 @@ impl Object for Domain {
             FI_MAP_RAW_MR => Some(call("fi_mr_map_raw", || unsafe { region::map_raw(argument.cast()) })),
             // Mapping a key keeps nothing.
             FI_UNMAP_KEY => Some(0),
-            // SAFETY: each takes deferred work, or null to flush it all.
             FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => {
+                // SAFETY: each takes deferred work, or null to flush it all.
                 Some(unsafe { triggered::control_work(self, command, argument.cast()) })
             }
             _ => None,

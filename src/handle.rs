@@ -128,8 +128,8 @@ pub(crate) unsafe fn wait_control(
     descriptor: impl FnOnce() -> Result<RawFd>,
 ) -> Option<c_int> {
     let value = match command {
-        // SAFETY: that is what the command takes for such an object.
         FI_GETWAIT if wait == WaitObject::POLLFD => {
+            // SAFETY: that is what the command takes for such an object.
             return Some(unsafe { list_descriptor(argument.cast(), descriptor) });
         }
         FI_GETWAIT => descriptor(),

@@ -223,8 +223,8 @@ unsafe extern "C" fn getopt(this: *mut fid, level: c_int, name: c_int, value: *m
 }
 
 unsafe extern "C" fn setopt(this: *mut fid, level: c_int, name: c_int, _value: *const c_void, _len: usize) -> c_int {
-    // SAFETY: the call came through this type's table.
     probe("fi_setopt", || {
+        // SAFETY: the call came through this type's table.
         Err(only_option(unsafe { Handle::get(this) }, "fi_setopt", crate::endpoint::option_of(level, name)?))
     })
 }

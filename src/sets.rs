@@ -104,8 +104,8 @@ unsafe fn member<'a>(object: *mut fid, flags: u64) -> Result<PollMember<'a>> {
 }
 
 unsafe extern "C" fn add(this: *mut fid_poll, object: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the pointers are as fi_poll(3) describes them.
     call("fi_poll_add", || {
+        // SAFETY: the pointers are as fi_poll(3) describes them.
         unsafe { Handle::<PollSet>::get(this).add(member(object, flags)?, (*object).context.into()) }.map(|()| 0)
     })
 }

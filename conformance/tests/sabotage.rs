@@ -35,7 +35,8 @@ impl Provider for Flawed<Arc<dyn Provider>> {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        self.1.offers(query)
+        let offers = self.1.offers(query)?.into_iter();
+        Ok(offers.filter(|offer| offer.endpoint.kind == EndpointType::RDM).collect())
     }
 
     fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {
@@ -153,7 +154,8 @@ fn failures(flaw: Flaw, cases: &[&str]) -> Vec<(String, String)> {
     let shm = rfabric::registry().providers().iter().find(|provider| provider.name() == "shm").cloned().unwrap();
     let patience = Duration::from_secs(if matches!(flaw, Flaw::Hangs | Flaw::DropsACompletion) { 3 } else { 20 });
     let suite = cases.iter().fold(Suite::of(Flawed(flaw, shm)).patience(patience), |suite, case| suite.filter(case));
-    let report = suite.run_in_test().unwrap();
+    let mut report = suite.run_in_test().unwrap();
+    report.outcomes.retain(|outcome| cases.contains(&&*outcome.case.name));
     let failure = |outcome: rfabric_conformance::Outcome| match outcome.verdict {
         Verdict::Failed(reason) => Some((outcome.case.name, reason)),
         verdict => (assert_eq!(verdict, Verdict::Passed), None).1,

@@ -32,7 +32,7 @@ pub struct Failure {
     /// The sender of a received message, if known.
     pub source: Addr,
     /// The sender's address, where its being unknown is the failure: see [`Caps::SOURCE_ERR`](crate::Caps).
-    pub stranger: Option<Address>,
+    pub stranger: Option<Box<Address>>,
     /// What went wrong.
     pub error: Error,
 }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use fabric_abi::*;
 use fabric_core::provider::{self, Endpoint as _, Trigger, Work};
@@ -15,7 +15,7 @@ use crate::counter::Counter;
 use crate::domain::Scope;
 use crate::endpoint::{Endpoint, Posting};
 use crate::lists::Segments;
-use crate::loans::Loans;
+use crate::loans::{Borrower, Loans};
 use crate::object::downcast;
 use crate::transfer;
 
@@ -28,7 +28,7 @@ struct Queued<Op> {
 
 /// A domain's deferred work by its id. An entry lasts until it is cancelled or its id is used again.
 #[derive(Default)]
-pub struct WorkList(Mutex<HashMap<Context, Entry>>);
+pub struct WorkList(Mutex<HashMap<Context, Vec<Entry>>>);
 
 struct Entry {
     /// The `fi_deferred_work`.
@@ -39,12 +39,10 @@ struct Entry {
 
 /// Where an `fi_deferred_work` lies.
 enum Home {
-    Loan(Arc<Loans>),
+    /// With its endpoint.
+    Loan(Arc<Loans>, Weak<Borrower>),
     /// With the counter that it changes.
-    Own {
-        _memory: Vec<usize>,
-        _counter: Arc<dyn provider::Counter>,
-    },
+    Own { _memory: Vec<usize>, _counter: Arc<dyn provider::Counter> },
 }
 
 /// Forgets the work of a domain that is closing. Its counters hold the domain open.
@@ -189,7 +187,7 @@ unsafe fn queue_transfer(
             }
         }
     }?;
-    queue(&endpoint.object.scope, trigger, scratch, Home::Loan(loans.clone()))
+    queue(&endpoint.object.scope, trigger, scratch, Home::Loan(loans.clone(), Arc::downgrade(&endpoint.borrower)))
 }
 
 pub fn queue_change(
@@ -234,37 +232,63 @@ unsafe fn describe<Op>(place: Context, trigger: &Trigger, op_type: c_uint, op: O
 
 fn queue(scope: &Scope, trigger: &Trigger, work: Context, home: Home) -> Result<()> {
     let (mut list, id) = (scope.work.0.lock(), trigger.work.as_ref().map_or(work, |&Work { id, .. }| id));
-    if list.get(&id).is_some_and(Entry::is_waiting) {
-        return Err(Fault::value(ErrorKind::Busy, "work", format!("{:#x}", id.0), "is still waiting").into());
-    }
-    control(scope, FI_QUEUE_WORK, work.as_ptr())?;
-    if let Home::Loan(loans) = &home {
+    if let Home::Loan(loans, _) = &home {
         loans.mark_work(work, id);
     }
-    let former = list.insert(id, Entry { work, trigger: trigger.clone(), home });
-    former.filter(|former| former.work != work).into_iter().for_each(|former| former.release(id));
+    control(scope, FI_QUEUE_WORK, work.as_ptr())?;
+    let entries = list.entry(id).or_default();
+    // The id is free again only once its transfer has ended. Work on a counter ends as it starts.
+    entries.retain(|former| {
+        let Home::Loan(loans, _) = &former.home else { return former.is_below_threshold() };
+        if former.work != work {
+            loans.end_work(former.work, id, false);
+        }
+        false
+    });
+    entries.push(Entry { work, trigger: trigger.clone(), home });
     Ok(())
 }
 
 pub fn cancel(scope: &Scope, id: Context) -> Result<()> {
-    let mut list = scope.work.0.lock();
-    let unknown = || Fault::value(ErrorKind::NotFound, "work", format!("{:#x}", id.0), "is not waiting");
-    control(
-        scope,
-        FI_CANCEL_WORK,
-        list.get(&id).filter(|entry| entry.is_waiting()).ok_or_else(unknown)?.work.as_ptr(),
-    )?;
-    list.remove(&id).into_iter().for_each(|entry| entry.release(id));
-    Ok(())
+    let unknown = || Fault::value(ErrorKind::NotFound, "work", format!("{:#x}", id.0), "is not waiting").into();
+    if cancel_where(scope, |of, _| of == id)? > 0 { Ok(()) } else { Err(unknown()) }
 }
 
 pub fn flush(scope: &Scope, counter: Option<&dyn provider::Counter>) -> Result<()> {
-    let is_meant = |entry: &Entry| counter.is_none_or(|counter| std::ptr::addr_eq(counter, &*entry.trigger.counter));
-    let ids: Vec<_> = scope.work.0.lock().iter().filter(|(_, entry)| is_meant(entry)).map(|(&id, _)| id).collect();
-    ids.into_iter()
-        .map(|id| cancel(scope, id))
-        .find(|outcome| outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound))
-        .unwrap_or(Ok(()))
+    cancel_where(scope, |_, entry| counter.is_none_or(|counter| std::ptr::addr_eq(counter, &*entry.trigger.counter)))
+        .map(drop)
+}
+
+/// Cancels the work of an endpoint that is closing.
+pub fn forget(endpoint: &Endpoint) {
+    let is_its =
+        |_, entry: &Entry| matches!(&entry.home, Home::Loan(_, of) if of.as_ptr() == Arc::as_ptr(&endpoint.borrower));
+    // Closing the endpoint must end what the library cannot cancel.
+    let _ = cancel_where(&endpoint.object.scope, is_its);
+}
+
+/// Returns how much was still waiting.
+fn cancel_where(scope: &Scope, is_meant: impl Fn(Context, &Entry) -> bool) -> Result<usize> {
+    let (mut list, mut outcome) = (scope.work.0.lock(), Ok(0));
+    list.retain(|&id, entries| {
+        entries.retain(|entry| {
+            let is_lent = || if let Home::Loan(loans, _) = &entry.home { loans.has_work(entry.work, id) } else { true };
+            if !is_meant(id, entry) || !is_lent() {
+                return is_lent();
+            }
+            match (control(scope, FI_CANCEL_WORK, entry.work.as_ptr()), &mut outcome) {
+                (Err(error), _) if error.kind() == ErrorKind::NotFound => return true,
+                (Err(error), outcome) => return (*outcome = Err(error), true).1,
+                (Ok(()), outcome) => outcome.iter_mut().for_each(|count| *count += 1),
+            }
+            if let Home::Loan(loans, _) = &entry.home {
+                loans.end_work(entry.work, id, true);
+            }
+            false
+        });
+        !entries.is_empty()
+    });
+    outcome
 }
 
 fn control(scope: &Scope, command: c_int, work: *mut c_void) -> Result<()> {
@@ -275,15 +299,8 @@ fn control(scope: &Scope, command: c_int, work: *mut c_void) -> Result<()> {
 }
 
 impl Entry {
-    fn is_waiting(&self) -> bool {
+    fn is_below_threshold(&self) -> bool {
         let Trigger { counter, threshold, .. } = &self.trigger;
         counter.read().saturating_add(counter.read_errors()) < *threshold
-    }
-
-    /// Work that reports nothing has no completion to end its loan.
-    fn release(self, id: Context) {
-        if let Home::Loan(loans) = self.home {
-            loans.end_work(self.work, id);
-        }
     }
 }

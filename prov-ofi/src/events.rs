@@ -116,9 +116,9 @@ impl Reader {
         let fabric = self.fabric.fid.as_ptr();
         while !self.is_closing.load(Ordering::Acquire) {
             while self.pass_one_on() {}
-            // SAFETY: the queue and its fabric are open, and the list has one member.
             if can_sleep
                 && descriptor >= 0
+            // SAFETY: the queue and its fabric are open, and the list has one member.
                 && self.apart(|| unsafe { call!((*fabric).ops, trywait(fabric, &mut object, 1)) }) == 0
             {
                 // SAFETY: the descriptor lasts as long as the queue.

@@ -109,10 +109,15 @@ impl Loans {
         self.open.enter().get_mut(&scratch).into_iter().for_each(|loan| loan.work = Some(id));
     }
 
+    pub fn has_work(&self, scratch: Context, id: Context) -> bool {
+        self.open.enter().get(&scratch).is_some_and(|loan| loan.work == Some(id))
+    }
+
     /// Ends the loan of deferred work that is over, unless a completion will.
-    pub fn end_work(&self, scratch: Context, id: Context) {
+    pub fn end_work(&self, scratch: Context, id: Context, was_canceled: bool) {
         let mut open = self.open.enter();
-        if open.get(&scratch).is_some_and(|loan| loan.work == Some(id) && !loan.flags.contains(OpFlags::COMPLETION)) {
+        let is_silent = |loan: &Loan| was_canceled || !loan.flags.contains(OpFlags::COMPLETION);
+        if open.get(&scratch).is_some_and(|loan| loan.work == Some(id) && is_silent(loan)) {
             open.remove(&scratch);
         }
     }

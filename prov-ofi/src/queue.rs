@@ -152,7 +152,7 @@ unsafe impl CompletionQueue for Queue {
             fault.kind == ErrorKind::AddressUnavailable && completion.flags.contains(CompletionFlags::RECV);
         let given: Vec<_> = data.iter().flat_map(|word| word.to_ne_bytes()).take(entry.err_data_size).collect();
         let stranger = (is_stranger && (1..=Address::MAX_LEN).contains(&given.len()))
-            .then(|| Address::new(self.object.scope.info.addr_format, &given));
+            .then(|| Address::new(self.object.scope.info.addr_format, &given).into());
         Ok(Failure { completion, overflow: entry.olen, source: Addr(entry.src_addr), stranger, error: fault.into() })
     }
 

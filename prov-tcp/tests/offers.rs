@@ -35,14 +35,14 @@ fn query<'a>(node: Option<&'a str>, service: Option<&'a str>, flags: InfoFlags) 
     Query { node, service, flags, ..Query::default() }
 }
 
-/// Each offer as "domain source" or "domain source>destination".
+/// Each reliable connectionless offer as "domain source" or "domain source>destination".
 fn summary(query: &Query<'_>) -> Vec<String> {
     let socket = |address: &Address| address.as_socket().unwrap().to_string();
     let line = |info: &Info| {
         let ends: Vec<_> = info.source.iter().chain(&info.destination).map(socket).collect();
         format!("{} {}", info.domain.name.as_deref().unwrap(), ends.join(">"))
     };
-    offers(query).unwrap().iter().map(line).collect()
+    offers(query).unwrap().iter().filter(|info| info.endpoint.kind == EndpointType::RDM).map(line).collect()
 }
 
 fn assert_refused(query: &Query<'_>, words: &str) {

@@ -273,7 +273,7 @@ impl Shared {
         if let Some(stranger) = stranger {
             let mut event = None;
             // SAFETY: a failure is taken from the queue once.
-            unsafe { self.succeeded(&completion, Addr::UNSPEC, Some(stranger.into()), |only| event = Some(only)) };
+            unsafe { self.succeeded(&completion, Addr::UNSPEC, Some(stranger), |only| event = Some(only)) };
             return Ok(event);
         }
         if !has_buffer(&completion) {

@@ -101,9 +101,10 @@ impl Hints {
         self.caps(Caps::NAMED_RX_CTX)
     }
 
-    /// Endpoints that each have one peer: see [`Listener`](crate::Listener).
+    /// Endpoints that each have one peer: see [`Listener`](crate::Listener). Few of upstream's have
+    /// tags, so those need [`Caps::TAGGED`] after this.
     pub fn connected(mut self) -> Self {
-        self.info.endpoint.kind = EndpointType::MSG;
+        (self.info.endpoint.kind, self.info.caps) = (EndpointType::MSG, self.info.caps - Caps::TAGGED);
         self
     }
 

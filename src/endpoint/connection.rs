@@ -92,8 +92,8 @@ unsafe extern "C" fn accept(this: *mut fid_ep, data: *const c_void, len: usize) 
 
 /// Programs shut every endpoint down before they close it, connected or not.
 unsafe extern "C" fn shutdown(this: *mut fid_ep, flags: u64) -> c_int {
-    // SAFETY: the call came through this type's table.
     probe("fi_shutdown", || {
+        // SAFETY: the call came through this type's table.
         no_flags(flags).and_then(|()| unsafe { Handle::<Portal>::get(this) }.inner.shutdown()).map(|()| 0)
     })
 }

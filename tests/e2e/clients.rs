@@ -76,7 +76,7 @@ fn datagrams_cross_to_upstreams_udp_provider_and_back() {
     let ours = format!("LD_PRELOAD={}", library().display());
     for ends in [[&ours, "udp", "", "udp"], ["", "udp", &ours, "tcp"]] {
         let (table, errors) =
-            succeeds(isolated(60).env("FI_RFABRIC_STATS", &statistics).args(["sh", "-c", &script, "sh"]).args(ends));
+            succeeds(isolated(60).env("FI_RFABRIC_STATS", &statistics).args(["sh", "-c", script, "sh"]).args(ends));
         assert_eq!((table.matches("=50").count(), &*errors), (1, ""), "{table}");
     }
     assert_eq!(sent_by("udp", &statistics).iter().filter(|&&operations| operations >= 50).count(), 2);

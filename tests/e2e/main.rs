@@ -11,6 +11,11 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+/// The modules of mpi4py's suite that do the most with the fabric in the least time.
+const PART_OF_MPI4PY: [&str; 5] =
+    ["test_p2p_buf_matched", "test_p2p_obj", "test_msgzero", "test_cco_obj", "test_rma_nb"];
+const TESTS_IN_PART: usize = 165;
+
 fn library() -> PathBuf {
     test_support::release("libfabric.so")
 }

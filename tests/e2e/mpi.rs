@@ -5,7 +5,7 @@ use std::process::Command;
 
 use test_support::{isolated, peer, succeeds, workspace_root};
 
-use crate::{all_cores, preloaded, scratch, sent_by};
+use crate::{PART_OF_MPI4PY, TESTS_IN_PART, all_cores, preloaded, scratch, sent_by};
 
 /// The tests that lose a race inside MPICH now and then, on any library: see `mpichs_own_race`.
 const RACY: [&str; 2] = ["TestTopoWorld.testDistgraphcomm", "TestTopoWorldDup.testDistgraphcomm"];
@@ -20,40 +20,47 @@ fn over(provider: &str, mpich: &Path, command: &mut Command) {
     command.env("PYTHONDONTWRITEBYTECODE", "1");
 }
 
-fn whole_suite(mpich: &str, provider: &str, route: &str) {
-    let left_out: Vec<_> = RACY.into_iter().chain((mpich == "pip-mpich").then_some(NEEDS_FORTRAN)).collect();
+/// Each build of MPICH, provider and route. pip's build binds `FABRIC_1.9`, and conda-forge's `FABRIC_1.3`.
+const WAYS: [[&str; 3]; 4] = [
+    ["pip-mpich", "tcp", "tcp"],
+    ["pip-mpich", "shm", "shm"],
+    ["mpich", "auto", "shm"],
+    ["mpich", "gni-sim", "gni-sim"],
+];
+
+/// Runs Python with `arguments` in mpi4py's source, and checks the number of tests and of operations.
+fn suite([mpich, provider, route]: [&str; 3], arguments: &[&str], tests: usize, least: u64) {
     let (Some(mpich), Some(source)) = (peer(mpich), peer("mpi4py")) else { return };
     let (statistics, mut command, _turn) = (scratch().join("statistics"), preloaded(600), all_cores());
     over(provider, &mpich, command.current_dir(source).env("FI_RFABRIC_STATS", &statistics));
-    command
-        .args(["mpiexec", "-n", "2", "python"])
-        .arg(workspace_root().join("tests/mpi/suite_without.py"))
-        .args(&left_out);
-    let (_, report) = succeeds(&mut command);
-    assert_eq!(report.matches(&format!("Ran {} tests", 2127 - left_out.len())).count(), 2, "{report}");
+    let (_, report) = succeeds(command.args(["mpiexec", "-n", "2", "python"]).args(arguments));
+    assert_eq!(report.matches(&format!("Ran {tests} tests")).count(), 2, "{provider}: {report}");
     assert!(!report.contains("rfabric:"), "a healthy job printed something:\n{report}");
-    assert_eq!(sent_by(route, &statistics).iter().filter(|&&operations| operations > 100_000).count(), 2);
+    assert_eq!(sent_by(route, &statistics).iter().filter(|&&operations| operations > least).count(), 2);
+}
+
+fn whole_suite(way: [&str; 3]) {
+    let left_out: Vec<_> = RACY.into_iter().chain((way[0] == "pip-mpich").then_some(NEEDS_FORTRAN)).collect();
+    let script = workspace_root().join("tests/mpi/suite_without.py");
+    suite(way, &[&[script.to_str().unwrap()], &left_out[..]].concat(), 2127 - left_out.len(), 100_000);
 }
 
 #[test]
-fn mpi4py_on_tcp() {
-    whole_suite("pip-mpich", "tcp", "tcp");
+fn all_of_mpi4py_on_tcp() {
+    whole_suite(WAYS[0]);
 }
 
 #[test]
-fn mpi4py_on_shm() {
-    whole_suite("pip-mpich", "shm", "shm");
-}
-
-/// This build of MPICH binds `FABRIC_1.3`, and pip's binds `FABRIC_1.9`.
-#[test]
-fn mpi4py_on_auto() {
-    whole_suite("mpich", "auto", "shm");
+fn part_of_mpi4py_on_the_others() {
+    WAYS[1..]
+        .iter()
+        .for_each(|&way| suite(way, &[&["test/main.py"], &PART_OF_MPI4PY[..]].concat(), TESTS_IN_PART, 1000));
 }
 
 #[test]
-fn mpi4py_on_gni_sim() {
-    whole_suite("mpich", "gni-sim", "gni-sim");
+#[ignore = "takes six minutes; make test-full runs it"]
+fn all_of_mpi4py_on_the_others() {
+    WAYS[1..].iter().copied().for_each(whole_suite);
 }
 
 /// Shows, with none of our code in the process, the fault that breaks `MPI_Dist_graph_create`. Once

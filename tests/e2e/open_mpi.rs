@@ -5,10 +5,7 @@ use std::process::Command;
 
 use test_support::{peer, skip, succeeds, workspace_root};
 
-use crate::{all_cores, preloaded, scratch, sent_by};
-
-/// The modules of mpi4py's suite that do the most with the fabric in the least time.
-const SUBSET: [&str; 5] = ["test_p2p_buf_matched", "test_p2p_obj", "test_msgzero", "test_cco_obj", "test_rma_nb"];
+use crate::{PART_OF_MPI4PY, TESTS_IN_PART, all_cores, preloaded, scratch, sent_by};
 
 #[derive(Clone, Copy, Debug)]
 enum Layer {
@@ -62,7 +59,7 @@ fn suite(modules: &[&str], tests: usize, least: u64) {
 
 #[test]
 fn part_of_mpi4py_on_version_5() {
-    suite(&SUBSET, 0, 1000);
+    suite(&PART_OF_MPI4PY, TESTS_IN_PART, 1000);
 }
 
 #[test]

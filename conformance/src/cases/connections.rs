@@ -1,4 +1,4 @@
-use fabric_core::{Access, BindFlags, Caps, EndpointOption, EndpointType, ErrorKind, Event};
+use fabric_core::{Access, BindFlags, Caps, EndpointOption, EndpointType, ErrorKind, Event, OpFlags};
 
 use crate::case::{Topic, needs};
 use crate::rig::{Must, Side, optional, pattern, refusal};
@@ -194,6 +194,15 @@ fn ending(topic: &mut Topic<'_>) {
         },
         |side| _ = (side.share(side.empty(side.large()), Access::REMOTE_READ), hears_of_shutdown(side)),
     );
+    topic.solo("unreceived", "A send that needs a receive fails if its peer closes without one.", msg, |side| {
+        let listening = side.listener();
+        let [caller, acceptor] = side.connection_to(&listening);
+        let sends =
+            [caller.send(caller.empty(caller.large())), caller.send(caller.empty(8)).flags(OpFlags::MATCH_COMPLETE)];
+        let posted = sends.map(|send| send.post());
+        drop((acceptor.linger(), acceptor));
+        posted.into_iter().for_each(|context| _ = caller.failed(context));
+    });
     topic.solo("dropped_request", "A request that is dropped refuses its caller.", msg, |side| {
         let (listener, events) = side.listener();
         side.endpoint.connect(Some(&listener.address().must()), &[]).must();

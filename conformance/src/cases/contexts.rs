@@ -1,5 +1,6 @@
 use fabric_core::{
-    Addr, AddressVector, AvAttr, BindFlags, Caps, CompletionQueue, Endpoint, EndpointType, ErrorKind, Event, Info,
+    Addr, AddressVector, AvAttr, BindFlags, Caps, CompletionFlags, CompletionQueue, Endpoint, EndpointType, ErrorKind,
+    Event, Info, OpFlags,
 };
 
 use crate::Group;
@@ -123,6 +124,24 @@ fn scalable(topic: &mut Topic<'_>) {
         room.holds_pattern(1);
         side.meet();
     });
+    topic.both(
+        "siblings_go_on",
+        "Closing a context leaves the others' sends to the same peer under way.",
+        named.and(Caps::TAGGED),
+        |side| {
+            let mut scalable = Scalable::open(side);
+            let (peer, room) = (scalable.meet(side), side.empty(side.large()));
+            let send = |tag: usize| {
+                side.send(side.filled(side.large(), tag)).tag(tag as u64).peer(peer).on(&scalable.transmit[tag]).post()
+            };
+            let [_, kept] = [0, 1].map(send);
+            drop((side.linger(), scalable.transmit.remove(0)));
+            side.meet();
+            side.all_done([side.receive(room).tag(1).on(&scalable.receive[0]).post(), kept]);
+            room.holds_pattern(1);
+            side.meet();
+        },
+    );
     topic.group = Group::Core;
     topic.solo(
         "wrong_half",
@@ -179,6 +198,21 @@ fn shared(topic: &mut Topic<'_>) {
                 room.holds_pattern(seed);
             }
             side.all_done(sent);
+        },
+    );
+    topic.solo(
+        "shared_multi_recv",
+        "A shared buffer is released by the last of its completions.",
+        msg.and(Caps::MULTI_RECV),
+        |side| {
+            let (_members, context, peers) = &sharing_receives(side);
+            for order in [[0, 1], [1, 0], [0, 1]] {
+                let posted = side.receive(side.empty(256)).flags(OpFlags::MULTI_RECV).on(context).post();
+                let sent = order.map(|to| side.send(side.filled(128, to)).peer(peers[to]).post());
+                let releases = [(); 2].map(|()| side.done(posted).flags.contains(CompletionFlags::MULTI_RECV));
+                assert_eq!(releases, [false, true]);
+                side.all_done(sent);
+            }
         },
     );
     topic.solo("shared_connections", "Connections can share a receive context.", msg.kind(EndpointType::MSG), |side| {

@@ -1,6 +1,6 @@
 use fabric_core::{
     Access, AtomicOp, BindFlags, Caps, Context, Counter, CounterAttr, CounterChange, Datatype, ErrorKind, OpFlags,
-    Threshold,
+    Threshold, WaitObject,
 };
 
 use super::rma::{BOTH, serve};
@@ -161,6 +161,15 @@ fn deferred(topic: &mut Topic<'_>) {
         },
         serve(9000, 3),
     );
+    topic.group = Group::Promise;
+    topic.solo("counter_closes", "Deferred work outlives the handle to its completion counter.", msg, |side| {
+        let (start, room) = (counter(side), side.empty(64));
+        let done = side.domain.open_counter(&CounterAttr { wait: WaitObject::UNSPEC, ..CounterAttr::default() }).must();
+        let posted = side.receive(room).flags(OpFlags::COMPLETION).deferred(&start, 0, Some(&done)).post();
+        drop(done);
+        side.all_done([side.send(side.filled(64, 1)).peer(side.own_addr()).post(), posted]);
+    });
+    topic.group = Group::Manual;
     topic.solo("counter_work", "Deferred work sets counters and adds to them.", msg, |side| {
         let [start, changed] = [(); 2].map(|()| counter(side));
         for (value, change) in [(1, CounterChange::Set(40)), (2, CounterChange::Add(2))] {

@@ -11,7 +11,7 @@ use fabric_core::{CounterAttr, CounterChange, CounterEvents, ErrorKind, Result, 
 
 use super::hub::Source;
 use super::roster::leaves;
-use super::triggers::{Pending, Triggers};
+use super::triggers::Triggers;
 use super::watch::Watch;
 
 pub(crate) struct Counter {
@@ -22,7 +22,7 @@ pub(crate) struct Counter {
     counts_bytes: bool,
     sources: Gate<Vec<(Arc<dyn Source>, usize)>>,
     watch: Option<Arc<Watch>>,
-    pub(super) triggers: Triggers,
+    pub(super) triggers: Arc<Triggers>,
 }
 
 impl Counter {
@@ -35,7 +35,7 @@ impl Counter {
             counts_bytes: attr.events == CounterEvents::BYTES,
             sources: Gate::default(),
             watch,
-            triggers: Triggers::new(this.clone()),
+            triggers: Arc::new(Triggers::new(this.clone())),
         }))
     }
 
@@ -118,8 +118,7 @@ impl Counter {
 
 impl Drop for Counter {
     fn drop(&mut self) {
-        // Nothing can trigger them any more.
-        self.triggers.withdraw(|_| true).into_iter().for_each(Pending::cancel);
+        self.triggers.cancel_all();
         // A region's counter is attached to endpoints that do not hold it.
         for ((source, _), watch) in self.sources.get_mut().iter().zip(self.watch.iter().cycle()) {
             source.unwatch(watch);

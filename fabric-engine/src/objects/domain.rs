@@ -21,7 +21,7 @@ use super::roster::Roster;
 use super::scalable::Scalable;
 use super::shared::SharedContext;
 use super::site::Site;
-use super::triggers::{Action, Pending};
+use super::triggers::{Action, Pending, Triggers};
 use crate::atomic::Arithmetic;
 use crate::datagram::Datagrams;
 use crate::protocol::{Station, StationId};
@@ -100,9 +100,9 @@ impl<N: Network> Domain<N> {
         Ok((Endpoint::new(site, station, self.common.clone(), None), station))
     }
 
-    fn withdraw_work(&self, counters: &[Arc<Counter>], mut unwanted: impl FnMut(Context) -> bool) -> usize {
+    fn withdraw_work(&self, among: &[Arc<Triggers>], mut unwanted: impl FnMut(Context) -> bool) -> usize {
         let mut is_unwanted = |pending: &Pending| pending.id.is_some_and(&mut unwanted);
-        counters.iter().map(|counter| counter.triggers.withdraw(&mut is_unwanted).len()).sum()
+        among.iter().map(|triggers| triggers.withdraw(&mut is_unwanted).len()).sum()
     }
 }
 
@@ -184,7 +184,8 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
 
     fn flush_work(&self, counter: Option<Arc<dyn provider::Counter>>) -> Result<()> {
         let counter = counter.map(|counter| ours::<Counter>(counter)).transpose()?;
-        self.withdraw_work(&counter.map_or_else(|| self.common.roster.triggering(), |counter| vec![counter]), |_| true);
+        let among = counter.map_or_else(|| self.common.roster.triggering(), |counter| vec![counter.triggers.clone()]);
+        self.withdraw_work(&among, |_| true);
         Ok(())
     }
 

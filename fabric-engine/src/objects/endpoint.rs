@@ -42,6 +42,8 @@ struct Attached {
     counters: Vec<Arc<Counter>>,
     sharing: Option<(Arc<Sharing>, usize)>,
     is_on_roster: bool,
+    /// The counters of its deferred work. Closing one enters the gate, so the engine must not be the last to have it.
+    tallied: Vec<Arc<Counter>>,
 }
 
 pub(super) fn table_of(bindings: &Bindings) -> Result<Option<Arc<AddressTable>>> {
@@ -108,7 +110,7 @@ impl<T: Transport> Endpoint<T> {
         let launcher = Launcher(self.hub.clone(), self.station);
         let mut is_unwanted =
             |pending: &Pending| pending.transfer_of(&launcher).is_some_and(|kept| unwanted(pending, kept));
-        self.common.roster.triggering().iter().flat_map(|counter| counter.triggers.withdraw(&mut is_unwanted)).collect()
+        self.common.roster.triggering().iter().flat_map(|triggers| triggers.withdraw(&mut is_unwanted)).collect()
     }
 
     /// Ends all that the station has under way, while its site goes on.
@@ -126,14 +128,18 @@ impl<T: Transport> Endpoint<T> {
         let mut attached = self.attached.lock();
         self.withdraw(|_, _| true);
         if attached.sharing.is_some() {
+            self.hub.manage(|engine| engine.leave_pool(self.station))?;
             // The receives that it has taken are not its own, and must go back with a report.
             self.wind_down()?;
         }
         self.detach(&mut attached);
         if Arc::strong_count(&self.site) == 1 {
-            // The site closes next, and that lets go of everything.
-            return self.hub.manage(|engine| engine.hang_up(self.station));
+            self.hub.manage(|engine| engine.hang_up(self.station))?;
+            // Not left to the site's drop: a request that is being answered may hold the site for a moment.
+            self.hub.close(Deadline::after(Some(LINGER)));
+            return Ok(());
         }
+        self.hub.manage(|engine| engine.orphan(self.station))?;
         self.wind_down()?;
         self.hub.manage(|engine| engine.remove_station(self.station))
     }
@@ -201,6 +207,11 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
         let completion = work.as_ref().and_then(|work| work.completion.clone()).map(|counter| ours::<Counter>(counter));
         let completion = completion.transpose()?;
         completion.iter().try_for_each(|counter| self.common.roster.add_counter(counter))?;
+        if let Some(counter) = &completion {
+            let tallied = &mut self.attached.lock().tallied;
+            tallied.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, counter));
+            tallied.push(counter.clone());
+        }
         let is_shared = transfer.flags().contains(OpFlags::COMPLETION);
         let tally = work.is_some().then_some(Tally { counter: completion, is_shared });
         // SAFETY: the caller's promise is the one that is needed, and closing withdraws the transfer.

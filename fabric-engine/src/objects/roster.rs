@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::counter::Counter;
 use super::hub::Source;
+use super::triggers::Triggers;
 
 /// Pairs a domain's hubs with the counters that any of them may change: those of regions and of
 /// deferred work. Reading such a counter must move them all along.
@@ -18,8 +19,8 @@ struct Members {
     /// Each with the number of its stations that are in this domain.
     hubs: Vec<(Arc<dyn Source>, usize)>,
     counters: Vec<Weak<Counter>>,
-    /// The counters that something has waited for.
-    triggering: Vec<Weak<Counter>>,
+    /// Those of the counters that something has waited for. They can be reached while a counter closes.
+    triggering: Vec<Weak<Triggers>>,
 }
 
 /// Counts a user out, and says whether it was the last.
@@ -59,20 +60,20 @@ impl Roster {
 
     pub(super) fn add_triggering(&self, counter: &Arc<Counter>) {
         let triggering = &mut self.0.lock().triggering;
-        if !lists(triggering, counter) {
-            triggering.push(Arc::downgrade(counter));
+        if !lists(triggering, &counter.triggers) {
+            triggering.push(Arc::downgrade(&counter.triggers));
         }
     }
 
-    pub(super) fn triggering(&self) -> Vec<Arc<Counter>> {
+    pub(super) fn triggering(&self) -> Vec<Arc<Triggers>> {
         self.0.lock().triggering.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
 /// Also forgets those that have closed.
-fn lists(counters: &mut Vec<Weak<Counter>>, counter: &Arc<Counter>) -> bool {
-    counters.retain(|known| known.strong_count() > 0);
-    counters.iter().any(|known| known.as_ptr() == Arc::as_ptr(counter))
+fn lists<T>(list: &mut Vec<Weak<T>>, wanted: &Arc<T>) -> bool {
+    list.retain(|known| known.strong_count() > 0);
+    list.iter().any(|known| known.as_ptr() == Arc::as_ptr(wanted))
 }
 
 /// Attaches every pair, or none.

@@ -245,6 +245,12 @@ impl Triggers {
         withdrawn
     }
 
+    /// Nothing can trigger them any more. The lock keeps their endpoints from closing meanwhile.
+    pub(super) fn cancel_all(&self) {
+        let mut waiting = self.waiting.lock();
+        std::mem::take(&mut waiting.lists).into_iter().flat_map(BTreeMap::into_values).for_each(Pending::cancel);
+    }
+
     fn publish(&self, waiting: &Waiting) {
         for (earliest, list) in self.earliest.iter().zip(&waiting.lists) {
             earliest.store(list.first_key_value().map_or(NEVER, |((threshold, _), _)| *threshold), SeqCst);

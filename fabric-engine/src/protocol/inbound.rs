@@ -43,6 +43,8 @@ pub(super) enum Purpose {
 /// How a peer broke the protocol.
 pub(super) type Violation = &'static str;
 
+type Parsed<'a> = (StationId, Header, &'a [u8]);
+
 impl Sink for State {
     fn identify(&mut self, address: &Address) -> PeerId {
         self.peers.identify(address)
@@ -195,7 +197,7 @@ impl State {
     /// The station of a request, the header, and what follows it. A request that comes after the end
     /// of its connection gives nothing.
     #[inline(always)]
-    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<Option<(StationId, Header, &'a [u8])>, Violation> {
+    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<Option<Parsed<'a>>, Violation> {
         let (mut header, rest) = Header::read_from_prefix(bytes).map_err(|_| "sent a header that is too short")?;
         self.peers[peer].credit.gain(header.credit.get());
         let station = if kind::is_request(header.kind) {

@@ -4,8 +4,9 @@
 //! touches nothing that another endpoint's thread touches.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use fabric_core::{Addr, Address, Completion, Entries, Error, Failure};
+use fabric_core::{Addr, Address, Completion, CompletionFlags, Entries, Error, Failure};
 
 use super::Engine;
 use crate::transport::{PeerId, Transport};
@@ -17,12 +18,31 @@ pub(crate) type LaneId = u32;
 pub(super) struct Detail {
     pub(super) error: Error,
     pub(super) overflow: usize,
-    pub(super) stranger: Option<Address>,
+    pub(super) stranger: Option<Box<Address>>,
 }
 
 impl From<Error> for Detail {
     fn from(error: Error) -> Self {
         Self { error, overflow: 0, stranger: None }
+    }
+}
+
+/// Counts the unread entries of a multi-receive buffer that several lanes report. They can be read
+/// in any order, so `FI_MULTI_RECV` goes to whichever is read last. This counts as one of them
+/// until the buffer is out of use.
+#[derive(Default)]
+pub(super) struct Unread(Arc<()>);
+
+/// One entry's part in an [`Unread`].
+pub(super) struct Share(Arc<()>);
+
+impl Unread {
+    pub(super) fn share(&self) -> Share {
+        Share(self.0.clone())
+    }
+
+    pub(super) fn into_last(self) -> Share {
+        Share(self.0)
     }
 }
 
@@ -33,14 +53,19 @@ pub(crate) struct Lane<S = Option<PeerId>> {
     taken: usize,
     /// The rest of each entry that has failed.
     failures: VecDeque<Detail>,
+    shares: VecDeque<Share>,
 }
 
 #[derive(Clone, Copy)]
 struct Entry<S> {
     completion: Completion,
     source: S,
-    failed: bool,
+    /// `FAILED` and `SHARED`.
+    marks: u8,
 }
+
+const FAILED: u8 = 1;
+const SHARED: u8 = 2;
 
 /// What is at the front of a lane.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,7 +77,7 @@ pub(crate) enum LaneState {
 
 impl<S> Default for Lane<S> {
     fn default() -> Self {
-        Self { entries: Vec::new(), taken: 0, failures: VecDeque::new() }
+        Self { entries: Vec::new(), taken: 0, failures: VecDeque::new(), shares: VecDeque::new() }
     }
 }
 
@@ -68,14 +93,54 @@ impl<S: Copy> Lane<S> {
         if self.entries.len() == self.entries.capacity() {
             self.grow();
         }
-        self.entries.spare_capacity_mut()[0].write(Entry { completion, source, failed: false });
+        self.entries.spare_capacity_mut()[0].write(Entry { completion, source, marks: 0 });
         // SAFETY: that element has just been written.
         unsafe { self.entries.set_len(self.entries.len() + 1) };
     }
 
     pub(super) fn push_failure(&mut self, completion: Completion, source: S, detail: Detail) {
-        self.entries.push(Entry { completion, source, failed: true });
+        self.entries.push(Entry { completion, source, marks: FAILED });
         self.failures.push_back(detail);
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn share_last(&mut self, share: Share) {
+        self.entries.last_mut().into_iter().for_each(|entry| entry.marks |= SHARED);
+        self.shares.push_back(share);
+    }
+
+    /// Decides whether the entry at the front releases its buffer, and drops one that then says nothing.
+    #[cold]
+    fn settle_share(&mut self) {
+        let (entry, share) = (&mut self.entries[self.taken], self.shares.pop_front());
+        entry.marks &= !SHARED;
+        entry
+            .completion
+            .flags
+            .set(CompletionFlags::MULTI_RECV, share.and_then(|share| Arc::into_inner(share.0)).is_some());
+        if entry.completion.flags.is_empty() {
+            self.take_until(self.taken + 1);
+        }
+    }
+
+    /// The rest of a [`read`](Self::read) that has come to a marked entry.
+    #[cold]
+    fn read_marked(&mut self, room: &mut Entries<'_>, addr_of: &mut dyn FnMut(S) -> Addr) -> LaneState {
+        while let Some(&Entry { completion, source, marks }) = self.entries.get(self.taken) {
+            match marks {
+                FAILED => return LaneState::Failure,
+                0 | SHARED if room.room() == 0 => return LaneState::Completion,
+                0 => {
+                    room.push(&completion, if room.wants_sources() { addr_of(source) } else { Addr::UNSPEC });
+                    self.take_until(self.taken + 1);
+                }
+                _ => self.settle_share(),
+            }
+        }
+        LaneState::Empty
     }
 
     /// Moves completions into `room`, and says what is left.
@@ -86,8 +151,8 @@ impl<S: Copy> Lane<S> {
         // A local copy stays in registers, although the entries are written through a raw pointer.
         let mut filling = std::mem::replace(room, Entries::new(&mut []));
         while let Some(entry) = self.entries.get(taken) {
-            if entry.failed || filling.room() == 0 {
-                front = if entry.failed { LaneState::Failure } else { LaneState::Completion };
+            if entry.marks != 0 || filling.room() == 0 {
+                front = if entry.marks != 0 { LaneState::Failure } else { LaneState::Completion };
                 break;
             }
             let source = if filling.wants_sources() { addr_of(entry.source) } else { Addr::UNSPEC };
@@ -96,7 +161,7 @@ impl<S: Copy> Lane<S> {
         }
         *room = filling;
         self.take_until(taken);
-        front
+        if front == LaneState::Failure { self.read_marked(room, &mut addr_of) } else { front }
     }
 
     /// Leaves the list empty if all was read, and otherwise at least half unread.
@@ -123,7 +188,10 @@ impl<S: Copy> Lane<S> {
     }
 
     pub(crate) fn read_failure(&mut self, addr_of: impl FnOnce(S) -> Addr) -> Option<Failure> {
-        let &Entry { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.failed)?;
+        if self.entries.get(self.taken)?.marks == FAILED | SHARED {
+            self.settle_share();
+        }
+        let &Entry { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.marks == FAILED)?;
         let Detail { error, overflow, stranger } = self.failures.pop_front()?;
         self.take_until(self.taken + 1);
         Some(Failure { completion, overflow, source: addr_of(source), stranger, error })
@@ -131,9 +199,10 @@ impl<S: Copy> Lane<S> {
 
     /// Moves everything to the end of `heir`.
     fn bequeath(&mut self, heir: &mut Lane<Addr>, mut addr_of: impl FnMut(S) -> Addr) {
-        let resolve = |Entry { completion, source, failed }| Entry { completion, source: addr_of(source), failed };
+        let resolve = |Entry { completion, source, marks }| Entry { completion, source: addr_of(source), marks };
         heir.entries.extend(self.entries.drain(..).skip(std::mem::take(&mut self.taken)).map(resolve));
         heir.failures.append(&mut self.failures);
+        heir.shares.append(&mut self.shares);
     }
 }
 

@@ -50,6 +50,8 @@ pub(super) struct Operation {
     pub(super) context: Context,
     pub(super) kind: CompletionFlags,
     pub(super) error: Option<Error>,
+    /// Its station has closed, and it needs none of the application's memory.
+    pub(super) is_orphan: bool,
 }
 
 /// What the engine has lent, or is pulling into.
@@ -99,6 +101,7 @@ impl Operation {
             context,
             kind,
             error: None,
+            is_orphan: false,
         }
     }
 

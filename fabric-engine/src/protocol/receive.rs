@@ -14,7 +14,7 @@ pub(crate) use pool::{Membership, Pool};
 pub(super) use posted::Claim;
 use posted::{Posted, Release};
 
-use super::lane::Detail;
+use super::lane::{Detail, Unread};
 use super::transmit::Answer;
 use super::{Engine, Origin, State, StationId, credit};
 use crate::matching::{Arrivals, Envelope, Selector};
@@ -161,7 +161,7 @@ impl<T: Transport> Engine<T> {
         let (queue, selector) = self.state.selector(station, receive)?;
         let inbox = &mut self.state.stations[station].inbox;
         let (mut matches, has_ended) = (Vec::new(), inbox.has_ended);
-        let slot = inbox.posted.push_multi(queue, selector, receive)?;
+        let slot = inbox.posted.push_multi(queue, selector, receive, None)?;
         let release = inbox.posted.serve(queue, slot, &selector, &mut inbox.arrivals[queue], &mut matches);
         matches.into_iter().for_each(|(message, claim)| self.state.hand_over(message, Some(claim)));
         self.state.report_releases(station, release);
@@ -267,13 +267,15 @@ impl State {
 
     #[inline(never)]
     fn report_releases(&mut self, station: StationId, releases: impl IntoIterator<Item = Release>) {
-        for Release { context, tally, flags, canceled } in releases {
+        for Release { context, tally, flags, canceled, unread } in releases {
             let completion = Completion { context, flags, ..Completion::default() };
+            let before = self.inbound_mark(station);
             if canceled {
                 self.fail(Origin { station, tally }, completion, None, Error::from(ErrorKind::Canceled).into());
             } else {
                 self.queue(station, completion, None);
             }
+            self.share_entry(station, before, unread.map(Unread::into_last));
         }
     }
 
@@ -302,7 +304,9 @@ impl State {
         for arrivals in &mut inbox.arrivals {
             messages.extend(std::iter::from_fn(|| arrivals.find(&any).map(|slot| arrivals.remove(slot))));
         }
-        messages.into_iter().for_each(|message| self.hand_over(message, None));
+        // No answer goes back, which would tell the sender that its message was taken.
+        let held = messages.iter().filter(|message| matches!(message.content, Content::Here { .. }));
+        self.kept -= held.map(|message| credit::cost(message.label.len)).sum::<usize>();
     }
 
     /// An eager message, whole.
@@ -429,7 +433,10 @@ impl State {
     fn report_unusual(&mut self, label: &Label, mut completion: Completion, claim: Claim, error: Option<Error>) {
         let (origin, source) = (Origin { station: label.station, tally: claim.tally }, Some(label.peer));
         let inbox = &mut self.stations[label.station].inbox;
-        let release = claim.multi_buffer.and_then(|_| inbox.with_posted(|posted| posted.filled(label.queue(), &claim)));
+        let filled = claim.multi_buffer.map(|_| inbox.with_posted(|posted| posted.filled(label.queue(), &claim)));
+        let (mut release, share) = filled.unwrap_or_default();
+        let reports_strangers = inbox.reports_strangers;
+        let before = self.inbound_mark(label.station);
         let releases = release.as_ref().is_some_and(|release| !release.canceled);
         completion.flags.set(CompletionFlags::MULTI_RECV, releases);
 
@@ -447,15 +454,21 @@ impl State {
                 let error = error.during(["fi_recv", "fi_trecv"][label.queue()], format_args!("from {sender}"));
                 self.fail(origin, completion, source, Detail { error, overflow, stranger: None });
             }
-            None if inbox.reports_strangers && self.peers.number_of(label.peer).is_none() => {
-                let detail =
-                    Detail { error: ErrorKind::AddressUnavailable.into(), overflow, stranger: Some(sender.clone()) };
+            None if reports_strangers && self.peers.number_of(label.peer).is_none() => {
+                let detail = Detail {
+                    error: ErrorKind::AddressUnavailable.into(),
+                    overflow,
+                    stranger: Some(sender.clone().into()),
+                };
                 self.queue_failure(label.station, completion, None, detail);
                 self.count(origin, completion.flags, Some(label.len));
             }
             None => self.succeed(origin, completion, source, claim.wants_completion || releases, label.len),
         }
-        self.report_releases(label.station, release.filter(|release| release.canceled));
+        // This part's entry stands for the release too.
+        drop(release.take_if(|release| !release.canceled).and_then(|release| release.unread).map(Unread::into_last));
+        self.share_entry(label.station, before, share);
+        self.report_releases(label.station, release);
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fabric_core::{BindFlags, Caps, Completion, CompletionFlags, Error};
 
-use super::lane::{Detail, Lane, LaneId};
+use super::lane::{Detail, Lane, LaneId, Share};
 use super::{Engine, State, StationId};
 use crate::objects::Counter;
 use crate::transport::{PeerId, Transport};
@@ -133,6 +133,20 @@ impl State {
     ) {
         if let Some(lane) = self.lane_of(station, completion.flags) {
             lane.push_failure(completion, source, detail);
+        }
+    }
+
+    /// How far the station's inbound lane has been filled.
+    pub(super) fn inbound_mark(&mut self, station: StationId) -> usize {
+        self.lane_of(station, CompletionFlags::RECV).map_or(0, |lane| lane.len())
+    }
+
+    /// Gives `share` to the entry that has been queued since `mark`, if there is one.
+    pub(super) fn share_entry(&mut self, station: StationId, mark: usize, share: Option<Share>) {
+        if let Some((lane, share)) =
+            self.lane_of(station, CompletionFlags::RECV).filter(|lane| lane.len() > mark).zip(share)
+        {
+            lane.share_last(share);
         }
     }
 

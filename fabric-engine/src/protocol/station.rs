@@ -10,7 +10,7 @@ use slab::Slab;
 
 use super::connection::{Connection, Standing};
 use super::inbound::{Purpose, Violation};
-use super::operation::Awaits;
+use super::operation::{Awaits, Lender};
 use super::receive::Inbox;
 use super::reports::Reports;
 use super::target::Target;
@@ -53,11 +53,13 @@ impl Station {
 pub(super) struct Stations {
     pub(super) home: Station,
     others: Slab<Station>,
+    /// Those that have closed, and are kept for their orphans.
+    closed: Vec<StationId>,
 }
 
 impl Stations {
     pub(super) fn new(home: Station) -> Self {
-        Self { home, others: Slab::new() }
+        Self { home, others: Slab::new(), closed: Vec::new() }
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (StationId, &mut Station)> {
@@ -97,7 +99,8 @@ impl State {
 
     /// The peers with which something of `station`'s is under way.
     fn partners(&self, station: StationId) -> Vec<PeerId> {
-        let operations = self.operations.iter().map(|(_, operation)| (operation.origin.station, operation.peer));
+        let operations = self.operations.iter().filter(|(_, operation)| !operation.is_orphan);
+        let operations = operations.map(|(_, operation)| (operation.origin.station, operation.peer));
         let fetches = self.fetches.iter().map(|(_, fetch)| (fetch.label.station, fetch.label.peer));
         let loans = self.loans.iter().map(|(_, loan)| (loan.station, loan.peer));
         let inflows = self.peers.iter().zip(0..).filter_map(|(peer, id)| match &peer.inflow.as_ref()?.purpose {
@@ -137,6 +140,32 @@ impl<T: Transport> Engine<T> {
         self.answer();
     }
 
+    /// Lets a closing context's operations that only wait for their peer go on without it. Their peer
+    /// is also the other contexts', and need not be dropped for them.
+    pub(crate) fn orphan(&mut self, station: StationId) {
+        let (idle, offered) = (Awaits::ACK | Awaits::CONNECTION, Awaits::ACCEPT | Awaits::CONCEAL);
+        let is_context = self.state.stations[station].connection.is_none();
+        for (id, operation) in
+            self.state.operations.iter_mut().filter(|(_, it)| is_context && it.origin.station == station)
+        {
+            let can_copy = || Vec::<u8>::new().try_reserve_exact(operation.source_len).is_ok();
+            let is_offered =
+                operation.awaits.contains(Awaits::ACCEPT) && offered.contains(operation.awaits) && can_copy();
+            if is_offered {
+                if operation.awaits.contains(Awaits::CONCEAL) {
+                    self.link.transport.conceal(operation.peer, Lender::Operation(id as u32).into());
+                }
+                operation.awaits = Awaits::ACCEPT;
+                // SAFETY: the source is the engine's until the station has closed.
+                unsafe { operation.take_copy() };
+            }
+            operation.is_orphan = is_offered || idle.contains(operation.awaits);
+            // Its counter may be gone by the time that it ends.
+            let tally = operation.origin.tally.take_if(|_| operation.is_orphan);
+            tally.into_iter().for_each(|number| _ = self.state.tallies.remove(number.get() as usize - 1));
+        }
+    }
+
     /// Whether a peer or the transport may still touch the station's memory.
     pub(crate) fn is_busy(&self, station: StationId) -> bool {
         !self.state.partners(station).is_empty()
@@ -156,8 +185,10 @@ impl<T: Transport> Engine<T> {
         self.state.stations[station].reports = Reports::default();
         if station.0 >= self.state.receive_contexts.max(1) {
             self.state.discard_arrivals(station);
-            self.state.stations.others.remove(station.0 as usize - 1);
-            self.answer();
+            let (Stations { others, closed, .. }, operations) = (&mut self.state.stations, &self.state.operations);
+            closed.push(station);
+            let is_unused = |closed: &mut StationId| operations.iter().all(|(_, it)| it.origin.station != *closed);
+            closed.extract_if(.., is_unused).for_each(|closed| _ = others.remove(closed.0 as usize - 1));
         }
     }
 }

@@ -68,6 +68,7 @@ impl Route {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        deferred::forget(self);
         self.events.get().into_iter().for_each(|events| events.set_audience(self.object.as_fid(), None));
     }
 }

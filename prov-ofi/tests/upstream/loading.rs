@@ -70,7 +70,7 @@ fn lists_and_negotiates(path: &Path) {
 
     let refusal = |change| offered(Some("tcp"), change).unwrap_err().to_string();
     assert!(refusal(|hints| hints.tx.inject_size = usize::MAX).contains("fi_getinfo returned -61"));
-    assert!(refusal(|hints| hints.endpoint.kind = EndpointType::MSG).contains("needs connection management"));
+    assert!(offered(Some("tcp"), |hints| hints.endpoint.kind = EndpointType::MSG).unwrap().contains(&"tcp".to_owned()));
     assert!(refusal(|hints| hints.domain.name = Some("lo\0x".into())).contains("holds a zero byte"));
 
     let hints = Info {

@@ -3,7 +3,7 @@
 use super::Endpoint;
 use super::transfers::{Report, check_rma, check_special_receive};
 use crate::provider::Trigger;
-use crate::{Caps, Context, Counter, ErrorKind, Fault, OpFlags, Result, Threshold, Transfer};
+use crate::{Caps, Context, Counter, Error, ErrorKind, Fault, OpFlags, Result, Threshold, Transfer};
 
 impl Endpoint {
     /// Starts a transfer once a counter's successes have reached `threshold`. Until then,
@@ -60,7 +60,7 @@ impl Endpoint {
         let unfit = OpFlags::INJECT | OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD | OpFlags::MULTI_RECV;
         let fit = |flags: OpFlags| match flags & unfit {
             none if none.is_empty() => Ok(flags - OpFlags::TRIGGER),
-            stray => Err(Fault::flags(ErrorKind::BadFlags, "flag", stray, "does not go with FI_TRIGGER")),
+            stray => Err(Error::from(Fault::flags(ErrorKind::BadFlags, "flag", stray, "does not go with FI_TRIGGER"))),
         };
         let reads = matches!(transfer, Transfer::Read(_));
         match &mut transfer {

@@ -5,12 +5,13 @@
 
 use std::sync::Arc;
 
-use fabric_core::{Addr, Caps, ErrorKind, Fault, OpFlags, Receive, Result};
+use fabric_core::{Addr, Caps, Error, ErrorKind, Fault, OpFlags, Receive, Result};
 use parking_lot::Mutex;
 
 use super::posted::{Claim, Posted, Release};
 use super::{Inbox, Label, Unexpected, directed, selector_of};
 use crate::matching::{Envelope, Selector};
+use crate::protocol::lane::Unread;
 use crate::protocol::peers::Peers;
 use crate::protocol::{Engine, State, StationId};
 use crate::transport::{PeerId, Transport};
@@ -37,6 +38,7 @@ pub(crate) struct Membership {
     reports_all: bool,
     /// No receive that is older takes any message that the station keeps.
     seen: [u64; 2],
+    is_leaving: bool,
 }
 
 impl Pool {
@@ -56,13 +58,18 @@ impl Pool {
         let queue = usize::from(receive.tag.is_some());
         let number = || match u32::try_from(receive.peer.0).map(PeerId) {
             Ok(number) if number != UNKNOWN => Ok(number),
-            _ => Err(Fault::value(ErrorKind::Invalid, "fi_addr", receive.peer, "is not in the address vector")),
+            _ => Err(Error::from(Fault::value(
+                ErrorKind::Invalid,
+                "fi_addr",
+                receive.peer,
+                "is not in the address vector",
+            ))),
         };
         let selector =
             selector_of(receive, (receive.peer != Addr::UNSPEC && self.directed[queue]).then(number).transpose()?);
         let mut shared = self.shared.lock();
         if receive.flags.contains(OpFlags::MULTI_RECV) {
-            shared.posted.push_multi(queue, selector, receive)?;
+            shared.posted.push_multi(queue, selector, receive, Some(Unread::default()))?;
         } else {
             shared.posted.push(queue, selector, Claim::new(receive, None, false))?;
         }
@@ -85,7 +92,7 @@ impl Pool {
 
 impl Membership {
     pub(crate) fn new(pool: Arc<Pool>, number: usize, reports_all: bool) -> Self {
-        Self { pool, number, reports_all, seen: [0; 2] }
+        Self { pool, number, reports_all, seen: [0; 2], is_leaving: false }
     }
 }
 
@@ -99,7 +106,7 @@ impl Inbox {
     /// While older messages wait, a new one must go by [`State::match_pool`] so as not to pass them.
     #[inline(never)]
     pub(super) fn claim_from_pool(&self, label: &Label, peers: &Peers, releases: &mut Vec<Release>) -> Option<Claim> {
-        let pool = &self.pool.as_ref().filter(|_| self.arrivals[label.queue()].is_empty())?.pool;
+        let pool = &self.pool.as_ref().filter(|it| !it.is_leaving && self.arrivals[label.queue()].is_empty())?.pool;
         let envelope = pool.envelope(label, peers);
         pool.with_posted(|posted| posted.take(label.queue(), envelope, label.len, releases))
             .map(|claim| self.adopt(claim))
@@ -111,6 +118,11 @@ impl State {
     #[inline(never)]
     pub(super) fn match_pool(&mut self, station: StationId, newcomer: Option<Unexpected>) {
         let Inbox { pool: Some(membership), arrivals, .. } = &mut self.stations[station].inbox else { return };
+        if membership.is_leaving {
+            return newcomer
+                .into_iter()
+                .for_each(|message| arrivals[message.label.queue()].push(message.label.envelope(), message));
+        }
         let (mut matches, mut releases) = (Vec::new(), Vec::new());
         let mut guard = membership.pool.shared.lock();
         let Shared { posted, waiting } = &mut *guard;
@@ -151,6 +163,13 @@ impl State {
 impl<T: Transport> Engine<T> {
     pub(crate) fn join_pool(&mut self, station: StationId, membership: Option<Membership>) {
         self.state.stations[station].inbox.pool = membership;
+        // A message may have come while the station was being bound.
+        self.rematch(station);
+    }
+
+    /// The station takes no further receive of its pool.
+    pub(crate) fn leave_pool(&mut self, station: StationId) {
+        self.state.stations[station].inbox.pool.iter_mut().for_each(|membership| membership.is_leaving = true);
     }
 
     /// The station's pool has a new receive.

@@ -8,6 +8,7 @@ use slab::Slab;
 use super::{Unexpected, receive_flags};
 use crate::matching::{Arrivals, Envelope, Receives, Selector, Slot};
 use crate::memory::{self, Segments};
+use crate::protocol::lane::{Share, Unread};
 
 /// A multi-receive buffer is released when less than this is left, unless the application says.
 const MIN_MULTI_RECEIVE: usize = 64;
@@ -40,6 +41,8 @@ struct MultiBuffer {
     filling: usize,
     retired: bool,
     canceled: bool,
+    /// A shared context's buffer is reported in several lanes.
+    unread: Option<Unread>,
 }
 
 /// A buffer that goes back to the application with no message.
@@ -48,6 +51,7 @@ pub(super) struct Release {
     pub(super) tally: Option<NonZeroU32>,
     pub(super) flags: CompletionFlags,
     pub(super) canceled: bool,
+    pub(super) unread: Option<Unread>,
 }
 
 impl Claim {
@@ -71,10 +75,10 @@ impl Claim {
         }
     }
 
-    fn release(&self, queue: usize, canceled: bool) -> Release {
+    fn release(&self, queue: usize, canceled: bool, unread: Option<Unread>) -> Release {
         let mut flags = if canceled { receive_flags(queue) } else { CompletionFlags::empty() };
         flags.set(CompletionFlags::MULTI_RECV, self.multi_buffer.is_some());
-        Release { context: self.context, tally: self.tally, flags, canceled }
+        Release { context: self.context, tally: self.tally, flags, canceled, unread }
     }
 }
 
@@ -95,10 +99,16 @@ impl Posted {
         if receives.len() < self.limit { Ok(receives.push(selector, claim).0) } else { Err(ErrorKind::Again.into()) }
     }
 
-    pub(super) fn push_multi(&mut self, queue: usize, selector: Selector, receive: &Receive<'_>) -> Result<Slot> {
+    pub(super) fn push_multi(
+        &mut self,
+        queue: usize,
+        selector: Selector,
+        receive: &Receive<'_>,
+        unread: Option<Unread>,
+    ) -> Result<Slot> {
         let multi_buffer = Some(self.multi_buffers.vacant_key() as u32);
         let slot = self.push(queue, selector, Claim { multi_buffer, ..Claim::new(receive, None, false) })?;
-        self.multi_buffers.insert(MultiBuffer::default());
+        self.multi_buffers.insert(MultiBuffer { unread, ..MultiBuffer::default() });
         Ok(slot)
     }
 
@@ -172,24 +182,28 @@ impl Posted {
 
     /// Takes a receive out of use, and releases it now unless a message is filling it.
     fn withdraw(&mut self, queue: usize, slot: Slot, canceled: bool) -> Option<Release> {
-        let claim = self.receives[queue].remove(slot);
+        let (claim, mut unread) = (self.receives[queue].remove(slot), None);
         if let Some(number) = claim.multi_buffer {
             let buffer = &mut self.multi_buffers[number as usize];
             (buffer.retired, buffer.canceled) = (true, canceled);
             if buffer.filling > 0 {
                 return None;
             }
-            self.multi_buffers.remove(number as usize);
+            unread = self.multi_buffers.remove(number as usize).unread;
         }
-        Some(claim.release(queue, canceled))
+        Some(claim.release(queue, canceled, unread))
     }
 
     /// A part of a multi-receive buffer has its message, which may be the buffer's last.
-    pub(super) fn filled(&mut self, queue: usize, part: &Claim) -> Option<Release> {
-        let number = part.multi_buffer? as usize;
+    pub(super) fn filled(&mut self, queue: usize, part: &Claim) -> (Option<Release>, Option<Share>) {
+        let number = part.multi_buffer.expect("it is a part of a multi-receive buffer") as usize;
         let buffer = &mut self.multi_buffers[number];
         buffer.filling -= 1;
-        (buffer.retired && buffer.filling == 0).then(|| part.release(queue, self.multi_buffers.remove(number).canceled))
+        let is_last = buffer.retired && buffer.filling == 0;
+        let share =
+            buffer.unread.as_ref().filter(|_| part.wants_completion || is_last && !buffer.canceled).map(Unread::share);
+        let finished = is_last.then(|| self.multi_buffers.remove(number));
+        (finished.map(|buffer| part.release(queue, buffer.canceled, buffer.unread)), share)
     }
 
     /// Withdraws the oldest receive whose context is `wanted`, if there is one.
