@@ -162,7 +162,7 @@ unsafe extern "C" fn readerr(this: *mut fid_cq, out: *mut fi_cq_err_entry, flags
         arguments::no_flags(flags).map_err(|error| error.during("fi_cq_readerr", queue))?;
         let Failure { completion, overflow, source, stranger, error } = queue.inner.read_failure()?;
         let api = queue.inner.domain().fabric().attr().api_version;
-        let (size, stranger) = (cq_err_entry_size(api.0), stranger.as_ref().map_or(&[][..], Address::as_bytes));
+        let (size, stranger) = (cq_err_entry_size(api.0), stranger.as_deref().map_or(&[][..], Address::as_bytes));
         let given = info::read_prefix(out, size);
         let (err_data, err_data_size) =
             queue.explanations.give_data(stranger, (given.err_data, given.err_data_size), api);
