@@ -41,6 +41,11 @@ static int names(int bit)
 	return 0;
 }
 
+static int says_what_works(void)
+{
+	return strstr(rfabric_last_error(), "accepted: ") || strstr(rfabric_last_error(), "remedy: ");
+}
+
 static void drain(void)
 {
 	struct fi_cq_tagged_entry entry;
@@ -58,7 +63,7 @@ static void drain(void)
 		ssize_t status = (call); \
 		if (status >= 0 || status == -FI_EAGAIN) { \
 			undo; \
-		} else if (refused++, !names(bit) || !strstr(rfabric_last_error(), "accepted: ")) { \
+		} else if (refused++, !names(bit) || !says_what_works()) { \
 			fprintf(stderr, "%s does not name bit %d:\n%s\n", #call, bit, rfabric_last_error()); \
 			exit(1); \
 		} \

@@ -43,6 +43,7 @@ static inline void open_objects(const char *provider, uint32_t version)
 	hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
 	hints->ep_attr->type = FI_EP_RDM;
 	hints->caps = wanted_caps;
+	hints->domain_attr->mr_mode = FI_MR_ALLOCATED;
 	OK(fi_getinfo(version, NULL, NULL, 0, hints, &info));
 	fi_freeinfo(hints);
 	OK(fi_fabric(info->fabric_attr, &fabric, NULL));

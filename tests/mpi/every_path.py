@@ -1,7 +1,10 @@
 """Takes two ranks through each way in which an MPI library uses a fabric, and checks the bytes."""
 
+import os
 from array import array
 
+# Open MPI 4 has no windows over a tagged fabric for a program that may use several threads.
+os.environ["MPI4PY_RC_THREAD_LEVEL"] = "single"
 from mpi4py import MPI
 
 world = MPI.COMM_WORLD
