@@ -357,6 +357,9 @@ pub trait Sink {
     /// An [`access`](Transport::access) has ended. Only a sink that starts them needs to listen.
     fn transacted(&mut self, _token: Token, _outcome: DeviceOutcome) {}
 
+    /// A peer that is not connected yet will be reached another way, whose limits are no lower.
+    fn rerouted(&mut self, _peer: PeerId, _route: Route) {}
+
     /// A peer whose [`Route`] was not connected has been reached.
     fn connected(&mut self, peer: PeerId);
 

@@ -2,7 +2,7 @@
 
 use fabric_core::{Address, Fault, IoVec};
 use fabric_engine::native::DeviceOutcome;
-use fabric_engine::transport::{PeerId, Sink, Token};
+use fabric_engine::transport::{PeerId, Route, Sink, Token};
 
 /// One of the two transports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +129,10 @@ impl<S: Sink, const REMOTE: bool> Sink for Witness<'_, S, REMOTE> {
 
     fn transacted(&mut self, token: Token, outcome: DeviceOutcome) {
         self.sink().transacted(token, outcome);
+    }
+
+    fn rerouted(&mut self, peer: PeerId, route: Route) {
+        self.sink().rerouted(peer, route);
     }
 
     fn connected(&mut self, peer: PeerId) {

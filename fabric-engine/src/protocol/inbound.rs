@@ -12,7 +12,7 @@ use super::{Chore, State, StationId};
 use crate::memory::{self, Segments};
 use crate::native::DeviceOutcome;
 use crate::offer::MAX_MESSAGE_LEN;
-use crate::transport::{MAX_EAGER_LEN, MAX_TICKET_LEN, PeerId, Sink, Token};
+use crate::transport::{MAX_EAGER_LEN, MAX_TICKET_LEN, PeerId, Route, Sink, Token};
 use crate::wire::{Header, Plain, Refusal, flag, kind};
 
 /// How much of an unwanted payload is taken in one step.
@@ -121,6 +121,13 @@ impl Sink for State {
 
     fn transacted(&mut self, token: Token, outcome: DeviceOutcome) {
         self.device_finished(token.0 as u32, outcome);
+    }
+
+    fn rerouted(&mut self, peer: PeerId, route: Route) {
+        let peer = &mut self.peers[peer];
+        if let Some(known) = peer.route.as_mut().filter(|known| !known.connected) {
+            (*known, peer.traffic.route) = (Route { connected: false, ..route }, route.name);
+        }
     }
 
     fn connected(&mut self, peer: PeerId) {
