@@ -1,19 +1,25 @@
 //! rfabric's `auto` provider: one endpoint that uses shared memory for the peers that it reaches,
 //! and a network for the rest.
 //!
-//! [`AutoNetwork`] does that for any network, and [`Auto`] is the provider that does it for tcp.
+//! [`AutoNetwork`] does that for any network, and [`Auto`] is the provider that does it for tcp,
+//! with verbs ahead of tcp where the host has an active port.
 
 mod network;
+mod preferred;
 mod routes;
 mod transport;
+mod verbs_first;
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
-use fabric_core::{FabricAttr, Info, Query, Result};
+use fabric_core::{Address, FabricAttr, Info, Query, Result};
 use prov_shm::Shm;
 use prov_tcp::{Tcp, TcpNetwork};
+use prov_verbs::Verbs;
+use verbs_first::VerbsFirst;
 
 pub use network::AutoNetwork;
+pub use preferred::Preferred;
 pub use transport::AutoTransport;
 
 const NAME: &str = "auto";
@@ -28,14 +34,24 @@ impl Provider for Auto {
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
-        [Shm.settings(), Tcp.settings()].concat()
+        [Shm.settings(), Tcp.settings(), Verbs::default().settings()].concat()
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        Tcp.offers(query)
+        let (mut offers, fast) = (Tcp.offers(query)?, Verbs::default().addresses().unwrap_or_default());
+        // The route to a destination has already chosen the interface.
+        offers.sort_by_key(|offer| {
+            let source = offer.source.as_ref().and_then(Address::as_socket);
+            offer.destination.is_none() && source.is_none_or(|source| !fast.contains(&source.ip()))
+        });
+        Ok(offers)
     }
 
     fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
-        Ok(fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(AutoNetwork::new)))
+        // A host with no port pays nothing for the choice.
+        Ok(match Verbs::default().addresses().is_ok_and(|addresses| !addresses.is_empty()) {
+            true => fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(VerbsFirst).map(AutoNetwork::new)),
+            false => fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(AutoNetwork::new)),
+        })
     }
 }

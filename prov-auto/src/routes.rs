@@ -4,7 +4,7 @@ use fabric_core::{Address, Fault, IoVec};
 use fabric_engine::native::DeviceOutcome;
 use fabric_engine::transport::{PeerId, Route, Sink, Token};
 
-/// One of the two transports.
+/// One of the two transports. The local one is the one that is preferred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
     Local,
@@ -49,6 +49,11 @@ impl Routes {
     pub fn choose(&mut self, peer: PeerId, side: Side) {
         self.note(peer, side);
         self.ways[peer.index()].sends_remotely = side == Side::Remote;
+    }
+
+    /// The local transport has given the peer up without ever reaching it.
+    pub fn forget_locally(&mut self, peer: PeerId) {
+        self.ways.get_mut(peer.index()).into_iter().for_each(|ways| ways.local = false);
     }
 
     pub fn forget(&mut self, peer: PeerId) -> Ways {

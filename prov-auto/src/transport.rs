@@ -5,14 +5,16 @@ use std::sync::Mutex;
 
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, Descriptor, Fault, Result};
+use fabric_core::{Address, Descriptor, Error, Fault, Result};
 use fabric_engine::Transport;
 use fabric_engine::native::{DeviceAccess, DeviceHandle};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, Sink, Ticket, Token};
 use prov_shm::ShmTransport;
+use prov_verbs::Unreached;
 use rustix::event::epoll;
 
 use crate::NAME;
+use crate::preferred::Preferred;
 use crate::routes::{Routes, Side, Witness};
 
 /// The remote transport takes part in this many polls after it was last used.
@@ -24,11 +26,14 @@ const QUIET_INTERVAL: u32 = 8;
 /// The most polls that are spent on the last frames of a peer that failed on the other transport.
 const LAST_POLLS: usize = 256;
 
-/// Shared memory for the peers that it reaches, and `R` for the rest.
-pub struct AutoTransport<R> {
+/// `L` for the peers that it reaches, and `R` for the rest.
+pub struct AutoTransport<R, L = ShmTransport> {
     /// `None` if the host does not allow it.
-    local: Option<ShmTransport>,
+    local: Option<L>,
     routes: Routes,
+    /// Peers that have passed to the remote transport. The engine has not been told yet.
+    rerouted: Vec<(PeerId, Route)>,
+    last_look: i64,
     eager_polls: u32,
     quiet_polls: u32,
     remote: R,
@@ -38,16 +43,27 @@ pub struct AutoTransport<R> {
     watching: bool,
 }
 
-impl<R: Transport> AutoTransport<R> {
-    pub(crate) fn new(local: Option<ShmTransport>, remote: R) -> Result<Self> {
+impl<R: Transport, L: Preferred> AutoTransport<R, L> {
+    pub(crate) fn new(local: Option<L>, remote: R) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
         let epoll = epoll.map_err(|error| Fault::system("cannot create an epoll set", error))?;
-        Ok(Self { local, routes: Routes::default(), eager_polls: 0, quiet_polls: 0, remote, epoll, watching: false })
+        let (routes, rerouted) = Default::default();
+        Ok(Self {
+            local,
+            routes,
+            rerouted,
+            last_look: 0,
+            eager_polls: 0,
+            quiet_polls: 0,
+            remote,
+            epoll,
+            watching: false,
+        })
     }
 
     /// The local transport, if that is the one that sends to `peer`.
     #[inline(always)]
-    fn local_to(&mut self, peer: PeerId) -> Option<&mut ShmTransport> {
+    fn local_to(&mut self, peer: PeerId) -> Option<&mut L> {
         self.local.as_mut().filter(|_| !self.routes.of(peer).sends_remotely)
     }
 
@@ -88,6 +104,44 @@ impl<R: Transport> AutoTransport<R> {
         witness.heard
     }
 
+    /// Gives the remote transport the peers that the local one has tried in vain.
+    #[inline(always)]
+    fn hand_over(&mut self) {
+        while let Some(unreached) = self.local.as_mut().and_then(L::take_unreached) {
+            self.reroute(unreached);
+        }
+    }
+
+    #[cold]
+    fn reroute(&mut self, Unreached { peer, address, fault, frame }: Unreached) {
+        note_detour::<L>(&address, &fault.into());
+        self.routes.forget_locally(peer);
+        let route = match self.busy_remote().introduce(peer, &address) {
+            Ok(route) => route,
+            Err(error) => return self.routes.half_failed.push((peer, error.into_faults().swap_remove(0))),
+        };
+        self.routes.choose(peer, Side::Remote);
+        self.rerouted.push((peer, route));
+        // SAFETY: the frame holds its own copy during the call, or a loan that is passed on.
+        let accepted = frame.map(|frame| unsafe {
+            match frame.token() {
+                Some(token) => self.remote.lend(peer, frame.header(), frame.payload(), token),
+                None => self.remote.send(peer, frame.header(), frame.payload()),
+            }
+        });
+        debug_assert_ne!(accepted, Some(Err(Full)), "a transport accepts the first frame to a peer");
+    }
+
+    #[cold]
+    fn report_detours(&mut self, sink: &mut impl Sink) {
+        for (peer, route) in self.rerouted.drain(..) {
+            sink.rerouted(peer, route);
+            if route.connected {
+                sink.connected(peer);
+            }
+        }
+    }
+
     /// Delivers what the transport that has not reported a failure still holds, and then reports it.
     #[cold]
     fn finish_failures(&mut self, sink: &mut impl Sink) {
@@ -107,7 +161,7 @@ impl<R: Transport> AutoTransport<R> {
     }
 
     fn watch(&self) -> bool {
-        let mut descriptors = self.local.iter().map(ShmTransport::descriptor).chain([self.remote.descriptor()]);
+        let mut descriptors = self.local.iter().map(L::descriptor).chain([self.remote.descriptor()]);
         descriptors.all(|descriptor| {
             let added = epoll::add(&self.epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN);
             matches!(added, Ok(()) | Err(rustix::io::Errno::EXIST))
@@ -115,10 +169,15 @@ impl<R: Transport> AutoTransport<R> {
     }
 }
 
+fn note_detour<L: Preferred>(address: &Address, error: &Error) {
+    let message = format_args!("{} does not reach {address}: {error}", L::NAME);
+    log::write(NAME, Level::Info, Subsystem::EndpointControl, message);
+}
+
 // SAFETY: every payload goes to one of two transports that keep the contract, and a failure is
 // reported only once both have given the peer up.
 #[warn(clippy::missing_trait_methods)]
-unsafe impl<R: Transport> Transport for AutoTransport<R> {
+unsafe impl<R: Transport, L: Preferred> Transport for AutoTransport<R, L> {
     const NATIVE: bool = R::NATIVE;
 
     fn address(&self) -> Address {
@@ -126,7 +185,7 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
     }
 
     fn enable(&mut self) -> Result<()> {
-        self.remote.enable()
+        self.local.as_mut().map_or(Ok(()), L::enable).and_then(|()| self.remote.enable())
     }
 
     fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
@@ -136,10 +195,7 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
                     self.routes.choose(peer, Side::Local);
                     return Ok(route);
                 }
-                Err(error) => {
-                    let message = format_args!("shared memory does not reach {address}: {error}");
-                    log::write(NAME, Level::Info, Subsystem::EndpointControl, message);
-                }
+                Err(error) => note_detour::<L>(address, &error),
             }
         }
         let route = self.busy_remote().introduce(peer, address)?;
@@ -247,9 +303,14 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) {
         // Asking for news costs the remote transport a system call. While it has no peer, it asks
-        // only when the local one makes a system call of its own.
+        // only when the local one looks around.
         let mut witness = Witness::<_, false>::new(sink, &mut self.routes);
-        let looked_around = self.local.as_mut().is_none_or(|local| local.poll_and_tell(&mut witness));
+        let looked_around =
+            self.local.as_mut().is_none_or(|local| local.poll_and_tell(&mut witness, &mut self.last_look));
+        self.hand_over();
+        if L::MAY_GIVE_UP && !self.rerouted.is_empty() {
+            self.report_detours(sink);
+        }
         if self.is_remote_due() | looked_around {
             self.poll_remote(sink);
         }
@@ -263,6 +324,7 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
         if let Some(local) = &mut self.local {
             local.flush();
         }
+        self.hand_over();
         self.remote.flush();
     }
 
@@ -270,6 +332,8 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
         if let Some(local) = &mut self.local {
             local.disconnect(peer);
         }
+        self.hand_over();
+        self.rerouted.retain(|(other, _)| *other != peer);
         if self.routes.forget(peer).remote {
             self.remote.disconnect(peer);
         }
@@ -282,7 +346,8 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
     fn arm(&mut self) -> bool {
         self.watching = self.watching || self.watch();
         self.eager_polls = self.eager_polls.max(1);
-        self.watching && self.local.as_mut().is_none_or(ShmTransport::arm) && self.remote.arm()
+        let is_quiet = self.rerouted.is_empty() && self.routes.half_failed.is_empty();
+        self.watching && is_quiet && self.local.as_mut().is_none_or(L::arm) && self.remote.arm()
     }
 
     fn await_room(&mut self, deadline: Deadline) -> bool {
@@ -290,10 +355,14 @@ unsafe impl<R: Transport> Transport for AutoTransport<R> {
     }
 
     fn drain(&mut self, deadline: Deadline) {
-        // Remote frames may still be in this process, whereas local ones are safe once accepted.
-        self.remote.drain(deadline);
-        if let Some(local) = &mut self.local {
-            local.drain(deadline);
+        if L::MAY_GIVE_UP {
+            self.remote.flush();
+            self.local.iter_mut().for_each(|local| local.drain(deadline));
+            self.hand_over();
+            return self.remote.drain(deadline);
         }
+        // Remote frames may still be in this process, whereas those in shared memory are safe once accepted.
+        self.remote.drain(deadline);
+        self.local.iter_mut().for_each(|local| local.drain(deadline));
     }
 }

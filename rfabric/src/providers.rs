@@ -8,6 +8,7 @@ use fabric_core::{Registry, Result};
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| {
     let built_in: [Arc<dyn Provider>; 5] = [
         Arc::new(prov_auto::Auto),
+        Arc::new(prov_verbs::Verbs::default()),
         Arc::new(prov_tcp::Tcp),
         Arc::new(prov_shm::Shm),
         Arc::new(prov_gni_sim::GniSim::default()),

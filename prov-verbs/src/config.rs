@@ -1,0 +1,164 @@
+//! The provider's settings, which pass the same check as any other attribute.
+
+use std::time::Duration;
+
+use fabric_core::settings::{Kind, NameFilter, Setting};
+use fabric_core::{Fault, Faults, Result, log};
+
+use crate::check::Field;
+use crate::{Gid, Mtu, Port};
+
+macro_rules! settings {
+    ($($name:ident: $kind:ident, $help:literal;)*) => {
+        $(pub(crate) static $name: Setting = Setting::new(concat!("FI_VERBS_", stringify!($name)), Kind::$kind, $help);)*
+        pub(crate) static ALL: &[&Setting] = &[$(&$name),*];
+    };
+}
+
+settings! {
+    DEVICE_NAME: Text, "Use only these devices or ports (mlx4_0:2), separated by commas, or after ^ all but these (default: all).";
+    IFACE: Text, "Use only the addresses of these network interfaces, or after ^ of all but these (default: all).";
+    USE_CM: Boolean, "Whether a port with an IP address connects through rdma_cm (default: yes).";
+    GID_IDX: Integer, "The source GID, where rdma_cm does not choose it (default: on Ethernet a routable RoCE v2 one, otherwise 0).";
+    PKEY_INDEX: Integer, "The partition, where rdma_cm does not choose it (default: 0).";
+    MTU: Size, "The highest MTU of a connection: 256, 512, 1024, 2048 or 4096 (default: the port's).";
+    RETRY_CNT: Integer, "How often a packet is sent again, from 0 to 7 (default: 7).";
+    RNR_RETRY: Integer, "How often a send waits for a receive buffer, from 0 to 7, which means for ever (default: 7).";
+    TIMEOUT: Integer, "A packet is sent again after 4.096 us times 2 to this power, from 0 to 31 (default: 18).";
+    MIN_RNR_TIMER: Integer, "The code of a sender's wait for a receive buffer, from 0 to 31 (default: 12, which is 0.64 ms).";
+    RD_ATOMIC: Integer, "The most RDMA reads and atomics under way on a connection (default: 16, or the device's limit).";
+    TX_SIZE: Size, "The depth of each send queue, up to the device's limit (default: 128).";
+    RX_SIZE: Size, "The buffers in an endpoint's shared receive queue, up to the device's limit (default: 256).";
+    INLINE_SIZE: Size, "The most bytes that are sent inline, up to the device's limit (default: 220).";
+    KEEPALIVE: Integer, "The seconds after which a silent peer is probed; 0 turns that off (default: 5).";
+}
+
+const USUAL_DEPTH: u64 = 16;
+
+/// The `FI_VERBS_*` settings. The numbers are wide, so that the check can name any that is too large.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each is the variable of its name")]
+pub struct Config {
+    pub device_name: Option<NameFilter>,
+    pub iface: Option<NameFilter>,
+    pub use_cm: bool,
+    pub gid_idx: Option<u64>,
+    pub pkey_index: u64,
+    pub mtu: Option<Mtu>,
+    pub retry_cnt: u64,
+    pub rnr_retry: u64,
+    pub timeout: u64,
+    pub min_rnr_timer: u64,
+    pub rd_atomic: Option<u64>,
+    pub tx_size: u32,
+    pub rx_size: u32,
+    pub inline_size: u32,
+    pub keepalive: Option<Duration>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            device_name: None,
+            iface: None,
+            use_cm: true,
+            gid_idx: None,
+            pkey_index: 0,
+            mtu: None,
+            retry_cnt: 7,
+            rnr_retry: 7,
+            timeout: 18,
+            min_rnr_timer: 12,
+            rd_atomic: None,
+            tx_size: 128,
+            rx_size: 256,
+            inline_size: 220,
+            keepalive: Some(Duration::from_secs(5)),
+        }
+    }
+}
+
+impl Config {
+    /// What the environment says.
+    pub fn from_environment() -> Result<Self> {
+        let (mut faults, usual) = (Faults::new(), Self::default());
+        let use_cm = faults.absorb(USE_CM.boolean()).flatten().unwrap_or(usual.use_cm);
+        let mtus = ["256", "512", "1024", "2048", "4096"];
+        let mtus: Vec<_> = mtus.into_iter().zip((1..).map_while(Mtu::from_code)).collect();
+        let mtu = faults.absorb(MTU.choice(&mtus)).flatten();
+        let mut number = |setting: &Setting, least| faults.absorb(setting.number(least..=u32::MAX.into())).flatten();
+        let names = |setting: &Setting| setting.filter().filter(|filter| !filter.names().is_empty());
+        let config = Self {
+            device_name: names(&DEVICE_NAME),
+            iface: names(&IFACE),
+            use_cm,
+            gid_idx: number(&GID_IDX, 0),
+            pkey_index: number(&PKEY_INDEX, 0).unwrap_or(usual.pkey_index),
+            mtu,
+            retry_cnt: number(&RETRY_CNT, 0).unwrap_or(usual.retry_cnt),
+            rnr_retry: number(&RNR_RETRY, 0).unwrap_or(usual.rnr_retry),
+            timeout: number(&TIMEOUT, 0).unwrap_or(usual.timeout),
+            min_rnr_timer: number(&MIN_RNR_TIMER, 0).unwrap_or(usual.min_rnr_timer),
+            rd_atomic: number(&RD_ATOMIC, 0),
+            tx_size: number(&TX_SIZE, 2).map_or(usual.tx_size, |size| size as u32),
+            rx_size: number(&RX_SIZE, 2).map_or(usual.rx_size, |size| size as u32),
+            inline_size: number(&INLINE_SIZE, 0).map_or(usual.inline_size, |size| size as u32),
+            keepalive: number(&KEEPALIVE, 0).map_or(usual.keepalive, |seconds| {
+                Some(Duration::from_secs(seconds)).filter(|interval| !interval.is_zero())
+            }),
+        };
+        faults.into_result().map(|()| config)
+    }
+
+    /// Lists every setting that `port` cannot be used with.
+    pub fn check(&self, port: &Port) -> Result<()> {
+        let numbers = [
+            (&RETRY_CNT, Field::RetryCnt, self.retry_cnt),
+            (&RNR_RETRY, Field::RnrRetry, self.rnr_retry),
+            (&TIMEOUT, Field::Timeout, self.timeout),
+            (&MIN_RNR_TIMER, Field::MinRnrTimer, self.min_rnr_timer),
+            (&PKEY_INDEX, Field::PkeyIndex, self.pkey_index),
+            (&RD_ATOMIC, Field::MaxRdAtomic, self.rd_atomic.unwrap_or(0)),
+            (&RD_ATOMIC, Field::MaxDestRdAtomic, self.rd_atomic.unwrap_or(0)),
+        ];
+        let mut faults = Faults::new();
+        let mut blame = |setting: &Setting, fault: Option<Fault>| {
+            faults.add(fault.map(|fault| fault.remedy(format!("change {}", setting.name))));
+        };
+        numbers.into_iter().for_each(|(setting, field, value)| blame(setting, field.fault(value, port)));
+        blame(&MTU, self.mtu.and_then(|mtu| mtu.fault(port)));
+        let unknown = self.gid_idx.filter(|_| self.gid(port).is_none());
+        blame(&GID_IDX, unknown.map(|index| port.unknown_gid("sgid_index", index)));
+        // The call that meets a bad setting may be a probe, whose refusal nobody sees.
+        faults.into_result().inspect_err(log::announce_once)
+    }
+
+    pub(crate) fn gid(&self, port: &Port) -> Option<Gid> {
+        self.gid_idx.map_or_else(|| port.best_gid(), |index| port.gid(u8::try_from(index).ok()?.into())).copied()
+    }
+
+    pub(crate) fn mtu(&self, port: &Port) -> Mtu {
+        self.mtu.unwrap_or(Mtu::MAX).min(port.mtu)
+    }
+
+    /// How many reads and atomics a connection may have under way, on a device with this `limit`.
+    pub(crate) fn depth(&self, limit: u8) -> u8 {
+        self.rd_atomic.unwrap_or(USUAL_DEPTH).min(limit.into()) as u8
+    }
+
+    /// Whether any port of `device` may be used.
+    pub(crate) fn admits_device(&self, device: &str) -> bool {
+        let names_a_port =
+            |name: &String| name.split_once(':').is_some_and(|(name, _)| name.eq_ignore_ascii_case(device));
+        self.device_name
+            .as_ref()
+            .is_none_or(|filter| filter.admits(device) || !filter.excludes() && filter.names().iter().any(names_a_port))
+    }
+
+    pub(crate) fn admits_port(&self, port: &Port) -> bool {
+        self.device_name.as_ref().is_none_or(|filter| {
+            (filter.lists(&port.device) || filter.lists(&format!("{}:{}", port.device, port.number)))
+                != filter.excludes()
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! Calls through rdma_cm, between IP addresses.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result};
+use hashbrown::HashMap;
+use zerocopy::FromBytes;
+
+use super::cm::{Cm, CmEvent, Id};
+use super::{Call, Event, Hello, Path, Refusal, Switchboard, closed};
+use crate::name::{self, HOP_LIMIT};
+use crate::sys::*;
+use crate::{GidKind, LinkLayer, Mtu, Port};
+
+/// Reasons for a rejection, from the InfiniBand specification.
+const NO_LISTENER: i32 = 8;
+const STALE_CONNECTION: i32 = 10;
+
+pub(crate) struct CmSwitchboard {
+    /// Each with the hello that waits for its route.
+    calls: HashMap<Call, (Id, Option<Hello>)>,
+    last_call: u64,
+    _listener: Id,
+    cm: Arc<Cm>,
+    own: SocketAddr,
+}
+
+impl CmSwitchboard {
+    pub fn listen(table: &'static CmTable, address: SocketAddr) -> Result<Self> {
+        let cm = Cm::new(table)?;
+        let listener = cm.create(Call(0)).and_then(|id| id.bind(address).and_then(|()| id.listen()).map(|()| id));
+        let listener = listener.map_err(|error| Fault::system(format!("rdma_cm cannot listen on {address}"), error))?;
+        let own = SocketAddr::new(address.ip(), listener.ends()[0].unwrap_or(address).port());
+        Ok(Self { calls: HashMap::new(), last_call: 0, _listener: listener, cm, own })
+    }
+
+    fn with_id(&self, call: Call, what: &str, step: impl FnOnce(&Id) -> io::Result<()>) -> Result<()> {
+        let outcome = self.calls.get(&call).map_or_else(|| Err(io::ErrorKind::NotConnected.into()), |(id, _)| step(id));
+        Ok(outcome.map_err(|error| Fault::system(format!("rdma_cm cannot {what} the connection"), error))?)
+    }
+
+    fn take_request(&mut self, call: Call, id: Id, private_data: &[u8], port: &Port) -> Option<Event> {
+        let request = Hello::read_from_prefix(private_data).ok().and_then(|(hello, _)| {
+            let from = Address::new(AddressFormat::SOCKADDR, &hello.name).as_socket()?;
+            let is_honest = id.ends()[1]?.ip() == from.ip();
+            let from = SocketAddr::new(from.ip(), from.port()).into();
+            Some(Event::Called(from, hello, path(&id, port).ok().filter(|_| is_honest)?))
+        });
+        match request {
+            Some(_) => _ = self.calls.insert(call, (id, None)),
+            None => id.reject(&Refusal::Because("the request is not from an rfabric endpoint".to_owned()).to_bytes()),
+        }
+        request
+    }
+
+    fn step(&mut self, CmEvent { call, kind, status, private_data, .. }: CmEvent, port: &Port) -> Option<Event> {
+        let (id, hello) = self.calls.get_mut(&call)?;
+        let unreachable = |step: &str, error: io::Error| {
+            let reason = format!("cannot be reached from {port}: {step}");
+            Event::Ended(Fault::new(ErrorKind::HostUnreachable, reason).cause(error))
+        };
+        let cause = || io::Error::from_raw_os_error(status.saturating_abs());
+        match kind {
+            RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route().err().map(|error| unreachable("it has no route", error)),
+            RDMA_CM_EVENT_ROUTE_RESOLVED => {
+                id.connect(&hello.take()?).err().map(|error| unreachable("the request cannot be sent", error))
+            }
+            RDMA_CM_EVENT_CONNECT_RESPONSE => Some(match (Hello::read_from_prefix(&private_data), path(id, port)) {
+                (Ok((hello, _)), Ok(path)) => Event::Answered(hello, path),
+                (_, Err(error)) => unreachable("rdma_cm gives no path", error),
+                _ => Event::Ended(Fault::new(ErrorKind::Protocol, "is not an rfabric endpoint")),
+            }),
+            RDMA_CM_EVENT_ESTABLISHED => Some(Event::Confirmed),
+            RDMA_CM_EVENT_ADDR_ERROR => Some(unreachable("its address does not resolve", cause())),
+            RDMA_CM_EVENT_ROUTE_ERROR => Some(unreachable("it has no route", cause())),
+            RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => Some(unreachable("it does not answer", cause())),
+            RDMA_CM_EVENT_REJECTED => Some(match status {
+                STALE_CONNECTION => Event::Stale,
+                NO_LISTENER => Event::Ended(Fault::new(ErrorKind::ConnectionRefused, "has no endpoint listening")),
+                _ => Refusal::event(&private_data),
+            }),
+            RDMA_CM_EVENT_DISCONNECTED => Some(closed()),
+            RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                Some(Event::Ended(Fault::new(ErrorKind::NoDevice, format!("is lost: {} was removed", port.device))))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn path(id: &Id, port: &Port) -> io::Result<Path> {
+    let ibv_qp_attr { mut ah_attr, path_mtu, .. } = id.attributes(IBV_QPS_RTR)?;
+    if port.link_layer == LinkLayer::Ethernet {
+        // A host may be set up to have rdma_cm choose RoCE v1, which no router passes.
+        let chosen = port.gid(ah_attr.grh.sgid_index.into()).filter(|gid| gid.kind != GidKind::RoceV2);
+        let twin =
+            chosen.and_then(|v1| port.gids.iter().find(|gid| gid.value == v1.value && gid.kind == GidKind::RoceV2));
+        if let Some(index) = twin.and_then(|gid| u8::try_from(gid.index).ok()) {
+            (ah_attr.grh.sgid_index, ah_attr.grh.hop_limit) = (index, HOP_LIMIT);
+        }
+    }
+    let mtu = Mtu::from_code(path_mtu).unwrap_or(Mtu::MAX);
+    Ok(Path { ah_attr, mtu, pkey_index: id.attributes(IBV_QPS_INIT)?.pkey_index })
+}
+
+impl Switchboard for CmSwitchboard {
+    fn address(&self) -> Address {
+        self.own.into()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.cm.as_fd()
+    }
+
+    /// The kernel repeats a request for about this long, and a large job's start may need that.
+    fn patience(&self) -> Duration {
+        Duration::from_secs(60)
+    }
+
+    fn dial(&mut self, to: &Address, hello: Hello) -> Result<Call> {
+        let to = name::socket(ErrorKind::Invalid, "address", to)?;
+        self.last_call += 1;
+        let call = Call(self.last_call);
+        let id = self.cm.create(call).and_then(|id| id.resolve_address(self.own.ip(), to).map(|()| id));
+        let id =
+            id.map_err(|error| Fault::system(format!("rdma_cm cannot call {to} from {}", self.own.ip()), error))?;
+        self.calls.insert(call, (id, Some(hello)));
+        Ok(call)
+    }
+
+    fn accept(&mut self, call: Call, hello: Hello) -> Result<()> {
+        self.with_id(call, "accept", |id| id.accept(&hello))
+    }
+
+    fn confirm(&mut self, call: Call) -> Result<()> {
+        self.with_id(call, "establish", Id::establish)
+    }
+
+    fn refuse(&mut self, call: Call, refusal: Refusal) {
+        self.calls.remove(&call).into_iter().for_each(|(id, _)| id.reject(&refusal.to_bytes()));
+    }
+
+    fn hang_up(&mut self, call: Call) {
+        self.calls.remove(&call);
+    }
+
+    fn next(&mut self, port: &Port) -> Option<(Call, Event)> {
+        loop {
+            self.last_call += 1;
+            let mut event = self.cm.next(Call(self.last_call))?;
+            let call = event.call;
+            let news = match event.newcomer.take() {
+                Some(id) => self.take_request(call, id, &event.private_data, port),
+                None => self.step(event, port),
+            };
+            if let Some(news) = news {
+                return Some((call, news));
+            }
+        }
+    }
+}

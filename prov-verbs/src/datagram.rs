@@ -1,0 +1,238 @@
+//! An unreliable datagram queue pair with its buffers.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_core::sync::Deadline;
+use fabric_core::{ErrorKind, Fault, Result};
+use fabric_engine::transport::Payload;
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+
+use crate::device::{AddressHandle, Channel, Completions, QueuePair, ReceiveRing, Shape, Slots};
+use crate::device::{CompletionQueue, lock_limit};
+use crate::name::PairName;
+use crate::network::Site;
+use crate::sys::*;
+use crate::{Gid, Port, check};
+
+/// Each received datagram follows room for a routing header.
+const ROUTE_LEN: usize = 40;
+
+const SEND_BUFFERS: u32 = 64;
+
+/// Beyond this many, address handles are made afresh.
+const MAX_HANDLES: usize = 4096;
+
+/// The device needs microseconds to send what it has been given.
+const SEND_PATIENCE: Duration = Duration::from_millis(200);
+
+/// The fields end in this order.
+pub(crate) struct Datagrams {
+    pair: QueuePair,
+    handles: HashMap<([u8; 16], u16), AddressHandle>,
+    sends: Arc<CompletionQueue>,
+    receives: Arc<CompletionQueue>,
+    channel: Arc<Channel>,
+    inbox: ReceiveRing,
+    arrived: VecDeque<ibv_wc>,
+    outbox: Slots,
+    free: Vec<u32>,
+    qkey: u32,
+    pub name: PairName,
+    pub port: Port,
+    pub source: Gid,
+    site: Arc<Site>,
+}
+
+impl Datagrams {
+    /// Carries up to `max_len` bytes to and from those with the same `qkey`.
+    pub fn open(site: &Arc<Site>, port: &Port, qkey: u32, max_len: usize, nonce: u64) -> Result<Self> {
+        let (adapter, limits) = (site.adapter(), port.limits);
+        let source =
+            site.config.gid(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, format!("{port} has no GID")))?;
+        let slot_len = (ROUTE_LEN + max_len).next_multiple_of(64);
+        let affordable = lock_limit().map_or(u32::MAX, |limit| (limit / 8 / slot_len as u64).clamp(2, 1 << 20) as u32);
+        let slots = |wanted: u32| {
+            let count = wanted.min(limits.queue_len).min(limits.completions).min(affordable);
+            Slots::new(&site.protection, slot_len, count, 2)
+        };
+        let (inbox, outbox, channel) = (slots(site.config.rx_size)?, slots(SEND_BUFFERS)?, Channel::new(adapter)?);
+        let sends = CompletionQueue::new(&channel, outbox.count)?;
+        let receives = CompletionQueue::new(&channel, inbox.count)?;
+        let cap = ibv_qp_cap {
+            max_send_wr: outbox.count,
+            max_recv_wr: inbox.count,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: site.config.inline_size,
+        };
+        let (qp_type, adapter) = (IBV_QPT_UD, adapter.clone());
+        let mut pair = QueuePair::new(Shape {
+            adapter,
+            qp_type,
+            sends: sends.clone(),
+            receives: receives.clone(),
+            shared: None,
+            cap,
+        })?;
+        let attr = ibv_qp_attr {
+            pkey_index: site.config.pkey_index as u16,
+            port_num: port.number,
+            qkey,
+            ..Default::default()
+        };
+        let steps = [
+            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
+            (IBV_QPS_RTR, 0),
+            (IBV_QPS_RTS, IBV_QP_SQ_PSN),
+        ];
+        steps.into_iter().try_for_each(|(qp_state, mask)| pair.modify(port, ibv_qp_attr { qp_state, ..attr }, mask))?;
+        let name = PairName {
+            gid: source.value.octets(),
+            qp_num: pair.number.into(),
+            lid: port.lid.into(),
+            link_layer: port.link_layer.code(),
+            reserved: 0,
+            nonce: nonce.into(),
+        };
+        let mut datagrams = Self {
+            pair,
+            handles: HashMap::new(),
+            sends,
+            receives,
+            channel,
+            inbox: ReceiveRing::new(inbox),
+            arrived: VecDeque::new(),
+            free: (0..outbox.count).collect(),
+            outbox,
+            qkey,
+            name,
+            port: port.clone(),
+            source,
+            site: site.clone(),
+        };
+        datagrams.refill().map_err(|error| Fault::system(format!("{port} takes no receive buffers"), error))?;
+        Ok(datagrams)
+    }
+
+    /// `false` means that there is no room now.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read during the call.
+    pub unsafe fn send(&mut self, to: &PairName, payload: Payload<'_>) -> Result<bool> {
+        assert!(payload.len <= self.outbox.slot_len, "a datagram's length is checked before it is sent");
+        if self.free.is_empty() {
+            self.reap();
+        }
+        let ah = self.handle(to)?;
+        let Some(slot) = self.free.pop() else { return Ok(false) };
+        // SAFETY: the caller vouches for the payload, which fits the slot.
+        unsafe { payload.copy_to(self.outbox.start(slot)) };
+        let mut entry = self.outbox.entry(slot, payload.len);
+        let mut request = ibv_send_wr {
+            wr_id: slot.into(),
+            sg_list: &mut entry,
+            // To some devices, a length of 0 means 2 GiB.
+            num_sge: (payload.len > 0).into(),
+            opcode: IBV_WR_SEND,
+            send_flags: IBV_SEND_SIGNALED | if payload.len <= self.pair.inline_max { IBV_SEND_INLINE } else { 0 },
+            wr: ibv_target { ud: ibv_ud_target { ah, remote_qpn: to.qp_num.get(), remote_qkey: self.qkey } },
+            ..Default::default()
+        };
+        // SAFETY: the slot and the handle are kept until the request completes.
+        if let Err(error) = unsafe { self.pair.post_send(&mut request) } {
+            self.free.push(slot);
+            return Err(Fault::system(format!("{} cannot send a datagram to {to}", self.port), error).into());
+        }
+        Ok(true)
+    }
+
+    fn handle(&mut self, to: &PairName) -> Result<*mut ibv_ah> {
+        if self.handles.len() >= MAX_HANDLES && self.await_sends() {
+            self.handles.clear();
+        }
+        check::pairing(&self.port, to, to.link_layer(), self.port.mtu)?;
+        let handle = match self.handles.entry((to.gid, to.lid.get())) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(AddressHandle::new(self.site.adapter(), &self.port, to.route(&self.port, self.source))?)
+            }
+        };
+        Ok(handle.raw.as_ptr())
+    }
+
+    fn reap(&mut self) {
+        let mut has_failed = false;
+        for completion in self.sends.poll(&mut Completions::new()) {
+            has_failed |= completion.status != IBV_WC_SUCCESS;
+            self.free.push(completion.wr_id as u32);
+        }
+        if has_failed {
+            // A failed send stops the send queue, and datagrams may be lost.
+            self.pair.state = IBV_QPS_SQE;
+            _ = self.pair.modify(&self.port, ibv_qp_attr { qp_state: IBV_QPS_RTS, ..Default::default() }, 0);
+        }
+    }
+
+    /// Waits a moment for everything to leave, and says whether it has.
+    pub fn await_sends(&mut self) -> bool {
+        let deadline = Deadline::after(Some(SEND_PATIENCE));
+        while self.free.len() < self.outbox.count as usize {
+            if deadline.has_passed() {
+                return false;
+            }
+            self.reap();
+            std::thread::yield_now();
+        }
+        true
+    }
+
+    /// Gives the next datagram to `take`.
+    pub fn receive<R>(&mut self, take: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        while self.has_arrivals() {
+            let completion = self.arrived.pop_front()?;
+            let slot = completion.wr_id as u32;
+            if completion.status != IBV_WC_SUCCESS {
+                // The pair has failed, and would hand the buffer straight back.
+                continue;
+            }
+            // SAFETY: the slot has completed, and is not posted again until `take` has returned.
+            let bytes = unsafe { self.inbox.slots.bytes(slot, completion.byte_len as usize) };
+            let taken = take(bytes.get(ROUTE_LEN..).unwrap_or_default());
+            self.inbox.give_back(slot);
+            // Only a dead device refuses, and that is reported as an event.
+            _ = self.refill();
+            return Some(taken);
+        }
+        None
+    }
+
+    fn has_arrivals(&mut self) -> bool {
+        if self.arrived.is_empty() {
+            self.arrived.extend(&*self.receives.poll(&mut Completions::new()));
+        }
+        !self.arrived.is_empty()
+    }
+
+    fn refill(&mut self) -> std::io::Result<()> {
+        // SAFETY: the ring's buffers outlive the pair.
+        self.inbox.refill(|first| unsafe { self.pair.post_receive(first) })
+    }
+
+    /// Makes the next datagram wake the descriptor. `false` if one is there already.
+    pub fn arm(&mut self) -> bool {
+        self.channel.clear();
+        self.receives.arm();
+        !self.has_arrivals()
+    }
+}
+
+impl AsFd for Datagrams {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}

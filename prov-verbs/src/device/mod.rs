@@ -1,0 +1,83 @@
+//! libibverbs' objects as owned values. Each keeps what it was made from alive.
+
+mod adapter;
+mod inventory;
+mod memory;
+mod pair;
+mod queues;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+pub(crate) use adapter::Adapter;
+use fabric_core::{Fault, Result};
+pub(crate) use inventory::{Context, query_ports};
+pub(crate) use memory::{LOCAL_READ, LOCAL_WRITE, Lease, Pinner, Protection, Slots, lock_limit};
+pub(crate) use pair::{AddressHandle, QueuePair, Shape};
+pub(crate) use queues::{Channel, CompletionQueue, Completions, ReceiveRing, SharedQueue};
+
+/// A C object, and the function that ends it.
+pub(crate) struct Owned<T> {
+    raw: NonNull<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> i32,
+    /// A forked child shares the device's descriptor, and would destroy its parent's object.
+    process: u32,
+}
+
+// SAFETY: libibverbs and librdmacm may be called from any thread.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Takes what a call has just returned. Null gives that call's `errno`.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is null, or a live object that nobody else will destroy.
+    pub unsafe fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> i32) -> io::Result<Self> {
+        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
+        Ok(Self { raw, destroy, process: std::process::id() })
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut T {
+        self.raw.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            // SAFETY: the object is live, and is not used again. It can fail only on a dead device.
+            unsafe { (self.destroy)(self.raw.as_ptr()) };
+        }
+    }
+}
+
+/// Most calls return their `errno`, and some drivers' return -1 and set it.
+pub(crate) fn errno_of(returned: i32) -> i32 {
+    if returned == -1 { io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO) } else { returned.abs() }
+}
+
+#[inline(always)]
+fn succeeded(returned: i32) -> io::Result<()> {
+    if returned == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno_of(returned))) }
+}
+
+pub(crate) fn make_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
+    let set = rustix::fs::fcntl_getfl(descriptor)
+        .and_then(|flags| rustix::fs::fcntl_setfl(descriptor, flags | rustix::fs::OFlags::NONBLOCK));
+    Ok(set.map_err(|errno| Fault::system("cannot make an event channel non-blocking", errno))?)
+}
+
+/// The refusal to create `what`. Queues are pinned, so running out of memory is mostly the limit on that.
+fn creation_fault(what: impl std::fmt::Display, device: &str, error: io::Error) -> Fault {
+    let limit = lock_limit().filter(|_| matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)));
+    let fault = Fault::system(format!("{device} cannot create {what}"), error);
+    match limit {
+        Some(limit) => fault.remedy(format!("raise the memlock limit (ulimit -l), which is {limit} bytes")),
+        None => fault,
+    }
+}

@@ -1,0 +1,116 @@
+//! Queue pairs, whose every transition is checked, and address handles.
+
+use std::io;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use fabric_core::{Fault, Result};
+
+use super::queues::data_path;
+use super::{Adapter, CompletionQueue, Owned, SharedQueue, creation_fault, errno_of, succeeded};
+use crate::Port;
+use crate::check::{self, Transition};
+use crate::sys::*;
+
+/// What a queue pair is made from.
+#[derive(Clone)]
+pub(crate) struct Shape {
+    pub adapter: Arc<Adapter>,
+    pub qp_type: u32,
+    pub sends: Arc<CompletionQueue>,
+    pub receives: Arc<CompletionQueue>,
+    pub shared: Option<Arc<SharedQueue>>,
+    pub cap: ibv_qp_cap,
+}
+
+pub(crate) struct QueuePair {
+    raw: Owned<ibv_qp>,
+    post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
+    post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
+    pub number: u32,
+    pub state: u32,
+    /// The most bytes in an inline request.
+    pub inline_max: usize,
+    shape: Shape,
+}
+
+impl QueuePair {
+    /// No query gives the limit on inline data, so that is halved until the driver agrees.
+    pub fn new(mut shape: Shape) -> Result<Self> {
+        let (adapter, table) = (&shape.adapter, shape.adapter.table());
+        let ops = adapter.context.ops();
+        let (post_send, post_recv) = (data_path(ops.post_send, adapter)?, data_path(ops.post_recv, adapter)?);
+        let mut attr = ibv_qp_init_attr {
+            send_cq: shape.sends.raw.as_ptr(),
+            recv_cq: shape.receives.raw.as_ptr(),
+            srq: shape.shared.as_ref().map_or(null_mut(), |shared| shared.raw.as_ptr()),
+            cap: shape.cap,
+            qp_type: shape.qp_type,
+            ..Default::default()
+        };
+        // SAFETY: the pair keeps its queues and the protection domain.
+        match unsafe { Owned::new((table.ibv_create_qp)(adapter.pd.as_ptr(), &mut attr), table.ibv_destroy_qp) } {
+            Ok(raw) => {
+                // SAFETY: the pair is live.
+                let number = unsafe { (*raw.as_ptr()).qp_num };
+                let inline_max = attr.cap.max_inline_data.min(shape.cap.max_inline_data) as usize;
+                Ok(Self { raw, post_send, post_recv, number, state: IBV_QPS_RESET, inline_max, shape })
+            }
+            Err(error) if shape.cap.max_inline_data > 0 && error.raw_os_error() == Some(libc::EINVAL) => {
+                shape.cap.max_inline_data /= 2;
+                Self::new(shape)
+            }
+            Err(error) => {
+                Err(creation_fault(format!("a queue pair with {:?}", shape.cap), &adapter.context.name, error).into())
+            }
+        }
+    }
+
+    /// Moves it to `attr.qp_state`.
+    pub fn modify(&mut self, port: &Port, attr: ibv_qp_attr, mask: u32) -> Result<()> {
+        let mask = mask | IBV_QP_STATE;
+        let transition = Transition { port, qp_type: self.shape.qp_type, from: self.state, attr: &attr, mask };
+        transition.check()?;
+        // SAFETY: the pair is live.
+        match unsafe { (self.shape.adapter.table().ibv_modify_qp)(self.raw.as_ptr(), &mut { attr }, mask as i32) } {
+            0 => self.state = attr.qp_state,
+            returned => return Err(transition.refused(errno_of(returned))),
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `first` starts a chain whose memory is the device's until it completes, or for the call if inline.
+    #[inline(always)]
+    pub unsafe fn post_send(&self, first: *mut ibv_send_wr) -> io::Result<()> {
+        // SAFETY: the pair is live, and the caller vouches for the chain.
+        succeeded(unsafe { (self.post_send)(self.raw.as_ptr(), first, &mut null_mut()) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`SharedQueue::post`].
+    pub unsafe fn post_receive(&self, first: *mut ibv_recv_wr) -> io::Result<()> {
+        // SAFETY: the pair is live, and the caller vouches for the chain.
+        succeeded(unsafe { (self.post_recv)(self.raw.as_ptr(), first, &mut null_mut()) })
+    }
+}
+
+/// The way to one port, for datagrams.
+pub(crate) struct AddressHandle {
+    pub raw: Owned<ibv_ah>,
+    _adapter: Arc<Adapter>,
+}
+
+impl AddressHandle {
+    pub fn new(adapter: &Arc<Adapter>, port: &Port, mut attr: ibv_ah_attr) -> Result<Self> {
+        check::address(port, &attr)?;
+        let table = adapter.table();
+        // SAFETY: the handle keeps the protection domain.
+        let raw = unsafe { Owned::new((table.ibv_create_ah)(adapter.pd.as_ptr(), &mut attr), table.ibv_destroy_ah) };
+        let (gid, lid) = (std::net::Ipv6Addr::from(attr.grh.dgid.raw), attr.dlid);
+        let explain = |error| Fault::system(format!("{port} finds no way to GID {gid}, LID {lid}"), error);
+        Ok(Self { raw: raw.map_err(explain)?, _adapter: adapter.clone() })
+    }
+}

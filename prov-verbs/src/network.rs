@@ -1,0 +1,101 @@
+//! A domain: one port, and the way that its endpoints are reached.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_core::{Address, ErrorKind, Fault, Info, RegionAttr, Result};
+use fabric_engine::native::DeviceRegion;
+use fabric_engine::{Alarm, Network};
+
+use crate::connect::{CmSwitchboard, NumberedSwitchboard, Switchboard};
+use crate::device::{Adapter, Pinner, Protection};
+use crate::discovery::{Host, check_usable};
+use crate::name::{self, PairName};
+use crate::region::{Descriptors, Region};
+use crate::sys::CmTable;
+use crate::{Config, Port, VerbsTransport};
+
+/// What the endpoints and regions of a domain share.
+pub(crate) struct Site {
+    pub descriptors: Descriptors,
+    pub protection: Arc<Protection>,
+    pub config: Config,
+    port: u8,
+}
+
+impl Site {
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        &self.protection.device().adapter
+    }
+
+    /// The port as it is now, if it can be used.
+    pub fn port(&self) -> Result<Port> {
+        let port = self.adapter().context.port(self.port)?;
+        check_usable(&port, &self.config).map(|()| port)
+    }
+}
+
+/// One port, as the source of a domain's transports.
+pub struct VerbsNetwork {
+    site: Arc<Site>,
+    /// `None` connects by queue-pair numbers.
+    cm: Option<(&'static CmTable, IpAddr)>,
+}
+
+impl VerbsNetwork {
+    pub(crate) fn new(host: &Host, port: &Port, address: Option<IpAddr>) -> Result<Self> {
+        let (protection, config) = (Pinner::shared(host.tables.verbs, port)?, host.config.clone());
+        let site = Site { descriptors: Descriptors::default(), protection, config, port: port.number };
+        Ok(Self { site: Arc::new(site), cm: host.tables.cm.zip(address) })
+    }
+
+    /// Opens a transport under the IP port of another one, which carries what this one does not reach
+    /// within `patience`: see [`VerbsTransport::take_unreached`]. It pairs only with its like.
+    pub fn open_beside(&self, port: u16, patience: Duration, alarm: Alarm) -> Result<VerbsTransport> {
+        self.transport(port, Some(patience), alarm)
+    }
+
+    fn transport(&self, service: u16, patience: Option<Duration>, alarm: Alarm) -> Result<VerbsTransport> {
+        VerbsTransport::open(self.site.clone(), patience, alarm, |port| -> Result<Box<dyn Switchboard>> {
+            Ok(match self.cm {
+                Some((table, ip)) => Box::new(CmSwitchboard::listen(table, SocketAddr::new(ip, service))?),
+                None => Box::new(NumberedSwitchboard::open(&self.site, port)?),
+            })
+        })
+    }
+}
+
+impl Network for VerbsNetwork {
+    type Transport = VerbsTransport;
+
+    fn open(&self, info: &Info, alarm: Alarm) -> Result<VerbsTransport> {
+        let source = info.source.as_ref().and_then(Address::as_socket);
+        if let Some((source, (_, own))) = source.zip(self.cm).filter(|(source, (_, own))| source.ip() != *own) {
+            let fault = Fault::value(ErrorKind::Invalid, "src_addr", source.ip(), "is not the domain's address");
+            return Err(fault.accepted(own).into());
+        }
+        self.transport(source.map_or(0, |source| source.port()), None, alarm)
+    }
+
+    fn canonical(&self, address: &Address) -> Result<Address> {
+        if self.cm.is_none() {
+            return Ok(PairName::read(ErrorKind::Invalid, "address", address)?.address());
+        }
+        let socket = name::socket(ErrorKind::Invalid, "address", address)?;
+        if socket.port() == 0 || socket.ip().is_unspecified() || socket.ip().is_multicast() {
+            let fault = Fault::value(ErrorKind::Invalid, "address", address, "names no single endpoint");
+            return Err(fault.accepted("one host's address with a port, as fi_getname gives it").into());
+        }
+        Ok(socket.into())
+    }
+
+    fn address_len(&self) -> Option<usize> {
+        self.cm.is_none().then_some(PairName::LEN)
+    }
+
+    unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
+        // SAFETY: the caller's promise is the one that is needed.
+        Ok(unsafe { Region::register(&self.site, attr) }?.map(|region| Box::new(region) as _))
+    }
+}

@@ -1,0 +1,117 @@
+//! The provider, which looks at the host once.
+
+use std::net::IpAddr;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use fabric_core::provider::{Fabric, Provider};
+use fabric_core::settings::Setting;
+use fabric_core::{AddressFormat, ErrorKind, FabricAttr, Fault, Info, InfoFlags, Query, Result};
+
+use crate::discovery::{Host, Tables};
+use crate::sys::VerbsTable;
+use crate::{Config, NAME, Port, VerbsNetwork, config, lock, name};
+
+/// The `verbs` provider. By default it uses the system's libraries and the `FI_VERBS_*` variables.
+#[derive(Clone, Debug)]
+pub struct Verbs(Arc<Source>);
+
+#[derive(Debug, Default)]
+struct Source {
+    tables: Option<Tables>,
+    config: Option<Config>,
+    host: Mutex<Option<Arc<Host>>>,
+}
+
+impl Default for Verbs {
+    fn default() -> Self {
+        static SYSTEM: LazyLock<Arc<Source>> = LazyLock::new(Arc::default);
+        Self(SYSTEM.clone())
+    }
+}
+
+impl Verbs {
+    /// The provider with `config`, whatever the environment says.
+    pub fn new(config: Config) -> Self {
+        Self(Arc::new(Source { config: Some(config), ..Source::default() }))
+    }
+
+    /// The provider over another implementation of libibverbs, with no rdma_cm.
+    ///
+    /// # Safety
+    ///
+    /// Each function, and each that its contexts hold, does what its manual page says.
+    pub unsafe fn over(table: &'static VerbsTable, config: Config) -> Self {
+        let tables = Some(Tables { verbs: table, cm: None });
+        Self(Arc::new(Source { tables, config: Some(config), ..Source::default() }))
+    }
+
+    /// The ports that can be used, best first, as they are now; or why there is none.
+    pub fn ports(&self) -> Result<Vec<Port>> {
+        Ok(self.host(true)?.ports.iter().map(|usable| usable.port.clone()).collect())
+    }
+
+    /// The IP addresses of those ports, best first.
+    pub fn addresses(&self) -> Result<Vec<IpAddr>> {
+        Ok(self.host(false)?.ports.iter().flat_map(|usable| usable.addresses.clone()).collect())
+    }
+
+    /// The network of the port that has `address`, one of the [`addresses`](Self::addresses).
+    pub fn network_at(&self, address: IpAddr) -> Result<VerbsNetwork> {
+        let host = self.host(false)?;
+        let fault = || Fault::value(ErrorKind::NoDevice, "src_addr", address, "is no address of an active port");
+        let usable = host.ports.iter().find(|usable| usable.addresses.contains(&address)).ok_or_else(fault)?;
+        VerbsNetwork::new(&host, &usable.port, Some(address))
+    }
+
+    fn network(&self, info: &Info) -> Result<VerbsNetwork> {
+        if let Some(source) = info.source.as_ref().filter(|_| info.addr_format != AddressFormat::IB_UD) {
+            return self.network_at(name::socket(ErrorKind::Invalid, "src_addr", source)?.ip());
+        }
+        let (host, name) = (self.host(false)?, info.domain.name.as_deref().unwrap_or_default());
+        let fault = || Fault::value(ErrorKind::NoDevice, "domain_attr.name", name, "is no active port");
+        let usable = host.ports.iter().find(|usable| usable.port.domain_name() == name).ok_or_else(fault)?;
+        VerbsNetwork::new(&host, &usable.port, None)
+    }
+
+    fn known_host(&self) -> Option<Arc<Host>> {
+        lock(&self.0.host).clone()
+    }
+
+    fn host(&self, rescan: bool) -> Result<Arc<Host>> {
+        if let Some(host) = self.known_host().filter(|_| !rescan) {
+            return Ok(host);
+        }
+        let scan = || {
+            let tables = self.0.tables.map_or_else(Tables::system, Ok)?;
+            Host::scan(tables, self.0.config.clone().map_or_else(Config::from_environment, Ok)?).map(Arc::new)
+        };
+        let host = scan();
+        *lock(&self.0.host) = host.as_ref().ok().cloned();
+        host
+    }
+}
+
+impl Provider for Verbs {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn aliases(&self) -> &[&str] {
+        &["verbs;ofi_rxm"]
+    }
+
+    fn settings(&self) -> Vec<&'static Setting> {
+        config::ALL.to_vec()
+    }
+
+    fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+        let known = self.known_host().filter(|_| !query.flags.contains(InfoFlags::RESCAN));
+        // What was asked for may have appeared since the last scan.
+        known.and_then(|host| host.offers(query).ok()).map_or_else(|| self.host(true)?.offers(query), Ok)
+    }
+
+    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+        let provider = self.clone();
+        Ok(fabric_engine::fabric(move |info: &Info| provider.network(info)))
+    }
+}

@@ -1,0 +1,135 @@
+//! The application's regions on the device, and the registrations of its transfers.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Once};
+
+use fabric_core::{Access, Descriptor, Error, ErrorKind, Fault, IoVec, RegionAttr, Result, log};
+use fabric_engine::native::{DeviceHandle, DeviceRegion};
+use slab::Slab;
+
+use crate::device::{LOCAL_READ, LOCAL_WRITE, Lease};
+use crate::lock;
+use crate::network::Site;
+
+const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+/// The regions that descriptors name. A descriptor is a place here plus one, so a wild one does no harm.
+#[derive(Default)]
+pub(crate) struct Descriptors(Mutex<Slab<Described>>);
+
+/// An open region's pages cannot change, so its registrations need no lookup in the cache.
+struct Described {
+    range: Range<usize>,
+    /// The last one for reading, for writing and for a peer to read.
+    recent: [Option<(Range<usize>, Lease)>; 3],
+}
+
+fn range(stretch: IoVec) -> Range<usize> {
+    stretch.base.expose_provenance()..stretch.base.addr().saturating_add(stretch.len)
+}
+
+/// What the device does with the buffer of a transfer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Source,
+    Destination,
+    Exposed,
+}
+
+impl Site {
+    /// A registration for a transfer. Without one, the bytes are copied instead.
+    ///
+    /// # Safety
+    ///
+    /// The memory is mapped while the lease is used.
+    pub unsafe fn lease(&self, descriptor: Descriptor, stretch: IoVec, purpose: Use) -> Option<Lease> {
+        let (range, place) = (range(stretch), descriptor.0.wrapping_sub(1));
+        let access = [LOCAL_READ, LOCAL_WRITE, LOCAL_READ | Access::REMOTE_READ][purpose as usize];
+        // SAFETY: the caller's promise is the one that is needed.
+        let acquire = || unsafe { self.protection.acquire(range.clone(), access) }.inspect_err(warn_of_copies).ok();
+        let covers = |outer: &Range<usize>| outer.start <= range.start && range.end <= outer.end;
+        let mut table = (descriptor.0 != 0).then(|| lock(&self.descriptors.0));
+        let Some(described) = table.as_mut().and_then(|table| table.get_mut(place)).filter(|it| covers(&it.range))
+        else {
+            drop(table);
+            return acquire();
+        };
+        match &mut described.recent[purpose as usize] {
+            // A peer is given no more than its message.
+            Some((held, lease)) if *held == range || purpose != Use::Exposed && covers(held) => Some(lease.clone()),
+            recent => Some(recent.insert((range.clone(), acquire()?)).1.clone()),
+        }
+    }
+}
+
+/// A limit on pinning costs speed and no more, and the user should know which it is.
+fn warn_of_copies(error: &Error) {
+    static WARNED: Once = Once::new();
+    if error.kind() == ErrorKind::NoMemory {
+        WARNED.call_once(|| log::announce(format_args!("verbs copies what it cannot pin: {error}")));
+    }
+}
+
+pub(crate) struct Region {
+    handle: Option<DeviceHandle>,
+    place: usize,
+    /// Ends peers' access with the region, so no transfer shares it.
+    _remote: Option<Lease>,
+    site: Arc<Site>,
+}
+
+impl Region {
+    /// `None` for a region that the device does not use, which peers then reach by frames.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fabric_engine::Network::register`].
+    pub unsafe fn register(site: &Arc<Site>, attr: &RegionAttr<'_>) -> Result<Option<Self>> {
+        static GENERATION: AtomicU32 = AtomicU32::new(0);
+        let mut segments = attr.segments.iter().filter(|segment| segment.len > 0);
+        if segments.clone().any(|segment| segment.base.is_null()) {
+            let fault = Fault::value(ErrorKind::Invalid, "buf", "NULL", "cannot be pinned");
+            return Err(fault.accepted("allocated memory, as FI_MR_ALLOCATED requires").into());
+        }
+        // A key names one stretch.
+        let (Some(&stretch), None) = (segments.next(), segments.next()) else { return Ok(None) };
+        let (range, remote) = (range(stretch), attr.access & REMOTE);
+        let is_written = attr.access.intersects(Access::RECV | Access::READ);
+        let local = if is_written { LOCAL_WRITE } else { LOCAL_READ };
+        // SAFETY: the caller vouches for the memory until the region is dropped.
+        let lease = unsafe {
+            match remote.is_empty() {
+                true => site.protection.acquire(range.clone(), local),
+                false => site.protection.acquire_exclusive(range.clone(), local | remote),
+            }
+        };
+        let lease = match lease.inspect_err(warn_of_copies) {
+            Err(error) if error.kind() == ErrorKind::NoMemory => return Ok(None),
+            other => other?,
+        };
+        let generation = u64::from(GENERATION.fetch_add(1, Ordering::Relaxed)) << 32;
+        let handle = DeviceHandle { address: range.start as u64, registration: generation | u64::from(lease.rkey) };
+        let whole = remote.is_empty().then(|| (range.clone(), lease.clone()));
+        let recent = [whole.clone(), whole.filter(|_| is_written), None];
+        let place = lock(&site.descriptors.0).insert(Described { range, recent });
+        let (handle, remote) = (!remote.is_empty()).then_some((handle, lease)).unzip();
+        Ok(Some(Self { handle, place, _remote: remote, site: site.clone() }))
+    }
+}
+
+impl DeviceRegion for Region {
+    fn handle(&self) -> Option<DeviceHandle> {
+        self.handle
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        Descriptor(self.place + 1)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let _deregistered_once_unlocked = lock(&self.site.descriptors.0).remove(self.place);
+    }
+}

@@ -1,0 +1,59 @@
+//! What one send holds. Its immediate data says which kind it is.
+
+use fabric_engine::transport::{MAX_HEADER_LEN, SMALL_PAYLOAD_LEN};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The size of a send or receive buffer.
+pub(super) const SLOT_LEN: usize = (MAX_HEADER_LEN + SMALL_PAYLOAD_LEN).next_multiple_of(64);
+
+/// Counts of frames wrap here, far above the number that can be on their way.
+pub(super) const COUNT_MASK: u32 = (1 << 21) - 1;
+
+/// A header and its whole payload.
+pub(super) const WHOLE: u8 = 0;
+/// A header, the payload's length in eight bytes, and its first part.
+pub(super) const BEGIN: u8 = 1;
+/// The next part of a payload.
+pub(super) const MORE: u8 = 2;
+/// A [`LaneEnd`] for one-sided accesses, which asks for a responder.
+pub(super) const LANE_REQUEST: u8 = 3;
+/// The responder's [`LaneEnd`], or zeros if there is none.
+pub(super) const LANE_ANSWER: u8 = 4;
+
+#[derive(Clone, Copy)]
+pub(super) struct Stamp {
+    pub kind: u8,
+    pub header_len: usize,
+    /// How many of the peer's frames the sender's engine has had.
+    pub delivered: u32,
+}
+
+impl Stamp {
+    #[inline(always)]
+    pub fn pack(self) -> u32 {
+        (self.delivered << 11 | (self.header_len as u32) << 3 | u32::from(self.kind)).to_be()
+    }
+
+    #[inline(always)]
+    pub fn unpack(immediate: u32) -> Self {
+        let word = u32::from_be(immediate);
+        Self { kind: word as u8 & 7, header_len: (word >> 3) as u8 as usize, delivered: word >> 11 }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub(super) struct LaneEnd {
+    pub qp_num: U32,
+    pub psn: U32,
+}
+
+/// Where a message lies that its receiver may read.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub(super) struct Exposure {
+    pub address: U64,
+    pub len: U64,
+    pub rkey: U32,
+}
