@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Address, Info, Result};
-use fabric_engine::{Alarm, Network, Transport};
+use fabric_engine::{Alarm, DatagramSocket, Network, Transport};
 use prov_verbs::{Verbs, VerbsTransport};
 
 use crate::{AutoTransport, NAME};
@@ -31,6 +31,10 @@ impl<R: Network> Network for VerbsFirst<R> {
             None
         });
         AutoTransport::new(preferred, rest)
+    }
+
+    fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
+        self.0.open_datagram(info)
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

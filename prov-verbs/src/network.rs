@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use fabric_core::{Address, ErrorKind, Fault, Info, RegionAttr, Result};
 use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, Network};
+use fabric_engine::{Alarm, DatagramSocket, Network};
 
 use crate::connect::{CmSwitchboard, NumberedSwitchboard, Switchboard};
+use crate::datagram::Socket;
 use crate::device::{Adapter, Pinner, Protection};
 use crate::discovery::{Host, check_usable};
 use crate::name::{self, PairName};
 use crate::region::{Descriptors, Region};
 use crate::sys::CmTable;
-use crate::{Config, Port, VerbsTransport};
+use crate::{Config, Port, VerbsTransport, check};
 
 /// What the endpoints and regions of a domain share.
 pub(crate) struct Site {
@@ -39,6 +40,7 @@ impl Site {
 /// One port, as the source of a domain's transports.
 pub struct VerbsNetwork {
     site: Arc<Site>,
+    port: Port,
     /// `None` connects by queue-pair numbers.
     cm: Option<(&'static CmTable, IpAddr)>,
 }
@@ -47,13 +49,24 @@ impl VerbsNetwork {
     pub(crate) fn new(host: &Host, port: &Port, address: Option<IpAddr>) -> Result<Self> {
         let (protection, config) = (Pinner::shared(host.tables.verbs, port)?, host.config.clone());
         let site = Site { descriptors: Descriptors::default(), protection, config, port: port.number };
-        Ok(Self { site: Arc::new(site), cm: host.tables.cm.zip(address) })
+        Ok(Self { site: Arc::new(site), port: port.clone(), cm: host.tables.cm.zip(address) })
     }
 
     /// Opens a transport under the IP port of another one, which carries what this one does not reach
     /// within `patience`: see [`VerbsTransport::take_unreached`]. It pairs only with its like.
     pub fn open_beside(&self, port: u16, patience: Duration, alarm: Alarm) -> Result<VerbsTransport> {
         self.transport(port, Some(patience), alarm)
+    }
+
+    fn check_unnamed(&self, info: &Info) -> Result<()> {
+        let Some(source) = info.source.as_ref().filter(|_| self.cm.is_none()) else { return Ok(()) };
+        let fault = Fault::value(
+            ErrorKind::Invalid,
+            "src_addr",
+            source,
+            "cannot be chosen: the device numbers its queue pairs",
+        );
+        Err(fault.remedy("give none, and ask fi_getname").into())
     }
 
     fn transport(&self, service: u16, patience: Option<Duration>, alarm: Alarm) -> Result<VerbsTransport> {
@@ -70,17 +83,27 @@ impl Network for VerbsNetwork {
     type Transport = VerbsTransport;
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<VerbsTransport> {
+        self.check_unnamed(info)?;
         let source = info.source.as_ref().and_then(Address::as_socket);
-        if let Some((source, (_, own))) = source.zip(self.cm).filter(|(source, (_, own))| source.ip() != *own) {
+        if let Some((source, (_, own))) =
+            source.zip(self.cm).filter(|(source, (_, own))| source.ip() != *own && !source.ip().is_unspecified())
+        {
             let fault = Fault::value(ErrorKind::Invalid, "src_addr", source.ip(), "is not the domain's address");
             return Err(fault.accepted(own).into());
         }
         self.transport(source.map_or(0, |source| source.port()), None, alarm)
     }
 
+    /// A datagram queue pair has no IP port, so under one the messages go by reliable pairs.
+    fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
+        self.check_unnamed(info)?;
+        self.cm.is_none().then(|| Ok(Box::new(Socket::open(&self.site)?) as _)).transpose()
+    }
+
     fn canonical(&self, address: &Address) -> Result<Address> {
         if self.cm.is_none() {
-            return Ok(PairName::read(ErrorKind::Invalid, "address", address)?.address());
+            let name = PairName::read(ErrorKind::Invalid, "address", address)?;
+            return check::pairing(&self.port, name, name.link_layer(), self.port.mtu).map(|_| name.address());
         }
         let socket = name::socket(ErrorKind::Invalid, "address", address)?;
         if socket.port() == 0 || socket.ip().is_unspecified() || socket.ip().is_multicast() {

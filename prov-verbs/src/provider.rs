@@ -5,11 +5,16 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
-use fabric_core::{AddressFormat, ErrorKind, FabricAttr, Fault, Info, InfoFlags, Query, Result};
+use fabric_core::{
+    AddressFormat, EndpointType, ErrorKind, FabricAttr, Fault, Info, InfoFlags, Protocol, Query, Result,
+};
 
 use crate::discovery::{Host, Tables};
 use crate::sys::VerbsTable;
 use crate::{Config, NAME, Port, VerbsNetwork, config, lock, name};
+
+/// Upstream's name for reliable connectionless endpoints over verbs.
+const LAYERED: &str = "verbs;ofi_rxm";
 
 /// The `verbs` provider. By default it uses the system's libraries and the `FI_VERBS_*` variables.
 #[derive(Clone, Debug)]
@@ -97,7 +102,15 @@ impl Provider for Verbs {
     }
 
     fn aliases(&self) -> &[&str] {
-        &["verbs;ofi_rxm"]
+        &[LAYERED]
+    }
+
+    fn adapt(&self, name: &str, offer: &mut Info) -> bool {
+        if !name.eq_ignore_ascii_case(LAYERED) {
+            return true;
+        }
+        offer.endpoint.protocol = Protocol::RXM;
+        offer.endpoint.kind == EndpointType::RDM
     }
 
     fn settings(&self) -> Vec<&'static Setting> {

@@ -6,7 +6,7 @@ use fabric_core::provider::Provider;
 use fabric_core::{Registry, Result};
 
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| {
-    let built_in: [Arc<dyn Provider>; 5] = [
+    let built_in: [Arc<dyn Provider>; 6] = [
         Arc::new(prov_auto::Auto),
         Arc::new(prov_verbs::Verbs::default()),
         Arc::new(prov_tcp::Tcp),

@@ -12,7 +12,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Call, Event, Hello, Path, Refusal, Switchboard, closed};
-use crate::datagram::Datagrams;
+use crate::datagram::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
 use crate::network::Site;
 use crate::{Mtu, Port, random};
@@ -61,7 +61,9 @@ pub(crate) struct NumberedSwitchboard {
 
 impl NumberedSwitchboard {
     pub fn open(site: &Arc<Site>, port: &Port) -> Result<Self> {
-        let datagrams = Datagrams::open(site, port, QKEY, size_of::<Envelope>() + Refusal::MAX_LEN, random()?)?;
+        let max_len = size_of::<Envelope>() + Refusal::MAX_LEN;
+        let purpose = Purpose { qkey: QKEY, max_len, nonce: random()?, always_routes: false };
+        let datagrams = Datagrams::open(site, port, purpose)?;
         Ok(Self {
             datagrams,
             lines: HashMap::new(),
@@ -174,8 +176,10 @@ impl Switchboard for NumberedSwitchboard {
 
     fn next(&mut self, _port: &Port) -> Option<(Call, Event)> {
         loop {
-            let open = |bytes: &[u8]| Envelope::read_from_prefix(bytes).ok().map(|(head, body)| (head, body.to_vec()));
-            match self.datagrams.receive(open) {
+            let open = |Datagram { payload, .. }| {
+                Envelope::read_from_prefix(payload).ok().map(|(head, body)| (head, body.to_vec()))
+            };
+            match self.datagrams.receive().map(open) {
                 Some(Some((envelope, body))) => match self.take(envelope, &body) {
                     Some(event) => return Some((Call(envelope.call.get()), event)),
                     None => continue,

@@ -6,7 +6,9 @@ mod host;
 use std::net::{IpAddr, SocketAddr};
 
 use ends::{End, Ends, route_to};
-use fabric_core::{Address, AddressFormat, Caps, Error, ErrorKind, Fault, Info, MrMode, Protocol, Query, Result};
+use fabric_core::{
+    Address, AddressFormat, Caps, EndpointType, Error, ErrorKind, Fault, Info, MrMode, Protocol, Query, Result,
+};
 pub(crate) use host::{Host, Tables, Usable, check_usable};
 
 use crate::{LinkLayer, Port};
@@ -21,12 +23,17 @@ impl Host {
         let mut offers = Vec::new();
         for Usable { port, addresses } in &self.ports {
             let template = template(query, port);
-            if by_number || addresses.is_empty() {
-                offers.extend(numbered(&template, port, &ends));
-            } else {
-                offers.extend(addresses.iter().filter_map(|&own| addressed(&template, own, &ends, domain.is_some())));
+            let every_kind = |offers| fabric_engine::with_every_kind(offers, |offer| describe_datagrams(offer, port));
+            let mut of_port = every_kind(numbered(&template, port, &ends).into_iter().collect());
+            if !by_number && !addresses.is_empty() {
+                of_port.retain(|offer| offer.endpoint.kind == EndpointType::DGRAM);
+                let addressed = addresses.iter().filter_map(|&own| addressed(&template, own, &ends, domain.is_some()));
+                of_port.extend(every_kind(addressed.collect()));
             }
+            offers.extend(of_port);
         }
+        let kinds = [EndpointType::RDM, EndpointType::MSG, EndpointType::DGRAM];
+        offers.sort_by_key(|offer| kinds.iter().position(|&kind| kind == offer.endpoint.kind));
         let is_unknown = |name: &str| !self.ports.iter().any(|it| it.port.domain_name().eq_ignore_ascii_case(name));
         if let Some(name) = domain.filter(|name| is_unknown(name) && !self.absences.is_empty()) {
             let fault = Fault::value(ErrorKind::NoData, "domain_attr.name", format!("\"{name}\""), "is not offered");
@@ -63,6 +70,14 @@ fn template(query: &Query<'_>, port: &Port) -> Info {
         LinkLayer::Ethernet => "RoCE".to_owned(),
     });
     info
+}
+
+/// States the limits of a datagram queue pair, where the endpoint is one.
+fn describe_datagrams(offer: &mut Info, port: &Port) {
+    if offer.addr_format == AddressFormat::IB_UD {
+        (offer.endpoint.protocol, offer.endpoint.max_msg_size) = (Protocol::IB_UD, port.mtu.bytes());
+        (offer.tx.inject_size, offer.domain.cq_data_size) = (offer.tx.inject_size.min(port.mtu.bytes()), 0);
+    }
 }
 
 /// The offer of an endpoint that rdma_cm reaches at `own`.

@@ -1,5 +1,7 @@
 //! An unreliable datagram queue pair with its buffers.
 
+mod socket;
+
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -10,13 +12,14 @@ use fabric_core::{ErrorKind, Fault, Result};
 use fabric_engine::transport::Payload;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
+pub(crate) use socket::Socket;
 
 use crate::device::{AddressHandle, Channel, Completions, QueuePair, ReceiveRing, Shape, Slots};
 use crate::device::{CompletionQueue, lock_limit};
 use crate::name::PairName;
 use crate::network::Site;
 use crate::sys::*;
-use crate::{Gid, Port, check};
+use crate::{Gid, Port};
 
 /// Each received datagram follows room for a routing header.
 const ROUTE_LEN: usize = 40;
@@ -29,6 +32,23 @@ const MAX_HANDLES: usize = 4096;
 /// The device needs microseconds to send what it has been given.
 const SEND_PATIENCE: Duration = Duration::from_millis(200);
 
+/// What a queue pair carries.
+#[derive(Clone, Copy)]
+pub(crate) struct Purpose {
+    /// Only those with the same key hear each other.
+    pub qkey: u32,
+    pub max_len: usize,
+    pub nonce: u64,
+    /// Whether InfiniBand too gets a global route, which tells the receiver the sender's GID.
+    pub always_routes: bool,
+}
+
+pub(crate) struct Datagram<'a> {
+    completion: ibv_wc,
+    route: &'a [u8; ROUTE_LEN],
+    pub payload: &'a [u8],
+}
+
 /// The fields end in this order.
 pub(crate) struct Datagrams {
     pair: QueuePair,
@@ -38,9 +58,11 @@ pub(crate) struct Datagrams {
     channel: Arc<Channel>,
     inbox: ReceiveRing,
     arrived: VecDeque<ibv_wc>,
+    /// The slot of the last datagram that was received.
+    lent: Option<u32>,
     outbox: Slots,
     free: Vec<u32>,
-    qkey: u32,
+    purpose: Purpose,
     pub name: PairName,
     pub port: Port,
     pub source: Gid,
@@ -48,8 +70,8 @@ pub(crate) struct Datagrams {
 }
 
 impl Datagrams {
-    /// Carries up to `max_len` bytes to and from those with the same `qkey`.
-    pub fn open(site: &Arc<Site>, port: &Port, qkey: u32, max_len: usize, nonce: u64) -> Result<Self> {
+    pub fn open(site: &Arc<Site>, port: &Port, purpose: Purpose) -> Result<Self> {
+        let Purpose { qkey, max_len, nonce, .. } = purpose;
         let (adapter, limits) = (site.adapter(), port.limits);
         let source =
             site.config.gid(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, format!("{port} has no GID")))?;
@@ -107,8 +129,9 @@ impl Datagrams {
             inbox: ReceiveRing::new(inbox),
             arrived: VecDeque::new(),
             free: (0..outbox.count).collect(),
+            lent: None,
             outbox,
-            qkey,
+            purpose,
             name,
             port: port.clone(),
             source,
@@ -124,7 +147,10 @@ impl Datagrams {
     ///
     /// The payload can be read during the call.
     pub unsafe fn send(&mut self, to: &PairName, payload: Payload<'_>) -> Result<bool> {
-        assert!(payload.len <= self.outbox.slot_len, "a datagram's length is checked before it is sent");
+        // The port's MTU may have shrunk since the endpoint was offered.
+        if let Some(fault) = Fault::above_limit(ErrorKind::Invalid, "len", payload.len, self.purpose.max_len) {
+            return Err(fault.into());
+        }
         if self.free.is_empty() {
             self.reap();
         }
@@ -140,7 +166,7 @@ impl Datagrams {
             num_sge: (payload.len > 0).into(),
             opcode: IBV_WR_SEND,
             send_flags: IBV_SEND_SIGNALED | if payload.len <= self.pair.inline_max { IBV_SEND_INLINE } else { 0 },
-            wr: ibv_target { ud: ibv_ud_target { ah, remote_qpn: to.qp_num.get(), remote_qkey: self.qkey } },
+            wr: ibv_target { ud: ibv_ud_target { ah, remote_qpn: to.qp_num.get(), remote_qkey: self.purpose.qkey } },
             ..Default::default()
         };
         // SAFETY: the slot and the handle are kept until the request completes.
@@ -155,11 +181,12 @@ impl Datagrams {
         if self.handles.len() >= MAX_HANDLES && self.await_sends() {
             self.handles.clear();
         }
-        check::pairing(&self.port, to, to.link_layer(), self.port.mtu)?;
         let handle = match self.handles.entry((to.gid, to.lid.get())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                place.insert(AddressHandle::new(self.site.adapter(), &self.port, to.route(&self.port, self.source))?)
+                let mut route = to.route(&self.port, self.source);
+                route.is_global |= u8::from(self.purpose.always_routes && to.gid != [0; 16]);
+                place.insert(AddressHandle::new(self.site.adapter(), &self.port, route)?)
             }
         };
         Ok(handle.raw.as_ptr())
@@ -191,24 +218,25 @@ impl Datagrams {
         true
     }
 
-    /// Gives the next datagram to `take`.
-    pub fn receive<R>(&mut self, take: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        while self.has_arrivals() {
-            let completion = self.arrived.pop_front()?;
-            let slot = completion.wr_id as u32;
-            if completion.status != IBV_WC_SUCCESS {
-                // The pair has failed, and would hand the buffer straight back.
-                continue;
-            }
-            // SAFETY: the slot has completed, and is not posted again until `take` has returned.
-            let bytes = unsafe { self.inbox.slots.bytes(slot, completion.byte_len as usize) };
-            let taken = take(bytes.get(ROUTE_LEN..).unwrap_or_default());
+    /// The next datagram, whose buffer goes back to the device at the next call.
+    pub fn receive(&mut self) -> Option<Datagram<'_>> {
+        if let Some(slot) = self.lent.take() {
             self.inbox.give_back(slot);
-            // Only a dead device refuses, and that is reported as an event.
+            // Only a dead device refuses, and datagrams may be lost.
             _ = self.refill();
-            return Some(taken);
         }
-        None
+        let completion = loop {
+            self.has_arrivals();
+            // After a failure the pair would hand the buffer straight back.
+            if let completion @ ibv_wc { status: IBV_WC_SUCCESS, .. } = self.arrived.pop_front()? {
+                break completion;
+            }
+        };
+        let slot = *self.lent.insert(completion.wr_id as u32);
+        // SAFETY: the slot has completed, and is not posted again while it is borrowed.
+        let (route, payload) =
+            unsafe { self.inbox.slots.bytes(slot, completion.byte_len as usize) }.split_first_chunk()?;
+        Some(Datagram { completion, route, payload })
     }
 
     fn has_arrivals(&mut self) -> bool {
