@@ -1,0 +1,158 @@
+//! What a message costs in verbs calls, copies and allocations. `--nocapture` prints the table.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use driver::{IS_INSIDE, Posted, Record};
+
+use super::*;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes every call on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + usize::from(!IS_INSIDE.get()));
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const MESSAGES: usize = 1024;
+
+/// Of both sides together, for [`MESSAGES`] messages.
+#[derive(Debug)]
+struct Cost {
+    posts: usize,
+    signalled: usize,
+    receive_posts: usize,
+    polls: usize,
+    registrations: usize,
+    allocations: usize,
+    /// Whether the device took the payload from the application's buffer, and whether it put it in the other's.
+    is_in_place: [bool; 2],
+}
+
+/// Runs `transfer`, which moves `per_call` messages from `source` to `room`, once things have warmed up.
+fn cost(
+    hosts: &Hosts,
+    what: &str,
+    per_call: usize,
+    [source, room]: [*const u8; 2],
+    mut transfer: impl FnMut(),
+) -> Cost {
+    let mut run = || {
+        let before = ALLOCATIONS.get();
+        (0..MESSAGES / per_call).for_each(|_| transfer());
+        (ALLOCATIONS.get() - before, hosts.cards.each_ref().map(Card::take_record))
+    };
+    run();
+    let (allocations, records) = run();
+    let sum = |of: fn(&Record) -> usize| records.iter().map(of).sum();
+    let requests = || records.iter().flat_map(|record| &record.requests);
+    let names = |it: &Posted, at: u64| it.remote_addr == at || it.entries.iter().any(|entry| entry.addr == at);
+    let cost = Cost {
+        posts: sum(|record| record.post_sends),
+        signalled: requests().filter(|request| request.flags & IBV_SEND_SIGNALED != 0).count(),
+        receive_posts: sum(|record| record.post_receives),
+        polls: sum(|record| record.fruitful_polls),
+        registrations: sum(|record| record.registrations.len()),
+        allocations,
+        is_in_place: [source, room].map(|at| requests().filter(|it| names(it, at.addr() as u64)).count() == MESSAGES),
+    };
+    println!("{MESSAGES} x {what}: {cost:?}");
+    assert_eq!((cost.registrations, cost.allocations), (0, 0), "{what}");
+    cost
+}
+
+/// In a process of its own, because any other test's `munmap` or `fork` may cost a registration.
+fn alone(test: impl FnOnce(&Hosts)) {
+    test_support::run_isolated(120, || {
+        test(&Hosts::of(PortModel::infiniband, Config { keepalive: None, ..Config::default() }, |_| {}))
+    });
+}
+
+fn cost_of_messages(hosts: &Hosts, len: usize, burst: usize) -> Cost {
+    let ((mut sender, mut receiver), message, mut room) = (hosts.linked(), pattern(len), vec![0; len]);
+    let cost =
+        cost(hosts, &format!("{len} bytes, {burst} at a time"), burst, [message.as_ptr(), room.as_ptr()], || {
+            (0..burst).for_each(|_| receiver.receive(&mut room));
+            (0..burst).for_each(|_| sender.send(&message));
+            (0..burst).for_each(|_| _ = receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap());
+        });
+    assert!(room == message);
+    cost
+}
+
+#[test]
+fn a_small_message_is_one_inline_unsignalled_post() {
+    alone(|hosts| {
+        let cost = cost_of_messages(hosts, 8, 1);
+        assert!(cost.posts <= MESSAGES + 2 && cost.is_in_place[0], "{cost:?}");
+        assert!(cost.signalled <= MESSAGES / 32 + 1 && cost.receive_posts <= MESSAGES / 16 + 1, "{cost:?}");
+    });
+}
+
+#[test]
+fn a_burst_is_posted_and_polled_in_batches() {
+    alone(|hosts| {
+        let cost = cost_of_messages(hosts, 8, 64);
+        // A busy host lets the timer end some chains early.
+        assert!(cost.posts < MESSAGES * 2 / 3 && cost.polls < MESSAGES / 8, "{cost:?}");
+    });
+}
+
+#[test]
+fn a_medium_message_is_one_post_from_a_buffer() {
+    alone(|hosts| {
+        let cost = cost_of_messages(hosts, 4096, 1);
+        assert!(cost.posts < MESSAGES + MESSAGES / 32 && cost.is_in_place == [false; 2], "{cost:?}");
+    });
+}
+
+#[test]
+fn a_large_message_is_read_in_place_through_the_cache() {
+    alone(|hosts| {
+        let cost = cost_of_messages(hosts, 65536, 1);
+        assert!(cost.posts <= 3 * MESSAGES + 2 && cost.is_in_place == [true; 2], "{cost:?}");
+    });
+}
+
+#[test]
+fn a_write_is_one_post_in_place() {
+    alone(|hosts| {
+        let ((mut initiator, mut target), data, mut memory) = (hosts.linked(), pattern(65536), vec![0; 65536]);
+        let _region = target.register(&mut memory, 1).unwrap();
+        initiator.resolve(&mut target, 1);
+        let cost = cost(hosts, "a write of 65536 bytes", 1, [data.as_ptr(), memory.as_ptr()], || {
+            initiator.write(&data, 1);
+            initiator.finish_alone().unwrap();
+        });
+        assert_eq!((cost.posts, cost.receive_posts, cost.is_in_place), (MESSAGES, 0, [true; 2]));
+    });
+}
+
+#[test]
+fn more_peers_need_no_more_buffers() {
+    let hosts = Hosts::usual();
+    let mut hub = Side::at(&hosts.near);
+    assert!(!hosts.cards[0].take_record().registrations.is_empty());
+    let mut peers: Vec<_> = (0..16).map(|_| Side::at(&hosts.far)).collect();
+    for peer in &mut peers {
+        hub.meet(&peer.address());
+        peer.meet(&hub.address());
+        assert_carries(peer, &mut hub, &pattern(4096));
+        assert_carries(&mut hub, peer, &pattern(4096));
+    }
+    assert_eq!(hosts.cards[0].take_record().registrations, []);
+}

@@ -1,0 +1,177 @@
+//! A stand-in for libibverbs and its cards, which is stricter than any one driver.
+//!
+//! It shares no rule with the checker. Whatever hardware might refuse, or go wrong on, becomes a
+//! complaint, and a card with a complaint fails its test.
+
+mod objects;
+mod table;
+mod transitions;
+mod work;
+
+use std::cell::{Cell, RefCell};
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use objects::World;
+use prov_verbs::sys::*;
+use prov_verbs::{Config, Verbs};
+pub use table::TABLE;
+
+#[derive(Clone)]
+pub struct PortModel {
+    pub state: u32,
+    pub link_layer: u8,
+    pub mtu: u32,
+    pub lid: u16,
+    /// Each with its type.
+    pub gids: Vec<(Ipv6Addr, u32)>,
+}
+
+fn fresh_number() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl PortModel {
+    pub fn infiniband() -> Self {
+        let lid = fresh_number();
+        let gids = vec![(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 1, lid), IBV_GID_TYPE_IB)];
+        Self { state: IBV_PORT_ACTIVE, link_layer: IBV_LINK_LAYER_INFINIBAND, mtu: 5, lid, gids }
+    }
+
+    /// With the table of a ConnectX card, in which only the last GID passes a router.
+    pub fn ethernet() -> Self {
+        let number = fresh_number();
+        let values = [
+            Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 2, number),
+            Ipv4Addr::from(0xc612_0000 | u32::from(number)).to_ipv6_mapped(),
+        ];
+        let gids = values.into_iter().flat_map(|gid| [(gid, IBV_GID_TYPE_ROCE_V1), (gid, IBV_GID_TYPE_ROCE_V2)]);
+        Self { state: IBV_PORT_ACTIVE, link_layer: IBV_LINK_LAYER_ETHERNET, mtu: 3, lid: 0, gids: gids.collect() }
+    }
+}
+
+/// What a card is. A test may change it at any time.
+#[derive(Clone)]
+pub struct Model {
+    pub name: &'static str,
+    pub ports: Vec<PortModel>,
+    pub max_qp_wr: u32,
+    pub max_srq_wr: u32,
+    pub max_cqe: u32,
+    pub max_inline: u32,
+    pub max_rd_atom: u8,
+    pub has_global_atomics: bool,
+    /// The errno of opening it.
+    pub refuses_to_open: Option<i32>,
+    /// A state that its driver moves no reliable pair to, for a reason of its own.
+    pub refuses_state: Option<u32>,
+    /// It accepts requests and does none, as when a peer is slow to acknowledge.
+    pub is_stalled: bool,
+    /// Nothing reaches it or leaves it, and nobody is told.
+    pub is_cut_off: bool,
+}
+
+impl Model {
+    pub fn new(name: &'static str, ports: impl Into<Vec<PortModel>>) -> Self {
+        Self {
+            name,
+            ports: ports.into(),
+            max_qp_wr: 16384,
+            max_srq_wr: 16384,
+            max_cqe: 65535,
+            max_inline: 256,
+            max_rd_atom: 16,
+            has_global_atomics: false,
+            refuses_to_open: None,
+            refuses_state: None,
+            is_stalled: false,
+            is_cut_off: false,
+        }
+    }
+}
+
+/// What has been asked of a card.
+#[derive(Clone, Default)]
+pub struct Record {
+    pub post_sends: usize,
+    pub post_receives: usize,
+    /// The polls that found something.
+    pub fruitful_polls: usize,
+    pub registrations: Vec<Range<usize>>,
+    /// Those of reliable pairs.
+    pub requests: Vec<Posted>,
+    /// Those of reliable pairs, whether or not they succeeded.
+    pub transitions: Vec<ibv_qp_attr>,
+}
+
+#[derive(Clone)]
+pub struct Posted {
+    pub opcode: u32,
+    pub flags: u32,
+    pub entries: Vec<ibv_sge>,
+    pub remote_addr: u64,
+}
+
+thread_local! {
+    /// The cards of the host that this thread plays.
+    static INSTALLED: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    /// Whether this thread is in the stand-in, whose allocations are not the provider's.
+    pub static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+fn with<R>(work: impl FnOnce(&mut World) -> R) -> R {
+    static WORLD: LazyLock<Mutex<World>> = LazyLock::new(Mutex::default);
+    IS_INSIDE.set(true);
+    let outcome = work(&mut WORLD.lock().unwrap_or_else(PoisonError::into_inner));
+    IS_INSIDE.set(false);
+    outcome
+}
+
+/// The provider, over this thread's cards.
+pub fn provider(config: Config) -> Verbs {
+    // SAFETY: the stand-in follows the manual pages.
+    unsafe { Verbs::over(&TABLE, config) }
+}
+
+/// A card in this thread's host. It must outlive what is opened on it.
+pub struct Card(usize);
+
+impl Card {
+    pub fn install(model: Model) -> Self {
+        let index = with(|world| world.add_card(model));
+        INSTALLED.with_borrow_mut(|cards| cards.push(index));
+        Self(index)
+    }
+
+    pub fn change(&self, change: impl FnOnce(&mut Model)) {
+        with(|world| {
+            change(&mut world.cards[self.0].model);
+            world.run();
+        });
+    }
+
+    /// What has been asked since the last call.
+    pub fn take_record(&self) -> Record {
+        with(|world| std::mem::take(&mut world.cards[self.0].record))
+    }
+
+    pub fn take_complaints(&self) -> Vec<String> {
+        with(|world| std::mem::take(&mut world.cards[self.0].complaints))
+    }
+
+    /// Reports an asynchronous event of the device, or of its first port.
+    pub fn raise(&self, event_type: u32) {
+        with(|world| world.raise(self.0, event_type));
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        INSTALLED.with_borrow_mut(|cards| cards.retain(|&card| card != self.0));
+        let complaints = self.take_complaints();
+        assert!(complaints.is_empty() || std::thread::panicking(), "{complaints:#?}");
+    }
+}

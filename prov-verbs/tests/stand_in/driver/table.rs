@@ -1,0 +1,335 @@
+//! The C functions.
+#![allow(
+    unsafe_op_in_unsafe_fn,
+    reason = "each follows only the pointers that its manual page has the caller vouch for"
+)]
+
+use std::collections::VecDeque;
+use std::ffi::{c_char, c_void};
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+
+use prov_verbs::sys::*;
+
+use super::objects::{Events, Pair, Queue, ReceiveQueue, Region, leak};
+use super::transitions::is_route;
+use super::work::Target;
+use super::{INSTALLED, with};
+
+macro_rules! table {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
+        $(unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? $body)*
+        pub static TABLE: VerbsTable = VerbsTable { $($name),* };
+    };
+}
+
+unsafe fn failure<T>(errno: i32) -> *mut T {
+    *libc::__errno_location() = errno;
+    null_mut()
+}
+
+fn card_of(context: *mut ibv_context) -> usize {
+    with(|world| world.contexts[&context.addr()].0)
+}
+
+table! {
+    fn ibv_get_device_list(count: *mut i32) -> *mut *mut ibv_device {
+        let device = |&card: &usize| with_exposed_provenance_mut(with(|world| world.cards[card].device));
+        let devices: Vec<_> = INSTALLED.with_borrow(|cards| cards.iter().map(device).chain([null_mut()]).collect());
+        *count = devices.len() as i32 - 1;
+        devices.leak().as_mut_ptr()
+    }
+
+    fn ibv_free_device_list(_list: *mut *mut ibv_device) {}
+
+    fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+        let opened = with(|world| {
+            let card = world.cards.iter().position(|card| card.device == device.addr()).unwrap();
+            world.cards[card].model.refuses_to_open.map_or(Ok(()), Err)?;
+            let ops = ibv_context_ops {
+                poll_cq: Some(poll_cq),
+                req_notify_cq: Some(req_notify_cq),
+                post_srq_recv: Some(post_recv::<ibv_srq>),
+                post_send: Some(post_send),
+                post_recv: Some(post_recv::<ibv_qp>),
+                ..Default::default()
+            };
+            let events = Events::new();
+            let context = leak(ibv_context { device, ops, cmd_fd: -1, async_fd: events.descriptor() });
+            world.contexts.insert(context.addr(), (card, events));
+            Ok(context)
+        });
+        opened.unwrap_or_else(|errno| failure(errno))
+    }
+
+    fn ibv_close_device(context: *mut ibv_context) -> i32 {
+        with(|world| world.contexts.remove(&context.addr()).map_or(libc::EINVAL, |_| 0))
+    }
+
+    fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> i32 {
+        let card = card_of(context);
+        let model = with(|world| world.cards[card].model.clone());
+        *attr = ibv_device_attr {
+            node_guid: (card as u64 + 1).to_be(),
+            max_qp_wr: model.max_qp_wr as i32,
+            max_sge: 4,
+            max_cqe: model.max_cqe as i32,
+            max_mr: 1 << 16,
+            max_qp_rd_atom: model.max_rd_atom.into(),
+            max_qp_init_rd_atom: model.max_rd_atom.into(),
+            atomic_cap: if model.has_global_atomics { IBV_ATOMIC_GLOB } else { 1 },
+            max_srq: 1 << 16,
+            max_srq_wr: model.max_srq_wr as i32,
+            phys_port_cnt: model.ports.len() as u8,
+            ..std::mem::zeroed()
+        };
+        0
+    }
+
+    fn ibv_query_port(context: *mut ibv_context, number: u8, attr: *mut ibv_port_attr) -> i32 {
+        let card = card_of(context);
+        let Some(port) = with(|world| world.port(card, number).cloned()) else { return libc::EINVAL };
+        *attr = ibv_port_attr {
+            state: port.state,
+            max_mtu: 5,
+            active_mtu: port.mtu,
+            gid_tbl_len: 16,
+            max_msg_sz: 1 << 20,
+            pkey_tbl_len: 1,
+            lid: port.lid,
+            link_layer: port.link_layer,
+            ..Default::default()
+        };
+        0
+    }
+
+    fn _ibv_query_gid_table(context: *mut ibv_context, room: *mut ibv_gid_entry, len: usize, _flags: u32, _size: usize) -> isize {
+        let (card, room, mut count) = (card_of(context), std::slice::from_raw_parts_mut(room, len), 0);
+        for (port, port_num) in with(|world| world.cards[card].model.ports.clone()).into_iter().zip(1..) {
+            for ((gid, gid_type), gid_index) in port.gids.into_iter().zip(0..) {
+                room[count] = ibv_gid_entry { gid: ibv_gid { raw: gid.octets() }, gid_index, port_num, gid_type, ndev_ifindex: 0 };
+                count += 1;
+            }
+        }
+        count as isize
+    }
+
+    fn ibv_get_async_event(context: *mut ibv_context, event: *mut ibv_async_event) -> i32 {
+        let Some(event_type) = with(|world| world.contexts.get_mut(&context.addr())?.1.pop()) else { return -1 };
+        ((*event).event_type, (*event).element.port_num) = (event_type, 1);
+        0
+    }
+
+    fn ibv_ack_async_event(_event: *mut ibv_async_event) {}
+
+    fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
+        let (card, pd) = (card_of(context), leak(ibv_pd { context }));
+        with(|world| world.domains.insert(pd.addr(), card));
+        pd
+    }
+
+    fn ibv_dealloc_pd(pd: *mut ibv_pd) -> i32 {
+        with(|world| {
+            let (pd, card) = (pd.addr(), world.domains.remove(&pd.addr()).unwrap());
+            let is_busy = world.regions.values().any(|it| it.pd == pd) || world.receive_queues.values().any(|it| it.pd == pd);
+            if is_busy { world.complain(card, "a protection domain has ended before its objects") } else { 0 }
+        })
+    }
+
+    fn ibv_reg_mr(pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: i32) -> *mut ibv_mr {
+        with(|world| {
+            let (card, access, key) = (world.domains[&pd.addr()], access as u32, world.next_number());
+            if access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0 && access & IBV_ACCESS_LOCAL_WRITE == 0 {
+                return failure(world.complain(card, "remote writing without local writing"));
+            }
+            let mr = leak(ibv_mr { context: (*pd).context, pd, addr, length, handle: 0, lkey: key, rkey: key });
+            let range = addr.addr()..addr.addr() + length;
+            world.cards[card].record.registrations.push(range.clone());
+            world.regions.insert(mr.addr(), Region { pd: pd.addr(), key, range, access });
+            mr
+        })
+    }
+
+    fn ibv_dereg_mr(mr: *mut ibv_mr) -> i32 {
+        with(|world| world.regions.remove(&mr.addr()).map_or(libc::EINVAL, |_| 0))
+    }
+
+    fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
+        let events = Events::new();
+        let channel = leak(ibv_comp_channel { context, fd: events.descriptor() });
+        with(|world| world.channels.insert(channel.addr(), events));
+        channel
+    }
+
+    fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> i32 {
+        with(|world| match world.queues.values().find(|queue| queue.channel == channel.addr()) {
+            Some(queue) => world.complain(queue.card, "a channel has ended before its queue"),
+            None => world.channels.remove(&channel.addr()).map_or(libc::EINVAL, |_| 0),
+        })
+    }
+
+    fn ibv_create_cq(context: *mut ibv_context, len: i32, _word: *mut c_void, channel: *mut ibv_comp_channel, _vector: i32) -> *mut ibv_cq {
+        let (card, cq) = (card_of(context), leak(ibv_cq { context }));
+        with(|world| {
+            if !(1..=world.cards[card].model.max_cqe).contains(&(len as u32)) {
+                return failure(world.complain(card, format!("a completion queue of {len}")));
+            }
+            let (channel, len, entries) = (channel.addr(), len as usize, VecDeque::new());
+            world.queues.insert(cq.addr(), Queue { card, channel, len, entries, is_armed: false, unacknowledged: 0 });
+            cq
+        })
+    }
+
+    fn ibv_destroy_cq(cq: *mut ibv_cq) -> i32 {
+        with(|world| {
+            let (cq, queue) = (cq.addr(), world.queues.remove(&cq.addr()).unwrap());
+            world.channels.get_mut(&queue.channel).unwrap().retain(|&of| of != cq);
+            let is_busy = queue.unacknowledged > 0 || world.pairs.values().any(|it| it.send_cq == cq || it.recv_cq == cq);
+            if is_busy { world.complain(queue.card, "a completion queue has ended while it was in use") } else { 0 }
+        })
+    }
+
+    fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, _word: *mut *mut c_void) -> i32 {
+        with(|world| {
+            let Some(queue) = world.channels.get_mut(&channel.addr()).unwrap().pop() else { return -1 };
+            world.queues.get_mut(&queue).unwrap().unacknowledged += 1;
+            *cq = with_exposed_provenance_mut(queue);
+            0
+        })
+    }
+
+    fn ibv_ack_cq_events(cq: *mut ibv_cq, count: u32) {
+        with(|world| world.queues.get_mut(&cq.addr()).unwrap().unacknowledged -= count);
+    }
+
+    fn ibv_create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
+        with(|world| {
+            let (card, len, srq) = (world.domains[&pd.addr()], (*init).attr.max_wr, leak(ibv_srq { context: (*pd).context }));
+            if len > world.cards[card].model.max_srq_wr {
+                return failure(world.complain(card, format!("a shared receive queue of {len}")));
+            }
+            world.receive_queues.insert(srq.addr(), ReceiveQueue { pd: pd.addr(), len: len as usize, buffers: VecDeque::new() });
+            srq
+        })
+    }
+
+    fn ibv_destroy_srq(srq: *mut ibv_srq) -> i32 {
+        with(|world| match world.pairs.values().find(|pair| pair.receive_queue == srq.addr()) {
+            Some(pair) => world.complain(pair.card, "a shared receive queue has ended before its pair"),
+            None => world.receive_queues.remove(&srq.addr()).map_or(libc::EINVAL, |_| 0),
+        })
+    }
+
+    fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+        let ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. } = *init;
+        let created = with(|world| {
+            let (card, number) = (world.domains[&pd.addr()], world.next_number());
+            // No query gives this limit, so trying is no mistake.
+            if cap.max_inline_data > world.cards[card].model.max_inline {
+                return Err(libc::EINVAL);
+            }
+            if cap.max_send_wr.max(cap.max_recv_wr) > world.cards[card].model.max_qp_wr {
+                return Err(world.complain(card, format!("a queue pair with {cap:?}")));
+            }
+            let qp = leak(ibv_qp { context: (*pd).context, pd, qp_num: number, qp_type, ..Default::default() });
+            let own = ReceiveQueue { pd: pd.addr(), len: cap.max_recv_wr as usize, buffers: VecDeque::new() };
+            world.receive_queues.insert(qp.addr(), own);
+            let receive_queue = if srq.is_null() { qp.addr() } else { srq.addr() };
+            let ([pd, send_cq, recv_cq], (attr, pending)) = ([pd.addr(), send_cq.addr(), recv_cq.addr()], Default::default());
+            let pair = Pair { card, pd, number, qp_type, cap, send_cq, recv_cq, receive_queue, attr, pending, posted: 0, freed: 0 };
+            world.pairs.insert(qp.addr(), pair);
+            Ok(qp)
+        });
+        created.unwrap_or_else(|errno| failure(errno))
+    }
+
+    fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: i32) -> i32 {
+        with(|world| world.modify(qp.addr(), *attr, mask as u32))
+    }
+
+    fn ibv_query_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, _mask: i32, _init: *mut ibv_qp_init_attr) -> i32 {
+        *attr = with(|world| world.pairs[&qp.addr()].attr);
+        0
+    }
+
+    fn ibv_destroy_qp(qp: *mut ibv_qp) -> i32 {
+        with(|world| {
+            let (pair, _) = (world.pairs.remove(&qp.addr()).unwrap(), world.receive_queues.remove(&qp.addr()));
+            // As mlx5 does.
+            world.queues.values_mut().for_each(|queue| queue.entries.retain(|(it, _)| it.qp_num != pair.number));
+            world.run();
+        });
+        0
+    }
+
+    fn ibv_create_ah(pd: *mut ibv_pd, route: *mut ibv_ah_attr) -> *mut ibv_ah {
+        with(|world| {
+            let (card, route, ah) = (world.domains[&pd.addr()], *route, leak(ibv_ah { context: (*pd).context }));
+            if !world.port(card, route.port_num).is_some_and(|port| is_route(port, &route)) {
+                return failure(world.complain(card, format!("an address handle with {route:?}")));
+            }
+            world.handles.insert(ah.addr(), route);
+            ah
+        })
+    }
+
+    fn ibv_destroy_ah(ah: *mut ibv_ah) -> i32 {
+        with(|world| world.handles.remove(&ah.addr()).map_or(libc::EINVAL, |_| 0))
+    }
+
+    fn ibv_wc_status_str(_status: u32) -> *const c_char {
+        c"the library's words".as_ptr()
+    }
+}
+
+unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, len: i32, room: *mut ibv_wc) -> i32 {
+    with(|world| {
+        let queue = world.queues.get_mut(&cq.addr()).unwrap();
+        let count = queue.entries.len().min(len as usize);
+        world.cards[queue.card].record.fruitful_polls += usize::from(count > 0);
+        for (index, (completion, frees)) in queue.entries.drain(..count).enumerate() {
+            room.add(index).write(completion);
+            frees.into_iter().for_each(|(pair, serial)| world.pairs.get_mut(&pair).unwrap().freed = serial);
+        }
+        count as i32
+    })
+}
+
+unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, _solicited_only: i32) -> i32 {
+    with(|world| world.queues.get_mut(&cq.addr()).unwrap().is_armed = true);
+    0
+}
+
+unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, _bad: *mut *mut ibv_send_wr) -> i32 {
+    with(|world| {
+        world.cards[world.pairs[&qp.addr()].card].record.post_sends += 1;
+        let mut outcomes = std::iter::successors(first.as_ref(), |wr| wr.next.as_ref()).map(|wr| {
+            let target = match ((*qp).qp_type, wr.opcode) {
+                (IBV_QPT_UD, _) => Target::Datagram {
+                    handle: wr.wr.ud.ah.addr(),
+                    number: wr.wr.ud.remote_qpn,
+                    qkey: wr.wr.ud.remote_qkey,
+                },
+                (_, IBV_WR_SEND_WITH_IMM) => Target::Memory(Default::default()),
+                (_, IBV_WR_RDMA_READ | IBV_WR_RDMA_WRITE) => {
+                    let ibv_rdma_target { remote_addr, rkey } = wr.wr.rdma;
+                    Target::Memory(ibv_atomic_target { remote_addr, rkey, ..Default::default() })
+                }
+                _ => Target::Memory(wr.wr.atomic),
+            };
+            world.post_send(qp.addr(), wr, std::slice::from_raw_parts(wr.sg_list, wr.num_sge as usize), target)
+        });
+        let errno = outcomes.find(|&errno| errno != 0);
+        world.run();
+        errno.unwrap_or(0)
+    })
+}
+
+unsafe extern "C" fn post_recv<Q>(queue: *mut Q, first: *mut ibv_recv_wr, _bad: *mut *mut ibv_recv_wr) -> i32 {
+    with(|world| {
+        world.cards[world.domains[&world.receive_queues[&queue.addr()].pd]].record.post_receives += 1;
+        let chain = std::iter::successors(first.as_ref(), |wr| wr.next.as_ref());
+        let errno = chain.map(|wr| world.post_receive(queue.addr(), wr.wr_id, *wr.sg_list)).find(|&errno| errno != 0);
+        world.run();
+        errno.unwrap_or(0)
+    })
+}

@@ -1,0 +1,41 @@
+//! The provider on cards that Soft-RoCE cannot play: InfiniBand, mixed, strict, small and failing ones.
+
+mod absences;
+mod checker;
+mod counts;
+mod driver;
+mod failures;
+mod reports;
+#[path = "../support/mod.rs"]
+mod support;
+mod transfers;
+
+use driver::{Card, Model, PortModel, provider};
+use fabric_core::*;
+use prov_verbs::sys::*;
+use prov_verbs::{Config, Mtu, Port};
+use support::*;
+
+/// Two cards on one network, `near` and `far`.
+struct Hosts {
+    near: Place,
+    far: Place,
+    cards: [Card; 2],
+}
+
+impl Hosts {
+    fn of(port: fn() -> PortModel, config: Config, change: impl Fn(&mut Model)) -> Self {
+        let cards = ["near", "far"].map(|name| Card::install(Model::new(name, [port()])));
+        cards.iter().for_each(|card| card.change(&change));
+        let [near, far] = ["near", "far"].map(|name| Place::new(provider(config.clone()), name));
+        Self { near, far, cards }
+    }
+
+    fn usual() -> Self {
+        Self::of(PortModel::infiniband, Config::default(), |_| {})
+    }
+
+    fn linked(&self) -> (Side, Side) {
+        linked(&self.near, &self.far)
+    }
+}
