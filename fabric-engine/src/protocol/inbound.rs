@@ -285,7 +285,7 @@ impl State {
         let (len, ticket) = rest.split_first_chunk().ok_or("sent an offer without a length")?;
         let len = usize::try_from(u64::from_le_bytes(*len)).ok().filter(|&len| len <= MAX_MESSAGE_LEN);
         let len = len.filter(|_| ticket.len() <= MAX_TICKET_LEN).ok_or("sent an offer that is too long")?;
-        self.offered(Label { len, ..label }, ticket.to_vec());
+        self.offered(Label { len, ..label }, ticket.into());
         Ok(())
     }
 

@@ -60,7 +60,7 @@ pub(super) struct Unexpected {
 
 pub(super) enum Content {
     Here { bytes: Bytes, withheld: bool },
-    Offered { ticket: Vec<u8> },
+    Offered { ticket: Bytes },
 }
 
 /// An offer whose bytes are on their way.
@@ -71,7 +71,7 @@ pub(super) struct Fetch {
     pub(super) op: u32,
     /// The bytes that fit.
     pub(super) len: usize,
-    pub(super) ticket: Vec<u8>,
+    pub(super) ticket: Bytes,
     pub(super) pulling: bool,
     pub(super) accepted: bool,
 }
@@ -358,7 +358,7 @@ impl State {
     }
 
     /// A message that waits at its sender.
-    pub(super) fn offered(&mut self, label: Label, ticket: Vec<u8>) {
+    pub(super) fn offered(&mut self, label: Label, ticket: Bytes) {
         match self.claim(&label) {
             Some(claim) => self.fetch(label, claim, ticket),
             None => self.keep(label, Content::Offered { ticket }),
@@ -404,7 +404,7 @@ impl State {
         }
     }
 
-    fn fetch(&mut self, label: Label, mut claim: Claim, ticket: Vec<u8>) {
+    fn fetch(&mut self, label: Label, mut claim: Claim, ticket: Bytes) {
         let len = label.len.min(claim.capacity);
         if len == 0 {
             self.report(&label, claim, None);
