@@ -1,5 +1,5 @@
-OUTSIDE := examples/outside-provider tests/sys-client
-SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces
+OUTSIDE := examples/outside-provider tests/ibverbs-witness tests/sys-client
+SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces tests/verbs/clients
 
 .PHONY: all test test-full prerequisites lint
 

@@ -80,7 +80,7 @@ pub(crate) fn socket(kind: ErrorKind, field: &str, address: &Address) -> Result<
 /// A peer, for an error.
 pub(crate) fn describe(address: &Address) -> String {
     match PairName::read(ErrorKind::Invalid, "", address) {
-        Ok(name) => format!("{address} ({name})"),
+        Ok(name) => format!("the peer at {name}"),
         Err(_) => address.to_string(),
     }
 }

@@ -1,5 +1,7 @@
 //! What the workspace's tests share: other projects' releases, isolation, and skips that show.
 
+pub mod guest;
+
 use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -6,7 +6,7 @@ use test_support::{isolated, peer, release, skip, succeeds, target_directory, wo
 
 use crate::{all_cores, library, preloaded, scratch, sent_by};
 
-fn has_debians_tools() -> bool {
+pub fn has_debians_tools() -> bool {
     let present = Command::new("fi_info").arg("--version").output().is_ok();
     if !present {
         skip("needs fi_info and fi_pingpong, from libfabric-bin");
@@ -94,7 +94,7 @@ fn the_conformance_suite_passes_through_the_shim() {
 }
 
 /// Runs a crate that lies outside the workspace, with the versions that the workspace has locked.
-fn outside_crate(path: &str, prepare: impl FnOnce(&mut Command)) -> std::path::PathBuf {
+pub fn outside_crate(path: &str, prepare: impl FnOnce(&mut Command)) -> std::path::PathBuf {
     let (directory, target) = (workspace_root().join(path), target_directory().join("outside"));
     if !directory.join("Cargo.lock").exists() {
         std::fs::copy(workspace_root().join("Cargo.lock"), directory.join("Cargo.lock")).unwrap();

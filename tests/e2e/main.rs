@@ -6,6 +6,7 @@ mod exports;
 mod mpi;
 mod open_mpi;
 mod support_table;
+mod verbs;
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -64,7 +64,7 @@ impl Transition<'_> {
 
     /// The error of a driver that has refused it with `errno`, with every attribute.
     pub fn refused(&self, errno: i32) -> Error {
-        let reason = format!("the driver refused to move a {}, with {}", self.object(), values::list(self));
+        let reason = format!("the driver refused to move the {}, with {}", self.object(), values::list(self));
         let fault = Fault::system(reason, io::Error::from_raw_os_error(errno));
         let is_unanswered = matches!(errno, libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH);
         let fault = match is_unanswered && self.has(IBV_QP_AV) {

@@ -79,7 +79,11 @@ impl Refusal {
         let refused = Fault::new(ErrorKind::ConnectionRefused, "has refused the connection");
         match bytes.split_first() {
             Some((b'X', _)) => Event::Crossed,
-            Some((b'R', text)) => Event::Ended(refused.cause(String::from_utf8_lossy(text).trim_end_matches('\0'))),
+            Some((b'R', text)) => {
+                let is_cut = text.get(Self::MAX_LEN - 2).is_some_and(|&last| last != 0);
+                let rest = if is_cut { "... (the peer has printed the rest)" } else { "" };
+                Event::Ended(refused.cause(format!("{}{rest}", String::from_utf8_lossy(text).trim_end_matches('\0'))))
+            }
             _ => Event::Ended(refused),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use fabric_core::log::Throttle;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 
 use super::lane::Lane;
@@ -120,7 +121,16 @@ impl VerbsTransport {
     }
 
     fn take_call(&mut self, call: Call, from: &Address, hello: Hello, path: Path) {
-        let refusal = |error: &Error| Refusal::Because(error.to_string());
+        // No call of this side will return the error, and a refusal holds only its start.
+        let refusal = |error: &Error| {
+            static LINES: Throttle = Throttle::new();
+            LINES.announce(format_args!("verbs refuses {}: {error}", name::describe(from)));
+            Refusal::Because(error.to_string())
+        };
+        // `auto` tries every peer, and goes another way after this.
+        if hello.protocol != protocol(self.patience.is_some()) {
+            return self.switchboard.refuse(call, Refusal::Because("it is of another provider".to_owned()));
+        }
         if let Err(error) = self.check_hello(from, &hello) {
             return self.switchboard.refuse(call, refusal(&error));
         }

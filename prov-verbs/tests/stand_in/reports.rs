@@ -75,20 +75,26 @@ fn every_setting_passes_the_same_check() {
     }
 }
 
+fn refusal_by(card: usize) -> Error {
+    let hosts = Hosts::of(PortModel::ethernet, Config::default(), |_| {});
+    hosts.cards[card].change(|model| model.refuses_state = Some(IBV_QPS_RTS));
+    let (mut caller, mut called) = pair(&hosts.near, &hosts.far);
+    caller.send(b"hello");
+    caller.finish(&mut called).unwrap_err()
+}
+
 #[test]
 fn a_drivers_own_refusal_comes_with_every_attribute() {
-    for refusing in 0..2 {
-        let hosts = Hosts::of(PortModel::ethernet, Config::default(), |_| {});
-        hosts.cards[refusing].change(|model| model.refuses_state = Some(IBV_QPS_RTS));
-        let (mut caller, mut called) = pair(&hosts.near, &hosts.far);
-        caller.send(b"hello");
-        let error = caller.finish(&mut called).unwrap_err();
-        let object = format!("RC queue pair on {} port 1, RTR to RTS", ["near", "far"][refusing]);
-        assert_says(
-            error,
-            &[&object, "sq_psn", "timeout 18", "retry_cnt 7", "rnr_retry 7", "max_rd_atomic 16", "Invalid argument"],
-        );
-    }
+    let attributes = ["sq_psn", "timeout 18", "retry_cnt 7", "rnr_retry 7", "max_rd_atomic 16"];
+    assert_says(
+        refusal_by(0),
+        &[&["RC queue pair on near port 1, RTR to RTS", "Invalid argument"], &attributes[..]].concat(),
+    );
+}
+
+#[test]
+fn the_caller_hears_of_a_refusal_by_the_peers_driver() {
+    assert_says(refusal_by(1), &["RC queue pair on far port 1, RTR to RTS", "the peer has printed the rest"]);
 }
 
 fn mixed_card(name: &'static str) -> Card {
