@@ -22,7 +22,7 @@ settings! {
     GID_IDX: Integer, "The source GID, where rdma_cm does not choose it (default: on Ethernet a routable RoCE v2 one, otherwise 0).";
     PKEY_INDEX: Integer, "The partition, where rdma_cm does not choose it (default: 0).";
     MTU: Size, "The highest MTU of a connection: 256, 512, 1024, 2048 or 4096 (default: the port's).";
-    RETRY_CNT: Integer, "How often a packet is sent again, from 0 to 7 (default: 7).";
+    RETRY_CNT: Integer, "How often a packet is sent again, from 0 to 7 (default: 6).";
     RNR_RETRY: Integer, "How often a send waits for a receive buffer, from 0 to 7, which means for ever (default: 7).";
     TIMEOUT: Integer, "A packet is sent again after 4.096 us times 2 to this power, from 0 to 31 (default: 18).";
     MIN_RNR_TIMER: Integer, "The code of a sender's wait for a receive buffer, from 0 to 31 (default: 12, which is 0.64 ms).";
@@ -65,7 +65,8 @@ impl Default for Config {
             gid_idx: None,
             pkey_index: 0,
             mtu: None,
-            retry_cnt: 7,
+            // Soft-RoCE takes 7 for "for ever", and would never find that a host has died.
+            retry_cnt: 6,
             rnr_retry: 7,
             timeout: 18,
             min_rnr_timer: 12,

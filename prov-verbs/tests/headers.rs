@@ -12,8 +12,9 @@ const HEADERS: [&str; 2] = ["/usr/include/infiniband/verbs.h", "/usr/include/rdm
 
 const FILES: [&str; 5] = ["attributes", "constants", "functions", "objects", "work"];
 
-/// What C leaves without a name, or puts in a union.
-const ELSEWHERE: [(&str, &str); 10] = [
+/// What C leaves without a name, puts in a union or names by a macro.
+const ELSEWHERE: [(&str, &str); 11] = [
+    ("IBV_QPF_GRH_REQUIRED", "IB_UVERBS_QPF_GRH_REQUIRED"),
     ("ibv_event_element", "ibv_async_event__bindgen_ty_1"),
     ("ibv_target", "ibv_send_wr__bindgen_ty_2"),
     ("ibv_rdma_target", "ibv_send_wr__bindgen_ty_2__bindgen_ty_1"),
@@ -51,7 +52,9 @@ fn comparisons(source: &str) -> String {
     for line in source.lines() {
         let words: Vec<_> = line.split([' ', ':']).filter(|word| !word.is_empty()).collect();
         match (&words[..], owner) {
-            (["pub", "const", name, ..], _) => writeln!(code, "same({name:?}, ours::{name} as i64, theirs::{name} as i64);"),
+            (["pub", "const", name, ..], _) => {
+                writeln!(code, "same({name:?}, ours::{name} as i64, theirs::{} as i64);", in_c(name, name))
+            }
             (["pub", "struct" | "union", name, "{"], _) if !name.starts_with('$') => {
                 let (_, theirs) = *owner.insert((*name, in_c(name, name)));
                 let layout = |of: String| format!("std::alloc::Layout::new::<{of}>()");
@@ -67,7 +70,10 @@ fn comparisons(source: &str) -> String {
                     format!("(std::mem::offset_of!({of}, {field}), size({place}), function({place}))")
                 };
                 let path = format!("{name}.{field}");
-                let [ours, theirs] = [describe(format!("ours::{name}"), field), describe(format!("theirs::{theirs}"), in_c(&path, field))];
+                let [ours, theirs] = [
+                    describe(format!("ours::{name}"), field),
+                    describe(format!("theirs::{theirs}"), in_c(&path, field)),
+                ];
                 writeln!(code, "same({path:?}, {ours}, {theirs});")
             }
             (["}"], _) => {
@@ -80,7 +86,8 @@ fn comparisons(source: &str) -> String {
     }
     for (name, signature) in [VerbsTable::signatures(), CmTable::signatures()].concat() {
         let table = if name.starts_with("rdma") { "CmTable" } else { "VerbsTable" };
-        let arguments = if signature.contains("fn()") { String::new() } else { "_,".repeat(signature.split(',').count()) };
+        let arguments =
+            if signature.contains("fn()") { String::new() } else { "_,".repeat(signature.split(',').count()) };
         let theirs = format!("name(|| theirs::{name} as unsafe extern \"C\" fn({arguments}) -> _)");
         writeln!(code, "same({name:?}, function(|it: &ours::{table}| &raw const it.{name}), {theirs});").unwrap();
     }
@@ -94,7 +101,11 @@ fn differences(edit: fn(String) -> String) -> Option<String> {
         return None;
     }
     let builder = bindgen::builder().headers(HEADERS).prepend_enum_name(false).generate_comments(false);
-    let theirs = builder.allowlist_item("_?(ibv|IBV|rdma|RDMA)_.*").formatter(bindgen::Formatter::None).generate().unwrap();
+    let theirs = builder
+        .allowlist_item("_?(ibv|IBV|ib_uverbs|rdma|RDMA)_.*")
+        .formatter(bindgen::Formatter::None)
+        .generate()
+        .unwrap();
     let read = |file| std::fs::read_to_string(format!("{}/src/sys/{file}.rs", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let ours = edit(FILES.map(|file| format!("pub use {file}::*;\nmod {file} {{\n{}}}\n", read(file))).concat());
     let main = comparisons(&ours);
@@ -102,10 +113,13 @@ fn differences(edit: fn(String) -> String) -> Option<String> {
 
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
     std::fs::create_dir_all(&directory).unwrap();
-    let program = format!("mod theirs {{ {theirs} }}\nmod ours {{\n{ours}}}\n{PRELUDE}\nfn main() {{ unsafe {{\n{main}}} }}");
+    let program =
+        format!("mod theirs {{ {theirs} }}\nmod ours {{\n{ours}}}\n{PRELUDE}\nfn main() {{ unsafe {{\n{main}}} }}");
     std::fs::write(directory.join("probe.rs"), program).unwrap();
     let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()));
-    test_support::succeeds(rustc.args(["--edition=2021", "-Awarnings", "--out-dir"]).arg(&directory).arg(directory.join("probe.rs")));
+    test_support::succeeds(
+        rustc.args(["--edition=2021", "-Awarnings", "--out-dir"]).arg(&directory).arg(directory.join("probe.rs")),
+    );
     Some(test_support::succeeds(&mut Command::new(directory.join("probe"))).0)
 }
 
@@ -127,7 +141,8 @@ fn each_kind_of_mistake_would_be_noticed() {
         mistakes.into_iter().fold(source, |source, (right, wrong)| source.replace(right, wrong))
     };
     let Some(found) = differences(spoil) else { return };
-    for what in ["IBV_QPS_SQD:", "ibv_send_wr:", "ibv_port_attr.lid:", "ibv_context_ops.poll_cq:", "ibv_ack_cq_events:"] {
+    for what in ["IBV_QPS_SQD:", "ibv_send_wr:", "ibv_port_attr.lid:", "ibv_context_ops.poll_cq:", "ibv_ack_cq_events:"]
+    {
         assert!(found.lines().any(|line| line.starts_with(what)), "{what}\n{found}");
     }
 }

@@ -1,1 +1,165 @@
+//! The verbs provider on the kernel's stack, in the guest of `scripts/rdma-vm`.
 
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use test_support::{guest, isolated, peer, release, succeeds, workspace_root};
+
+use crate::clients::{has_debians_tools, outside_crate};
+use crate::{all_cores, library, scratch, sent_by};
+
+fn source(name: &str) -> PathBuf {
+    workspace_root().join("tests/verbs").join(name)
+}
+
+/// The standard output and error of a script, which gets `paths` as its arguments.
+fn in_guest(directory: &Path, script: &str, paths: &[&Path]) -> Option<(String, String)> {
+    let mut command = vec!["sh", "-ec", script, "sh"];
+    command.extend(paths.iter().map(|path| path.to_str().unwrap()));
+    let _turn = all_cores();
+    let output = guest::run(3600, directory, &command)?;
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{}\n{stdout}\n{stderr}", output.status);
+    Some((stdout, stderr))
+}
+
+const WITHIN_ONE_DEVICE: &str = "";
+const BETWEEN_TWO: &str = "LD_PRELOAD=./other_device.so";
+const BETWEEN_TWO_BY_NUMBER: &str = "LD_PRELOAD=./other_device.so FI_VERBS_USE_CM=no";
+
+/// Runs the cases that `filters` choose once in each of `setups`, and wants `least` of them passed.
+fn conforms(setups: &[&str], filters: &str, least: u32) {
+    let directory = scratch();
+    succeeds(
+        Command::new("cc")
+            .args(["-shared", "-fPIC", "-o", "other_device.so"])
+            .arg(source("other_device.c"))
+            .current_dir(&directory),
+    );
+    let filters: String = filters.split_whitespace().map(|name| format!(" --filter {name}")).collect();
+    let run =
+        |setup| format!("FI_VERBS_DEVICE_NAME=rxe0 {setup} \"$1\" conform --provider verbs --patience 120{filters}\n");
+    let Some((reports, _)) = in_guest(&directory, &setups.iter().map(run).collect::<String>(), &[&release("rfabric")])
+    else {
+        return;
+    };
+    print!("{reports}");
+    let passed = |line: &str| {
+        line.strip_suffix(" passed, 0 failed, 0 skipped").is_some_and(|count| count.parse::<u32>().unwrap() >= least)
+    };
+    assert!(reports.lines().count() == setups.len() && reports.lines().all(passed), "{reports}");
+}
+
+/// The guest needs a second or two for each case, so this takes some from each topic.
+#[test]
+fn a_sample_of_the_conformance_suite_passes() {
+    let sample = "SAMPLE";
+    conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO], sample, sample.split_whitespace().count() as u32);
+}
+
+#[test]
+#[ignore = "takes a quarter of an hour in the guest"]
+fn the_whole_conformance_suite_passes() {
+    conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO, BETWEEN_TWO_BY_NUMBER], "", 240);
+}
+
+#[test]
+fn fi_pingpong_checks_its_data_on_every_kind_of_endpoint() {
+    if !has_debians_tools() {
+        return;
+    }
+    let Some((sizes, errors)) = in_guest(&scratch(), r#""$1" "$2" pingpong"#, &[&source("clients"), &library()]) else {
+        return;
+    };
+    let expected = [
+        "-p verbs -e msg: 64 256 1k 4k 64k 1m",
+        "-p verbs -e rdm: 64 256 1k 4k 64k 1m",
+        "-p verbs -e dgram: 64 256 1k 4k",
+        "-p verbs;ofi_rxm -e rdm -m tagged -S 65536: 64k",
+    ];
+    assert_eq!((sizes.lines().collect::<Vec<_>>(), &*errors), (expected.into(), ""));
+}
+
+#[test]
+fn two_ranks_of_mpich() {
+    let (Some(mpich), directory) = (peer("pip-mpich"), scratch()) else { return };
+    succeeds(
+        Command::new(mpich.join("bin/mpicc"))
+            .args(["-O1", "-o", "two_ranks"])
+            .arg(source("two_ranks.c"))
+            .current_dir(&directory),
+    );
+    let script = r#"FI_RFABRIC_STATS=/dev/shm/statistics "$1" "$2" mpi "$3"; cp /dev/shm/statistics ."#;
+    let Some(said) = in_guest(&directory, script, &[&source("clients"), &library(), &mpich]) else { return };
+    assert_eq!(said, ("2 ranks agree\n".to_owned(), String::new()));
+    assert_eq!(
+        sent_by("verbs", &directory.join("statistics")).iter().filter(|&&operations| operations > 10).count(),
+        2
+    );
+}
+
+#[test]
+fn the_ibverbs_crate_agrees_with_our_inventory_and_settings_are_checked_against_it() {
+    let witness = {
+        let _turn = all_cores();
+        outside_crate("tests/ibverbs-witness", |_| {})
+    };
+    let script = r#""$1"
+        for setting in "RETRY_CNT= 20" MTU=1500 GID_IDX=9 IFACE=lo; do ! env "FI_VERBS_$setting" "$2" conform -p verbs; done"#;
+    let Some((inventory, refusals)) = in_guest(&scratch(), script, &[&witness, &release("rfabric")]) else { return };
+    for line in ["rxe0 port 1 GID 1: ::ffff:192.0.2.1, RoceV2", "rxe1 port 1 GID 0: fe80::"] {
+        assert!(inventory.contains(line) && inventory.lines().count() == 4, "{inventory}");
+    }
+    for refusal in [
+        "retry_cnt 20 does not fit its 3 bits [FI_EINVAL]\n  accepted: 0 to 7\n  remedy: change FI_VERBS_RETRY_CNT",
+        "FI_VERBS_MTU \"1500\" cannot be used",
+        "sgid_index 9 is no entry in use in the GID table of rxe0 port 1",
+        "FI_VERBS_IFACE \"lo\" leaves no address of an active port",
+    ] {
+        assert!(refusals.contains(refusal), "{refusals}");
+    }
+}
+
+#[test]
+fn a_host_without_a_device_says_so_and_loads_no_verbs_library() {
+    let script = r#"mount -t tmpfs none /sys/class; LD_DEBUG=files "$0" conform -p verbs"#;
+    let output = isolated(60).args(["sh", "-ec", script]).arg(release("rfabric")).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains("verbs: there is no RDMA device") && said.contains("libc.so"), "{said}");
+    let (needed, _) = succeeds(Command::new("readelf").arg("--dynamic").arg(library()));
+    assert!(
+        ["libibverbs", "librdmacm"].iter().all(|name| !said.contains(name) && !needed.contains(name)),
+        "{said}{needed}"
+    );
+}
+
+/// The counts include the Soft-RoCE driver's part in user space, which is the same for both.
+#[test]
+#[ignore = "runs valgrind in the guest, which takes minutes"]
+fn a_small_send_takes_fewer_instructions_than_upstreams() {
+    let (Some(upstream), directory) = (peer("mpich"), scratch()) else { return };
+    let mut cc = Command::new("cc");
+    succeeds(
+        cc.args(["-O2", "-o", "small_sends"]).arg(source("small_sends.c")).arg("-lfabric").current_dir(&directory),
+    );
+    std::fs::create_dir(directory.join("ours")).unwrap();
+    std::os::unix::fs::symlink(library(), directory.join("ours/libfabric.so.1")).unwrap();
+    // Upstream asks for a larger completion queue than the device has, unless it is told of a small job.
+    let script = r#"for lib in ours "$1"; do
+        LD_LIBRARY_PATH=$lib FI_UNIVERSE_SIZE=16 FI_MR_CACHE_MONITOR=disabled \
+            valgrind -q --tool=callgrind --toggle-collect='measured_*' --callgrind-out-file="${lib##*/}.out" ./small_sends
+        done"#;
+    let Some((rounds, _)) = in_guest(&directory, script, &[&upstream.join("lib")]) else { return };
+    let rounds: u64 = rounds.lines().next().unwrap().parse().unwrap();
+    for call in ["measured_send", "measured_inject"] {
+        let [ours, theirs] = ["ours.out", "lib.out"].map(|file| {
+            let (table, _) = succeeds(
+                Command::new("callgrind_annotate").args(["--inclusive=yes", "--auto=no"]).arg(directory.join(file)),
+            );
+            let line = table.lines().find(|line| line.contains(call)).expect(&table);
+            line.split_whitespace().next().unwrap().replace(',', "").parse::<u64>().unwrap() / rounds
+        });
+        println!("{call}: {ours} instructions, and libfabric 2.6 {theirs}");
+        assert!(ours < theirs);
+    }
+}

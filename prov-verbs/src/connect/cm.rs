@@ -10,10 +10,10 @@ use fabric_core::{Address, AddressFormat, Fault, Result};
 use zerocopy::IntoBytes;
 
 use super::{Call, Hello};
-use crate::device::{Context, Owned, make_nonblocking};
+use crate::device::{Context, Owned, check_permission, make_nonblocking};
 use crate::sys::*;
 
-const RESOLVE_MILLISECONDS: i32 = 5000;
+const ROUTE_MILLISECONDS: i32 = 5000;
 
 /// The kernel lowers it to its own limit.
 const BACKLOG: i32 = 4096;
@@ -52,8 +52,10 @@ fn raw(socket: SocketAddr) -> sockaddr {
 impl Cm {
     pub fn new(table: &'static CmTable) -> Result<Arc<Self>> {
         // SAFETY: it has no precondition.
-        let channel = NonNull::new(unsafe { (table.rdma_create_event_channel)() }).ok_or_else(|| {
-            let fault = Fault::system("cannot open /dev/infiniband/rdma_cm", io::Error::last_os_error());
+        let create =
+            |()| NonNull::new(unsafe { (table.rdma_create_event_channel)() }).ok_or_else(io::Error::last_os_error);
+        let channel = check_permission("rdma_cm").and_then(create).map_err(|error| {
+            let fault = Fault::system("cannot open /dev/infiniband/rdma_cm", error);
             fault.remedy("load the module rdma_ucm, and give this user access")
         })?;
         let cm = Self { table, channel };
@@ -149,17 +151,15 @@ impl Id {
         [&route.src_addr, &route.dst_addr].map(|bytes| Address::new(AddressFormat::SOCKADDR, bytes).as_socket())
     }
 
-    pub fn resolve_address(&self, from: IpAddr, to: SocketAddr) -> io::Result<()> {
+    pub fn resolve_address(&self, from: IpAddr, to: SocketAddr, milliseconds: i32) -> io::Result<()> {
         let (mut from, mut to) = (raw((from, 0).into()), raw(to));
         // SAFETY: see above.
-        outcome(unsafe {
-            (self.cm.table.rdma_resolve_addr)(self.raw.as_ptr(), &mut from, &mut to, RESOLVE_MILLISECONDS)
-        })
+        outcome(unsafe { (self.cm.table.rdma_resolve_addr)(self.raw.as_ptr(), &mut from, &mut to, milliseconds) })
     }
 
     pub fn resolve_route(&self) -> io::Result<()> {
         // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_resolve_route)(self.raw.as_ptr(), RESOLVE_MILLISECONDS) })
+        outcome(unsafe { (self.cm.table.rdma_resolve_route)(self.raw.as_ptr(), ROUTE_MILLISECONDS) })
     }
 
     /// What rdma_cm would give a queue pair on its way to `qp_state`.

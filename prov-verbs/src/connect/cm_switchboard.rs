@@ -20,9 +20,19 @@ use crate::{GidKind, LinkLayer, Mtu, Port};
 const NO_LISTENER: i32 = 8;
 const STALE_CONNECTION: i32 = 10;
 
+/// The milliseconds that each try at an address is given. The kernel notices a very quick answer
+/// from a neighbour only when the time is up, so the first is short.
+const RESOLVE_WAITS: [i32; 5] = [100, 400, 1000, 2000, 4000];
+
+/// A request that waits for its route.
+struct Unsent {
+    hello: Hello,
+    to: SocketAddr,
+    tries: usize,
+}
+
 pub(crate) struct CmSwitchboard {
-    /// Each with the hello that waits for its route.
-    calls: HashMap<Call, (Id, Option<Hello>)>,
+    calls: HashMap<Call, (Id, Option<Unsent>)>,
     last_call: u64,
     _listener: Id,
     cm: Arc<Cm>,
@@ -58,7 +68,7 @@ impl CmSwitchboard {
     }
 
     fn step(&mut self, CmEvent { call, kind, status, private_data, .. }: CmEvent, port: &Port) -> Option<Event> {
-        let (id, hello) = self.calls.get_mut(&call)?;
+        let (id, unsent) = self.calls.get_mut(&call)?;
         let unreachable = |step: &str, error: io::Error| {
             let reason = format!("cannot be reached from {port}: {step}");
             Event::Ended(Fault::new(ErrorKind::HostUnreachable, reason).cause(error))
@@ -67,7 +77,7 @@ impl CmSwitchboard {
         match kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route().err().map(|error| unreachable("it has no route", error)),
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                id.connect(&hello.take()?).err().map(|error| unreachable("the request cannot be sent", error))
+                id.connect(&unsent.take()?.hello).err().map(|error| unreachable("the request cannot be sent", error))
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE => Some(match (Hello::read_from_prefix(&private_data), path(id, port)) {
                 (Ok((hello, _)), Ok(path)) => Event::Answered(hello, path),
@@ -75,7 +85,13 @@ impl CmSwitchboard {
                 _ => Event::Ended(Fault::new(ErrorKind::Protocol, "is not an rfabric endpoint")),
             }),
             RDMA_CM_EVENT_ESTABLISHED => Some(Event::Confirmed),
-            RDMA_CM_EVENT_ADDR_ERROR => Some(unreachable("its address does not resolve", cause())),
+            RDMA_CM_EVENT_ADDR_ERROR => {
+                let Unsent { to, tries, .. } = unsent.as_mut()?;
+                let wait = RESOLVE_WAITS.get(*tries).filter(|_| status == -libc::ETIMEDOUT);
+                *tries += 1;
+                let is_retried = wait.is_some_and(|&wait| id.resolve_address(self.own.ip(), *to, wait).is_ok());
+                (!is_retried).then(|| unreachable("its address does not resolve", cause()))
+            }
             RDMA_CM_EVENT_ROUTE_ERROR => Some(unreachable("it has no route", cause())),
             RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => Some(unreachable("it does not answer", cause())),
             RDMA_CM_EVENT_REJECTED => Some(match status {
@@ -125,10 +141,11 @@ impl Switchboard for CmSwitchboard {
         let to = name::socket(ErrorKind::Invalid, "address", to)?;
         self.last_call += 1;
         let call = Call(self.last_call);
-        let id = self.cm.create(call).and_then(|id| id.resolve_address(self.own.ip(), to).map(|()| id));
+        let id =
+            self.cm.create(call).and_then(|id| id.resolve_address(self.own.ip(), to, RESOLVE_WAITS[0]).map(|()| id));
         let id =
             id.map_err(|error| Fault::system(format!("rdma_cm cannot call {to} from {}", self.own.ip()), error))?;
-        self.calls.insert(call, (id, Some(hello)));
+        self.calls.insert(call, (id, Some(Unsent { hello, to, tries: 1 })));
         Ok(call)
     }
 

@@ -5,7 +5,7 @@ use std::io;
 
 use fabric_core::{ErrorKind, Fault, Result};
 
-use super::{Owned, succeeded};
+use super::{Owned, check_permission, succeeded};
 use crate::sys::*;
 use crate::{Gid, GidKind, Limits, LinkLayer, Mtu, Port};
 
@@ -46,8 +46,12 @@ impl Context {
             let fault = Fault::new(ErrorKind::Unsupported, format!("{name} is neither InfiniBand nor RoCE"));
             return Err(fault.into());
         }
-        // SAFETY: as above.
-        match unsafe { Owned::new((table.ibv_open_device)(device), table.ibv_close_device) } {
+        // SAFETY: as above, and the name ends in a zero.
+        let opened = unsafe {
+            let node = CStr::from_ptr((&raw const (*device).dev_name).cast()).to_string_lossy();
+            check_permission(&node).and_then(|()| Owned::new((table.ibv_open_device)(device), table.ibv_close_device))
+        };
+        match opened {
             Ok(raw) => Ok(Self { table, name, raw }),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 let fault = Fault::system(format!("there is no permission to open {name}"), error);

@@ -16,6 +16,7 @@ pub(crate) use inventory::{Context, query_ports};
 pub(crate) use memory::{LOCAL_READ, LOCAL_WRITE, Lease, Pinner, Protection, Slots, lock_limit};
 pub(crate) use pair::{AddressHandle, QueuePair, Shape};
 pub(crate) use queues::{Channel, CompletionQueue, Completions, ReceiveRing, SharedQueue};
+use rustix::io::Errno;
 
 /// A C object, and the function that ends it.
 pub(crate) struct Owned<T> {
@@ -64,6 +65,15 @@ pub(crate) fn errno_of(returned: i32) -> i32 {
 #[inline(always)]
 fn succeeded(returned: i32) -> io::Result<()> {
     if returned == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno_of(returned))) }
+}
+
+/// Where rdma-core may not open a device's node, it waits 5 s for udev and then loses the reason.
+pub(crate) fn check_permission(node: &str) -> io::Result<()> {
+    use rustix::fs::{Access, AtFlags, CWD, accessat};
+    match accessat(CWD, format!("/dev/infiniband/{node}"), Access::READ_OK | Access::WRITE_OK, AtFlags::EACCESS) {
+        Err(errno @ (Errno::ACCESS | Errno::PERM)) if !node.is_empty() => Err(errno.into()),
+        _ => Ok(()),
+    }
 }
 
 pub(crate) fn make_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {

@@ -107,7 +107,7 @@ fn nothing_found(config: &Config, devices: &[String]) -> Fault {
             config::DEVICE_NAME.refuse(&filter.names().join(","), "leaves no port").one_of(devices)
         }
         _ => Fault::new(ErrorKind::NoData, "libibverbs finds no RDMA device")
-            .remedy("install the device's driver for libibverbs (on Debian, ibverbs-providers)"),
+            .remedy("install the device's driver for libibverbs (on Debian, ibverbs-providers), and give a container /dev/infiniband"),
     }
 }
 

@@ -11,6 +11,7 @@ pub struct ibv_device {
     pub node_type: i32,
     pub transport_type: i32,
     pub name: [c_char; 64],
+    pub dev_name: [c_char; 64],
 }
 
 /// The driver's data path, which the header's inline functions call.

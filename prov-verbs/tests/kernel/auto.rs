@@ -8,36 +8,39 @@ fn place(provider: &str, interface: &str) -> Place {
     Place { registry: rfabric::registry(), hints }
 }
 
-/// The routes of an `auto` endpoint's messages to a peer of `provider`, and of the answers.
-fn routes(provider: &str, user: u32) -> Vec<String> {
-    let file = format!("/dev/shm/routes-{provider}-{user}");
+/// The route of an `auto` endpoint's messages to a peer.
+fn route_to(peer: &str) -> String {
+    let file = format!("/dev/shm/route to {peer}");
     // SAFETY: the library's threads read no variable.
     unsafe { std::env::set_var("FI_RFABRIC_STATS", &file) };
-    let (mut one, far) = (Side::at(&place("auto", "rdma0")), place(provider, "rdma1"));
-    // Shared memory does not reach another user, who thus stands for another host.
-    let open = move || {
-        rustix::thread::set_thread_res_uid(None, rustix::process::Uid::from_raw(user), None).unwrap();
-        Side::at(&far)
-    };
-    let mut other = std::thread::spawn(open).join().unwrap();
-    one.meet(&other.address());
-    other.meet(&one.address());
-    for len in [5, 100_000] {
-        assert_carries(&mut one, &mut other, &pattern(len));
-        assert_carries(&mut other, &mut one, &pattern(len));
+    let mut side = Side::at(&place("auto", "rdma0"));
+    let _echo = Echo::start(peer, &mut side);
+    for message in [5, Echo::MAX_LEN].map(pattern) {
+        let mut room = vec![0; message.len()];
+        side.receive(&mut room);
+        side.send(&message);
+        side.finish_alone().and(side.finish_alone()).unwrap();
+        assert!(room == message);
     }
-    drop((one, other));
-    let records = std::fs::read_to_string(file).unwrap();
-    let records = records.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
-    records.flat_map(|record| record["sent"].as_object().unwrap().keys().cloned().collect::<Vec<_>>()).collect()
+    drop(side);
+    let record: serde_json::Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    record["sent"].as_object().unwrap().keys().cloned().collect()
 }
 
 #[test]
 fn it_uses_verbs_for_the_remote_peers_that_verbs_reaches() {
     run_test(|| {
-        assert_eq!(routes("auto", 0), ["shm", "shm"]);
-        assert_eq!(routes("auto", NOBODY), ["verbs", "verbs"]);
-        assert_eq!(routes("tcp", 0), ["tcp", "tcp"]);
+        Echo::serve_if_started(|peer| {
+            // Shared memory does not reach another user, who thus stands for another host.
+            if peer.ends_with("remote") {
+                become_a_user(8 << 20);
+            }
+            place(peer.split(' ').next().unwrap(), "rdma1")
+        });
+        // An emulated host may be too slow for its first call, which then goes by tcp.
+        let [near, far] = places(&Config::default());
+        linked(&near, &far);
+        assert_eq!(["auto", "auto remote", "tcp remote"].map(route_to), ["shm", "verbs", "tcp"]);
     });
 }
 

@@ -1,27 +1,56 @@
 //! Ports, devices and peers that go away.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
 use std::time::Duration;
 
 use super::*;
 
-/// The error of a send that is waiting for its receive when `mishap` strikes.
-fn after(config: &Config, mishap: impl FnOnce() -> Change) -> (Error, Change) {
+/// The error of a send that is waiting for its receive when `mishap` is run.
+fn after(config: &Config, mishap: &str) -> Error {
     let [near, far] = places(config);
     let ((mut sender, _receiver), message) = (linked(&near, &far), pattern(20_000));
     sender.send(&message);
-    let change = mishap();
-    (sender.finish_alone().unwrap_err(), change)
+    shell(mishap);
+    sender.finish_alone().unwrap_err()
+}
+
+/// Runs `body` in a child, because a device cannot be replaced before the processes that used it have ended.
+fn then_replace_the_devices(body: fn()) {
+    let _change = Change(
+        "ip link set rdma0 up
+        for i in 0 1; do rdma link delete rxe$i 2>/dev/null || :; done
+        for i in 0 1; do until rdma link add rxe$i type rxe netdev rdma$i; do sleep 0.1; done; done
+        chmod 666 /dev/infiniband/*
+        until [ $(rdma link | grep -c ACTIVE) = 2 ]; do sleep 0.1; done",
+    );
+    let mut status = -1;
+    // SAFETY: the only other thread is the harness's, which is waiting.
+    unsafe {
+        if libc::fork() == 0 {
+            libc::_exit(std::panic::catch_unwind(body).is_err().into());
+        }
+        libc::wait(&mut status);
+    }
+    assert_eq!(status, 0);
 }
 
 #[test]
 fn a_port_that_goes_down() {
+    // Soft-RoCE makes no more connections once it has tried to send on a link that is down.
     run_test(|| {
-        let up = "ip link set rdma0 up; until [ $(rdma link | grep -c ACTIVE) = 2 ]; do sleep 0.1; done";
-        let (error, _change) = after(&Config::default(), || Change::new("ip link set rdma0 down", up));
-        assert_says(error, &["rxe0 port 1", "down", "FI_ENETDOWN"]);
-        assert_says(places(&Config::default())[0].offers().unwrap_err(), &["rxe0 port 1 is down"]);
+        then_replace_the_devices(|| {
+            assert_says(after(&Config::default(), "ip link set rdma0 down"), &["rxe0 port 1", "down", "FI_ENETDOWN"]);
+            assert_says(places(&Config::default())[0].offers().unwrap_err(), &["rxe0 port 1 is down"]);
+        });
+    });
+}
+
+#[test]
+fn a_device_that_is_removed() {
+    run_test(|| {
+        then_replace_the_devices(|| {
+            let error = after(&Config::default(), "rdma link delete rxe0 >/dev/null 2>&1 &");
+            assert_says(error, &["rxe0 was removed", "FI_ENODEV"]);
+        });
     });
 }
 
@@ -29,37 +58,25 @@ fn a_port_that_goes_down() {
 fn a_host_that_falls_silent() {
     run_test(|| {
         let config = Config { timeout: 14, keepalive: Some(Duration::from_millis(200)), ..by_number() };
-        // A device drops the packets for a GID that it does not have.
-        let silence = || Change::new("ip address del 192.0.2.2/24 dev rdma1", "ip address add 192.0.2.2/24 dev rdma1");
-        assert_says(
-            after(&config, silence).0,
-            &["cannot be reached from rxe0 port 1", "retries ran out, with retry_cnt 7 and timeout 14"],
-        );
+        let _change = Change("ip address add 192.0.2.2/24 dev rdma1");
+        let error = after(&config, "ip address del 192.0.2.2/24 dev rdma1");
+        assert_says(error, &["cannot be reached from rxe0 port 1", "retries ran out, with retry_cnt 6 and timeout 14"]);
     });
 }
 
 #[test]
 fn a_peer_that_is_killed_and_then_one_that_is_not_there() {
-    const PEER: &str = "RFABRIC_TEST_IS_PEER";
     run_test(|| {
         let [near, far] = places(&Config::default());
-        if std::env::var_os(PEER).is_some() {
-            let mut side = Side::at(&far);
-            println!("\n{}", side.address());
-            return until(|| {
-                side.poll();
-                None
-            });
-        }
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        let mut peer = command.args(std::env::args_os().skip(1)).env(PEER, "1").stdout(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(peer.stdout.take().unwrap()).lines();
-        let (mut sender, message) = (Side::at(&near), pattern(20_000));
-        sender.meet(&lines.find_map(|line| line.unwrap().parse().ok()).unwrap());
+        Echo::serve_if_started(|_| far);
+        let (mut sender, message) = (Side::at(&near), pattern(Echo::MAX_LEN));
+        let echo = Echo::start("", &mut sender);
         sender.send(b"hello");
         sender.finish_alone().unwrap();
-        sender.send(&message);
-        peer.kill().and_then(|()| peer.wait()).unwrap();
+        // It takes no second message before this side has taken its first.
+        (0..2).for_each(|_| sender.send(&message));
+        sender.finish_alone().unwrap();
+        drop(echo);
         assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2", "has closed or died"]);
         sender.send(b"hello");
         assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2", "has no endpoint listening"]);

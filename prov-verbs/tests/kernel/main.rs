@@ -2,6 +2,7 @@
 
 mod auto;
 mod checker;
+mod echo;
 mod failures;
 mod pinning;
 #[path = "../support/mod.rs"]
@@ -10,6 +11,7 @@ mod transfers;
 
 use std::process::Command;
 
+use echo::Echo;
 use fabric_core::*;
 use prov_verbs::{Config, Verbs};
 use support::*;
@@ -28,7 +30,7 @@ fn shell(script: &str) {
     test_support::succeeds(Command::new("sh").args(["-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")]));
 }
 
-/// A change to the guest, which the next test must not see.
+/// A change to the guest, with the script that undoes it before the next test.
 struct Change(&'static str);
 
 impl Change {

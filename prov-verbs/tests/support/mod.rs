@@ -12,7 +12,7 @@ use fabric_core::{EndpointType, Info, MrMode, Query, Registry, Result};
 pub use side::*;
 
 /// It only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(40);
 
 /// Repeats `step` until it gives something.
 #[track_caller]

@@ -114,7 +114,9 @@ pub fn leak<T>(object: T) -> *mut T {
 impl World {
     pub fn add_card(&mut self, model: Model) -> usize {
         let name = std::array::from_fn(|index| model.name.as_bytes().get(index).map_or(0, |&byte| byte as _));
-        let device = leak(ibv_device { _ops: [0; 2], node_type: 1, transport_type: IBV_TRANSPORT_IB, name }).addr();
+        let device =
+            leak(ibv_device { _ops: [0; 2], node_type: 1, transport_type: IBV_TRANSPORT_IB, name, dev_name: [0; 64] })
+                .addr();
         self.cards.push(CardState { model, device, record: Record::default(), complaints: Vec::new() });
         self.cards.len() - 1
     }
