@@ -34,11 +34,11 @@ impl Provider for Auto {
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
-        [Shm.settings(), Tcp.settings(), Verbs::default().settings()].concat()
+        [Shm.settings(), Tcp.settings(), Verbs::default().settings(), vec![&verbs_first::TIMEOUT]].concat()
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        let (mut offers, fast) = (Tcp.offers(query)?, Verbs::default().addresses().unwrap_or_default());
+        let (mut offers, fast) = (Tcp.offers(query)?, verbs_first::addresses()?);
         // The route to a destination has already chosen the interface.
         offers.sort_by_key(|offer| {
             let source = offer.source.as_ref().and_then(Address::as_socket);
@@ -49,7 +49,7 @@ impl Provider for Auto {
 
     fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         // A host with no port pays nothing for the choice.
-        Ok(match Verbs::default().addresses().is_ok_and(|addresses| !addresses.is_empty()) {
+        Ok(match !verbs_first::addresses()?.is_empty() {
             true => fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(VerbsFirst).map(AutoNetwork::new)),
             false => fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(AutoNetwork::new)),
         })

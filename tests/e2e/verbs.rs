@@ -53,7 +53,10 @@ fn conforms(setups: &[&str], filters: &str, least: u32) {
 /// The guest needs a second or two for each case, so this takes some from each topic.
 #[test]
 fn a_sample_of_the_conformance_suite_passes() {
-    let sample = "SAMPLE";
+    let sample = "info.answer_as_hints lifecycle.reopen av.unknown_sender mr.key_reuse msg.gather msg.truncated_large \
+        tagged.claim_large multi_recv.packs_large rma.closed_key rma.write_after_read rma.data_large atomic.signedness \
+        counter.remote_writes cq.woken_large threads.wakes_reader promise.close_after_send promise.closed_peer \
+        .last_words dgram.source";
     conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO], sample, sample.split_whitespace().count() as u32);
 }
 

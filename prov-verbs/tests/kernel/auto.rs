@@ -8,11 +8,16 @@ fn place(provider: &str, interface: &str) -> Place {
     Place { registry: rfabric::registry(), hints }
 }
 
+fn set(variable: &str, value: &str) {
+    // SAFETY: the library's threads read no variable.
+    unsafe { std::env::set_var(variable, value) };
+}
+
 /// The route of an `auto` endpoint's messages to a peer.
 fn route_to(peer: &str) -> String {
     let file = format!("/dev/shm/route to {peer}");
-    // SAFETY: the library's threads read no variable.
-    unsafe { std::env::set_var("FI_RFABRIC_STATS", &file) };
+    _ = std::fs::remove_file(&file);
+    set("FI_RFABRIC_STATS", &file);
     let mut side = Side::at(&place("auto", "rdma0"));
     let _echo = Echo::start(peer, &mut side);
     for message in [5, Echo::MAX_LEN].map(pattern) {
@@ -37,10 +42,13 @@ fn it_uses_verbs_for_the_remote_peers_that_verbs_reaches() {
             }
             place(peer.split(' ').next().unwrap(), "rdma1")
         });
-        // An emulated host may be too slow for its first call, which then goes by tcp.
-        let [near, far] = places(&Config::default());
-        linked(&near, &far);
+        // An emulated host can be slow to answer.
+        set("FI_AUTO_VERBS_TIMEOUT", "30000");
         assert_eq!(["auto", "auto remote", "tcp remote"].map(route_to), ["shm", "verbs", "tcp"]);
+        for timeout in ["1", "0"] {
+            set("FI_AUTO_VERBS_TIMEOUT", timeout);
+            assert_eq!(route_to("auto remote"), "tcp");
+        }
     });
 }
 
