@@ -23,31 +23,38 @@ fn in_guest(directory: &Path, script: &str, paths: &[&Path]) -> Option<(String, 
     Some((stdout, stderr))
 }
 
-const WITHIN_ONE_DEVICE: &str = "";
-const BETWEEN_TWO: &str = "LD_PRELOAD=./other_device.so";
-const BETWEEN_TWO_BY_NUMBER: &str = "LD_PRELOAD=./other_device.so FI_VERBS_USE_CM=no";
+/// The variables of a run, and the cases that cannot pass in it.
+type Setup = (&'static str, &'static [&'static str]);
+
+const WITHIN_ONE_DEVICE: Setup = ("", &[]);
+/// A named address vector belongs to one domain.
+const BETWEEN_TWO: Setup = ("LD_PRELOAD=./other_device.so", &["av.shared"]);
+/// A queue pair's number cannot be chosen, and has no host name.
+const BY_NUMBER: Setup =
+    ("LD_PRELOAD=./other_device.so FI_VERBS_USE_CM=no", &["av.by_name", "av.shared", "cm.setname"]);
 
 /// Runs the cases that `filters` choose once in each of `setups`, and wants `least` of them passed.
-fn conforms(setups: &[&str], filters: &str, least: u32) {
-    let directory = scratch();
+fn conforms(setups: &[Setup], filters: &str, least: usize) {
+    let (directory, mut cc) = (scratch(), Command::new("cc"));
     succeeds(
-        Command::new("cc")
-            .args(["-shared", "-fPIC", "-o", "other_device.so"])
-            .arg(source("other_device.c"))
-            .current_dir(&directory),
+        cc.args(["-shared", "-fPIC", "-o", "other_device.so"]).arg(source("other_device.c")).current_dir(&directory),
     );
     let filters: String = filters.split_whitespace().map(|name| format!(" --filter {name}")).collect();
-    let run =
-        |setup| format!("FI_VERBS_DEVICE_NAME=rxe0 {setup} \"$1\" conform --provider verbs --patience 120{filters}\n");
-    let Some((reports, _)) = in_guest(&directory, &setups.iter().map(run).collect::<String>(), &[&release("rfabric")])
-    else {
+    let conform = format!("\"$1\" conform --provider verbs --verbose --patience 120{filters}");
+    let runs = setups
+        .iter()
+        .enumerate()
+        .map(|(index, (variables, _))| format!("FI_VERBS_DEVICE_NAME=rxe0 {variables} {conform} >{index} || :\n"));
+    if in_guest(&directory, &runs.collect::<String>(), &[&release("rfabric")]).is_none() {
         return;
-    };
-    print!("{reports}");
-    let passed = |line: &str| {
-        line.strip_suffix(" passed, 0 failed, 0 skipped").is_some_and(|count| count.parse::<u32>().unwrap() >= least)
-    };
-    assert!(reports.lines().count() == setups.len() && reports.lines().all(passed), "{reports}");
+    }
+    for (index, (_, excused)) in setups.iter().enumerate() {
+        let report = std::fs::read_to_string(directory.join(index.to_string())).unwrap();
+        let mut unpassed =
+            report.lines().filter_map(|line| line.strip_prefix("FAIL  ").or(line.strip_prefix("skip  ")));
+        assert!(unpassed.all(|line| excused.contains(&line.split(':').next().unwrap())), "{report}");
+        assert!(report.matches("pass  ").count() >= least && report.contains(" passed, "), "{report}");
+    }
 }
 
 /// The guest needs a second or two for each case, so this takes some from each topic.
@@ -56,14 +63,14 @@ fn a_sample_of_the_conformance_suite_passes() {
     let sample = "info.answer_as_hints lifecycle.reopen av.unknown_sender mr.key_reuse msg.gather msg.truncated_large \
         tagged.claim_large multi_recv.packs_large rma.closed_key rma.write_after_read rma.data_large atomic.signedness \
         counter.remote_writes cq.woken_large threads.wakes_reader promise.close_after_send promise.closed_peer \
-        .last_words dgram.source";
-    conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO], sample, sample.split_whitespace().count() as u32);
+        cm.last_words dgram.source";
+    conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO], sample, sample.split_whitespace().count());
 }
 
 #[test]
-#[ignore = "takes a quarter of an hour in the guest"]
+#[ignore = "takes twenty minutes in the guest"]
 fn the_whole_conformance_suite_passes() {
-    conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO, BETWEEN_TWO_BY_NUMBER], "", 240);
+    conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO, BY_NUMBER], "", 285);
 }
 
 #[test]
