@@ -143,7 +143,7 @@ fn a_host_without_a_device_says_so_and_loads_no_verbs_library() {
     );
 }
 
-/// The counts include the Soft-RoCE driver's part in user space, which is the same for both.
+/// The counts include the Soft-RoCE driver's part in user space, a little over 200 for both.
 #[test]
 #[ignore = "runs valgrind in the guest, which takes minutes"]
 fn a_small_send_takes_fewer_instructions_than_upstreams() {
@@ -164,7 +164,9 @@ fn a_small_send_takes_fewer_instructions_than_upstreams() {
     for call in ["measured_send", "measured_inject"] {
         let [ours, theirs] = ["ours.out", "lib.out"].map(|file| {
             let (table, _) = succeeds(
-                Command::new("callgrind_annotate").args(["--inclusive=yes", "--auto=no"]).arg(directory.join(file)),
+                Command::new("callgrind_annotate")
+                    .args(["--inclusive=yes", "--auto=no", "--threshold=100"])
+                    .arg(directory.join(file)),
             );
             let line = table.lines().find(|line| line.contains(call)).expect(&table);
             line.split_whitespace().next().unwrap().replace(',', "").parse::<u64>().unwrap() / rounds

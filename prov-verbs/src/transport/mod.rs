@@ -22,7 +22,7 @@ pub use ending::Unreached;
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Descriptor, Error, Fault, IoVec, Result};
 use fabric_engine::native::{DeviceAccess, DeviceHandle, DeviceOutcome};
-use fabric_engine::transport::{Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
+use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Transport};
 use hashbrown::HashMap;
 use lane::Outbox;
@@ -238,6 +238,11 @@ unsafe impl Transport for VerbsTransport {
     unsafe fn send(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { self.send_on(self.link_of(peer).ok_or(Full)?, header, payload) }
+    }
+
+    #[inline(always)]
+    fn send_brief(&mut self, peer: PeerId, frame: Brief<'_>) -> bool {
+        self.link_of(peer).is_some_and(|id| self.send_brief_on(id, frame))
     }
 
     unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {

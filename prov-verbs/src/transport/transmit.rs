@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use fabric_core::{Fault, IoVec};
-use fabric_engine::transport::{Full, Payload, SMALL_PAYLOAD_LEN, Token};
+use fabric_engine::transport::{BRIEF_HEADER_LEN, BRIEF_PAYLOAD_LEN, Brief, Full, Payload, SMALL_PAYLOAD_LEN, Token};
 use smallvec::SmallVec;
 
-use super::lane::{BATCH, Lane, Outbox};
+use super::lane::BATCH;
 use super::link::{AccessLane, Link, LinkId, Stage};
 use super::wire::{self, SLOT_LEN, Stamp};
 use super::{Report, VerbsTransport};
@@ -133,28 +133,72 @@ impl VerbsTransport {
     /// The payload can be read during the call.
     #[inline(always)]
     pub(super) unsafe fn send_on(&mut self, id: LinkId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        let parts = [header.into(), payload.segments.first().copied().unwrap_or(header.into())];
+        let parts = &parts[..1 + usize::from(payload.len > 0)];
+        let is_simple = payload.segments.len() < self.shape.cap.max_send_sge as usize;
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe {
+            self.turn_to(id);
+            if is_simple && self.send_inline(id, header.len(), parts) {
+                return Ok(());
+            }
+            self.burst.1 = self.burst.1.saturating_add(1);
+            self.send_by_slot(id, header, payload)
+        }
+    }
+
+    /// One segment costs a driver less than two.
+    #[inline(always)]
+    pub(super) fn send_brief_on(&mut self, id: LinkId, frame: Brief<'_>) -> bool {
+        let mut bytes = [0; BRIEF_HEADER_LEN + BRIEF_PAYLOAD_LEN];
+        let whole = IoVec { base: bytes.as_mut_ptr(), len: BRIEF_HEADER_LEN + frame.payload_len() };
+        self.turn_to(id);
+        // SAFETY: any brief frame fits the bytes, which last for the call.
+        unsafe {
+            frame.copy_to(whole.base);
+            self.send_inline(id, BRIEF_HEADER_LEN, &[whole])
+        }
+    }
+
+    #[inline(always)]
+    fn turn_to(&mut self, id: LinkId) {
         if self.burst.0 != id {
             self.end_burst();
             self.burst.0 = id;
         }
-        self.burst.1 = self.burst.1.saturating_add(1);
+    }
+
+    /// Has the driver copy a frame straight from `parts`, which need no registration. `false` declines.
+    ///
+    /// # Safety
+    ///
+    /// The one or two parts can be read during the call.
+    #[inline(always)]
+    unsafe fn send_inline(&mut self, id: LinkId, header_len: usize, parts: &[IoVec]) -> bool {
         let link = &mut self.links[id];
-        if let Link { stage: Stage::Ready, main: Some(lane), .. } = link
-            && link.backlog.is_empty()
-            && self.burst.1 <= LONG_BURST
-            && header.len() + payload.len <= lane.pair.inline_max
-            && payload.segments.len() < self.shape.cap.max_send_sge as usize
-            && self.outbox.has_room(lane)
-        {
-            let stamp = Stamp { kind: wire::WHOLE, header_len: header.len(), delivered: link.delivered };
-            // SAFETY: the caller's promise is the one that is needed.
-            let posted = unsafe { post_inline(&mut self.outbox, lane, header, payload, stamp) };
-            (link.last_frame, link.sent, link.is_fresh) = (lane.posted, link.sent.wrapping_add(1), false);
-            posted.unwrap_or_else(|error| self.lose_to_post(id, error));
-            return Ok(());
+        let Link { stage: Stage::Ready, main: Some(lane), .. } = link else { return false };
+        let fits = parts.iter().map(|part| part.len).sum::<usize>() <= lane.pair.inline_max;
+        if !(fits && link.backlog.is_empty() && self.burst.1 < LONG_BURST && self.outbox.has_room(lane)) {
+            return false;
         }
-        // SAFETY: as above.
-        unsafe { self.send_by_slot(id, header, payload) }
+        let entry =
+            |part: IoVec| ibv_sge { addr: part.base.expose_provenance() as u64, length: part.len as u32, lkey: 0 };
+        let mut entries = [entry(parts[0]), entry(parts[parts.len() - 1])];
+        let mut request = ibv_send_wr {
+            sg_list: entries.as_mut_ptr(),
+            num_sge: parts.len() as i32,
+            opcode: IBV_WR_SEND_WITH_IMM,
+            send_flags: IBV_SEND_INLINE,
+            imm_data: Stamp { kind: wire::WHOLE, header_len, delivered: link.delivered }.pack(),
+            ..Default::default()
+        };
+        self.outbox.number(lane, &mut request);
+        // SAFETY: the caller vouches for the parts.
+        let posted = unsafe { lane.pair.post_send(&mut request) };
+        (link.last_frame, link.sent, link.is_fresh) = (lane.posted, link.sent.wrapping_add(1), false);
+        self.burst.1 += 1;
+        posted.unwrap_or_else(|error| self.lose_to_post(id, error));
+        true
     }
 
     #[inline(never)]
@@ -318,28 +362,4 @@ impl VerbsTransport {
             self.lose_to_status(id, completion);
         }
     }
-}
-
-/// The driver copies straight from the caller's memory, which needs no registration.
-#[inline(always)]
-unsafe fn post_inline(
-    outbox: &mut Outbox,
-    lane: &mut Lane,
-    header: &[u8],
-    payload: Payload<'_>,
-    stamp: Stamp,
-) -> std::io::Result<()> {
-    let entry = |IoVec { base, len }| ibv_sge { addr: base.expose_provenance() as u64, length: len as u32, lkey: 0 };
-    let mut entries = [header.into(), payload.segments.first().copied().unwrap_or(header.into())].map(entry);
-    let mut request = ibv_send_wr {
-        sg_list: entries.as_mut_ptr(),
-        num_sge: 1 + i32::from(payload.len > 0),
-        opcode: IBV_WR_SEND_WITH_IMM,
-        send_flags: IBV_SEND_INLINE,
-        imm_data: stamp.pack(),
-        ..Default::default()
-    };
-    outbox.number(lane, &mut request);
-    // SAFETY: the caller vouches for the payload, which has at most one segment, during the call.
-    unsafe { lane.pair.post_send(&mut request) }
 }
