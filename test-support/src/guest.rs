@@ -32,8 +32,8 @@ fn boot(seconds: u32, directory: &Path, command: &[impl AsRef<OsStr>]) -> Result
 
 /// Runs `body` in the guest, by starting the calling test again in a process of its own.
 ///
-/// The first call boots one guest for all the tests that the command line chooses, which take turns.
-pub fn run_test(body: impl FnOnce()) {
+/// The first call runs `prepare` here, and boots one guest for all the tests that the command line chooses.
+pub fn run_test(prepare: fn(), body: impl FnOnce()) {
     const INSIDE: &str = "RFABRIC_TEST_IS_IN_GUEST";
     const FINISHED: &str = "the guest's body has finished";
     const EACH: &str = r#"for test; do timeout 200 "$0" "$test" --exact --nocapture >"$test" 2>&1 || echo "status $?" >>"$test"; done"#;
@@ -44,6 +44,7 @@ pub fn run_test(body: impl FnOnce()) {
     }
 
     let run = RUN.get_or_init(|| {
+        prepare();
         let program = std::env::current_exe().expect("the test has a path");
         let directory = target_directory().join("tmp").join(program.file_name().expect("the test has a name"));
         let _ = std::fs::remove_dir_all(&directory);
@@ -61,6 +62,9 @@ pub fn run_test(body: impl FnOnce()) {
     let thread = std::thread::current();
     let test = thread.name().expect("the harness names a test's thread after the test");
     let said = std::fs::read_to_string(directory.join(test)).unwrap_or_default();
+    if let Some(reason) = said.lines().find_map(|line| line.strip_prefix(&format!("SKIPPED: {test}: "))) {
+        return skip(reason);
+    }
     let passed = said.contains(FINISHED) && !said.lines().last().is_some_and(|line| line.starts_with("status "));
     assert!(passed, "{said}\nthe guest: {}\n{}", guest.status, String::from_utf8_lossy(&guest.stderr));
 }

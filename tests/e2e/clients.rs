@@ -94,7 +94,7 @@ fn the_conformance_suite_passes_through_the_shim() {
 }
 
 /// Runs a crate that lies outside the workspace, with the versions that the workspace has locked.
-pub fn outside_crate(path: &str, prepare: impl FnOnce(&mut Command)) -> std::path::PathBuf {
+fn outside_crate(path: &str, prepare: impl FnOnce(&mut Command)) -> std::path::PathBuf {
     let (directory, target) = (workspace_root().join(path), target_directory().join("outside"));
     if !directory.join("Cargo.lock").exists() {
         std::fs::copy(workspace_root().join("Cargo.lock"), directory.join("Cargo.lock")).unwrap();

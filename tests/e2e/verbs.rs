@@ -5,7 +5,7 @@ use std::process::Command;
 
 use test_support::{guest, isolated, peer, release, succeeds, workspace_root};
 
-use crate::clients::{has_debians_tools, outside_crate};
+use crate::clients::has_debians_tools;
 use crate::{all_cores, library, scratch, sent_by};
 
 fn source(name: &str) -> PathBuf {
@@ -109,17 +109,10 @@ fn two_ranks_of_mpich() {
 }
 
 #[test]
-fn the_ibverbs_crate_agrees_with_our_inventory_and_settings_are_checked_against_it() {
-    let witness = {
-        let _turn = all_cores();
-        outside_crate("tests/ibverbs-witness", |_| {})
-    };
-    let script = r#""$1"
-        for setting in "RETRY_CNT= 20" MTU=1500 GID_IDX=9 IFACE=lo; do ! env "FI_VERBS_$setting" "$2" conform -p verbs; done"#;
-    let Some((inventory, refusals)) = in_guest(&scratch(), script, &[&witness, &release("rfabric")]) else { return };
-    for line in ["rxe0 port 1 GID 1: ::ffff:192.0.2.1, RoceV2", "rxe1 port 1 GID 0: fe80::"] {
-        assert!(inventory.contains(line) && inventory.lines().count() == 4, "{inventory}");
-    }
+fn bad_settings_are_refused_by_name() {
+    let script =
+        r#"for it in "RETRY_CNT= 20" MTU=1500 GID_IDX=9 IFACE=lo; do ! env "FI_VERBS_$it" "$1" conform -p verbs; done"#;
+    let Some((_, refusals)) = in_guest(&scratch(), script, &[&release("rfabric")]) else { return };
     for refusal in [
         "retry_cnt 20 does not fit its 3 bits [FI_EINVAL]\n  accepted: 0 to 7\n  remedy: change FI_VERBS_RETRY_CNT",
         "FI_VERBS_MTU \"1500\" cannot be used",

@@ -4,6 +4,7 @@ mod auto;
 mod checker;
 mod echo;
 mod failures;
+mod inventory;
 mod pinning;
 #[path = "../support/mod.rs"]
 mod support;
@@ -15,7 +16,11 @@ use echo::Echo;
 use fabric_core::*;
 use prov_verbs::{Config, Verbs};
 use support::*;
-use test_support::guest::run_test;
+
+/// Nothing can be built in the guest, so what any test needs is built before it boots.
+fn run_test(body: impl FnOnce()) {
+    test_support::guest::run_test(inventory::build_witness, body);
+}
 
 fn places(config: &Config) -> [Place; 2] {
     ["rxe0", "rxe1"].map(|device| Place::new(Verbs::new(config.clone()), device))
