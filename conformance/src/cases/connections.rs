@@ -1,4 +1,7 @@
-use fabric_core::{Access, BindFlags, Caps, EndpointOption, EndpointType, ErrorKind, Event, OpFlags};
+use fabric_core::{
+    Access, BindFlags, Caps, Completion, Context, CqAttr, EndpointOption, EndpointType, Entries, ErrorKind, Event,
+    OpFlags,
+};
 
 use crate::case::{Topic, needs};
 use crate::rig::{Must, Side, optional, pattern, refusal};
@@ -180,6 +183,31 @@ fn ending(topic: &mut Topic<'_>) {
             assert_eq!(side.receive(side.empty(8)).fail().error.kind(), ErrorKind::Canceled);
         },
     );
+    let rule = "What a peer sent on its other connections is read before the receives that its closing cancels.";
+    topic.solo("last_words_elsewhere", rule, msg, |side| {
+        let (listener, events) = side.listener();
+        let queue = side.domain.open_completion_queue(&CqAttr::default()).must();
+        let connect = |_| {
+            let caller = side.domain.open_endpoint(&side.info).must();
+            caller.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV).must();
+            caller.bind_event_queue(side.events(), BindFlags::empty(), Context(1)).must();
+            caller.connect(Some(&listener.address().must()), &[]).must();
+            let mut acceptor = side.accepting(&side.request(&events).0);
+            acceptor.endpoint.accept(&[]).must();
+            acceptor.connected();
+            assert!(matches!(side.event(side.events()), Ok(Event::Connected { .. })));
+            side.receive(side.empty(8)).on(&caller).post();
+            (caller, acceptor)
+        };
+        let (_callers, acceptors): (Vec<_>, Vec<_>) = (0..4).map(connect).unzip();
+        acceptors[1..]
+            .iter()
+            .for_each(|acceptor| _ = acceptor.send(acceptor.empty(8)).flags(OpFlags::TRANSMIT_COMPLETE).run());
+        drop(acceptors);
+        (0..4).for_each(|_| hears_of_shutdown(side));
+        let read = || queue.read(&mut Entries::new(&mut [Completion::default()])).map_err(|error| error.kind());
+        assert_eq!([(); 4].map(|()| read()), [Ok(()), Ok(()), Ok(()), Err(ErrorKind::FailureAvailable)]);
+    });
     topic.pair(
         "shutdown_under_way",
         "Each operation that a shutdown meets ends exactly once.",

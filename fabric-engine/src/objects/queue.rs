@@ -14,6 +14,8 @@ use super::roster::leaves;
 use super::watch::Watch;
 use crate::protocol::{Lane, LaneId, LaneState};
 
+const MAX_OVERTAKINGS: u32 = 1024;
+
 pub(super) struct Queue {
     lanes: Gate<Lanes>,
     watch: Option<Arc<Watch>>,
@@ -28,6 +30,8 @@ struct Lanes {
     sources: Vec<(Arc<dyn Source>, LaneId, usize)>,
     /// What endpoints had not yet handed over when they closed.
     orphans: Lane<Addr>,
+    /// How many reads have let other endpoints' completions pass the failure that is due.
+    overtakings: u32,
 }
 
 impl Queue {
@@ -38,7 +42,7 @@ impl Queue {
 
     /// The lane of `source` that this queue collects, until as many detaches.
     pub(super) fn attach(&self, source: &Arc<dyn Source>) -> Result<LaneId> {
-        let Lanes { sources, orphans } = &mut *self.lanes.visit();
+        let Lanes { sources, orphans, .. } = &mut *self.lanes.visit();
         if let Some((_, lane, users)) = sources.iter_mut().find(|(known, ..)| Arc::ptr_eq(known, source)) {
             *users += 1;
             return Ok(*lane);
@@ -51,7 +55,7 @@ impl Queue {
     }
 
     pub(super) fn detach(&self, source: &Arc<dyn Source>) {
-        let Lanes { sources, orphans } = &mut *self.lanes.visit();
+        let Lanes { sources, orphans, .. } = &mut *self.lanes.visit();
         let is_last = |(known, _, users): &mut (Arc<dyn Source>, _, usize)| Arc::ptr_eq(known, source) && leaves(users);
         for (_, lane, _) in sources.extract_if(.., is_last) {
             self.watch.iter().for_each(|watch| source.unwatch(watch));
@@ -72,6 +76,18 @@ impl Queue {
 impl Lanes {
     #[inline(never)]
     fn read_all(&mut self, room: &mut Entries<'_>) -> LaneState {
+        let front = self.read_each(room);
+        // A peer's last messages on its other connections come before what its hanging up cancels.
+        if front == LaneState::Failure && self.overtakings < MAX_OVERTAKINGS {
+            self.overtakings += 1;
+            self.sources
+                .iter()
+                .any(|(source, lane, _)| !room.is_empty() || source.read(*lane, room) == LaneState::Completion);
+        }
+        front
+    }
+
+    fn read_each(&mut self, room: &mut Entries<'_>) -> LaneState {
         let mut front = self.orphans.read(room, |addr| addr);
         // An endpoint with a failure at its front must not be starved by the others' completions.
         if self.sources.len() > 1 {
@@ -118,7 +134,8 @@ unsafe impl provider::CompletionQueue for Queue {
     }
 
     fn read_failure(&self) -> Result<Failure> {
-        let Lanes { sources, orphans } = &mut *self.lanes.enter();
+        let Lanes { sources, orphans, overtakings } = &mut *self.lanes.enter();
+        *overtakings = 0;
         let of_sources = || sources.iter().find_map(|(source, lane, _)| source.read_failure(*lane));
         orphans.read_failure(|addr| addr).or_else(of_sources).ok_or(ErrorKind::Again.into())
     }
