@@ -1,5 +1,7 @@
 //! Names of endpoints, and the numbers that an address vector gives them.
 
+mod gni;
+
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::str::FromStr;
@@ -129,6 +131,9 @@ impl fmt::Display for Address {
             (Some(SocketAddr::V6(socket)), _) => write!(f, "fi_sockaddr_in6://{socket}"),
             (None, Some(text)) => Printable(text).fmt(f),
             (None, None) => {
+                if let Some(text) = gni::print(self) {
+                    return f.write_str(&text);
+                }
                 write!(f, "fi_addr://{}/", self.format.0)?;
                 self.bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
             }
@@ -152,6 +157,7 @@ impl FromStr for Address {
             "fi_sockaddr_in" => parse_socket(rest).filter(SocketAddr::is_ipv4).map(Self::from),
             "fi_sockaddr_in6" => parse_socket(rest).filter(SocketAddr::is_ipv6).map(Self::from),
             "fi_addr" => parse_bytes(rest),
+            "fi_addr_gni" => gni::parse(rest),
             _ => (!text.contains(char::is_control)).then(|| Self::from_text(text)),
         });
         parsed.filter(|address| address.bytes.len() <= Self::MAX_LEN).ok_or_else(|| {
@@ -195,9 +201,13 @@ mod tests {
 
     #[test]
     fn text_parses_back() {
-        for text in
-            ["fi_sockaddr_in://10.1.2.3:7471", "fi_sockaddr_in6://[fe80::1%2]:9", "fi_shm://a", "fi_addr://6/00ff"]
-        {
+        for text in [
+            "fi_sockaddr_in://10.1.2.3:7471",
+            "fi_sockaddr_in6://[fe80::1%2]:9",
+            "fi_shm://a",
+            "fi_addr://6/00ff",
+            "fi_addr_gni://0001:0x00000003:0x00008001:01:0x008001:0x44710000:00",
+        ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
         }
         assert_eq!(" FI_SOCKADDR://10.1.2.3 ".parse::<Address>().unwrap().to_string(), "fi_sockaddr_in://10.1.2.3:0");
