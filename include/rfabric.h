@@ -31,6 +31,19 @@ struct rfabric_cache_statistics {
 /* `size` is sizeof *statistics. Returns 0, or -FI_EINVAL for a null pointer. */
 int rfabric_cache_statistics(struct rfabric_cache_statistics *statistics, size_t size);
 
+/*
+ * Settles the traffic with every peer and gives up all that a checkpointer cannot save, in the whole
+ * process. Until rfabric_resume, transfers give -FI_EAGAIN and nothing completes. Both calls may come
+ * from any thread, but not from a signal handler, and do nothing when there is nothing to do.
+ *
+ * A negative timeout waits without limit. Returns 0, or a negative error such as -FI_ETIMEDOUT: the
+ * process then carries on, and rfabric_last_error names what was in the way.
+ */
+int rfabric_suspend(int timeout_ms);
+
+/* Returns 0, or a negative error if something cannot be rebuilt yet. It can then be called again. */
+int rfabric_resume(void);
+
 #ifdef __cplusplus
 }
 #endif

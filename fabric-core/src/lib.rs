@@ -18,6 +18,7 @@ mod object;
 pub mod provider;
 mod registry;
 pub mod settings;
+pub mod suspension;
 pub mod sync;
 mod transfer;
 

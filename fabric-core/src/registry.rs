@@ -46,8 +46,13 @@ impl Registry {
 
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
-        let mut settings =
-            [&[&PROVIDER, &PLUG_INS, &STATISTICS], &log::SETTINGS[..], &crate::cache::SETTINGS[..]].concat();
+        let mut settings = [
+            &[&PROVIDER, &PLUG_INS, &STATISTICS],
+            &log::SETTINGS[..],
+            &crate::cache::SETTINGS[..],
+            &crate::suspension::SETTINGS[..],
+        ]
+        .concat();
         for setting in self.providers.iter().flat_map(|provider| provider.settings()) {
             if !settings.iter().any(|known| known.name == setting.name) {
                 settings.push(setting);

@@ -9,8 +9,9 @@ use fabric_core::{Address, Result};
 use hashbrown::HashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::checkpoint::{Condition, Departure};
 use crate::memory;
-use crate::transport::{Full, MAX_EAGER_LEN, Payload, PeerId, Route, Sink, Token, Transport};
+use crate::transport::{Full, MAX_EAGER_LEN, Payload, PeerId, Route, Sink, Token, Transport, cannot_be_suspended};
 use crate::wire::{Header, flag, kind};
 
 /// The most datagrams that one poll takes.
@@ -43,6 +44,19 @@ pub trait DatagramSocket: Send + 'static {
     fn arm(&mut self) -> bool {
         true
     }
+
+    /// Gives up what a checkpointer cannot save. Datagrams may be lost meanwhile.
+    fn suspend(&mut self) -> Result<()> {
+        Err(cannot_be_suspended().into())
+    }
+
+    /// Carries on at the same address. After a failure it can be called again.
+    fn resume(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// As [`Transport::describe`].
+    fn describe(&self, _condition: &mut Condition) {}
 }
 
 pub(crate) struct Datagrams {
@@ -143,4 +157,16 @@ unsafe impl Transport for Datagrams {
     }
 
     fn drain(&mut self, _deadline: Deadline) {}
+
+    fn suspend(&mut self, _sink: &mut impl Sink) -> Result<Departure> {
+        self.socket.suspend().map(|()| Departure::Done)
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.socket.resume()
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        self.socket.describe(condition);
+    }
 }

@@ -6,6 +6,7 @@
 
 mod atomic;
 mod attendant;
+pub mod checkpoint;
 mod datagram;
 mod matching;
 mod memory;
@@ -23,4 +24,4 @@ pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, with_every_kin
 pub use transport::{Network, Transport};
 
 /// How long closing an endpoint, or exiting, waits for peers to take what was sent.
-const LINGER: std::time::Duration = std::time::Duration::from_secs(2);
+pub const LINGER: std::time::Duration = std::time::Duration::from_secs(2);

@@ -5,7 +5,7 @@
 //! itself. Whatever the device cannot do, or would do out of order, goes as frames instead: every
 //! access works, and fails with the same words, on either path.
 
-use fabric_core::{AtomicOp, Datatype, Descriptor, Fault, IoVec};
+use fabric_core::{AtomicOp, Datatype, Descriptor, Fault, IoVec, Result};
 
 /// An application's region as a device has registered it. Once this is dropped, no peer's device
 /// touches the memory through its handle.
@@ -17,6 +17,12 @@ pub trait DeviceRegion: Send + Sync {
     fn descriptor(&self) -> Descriptor {
         Descriptor::default()
     }
+
+    /// Unpins the memory for a suspension, if it is pinned. It has no handle meanwhile.
+    fn suspend(&mut self);
+
+    /// Pins it again, if it is not pinned. Its descriptor stays the same, and its handle need not.
+    fn resume(&mut self) -> Result<()>;
 }
 
 /// A byte of a peer's memory, as a device names it.

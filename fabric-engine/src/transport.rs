@@ -9,8 +9,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, Descriptor, Fault, Info, IoVec, RegionAttr, Result};
+use fabric_core::{Address, Descriptor, ErrorKind, Fault, Info, IoVec, RegionAttr, Result};
 
+use crate::checkpoint::{Condition, Departure};
 use crate::native::{DeviceAccess, DeviceHandle, DeviceOutcome, DeviceRegion};
 use crate::{Alarm, DatagramSocket};
 
@@ -140,6 +141,9 @@ pub trait Network: Send + Sync + 'static {
     /// What its endpoints use.
     type Transport: Transport;
 
+    /// Whether it has [`register`](Self::register). If not, a registration never waits for a suspension.
+    const PINS: bool = false;
+
     /// Opens the transport of an endpoint, which has its address from now on. When `alarm` goes
     /// off, a background thread calls [`Transport::flush`].
     fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport>;
@@ -166,6 +170,19 @@ pub trait Network: Send + Sync + 'static {
     unsafe fn register(&self, _attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
         Ok(None)
     }
+
+    /// Gives up the device, once its transports and regions have. It may have been suspended already.
+    fn suspend(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes the device up again, before its regions and transports do. It may not have been suspended.
+    fn resume(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says what it holds that a checkpointer would refuse.
+    fn describe(&self, _condition: &mut Condition) {}
 
     /// As [`fabric_core::provider::Domain::extension`].
     fn extension(&self) -> Option<&dyn Any> {
@@ -319,7 +336,28 @@ pub unsafe trait Transport: Send + 'static {
 
     /// The endpoint is closing or the process is exiting: gets what was sent out of this process,
     /// waiting for the peers no later than `deadline`. Only the drop follows, if anything.
+    /// A peer that is suspended is waited for beyond that, up to its limit.
     fn drain(&mut self, deadline: Deadline);
+
+    /// Takes a step, which does not block, towards holding nothing that a checkpointer cannot save.
+    /// From the first step until [`resume`](Self::resume) has succeeded, the only other calls are
+    /// `address`, `descriptor`, `describe`, `reclaim`, `conceal` and the drop. Frames and loans are
+    /// kept, and peers take this side for slow. [`Parking`](crate::checkpoint::Parking) adds this to any transport.
+    fn suspend(&mut self, _sink: &mut impl Sink) -> Result<Departure> {
+        Err(cannot_be_suspended().into())
+    }
+
+    /// Carries on after any number of steps of a suspension. After a failure it can be called again.
+    fn resume(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says what it holds that a checkpointer would refuse, and which peers are suspended.
+    fn describe(&self, _condition: &mut Condition) {}
+}
+
+pub(crate) fn cannot_be_suspended() -> Fault {
+    Fault::new(ErrorKind::Unsupported, "the provider cannot be suspended").remedy("close its endpoints first")
 }
 
 /// What a transport tells the engine. No method calls back into the transport.
@@ -362,6 +400,13 @@ pub trait Sink {
 
     /// A peer whose [`Route`] was not connected has been reached.
     fn connected(&mut self, peer: PeerId);
+
+    /// One of the two is being suspended, and no access is under way: the [`DeviceHandle`]s that
+    /// either has of the other are void.
+    fn parted(&mut self, _peer: PeerId) {}
+
+    /// `peer` has seen a later state of this process, which was restored. The endpoint is of no more use.
+    fn outdated(&mut self, _peer: PeerId) {}
 
     /// `peer` has closed, died or cannot be reached. Every frame that did arrive from it has been
     /// delivered, and the transport has forgotten its frames, loans and pulls without reporting

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Address, ErrorKind, Info, RegionAttr, Result};
+use fabric_engine::checkpoint::Condition;
 use fabric_engine::native::DeviceRegion;
 use fabric_engine::{Alarm, DatagramSocket, Network, Transport};
 use prov_shm::ShmTransport;
@@ -25,6 +26,8 @@ impl<R: Network> AutoNetwork<R> {
 #[warn(clippy::missing_trait_methods)]
 impl<R: Network> Network for AutoNetwork<R> {
     type Transport = AutoTransport<R::Transport>;
+
+    const PINS: bool = R::PINS;
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport> {
         let local_alarm = alarm.sibling();
@@ -59,6 +62,18 @@ impl<R: Network> Network for AutoNetwork<R> {
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.0.register(attr) }
+    }
+
+    fn suspend(&self) -> Result<()> {
+        self.0.suspend()
+    }
+
+    fn resume(&self) -> Result<()> {
+        self.0.resume()
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        self.0.describe(condition);
     }
 
     fn extension(&self) -> Option<&dyn Any> {

@@ -144,6 +144,14 @@ impl<S: Sink, const REMOTE: bool> Sink for Witness<'_, S, REMOTE> {
         self.sink().connected(peer);
     }
 
+    fn parted(&mut self, peer: PeerId) {
+        self.sink().parted(peer);
+    }
+
+    fn outdated(&mut self, peer: PeerId) {
+        self.sink().outdated(peer);
+    }
+
     fn failed(&mut self, peer: PeerId, fault: Fault) {
         let ways = self.routes.of(peer);
         let other_side_knows_it = if REMOTE { ways.local } else { ways.remote };

@@ -7,6 +7,7 @@ use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Descriptor, Error, Fault, Result};
 use fabric_engine::Transport;
+use fabric_engine::checkpoint::{Condition, Departure};
 use fabric_engine::native::{DeviceAccess, DeviceHandle};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, Sink, Ticket, Token};
 use prov_shm::ShmTransport;
@@ -41,6 +42,7 @@ pub struct AutoTransport<R, L = ShmTransport> {
     /// Whether the epoll set holds the transports' descriptors. That slows every packet down, so it
     /// waits for the first sleep.
     watching: bool,
+    is_remote_suspended: bool,
 }
 
 impl<R: Transport, L: Preferred> AutoTransport<R, L> {
@@ -58,6 +60,7 @@ impl<R: Transport, L: Preferred> AutoTransport<R, L> {
             remote,
             epoll,
             watching: false,
+            is_remote_suspended: false,
         })
     }
 
@@ -364,5 +367,33 @@ unsafe impl<R: Transport, L: Preferred> Transport for AutoTransport<R, L> {
         // Remote frames may still be in this process, whereas those in shared memory are safe once accepted.
         self.remote.drain(deadline);
         self.local.iter_mut().for_each(|local| local.drain(deadline));
+    }
+
+    fn suspend(&mut self, sink: &mut impl Sink) -> Result<Departure> {
+        let mut witness = Witness::<_, false>::new(sink, &mut self.routes);
+        let local = self.local.as_mut().map_or(Ok(Departure::Done), |local| local.suspend(&mut witness))?;
+        // A peer that the local transport gives up meanwhile needs a remote one that still runs.
+        if L::MAY_GIVE_UP && local != Departure::Done {
+            self.hand_over();
+            self.poll_remote(sink);
+            return Ok(local);
+        }
+        self.hand_over();
+        self.is_remote_suspended = true;
+        Ok(local.and(self.remote.suspend(&mut Witness::<_, true>::new(sink, &mut self.routes))?))
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.local.as_mut().map_or(Ok(()), L::resume)?;
+        if self.is_remote_suspended {
+            self.busy_remote().resume()?;
+        }
+        self.is_remote_suspended = false;
+        Ok(())
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        self.local.iter().for_each(|local| local.describe(condition));
+        self.remote.describe(condition);
     }
 }

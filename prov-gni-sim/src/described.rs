@@ -17,7 +17,8 @@ pub(crate) struct Described(Mutex<Slab<Entry>>);
 struct Entry {
     range: Range<usize>,
     access: Access,
-    local: Lease,
+    /// `None` while the process is suspended.
+    local: Option<Lease>,
     /// The part that a peer was last allowed to read. Another part needs its own registration.
     exposed: Option<(Range<usize>, Lease)>,
 }
@@ -26,8 +27,8 @@ struct Entry {
 pub(crate) struct Description(Arc<Described>, usize);
 
 impl Described {
-    pub fn add(self: &Arc<Self>, range: Range<usize>, access: Access, local: Lease) -> Description {
-        Description(self.clone(), self.0.lock().insert(Entry { range, access, local, exposed: None }))
+    pub fn add(self: &Arc<Self>, range: Range<usize>, access: Access) -> Description {
+        Description(self.clone(), self.0.lock().insert(Entry { range, access, local: None, exposed: None }))
     }
 
     /// The described region's registration of `range`, or else what `acquire` gives.
@@ -41,7 +42,7 @@ impl Described {
         let mut table = self.0.lock();
         let covers = |entry: &&mut Entry| entry.range.start <= range.start && range.end <= entry.range.end;
         match table.get_mut(descriptor.0.wrapping_sub(1)).filter(covers) {
-            Some(entry) if entry.access.contains(access) => Ok(entry.local.clone()),
+            Some(Entry { local: Some(local), access: held, .. }) if held.contains(access) => Ok(local.clone()),
             Some(entry) if access.contains(Access::REMOTE_READ) => match &entry.exposed {
                 Some((exposed, lease)) if exposed == range => Ok(lease.clone()),
                 _ => Ok(entry.exposed.insert((range.clone(), acquire()?)).1.clone()),
@@ -55,6 +56,12 @@ impl Described {
 }
 
 impl Description {
+    /// Gives the region's registration, or takes away all that it has.
+    pub fn set_lease(&self, local: Option<Lease>) {
+        let entry = &mut self.0.0.lock()[self.1];
+        (entry.local, entry.exposed) = (local, None);
+    }
+
     pub fn descriptor(&self) -> Descriptor {
         Descriptor(self.1 + 1)
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use fabric_core::cache::{self, ProtectionDomain};
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Access, Address, AddressFormat, Descriptor, Error, ErrorKind, Fault, Info, RegionAttr, Result};
+use fabric_engine::checkpoint::{Condition, Parking};
 use fabric_engine::native::DeviceRegion;
 use fabric_engine::{Alarm, Network};
 use parking_lot::Mutex;
@@ -81,7 +82,7 @@ pub struct DomainOps {
 struct State {
     config: Config,
     has_registered: bool,
-    _udreg_entries: Option<Claim>,
+    udreg_entries: Option<Claim>,
 }
 
 impl DomainOps {
@@ -186,10 +187,10 @@ impl State {
     }
 
     fn open_cache(&mut self) -> Result<Config> {
-        if !self.has_registered && self.config.cache == CachePolicy::Udreg {
+        if self.udreg_entries.is_none() && self.config.cache == CachePolicy::Udreg {
             let entries = self.config.tuning.get(Knob::UdregClaim);
             let claim = self.config.node.claim(Resource::UdregEntries, entries);
-            self._udreg_entries = Some(claim.map_err(|refusal| explain_udreg(refusal, entries))?);
+            self.udreg_entries = Some(claim.map_err(|refusal| explain_udreg(refusal, entries))?);
         }
         self.has_registered = true;
         Ok(self.config)
@@ -210,7 +211,7 @@ pub(crate) struct GniNetwork {
 
 impl GniNetwork {
     pub fn new(config: Config, format: AddressFormat) -> Result<Self> {
-        let state = Mutex::new(State { config, has_registered: false, _udreg_entries: None });
+        let state = Mutex::new(State { config, has_registered: false, udreg_entries: None });
         let domain = DomainOps {
             protection: ProtectionTag::shared(&config)?,
             state,
@@ -222,12 +223,19 @@ impl GniNetwork {
 }
 
 impl Network for GniNetwork {
-    type Transport = GniTransport;
+    type Transport = Parking<GniTransport>;
 
-    fn open(&self, info: &Info, _alarm: Alarm) -> Result<GniTransport> {
+    const PINS: bool = true;
+
+    fn open(&self, info: &Info, _alarm: Alarm) -> Result<Self::Transport> {
         let source = info.source.as_ref().map(|source| GniAddress::read("src_addr", source)).transpose()?;
         let cdm_id = source.map(|source| source.name.cdm_id).filter(|&id| id != 0);
-        GniTransport::open(self.domain.clone(), cdm_id, self.format)
+        let (domain, format) = (self.domain.clone(), self.format);
+        let transport = GniTransport::open(domain.clone(), cdm_id, domain.config().tuning, format)?;
+        let tuning = transport.tuning();
+        Parking::new(transport, move |own| {
+            GniTransport::open(domain.clone(), Some(GniAddress::read("address", own)?.name.cdm_id), tuning, format)
+        })
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
@@ -241,6 +249,18 @@ impl Network for GniNetwork {
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
         // SAFETY: the caller's promise is the one that is needed.
         Ok(Some(Box::new(unsafe { Region::register(&self.domain, attr) }?)))
+    }
+
+    /// The next registration takes it all up again.
+    fn suspend(&self) -> Result<()> {
+        self.domain.state.lock().udreg_entries = None;
+        cache::flush();
+        ugni::close_if_idle();
+        Ok(())
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        condition.blockers.extend(ugni::is_open().then(|| "gni-sim's io_uring and the locks of its ledger".to_owned()));
     }
 
     fn extension(&self) -> Option<&dyn Any> {

@@ -70,40 +70,58 @@ pub(crate) fn range(stretch: IoVec) -> Range<usize> {
 }
 
 pub(crate) struct Region {
-    handle: Option<DeviceHandle>,
+    domain: Arc<DomainOps>,
+    segments: Vec<Range<usize>>,
+    access: Access,
     description: Option<Description>,
-    _leases: Vec<Lease>,
+    /// One for each segment, or none while the process is suspended.
+    leases: Vec<Lease>,
 }
 
 impl Region {
     /// # Safety
     ///
     /// As for [`fabric_engine::Network::register`].
-    pub unsafe fn register(domain: &DomainOps, attr: &RegionAttr<'_>) -> Result<Self> {
+    pub unsafe fn register(domain: &Arc<DomainOps>, attr: &RegionAttr<'_>) -> Result<Self> {
         check(attr)?;
-        let segments: Vec<_> = attr.segments.iter().copied().filter(|segment| segment.len > 0).collect();
+        let segments: Vec<_> = attr.segments.iter().copied().filter(|segment| segment.len > 0).map(range).collect();
         // A handle names one stretch. Peers reach a region of several by frames.
         let remote = if segments.len() == 1 { attr.access & REMOTE } else { Access::empty() };
         let local = if attr.access.intersects(Access::RECV | Access::READ) { LOCAL_WRITE } else { LOCAL_READ };
-        // SAFETY: the caller vouches for the memory until the leases are dropped.
-        let lease = |&segment| unsafe { domain.lease(range(segment), local | remote, !remote.is_empty()) };
-        let leases: Vec<_> = segments.iter().map(lease).collect::<Result<_>>()?;
-        let handle = (!remote.is_empty())
-            .then(|| DeviceHandle { address: range(segments[0]).start as u64, registration: leases[0].handle().0 });
         // A transfer must not keep a registration with remote rights alive past its region.
-        let description = (segments.len() == 1 && remote.is_empty())
-            .then(|| domain.described.add(range(segments[0]), local, leases[0].clone()));
-        Ok(Self { handle, description, _leases: leases })
+        let description =
+            (segments.len() == 1 && remote.is_empty()).then(|| domain.described.add(segments[0].clone(), local));
+        let mut region =
+            Self { domain: domain.clone(), segments, access: local | remote, description, leases: Vec::new() };
+        region.resume().map(|()| region)
     }
 }
 
 impl DeviceRegion for Region {
     fn handle(&self) -> Option<DeviceHandle> {
-        self.handle
+        let lease = self.leases.first().filter(|_| self.access.intersects(REMOTE))?;
+        Some(DeviceHandle { address: self.segments[0].start as u64, registration: lease.handle().0 })
     }
 
     fn descriptor(&self) -> Descriptor {
         self.description.as_ref().map_or(Descriptor::default(), Description::descriptor)
+    }
+
+    fn suspend(&mut self) {
+        self.leases.clear();
+        self.description.iter().for_each(|description| description.set_lease(None));
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        if self.leases.is_empty() {
+            // SAFETY: whoever registered the region vouched for its memory until it is dropped.
+            let lease = |segment: &Range<_>| unsafe {
+                self.domain.lease(segment.clone(), self.access, self.access.intersects(REMOTE))
+            };
+            self.leases = self.segments.iter().map(lease).collect::<Result<_>>()?;
+            self.description.iter().for_each(|description| description.set_lease(self.leases.first().cloned()));
+        }
+        Ok(())
     }
 }
 

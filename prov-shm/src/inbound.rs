@@ -16,7 +16,7 @@ const TURN_RECORDS: usize = 32;
 const TURN_LINES: usize = LARGE_LEN / LINE;
 
 /// Enough turns to take everything that a lane can hold.
-pub(crate) const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / TURN_RECORDS + 2;
+const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / TURN_RECORDS + 2;
 
 /// A record of this many lines is given back without waiting for the end of the turn.
 const PROMPT_LINES: usize = 32;
@@ -29,16 +29,34 @@ pub(crate) struct Inbound {
     lane: Lane,
     other_ring: Reader<Ring>,
     data: Watch,
-    /// The connection that brought the lane.
-    pub line: Line,
+    /// The connection that brought the lane, while that lasts.
+    pub line: Option<Line>,
+    /// The sender's name for the records, which stays when they move to another lane.
+    pub stream: u64,
     /// The sender's process, while its memory may be readable.
     pub process: Option<libc::pid_t>,
 }
 
 impl Inbound {
-    pub fn new(peer: PeerId, lane: Lane, line: Line, process: Option<libc::pid_t>) -> Self {
+    pub fn new(peer: PeerId, lane: Lane, stream: u64, line: Option<Line>, process: Option<libc::pid_t>) -> Self {
         let [ring, other_ring] = lane.rings().map(Reader::new);
-        Self { ring, peer, due: 0, lane, other_ring, data: Watch::default(), line, process }
+        Self { ring, peer, due: 0, lane, other_ring, data: Watch::default(), line, stream, process }
+    }
+
+    /// Goes on at the same place in `lane`, and says there how far it has come.
+    pub fn rehome(&mut self, lane: Lane, line: Option<Line>, process: Option<libc::pid_t>) {
+        let [small, large] = lane.rings();
+        let (ring, other_ring) = if self.ring.memory().is_large() { (large, small) } else { (small, large) };
+        for (reader, memory) in [(&mut self.ring, ring), (&mut self.other_ring, other_ring)] {
+            reader.rehome(memory);
+            reader.release();
+        }
+        (self.lane, self.data, self.line, self.process) = (lane, Watch::default(), line, process);
+    }
+
+    /// Delivers all that the lane holds.
+    pub fn receive_remains(&mut self, sink: &mut impl Sink) -> Result<(), Corrupt> {
+        (0..TURNS_TO_EMPTY).try_for_each(|_| self.receive(sink))
     }
 
     pub fn lane(&self) -> &Lane {

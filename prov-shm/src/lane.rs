@@ -7,7 +7,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use fabric_core::{ErrorKind, Fault, Result};
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -18,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::doorbell::Doorbell;
 use crate::record::LINE;
 use crate::ring::Memory;
-use crate::sync::AtomicU64;
+use crate::sync::{AtomicU64, fence};
 
 const SLOT_LEN: usize = 1024;
 
@@ -41,6 +41,18 @@ pub(crate) struct Controls {
 struct Receipts {
     heads: [AtomicU64; 2],
     closed: AtomicU64,
+    farewell: AtomicU64,
+}
+
+/// Why one side of a lane is about to hang up, if that is not its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Farewell {
+    /// It is being suspended.
+    Suspended = 1,
+    /// The lane's sender was restored to a state older than the receiver has seen.
+    Outdated = 2,
+    /// The lane continues something that the receiver knows nothing of.
+    Unknown = 3,
 }
 
 impl Controls {
@@ -51,6 +63,24 @@ impl Controls {
 
     pub fn is_closed(&self) -> bool {
         self.receipts.0.closed.load(Relaxed) != 0
+    }
+
+    /// Either the other side's next [`farewell`](Self::farewell) sees this, or this side sees all
+    /// that was written before that.
+    pub fn bid(&self, farewell: Farewell) {
+        self.receipts.0.farewell.fetch_max(farewell as u64, SeqCst);
+        fence(SeqCst);
+    }
+
+    pub fn farewell(&self) -> Option<Farewell> {
+        fence(SeqCst);
+        let said = self.receipts.0.farewell.load(SeqCst);
+        [Farewell::Suspended, Farewell::Outdated, Farewell::Unknown].into_iter().find(|&known| known as u64 == said)
+    }
+
+    /// Whether the receiver has finished with any record.
+    pub fn has_been_read(&self) -> bool {
+        self.receipts.0.heads.iter().any(|head| head.load(Relaxed) > 0)
     }
 }
 
@@ -65,10 +95,11 @@ fn large_ring_offset(index: usize) -> usize {
     page_size() + index * LARGE_LEN
 }
 
-/// Part of a memfd that cannot shrink.
+/// Part of a memfd that cannot shrink, or memory of this process alone.
 struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    is_shared: bool,
 }
 
 // SAFETY: it only owns the address range; whoever follows the pointer answers for the contents.
@@ -82,7 +113,18 @@ impl Mapping {
         // SAFETY: the kernel picks an unused address.
         let base = unsafe { rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset as u64) };
         let base = base.map_err(|error| Fault::system("cannot map shared memory", error))?;
-        Ok(Self { base: NonNull::new(base.cast()).expect("the kernel never picks address 0"), len })
+        Ok(Self::at(base, len, true))
+    }
+
+    fn private(len: usize) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address.
+        let base = unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) };
+        Ok(Self::at(base.map_err(|error| Fault::system("cannot map memory for a lane", error))?, len, false))
+    }
+
+    fn at(base: *mut std::ffi::c_void, len: usize, is_shared: bool) -> Self {
+        Self { base: NonNull::new(base.cast()).expect("the kernel never picks address 0"), len, is_shared }
     }
 }
 
@@ -161,6 +203,28 @@ impl Lane {
             return refuse("is too small");
         }
         Self::with_slots(Arc::new(Mapping::new(file, 0, page_size())?), file, index)
+    }
+
+    /// An empty lane that no other process has, to stand in while there is no peer to share one with.
+    pub fn private() -> Result<Self> {
+        let (slots, large) = (Arc::new(Mapping::private(page_size())?), Arc::new(Mapping::private(LARGE_LEN)?));
+        Ok(Self { controls: slots.base.cast(), large, _slots: slots })
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.large.is_shared
+    }
+
+    /// Gives this empty lane the records and the heads of `original`, whose sender is the caller.
+    pub fn copy_from(&self, original: &Self, with_large_ring: bool) {
+        for (to, from) in self.rings().iter().zip(original.rings()).filter(|(to, _)| with_large_ring || !to.is_large())
+        {
+            // SAFETY: both have that many lines, which only their sender writes. They are separate mappings.
+            unsafe { to.line(0).copy_from_nonoverlapping(from.line(0), to.lines * LINE) };
+        }
+        for (to, from) in self.controls().receipts.0.heads.iter().zip(&original.controls().receipts.0.heads) {
+            to.store(from.load(Relaxed), Relaxed);
+        }
     }
 
     fn with_slots(slots: Arc<Mapping>, file: BorrowedFd<'_>, index: usize) -> Result<Self> {

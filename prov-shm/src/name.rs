@@ -12,6 +12,8 @@ const SCHEME: &str = "fi_shm://";
 /// What libfabric calls an address that was formed from a service.
 const SERVICE_SCHEME: &str = "fi_ns://";
 
+/// As with a port of 0, an endpoint gets a name of its own when it is opened at this one.
+const WILDCARD: &str = "fi_shm://*";
 const MAX_NAME_LEN: usize = MAX_ADDRESS_LEN - SCHEME.len();
 
 pub(crate) fn random() -> Result<u64> {
@@ -22,8 +24,13 @@ pub(crate) fn random() -> Result<u64> {
 }
 
 /// An address that no endpoint has had. All of them have one length.
-pub(crate) fn generate() -> Result<Address> {
+fn generate() -> Result<Address> {
     Ok(Address::from_text(&format!("{SCHEME}{:016x}{:06x}", random()?, random()? >> 40)))
+}
+
+/// The address of an endpoint that is opened at `source`.
+pub(crate) fn choose(source: Option<&Address>) -> Result<Address> {
+    source.filter(|source| source.as_text() != Some(WILDCARD)).map_or_else(generate, canonical)
 }
 
 pub(crate) fn canonical(address: &Address) -> Result<Address> {
@@ -40,11 +47,12 @@ pub(crate) fn resolve(query: &Query<'_>) -> Result<(Option<Address>, Option<Addr
     let hinted = |address: Option<&Address>| address.map(canonical).transpose();
     let source = || hinted(query.hints.and_then(|hints| hints.source.as_ref()));
     let destination = || hinted(query.hints.and_then(|hints| hints.destination.as_ref()));
-    Ok(match (query.node.or(query.service), is_source) {
+    let (source, destination) = match (query.node.or(query.service), is_source) {
         (None, _) => (source()?, destination()?),
         (Some(_), true) => (named, destination()?),
         (Some(_), false) => (source()?, named),
-    })
+    };
+    Ok((source.or_else(|| Some(Address::from_text(WILDCARD))), destination))
 }
 
 /// The fault of a search for a service on a host that has another name than this one.
@@ -66,7 +74,6 @@ fn from_parts(node: Option<&str>, service: Option<&str>, is_source: bool) -> Res
         (Some(node), Some(service)) if !is_any_host(node) => format!("{node}:{service}"),
         (_, Some(service)) => service.to_owned(),
         (Some(node), None) if !is_source => node.to_owned(),
-        // As with a port of 0, the endpoint gets a name when it is opened.
         (_, None) => return Ok(None),
     };
     parse("node and service", &format!("{SCHEME}{name}")).map(Some)

@@ -78,6 +78,22 @@ impl Outbound {
         &self.lane
     }
 
+    /// Moves into `lane`, which is empty, with all that the receiver may still lack.
+    pub fn transplant(&mut self, lane: Lane) {
+        lane.copy_from(&self.lane, self.grown);
+        let [small, large] = lane.rings();
+        let (ring, other_ring) = if self.ring.memory().is_large() { (large, small) } else { (small, large) };
+        self.ring.rehome(ring);
+        self.other_ring.rehome(other_ring);
+        (self.lane, self.room) = (lane, Watch::default());
+    }
+
+    /// Whether the receiver is not known to have had everything.
+    pub fn is_unread(&mut self) -> bool {
+        self.refresh();
+        self.is_held_up() || !self.ring.is_drained() || !self.other_ring.is_drained()
+    }
+
     /// Writes a frame if that takes no decision.
     ///
     /// # Safety

@@ -54,7 +54,7 @@ impl Network for ShmNetwork {
     type Transport = ShmTransport;
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<ShmTransport> {
-        let address = info.source.as_ref().map_or_else(name::generate, name::canonical)?;
+        let address = name::choose(info.source.as_ref())?;
         ShmTransport::open(address, Box::new(name::canonical), alarm)
     }
 

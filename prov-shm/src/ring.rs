@@ -54,6 +54,11 @@ impl<M: Memory> Writer<M> {
         &self.memory
     }
 
+    /// Goes on in a copy of its memory.
+    pub fn rehome(&mut self, memory: M) {
+        self.memory = memory;
+    }
+
     /// Where the next record starts, unless it wraps.
     #[inline(always)]
     pub fn next_line(&self) -> usize {
@@ -167,6 +172,11 @@ impl<M: Memory> Reader<M> {
     #[inline(always)]
     pub fn memory(&self) -> &M {
         &self.memory
+    }
+
+    /// Goes on at the same place in other memory.
+    pub fn rehome(&mut self, memory: M) {
+        self.memory = memory;
     }
 
     /// Steps over up to `most` records for as long as `take` knows each for one of one line, and

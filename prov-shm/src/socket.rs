@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result};
+use fabric_engine::checkpoint::Lineage;
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -38,18 +39,43 @@ struct Greeting {
     magic: [u8; 8],
     lane: u32,
     address_format: u32,
+    terms: Terms,
+}
+
+/// What a greeting says of its lane. Zeros stand for what is unknown or does not apply.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Terms {
+    /// The sender's name for the records in the lane.
+    pub stream: u64,
+    /// After a suspension of either side: the opposite stream that the sender has been reading, and
+    /// the life of the receiver that it has known.
+    pub expects: u64,
+    pub to_life: u64,
+    pub lineage: Lineage,
 }
 
 fn name(address: &Address) -> Result<SocketAddrUnix, Errno> {
     SocketAddrUnix::new_abstract_name(format!("{NAME_PREFIX}{address}").as_bytes())
 }
 
-fn socket() -> Result<OwnedFd, Errno> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+fn socket(kind: SocketType) -> Result<OwnedFd, Errno> {
+    net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)
+}
+
+/// Says that the endpoint at `address` is suspended, for as long as it is open. A datagram socket
+/// has names of its own, and gets no connections that a checkpointer would refuse.
+pub(crate) fn mark_suspended(address: &Address) -> Result<OwnedFd, Errno> {
+    let socket = socket(SocketType::DGRAM)?;
+    net::bind(&socket, &name(address)?).map(|()| socket)
+}
+
+pub(crate) fn is_marked_suspended(address: &Address) -> bool {
+    socket(SocketType::DGRAM).and_then(|socket| net::connect(&socket, &name(address)?)).is_ok()
 }
 
 pub(crate) fn listen(address: &Address) -> Result<OwnedFd, Errno> {
-    let socket = socket()?;
+    let socket = socket(SocketType::SEQPACKET)?;
     net::bind(&socket, &name(address)?)?;
     net::listen(&socket, i32::MAX)?;
     Ok(socket)
@@ -61,7 +87,7 @@ pub(crate) fn accept(listener: &OwnedFd) -> Result<OwnedFd, Errno> {
 
 /// Succeeds whether or not the peer is polling, until its backlog is full.
 pub(crate) fn connect(address: &Address) -> Result<OwnedFd, Errno> {
-    let socket = socket()?;
+    let socket = socket(SocketType::SEQPACKET)?;
     net::connect(&socket, &name(address)?)?;
     Ok(socket)
 }
@@ -96,8 +122,8 @@ fn stands_for_many(user: libc::uid_t) -> bool {
 }
 
 /// The kernel keeps the lane for the receiver from now on, whatever becomes of this process.
-pub(crate) fn greet(socket: &OwnedFd, from: &Address, deed: &Deed) -> Result<(), Errno> {
-    let greeting = Greeting { magic: MAGIC, lane: deed.index as u32, address_format: from.format().0 };
+pub(crate) fn greet(socket: &OwnedFd, from: &Address, deed: &Deed, terms: Terms) -> Result<(), Errno> {
+    let greeting = Greeting { magic: MAGIC, lane: deed.index as u32, address_format: from.format().0, terms };
     let files = [deed.file.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -115,7 +141,7 @@ pub(crate) fn wake(socket: &OwnedFd) {
 pub(crate) enum Heard {
     Nothing,
     WakeUp,
-    Greeting(Address, Lane),
+    Greeting(Address, Lane, Terms),
     /// A greeting waits, and the process has no descriptor to take its lane with.
     NoDescriptor,
     HangUp,
@@ -162,7 +188,7 @@ fn read_greeting(bytes: &[u8], file: BorrowedFd<'_>) -> Result<Heard> {
         return Err(malformed().remedy("use the same version of rfabric in both processes").into());
     }
     let address = Address::new(AddressFormat(greeting.address_format), address);
-    Ok(Heard::Greeting(address, Lane::adopt(file, greeting.lane as usize)?))
+    Ok(Heard::Greeting(address, Lane::adopt(file, greeting.lane as usize)?, greeting.terms))
 }
 
 fn malformed() -> Fault {

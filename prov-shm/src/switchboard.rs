@@ -1,5 +1,7 @@
 //! An endpoint's listener and connections, behind one descriptor.
 
+mod suspension;
+
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -13,7 +15,7 @@ use rustix::net::Shutdown;
 use slab::Slab;
 
 use crate::lane::{Deed, Lane};
-use crate::socket::{self, Heard};
+use crate::socket::{self, Heard, Terms};
 
 const LISTENER: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
@@ -41,7 +43,7 @@ pub(crate) struct Connection {
     pub address: Option<Address>,
     pub peer: Option<PeerId>,
     /// The lane of a greeting, until the transport takes it.
-    pub lane: Option<Lane>,
+    pub lane: Option<Box<(Lane, Terms)>>,
     /// Why nothing more will be heard.
     pub ended: Option<Error>,
 }
@@ -52,6 +54,8 @@ pub(crate) enum Unsent {
     NotYet,
     /// The user has too many descriptors in flight, so no other greeting would go either.
     NoneYet,
+    /// The peer is suspended.
+    Suspended,
     Failed(Error),
 }
 
@@ -60,7 +64,9 @@ pub(crate) struct Switchboard {
     address: Address,
     canonical: Canonical,
     epoll: OwnedFd,
-    listener: OwnedFd,
+    /// `None` while the endpoint is suspended.
+    listener: Option<OwnedFd>,
+    marker: Option<OwnedFd>,
     bell: Bell,
     serials: u64,
     listener_parked: bool,
@@ -72,14 +78,9 @@ pub(crate) struct Switchboard {
 
 impl Switchboard {
     pub fn new(address: Address, canonical: Canonical) -> Result<Self> {
-        let listener = socket::listen(&address).map_err(|error| {
-            let fault = Fault::system(format!("cannot take the name {address}"), error);
-            if error == Errno::ADDRINUSE {
-                fault.remedy("close the endpoint that has it, or pick another")
-            } else {
-                fault
-            }
-        })?;
+        let listener =
+            if socket::is_marked_suspended(&address) { Err(Errno::ADDRINUSE) } else { socket::listen(&address) };
+        let listener = listener.map_err(|error| name_refused(&address, error))?;
         let bell = Bell::new()?;
         let watch = || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -92,7 +93,8 @@ impl Switchboard {
             address,
             canonical,
             epoll: watch().map_err(|error| Fault::system("cannot create an epoll set", error))?,
-            listener,
+            listener: Some(listener),
+            marker: None,
             bell,
             serials: 0,
             listener_parked: false,
@@ -145,30 +147,50 @@ impl Switchboard {
     }
 
     #[cold]
-    pub fn wake(&self, line: Line) {
-        if let Some(connection) = self.connections.get(line.0) {
+    pub fn wake(&self, line: Option<Line>) {
+        if let Some(connection) = line.and_then(|line| self.connections.get(line.0)) {
             socket::wake(&connection.socket);
         }
     }
 
-    /// Gives `peer` a lane: over the connection that it made, if any, to save a descriptor.
-    pub fn greet(&mut self, peer: PeerId, address: &Address, deed: &Deed) -> Result<Line, Unsent> {
-        let line = self.find_or_dial(address)?;
+    /// Gives `peer`, at `address`, a lane.
+    pub fn greet(
+        &mut self,
+        line: Line,
+        (peer, address): (PeerId, &Address),
+        deed: &Deed,
+        terms: Terms,
+    ) -> Result<(), Unsent> {
         let connection = &mut self.connections[line.0];
-        connection.peer = Some(peer);
-        match socket::greet(&connection.socket, &self.address, deed) {
-            Ok(()) => Ok(line),
+        match socket::greet(&connection.socket, &self.address, deed, terms) {
+            Ok(()) => {
+                connection.peer = Some(peer);
+                Ok(())
+            }
             Err(Errno::TOOMANYREFS) => Err(Unsent::NoneYet),
-            Err(Errno::AGAIN | Errno::INTR) => Err(Unsent::NotYet),
+            // A peer that has hung up may have been suspended, which the next call will tell.
+            Err(Errno::AGAIN | Errno::INTR | Errno::PIPE | Errno::CONNRESET) => Err(Unsent::NotYet),
             Err(error) => Err(Unsent::Failed(Fault::system(format!("cannot greet {address}"), error).into())),
         }
     }
 
+    /// A connection to `address`: the one that it made, if any, to save a descriptor.
     pub fn find_or_dial(&mut self, address: &Address) -> Result<Line, Unsent> {
-        if let Some(&line) = self.lines(|connection| connection.address.as_ref() == Some(address)).first() {
-            return Ok(line);
+        let known = self.lines(|connection| connection.address.as_ref() == Some(address));
+        match known.iter().find(|&&line| !self.has_ended(line)) {
+            Some(&line) => return Ok(line),
+            // What its end means is settled first, so that a successor never gets its predecessor's lane.
+            None if !known.is_empty() => return Err(Unsent::NotYet),
+            None => {}
         }
-        let socket = socket::connect(address).map_err(|error| match error {
+        // A peer that resumes listens before it removes its mark.
+        let dial = || socket::connect(address);
+        let dialled = match dial() {
+            Err(Errno::CONNREFUSED) if socket::is_marked_suspended(address) => return Err(Unsent::Suspended),
+            Err(Errno::CONNREFUSED) => dial(),
+            dialled => dialled,
+        };
+        let socket = dialled.map_err(|error| match error {
             Errno::AGAIN => Unsent::NotYet,
             Errno::CONNREFUSED => Unsent::Failed(
                 Fault::new(ErrorKind::ConnectionRefused, format!("no endpoint has the address {address}"))
@@ -205,7 +227,8 @@ impl Switchboard {
         if !std::mem::take(&mut self.short_of_descriptors) {
             return;
         }
-        self.listener_parked = self.listener_parked && watch(&self.epoll, &self.listener, LISTENER).is_err();
+        self.listener_parked = self.listener_parked
+            && self.listener.as_ref().is_some_and(|listener| watch(&self.epoll, listener, LISTENER).is_err());
         self.short_of_descriptors = self.listener_parked;
         for (line, connection) in self.connections.iter_mut().filter(|entry| entry.1.parked) {
             connection.parked = watch(&self.epoll, &connection.socket, line as u64).is_err();
@@ -224,9 +247,11 @@ impl Switchboard {
 
     /// Refuses later calls, and hangs up on those that wait.
     pub fn stop_listening(&mut self) {
-        let _ = epoll::delete(&self.epoll, &self.listener);
-        let _ = rustix::net::shutdown(&self.listener, Shutdown::Both);
-        while socket::accept(&self.listener).is_ok() {}
+        if let Some(listener) = self.listener.take() {
+            let _ = epoll::delete(&self.epoll, &listener);
+            let _ = rustix::net::shutdown(&listener, Shutdown::Both);
+            while socket::accept(&listener).is_ok() {}
+        }
     }
 
     fn enter(&mut self, socket: OwnedFd, address: Option<Address>) -> Result<Line> {
@@ -250,7 +275,7 @@ impl Switchboard {
 
     fn accept(&mut self) -> bool {
         for _ in 0..BATCH {
-            match socket::accept(&self.listener) {
+            match self.listener.as_ref().map_or(Err(Errno::AGAIN), socket::accept) {
                 Ok(socket) => match self.enter(socket, None) {
                     Ok(line) => _ = self.read(line),
                     Err(error) => self.log_refusal(error),
@@ -258,7 +283,7 @@ impl Switchboard {
                 Err(Errno::AGAIN) => break,
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(error) => {
-                    let _ = epoll::delete(&self.epoll, &self.listener);
+                    self.listener.iter().for_each(|listener| _ = epoll::delete(&self.epoll, listener));
                     self.listener_parked = true;
                     self.run_short(error);
                     break;
@@ -276,10 +301,10 @@ impl Switchboard {
             let ended = match socket::hear(&connection.socket, connection.greeted) {
                 Ok(Heard::Nothing) => break,
                 Ok(Heard::WakeUp) => continue,
-                Ok(Heard::Greeting(address, lane)) => match (self.canonical)(&address) {
+                Ok(Heard::Greeting(address, lane, terms)) => match (self.canonical)(&address) {
                     Ok(address) => {
                         connection.address.get_or_insert(address);
-                        (connection.greeted, connection.lane) = (true, Some(lane));
+                        (connection.greeted, connection.lane) = (true, Some(Box::new((lane, terms))));
                         eventful = true;
                         continue;
                     }
@@ -317,6 +342,11 @@ impl Switchboard {
         self.short_of_descriptors = true;
         THROTTLE.announce(Error::from(Fault::system(format!("{} keeps a new peer waiting", self.address), error)));
     }
+}
+
+fn name_refused(address: &Address, error: Errno) -> Fault {
+    let fault = Fault::system(format!("cannot take the name {address}"), error);
+    if error == Errno::ADDRINUSE { fault.remedy("close the endpoint that has it, or pick another") } else { fault }
 }
 
 fn watch(epoll: &OwnedFd, source: impl AsFd, key: u64) -> Result<(), Errno> {

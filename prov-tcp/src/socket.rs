@@ -85,11 +85,39 @@ pub(crate) fn dial(mut from: SocketAddr, to: SocketAddr) -> Result<OwnedFd> {
 
 /// A port that `bind` chooses serves one connection, and one that `connect` chooses serves many.
 fn defer_choice_of_port(socket: &OwnedFd) -> Result<()> {
-    let (on, len): (libc::c_int, _) = (1, size_of::<libc::c_int>() as libc::socklen_t);
-    let (level, option) = (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
-    // SAFETY: the value is an integer of the stated length.
-    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), len) }.into())
-        .map(drop)
+    // SAFETY: the option takes an integer.
+    unsafe { set_option::<libc::c_int>(socket, (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT), &1) }
+}
+
+/// Has the kernel drop every packet for `socket`, unacknowledged, as if the network had lost it.
+pub(crate) fn deafen(socket: &OwnedFd) -> Result<()> {
+    let mut drop_all = libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: 0 };
+    // SAFETY: the program has one instruction, which outlives the call.
+    unsafe {
+        set_option(
+            socket,
+            (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER),
+            &libc::sock_fprog { len: 1, filter: &raw mut drop_all },
+        )
+    }
+}
+
+/// Undoes [`deafen`].
+pub(crate) fn undeafen(socket: &OwnedFd) -> Result<()> {
+    // SAFETY: the value is an integer, which is ignored.
+    match unsafe { set_option(socket, (libc::SOL_SOCKET, libc::SO_DETACH_FILTER), &0) } {
+        Err(Errno::NOENT) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// # Safety
+///
+/// `value` is of the option's type, and what it points to can be read.
+unsafe fn set_option<T>(socket: &OwnedFd, (level, option): (libc::c_int, libc::c_int), value: &T) -> Result<()> {
+    let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the caller vouches for the value.
+    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, len) }.into()).map(drop)
 }
 
 pub(crate) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {

@@ -95,4 +95,9 @@ impl DatagramSocket for UdpSocket {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+
+    /// A checkpointer can save the socket as it is.
+    fn suspend(&mut self) -> Result<()> {
+        Ok(())
+    }
 }

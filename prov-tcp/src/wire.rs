@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+use fabric_engine::checkpoint::Lineage;
 use fabric_engine::transport::MAX_HEADER_LEN;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -45,6 +46,10 @@ pub(crate) enum Role {
     Answer = 2,
     /// The session that was called for does not exist here.
     Refusal = 3,
+    /// The sender is being suspended, and will call when it has resumed. Nothing follows.
+    Pause = 4,
+    /// The receiver was restored to a state older than the sender has seen.
+    Outdated = 5,
 }
 
 /// What each side says first. Addresses travel without a scope.
@@ -63,6 +68,7 @@ pub(crate) struct Hello {
     pub start: u64,
     /// How much the sender has of the receiver's stream.
     pub received: u64,
+    pub lineage: Lineage,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -78,6 +84,7 @@ struct RawHello {
     received: U64,
     from: RawAddress,
     to: RawAddress,
+    lineage: Lineage,
 }
 
 /// IPv4 is mapped into IPv6.
@@ -119,6 +126,7 @@ impl Hello {
             received: self.received.into(),
             from: RawAddress::new(self.from),
             to: RawAddress::new(self.to),
+            lineage: self.lineage,
         })
     }
 
@@ -135,9 +143,10 @@ impl Hello {
             Some(version) => return Err(Violation::Version(version)),
         }
         let Ok((raw, _)) = RawHello::read_from_prefix(bytes) else { return Ok(None) };
-        let role = [Role::Call, Role::Answer, Role::Refusal].into_iter().find(|&role| raw.role == role as u16);
+        let roles = [Role::Call, Role::Answer, Role::Refusal, Role::Pause, Role::Outdated];
+        let role = roles.into_iter().find(|&role| raw.role == role as u16);
         let role = role.ok_or(Violation::Malformed("a hello of an unknown kind"))?;
-        if raw.from_nonce == 0 && role != Role::Refusal {
+        if raw.from_nonce == 0 && !matches!(role, Role::Refusal | Role::Outdated) {
             return Err(Violation::Malformed("a hello without a session"));
         }
         Ok(Some(Self {
@@ -149,12 +158,14 @@ impl Hello {
             to_nonce: raw.to_nonce.get(),
             start: raw.start.get(),
             received: raw.received.get(),
+            lineage: raw.lineage,
         }))
     }
 
     /// Tells a caller at `to`, of whatever version, that it has no session here.
-    pub fn refusal(from: SocketAddr, to: SocketAddr) -> Self {
-        Self { role: Role::Refusal, generation: 0, from, to, from_nonce: 0, to_nonce: 0, start: 0, received: 0 }
+    pub fn refusal(role: Role, from: SocketAddr, to: SocketAddr) -> Self {
+        let lineage = Lineage::default();
+        Self { role, generation: 0, from, to, from_nonce: 0, to_nonce: 0, start: 0, received: 0, lineage }
     }
 }
 

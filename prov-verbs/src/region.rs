@@ -119,6 +119,12 @@ impl Region {
 }
 
 impl DeviceRegion for Region {
+    fn suspend(&mut self) {}
+
+    fn resume(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn handle(&self) -> Option<DeviceHandle> {
         self.handle
     }

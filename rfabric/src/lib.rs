@@ -28,6 +28,8 @@
 //! never frees memory in flight. Memory that peers may write is a [`Region`], which is never a
 //! slice.
 //!
+//! [`suspend`] readies the whole process for a checkpoint in the middle of its traffic, and [`resume`] carries on.
+//!
 //! The rest of libfabric's API, and the traits that a provider implements, are in [`raw`].
 
 mod atomic;
@@ -58,6 +60,8 @@ pub use endpoint::{Endpoint, Peer};
 pub use event::{Done, Event, Failed, NextEvent};
 /// The objects underneath, which follow libfabric's one for one, and the provider traits.
 pub use fabric_core as raw;
+pub use fabric_core::suspension::control::Controlled;
+pub use fabric_core::suspension::{resume, status, suspend};
 pub use fabric_core::{Address, AtomicOp, BindFlags, Caps, Counter, Error, ErrorKind, Fault, Info, Order, Result};
 pub use hints::{Hints, Offer};
 pub use operation::{Operation, Running};

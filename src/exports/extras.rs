@@ -1,6 +1,9 @@
 //! What `include/rfabric.h` declares. It has each function's contract.
 
 use std::ffi::{c_char, c_int};
+use std::time::Duration;
+
+use fabric_core::suspension;
 
 use crate::arguments;
 use crate::boundary::call;
@@ -9,6 +12,19 @@ use crate::boundary::call;
 #[unsafe(no_mangle)]
 pub extern "C" fn rfabric_last_error() -> *const c_char {
     crate::boundary::last_error()
+}
+
+/// Suspends the process. A negative timeout waits without limit.
+#[unsafe(no_mangle)]
+pub extern "C" fn rfabric_suspend(timeout_ms: c_int) -> c_int {
+    let timeout = u64::try_from(timeout_ms).ok().map(Duration::from_millis);
+    call("rfabric_suspend", || suspension::suspend(timeout).map(|()| 0))
+}
+
+/// Resumes the process.
+#[unsafe(no_mangle)]
+pub extern "C" fn rfabric_resume() -> c_int {
+    call("rfabric_resume", || suspension::resume().map(|()| 0))
 }
 
 /// Writes the first `size` bytes of `struct rfabric_cache_statistics`.

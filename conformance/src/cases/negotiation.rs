@@ -27,6 +27,9 @@ pub(super) fn add(topic: &mut Topic<'_>) {
             );
         }
     });
+    topic.bare("source_address", "An answer has a source address, even if none was asked for.", |target| {
+        target.ask(|_| {}).must().iter().for_each(|info| assert!(info.source.is_some(), "{info:?}"));
+    });
     topic.bare("endpoint_type", "Answers have the endpoint type that was asked for.", |target| {
         for kind in [EndpointType::RDM, EndpointType::DGRAM] {
             answers(target, |hints| hints.endpoint.kind = kind)

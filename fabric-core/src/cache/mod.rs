@@ -219,6 +219,16 @@ pub fn flush() {
     Cache::if_started().into_iter().for_each(|cache| _ = cache.evict(usize::MAX));
 }
 
+/// Gives up every idle registration, and the monitor. The next miss starts that again.
+pub(crate) fn suspend() {
+    Cache::if_started().into_iter().for_each(Cache::suspend);
+}
+
+/// Whether the process holds the monitor's userfaultfd.
+pub(crate) fn is_monitored() -> bool {
+    Cache::if_started().and_then(Cache::monitor).is_some_and(|monitor| monitor.is_running())
+}
+
 /// Makes the cache ignore changes to memory from now on, so that a test can show that it would fail.
 #[cfg(feature = "test-hooks")]
 pub fn disable_invalidation() {

@@ -7,8 +7,13 @@
 use std::ffi::c_int;
 use std::io;
 use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+
+use crate::sync::Bell;
 
 const API: u64 = 0xaa;
 const USER_MODE_ONLY: c_int = 1;
@@ -24,6 +29,8 @@ const RING: usize = 1024;
 
 pub(super) struct Monitor {
     descriptor: AtomicI32,
+    /// The thread, and what ends it.
+    thread: Mutex<Option<(JoinHandle<()>, Arc<Bell>)>>,
     /// Raised from before a read until its event is in the ring: the read lets the event's thread go.
     reading: AtomicBool,
     ring: [[AtomicUsize; 2]; RING],
@@ -34,29 +41,55 @@ pub(super) struct Monitor {
 
 impl Monitor {
     pub(super) fn start() -> io::Result<&'static Self> {
-        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK;
-        // SAFETY: the call takes only flags. Kernels before 5.11 do not know the first one.
-        let open =
-            |flags: c_int| Some(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) } as c_int).filter(|&fd| fd >= 0);
-        let descriptor = open(flags | USER_MODE_ONLY).or_else(|| open(flags)).ok_or_else(io::Error::last_os_error)?;
         let monitor: &'static Self = Box::leak(Box::new(Self {
-            descriptor: descriptor.into(),
+            descriptor: (-1).into(),
+            thread: Mutex::default(),
             reading: false.into(),
             ring: [const { [const { AtomicUsize::new(0) }; 2] }; RING],
             written: 0.into(),
             taken: 0.into(),
             overflowed: false.into(),
         }));
+        monitor.ensure_running().map(|()| monitor)
+    }
+
+    pub(super) fn ensure_running(&'static self) -> io::Result<()> {
+        let mut thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
+        if thread.is_some() {
+            return Ok(());
+        }
+        let bell = Arc::new(Bell::new().map_err(io::Error::other)?);
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK;
+        // SAFETY: the call takes only flags. Kernels before 5.11 do not know the first one.
+        let open =
+            |flags: c_int| Some(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) } as c_int).filter(|&fd| fd >= 0);
+        let descriptor = open(flags | USER_MODE_ONLY).or_else(|| open(flags)).ok_or_else(io::Error::last_os_error)?;
+        self.descriptor.store(descriptor, SeqCst);
         // Starting a thread allocates, so nothing may be watched until it has.
-        let (started, has_started) = std::sync::mpsc::sync_channel(1);
+        let ((started, has_started), stop) = (std::sync::mpsc::sync_channel(1), bell.clone());
         let run = move || {
             _ = started.send(());
-            monitor.run();
+            self.run(&stop);
         };
         let spawn = |()| crate::sync::spawn_quietly("rfabric-monitor", run);
-        monitor.request(UFFDIO_API, [API, FEATURES, 0, 0]).and_then(spawn).inspect_err(|_| monitor.abandon())?;
+        let handle = self.request(UFFDIO_API, [API, FEATURES, 0, 0]).and_then(spawn).inspect_err(|_| self.abandon())?;
         _ = has_started.recv();
-        Ok(monitor)
+        *thread = Some((handle, bell));
+        Ok(())
+    }
+
+    /// Ends the thread and closes the descriptor. Everything counts as changed.
+    pub(super) fn stop(&self) {
+        let mut thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((handle, bell)) = thread.take() {
+            bell.ring();
+            _ = handle.join();
+            self.overflowed.store(true, SeqCst);
+        }
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.descriptor.load(SeqCst) >= 0
     }
 
     /// Closes the descriptor of a monitor that has no thread.
@@ -118,15 +151,22 @@ impl Monitor {
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
-    fn run(&self) {
-        let mut wait = libc::pollfd { fd: self.descriptor.load(SeqCst), events: libc::POLLIN, revents: 0 };
-        while wait.revents & libc::POLLNVAL == 0 {
+    fn run(&self, stop: &Bell) {
+        let descriptors = [self.descriptor.load(SeqCst), stop.as_fd().as_raw_fd()];
+        let mut waits = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+        while waits[0].revents & libc::POLLNVAL == 0 {
+            if waits[1].revents & libc::POLLIN != 0 {
+                // Before the thread ends: that unmaps memory, which nobody would be left to hear of.
+                return self.abandon();
+            }
+            // If the application has closed the bell, waiting for it again would spin.
+            waits[1].fd = if waits[1].revents == 0 { waits[1].fd } else { -1 };
             let mut message = [0u64; 4];
             // SAFETY: both calls get a buffer of the length that they are told.
             let len = unsafe {
-                libc::poll(&raw mut wait, 1, -1);
+                libc::poll(waits.as_mut_ptr(), 2, -1);
                 self.reading.store(true, SeqCst);
-                libc::read(wait.fd, message.as_mut_ptr().cast(), size_of_val(&message))
+                libc::read(waits[0].fd, message.as_mut_ptr().cast(), size_of_val(&message))
             };
             if len > 0 {
                 let [kind, start, end, moved] = message.map(|word| word as usize);

@@ -108,7 +108,16 @@ impl Cache {
             Monitor::start().map_err(explain).ok()
         };
         let fits = self.max_count > 0 && pages.len() <= self.max_bytes;
-        fits && self.monitor.get_or_init(start).is_some_and(|monitor| monitor.watch(pages))
+        fits && self
+            .monitor
+            .get_or_init(start)
+            .is_some_and(|monitor| monitor.ensure_running().is_ok() && monitor.watch(pages))
+    }
+
+    pub(super) fn suspend(&self) {
+        self.evict(usize::MAX);
+        self.monitor().into_iter().for_each(Monitor::stop);
+        self.catch_up();
     }
 
     /// Caches `entry`, if evicting makes room for it.
@@ -156,7 +165,7 @@ impl Cache {
         })
     }
 
-    fn monitor(&self) -> Option<&'static Monitor> {
+    pub(super) fn monitor(&self) -> Option<&'static Monitor> {
         self.monitor.get().copied().flatten()
     }
 

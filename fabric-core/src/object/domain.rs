@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::provider::Origin;
+use crate::suspension::{self, Admission, Obstacle, Stage};
 use crate::{
     AddressVector, AtomicClass, AtomicOp, AvAttr, Code, CompletionQueue, ConnectionRequest, Counter, CounterAttr,
     CqAttr, Datatype, Direction, Endpoint, ErrorKind, Fabric, Fault, Faults, Info, Listener, PollSet, Region,
@@ -17,14 +18,20 @@ struct Shared {
     info: Info,
     node: Node,
     fabric: Hold<Fabric>,
+    _obstacle: Option<Arc<Obstacle>>,
 }
 
 object!(Domain);
 
 impl Domain {
-    pub(super) fn new(fabric: &Fabric, inner: Box<dyn provider::Domain>, info: Info) -> Self {
+    pub(super) fn new(fabric: &Fabric, inner: Box<dyn provider::Domain>, info: Info, admission: &Admission) -> Self {
+        let obstacle = || Arc::new(Obstacle(info.fabric.prov_name.clone().unwrap_or_default()));
+        let _obstacle = (!inner.can_be_suspended()).then(obstacle);
+        if let Some(obstacle) = &_obstacle {
+            suspension::enrol(admission, Stage::Obstacle, Arc::<Obstacle>::downgrade(obstacle));
+        }
         let node = fabric.node().child("domain");
-        Self(Arc::new(Shared { inner, info, fabric: Hold::new(fabric, &node), node }))
+        Self(Arc::new(Shared { inner, info, fabric: Hold::new(fabric, &node), node, _obstacle }))
     }
 
     /// What it was opened with, with nothing left unspecified.

@@ -5,6 +5,7 @@ use crate::negotiate::{confirm, negotiate};
 use crate::provider::{self, Provider};
 use crate::{
     Domain, EqAttr, ErrorKind, EventQueue, FabricAttr, Fault, Info, Listener, Query, Result, WaitObject, WaitSet,
+    suspension,
 };
 
 /// One provider's view of one network.
@@ -22,6 +23,8 @@ object!(Fabric);
 
 impl Fabric {
     pub(crate) fn open(provider: Arc<dyn Provider>, attr: &FabricAttr) -> Result<Self> {
+        let _admission = suspension::admit()?;
+        suspension::control::start_if_asked()?;
         let inner = provider.open_fabric(attr)?;
         let node = Node::new(attr.prov_name.as_deref().unwrap_or(provider.name()).into(), "fabric");
         Ok(Self(Arc::new(Shared { inner, provider, attr: attr.clone(), node })))
@@ -35,8 +38,8 @@ impl Fabric {
     /// Opens the domain that `info` describes.
     pub fn open_domain(&self, info: &Info) -> Result<Domain> {
         let open = || {
-            let info = self.confirm(info)?;
-            Ok(Domain::new(self, self.0.inner.open_domain(&info)?, info))
+            let (admission, info) = (suspension::admit()?, self.confirm(info)?);
+            Ok(Domain::new(self, self.0.inner.open_domain(&info)?, info, &admission))
         };
         open().map_err(self.0.node.in_call("fi_domain"))
     }

@@ -153,6 +153,12 @@ pub unsafe trait Domain: Send + Sync {
         Err(Fault::new(ErrorKind::Unsupported, "this provider has no atomic operations").into())
     }
 
+    /// Whether the provider has enrolled all that it holds for a [suspension](crate::suspension). If not,
+    /// the process cannot be suspended while the domain is open.
+    fn can_be_suspended(&self) -> bool {
+        false
+    }
+
     /// Operations that only this provider has, as a type that its crate exports.
     fn extension(&self) -> Option<&dyn Any> {
         None

@@ -10,6 +10,9 @@ pub(crate) trait Departing: Send + Sync {
     fn depart(&self, deadline: Deadline);
 }
 
+/// What each further endpoint gets once one has used up the time, perhaps on a suspended peer.
+const LAST_CHANCE: std::time::Duration = std::time::Duration::from_millis(10);
+
 static ENDPOINTS: Mutex<Vec<Weak<dyn Departing>>> = Mutex::new(Vec::new());
 
 /// The process that the endpoints belong to. A forked child must leave its parent's alone.
@@ -35,7 +38,11 @@ extern "C" fn drain_all() {
     // A panic has been printed, and must not unwind into C.
     let _ = std::panic::catch_unwind(|| {
         let deadline = Deadline::after(Some(crate::LINGER));
+        // What cannot be resumed is left as it is.
+        _ = fabric_core::suspension::resume_by(deadline);
         let endpoints = std::mem::take(&mut *ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner));
-        endpoints.iter().filter_map(Weak::upgrade).for_each(|endpoint| endpoint.depart(deadline));
+        for endpoint in endpoints.iter().filter_map(Weak::upgrade) {
+            endpoint.depart(if deadline.has_passed() { Deadline::after(Some(LAST_CHANCE)) } else { deadline });
+        }
     });
 }

@@ -201,6 +201,10 @@ impl<T> Arrivals<T> {
         self.list.len() == 0
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.list.len()
+    }
+
     pub(crate) fn push(&mut self, envelope: Envelope, message: T) {
         self.list.push((envelope, message));
     }

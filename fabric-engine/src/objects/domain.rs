@@ -6,12 +6,13 @@ use std::sync::Arc;
 use fabric_core::provider::{Origin, Trigger};
 use fabric_core::{
     Address, AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction,
-    EndpointType, ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider,
+    EndpointType, ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider, suspension,
 };
 use parking_lot::Mutex;
 
 use super::address_vector::AddressVector;
 use super::counter::Counter;
+use super::device::Device;
 use super::endpoint::Endpoint;
 use super::hub::Hub;
 use super::listener::{Listener, Request};
@@ -38,7 +39,7 @@ struct Fabric<F>(F);
 
 impl<N: Network, F: Fn(&Info) -> Result<N> + Send + Sync> provider::Fabric for Fabric<F> {
     fn open_domain(&self, info: &Info) -> Result<Box<dyn provider::Domain>> {
-        let network = Arc::new((self.0)(info)?);
+        let network = Device::open(|| (self.0)(info))?;
         let speller = network.clone();
         let canonical = Box::new(move |address: &Address| speller.canonical(address));
         let common = Arc::new(Common { regions: Arc::default(), roster: Arc::default(), canonical });
@@ -47,13 +48,13 @@ impl<N: Network, F: Fn(&Info) -> Result<N> + Send + Sync> provider::Fabric for F
     }
 
     fn open_listener(&self, info: &Info) -> Result<Box<dyn provider::Listener>> {
-        let network = (self.0)(info)?;
+        let network = Device::open(|| (self.0)(info))?;
         Ok(Box::new(Listener(Site::open(info, Arc::default(), move |info, alarm| network.open(info, alarm))?)))
     }
 }
 
 struct Domain<N> {
-    network: Arc<N>,
+    network: Arc<Device<N>>,
     mr_mode: MrMode,
     common: Arc<Common>,
     /// Processes share an address vector within domains of one name.
@@ -121,6 +122,7 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
     }
 
     fn open_endpoint(&self, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
+        let _admission = suspension::admit()?;
         if info.endpoint.kind == EndpointType::DGRAM
             && let Some(site) = self.open_datagram_site(info)?
         {
@@ -190,9 +192,16 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
     }
 
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Box<dyn provider::Region>> {
+        let admission = N::PINS.then(suspension::admit).transpose()?;
         // SAFETY: the caller's promise is the one that is needed, and the region drops the result.
         let device = unsafe { self.network.register(attr) }?;
-        Ok(Box::new(Region::new(&self.common.regions, &self.common.roster, self.mr_mode, attr, device)?))
+        let region = Region::new(&self.common.regions, &self.common.roster, self.mr_mode, attr, device)?;
+        admission.inspect(|admission| self.network.note_pinned(admission, &region.entry));
+        Ok(Box::new(region))
+    }
+
+    fn can_be_suspended(&self) -> bool {
+        true
     }
 
     fn extension(&self) -> Option<&dyn Any> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fabric_core::provider::{self, Bindings, QueueBinding, Trigger};
 use fabric_core::sync::Deadline;
 use fabric_core::{
-    Address, Atomic, Context, EndpointOption, ErrorKind, Message, OpFlags, Receive, Result, Rma, Transfer,
+    Address, Atomic, Context, EndpointOption, ErrorKind, Message, OpFlags, Receive, Result, Rma, Transfer, suspension,
 };
 use parking_lot::Mutex;
 
@@ -125,6 +125,7 @@ impl<T: Transport> Endpoint<T> {
     }
 
     fn close(&self) -> Result<()> {
+        let _admission = suspension::admit_closing();
         let mut attached = self.attached.lock();
         self.withdraw(|_, _| true);
         if attached.sharing.is_some() {
@@ -165,6 +166,7 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
     }
 
     fn enable(&self, bindings: &Bindings) -> Result<()> {
+        let _admission = suspension::admit()?;
         let mut attached = self.attached.lock();
         self.site.prepare()?;
         self.attach(bindings, &mut attached).inspect_err(|_| self.detach(&mut attached))
@@ -184,7 +186,7 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
     }
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
-        let address = (self.common.canonical)(address)?;
+        let (address, _admission) = ((self.common.canonical)(address)?, suspension::admit()?);
         self.hub.manage(|engine| engine.connect(self.station, &address, data))?
     }
 
@@ -193,6 +195,7 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
     }
 
     fn shutdown(&self) -> Result<()> {
+        let _admission = suspension::admit()?;
         self.peer()?;
         self.withdraw(|_, _| true).into_iter().for_each(Pending::cancel);
         self.wind_down()

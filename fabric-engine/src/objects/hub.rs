@@ -1,11 +1,17 @@
 //! An engine behind its gate, as its queues, counters and the attendant reach it.
 
+mod suspension;
+
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use fabric_core::sync::{Deadline, Gate};
 use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
+
+#[cfg(feature = "test-hooks")]
+pub use suspension::endpoint_at;
+pub(super) use suspension::enrol;
 
 use super::region::RegionEntry;
 use super::watch::Watch;
@@ -50,6 +56,8 @@ pub(super) struct Hub<T> {
     /// The attendant's timer, under automatic progress.
     automatic: Option<Alarm>,
     provider: String,
+    /// Closing keeps the gate for as long as peers take, which a look at the process must not wait for.
+    is_closing: AtomicBool,
 }
 
 pub(super) struct Inside<T> {
@@ -72,7 +80,14 @@ impl<T: Transport> Hub<T> {
             watches: Vec::new(),
             enabled: false,
         };
-        Self { gate: Gate::new(Some(inside)), polls: 0.into(), polls_seen: 0.into(), automatic, provider }
+        Self {
+            gate: Gate::new(Some(inside)),
+            polls: 0.into(),
+            polls_seen: 0.into(),
+            automatic,
+            provider,
+            is_closing: false.into(),
+        }
     }
 
     /// Tries a shortcut of the data path, if this thread owns the gate and nobody sleeps.
@@ -124,6 +139,7 @@ impl<T: Transport> Hub<T> {
     }
 
     pub(super) fn close(&self, deadline: Deadline) {
+        self.is_closing.store(true, Ordering::Relaxed);
         // The drain still reads regions, so one that closes meanwhile must wait at the gate.
         let mut guard = self.gate.visit();
         if let Some(mut inside) = guard.take() {
@@ -161,7 +177,7 @@ impl<T: Transport> Hub<T> {
             watch.wake();
         }
         inside.watched = inside.attendant_sleeps || inside.watches.iter().any(|(watch, _)| watch.is_armed());
-        if inside.watched && !inside.engine.transport().arm() {
+        if inside.watched && !inside.engine.is_suspended() && !inside.engine.transport().arm() {
             inside.watched = false;
             inside.watches.iter().for_each(|(watch, _)| watch.wake());
             if let Some(alarm) = self.automatic.as_ref().filter(|_| std::mem::take(&mut inside.attendant_sleeps)) {
@@ -182,7 +198,7 @@ impl<T: Transport> Source for Hub<T> {
         let Some(inside) = guard.as_mut() else { return LaneState::Empty };
         if inside.engine.has_entries(lane) && room.room() > 0 && inside.reads_without_poll < MAX_READS_WITHOUT_POLL {
             inside.reads_without_poll += 1;
-            inside.engine.transport().flush();
+            inside.engine.flush();
         } else {
             self.poll(inside);
         }
@@ -219,7 +235,9 @@ impl<T: Transport> Source for Hub<T> {
 
     fn watch(&self, watch: &Arc<Watch>, lane: Option<LaneId>) -> Result<()> {
         let added = self.visit(|inside| {
-            watch.add(inside.engine.transport().descriptor())?;
+            if !inside.engine.is_suspended() {
+                watch.add(inside.engine.transport().descriptor())?;
+            }
             inside.watches.push((watch.clone(), lane));
             Ok(())
         });
@@ -258,7 +276,10 @@ impl<T: Transport> Attended for Hub<T> {
         let application_polls = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;
         let Some(mut guard) = self.gate.try_visit() else { return false };
         let Some(inside) = guard.as_mut() else { return true };
-        inside.engine.transport().flush();
+        if inside.engine.is_suspended() {
+            return true;
+        }
+        inside.engine.flush();
         if let Some(alarm) = self.automatic.as_ref().filter(|_| inside.enabled) {
             // An application that polls needs no help, and its peers should not pay for wake-ups.
             if !application_polls {

@@ -6,6 +6,7 @@
 
 mod address_vector;
 mod counter;
+mod device;
 mod domain;
 mod endpoint;
 mod hub;
@@ -22,4 +23,6 @@ mod watch;
 pub(crate) use address_vector::AddressTable;
 pub(crate) use counter::Counter;
 pub use domain::fabric;
+#[cfg(feature = "test-hooks")]
+pub use hub::endpoint_at;
 pub(crate) use region::{RegionEntry, RegionSource};

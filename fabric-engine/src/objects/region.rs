@@ -42,6 +42,15 @@ impl RegionEntry {
         self.device.lock().as_ref()?.handle()
     }
 
+    pub(super) fn unpin(&self) {
+        self.device.lock().iter_mut().for_each(|device| device.suspend());
+    }
+
+    /// If this fails, peers still reach the region by frames.
+    pub(super) fn pin_again(&self) -> Result<()> {
+        self.device.lock().iter_mut().try_for_each(|device| device.resume())
+    }
+
     /// Leaves peers only the way by frames.
     fn close_to_device(&self) {
         let device = self.device.lock().take();
@@ -86,7 +95,7 @@ pub(super) struct Region {
     /// A region that peers cannot reach is not in the table, and its key means nothing.
     listed: bool,
     descriptor: Descriptor,
-    entry: Arc<RegionEntry>,
+    pub(super) entry: Arc<RegionEntry>,
     table: Arc<RegionTable>,
     roster: Arc<Roster>,
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Result};
+use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Result, suspension};
 use parking_lot::Mutex;
 
 use super::hub::Hub;
@@ -28,7 +28,7 @@ impl<T: Transport> Site<T> {
         regions: Arc<RegionTable>,
         open_transport: impl Fn(&Info, Alarm) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
-        let (alarm, open_transport) = (Alarm::default(), Box::new(open_transport));
+        let (admission, alarm, open_transport) = (suspension::admit()?, Alarm::default(), Box::new(open_transport));
         let transport = open_transport(info, alarm.sibling())?;
         let described = Mutex::new(Info { source: Some(transport.address()), ..info.clone() });
         // Connections come and go while the application reads no completion queue.
@@ -38,6 +38,7 @@ impl<T: Transport> Site<T> {
             let engine = Engine::new(transport, info, RegionSource { table: regions, user: hub.clone() });
             Hub::new(engine, is_automatic.then(|| alarm.sibling()), info.fabric.prov_name.clone().unwrap_or_default())
         });
+        super::hub::enrol(&hub, &admission);
         attendant::drain_at_exit(Arc::<Hub<T>>::downgrade(&hub));
         Ok(Arc::new(Self { hub, info: described, open_transport, alarm, process: std::process::id() }))
     }
@@ -52,6 +53,7 @@ impl<T: Transport> Site<T> {
 
     /// Moves a site that has not been enabled, and that has one user.
     pub(super) fn rename(self: &Arc<Self>, address: &Address) -> Result<()> {
+        let _admission = suspension::admit()?;
         let mut info = self.info.lock();
         if info.source.as_ref() == Some(address) {
             return Ok(());
@@ -68,6 +70,7 @@ impl<T: Transport> Site<T> {
 
     /// Gets the transport ready. It can be called again, whether or not it succeeded.
     pub(super) fn prepare(&self) -> Result<()> {
+        let _admission = suspension::admit()?;
         if self.hub.is_enabled() { Ok(()) } else { self.hub.manage(|engine| engine.transport().enable())? }
     }
 
@@ -91,6 +94,7 @@ impl<T: Transport> Drop for Site<T> {
             // Saying goodbye would end the parent's connections.
             return std::mem::forget(self.hub.clone());
         }
+        let _admission = suspension::admit_closing();
         self.hub.close(Deadline::after(Some(LINGER)));
     }
 }

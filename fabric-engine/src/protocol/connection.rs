@@ -212,6 +212,7 @@ impl<T: Transport> Engine<T> {
     }
 
     pub(crate) fn connect(&mut self, station: StationId, address: &Address, data: &[u8]) -> Result<()> {
+        self.state.check_running()?;
         let connection = self.state.connection(station);
         if !matches!(connection.phase, Phase::Unused) {
             let fault = Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");

@@ -31,6 +31,7 @@ impl State {
 
     #[cold]
     pub(super) fn fail_peer(&mut self, id: PeerId, fault: Fault) {
+        let fault = self.outdated.as_deref().cloned().unwrap_or(fault);
         let error = Error::from(fault.clone());
         log::write(
             "core",

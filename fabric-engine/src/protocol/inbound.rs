@@ -141,6 +141,14 @@ impl Sink for State {
         }
     }
 
+    fn parted(&mut self, peer: PeerId) {
+        self.native.forget(peer);
+    }
+
+    fn outdated(&mut self, peer: PeerId) {
+        self.outdate(peer);
+    }
+
     fn failed(&mut self, peer: PeerId, fault: Fault) {
         self.fail_peer(peer, fault);
     }
@@ -165,7 +173,7 @@ impl State {
 
     pub(super) fn open_direct_path(&mut self, id: PeerId) {
         let peer = &mut self.peers[id];
-        if let Some(route) = peer.route.filter(|_| id != SELF) {
+        if let Some(route) = peer.route.filter(|_| id != SELF && !self.is_suspended && self.outdated.is_none()) {
             peer.direct_below = route.copy_max.min(route.eager_max) + 1;
         }
     }
@@ -206,6 +214,9 @@ impl State {
     #[inline(always)]
     fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<Option<Parsed<'a>>, Violation> {
         let (mut header, rest) = Header::read_from_prefix(bytes).map_err(|_| "sent a header that is too short")?;
+        if self.outdated.is_some() {
+            return Err("called an outdated endpoint");
+        }
         self.peers[peer].credit.gain(header.credit.get());
         let station = if kind::is_request(header.kind) {
             self.station_for(peer, header.take_context())?

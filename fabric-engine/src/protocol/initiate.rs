@@ -215,6 +215,7 @@ impl<T: Transport> Engine<T> {
         context: Context,
         flags: OpFlags,
     ) -> Result<Operation> {
+        self.state.check_running()?;
         let (peer, receive_context) = self.state.destination(origin.station, addr)?;
         header.op = (u32::from(receive_context) << OPERATION_BITS).into();
         if self.state.stations[origin.station].room == 0 || self.state.operations.len() >> OPERATION_BITS > 0 {

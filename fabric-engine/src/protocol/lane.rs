@@ -107,6 +107,10 @@ impl<S: Copy> Lane<S> {
         self.entries.len()
     }
 
+    pub(super) fn unread(&self) -> usize {
+        self.entries.len() - self.taken
+    }
+
     pub(super) fn share_last(&mut self, share: Share) {
         self.entries.last_mut().into_iter().for_each(|entry| entry.marks |= SHARED);
         self.shares.push_back(share);

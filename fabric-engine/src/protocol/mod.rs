@@ -14,6 +14,8 @@ mod receive;
 mod reports;
 mod station;
 mod statistics;
+mod status;
+mod suspension;
 mod target;
 mod transmit;
 
@@ -48,7 +50,7 @@ pub(crate) struct Engine<T> {
 }
 
 /// All that is not the transport, and so can be its sink.
-struct State {
+pub(crate) struct State {
     peers: Peers,
     stations: Stations,
     /// How many stations, from the first on, take frames from anyone.
@@ -76,6 +78,10 @@ struct State {
     chores: Vec<Chore>,
     /// Where the bytes go that nobody wants.
     waste: Vec<u8>,
+    /// The transport is left alone, and what would go to it waits or is refused.
+    is_suspended: bool,
+    /// Why every call is refused: a peer has seen a later state of this process.
+    outdated: Option<Box<Fault>>,
 }
 
 /// What the sink needs from the transport, and cannot ask for while the transport is calling it.
@@ -106,6 +112,8 @@ impl<T: Transport> Engine<T> {
             ready: Vec::new(),
             chores: Vec::new(),
             waste: Vec::new(),
+            is_suspended: false,
+            outdated: None,
         };
         Self { link: Link::new(transport), state }
     }
@@ -145,14 +153,23 @@ impl<T: Transport> Engine<T> {
     /// Takes in what has arrived, and answers it.
     #[inline(always)]
     pub(crate) fn progress(&mut self) {
-        self.link.transport.poll(&mut self.state);
-        self.answer();
+        if !self.state.is_suspended {
+            self.link.transport.poll(&mut self.state);
+            self.answer();
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn flush(&mut self) {
+        if !self.state.is_suspended {
+            self.link.transport.flush();
+        }
     }
 
     /// Sends at once whatever the last step has queued.
     #[inline(always)]
     fn answer(&mut self) {
-        if !(self.state.ready.is_empty() & self.state.chores.is_empty()) {
+        if !(self.state.ready.is_empty() & self.state.chores.is_empty() || self.state.is_suspended) {
             self.pump();
             self.link.transport.flush();
         }
@@ -160,6 +177,9 @@ impl<T: Transport> Engine<T> {
 
     /// Gets everything that was reported as sent out of the process.
     pub(crate) fn drain(&mut self, deadline: Deadline) {
+        if self.state.is_suspended {
+            return;
+        }
         self.pump();
         let owes_answers = |state: &State| state.ready.iter().any(|&peer| !state.peers[peer].answers.is_empty());
         while owes_answers(&self.state) && self.link.transport.await_room(deadline) {

@@ -60,6 +60,10 @@ impl Grant {
 }
 
 impl Native {
+    pub(super) fn is_busy(&self, peer: PeerId) -> bool {
+        self.targets.get(&peer).is_some_and(|remote| remote.under_way > 0)
+    }
+
     pub(super) fn forget(&mut self, peer: PeerId) {
         self.targets.remove(&peer);
         self.holders.values_mut().for_each(|holders| holders.retain(|holder| *holder != peer));
@@ -102,8 +106,7 @@ impl<T: Transport> Engine<T> {
             peer.traffic.count(operation.len);
             return Ok(true);
         }
-        let device_is_busy = self.state.native.targets.get(&peer).is_some_and(|remote| remote.under_way > 0);
-        if device_is_busy { Err(Full) } else { Ok(false) }
+        if self.state.native.is_busy(peer) { Err(Full) } else { Ok(false) }
     }
 
     /// Where the device would do an operation, if it may do it now. A new key is asked about.

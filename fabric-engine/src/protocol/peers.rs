@@ -139,6 +139,10 @@ impl Peers {
         self.table.find(&self[id].address)
     }
 
+    pub(super) fn ids(&self) -> impl Iterator<Item = PeerId> + use<> {
+        (0..self.peers.len() as u32).map(PeerId)
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &Peer> {
         self.peers.iter()
     }

@@ -114,6 +114,12 @@ impl Inbox {
     }
 
     /// Works on its receives, wherever they are.
+    /// How many receives are posted, and how many messages are unexpected.
+    pub(super) fn depths(&mut self) -> (usize, usize) {
+        let posted = self.with_posted(|posted| posted.receives.iter().map(|receives| receives.len()).sum());
+        (posted, self.reserved.len() + self.arrivals.iter().map(Arrivals::len).sum::<usize>())
+    }
+
     fn with_posted<R>(&mut self, work: impl FnOnce(&mut Posted) -> R) -> R {
         match &self.pool {
             Some(membership) => membership.pool.with_posted(work),
@@ -133,6 +139,7 @@ impl<T: Transport> Engine<T> {
     /// As for [`fabric_core::provider::Endpoint::receive`].
     #[inline(always)]
     pub(crate) unsafe fn receive(&mut self, origin: Origin, receive: &Receive<'_>) -> Result<()> {
+        self.state.check_current()?;
         let station = origin.station;
         if receive.flags.intersects(SPECIAL) {
             return self.receive_special(station, receive);
@@ -271,7 +278,8 @@ impl State {
             let completion = Completion { context, flags, ..Completion::default() };
             let before = self.inbound_mark(station);
             if canceled {
-                self.fail(Origin { station, tally }, completion, None, Error::from(ErrorKind::Canceled).into());
+                let error = self.check_current().err().unwrap_or_else(|| ErrorKind::Canceled.into());
+                self.fail(Origin { station, tally }, completion, None, error.into());
             } else {
                 self.queue(station, completion, None);
             }
@@ -295,6 +303,12 @@ impl State {
     /// No further message will come, so every receive that none is waiting for is cancelled.
     pub(super) fn end_receiving(&mut self, station: StationId) {
         self.stations[station].inbox.has_ended = true;
+        self.cancel_receives(station);
+    }
+
+    /// Ends the posted receives, and closes the shortcut by which more could come.
+    pub(super) fn refuse_receives(&mut self, station: StationId) {
+        self.stations[station].inbox.posted.limit = 0;
         self.cancel_receives(station);
     }
 

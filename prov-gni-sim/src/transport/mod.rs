@@ -14,6 +14,7 @@ use bounce::BouncePool;
 use fabric_core::sync::Deadline;
 use fabric_core::{Access, Address, AddressFormat, Descriptor, ErrorKind, Fault, Result};
 use fabric_engine::Transport;
+use fabric_engine::checkpoint::Condition;
 use fabric_engine::native::{DeviceAccess, DeviceHandle};
 use fabric_engine::transport::{Full, Payload, PeerId, Route, Sink, Ticket, Token};
 pub(crate) use frames::FRAMING_LEN;
@@ -61,8 +62,8 @@ struct Link {
 }
 
 impl GniTransport {
-    pub fn open(domain: Arc<DomainOps>, cdm_id: Option<u32>, format: AddressFormat) -> Result<Self> {
-        let Config { node, credentials, faults, timing, tuning, .. } = domain.config();
+    pub fn open(domain: Arc<DomainOps>, cdm_id: Option<u32>, tuning: Tuning, format: AddressFormat) -> Result<Self> {
+        let Config { node, credentials, faults, timing, .. } = domain.config();
         let (tx_queue_len, rx_queue_len) = (tuning.get(Knob::TxQueueSize), tuning.get(Knob::RxQueueSize));
         let nic = Nic::attach(NicAttr { node, cdm_id, credentials, tx_queue_len, rx_queue_len, faults, timing })?;
         Ok(Self {
@@ -79,6 +80,10 @@ impl GniTransport {
             tuning,
             domain,
         })
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        self.tuning
     }
 
     fn link(&mut self, peer: PeerId) -> &mut Link {
@@ -332,4 +337,8 @@ unsafe impl Transport for GniTransport {
 
     /// Whatever was reported as sent is in a mailbox that the peer holds.
     fn drain(&mut self, _deadline: Deadline) {}
+
+    fn describe(&self, condition: &mut Condition) {
+        condition.holds(self.peers.len(), "simulated connection");
+    }
 }

@@ -124,6 +124,14 @@ pub(super) struct Table {
 }
 
 impl Table {
+    pub fn close_if_idle(&mut self) {
+        self.dma.take_if(|_| self.descriptors.iter().all(Option::is_none));
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.dma.is_some()
+    }
+
     fn insert(&mut self, ptag: u8, pages: Range<usize>, rights: Rights) -> Result<(MemoryHandle, bool), Refusal> {
         if self.dma.is_none() {
             self.dma = Some(Dma::new().map_err(|error| Fault::system("cannot create the device's pipe", error))?);

@@ -32,6 +32,7 @@ pub use memory::{MemoryHandle, PAGE_LEN, Registration, Rights, atomic_unit, unpi
 pub use nic::{Connection, Credentials, MAX_DATAGRAM_LEN, Name, News, Nic, NicAttr};
 pub use node::{Claim, Limits, Node, Resource, Scope, Shortage};
 pub use post::{GET_ALIGNMENT, Local, Path, Post, Transfer};
+pub use process::{close_if_idle, is_open};
 pub use timing::Timing;
 
 macro_rules! returns {

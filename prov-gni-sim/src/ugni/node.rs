@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use fabric_core::{ErrorKind, Fault};
@@ -195,16 +196,26 @@ fn unusable(error: io::Error) -> Refusal {
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    /// Never closed: that would drop every lock of the process.
-    file: Option<&'static File>,
+    /// Closing any descriptor of it drops every lock of the process, so there is only one.
+    file: Option<Arc<File>>,
     seats: HashMap<u16, Seat>,
 }
 
 impl Ledger {
+    pub fn close_if_idle(&mut self) {
+        if self.seats.values().all(|seat| seat.held == [0; 3]) {
+            *self = Self::default();
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.file.is_some()
+    }
+
     fn seat(&mut self, node: u16) -> Result<&mut Seat, Refusal> {
-        let file = match self.file {
+        let file = match &self.file {
             Some(file) => file,
-            None => *self.file.insert(Box::leak(Box::new(File::open(LEDGER).map_err(unusable)?))),
+            None => self.file.insert(Arc::new(File::open(LEDGER).map_err(unusable)?)),
         };
         Ok(match self.seats.entry(node) {
             hashbrown::hash_map::Entry::Occupied(taken) => taken.into_mut(),
@@ -215,16 +226,16 @@ impl Ledger {
 
 /// One process's place in each column of one node.
 struct Seat {
-    file: &'static File,
+    file: Arc<File>,
     node: u16,
     number: i64,
     held: [u32; 3],
 }
 
 impl Seat {
-    fn take(file: &'static File, node: u16) -> io::Result<Self> {
+    fn take(file: &Arc<File>, node: u16) -> io::Result<Self> {
         for _ in 0..100 {
-            let seat = Self { file, node, number: (random() % (1 << SEAT_BITS)) as i64, held: [0; 3] };
+            let seat = Self { file: file.clone(), node, number: (random() % (1 << SEAT_BITS)) as i64, held: [0; 3] };
             let mark = seat.place(SEATS);
             seat.lock(libc::F_SETLK, libc::F_RDLCK, mark, 1)?;
             if seat.other_lock(mark, mark + 1)?.is_none() {

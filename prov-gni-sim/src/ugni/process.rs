@@ -37,6 +37,18 @@ impl Process {
     }
 }
 
+/// Closes what the device keeps open for this process, once that has no registration and no claim.
+pub fn close_if_idle() {
+    Process::current().memory.lock().close_if_idle();
+    Process::current().ledger.lock().close_if_idle();
+}
+
+/// Whether there is anything that [`close_if_idle`] has not closed.
+pub fn is_open() -> bool {
+    let has_pipe = Process::current().memory.lock().is_open();
+    has_pipe || Process::current().ledger.lock().is_open()
+}
+
 pub(super) fn random() -> u64 {
     use std::hash::BuildHasher;
     // The keys alone would repeat in a forked child.

@@ -1,15 +1,20 @@
 //! One endpoint's lanes, as the engine sees them.
 
+mod closing;
+mod delivery;
 mod large;
 mod peers;
+mod suspension;
 mod upkeep;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::time::Instant;
 
 use fabric_core::settings::{Kind, Setting};
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Descriptor, Error, Result};
+use fabric_engine::checkpoint::{Absence, Acquaintance, Condition, Departure, History};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Transport};
 use hashbrown::HashMap;
@@ -36,11 +41,31 @@ struct Link {
     outbound: Outbound,
     /// The connection that carried the lane to the peer.
     line: Option<Line>,
-    /// Whom to hand the lane to, until that is done.
-    undelivered: Option<Box<(Address, Deed)>>,
+    undelivered: Option<Box<Undelivered>>,
+    /// Its name for the records, which stays when they move to another lane.
+    stream: u64,
     exposed: HashMap<Token, Seal>,
     /// Whether it is among the transport's `attended`.
     attended: bool,
+}
+
+/// A lane that is still to be handed over.
+struct Undelivered {
+    address: Address,
+    /// `None` until the records have moved into a lane that can be.
+    deed: Option<Deed>,
+    /// Set while the peer is, or may be, suspended, with the time of the next call.
+    absence: Option<(Absence, Instant)>,
+    /// Whether either side has been suspended since the two last spoke.
+    is_reunion: bool,
+}
+
+/// What the engine's failure of a peer does not end.
+#[derive(Clone, Copy, Default)]
+struct Past {
+    acquaintance: Acquaintance,
+    /// The last stream from the peer that has ended, which must not be read again.
+    ended_stream: u64,
 }
 
 /// What the next poll has to tell the engine.
@@ -69,6 +94,11 @@ pub struct ShmTransport {
     upkeep: upkeep::Upkeep,
     lanes: Lanes,
     switchboard: Switchboard,
+    history: History,
+    /// By peer.
+    pasts: Vec<Past>,
+    /// Set from the first step of a suspension on.
+    is_leaving: bool,
     /// A forked child must not end what it only inherited.
     owner: Pid,
 }
@@ -92,6 +122,9 @@ impl ShmTransport {
             upkeep: upkeep::Upkeep::new(alarm),
             lanes: Lanes::default(),
             switchboard: Switchboard::new(address, canonical)?,
+            history: History::new()?,
+            pasts: Vec::new(),
+            is_leaving: false,
             owner: getpid(),
         })
     }
@@ -229,9 +262,7 @@ impl ShmTransport {
 /// Wakes the receiver of `lane` if it sleeps.
 #[inline(always)]
 fn announce(lane: &Lane, line: Option<Line>, switchboard: &Switchboard, light_fences: bool) {
-    if lane.controls().data.0.ring(light_fences)
-        && let Some(line) = line
-    {
+    if lane.controls().data.0.ring(light_fences) {
         switchboard.wake(line);
     }
 }
@@ -362,6 +393,18 @@ unsafe impl Transport for ShmTransport {
         if self.owner == getpid() {
             self.finish_sending(deadline);
         }
+    }
+
+    fn suspend(&mut self, sink: &mut impl Sink) -> Result<Departure> {
+        self.step_back(sink).map(|()| Departure::Done)
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.come_back()
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        self.state_condition(condition);
     }
 }
 

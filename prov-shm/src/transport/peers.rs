@@ -1,11 +1,13 @@
 //! How peers come and go.
 
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
+use fabric_engine::checkpoint::Lineage;
 use fabric_engine::transport::{PeerId, Route, SMALL_PAYLOAD_LEN, Sink};
 use hashbrown::HashMap;
 
-use super::{Link, Report, ShmTransport};
-use crate::inbound::{Inbound, TURNS_TO_EMPTY};
+use super::{Link, Past, Report, ShmTransport, Undelivered};
+use crate::inbound::Inbound;
+use crate::lane::{Farewell, Lane};
 use crate::outbound::Outbound;
 use crate::ring::Corrupt;
 use crate::switchboard::{Connection, Line, Unsent};
@@ -17,6 +19,10 @@ pub(super) fn corruption(Corrupt(what): Corrupt) -> Error {
     Fault::new(ErrorKind::Protocol, format!("the peer corrupted shared memory: {what}")).into()
 }
 
+pub(super) fn restarted() -> Fault {
+    Fault::new(ErrorKind::ConnectionReset, "the peer has started again, or has given this endpoint up")
+}
+
 impl ShmTransport {
     /// As [`introduce`](fabric_engine::Transport::introduce), but refuses at once, and with no
     /// effect, a peer that shared memory cannot reach.
@@ -24,7 +30,7 @@ impl ShmTransport {
         self.service_between_polls();
         let line = match self.switchboard.find_or_dial(address) {
             Ok(line) => Some(line),
-            Err(Unsent::NotYet | Unsent::NoneYet) => None,
+            Err(Unsent::NotYet | Unsent::NoneYet | Unsent::Suspended) => None,
             Err(Unsent::Failed(error)) => return Err(error),
         };
         self.open_link(peer, address).inspect_err(|_| {
@@ -39,15 +45,9 @@ impl ShmTransport {
     pub(super) fn open_link(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
         if self.link(peer).is_none() {
             let (lane, deed) = self.lanes.allocate()?;
-            let link = Link {
-                outbound: Outbound::new(lane),
-                line: None,
-                undelivered: Some(Box::new((address.clone(), deed))),
-                exposed: HashMap::new(),
-                attended: false,
-            };
-            self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
-            self.links[peer.index()] = Some(Box::new(link));
+            let undelivered =
+                Undelivered { address: address.clone(), deed: Some(deed), absence: None, is_reunion: false };
+            self.add_link(peer, lane).undelivered = Some(Box::new(undelivered));
             // The peer may have called already.
             self.service_between_polls();
             self.deliver_lane(peer);
@@ -64,26 +64,23 @@ impl ShmTransport {
         self.stir();
     }
 
-    /// Tries to hand the peer its lane. Returns whether that has just succeeded, or `None` if no
-    /// peer can be handed one now.
-    pub(super) fn deliver_lane(&mut self, peer: PeerId) -> Option<bool> {
-        let Some(Some(link)) = self.links.get_mut(peer.index()) else { return Some(false) };
-        let Some(undelivered) = link.undelivered.take() else { return Some(false) };
-        match self.switchboard.greet(peer, &undelivered.0, &undelivered.1) {
-            Ok(line) => {
-                link.line = Some(line);
-                Some(true)
-            }
-            Err(Unsent::Failed(error)) => {
-                self.condemn(peer, error);
-                Some(false)
-            }
-            Err(later) => {
-                link.undelivered = Some(undelivered);
-                self.upkeep.has_undelivered = true;
-                matches!(later, Unsent::NotYet).then_some(false)
-            }
-        }
+    pub(super) fn add_link(&mut self, peer: PeerId, lane: Lane) -> &mut Link {
+        self.last_seal += 1;
+        let (outbound, stream, exposed) = (Outbound::new(lane), self.last_seal, HashMap::new());
+        self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
+        self.links[peer.index()].insert(Box::new(Link {
+            outbound,
+            line: None,
+            undelivered: None,
+            stream,
+            exposed,
+            attended: false,
+        }))
+    }
+
+    pub(super) fn past(&mut self, peer: PeerId) -> &mut Past {
+        self.pasts.resize(self.pasts.len().max(peer.index() + 1), Past::default());
+        &mut self.pasts[peer.index()]
     }
 
     /// Has the next poll report `peer` as failed.
@@ -114,6 +111,7 @@ impl ShmTransport {
         }
         self.admit_callers(|_| true, sink);
         for line in self.switchboard.lines(|connection| connection.ended.is_some()) {
+            self.note_departure(line);
             let Some(connection) = self.switchboard.get(line) else { continue };
             match (connection.peer, connection.ended.clone()) {
                 (Some(peer), Some(error)) => self.fail(peer, error, sink),
@@ -137,29 +135,60 @@ impl ShmTransport {
         }
     }
 
-    fn admit(&mut self, line: Line, sink: &mut impl Sink) {
+    pub(super) fn admit(&mut self, line: Line, sink: &mut impl Sink) {
         let Some(connection) = self.switchboard.get(line) else { return };
-        let (Some(lane), Some(address)) = (connection.lane.take(), &connection.address) else { return };
-        let peer = connection.peer.take().unwrap_or_else(|| sink.identify(address));
-        let (alive, process) = (connection.ended.is_none(), connection.process);
+        let (Some(offer), Some(address)) = (connection.lane.take(), connection.address.clone()) else { return };
+        let ((lane, terms), peer) = (*offer, connection.peer.take().unwrap_or_else(|| sink.identify(&address)));
+        let (alive, process) = (connection.ended.is_none(), connection.process.filter(|_| self.reads_directly));
+        for other in
+            self.switchboard.lines(|other| other.peer == Some(peer) && other.ended.is_some() && other.lane.is_none())
+        {
+            self.note_departure(other);
+        }
+        let acquaintance = self.past(peer).acquaintance;
+        if acquaintance.finds_outdated(&terms.lineage) {
+            // A greeting from before a suspension that has been overtaken looks the same, but has hung up.
+            let fault = (alive || !acquaintance.has_seen_beyond(&terms.lineage)).then(|| Lineage::refusal(&address));
+            return self.turn_down((peer, line), &lane, Farewell::Outdated, fault, sink);
+        }
         // Two that call each other at once have two connections, but one lane each way, and both
         // connections end together. Anything else is a successor at the same address.
         let outlives = |(_, other): (_, &Connection)| other.peer == Some(peer) && other.ended.is_some();
-        if self.inbound.iter().any(|inbound| inbound.peer == peer)
+        let is_awaited = self.link(peer).is_some_and(|link| link.undelivered.as_ref().is_some_and(|it| it.is_reunion));
+        if self.inbound.iter().any(|inbound| inbound.peer == peer && inbound.stream != terms.stream)
             || alive && self.switchboard.connections.iter().any(outlives)
+            || is_awaited && acquaintance.is_succeeded_by(&terms.lineage)
         {
-            self.fail(peer, Fault::new(ErrorKind::ConnectionReset, "the peer has started again").into(), sink);
+            self.fail(peer, restarted().into(), sink);
+        }
+        self.past(peer).acquaintance.note(&terms.lineage);
+        if !self.can_continue(peer, &lane, &terms) {
+            return self.turn_down((peer, line), &lane, Farewell::Unknown, Some(restarted()), sink);
         }
         if let Some(connection) = self.switchboard.get(line) {
             connection.peer = Some(peer);
         }
-        self.inbound.push(Inbound::new(peer, lane, line, process.filter(|_| self.reads_directly)));
+        match self.inbound.iter_mut().find(|inbound| inbound.peer == peer) {
+            Some(inbound) => {
+                inbound.rehome(lane, Some(line), process);
+                // It may be waiting for room that was made long ago.
+                self.switchboard.wake(Some(line));
+            }
+            None => self.inbound.push(Inbound::new(peer, lane, terms.stream, Some(line), process)),
+        }
+        if is_awaited && alive {
+            self.hail(peer);
+        }
     }
 
-    fn fail(&mut self, peer: PeerId, mut error: Error, sink: &mut impl Sink) {
+    pub(super) fn fail(&mut self, peer: PeerId, mut error: Error, sink: &mut impl Sink) {
+        match self.link(peer).and_then(|link| link.outbound.lane().controls().farewell()) {
+            Some(Farewell::Outdated) if self.history.has_resumed() => sink.outdated(peer),
+            Some(Farewell::Unknown) => error = restarted().into(),
+            _ => {}
+        }
         if let Some(inbound) = self.inbound.iter_mut().find(|inbound| inbound.peer == peer) {
-            let outcome = (0..TURNS_TO_EMPTY).try_for_each(|_| inbound.receive(sink));
-            error = outcome.map_or_else(corruption, |()| error);
+            error = inbound.receive_remains(sink).map_or_else(corruption, |()| error);
         }
         for report in &self.reports {
             match *report {
@@ -181,7 +210,9 @@ impl ShmTransport {
             link.outbound.lane().empty_large_ring();
         }
         if let Some(index) = self.inbound.iter().position(|inbound| inbound.peer == peer) {
-            self.inbound.swap_remove(index).lane().empty_large_ring();
+            let inbound = self.inbound.swap_remove(index);
+            self.past(peer).ended_stream = inbound.stream;
+            inbound.lane().empty_large_ring();
         }
         for line in self.switchboard.lines(|connection| connection.peer == Some(peer)) {
             self.switchboard.close(line);

@@ -1,15 +1,15 @@
-//! What happens now and then: looking at the sockets, freeing idle rings, sleeping and closing.
+//! What happens now and then: looking at the sockets, freeing idle rings and sleeping.
 
 use std::time::{Duration, Instant};
 
-use fabric_core::sync::{Deadline, wait_readable};
+use fabric_core::sync::Deadline;
 use fabric_engine::Alarm;
-use fabric_engine::transport::{PeerId, Sink};
+use fabric_engine::transport::Sink;
 use rustix::time::{ClockId, Nsecs, clock_gettime};
 
-use super::{Link, Report, ShmTransport, announce};
+use super::delivery::CALL_PERIOD;
+use super::{Link, ShmTransport, announce};
 use crate::doorbell::Drowse;
-use crate::inbound::Inbound;
 use crate::outbound::Outbound;
 
 /// The sockets are looked at after this many polls in a row that find nothing.
@@ -21,7 +21,7 @@ const BUSY_POLLS: u32 = 16;
 const SWEEP_PERIOD: Duration = Duration::from_millis(200);
 
 /// How soon a lane that could not be handed over or taken is tried again.
-const RETRY_PERIOD: Duration = Duration::from_millis(10);
+pub(super) const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
 pub(super) struct Upkeep {
     idle_polls: u32,
@@ -32,6 +32,10 @@ pub(super) struct Upkeep {
     /// Whether there has been a sleep since the last tick.
     slept: bool,
     pub has_undelivered: bool,
+    /// Whether a lane waits for a peer that may be suspended.
+    pub awaits_absent: bool,
+    /// The time that closing has, once it has waited for a suspended peer.
+    pub extension: Option<Deadline>,
     has_grown: bool,
     next_sweep: Instant,
 }
@@ -46,6 +50,8 @@ impl Upkeep {
             alarm,
             slept: false,
             has_undelivered: false,
+            awaits_absent: false,
+            extension: None,
             has_grown: false,
             next_sweep: Instant::now(),
         }
@@ -84,7 +90,7 @@ fn tick() -> Nsecs {
     now.tv_nsec ^ now.tv_sec as Nsecs
 }
 
-fn each(links: &mut [Option<Box<Link>>]) -> impl Iterator<Item = &mut Link> {
+pub(super) fn each(links: &mut [Option<Box<Link>>]) -> impl Iterator<Item = &mut Link> {
     links.iter_mut().flatten().map(Box::as_mut)
 }
 
@@ -153,29 +159,20 @@ impl ShmTransport {
         self.schedule_chores();
     }
 
-    fn deliver_lanes(&mut self) {
-        if std::mem::take(&mut self.upkeep.has_undelivered) {
-            for peer in (0..self.links.len() as u32).map(PeerId) {
-                let Some(delivered) = self.deliver_lane(peer) else { break };
-                if delivered {
-                    self.report(Report::Connected(peer));
-                }
-            }
-        }
-    }
-
     fn must_retry(&self) -> bool {
         self.upkeep.has_undelivered || self.switchboard.is_short_of_descriptors()
     }
 
     pub(super) fn schedule_chores(&mut self) {
         let sweep = || self.upkeep.next_sweep.saturating_duration_since(Instant::now());
-        let delay = if self.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.has_grown.then(sweep) };
+        let retry =
+            if self.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.awaits_absent.then_some(CALL_PERIOD) };
+        let delay = retry.or_else(|| self.upkeep.has_grown.then(sweep));
         self.upkeep.awaits_alarm = delay.is_some_and(|delay| self.upkeep.alarm.set(delay));
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
-        let needs_polls = self.must_retry() && !self.upkeep.awaits_alarm;
+        let needs_polls = (self.must_retry() || self.upkeep.awaits_absent) && !self.upkeep.awaits_alarm;
         if needs_polls || !self.reports.is_empty() || !self.pulls.is_empty() || self.switchboard.has_news() {
             return false;
         }
@@ -185,7 +182,7 @@ impl ShmTransport {
 
     /// Asks to be woken for frames if `data`, and for room in the lanes that `waits` picks. Returns
     /// `false` if one of those is there.
-    fn watch_for(&mut self, data: bool, waits: fn(&Outbound) -> bool) -> bool {
+    pub(super) fn watch_for(&mut self, data: bool, waits: fn(&Outbound) -> bool) -> bool {
         let inbound = if data { &mut self.inbound[..] } else { &mut [] };
         let waits = |link: &&mut Link| waits(&link.outbound);
         let mut drowse = Drowse::default();
@@ -194,41 +191,5 @@ impl ShmTransport {
         drowse.finish();
         !inbound.iter().any(|inbound| inbound.is_ready())
             && each(&mut self.links).filter(waits).all(|link| link.outbound.still_lacks_room())
-    }
-
-    /// What is in a lane that was handed over is safe already. This waits for the rest.
-    pub(super) fn finish_sending(&mut self, deadline: Deadline) {
-        while self.linger(Outbound::has_loan, deadline) {}
-        self.hang_up();
-    }
-
-    /// While closing: sleeps a little if a lane that `waits` picks, or one that has not been handed
-    /// over, has a peer that may still read. Returns `false` if none has, or time is up.
-    pub(super) fn linger(&mut self, waits: fn(&Outbound) -> bool, deadline: Deadline) -> bool {
-        self.armed = false;
-        self.switchboard.service();
-        // A peer that is closing too must not wait for this one to read.
-        let unadopted = self.switchboard.connections.iter().filter_map(|(_, connection)| connection.lane.as_ref());
-        self.inbound.iter().map(Inbound::lane).chain(unadopted).for_each(|lane| lane.controls().close());
-        self.deliver_lanes();
-        let mut unfinished = false;
-        for link in each(&mut self.links) {
-            let gone = link.line.map_or(link.undelivered.is_none(), |line| self.switchboard.has_ended(line));
-            if gone || link.outbound.corrupt().is_some() || link.outbound.lane().controls().is_closed() {
-                link.outbound.give_up();
-            } else {
-                unfinished |= waits(&link.outbound) || link.undelivered.is_some();
-            }
-            link.outbound.wake();
-        }
-        if !unfinished || deadline.has_passed() {
-            return false;
-        }
-        if self.watch_for(false, waits) {
-            let nap = deadline.remaining().map_or(RETRY_PERIOD, |left| left.min(RETRY_PERIOD));
-            wait_readable(self.switchboard.descriptor(), Deadline::after(Some(nap)));
-        }
-        self.push_loans();
-        true
     }
 }

@@ -47,8 +47,8 @@ fn a_node_and_a_service_form_a_name() {
     for (node, service, source, destination) in cases {
         let ours = discover(&Query { node, service, flags: InfoFlags::SOURCE, ..Query::default() }).unwrap();
         let theirs = discover(&Query { node, service, ..Query::default() }).unwrap();
-        assert_eq!((ours.source, ours.destination), (named(source), None), "{node:?} {service:?}");
-        assert_eq!((theirs.source, theirs.destination), (None, named(destination)), "{node:?} {service:?}");
+        assert_eq!((ours.source, ours.destination), (named(source.or(Some("*"))), None), "{node:?} {service:?}");
+        assert_eq!((theirs.source, theirs.destination), (named(Some("*")), named(destination)), "{node:?} {service:?}");
     }
 }
 

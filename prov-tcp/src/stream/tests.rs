@@ -86,6 +86,7 @@ fn hello() -> impl Strategy<Value = Hello> {
             to_nonce,
             start,
             received,
+            lineage: Default::default(),
         },
     )
 }

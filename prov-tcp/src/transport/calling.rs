@@ -19,6 +19,8 @@ use crate::wire::Role;
 const MAX_UNANSWERED_CALLS: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
+/// How often a peer that is suspended is called. It calls by itself when it resumes, but a successor would not.
+pub(super) const CALL_PERIOD: Duration = Duration::from_secs(1);
 /// How long a caller has to say who it is.
 pub(super) const HELLO_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -30,6 +32,7 @@ impl TcpTransport {
     /// Starts a connection, which the session writes on from now.
     #[expect(clippy::result_large_err, reason = "a connection costs far more than moving its fault")]
     pub(super) fn call(&mut self, peer: PeerId) -> Result<(), Fault> {
+        let lineage = self.peers.acquaintance(peer).present(&self.history);
         let Some(session) = self.peers.get(peer) else { return Ok(()) };
         let key = self.links.vacant_key();
         let socket = socket::dial(self.name, session.address)
@@ -40,13 +43,16 @@ impl TcpTransport {
         let rank = (session.generation, session.nonce);
         let mut link =
             Link { peer: Some(peer), rank, watches_for_room: true, ..Link::new(socket, Some(session.address)) };
-        session.write_on(key, &mut link, Role::Call);
+        session.write_on(key, &mut link, Role::Call, lineage);
         session.links.push(self.links.insert(link));
         self.attention.sweep_next();
         Ok(())
     }
 
     pub(super) fn call_again(&mut self, peer: PeerId) {
+        if self.leaving.is_some() {
+            return;
+        }
         match self.call(peer) {
             Ok(()) => self.push(peer),
             Err(fault) => self.doubt(peer, fault),
@@ -132,7 +138,7 @@ impl TcpTransport {
     }
 
     /// Calling is also how a peer's death is told from a broken connection.
-    fn replace_writer(&mut self, peer: PeerId, was_established: bool, errno: Option<Errno>) {
+    pub(super) fn replace_writer(&mut self, peer: PeerId, was_established: bool, errno: Option<Errno>) {
         self.unblock(peer);
         let Some(session) = self.peers.get(peer) else { return };
         session.writer = None;
@@ -142,6 +148,9 @@ impl TcpTransport {
         }
         if !was_established && !matches!(errno, Errno::CONNRESET | Errno::PIPE) {
             return self.doubt(peer, unreachable(address, errno));
+        }
+        if session.is_absent() {
+            return self.call_later(peer, CALL_PERIOD);
         }
         if calls >= MAX_UNANSWERED_CALLS {
             let reason = format!("the peer at {address} dropped {calls} connections without a word");
@@ -153,9 +162,14 @@ impl TcpTransport {
         if calls <= 1 {
             return self.call_again(peer);
         }
-        let moment = Instant::now() + FIRST_PAUSE * (1 << (calls - 2));
-        session.call_again_at = Some(moment);
-        self.calling_later.push(peer);
+        self.call_later(peer, FIRST_PAUSE * (1 << (calls - 2)));
+    }
+
+    pub(super) fn call_later(&mut self, peer: PeerId, pause: Duration) {
+        let moment = Instant::now() + pause;
+        if self.peers.get(peer).is_some_and(|session| session.call_again_at.replace(moment).is_none()) {
+            self.calling_later.push(peer);
+        }
         self.schedule_chores(moment);
     }
 

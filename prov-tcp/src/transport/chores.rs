@@ -20,7 +20,7 @@ impl TcpTransport {
     pub(super) fn next_chore(&mut self) -> Option<Instant> {
         let patience_ends = self.newcomers.first().map(|&key| self.links[key].opened + HELLO_PATIENCE);
         let calls = self.calling_later.iter().filter_map(|&peer| self.peers.get(peer)?.call_again_at);
-        calls.chain([patience_ends, self.listen_again_at, self.tidy_at].into_iter().flatten()).min()
+        calls.chain([patience_ends, self.listen_again_at, self.tidy_at, self.absence_ends].into_iter().flatten()).min()
     }
 
     #[cold]
@@ -38,6 +38,9 @@ impl TcpTransport {
             } else if session.call_again_at.is_some() {
                 self.calling_later.push(peer);
             }
+        }
+        if self.absence_ends.is_some_and(|at| at <= now) {
+            self.review_absences();
         }
         if self.listen_again_at.is_some_and(|at| at <= now) {
             self.wake_listener();
@@ -70,7 +73,7 @@ impl TcpTransport {
             return false;
         }
         session.inbound.tidy();
-        if session.inbound.owes_ack() {
+        if session.inbound.owes_ack() && !session.is_absent() {
             self.send_bare(peer, Kind::Ack);
         }
         if let Some(session) = self.peers.get(peer) {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use fabric_core::sync::{Deadline, wait_readable};
 use fabric_core::{Address, Fault, IoVec};
-use fabric_engine::Transport;
 use fabric_engine::transport::{PeerId, Sink, Token};
+use fabric_engine::{LINGER, Transport};
 
 use super::TcpTransport;
 use crate::socket;
@@ -18,7 +18,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 const SCRATCH_LEN: usize = 64 << 10;
 
 impl TcpTransport {
-    pub(super) fn take_leave(&mut self, deadline: Deadline) {
+    pub(super) fn take_leave(&mut self, mut deadline: Deadline) {
         let mut owed: Vec<_> = self.peers.iter().map(|(peer, it)| (peer, it.nonce, it.outbound.end())).collect();
         let mut sink = Discard {
             numbers: self.peers.iter().map(|(peer, session)| (session.address.into(), peer)).collect(),
@@ -31,6 +31,10 @@ impl TcpTransport {
             // Polling lets a peer that is closing too get on, and replaces a connection that breaks.
             self.poll(&mut sink);
             owed.retain(|&(peer, nonce, end)| self.is_on_the_way(peer, nonce, end));
+            if owed.iter().any(|&(peer, ..)| self.peers.get(peer).is_some_and(|session| session.is_absent())) {
+                // Its host takes nothing meanwhile, as it would for a peer that is merely slow.
+                deadline = Deadline::after(Some(LINGER));
+            }
             let left = deadline.remaining().unwrap_or(CHECK_INTERVAL).min(CHECK_INTERVAL);
             if owed.is_empty() || left.is_zero() {
                 break;

@@ -5,6 +5,7 @@ use fabric_engine::transport::{PeerId, Sink};
 use rustix::net::{Shutdown, shutdown};
 
 use super::TcpTransport;
+use super::calling::CALL_PERIOD;
 use super::receive::Turn;
 use super::session::Doom;
 
@@ -14,7 +15,12 @@ const LAST_TURNS: usize = 4096;
 impl TcpTransport {
     /// The peer cannot be called. The next poll fails it, unless it has called us meanwhile.
     pub(super) fn doubt(&mut self, peer: PeerId, fault: Fault) {
-        self.doom(peer, Doom { fault, is_final: false });
+        self.doom(peer, Doom { fault, is_final: false, may_be_absence: true });
+    }
+
+    /// As [`doubt`](Self::doubt), for a peer that has answered, and so is not suspended.
+    pub(super) fn distrust(&mut self, peer: PeerId, fault: Fault) {
+        self.doom(peer, Doom { fault, is_final: false, may_be_absence: false });
     }
 
     /// Nothing more may be written, and the next poll fails the peer.
@@ -23,7 +29,7 @@ impl TcpTransport {
             // This also wakes a thread that sleeps on the descriptor.
             let _ = shutdown(&self.links[key].socket, Shutdown::Both);
         }
-        self.doom(peer, Doom { fault, is_final: true });
+        self.doom(peer, Doom { fault, is_final: true, may_be_absence: false });
     }
 
     fn doom(&mut self, peer: PeerId, doom: Doom) {
@@ -44,7 +50,13 @@ impl TcpTransport {
             }
             let Some(session) = self.peers.get(peer) else { continue };
             if let Some(doom) = session.doom.take() {
-                self.fail(peer, doom.fault, sink);
+                let absence = session.absence.as_ref().map(|absence| absence.0).filter(|_| doom.may_be_absence);
+                if absence.is_some_and(|absence| absence.excuses(doom.fault.kind)) {
+                    self.call_later(peer, CALL_PERIOD);
+                } else {
+                    let expiry = absence.and_then(|absence| absence.expiry(session.address));
+                    self.fail(peer, expiry.unwrap_or(doom.fault), sink);
+                }
             } else if session.writer.is_some_and(|key| self.links[key].is_established)
                 && std::mem::take(&mut session.is_awaited)
             {
@@ -54,7 +66,7 @@ impl TcpTransport {
     }
 
     /// A peer's last words may be on a connection that has not been accepted yet.
-    fn hear_all_callers(&mut self, sink: &mut impl Sink) {
+    pub(super) fn hear_all_callers(&mut self, sink: &mut impl Sink) {
         for key in self.newcomers.clone() {
             self.take_turn(key, sink);
         }

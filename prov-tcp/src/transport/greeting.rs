@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use fabric_core::{ErrorKind, Fault};
+use fabric_engine::checkpoint::Lineage;
 use fabric_engine::transport::{PeerId, Sink};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -10,7 +11,7 @@ use rustix::net::{Shutdown, shutdown};
 use super::TcpTransport;
 use super::calling::unreachable;
 use super::receive::Stop;
-use super::session::{LinkKey, Session};
+use super::session::{Belief, LinkKey, Session};
 use crate::network::seen_from;
 use crate::socket;
 use crate::wire::{HELLO_LEN, Hello, Role, Violation};
@@ -37,7 +38,7 @@ impl TcpTransport {
             (Err(violation), Some(_)) => self.stop_reading(key, Stop::Violation(violation), sink),
             (Err(violation @ Violation::Version(_)), None) => {
                 self.report_stranger(key, violation);
-                self.refuse(key);
+                self.refuse(key, Role::Refusal);
             }
             (Err(violation), None) => self.turn_away(key, violation),
         }
@@ -54,57 +55,69 @@ impl TcpTransport {
         self.announce(format_args!("dropped a connection from {from}, which {behaviour}"));
     }
 
-    fn refuse(&mut self, key: LinkKey) {
+    fn refuse(&mut self, key: LinkKey, role: Role) {
         let link = &self.links[key];
         // A caller that misses this calls again.
-        let _ = socket::write(&link.socket, &Hello::refusal(self.name, link.remote.unwrap_or(self.name)).encode());
+        let _ =
+            socket::write(&link.socket, &Hello::refusal(role, self.name, link.remote.unwrap_or(self.name)).encode());
         self.close_link(key);
     }
 
     fn take_answer(&mut self, key: LinkKey, peer: PeerId, hello: &Hello, sink: &mut impl Sink) {
         let has_ended = self.peers.has_ended(peer, hello.from_nonce);
+        let acquaintance = *self.peers.acquaintance(peer);
+        let is_outdated = acquaintance.finds_outdated(&hello.lineage);
         let Some(session) = self.peers.get(peer) else { return };
         let is_ours = hello.to_nonce == session.nonce && [0, hello.from_nonce].contains(&session.peer_nonce);
-        if hello.role == Role::Answer && is_ours && !has_ended {
+        if hello.role == Role::Answer && is_ours && !has_ended && !is_outdated {
             self.join(key, peer, hello, sink);
             return;
         }
         let (address, was_writer) = (session.address, session.writer == Some(key));
         self.close_link(key);
-        if was_writer {
+        match hello.role {
+            Role::Outdated if self.history.has_resumed() => sink.outdated(peer),
+            _ if !was_writer => {}
             // TCP can connect a socket to itself when nobody listens on a local port.
-            let is_echo = hello.role == Role::Call;
-            self.doubt(peer, if is_echo { unreachable(address, Errno::CONNREFUSED) } else { restarted(address) });
+            Role::Call => self.doubt(peer, unreachable(address, Errno::CONNREFUSED)),
+            // It was said before a suspension, and has been overtaken.
+            _ if is_ours && acquaintance.has_seen_beyond(&hello.lineage) => self.replace_writer(peer, true, None),
+            _ if is_outdated => self.distrust(peer, Lineage::refusal(address)),
+            _ => self.distrust(peer, restarted(address)),
         }
     }
 
     fn take_call(&mut self, key: LinkKey, hello: &Hello, sink: &mut impl Sink) {
         let is_first = hello.to_nonce == 0;
-        if hello.role != Role::Call || is_first && (hello.start, hello.received) != (0, 0) {
+        if !matches!(hello.role, Role::Call | Role::Pause) || is_first && (hello.start, hello.received) != (0, 0) {
             return self.turn_away(key, Violation::Malformed("a hello that opens no session"));
         }
         let address = seen_from(self.links[key].remote.unwrap_or(self.name), hello.from);
         if address == self.name {
             self.report_stranger(key, format_args!("has this endpoint's own address and called it as {}", hello.to));
-            return self.refuse(key);
+            return self.refuse(key, Role::Refusal);
         }
         let peer = sink.identify(&address.into());
+        if self.peers.acquaintance(peer).finds_outdated(&hello.lineage) {
+            // A call from before a suspension that has been overtaken looks the same, and hears nothing.
+            return self.refuse(key, Role::Outdated);
+        }
         if is_first && self.peers.get(peer).is_some_and(|session| session.peer_nonce != hello.from_nonce) {
             // What a predecessor at that address sent comes first.
             self.read_remains(peer, sink);
         }
         if self.peers.has_ended(peer, hello.from_nonce) {
-            return self.refuse(key);
+            return self.refuse(key, Role::Refusal);
         }
         match self.peers.get(peer) {
             Some(session) if session.is_beyond_saving() && session.peer_nonce == hello.from_nonce => {
-                return self.refuse(key);
+                return self.refuse(key, Role::Refusal);
             }
             Some(session)
                 if [0, session.nonce].contains(&hello.to_nonce)
                     && [0, hello.from_nonce].contains(&session.peer_nonce)
                     && !session.is_beyond_saving() => {}
-            _ if !is_first => return self.refuse(key),
+            _ if !is_first => return self.refuse(key, Role::Refusal),
             _ => {
                 self.fail(peer, restarted(address), sink);
                 self.peers.insert(peer, Session::new(address, hello.to));
@@ -114,8 +127,10 @@ impl TcpTransport {
         let link = &mut self.links[key];
         (link.peer, link.rank) = (Some(peer), (hello.generation, hello.from_nonce));
         self.peers.get(peer).into_iter().for_each(|session| session.links.push(key));
-        if self.join(key, peer, hello, sink) {
-            self.choose_writer(key, peer);
+        match (self.join(key, peer, hello, sink), hello.role) {
+            (false, _) => {}
+            (true, Role::Pause) => self.take_pause(key, peer, hello.lineage.era()),
+            (true, _) => self.choose_writer(key, peer),
         }
     }
 
@@ -133,17 +148,27 @@ impl TcpTransport {
         }
         (session.peer_nonce, session.unanswered_calls) = (hello.from_nonce, 0);
         session.generation = session.generation.max(hello.generation);
+        // A hello from before its pause may still be heard after that.
+        session.absence.take_if(|absence| !absence.0.is_announced() || hello.lineage.era() > absence.1);
         let link = &mut self.links[key];
         (link.heard, link.position) = (None, hello.start);
         if std::mem::take(&mut session.is_awaited) {
             sink.connected(peer);
         }
+        self.peers.acquaintance(peer).note(&hello.lineage);
         true
     }
 
     /// Answers the call on `key`, unless the session has a better link. The peer ranks them alike.
     fn choose_writer(&mut self, key: LinkKey, peer: PeerId) {
+        let lineage = self.peers.acquaintance(peer).present(&self.history);
         let Some(session) = self.peers.get(peer) else { return };
+        if self.leaving.is_some() {
+            if session.belief == Belief::None {
+                session.belief = Belief::Present;
+            }
+            return;
+        }
         let former = session.writer.map(|former| (former, &self.links[former]));
         let mut spent = session.links.iter().copied().find(|&other| other != key && Some(other) != session.writer);
         spent = spent.filter(|_| session.links.len() > MAX_LINKS_PER_SESSION);
@@ -154,7 +179,7 @@ impl TcpTransport {
                 Some((unused, _)) => spent = Some(unused),
                 None => {}
             }
-            session.write_on(key, &mut self.links[key], Role::Answer);
+            session.write_on(key, &mut self.links[key], Role::Answer, lineage);
             self.push(peer);
         }
         spent.into_iter().for_each(|spent| self.close_link(spent));

@@ -9,6 +9,7 @@ mod greeting;
 mod poller;
 mod receive;
 mod session;
+mod suspension;
 #[cfg(test)]
 mod tests;
 mod transmit;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use fabric_core::log::Throttle;
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, ErrorKind, Fault, Result};
+use fabric_engine::checkpoint::{Condition, Departure, History};
 use fabric_engine::transport::{Full, MAX_EAGER_LEN, Payload, PeerId, Route, Sink, Token};
 use fabric_engine::{Alarm, Transport};
 use rustix::net::{Shutdown, shutdown};
@@ -30,6 +32,7 @@ use crate::stream::Pool;
 use attention::Attention;
 use poller::Poller;
 use session::{Link, LinkKey, Peers, Session};
+use suspension::Leaving;
 
 /// Above this, waiting for an acknowledgement is cheaper than keeping a copy.
 const COPY_MAX: usize = 128 << 10;
@@ -70,6 +73,11 @@ pub struct TcpTransport {
     tidy_at: Option<Instant>,
     /// Set while there is no descriptor to accept with.
     listen_again_at: Option<Instant>,
+    history: History,
+    /// Set from the first step of a suspension on. Nothing is written to a session then.
+    leaving: Option<Leaving>,
+    /// No later than the end of the first wait for a suspended peer.
+    absence_ends: Option<Instant>,
     /// No later than the first of all those times.
     chores_at: Option<Instant>,
 
@@ -101,6 +109,9 @@ impl TcpTransport {
             untidy: Vec::new(),
             tidy_at: None,
             listen_again_at: None,
+            history: History::new()?,
+            leaving: None,
+            absence_ends: None,
             chores_at: None,
             process: std::process::id(),
         })
@@ -184,6 +195,18 @@ unsafe impl Transport for TcpTransport {
 
     fn drain(&mut self, deadline: Deadline) {
         self.take_leave(deadline);
+    }
+
+    fn suspend(&mut self, sink: &mut impl Sink) -> Result<Departure> {
+        self.step_back(sink)
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.come_back()
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        self.state_condition(condition);
     }
 }
 

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use fabric_core::Fault;
+use fabric_engine::checkpoint::{Absence, Acquaintance, Lineage};
 use fabric_engine::transport::PeerId;
 use smallvec::SmallVec;
 
@@ -80,6 +81,17 @@ pub(super) struct Session {
     /// How much of our stream the peer's host is known to have, whether or not the peer has read it.
     pub delivered: u64,
     pub doom: Option<Box<Doom>>,
+    pub belief: Belief,
+    /// Set while the peer is, or may be, suspended, with the last of its eras that this is about.
+    pub absence: Option<Box<(Absence, u32)>>,
+}
+
+/// What the peer will think of this side, once it has read all that its host has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Belief {
+    None,
+    Present,
+    Suspended,
 }
 
 /// Why the next poll ends a session.
@@ -87,6 +99,8 @@ pub(super) struct Doom {
     pub fault: Fault,
     /// Whether it stands even if the peer turns out to have called meanwhile.
     pub is_final: bool,
+    /// Whether a peer that is suspended would look the same.
+    pub may_be_absence: bool,
 }
 
 impl Session {
@@ -111,23 +125,35 @@ impl Session {
             traffic_seen: 0,
             delivered: 0,
             doom: None,
+            belief: Belief::None,
+            absence: None,
         })
     }
 
-    /// Makes `link` the one that is written, from the first byte that the peer may lack.
-    pub fn write_on(&mut self, key: LinkKey, link: &mut Link, role: Role) {
-        let hello = Hello {
+    /// What starts a connection. The stream follows from the first byte that the peer may lack.
+    pub fn hello(&mut self, role: Role, generation: u32, lineage: Lineage) -> Hello {
+        Hello {
             role,
-            generation: link.rank.0,
+            generation,
+            lineage,
             from: self.known_as,
             to: self.address,
             from_nonce: self.nonce,
             to_nonce: self.peer_nonce,
             start: self.outbound.rewind(),
             received: self.inbound.tell(),
-        };
-        link.greeting = hello.encode().into();
+        }
+    }
+
+    /// Makes `link` the one that is written.
+    pub fn write_on(&mut self, key: LinkKey, link: &mut Link, role: Role, lineage: Lineage) {
+        link.greeting = self.hello(role, link.rank.0, lineage).encode().into();
         (self.writer, self.call_again_at, self.doom) = (Some(key), None, None);
+    }
+
+    /// Whether the peer has said that it is suspended.
+    pub fn is_absent(&self) -> bool {
+        self.absence.as_ref().is_some_and(|absence| absence.0.is_announced())
     }
 
     pub fn is_beyond_saving(&self) -> bool {
@@ -144,6 +170,7 @@ struct Slot {
     session: Option<Box<Session>>,
     /// The peer's nonce in the last session that ended, whose stragglers must not start another.
     ended: u64,
+    acquaintance: Acquaintance,
 }
 
 impl Peers {
@@ -152,11 +179,23 @@ impl Peers {
         self.0.get_mut(peer.index())?.session.as_deref_mut()
     }
 
-    pub fn insert(&mut self, peer: PeerId, session: Box<Session>) -> &mut Session {
+    fn slot(&mut self, peer: PeerId) -> &mut Slot {
         if self.0.len() <= peer.index() {
             self.0.resize_with(peer.index() + 1, Slot::default);
         }
-        self.0[peer.index()].session.insert(session)
+        &mut self.0[peer.index()]
+    }
+
+    pub fn insert(&mut self, peer: PeerId, session: Box<Session>) -> &mut Session {
+        self.slot(peer).session.insert(session)
+    }
+
+    pub fn acquaintance(&mut self, peer: PeerId) -> &mut Acquaintance {
+        &mut self.slot(peer).acquaintance
+    }
+
+    pub fn ids(&self) -> Vec<PeerId> {
+        self.iter().map(|(peer, _)| peer).collect()
     }
 
     pub fn remove(&mut self, peer: PeerId) -> Option<Box<Session>> {

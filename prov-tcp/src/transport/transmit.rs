@@ -7,7 +7,7 @@ use fabric_engine::transport::{Full, Payload, PeerId, Token};
 use rustix::io::Errno;
 
 use super::TcpTransport;
-use super::session::LinkKey;
+use super::session::{Belief, LinkKey};
 use crate::socket;
 use crate::stream::Segments;
 use crate::wire::{Kind, Prefix};
@@ -155,7 +155,7 @@ impl TcpTransport {
             session.outbound.advance(written - greeted);
             if greeted > 0 {
                 link.greeting = link.greeting.split_off(greeted);
-                link.is_established = true;
+                (link.is_established, session.belief) = (true, Belief::Present);
                 self.news.extend(session.is_awaited.then_some(peer));
             }
             self.retry_delay = FIRST_RETRY;

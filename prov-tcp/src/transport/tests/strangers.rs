@@ -18,7 +18,17 @@ fn visit(node: &mut Node, bytes: &[u8]) -> Vec<u8> {
 }
 
 fn call(from: SocketAddr, to: SocketAddr) -> Hello {
-    Hello { role: Role::Call, generation: 1, from, to, from_nonce: 5, to_nonce: 0, start: 0, received: 0 }
+    Hello {
+        role: Role::Call,
+        generation: 1,
+        from,
+        to,
+        from_nonce: 5,
+        to_nonce: 0,
+        start: 0,
+        received: 0,
+        lineage: Default::default(),
+    }
 }
 
 #[test]

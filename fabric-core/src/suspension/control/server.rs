@@ -1,0 +1,107 @@
+//! The thread that takes orders.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
+
+use rustix::net::SendFlags;
+use serde_json::{Value, json};
+
+use super::{ENABLED, NAME_PREFIX, credentials};
+use crate::suspension::process::{Process, lock};
+use crate::suspension::{resume, status, suspend_for};
+use crate::sync::spawn_quietly;
+use crate::{ErrorKind, Fault, Rejected, Result};
+
+const MAX_ORDER_LEN: u64 = 64;
+/// How long a caller may take to give its order, or to take the answer.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How long the listener rests when there is no descriptor to accept with.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) fn start_if_asked() -> Result<()> {
+    if ENABLED.boolean()? != Some(true) {
+        return Ok(());
+    }
+    let mut is_controlled = lock(&Process::current().is_controlled);
+    if !*is_controlled {
+        let name = format!("{NAME_PREFIX}{:016x}", RandomState::new().hash_one(std::process::id()));
+        SocketAddr::from_abstract_name(name)
+            .and_then(|address| UnixListener::bind_addr(&address))
+            .and_then(|listener| spawn_quietly("rfabric-control", move || serve(&listener)))
+            .map_err(|error| Fault::system(format!("cannot listen for orders, as {} asks", ENABLED.name), error))?;
+        *is_controlled = true;
+    }
+    Ok(())
+}
+
+fn serve(listener: &UnixListener) {
+    loop {
+        match listener.accept() {
+            // A panic has been printed, and a caller that has gone needs no answer.
+            Ok((caller, _)) => _ = std::panic::catch_unwind(|| answer(&caller)),
+            // The application has closed the descriptor.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK | libc::EINVAL)) => return,
+            Err(_) => std::thread::sleep(ACCEPT_PAUSE),
+        }
+    }
+}
+
+fn answer(caller: &UnixStream) -> io::Result<()> {
+    caller.set_read_timeout(Some(PATIENCE))?;
+    caller.set_write_timeout(Some(PATIENCE))?;
+    let answer = match check_user(caller).and_then(|()| obey(&read_order(caller)?)) {
+        Ok(result) => json!({"result": result}),
+        Err(error) => json!({"errno": error.errno(), "faults": error.faults().iter().map(portable).collect::<Value>()}),
+    };
+    let text = answer.to_string();
+    let mut rest = text.as_bytes();
+    while !rest.is_empty() {
+        rest = &rest[rustix::io::retry_on_intr(|| rustix::net::send(caller, rest, SendFlags::NOSIGNAL))?..];
+    }
+    Ok(())
+}
+
+fn portable(fault: &Fault) -> Value {
+    let value = fault.rejected.as_ref().map(|rejected| match rejected {
+        Rejected::Flags { names: text, .. } | Rejected::Value(text) => text,
+    });
+    let Fault { field, reason, accepted, remedy, cause, .. } = fault;
+    json!({"field": field, "value": value, "reason": reason, "accepted": accepted, "remedy": remedy, "cause": cause})
+}
+
+fn check_user(caller: &UnixStream) -> Result<()> {
+    /// What the kernel calls every user who has no number in this user namespace.
+    const UNMAPPED: u32 = 65534;
+    let ((process, user), own) = (credentials(caller.as_fd())?, rustix::process::geteuid().as_raw());
+    let may_signal = |process| rustix::process::test_kill_process(process).is_ok();
+    if user == own && (user != UNMAPPED || rustix::process::Pid::from_raw(process as i32).is_some_and(may_signal)) {
+        return Ok(());
+    }
+    Err(Fault::value(ErrorKind::AccessDenied, "user", user, "is not the process's own").accepted(own).into())
+}
+
+fn read_order(caller: &UnixStream) -> Result<String> {
+    let mut order = String::new();
+    let read = BufReader::new(caller.take(MAX_ORDER_LEN)).read_line(&mut order);
+    read.map_err(|error| Fault::system("cannot read the order", error))?;
+    Ok(order)
+}
+
+fn obey(order: &str) -> Result<Value> {
+    match order.split_whitespace().collect::<Vec<_>>()[..] {
+        ["status"] => return Ok(status()),
+        ["resume"] => return resume().map(|()| Value::Null),
+        ["suspend", milliseconds] => {
+            if let Ok(milliseconds) = milliseconds.parse() {
+                return suspend_for(None, Some(Duration::from_millis(milliseconds))).map(Value::from);
+            }
+        }
+        _ => {}
+    }
+    let fault = Fault::value(ErrorKind::Invalid, "order", format!("{:?}", order.trim()), "is unknown");
+    Err(fault.one_of(["suspend MILLISECONDS", "resume", "status"]).into())
+}

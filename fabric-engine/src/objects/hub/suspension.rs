@@ -1,0 +1,97 @@
+//! A hub as a member of its process's suspensions.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use fabric_core::suspension::{self, Admission, Member, Stage, Status};
+use fabric_core::{Error, Faults, Result};
+
+use super::{Hub, Inside};
+use crate::Transport;
+
+pub(in crate::objects) fn enrol<T: Transport>(hub: &Arc<Hub<T>>, admission: &Admission) {
+    suspension::enrol(admission, Stage::Endpoint, Arc::<Hub<T>>::downgrade(hub));
+    #[cfg(feature = "test-hooks")]
+    OPENED_HERE.with_borrow_mut(|opened| opened.push(Arc::<Hub<T>>::downgrade(hub)));
+}
+
+#[cfg(feature = "test-hooks")]
+thread_local!(static OPENED_HERE: std::cell::RefCell<Vec<std::sync::Weak<dyn Member>>> = Default::default());
+
+/// An endpoint that this thread opened, for a test that suspends it alone and step by step.
+///
+/// # Panics
+///
+/// If there is none at `address`.
+#[cfg(feature = "test-hooks")]
+pub fn endpoint_at(address: &fabric_core::Address) -> Arc<dyn Member> {
+    let is_there = |member: &Arc<dyn Member>| {
+        let mut status = Status::default();
+        member.describe(&mut status);
+        status.endpoints.iter().any(|endpoint| endpoint["address"] == address.to_string())
+    };
+    let found =
+        OPENED_HERE.with_borrow(|opened| opened.iter().rev().filter_map(std::sync::Weak::upgrade).find(is_there));
+    found.expect("this thread has opened an endpoint at that address")
+}
+
+impl<T: Transport> Hub<T> {
+    /// Says which endpoint each of an error's faults is about.
+    fn attribute(&self, inside: &Inside<T>, error: Error) -> Error {
+        let (kind, name) = (error.kind(), self.name(inside));
+        Error::with_faults(kind, error.into_faults().into_iter().map(|fault| fault.scope(&name)).collect())
+    }
+
+    fn name(&self, inside: &Inside<T>) -> String {
+        format!("{} endpoint {}", self.provider, inside.engine.address())
+    }
+}
+
+impl<T: Transport> Member for Hub<T> {
+    fn suspend(&self) -> Result<Option<String>> {
+        let step = self.visit(|inside| {
+            // Nothing will read what makes the descriptor ready, so a sleeper would spin.
+            inside.watches.iter().for_each(|(watch, _)| watch.remove(inside.engine.transport().descriptor()));
+            let wait = inside.engine.suspend().map_err(|error| self.attribute(inside, error))?;
+            Ok(wait.map(|peer| match peer {
+                Some(peer) => format!("the peer {peer} to answer {}", self.name(inside)),
+                None => format!("{} to let go of its connections", self.name(inside)),
+            }))
+        });
+        step.unwrap_or(Ok(None))
+    }
+
+    fn resume(&self) -> Result<()> {
+        let resumed = self.visit(|inside| {
+            if !inside.engine.is_suspended() {
+                return Ok(());
+            }
+            inside.engine.resume().map_err(|error| self.attribute(inside, error))?;
+            let mut faults = Faults::new();
+            for (watch, _) in &inside.watches {
+                faults.absorb(watch.add(inside.engine.transport().descriptor()));
+                watch.wake();
+            }
+            if let Some(alarm) = self.automatic.as_ref().filter(|_| inside.enabled) {
+                _ = alarm.set(Duration::ZERO);
+            }
+            faults.into_result()
+        });
+        resumed.unwrap_or(Ok(()))
+    }
+
+    fn describe(&self, status: &mut Status) {
+        if self.is_closing.load(Ordering::Relaxed) {
+            if self.gate.try_visit().is_none() {
+                status.blockers.push(format!("a {} endpoint that is closing, and waits for its peers", self.provider));
+            }
+            return;
+        }
+        self.visit(|inside| {
+            let ((entry, blockers), name) = (inside.engine.describe(&self.provider), self.name(inside));
+            status.endpoints.push(entry);
+            status.blockers.extend(blockers.iter().map(|blocker| format!("{blocker} of {name}")));
+        });
+    }
+}
