@@ -2,6 +2,7 @@
 
 mod bench;
 mod conform;
+mod control;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -25,6 +26,12 @@ enum Command {
     Bench(bench::Options),
     /// Check a provider against libfabric's manual
     Conform(conform::Options),
+    /// Make running processes ready for a checkpoint
+    Suspend(control::SuspendOptions),
+    /// Let suspended or restored processes carry on
+    Resume(control::Processes),
+    /// Show a running process's endpoints, peers, queues and cache
+    Status(control::StatusOptions),
 }
 
 /// Whose providers a command works with.
@@ -48,6 +55,9 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Bench(options) => bench::run(&options),
         Command::Conform(options) => conform::run(&options),
+        Command::Suspend(options) => Ok(control::suspend(&options)),
+        Command::Resume(processes) => Ok(control::resume(&processes)),
+        Command::Status(options) => control::status(&options),
     };
     outcome.unwrap_or_else(|error| {
         // Whoever closed the pipe has read enough.

@@ -1,0 +1,142 @@
+//! `rfabric suspend`, `resume` and `status`: orders to running processes.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Args;
+use rfabric::Controlled;
+use rfabric::raw::Printable;
+use serde_json::Value;
+
+use crate::Result;
+
+#[derive(Args)]
+pub struct Processes {
+    /// Processes of yours that run with FI_RFABRIC_CONTROL=1
+    #[arg(required = true, value_name = "PID")]
+    pids: Vec<u32>,
+}
+
+#[derive(Args)]
+pub struct SuspendOptions {
+    #[command(flatten)]
+    processes: Processes,
+    /// Give up after this long, and leave every process running
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct StatusOptions {
+    /// A process of yours that runs with FI_RFABRIC_CONTROL=1
+    pid: u32,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
+    let number = text.trim().trim_end_matches(['s', 'S']).trim_end().parse().ok();
+    number
+        .and_then(|number| Duration::try_from_secs_f64(number).ok())
+        .ok_or("give a number of seconds, such as 30 or 0.5")
+}
+
+/// Gives all of them the order at once, because one may wait for another. Names those that fail.
+fn order_all<T: Send>(pids: &[u32], order: impl Fn(Controlled) -> rfabric::Result<T> + Sync) -> Vec<(u32, Option<T>)> {
+    let mut pids = pids.to_vec();
+    pids.sort_unstable();
+    pids.dedup();
+    let give = |pid| order(Controlled(pid)).inspect_err(|error| eprintln!("rfabric: process {pid}: {error}")).ok();
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = pids.iter().map(|&pid| (pid, scope.spawn(move || give(pid)))).collect();
+        threads.into_iter().map(|(pid, thread)| (pid, thread.join().ok().flatten())).collect()
+    })
+}
+
+pub fn suspend(SuspendOptions { processes, timeout }: &SuspendOptions) -> ExitCode {
+    let outcomes = order_all(&processes.pids, |process| process.suspend(*timeout));
+    if outcomes.iter().all(|(_, outcome)| outcome.is_some()) {
+        return ExitCode::SUCCESS;
+    }
+    let were_running: Vec<_> =
+        outcomes.iter().filter(|(_, outcome)| *outcome == Some(true)).map(|(pid, _)| *pid).collect();
+    if !were_running.is_empty() && resume(&Processes { pids: were_running }) == ExitCode::SUCCESS {
+        eprintln!("rfabric: the other processes have been resumed");
+    }
+    ExitCode::FAILURE
+}
+
+pub fn resume(processes: &Processes) -> ExitCode {
+    let outcomes = order_all(&processes.pids, Controlled::resume);
+    if outcomes.iter().all(|(_, outcome)| outcome.is_some()) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+pub fn status(options: &StatusOptions) -> Result<ExitCode> {
+    let Some((_, Some(status))) = order_all(&[options.pid], Controlled::status).pop() else {
+        return Ok(ExitCode::FAILURE);
+    };
+    let mut out = std::io::stdout().lock();
+    if options.json { writeln!(out, "{status:#}") } else { print_status(&mut out, options.pid, &status) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What another process said, with nothing in it that a terminal would act on.
+fn text(value: &Value) -> String {
+    match value {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => Printable(text).to_string(),
+        other => other.to_string(),
+    }
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn print_status(out: &mut impl Write, pid: u32, status: &Value) -> std::io::Result<()> {
+    let counts = |of: &Value, names: &[&str]| {
+        names
+            .iter()
+            .map(|name| format!("{} {}", name.replace('_', " "), text(&of[name])))
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    writeln!(out, "process {pid} is {}", if status["suspended"] == true { "suspended" } else { "running" })?;
+    for endpoint in items(&status["endpoints"]) {
+        let outdated = if endpoint["outdated"] == true { ", outdated by a restore" } else { "" };
+        writeln!(out, "\n{} endpoint {}{outdated}", text(&endpoint["provider"]), text(&endpoint["address"]))?;
+        writeln!(
+            out,
+            "  {}",
+            counts(endpoint, &["posted_receives", "unexpected_messages", "operations", "unread_completions"])
+        )?;
+        print_peers(out, items(&endpoint["peers"]))?;
+    }
+    let cache = ["registrations", "pinned_bytes", "hits", "misses", "evictions", "invalidations"];
+    writeln!(out, "\ncache: {}", counts(&status["cache"], &cache))?;
+    match items(&status["blockers"]) {
+        [] => writeln!(out, "nothing of rfabric's would block a dump"),
+        blockers => {
+            writeln!(out, "what would block a dump:")?;
+            blockers.iter().try_for_each(|blocker| writeln!(out, "  {}", text(blocker)))
+        }
+    }
+}
+
+fn print_peers(out: &mut impl Write, peers: &[Value]) -> std::io::Result<()> {
+    const COLUMNS: [&str; 7] = ["address", "fi_addr", "state", "route", "under_way", "queued", "last_fault"];
+    if peers.is_empty() {
+        return writeln!(out, "  no peers yet");
+    }
+    let heading = ["peer", "fi_addr", "state", "route", "under way", "queued", "last fault"].map(str::to_owned);
+    let rows: Vec<_> =
+        [heading].into_iter().chain(peers.iter().map(|peer| COLUMNS.map(|column| text(&peer[column])))).collect();
+    let widths: [usize; 7] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    rows.iter().try_for_each(|row| {
+        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect();
+        writeln!(out, "{}", line.trim_end())
+    })
+}
