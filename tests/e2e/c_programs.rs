@@ -7,19 +7,14 @@ use test_support::{isolated, peer, succeeds, workspace_root};
 
 /// Builds `tests/c/NAME.c`, linked with our library and checked by AddressSanitizer.
 fn build(name: &str) -> Option<PathBuf> {
+    build_with(name, "-fsanitize=address")
+}
+
+pub fn build_with(name: &str, option: &str) -> Option<PathBuf> {
     let (headers, directory, root) = (peer("headers")?.join("usr/include"), crate::scratch(), workspace_root());
     std::os::unix::fs::symlink(crate::library(), directory.join("libfabric.so.1")).unwrap();
     let mut cc = Command::new("cc");
-    cc.args([
-        "-g",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-Wno-deprecated-declarations",
-        "-fsanitize=address",
-        "-pthread",
-        "-isystem",
-    ]);
+    cc.args(["-g", "-Wall", "-Wextra", "-Werror", "-Wno-deprecated-declarations", option, "-pthread", "-isystem"]);
     cc.arg(headers).arg("-I").arg(root.join("include")).arg(root.join(format!("tests/c/{name}.c")));
     succeeds(cc.arg(directory.join("libfabric.so.1")).args(["-Wl,-rpath,$ORIGIN", "-o"]).arg(directory.join(name)));
     Some(directory.join(name))
@@ -61,6 +56,17 @@ fn connections_contexts_triggers_sets_and_the_log_work_from_c() {
             let said = run(&program, &[&format!("FI_PROVIDER={provider}")]);
             assert_eq!(said, ("done\n".to_owned(), String::new()), "{name} on {provider}");
         }
+    }
+}
+
+/// A component with two ports and 32 modules is torn down once for each module.
+#[test]
+fn report_c_suspending_32_times_over_two_ports_is_suspending_once() {
+    let Some(program) = build("suspend") else { return };
+    for provider in ["tcp", "shm", "auto", "gni-sim"] {
+        let said = run(&program, &[&format!("FI_PROVIDER={provider}")]);
+        assert!(said.0 == "done\n" && said.1.matches("rfabric:").count() == 1, "{provider}: {said:?}");
+        assert!(said.1.contains("this thread has suspended the process"), "{provider}: {said:?}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! The release build of `libfabric.so.1`, as programs that we did not write meet it.
 
 mod c_programs;
+mod checkpoint;
 mod clients;
 mod exports;
 mod mpi;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use test_support::{isolated, peer, succeeds, workspace_root};
+use test_support::{isolated, peer, release, succeeds, workspace_root};
 
 use crate::{PART_OF_MPI4PY, TESTS_IN_PART, all_cores, preloaded, scratch, sent_by};
 
@@ -73,6 +73,23 @@ fn mpichs_own_race() {
     let (said, _) =
         succeeds(command.args(["mpiexec", "-n", "2", "python"]).arg(workspace_root().join("tests/mpi/probe_race.py")));
     assert_eq!(said, "the probe saw rank 1, and the receive took rank 0\n");
+}
+
+#[test]
+fn a_job_gives_the_right_answer_through_100_suspensions() {
+    for ([mpich, provider, route], seed) in WAYS.into_iter().zip(1..) {
+        let (Some(mpich), directory, mut command, _turn) = (peer(mpich), scratch(), preloaded(300), all_cores()) else {
+            return;
+        };
+        over(provider, &mpich, command.current_dir(&directory).env("FI_RFABRIC_STATS", "statistics"));
+        command.args(["FI_RFABRIC_CONTROL=1", "python"]).arg(workspace_root().join("tests/mpi/suspended.py"));
+        let said = succeeds(command.arg(release("rfabric")).args([&seed.to_string(), "100"]));
+        assert_eq!(said, ("the answer is right\n".to_owned(), String::new()), "{provider}");
+        assert_eq!(
+            sent_by(route, &directory.join("statistics")).iter().filter(|&&operations| operations > 0).count(),
+            3
+        );
+    }
 }
 
 /// The operations that each of four ranks, two in each network namespace, sent by shm and by tcp.

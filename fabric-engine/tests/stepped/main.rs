@@ -1,6 +1,7 @@
 //! The engine without sockets: endpoints are stepped over a wire in memory, on seeded schedules.
 
 mod node;
+mod suspension;
 mod wire;
 
 use fabric_core::{Context, ErrorKind, IoVec, OpFlags};

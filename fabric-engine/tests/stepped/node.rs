@@ -16,13 +16,23 @@ pub struct Node {
     /// Each operation's buffer, by its context.
     pub buffers: Vec<Vec<u8>>,
     pub outcomes: HashMap<usize, Outcome>,
+    /// Whether a buffer is one segment, as a device needs it, and not three.
+    pub is_contiguous: bool,
 }
 
 /// Nodes that know each other, and themselves, by their places in the list.
 pub fn network<const N: usize>(seed: u64) -> (Wire, [Node; N]) {
     let wire = Wire::new(seed);
-    let registry: Registry = [Arc::new(wire.clone()) as _].into_iter().collect();
-    let info = registry.discover(&Query::default()).unwrap().remove(0);
+    (wire.clone(), nodes_on(wire))
+}
+
+pub fn nodes_on<const N: usize>(provider: impl provider::Provider + 'static) -> [Node; N] {
+    let name = provider.name().to_owned();
+    let registry: Registry = [Arc::new(provider) as _].into_iter().collect();
+    let mut hints = Info::default();
+    (hints.fabric.prov_name, hints.domain.mr_mode) = (Some(name), MrMode::ALLOCATED);
+    hints.caps = Caps::MSG | Caps::TAGGED | Caps::RMA | Caps::ATOMIC | Caps::DIRECTED_RECV | Caps::FENCE;
+    let info = registry.discover(&Query::from_hints(&hints)).unwrap().remove(0);
     let nodes = [(); N].map(|()| {
         let domain = registry.open_fabric(&info.fabric).unwrap().open_domain(&info).unwrap();
         let (queue, vector) = (
@@ -33,12 +43,12 @@ pub fn network<const N: usize>(seed: u64) -> (Wire, [Node; N]) {
         endpoint.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV).unwrap();
         endpoint.bind_address_vector(&vector, BindFlags::empty()).unwrap();
         endpoint.enable().unwrap();
-        Node { endpoint, queue, vector, buffers: Vec::new(), outcomes: HashMap::new() }
+        Node { endpoint, queue, vector, buffers: Vec::new(), outcomes: HashMap::new(), is_contiguous: false }
     });
     for (node, other) in nodes.iter().flat_map(|node| nodes.iter().map(move |other| (node, other))) {
         node.vector.insert(&other.endpoint.address().unwrap()).unwrap();
     }
-    (wire, nodes)
+    nodes
 }
 
 pub fn pattern(len: usize, seed: usize) -> Vec<u8> {
@@ -80,13 +90,19 @@ impl Node {
         assert!(self.outcomes.insert(index, outcome).is_none(), "an operation ended twice");
     }
 
-    /// Posts an operation on `buffer`, in three segments, and gives its number.
+    /// Posts an operation on `buffer`, and gives its number.
     fn post(&mut self, mut buffer: Vec<u8>, call: impl Fn(&Endpoint, Buffers<'_>, Context) -> Result<()>) -> usize {
         let (len, base) = (buffer.len(), buffer.as_mut_ptr());
         let segments = [(0, len / 3), (len / 3, 0), (len / 3, len - len / 3)]
             .map(|(at, len)| IoVec { base: base.wrapping_add(at), len });
         self.buffers.push(buffer);
-        call(&self.endpoint, Buffers::new(&segments), Context(self.buffers.len())).unwrap();
+        let whole = [IoVec { base, len }];
+        call(
+            &self.endpoint,
+            Buffers::new(if self.is_contiguous { &whole } else { &segments }),
+            Context(self.buffers.len()),
+        )
+        .unwrap();
         self.buffers.len() - 1
     }
 
@@ -119,6 +135,30 @@ impl Node {
             // SAFETY: as for a send.
             unsafe { if reads { endpoint.read(rma) } else { endpoint.write(rma) } }
         })
+    }
+
+    /// Adds 1 to the first word of a peer's region, and fetches what that held.
+    pub fn increment(&mut self, to: usize, key: u64) -> usize {
+        static ONE: u64 = 1;
+        let operands = [IoVec { base: (&raw const ONE).cast_mut().cast(), len: 8 }];
+        self.buffers.push(vec![0; 8]);
+        let result = [IoVec::from(&mut self.buffers.last_mut().unwrap()[..])];
+        let atomic = Atomic {
+            class: AtomicClass::Fetch,
+            datatype: Datatype::UINT64,
+            op: AtomicOp::SUM,
+            operands: Buffers::new(&operands),
+            compare: Buffers::default(),
+            result: Buffers::new(&result),
+            peer: Addr(to as u64),
+            remote: &[RemoteSpan { address: 0, len: 8, key }],
+            data: 0,
+            context: Context(self.buffers.len()),
+            flags: OpFlags::empty(),
+        };
+        // SAFETY: as for a send.
+        unsafe { self.endpoint.atomic(atomic) }.unwrap();
+        self.buffers.len() - 1
     }
 
     pub fn register(&self, memory: IoVec, requested_key: u64) -> Region {

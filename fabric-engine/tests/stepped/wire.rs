@@ -1,13 +1,14 @@
 //! A transport with no socket, clock or thread. A seed decides when it is full, how far each poll
 //! gets, and in what pieces a payload arrives.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::sync::{Bell, Deadline};
 use fabric_core::{Address, AddressFormat, Descriptor, ErrorKind, FabricAttr, Fault, Info, IoVec, Query, Result};
+use fabric_engine::checkpoint::Parking;
 use fabric_engine::transport::{Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Network, Transport};
 
@@ -71,6 +72,8 @@ pub struct World {
     /// By sender and receiver.
     lanes: std::collections::BTreeMap<(usize, usize), VecDeque<Frame>>,
     notices: Vec<Vec<Notice>>,
+    /// The nodes whose port has been dropped.
+    absent: HashSet<usize>,
     /// By owner and token: the node that may pull it, and the memory.
     exposed: HashMap<(usize, u64), (usize, Vec<IoVec>)>,
 }
@@ -80,8 +83,13 @@ pub struct Wire(Arc<Mutex<World>>);
 
 impl Wire {
     pub fn new(seed: u64) -> Self {
-        let world =
-            World { random: Random(seed), lanes: Default::default(), notices: Vec::new(), exposed: HashMap::new() };
+        let world = World {
+            random: Random(seed),
+            lanes: Default::default(),
+            notices: Vec::new(),
+            absent: HashSet::new(),
+            exposed: HashMap::new(),
+        };
         Self(Arc::new(Mutex::new(world)))
     }
 
@@ -136,18 +144,16 @@ impl Provider for Wire {
 }
 
 impl Network for Wire {
-    type Transport = Port;
+    type Transport = Parking<Port>;
 
-    fn open(&self, _info: &Info, _alarm: Alarm) -> Result<Port> {
-        let mut world = self.world();
-        world.notices.push(Vec::new());
-        Ok(Port {
-            wire: self.clone(),
-            node: world.notices.len() - 1,
-            nodes: HashMap::new(),
-            fresh: false,
-            bell: Bell::new()?,
-        })
+    fn open(&self, _info: &Info, _alarm: Alarm) -> Result<Parking<Port>> {
+        self.world().notices.push(Vec::new());
+        let (wire, node) = (self.clone(), self.world().notices.len() - 1);
+        let open = move || {
+            wire.world().absent.remove(&node);
+            Ok(Port { wire: wire.clone(), node, nodes: HashMap::new(), fresh: false, bell: Bell::new()? })
+        };
+        Parking::new(open()?, move |_| open())
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
@@ -162,6 +168,18 @@ pub struct Port {
     /// The frame after an introduction must be accepted.
     fresh: bool,
     bell: Bell,
+}
+
+/// What was on its way is lost, in both directions.
+impl Drop for Port {
+    fn drop(&mut self) {
+        let Ok(mut world) = self.wire.0.lock() else { return };
+        world.absent.insert(self.node);
+        for other in (0..world.notices.len()).filter(|&other| other != self.node) {
+            let is_told = !world.absent.contains(&other);
+            world.sever(self.node, other, is_told.then_some(other).as_slice());
+        }
+    }
 }
 
 impl Port {
@@ -240,7 +258,9 @@ unsafe impl Transport for Port {
 
     fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
         self.nodes.insert(peer, address.as_text().unwrap()["step://".len()..].parse().unwrap());
-        self.wire.world().notices[self.node].push(Notice::Connected(self.nodes[&peer], peer));
+        let (mut world, other) = (self.wire.world(), self.nodes[&peer]);
+        let notice = if world.absent.contains(&other) { Notice::Failed(other) } else { Notice::Connected(other, peer) };
+        world.notices[self.node].push(notice);
         self.fresh = true;
         Ok(Route { name: "stepped", copy_max: COPY_MAX, eager_max: EAGER_MAX, connected: false })
     }
