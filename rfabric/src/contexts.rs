@@ -1,6 +1,6 @@
 //! Endpoints that have something in common: an address, or their receives.
 
-use fabric_core::{self as raw, BindFlags, ErrorKind, Fault, Info, Result};
+use fabric_core::{self as raw, AvAttr, BindFlags, ErrorKind, Fault, Info, Result};
 
 use crate::endpoint::{Peers, Shared};
 use crate::{Domain, Endpoint};
@@ -19,7 +19,8 @@ impl Domain {
     /// must have asked for [`contexts`](crate::Hints::contexts).
     pub fn contexts(&self, count: usize) -> Result<Vec<Endpoint>> {
         check_count(count)?;
-        let vector = self.open_vector(count.next_power_of_two().ilog2())?;
+        let vector =
+            self.open_vector(AvAttr { rx_ctx_bits: count.next_power_of_two().ilog2(), ..AvAttr::default() })?;
         let scalable = self.pool.domain.open_scalable_endpoint(&self.with_contexts(count, count))?;
         scalable.bind_address_vector(&vector, BindFlags::empty())?;
         let open = |index| -> Result<_> {
@@ -43,7 +44,8 @@ impl Domain {
     /// Dropping one ends its posted transmissions with no event; their buffers go with the last.
     pub fn sharing_receives(&self, count: usize) -> Result<Vec<Endpoint>> {
         check_count(count)?;
-        let (vector, queue, info) = (self.open_vector(0)?, self.open_queue()?, self.with_contexts(1, SHARED));
+        let (vector, queue, info) =
+            (self.open_vector(AvAttr::default())?, self.open_queue()?, self.with_contexts(1, SHARED));
         let receiver = self.pool.domain.open_shared_receive_context(None)?;
         let open = |_| {
             let raw = self.pool.domain.open_endpoint(&info)?;

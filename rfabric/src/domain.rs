@@ -62,12 +62,12 @@ impl Domain {
         open(WaitObject::FD).or_else(|_| open(WaitObject::NONE))
     }
 
-    pub(crate) fn open_vector(&self, rx_ctx_bits: u32) -> Result<raw::AddressVector> {
+    pub(crate) fn open_vector(&self, attr: AvAttr) -> Result<raw::AddressVector> {
         if self.info().endpoint.kind == EndpointType::MSG {
             let fault = Fault::value(ErrorKind::Invalid, "ep_attr.type", EndpointType::MSG, "needs a connection");
             return Err(fault.remedy("call connect or listen").into());
         }
-        self.pool.domain.open_address_vector(&AvAttr { rx_ctx_bits, ..AvAttr::default() })
+        self.pool.domain.open_address_vector(&attr)
     }
 }
 
@@ -102,7 +102,17 @@ impl DisabledEndpoint {
 
     /// Makes it ready for transfers.
     pub fn enable(self) -> Result<Endpoint> {
-        let (vector, queue) = (self.domain.open_vector(0)?, self.domain.open_queue()?);
+        self.enable_with(AvAttr::default())
+    }
+
+    /// As [`enable`](Self::enable), with the peers of every endpoint of this user and host that gives the
+    /// same `name`: what one [adds](Endpoint::add_peer), the others find by its [number](Endpoint::peer_numbered).
+    pub fn enable_sharing_peers(self, name: &str) -> Result<Endpoint> {
+        self.enable_with(AvAttr { name: Some(name.to_owned()), ..AvAttr::default() })
+    }
+
+    fn enable_with(self, peers: AvAttr) -> Result<Endpoint> {
+        let (vector, queue) = (self.domain.open_vector(peers)?, self.domain.open_queue()?);
         self.raw.bind_address_vector(&vector, BindFlags::empty())?;
         self.raw.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV)?;
         self.raw.enable()?;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
@@ -75,6 +76,14 @@ pub struct Peer {
     table: u64,
 }
 
+impl Peer {
+    /// Its `fi_addr_t`. Our providers count from 0 in the order of adding, so it can index an
+    /// application's own table of peers.
+    pub fn number(self) -> u64 {
+        self.addr.0
+    }
+}
+
 impl Endpoint {
     /// Opens and enables an endpoint on the best of what fits the hints.
     pub fn open(hints: &Hints) -> Result<Self> {
@@ -119,6 +128,21 @@ impl Endpoint {
     /// As [`add_peer`](Self::add_peer), for the endpoint at this host name or address and this port.
     pub fn add_peer_at(&self, node: &str, port: u16) -> Result<Peer> {
         self.add_peer(&self.shared.vector()?.resolve(Some(node), Some(&port.to_string()))?)
+    }
+
+    /// Adds the endpoint at each of `ports` on each of `nodes`, node by node. A name that cannot be
+    /// resolved adds none.
+    pub fn add_peers_at(&self, nodes: &[impl AsRef<str>], ports: RangeInclusive<u16>) -> Result<Vec<Peer>> {
+        let vector = self.shared.vector()?;
+        let pairs = nodes.iter().flat_map(|node| ports.clone().map(move |port| (node.as_ref(), port.to_string())));
+        let addresses: Vec<_> =
+            pairs.map(|(node, port)| vector.resolve(Some(node), Some(&port))).collect::<Result<_>>()?;
+        addresses.iter().map(|address| self.add_peer(address)).collect()
+    }
+
+    /// The peer with this [number](Peer::number).
+    pub fn peer_numbered(&self, number: u64) -> Result<Peer> {
+        self.shared.vector()?.lookup(Addr(number)).map(|_| self.shared.peer(Addr(number)))
     }
 
     /// Names one of the [contexts](Domain::contexts) at `peer`'s address, from another context. A

@@ -142,3 +142,23 @@ fn a_peers_write_triggers_a_send() {
         assert_eq!((writes.read(), sends.read()), (2, 1));
     });
 }
+
+#[test]
+fn peers_are_added_by_ranges_and_shared_by_name() {
+    test_support::run_isolated(60, || {
+        let open = || Domain::open(&hints("tcp").caps(Caps::SHARED_AV)).unwrap().endpoint().unwrap();
+        let [adder, user] = [(); 2].map(|()| open().enable_sharing_peers("ranks").unwrap());
+        assert!(adder.add_peers_at(&["127.0.0.1", "no such host"], 7000..=7001).is_err());
+        let peers = adder.add_peers_at(&["127.0.0.1", "127.0.0.2"], 7000..=7001).unwrap();
+        assert_eq!(peers.iter().map(|peer| peer.number()).collect::<Vec<_>>(), [0, 1, 2, 3]);
+        assert_eq!(
+            user.address_of(user.peer_numbered(2).unwrap()).unwrap().to_string(),
+            "fi_sockaddr_in://127.0.0.2:7000"
+        );
+        assert!(user.peer_numbered(4).is_err());
+
+        let third = adder.add_peer(adder.address()).unwrap();
+        user.inject(user.peer_numbered(third.number()).unwrap(), None, b"found").unwrap();
+        assert_eq!(received(&adder), b"found");
+    });
+}
