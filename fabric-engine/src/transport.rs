@@ -339,9 +339,13 @@ pub unsafe trait Transport: Send + 'static {
     /// A peer that is suspended is waited for beyond that, up to its limit.
     fn drain(&mut self, deadline: Deadline);
 
+    /// Has the next poll identify every peer whose frames may have been reported as sent. Only a
+    /// transport that a poll alone does not bring so far needs this.
+    fn catch_up(&mut self) {}
+
     /// Takes a step, which does not block, towards holding nothing that a checkpointer cannot save.
     /// From the first step until [`resume`](Self::resume) has succeeded, the only other calls are
-    /// `address`, `descriptor`, `describe`, `reclaim`, `conceal` and the drop. Frames and loans are
+    /// `address`, `descriptor`, `describe`, `reclaim`, `conceal`, `disconnect` and the drop. Frames and loans are
     /// kept, and peers take this side for slow. [`Parking`](crate::checkpoint::Parking) adds this to any transport.
     fn suspend(&mut self, _sink: &mut impl Sink) -> Result<Departure> {
         Err(cannot_be_suspended().into())

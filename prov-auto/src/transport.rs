@@ -369,6 +369,11 @@ unsafe impl<R: Transport, L: Preferred> Transport for AutoTransport<R, L> {
         self.local.iter_mut().for_each(|local| local.drain(deadline));
     }
 
+    fn catch_up(&mut self) {
+        self.local.iter_mut().for_each(L::catch_up);
+        self.remote.catch_up();
+    }
+
     fn suspend(&mut self, sink: &mut impl Sink) -> Result<Departure> {
         let mut witness = Witness::<_, false>::new(sink, &mut self.routes);
         let local = self.local.as_mut().map_or(Ok(Departure::Done), |local| local.suspend(&mut witness))?;

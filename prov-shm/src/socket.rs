@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use fabric_core::sync::Unshared;
 use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result};
 use fabric_engine::checkpoint::Lineage;
 use rustix::io::Errno;
@@ -48,10 +49,8 @@ struct Greeting {
 pub(crate) struct Terms {
     /// The sender's name for the records in the lane.
     pub stream: u64,
-    /// After a suspension of either side: the opposite stream that the sender has been reading, and
-    /// the life of the receiver that it has known.
+    /// After a suspension of either side: the opposite stream that the sender has been reading.
     pub expects: u64,
-    pub to_life: u64,
     pub lineage: Lineage,
 }
 
@@ -65,8 +64,8 @@ fn socket(kind: SocketType) -> Result<OwnedFd, Errno> {
 
 /// Says that the endpoint at `address` is suspended, for as long as it is open. A datagram socket
 /// has names of its own, and gets no connections that a checkpointer would refuse.
-pub(crate) fn mark_suspended(address: &Address) -> Result<OwnedFd, Errno> {
-    let socket = socket(SocketType::DGRAM)?;
+pub(crate) fn mark_suspended(address: &Address) -> Result<Unshared, Errno> {
+    let socket = Unshared::new(socket(SocketType::DGRAM)?);
     net::bind(&socket, &name(address)?).map(|()| socket)
 }
 
@@ -74,14 +73,14 @@ pub(crate) fn is_marked_suspended(address: &Address) -> bool {
     socket(SocketType::DGRAM).and_then(|socket| net::connect(&socket, &name(address)?)).is_ok()
 }
 
-pub(crate) fn listen(address: &Address) -> Result<OwnedFd, Errno> {
-    let socket = socket(SocketType::SEQPACKET)?;
+pub(crate) fn listen(address: &Address) -> Result<Unshared, Errno> {
+    let socket = Unshared::new(socket(SocketType::SEQPACKET)?);
     net::bind(&socket, &name(address)?)?;
     net::listen(&socket, i32::MAX)?;
     Ok(socket)
 }
 
-pub(crate) fn accept(listener: &OwnedFd) -> Result<OwnedFd, Errno> {
+pub(crate) fn accept(listener: &Unshared) -> Result<OwnedFd, Errno> {
     net::accept_with(listener, FLAGS)
 }
 
@@ -132,9 +131,10 @@ pub(crate) fn greet(socket: &OwnedFd, from: &Address, deed: &Deed, terms: Terms)
     net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-pub(crate) fn wake(socket: &OwnedFd) {
-    // It fails when the peer has wake-ups to spare, or has gone.
-    let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
+/// Returns whether the peer still listens.
+pub(crate) fn wake(socket: &OwnedFd) -> bool {
+    // It also fails when the peer has wake-ups to spare.
+    !matches!(net::send(socket, &[0], SendFlags::NOSIGNAL), Err(Errno::PIPE | Errno::CONNRESET))
 }
 
 /// What a read of a connection found.

@@ -2,19 +2,21 @@
 
 mod suspension;
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use fabric_core::log::{self, Level, Subsystem, Throttle};
-use fabric_core::sync::Bell;
+use fabric_core::sync::{Bell, Unshared};
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
+use fabric_engine::Alarm;
 use fabric_engine::transport::PeerId;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::Shutdown;
 use slab::Slab;
 
-use crate::lane::{Deed, Lane};
+use crate::lane::{Deed, Farewell, Lane};
 use crate::socket::{self, Heard, Terms};
 
 const LISTENER: u64 = u64::MAX;
@@ -65,8 +67,11 @@ pub(crate) struct Switchboard {
     canonical: Canonical,
     epoll: OwnedFd,
     /// `None` while the endpoint is suspended.
-    listener: Option<OwnedFd>,
-    marker: Option<OwnedFd>,
+    listener: Option<Unshared>,
+    marker: Option<Unshared>,
+    /// Whether a wake-up has found a peer gone, and the alarm that has that looked into.
+    has_missed: Cell<bool>,
+    alarm: Alarm,
     bell: Bell,
     serials: u64,
     listener_parked: bool,
@@ -77,7 +82,7 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub fn new(address: Address, canonical: Canonical) -> Result<Self> {
+    pub fn new(address: Address, canonical: Canonical, alarm: Alarm) -> Result<Self> {
         let listener =
             if socket::is_marked_suspended(&address) { Err(Errno::ADDRINUSE) } else { socket::listen(&address) };
         let listener = listener.map_err(|error| name_refused(&address, error))?;
@@ -95,6 +100,8 @@ impl Switchboard {
             epoll: watch().map_err(|error| Fault::system("cannot create an epoll set", error))?,
             listener: Some(listener),
             marker: None,
+            has_missed: Cell::new(false),
+            alarm,
             bell,
             serials: 0,
             listener_parked: false,
@@ -148,9 +155,19 @@ impl Switchboard {
 
     #[cold]
     pub fn wake(&self, line: Option<Line>) {
-        if let Some(connection) = line.and_then(|line| self.connections.get(line.0)) {
-            socket::wake(&connection.socket);
+        if line.and_then(|line| self.connections.get(line.0)).is_some_and(|it| !socket::wake(&it.socket)) {
+            self.has_missed.set(true);
+            _ = self.alarm.set(std::time::Duration::ZERO);
         }
+    }
+
+    #[inline(always)]
+    pub fn has_missed(&self) -> bool {
+        self.has_missed.get()
+    }
+
+    pub fn take_missed(&mut self) -> bool {
+        self.has_missed.take()
     }
 
     /// Gives `peer`, at `address`, a lane.
@@ -177,11 +194,16 @@ impl Switchboard {
     /// A connection to `address`: the one that it made, if any, to save a descriptor.
     pub fn find_or_dial(&mut self, address: &Address) -> Result<Line, Unsent> {
         let known = self.lines(|connection| connection.address.as_ref() == Some(address));
-        match known.iter().find(|&&line| !self.has_ended(line)) {
-            Some(&line) => return Ok(line),
-            // What its end means is settled first, so that a successor never gets its predecessor's lane.
-            None if !known.is_empty() => return Err(Unsent::NotYet),
-            None => {}
+        let has_left = |line: &Line| {
+            let offer = self.connections[line.0].lane.as_ref();
+            offer.is_some_and(|offer| offer.0.controls().farewell() == Some(Farewell::Suspended))
+        };
+        // What an end means is settled first, so that a successor never gets its predecessor's lane.
+        if known.iter().any(|line| self.has_ended(*line) && !has_left(line)) {
+            return Err(Unsent::NotYet);
+        }
+        if let Some(&line) = known.iter().find(|&&line| !self.has_ended(line)) {
+            return Ok(line);
         }
         // A peer that resumes listens before it removes its mark.
         let dial = || socket::connect(address);

@@ -2,6 +2,7 @@
 #include "rig.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -88,7 +89,16 @@ int main(void)
 		CHECK(!memcmp(sent, received, sizeof sent) && window[0] == round);
 	}
 
-	/* The thread that suspended is refused what any other waits for. */
+	/* A child that lingers keeps no name from being taken again. */
+	int started[2];
+	OK(pipe(started));
+	pid_t child = fork();
+	if (!child && write(started[1], "", 1) == 1)
+		pause();
+	CHECK(read(started[0], &(char){ 0 }, 1) == 1);
+
+	/* A thread that suspended, even if not the first, is refused what any other waits for. */
+	from_every_module(suspend);
 	OK(rfabric_suspend(-1));
 	CHECK(fi_endpoint(ports[0].domain, ports[0].info, &another, NULL) == -FI_EAGAIN);
 	OK(pthread_create(&opener, NULL, open_another, NULL));
@@ -96,6 +106,8 @@ int main(void)
 	CHECK(!has_opened);
 	OK(rfabric_resume());
 	OK(pthread_join(opener, NULL));
+
+	OK(kill(child, SIGKILL));
 
 	/* Closing resumes. */
 	OK(rfabric_suspend(-1));

@@ -18,6 +18,11 @@ def rank_main():
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
+    if os.environ["FI_PROVIDER"] == "gni-sim":
+        # There a first message to a suspended process fails.
+        for step in range(1, RANKS):
+            world.sendrecv(step, (world.rank + step) % RANKS)
+        world.Barrier()
     Path(f"draft.{world.rank}").write_text(str(os.getpid()))
     Path(f"draft.{world.rank}").rename(f"pid.{world.rank}")
     counter = numpy.zeros(1, "i8")

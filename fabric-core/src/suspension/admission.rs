@@ -11,7 +11,7 @@ pub struct Admission(&'static Process);
 /// Waits until the process is not suspended. The thread that suspended it is refused instead.
 pub fn admit() -> Result<Admission> {
     let process = Process::current();
-    let may_go_on = |state: &State| !state.is_suspended || state.suspender == Some(std::thread::current().id());
+    let may_go_on = |state: &State| !state.is_suspended || state.suspenders.contains(&std::thread::current().id());
     let Some(mut state) = process.once(Deadline::after(None), may_go_on).filter(|state| !state.is_suspended) else {
         let fault = Fault::new(ErrorKind::Again, "this thread has suspended the process");
         return Err(fault.remedy("call rfabric_resume first").into());

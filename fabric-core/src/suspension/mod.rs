@@ -7,6 +7,7 @@ pub mod control;
 mod process;
 
 use std::sync::Weak;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde_json::{Map, Value, json};
@@ -103,6 +104,9 @@ fn suspend_for(caller: Option<std::thread::ThreadId>, timeout: Option<Duration>)
 fn finish(stage: Stage, timeout: Option<Duration>, deadline: Deadline) -> Result<()> {
     let members = Process::current().members(stage);
     loop {
+        if Process::current().is_exiting.load(Ordering::SeqCst) {
+            return Err(Fault::new(ErrorKind::Canceled, "the process is exiting").into());
+        }
         let waits = members.iter().filter_map(|member| member.suspend().transpose()).collect::<Result<Vec<_>>>()?;
         if waits.is_empty() {
             return Ok(());
@@ -128,14 +132,20 @@ fn timed_out(timeout: Option<Duration>, waits: &[impl AsRef<str>]) -> Fault {
 /// If something cannot be rebuilt, such as an address that another process has taken, the error
 /// names it. The rest runs, and the call can be repeated.
 pub fn resume() -> Result<()> {
-    resume_by(Deadline::after(None)).map_err(|error| error.in_call("rfabric_resume"))
+    let process = Process::current();
+    let _alone = process.begin_transition(Deadline::after(None));
+    if process.is_suspended() { revive(process).map_err(|error| error.in_call("rfabric_resume")) } else { Ok(()) }
 }
 
-/// As [`resume`], unless a suspension is still under way at `deadline`.
-pub fn resume_by(deadline: Deadline) -> Result<()> {
+/// The process is exiting: calls a suspension off, and allows no other. It leaves each endpoint to
+/// resume as it drains, because the exiting thread may be inside one.
+pub fn end_for_exit(deadline: Deadline) {
     let process = Process::current();
-    let _alone = process.begin_transition(deadline).ok_or(ErrorKind::TimedOut)?;
-    if process.is_suspended() { revive(process) } else { Ok(()) }
+    process.is_exiting.store(true, Ordering::SeqCst);
+    if let Some(_alone) = process.begin_transition(deadline).filter(|_| process.is_suspended()) {
+        process.members(Stage::Domain).iter().for_each(|member| _ = member.resume());
+        process.open_doors();
+    }
 }
 
 fn revive(process: &Process) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Whether this process is suspended, and who its members are.
 
-use std::sync::atomic::AtomicPtr;
+use std::collections::HashSet;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::ThreadId;
 
@@ -16,6 +17,7 @@ pub(super) struct Process {
     changed: Condvar,
     members: Mutex<Vec<(Stage, Weak<dyn Member>)>>,
     pub(super) is_controlled: Mutex<bool>,
+    pub(super) is_exiting: AtomicBool,
 }
 
 #[derive(Default)]
@@ -23,8 +25,8 @@ pub(super) struct State {
     /// Whether a thread is suspending or resuming.
     in_transition: bool,
     pub(super) is_suspended: bool,
-    /// The application's thread that suspended, which must not wait for itself to resume.
-    pub(super) suspender: Option<ThreadId>,
+    /// The application's threads that suspended, which must not wait for themselves to resume.
+    pub(super) suspenders: HashSet<ThreadId>,
     /// The calls that a suspension must wait for.
     pub(super) admitted: usize,
 }
@@ -79,12 +81,12 @@ impl Process {
     /// Waits for the admitted calls to end, and admits no more. Returns whether any could be before.
     pub(super) fn close_doors(&self, suspender: Option<ThreadId>, deadline: Deadline) -> Option<bool> {
         let mut state = self.once(deadline, |state| state.admitted == 0)?;
-        state.suspender = state.suspender.or(suspender);
+        state.suspenders.extend(suspender);
         Some(!std::mem::replace(&mut state.is_suspended, true))
     }
 
     pub(super) fn open_doors(&self) {
-        self.change(|state| (state.is_suspended, state.suspender) = (false, None));
+        self.change(|state| (state.is_suspended, state.suspenders) = (false, HashSet::new()));
     }
 
     pub(super) fn change(&self, work: impl FnOnce(&mut State)) {

@@ -3,7 +3,9 @@
 mod bell;
 mod gate;
 mod thread;
+mod unshared;
 
 pub use bell::{Bell, Deadline, wait_readable};
 pub use gate::{Gate, GateGuard};
 pub use thread::spawn_quietly;
+pub use unshared::Unshared;

@@ -38,8 +38,7 @@ extern "C" fn drain_all() {
     // A panic has been printed, and must not unwind into C.
     let _ = std::panic::catch_unwind(|| {
         let deadline = Deadline::after(Some(crate::LINGER));
-        // What cannot be resumed is left as it is.
-        _ = fabric_core::suspension::resume_by(deadline);
+        fabric_core::suspension::end_for_exit(deadline);
         let endpoints = std::mem::take(&mut *ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner));
         for endpoint in endpoints.iter().filter_map(Weak::upgrade) {
             endpoint.depart(if deadline.has_passed() { Deadline::after(Some(LAST_CHANCE)) } else { deadline });

@@ -65,6 +65,11 @@ impl History {
         self.life
     }
 
+    /// How often it has resumed.
+    pub fn era(&self) -> u32 {
+        self.era
+    }
+
     /// One that has not cannot be outdated, whatever a peer says.
     pub fn has_resumed(&self) -> bool {
         self.era > 0
@@ -96,11 +101,6 @@ impl Acquaintance {
     /// The peer's [`life`](History::life), or 0 if it has never spoken.
     pub fn life(&self) -> u64 {
         self.seen.life.get()
-    }
-
-    /// Whether another transport has taken the peer's address.
-    pub fn is_succeeded_by(&self, said: &Lineage) -> bool {
-        self.life() != 0 && self.seen.life != said.life
     }
 
     /// Whether this was said in an earlier era than the last that was heard of.

@@ -177,7 +177,7 @@ impl<T: Transport> Engine<T> {
 
     /// Gets everything that was reported as sent out of the process.
     pub(crate) fn drain(&mut self, deadline: Deadline) {
-        if self.state.is_suspended {
+        if self.state.is_suspended && self.resume().is_err() {
             return;
         }
         self.pump();

@@ -177,6 +177,8 @@ impl<T: Transport> Engine<T> {
             let reason = format!("{} was dropped: it kept an endpoint from closing", self.state.peers[peer].address);
             self.state.chores.push(Chore::Disconnect(peer, Box::new(Fault::new(ErrorKind::ConnectionAborted, reason))));
         }
+        // Even if a resumption has failed, so that nothing can be answered.
+        self.do_chores();
         self.answer();
     }
 

@@ -108,9 +108,7 @@ impl<T: Transport> Engine<T> {
     /// Does the chores and sends what is queued, until nothing more can go.
     pub(super) fn pump(&mut self) {
         loop {
-            while let Some(chore) = self.state.chores.pop() {
-                self.do_chore(chore);
-            }
+            self.do_chores();
             let mut index = 0;
             while let Some(&id) = self.state.ready.get(index) {
                 if self.serve(id).is_ok() {
@@ -124,6 +122,12 @@ impl<T: Transport> Engine<T> {
                 return;
             }
             self.link.deliver_loopback(&mut self.state);
+        }
+    }
+
+    pub(super) fn do_chores(&mut self) {
+        while let Some(chore) = self.state.chores.pop() {
+            self.do_chore(chore);
         }
     }
 

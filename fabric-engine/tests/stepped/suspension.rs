@@ -189,7 +189,7 @@ fn a_first_contact_survives_at_every_step() {
     run_isolated(300, || {
         for (who, steps) in CASES.into_iter().flat_map(|who| (0..6).map(move |steps| (who, steps))) {
             for sender in [0, 1] {
-                on_sockets_and_memory(|mut nodes| {
+                on_every_transport(|mut nodes| {
                     nodes[sender].send(1 - sender, 1, pattern(100, 1), LEVELS[3]);
                     let received = nodes[1 - sender].receive(sender, 1, 100);
                     (0..steps).for_each(|step| nodes[(sender + step) % 2].step());
@@ -272,22 +272,27 @@ fn a_suspended_endpoint_refuses_transfers_and_keeps_what_it_has() {
     });
 }
 
+/// The first node is suspended, and gets what the second sends before it closes.
+fn outlast_the_closing_of_the_second(mut nodes: [Node; 2]) {
+    let received = nodes[0].receive(1, 1, 100);
+    nodes[1].send(0, 1, pattern(100, 1), NONE);
+    let [leaver, closer] = nodes;
+    let closing = std::thread::spawn(move || drop(closer));
+    std::thread::sleep(fabric_engine::LINGER + Duration::from_millis(300));
+    member(&leaver).resume().unwrap();
+    let mut leaver = [leaver];
+    run_until(&mut leaver, all_ended);
+    assert!(leaver[0].buffers[received] == pattern(100, 1));
+    closing.join().unwrap();
+}
+
 #[test]
 fn closing_waits_for_a_suspended_peer_beyond_its_usual_time() {
     run_isolated(60, || {
         on_sockets_and_memory(|mut nodes| {
             greet(&mut nodes);
             suspend(&mut nodes, &[0]);
-            let received = nodes[0].receive(1, 1, 100);
-            nodes[1].send(0, 1, pattern(100, 1), NONE);
-            let [leaver, closer] = nodes;
-            let closing = std::thread::spawn(move || drop(closer));
-            std::thread::sleep(fabric_engine::LINGER + Duration::from_millis(300));
-            member(&leaver).resume().unwrap();
-            let mut leaver = [leaver];
-            run_until(&mut leaver, all_ended);
-            assert!(leaver[0].buffers[received] == pattern(100, 1));
-            closing.join().unwrap();
+            outlast_the_closing_of_the_second(nodes);
         });
     });
 }
@@ -315,6 +320,52 @@ fn a_peer_is_waited_for_only_up_to_the_limit() {
             nodes[0].send(1, 3, pattern(10, 3), NONE);
             run_until(&mut nodes, all_ended);
             assert!(nodes[1].buffers[received] == pattern(10, 3));
+        });
+    });
+}
+
+#[test]
+fn closing_does_not_wait_for_a_peer_that_has_resumed_and_closed() {
+    run_isolated(60, || {
+        on_every_transport(|mut nodes| {
+            greet(&mut nodes);
+            suspend(&mut nodes, &[0]);
+            nodes[1].send(0, 1, pattern(100, 1), NONE);
+            member(&nodes[0]).resume().unwrap();
+            // In the order of the nodes. A wait for the limit would outlast the test.
+            drop(nodes);
+        });
+    });
+}
+
+#[test]
+fn a_send_after_a_suspension_that_its_sender_has_missed_needs_no_further_call() {
+    run_isolated(60, || {
+        on_sockets_and_memory(|mut nodes| {
+            nodes[0].receive(1, 9, 1);
+            nodes[1].send(0, 9, vec![1], LEVELS[3]);
+            run_until(&mut nodes, all_ended);
+            for _ in 0..2 {
+                suspend(&mut nodes[..1], &[0]);
+                member(&nodes[0]).resume().unwrap();
+            }
+            nodes[1].send(0, 1, pattern(100, 1), NONE);
+            let received = nodes[0].receive(1, 1, 100);
+            run_until(&mut nodes[..1], all_ended);
+            assert!(nodes[0].buffers[received] == pattern(100, 1));
+        });
+    });
+}
+
+#[test]
+fn one_that_has_resumed_and_closes_waits_for_a_peer_that_left_after_it() {
+    run_isolated(60, || {
+        on_sockets_and_memory(|mut nodes| {
+            greet(&mut nodes);
+            suspend(&mut nodes, &[1]);
+            suspend(&mut nodes, &[0]);
+            member(&nodes[1]).resume().unwrap();
+            outlast_the_closing_of_the_second(nodes);
         });
     });
 }

@@ -338,6 +338,10 @@ unsafe impl Transport for GniTransport {
     /// Whatever was reported as sent is in a mailbox that the peer holds.
     fn drain(&mut self, _deadline: Deadline) {}
 
+    fn catch_up(&mut self) {
+        self.nic.catch_up();
+    }
+
     fn describe(&self, condition: &mut Condition) {
         condition.holds(self.peers.len(), "simulated connection");
     }

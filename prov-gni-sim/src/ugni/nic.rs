@@ -154,6 +154,11 @@ impl Nic {
         })
     }
 
+    /// Has the next progress bring every connection that was made before now.
+    pub fn catch_up(&self) {
+        self.responder.catch_up();
+    }
+
     /// Where it is.
     pub fn name(&self) -> Name {
         self.name

@@ -4,6 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use fabric_core::sync::Unshared;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
@@ -16,7 +17,7 @@ use super::packet::WINDOW;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(super) struct Socket(OwnedFd);
+pub(super) struct Socket(Unshared);
 
 /// What a read found.
 pub(super) enum Heard {
@@ -32,7 +33,7 @@ fn address(Name { node, cdm_id }: Name) -> Result<SocketAddrUnix, Errno> {
 
 impl Socket {
     fn new() -> Result<Self, Errno> {
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Unshared::new).map(Self)
     }
 
     pub fn listen(name: Name) -> Result<Self, Errno> {
@@ -43,7 +44,7 @@ impl Socket {
     }
 
     pub fn accept(&self) -> Result<Self, Errno> {
-        Self(net::accept_with(self, FLAGS)?).vetted()
+        Self(Unshared::new(net::accept_with(self, FLAGS)?)).vetted()
     }
 
     pub fn connect(name: Name) -> Result<Self, Errno> {
@@ -60,7 +61,7 @@ impl Socket {
         let room = (&raw mut peer).cast();
         // SAFETY: `room` has `len` bytes.
         let status =
-            unsafe { libc::getsockopt(self.0.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len) };
+            unsafe { libc::getsockopt(self.as_fd().as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len) };
         if status != 0 || peer.uid != rustix::process::geteuid().as_raw() {
             return Err(Errno::ACCESS);
         }
@@ -107,7 +108,7 @@ impl Socket {
         poll(&mut asked, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
-    /// Unlike closing, this holds although a forked child has the descriptor too.
+    /// Unlike closing, this holds although a child that is about to `exec` has the descriptor too.
     pub fn hang_up(&self) {
         _ = net::shutdown(self, Shutdown::Both);
     }

@@ -8,7 +8,7 @@ use super::upkeep::{RETRY_PERIOD, each};
 use crate::inbound::Inbound;
 use crate::lane::Farewell;
 use crate::outbound::Outbound;
-use crate::switchboard::Line;
+use crate::switchboard::{Connection, Line};
 
 impl ShmTransport {
     /// What is in a lane that was handed over is safe already. This waits for the rest.
@@ -26,6 +26,7 @@ impl ShmTransport {
         let unadopted = self.switchboard.connections.iter().filter_map(|(_, it)| Some(&it.lane.as_ref()?.0));
         self.inbound.iter().map(Inbound::lane).chain(unadopted).for_each(|lane| lane.controls().close());
         for line in self.switchboard.lines(|connection| connection.ended.is_some()) {
+            self.note_last_visit(line);
             self.note_departure(line);
             self.close_if_unused(line);
         }
@@ -40,7 +41,7 @@ impl ShmTransport {
                 // A suspended peer keeps no lane, so what it has not read exists only here.
                 let is_owed = link.outbound.is_unread();
                 unfinished |= is_owed;
-                if is_owed && link.is_absent() {
+                if is_owed && link.undelivered.as_ref().is_some_and(|undelivered| undelivered.absence.is_some()) {
                     self.upkeep.extension = Some(Deadline::after(Some(LINGER)));
                 }
             } else {
@@ -58,6 +59,16 @@ impl ShmTransport {
         }
         self.push_loans();
         true
+    }
+
+    /// A peer that was suspended may have come back and closed. It is waited for no more.
+    fn note_last_visit(&mut self, line: Line) {
+        let Some(Connection { lane: Some(offer), address, .. }) = self.switchboard.get(line) else { return };
+        if offer.0.controls().farewell().is_none() {
+            for link in each(&mut self.links) {
+                link.undelivered.take_if(|it| it.absence.is_some() && Some(&it.address) == address.as_ref());
+            }
+        }
     }
 
     /// A line that has ended would keep a lane from being handed over on a new one.

@@ -103,7 +103,6 @@ impl ShmTransport {
         if undelivered.is_reunion {
             terms.expects =
                 self.inbound.iter().find(|inbound| inbound.peer == peer).map_or(0, |inbound| inbound.stream);
-            terms.to_life = acquaintance.life();
         }
         self.switchboard.greet(line, (peer, &undelivered.address), deed, terms).map(|()| line)
     }

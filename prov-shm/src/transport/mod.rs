@@ -119,9 +119,9 @@ impl ShmTransport {
             pulls: VecDeque::new(),
             reads_directly: DISABLE_CMA.boolean()? != Some(true),
             last_seal: name::random()? >> 1,
-            upkeep: upkeep::Upkeep::new(alarm),
+            upkeep: upkeep::Upkeep::new(alarm.sibling()),
             lanes: Lanes::default(),
-            switchboard: Switchboard::new(address, canonical)?,
+            switchboard: Switchboard::new(address, canonical, alarm)?,
             history: History::new()?,
             pasts: Vec::new(),
             is_leaving: false,
@@ -368,7 +368,7 @@ unsafe impl Transport for ShmTransport {
         if !self.attended.is_empty() {
             self.push_loans();
         }
-        if self.upkeep.alarm_has_gone_off() {
+        if self.upkeep.alarm_has_gone_off() | self.switchboard.has_missed() {
             self.do_chores();
         }
     }

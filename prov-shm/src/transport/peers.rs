@@ -27,6 +27,10 @@ impl ShmTransport {
     /// As [`introduce`](fabric_engine::Transport::introduce), but refuses at once, and with no
     /// effect, a peer that shared memory cannot reach.
     pub fn reach(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
+        if self.link(peer).is_some() {
+            // It has been reached before, and may be suspended now.
+            return self.open_link(peer, address);
+        }
         self.service_between_polls();
         let line = match self.switchboard.find_or_dial(address) {
             Ok(line) => Some(line),
@@ -157,7 +161,6 @@ impl ShmTransport {
         let is_awaited = self.link(peer).is_some_and(|link| link.undelivered.as_ref().is_some_and(|it| it.is_reunion));
         if self.inbound.iter().any(|inbound| inbound.peer == peer && inbound.stream != terms.stream)
             || alive && self.switchboard.connections.iter().any(outlives)
-            || is_awaited && acquaintance.is_succeeded_by(&terms.lineage)
         {
             self.fail(peer, restarted().into(), sink);
         }

@@ -10,6 +10,7 @@ use fabric_engine::checkpoint::{Absence, Condition};
 use fabric_engine::transport::{PeerId, Sink};
 
 use super::{Link, Report, ShmTransport, Undelivered, peers};
+use crate::doorbell::Drowse;
 use crate::lane::{Farewell, Lane, Lanes};
 use crate::socket::Terms;
 use crate::switchboard::Line;
@@ -47,6 +48,18 @@ impl ShmTransport {
         }
     }
 
+    /// Between polls: notes the peers that have left, so that their lanes go to them again.
+    pub(super) fn note_departures(&mut self) {
+        self.service_between_polls();
+        for line in self.switchboard.lines(|connection| connection.ended.is_some()) {
+            self.note_departure(line);
+        }
+        let is_leaving = |link: &Link| {
+            link.line.is_some() && link.outbound.lane().controls().farewell() == Some(Farewell::Suspended)
+        };
+        self.upkeep.awaits_hang_up = self.links.iter().flatten().any(|link| is_leaving(link));
+    }
+
     /// Closes `line`, and keeps what it carried for the next. The peer gets a link if it has none:
     /// handing that over is how this side learns that it is back, or gone.
     fn part(&mut self, (peer, address): (PeerId, &Address), line: Line, absence: Option<Absence>) -> Result<()> {
@@ -72,8 +85,7 @@ impl ShmTransport {
     pub(super) fn can_continue(&mut self, peer: PeerId, lane: &Lane, terms: &Terms) -> bool {
         let is_known = self.inbound.iter().any(|inbound| inbound.peer == peer);
         let has_ended = terms.stream != 0 && terms.stream == self.past(peer).ended_stream;
-        [0, self.history.life()].contains(&terms.to_life)
-            && (terms.expects == 0 || self.link(peer).is_some_and(|link| link.stream == terms.expects))
+        (terms.expects == 0 || self.link(peer).is_some_and(|link| link.stream == terms.expects))
             && (is_known || !has_ended && !lane.controls().has_been_read())
     }
 
@@ -114,6 +126,10 @@ impl ShmTransport {
             self.leave(line, sink)?;
         }
         self.tell(sink);
+        // A sender that is not polling learns of the end when it tries to wake this side.
+        let mut drowse = Drowse::default();
+        self.inbound.iter_mut().for_each(|inbound| inbound.sleep(&mut drowse));
+        drowse.finish();
         for inbound in &mut self.inbound {
             // What its sender wrote before it saw this side leave may have been its last.
             if let Err(corrupt) = inbound.receive_remains(sink) {

@@ -34,6 +34,8 @@ pub(super) struct Upkeep {
     pub has_undelivered: bool,
     /// Whether a lane waits for a peer that may be suspended.
     pub awaits_absent: bool,
+    /// Whether a peer has said that it is being suspended, and has not hung up yet.
+    pub awaits_hang_up: bool,
     /// The time that closing has, once it has waited for a suspended peer.
     pub extension: Option<Deadline>,
     has_grown: bool,
@@ -51,6 +53,7 @@ impl Upkeep {
             slept: false,
             has_undelivered: false,
             awaits_absent: false,
+            awaits_hang_up: false,
             extension: None,
             has_grown: false,
             next_sweep: Instant::now(),
@@ -145,6 +148,9 @@ impl ShmTransport {
             self.switchboard.retry();
             self.service_between_polls();
         }
+        if self.switchboard.take_missed() | self.upkeep.awaits_hang_up {
+            self.note_departures();
+        }
         self.deliver_lanes();
         let now = Instant::now();
         if now >= self.upkeep.next_sweep {
@@ -160,7 +166,7 @@ impl ShmTransport {
     }
 
     fn must_retry(&self) -> bool {
-        self.upkeep.has_undelivered || self.switchboard.is_short_of_descriptors()
+        self.upkeep.has_undelivered || self.upkeep.awaits_hang_up || self.switchboard.is_short_of_descriptors()
     }
 
     pub(super) fn schedule_chores(&mut self) {

@@ -35,7 +35,7 @@ fn memory(len: u64, seals: SealFlags) -> File {
 }
 
 /// A first greeting needs no more.
-const NO_TERMS: [u8; 48] = [0; 48];
+const NO_TERMS: [u8; 40] = [0; 40];
 
 fn greeting(lane: u32, name: &[u8]) -> Vec<u8> {
     [b"rfabshm\x01", &lane.to_ne_bytes()[..], &AddressFormat::STR.0.to_ne_bytes(), &NO_TERMS, name].concat()

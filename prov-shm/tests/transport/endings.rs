@@ -159,6 +159,28 @@ fn a_successor_at_the_same_address_comes_after_its_predecessors_end() {
 }
 
 #[test]
+fn what_was_meant_for_a_predecessor_never_disturbs_its_successor() {
+    alone(|| {
+        let mut receiver = node();
+        let (mut first, _) = caller(receiver.address());
+        first.send(PEER, b"first", b"");
+        receiver.until(|node| node.log.frames.len() == 1);
+        let address = first.address();
+        drop(first);
+        let mut second = node_at(&address);
+        second.meet(&receiver.address());
+
+        receiver.meet(&address);
+        receiver.send(PEER, b"early", b"");
+        receiver.failure();
+        receiver.meet(&address);
+        receiver.send(PEER, b"reply", b"");
+        assert_eq!(second.receive().header, b"reply");
+        assert!(second.log.failed.is_empty());
+    });
+}
+
+#[test]
 fn a_disconnected_peer_is_told_and_both_can_start_again() {
     let [mut first, mut second] = pair();
     first.transport.disconnect(PEER);

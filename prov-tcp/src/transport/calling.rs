@@ -41,8 +41,13 @@ impl TcpTransport {
         session.generation = session.generation.saturating_add(1);
         session.unanswered_calls += 1;
         let rank = (session.generation, session.nonce);
-        let mut link =
-            Link { peer: Some(peer), rank, watches_for_room: true, ..Link::new(socket, Some(session.address)) };
+        let mut link = Link {
+            peer: Some(peer),
+            rank,
+            era: lineage.era(),
+            watches_for_room: true,
+            ..Link::new(socket, Some(session.address))
+        };
         session.write_on(key, &mut link, Role::Call, lineage);
         session.links.push(self.links.insert(link));
         self.attention.sweep_next();

@@ -9,6 +9,7 @@ use fabric_engine::transport::{PeerId, Sink, Token};
 use fabric_engine::{LINGER, Transport};
 
 use super::TcpTransport;
+use super::session::{Belief, Session};
 use crate::socket;
 use crate::wire::Kind;
 
@@ -31,7 +32,10 @@ impl TcpTransport {
             // Polling lets a peer that is closing too get on, and replaces a connection that breaks.
             self.poll(&mut sink);
             owed.retain(|&(peer, nonce, end)| self.is_on_the_way(peer, nonce, end));
-            if owed.iter().any(|&(peer, ..)| self.peers.get(peer).is_some_and(|session| session.is_absent())) {
+            if owed
+                .iter()
+                .any(|&(peer, _, end)| self.peers.get(peer).is_some_and(|it| it.may_be_absent() && it.lacks(end)))
+            {
                 // Its host takes nothing meanwhile, as it would for a peer that is merely slow.
                 deadline = Deadline::after(Some(LINGER));
             }
@@ -43,8 +47,10 @@ impl TcpTransport {
                 wait_readable(self.descriptor(), Deadline::after(Some(left)));
             }
         }
-        for (peer, ..) in owed {
-            if let Some(address) = self.peers.get(peer).map(|session| session.address) {
+        for (peer, _, end) in owed {
+            if let Some(address) =
+                self.peers.get(peer).filter(|session| session.lacks(end)).map(|session| session.address)
+            {
                 self.announce(format_args!("closed before the peer at {address} had taken all that was sent to it"));
             }
         }
@@ -56,7 +62,9 @@ impl TcpTransport {
     /// the reset that closing a socket with unread input causes takes nothing away.
     fn is_on_the_way(&mut self, peer: PeerId, nonce: u64, end: u64) -> bool {
         self.note_delivered(peer);
-        self.peers.get(peer).is_some_and(|it| it.nonce == nonce && it.delivered.max(it.outbound.acked()) < end)
+        // One that takes this side for suspended would wait for it in vain.
+        let is_misled = |it: &Session| it.belief == Belief::Suspended && it.writer.is_some() && !it.is_absent();
+        self.peers.get(peer).is_some_and(|it| it.nonce == nonce && (it.lacks(end) || is_misled(it)))
     }
 
     /// Asks the kernel how far the link that is written has come.

@@ -74,9 +74,11 @@ impl TcpTransport {
             return;
         }
         let (address, was_writer) = (session.address, session.writer == Some(key));
+        let era = self.links[key].era;
         self.close_link(key);
         match hello.role {
-            Role::Outdated if self.history.has_resumed() => sink.outdated(peer),
+            // A call from before a suspension may have been overtaken by a later one.
+            Role::Outdated if era > 0 && era == self.history.era() => sink.outdated(peer),
             _ if !was_writer => {}
             // TCP can connect a socket to itself when nobody listens on a local port.
             Role::Call => self.doubt(peer, unreachable(address, Errno::CONNREFUSED)),
@@ -99,7 +101,7 @@ impl TcpTransport {
         }
         let peer = sink.identify(&address.into());
         if self.peers.acquaintance(peer).finds_outdated(&hello.lineage) {
-            // A call from before a suspension that has been overtaken looks the same, and hears nothing.
+            // A call from before a suspension that has been overtaken looks the same, which its caller knows.
             return self.refuse(key, Role::Outdated);
         }
         if is_first && self.peers.get(peer).is_some_and(|session| session.peer_nonce != hello.from_nonce) {

@@ -34,6 +34,8 @@ pub(super) struct Link {
     /// Whether the peer's host is known to have taken the connection.
     pub is_established: bool,
     pub watches_for_room: bool,
+    /// Of a call of ours: how often this side had resumed when it made it.
+    pub era: u32,
 }
 
 impl Link {
@@ -49,6 +51,7 @@ impl Link {
             position: 0,
             is_established: false,
             watches_for_room: false,
+            era: 0,
         }
     }
 }
@@ -82,6 +85,8 @@ pub(super) struct Session {
     pub delivered: u64,
     pub doom: Option<Box<Doom>>,
     pub belief: Belief,
+    /// Whether its host has taken a connection since this side last resumed.
+    pub is_reached: bool,
     /// Set while the peer is, or may be, suspended, with the last of its eras that this is about.
     pub absence: Option<Box<(Absence, u32)>>,
 }
@@ -126,6 +131,7 @@ impl Session {
             delivered: 0,
             doom: None,
             belief: Belief::None,
+            is_reached: false,
             absence: None,
         })
     }
@@ -154,6 +160,16 @@ impl Session {
     /// Whether the peer has said that it is suspended.
     pub fn is_absent(&self) -> bool {
         self.absence.as_ref().is_some_and(|absence| absence.0.is_announced())
+    }
+
+    /// Also if this side has resumed, and has not reached the peer's host since.
+    pub fn may_be_absent(&self) -> bool {
+        self.is_absent() || self.absence.is_some() && !self.is_reached
+    }
+
+    /// Whether the peer's host is not known to have our stream up to `end`.
+    pub fn lacks(&self, end: u64) -> bool {
+        self.delivered.max(self.outbound.acked()) < end
     }
 
     pub fn is_beyond_saving(&self) -> bool {

@@ -149,7 +149,7 @@ impl TcpTransport {
             let Some(session) = self.peers.get(peer).filter(|session| !session.is_beyond_saving()) else { continue };
             let (before, era) = session.absence.take().map(|absence| *absence).unzip();
             let absence = Absence::after_resuming(before, self.history.limit);
-            session.unanswered_calls = 0;
+            (session.unanswered_calls, session.is_reached) = (0, false);
             self.note_absence(peer, absence, era.unwrap_or(0));
             self.call_again(peer);
         }

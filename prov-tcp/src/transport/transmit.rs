@@ -155,7 +155,7 @@ impl TcpTransport {
             session.outbound.advance(written - greeted);
             if greeted > 0 {
                 link.greeting = link.greeting.split_off(greeted);
-                (link.is_established, session.belief) = (true, Belief::Present);
+                (link.is_established, session.is_reached, session.belief) = (true, true, Belief::Present);
                 self.news.extend(session.is_awaited.then_some(peer));
             }
             self.retry_delay = FIRST_RETRY;

@@ -19,6 +19,8 @@ fn one_of_two_is_dumped_and_restored_while_the_other_runs_on() {
                 pair[1].trades();
                 succeeds(&mut rfabric("suspend", &[&pair[0]]));
                 pair[0].dump(images);
+                // Long enough for the other to find nobody there.
+                std::thread::sleep(std::time::Duration::from_millis(100));
                 restore(images);
                 succeeds(&mut rfabric("resume", &[&pair[0]]));
             }

@@ -124,6 +124,7 @@ impl<T: Transport> Parking<T> {
 
     pub(super) fn step_back(&mut self, sink: &mut impl Sink) -> Departure {
         self.harbour.is_leaving = true;
+        self.catch_up();
         self.poll(sink);
         for peer in (0..self.harbour.berths.len() as u32).map(PeerId) {
             match &mut self.harbour.berth(peer).phase {
@@ -172,13 +173,12 @@ impl<T: Transport> Parking<T> {
             if waits.clone().any(|berth| berth.is_clear) {
                 return true;
             }
-            let is_suspended = |berth: &Berth| match berth.phase {
-                Phase::Parted { absence, .. } => absence.is_announced(),
-                _ => false,
-            };
-            let waits_for_the_suspended = waits.clone().any(is_suspended);
-            self.has_lingered |= waits_for_the_suspended;
-            if !waits.any(|berth| berth.has_refused) || deadline.has_passed() && !waits_for_the_suspended {
+            if waits.clone().any(
+                |berth| matches!(berth.phase, Phase::Parted { absence, said, .. } if absence.is_announced() || !said),
+            ) {
+                self.extension = Some(Deadline::after(Some(LINGER)));
+            }
+            if !waits.any(|berth| berth.has_refused) || self.extension.unwrap_or(deadline).has_passed() {
                 return false;
             }
             if self.arm() {
@@ -186,9 +186,5 @@ impl<T: Transport> Parking<T> {
             }
             self.look_around(None::<&mut State>);
         }
-    }
-
-    pub(super) fn renewed(&self, deadline: Deadline) -> Deadline {
-        if self.has_lingered { Deadline::after(Some(LINGER)) } else { deadline }
     }
 }

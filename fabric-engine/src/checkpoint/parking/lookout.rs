@@ -7,7 +7,7 @@ use zerocopy::FromBytes;
 
 use super::berth::{CALL_PERIOD, Harbour, Phase, Use};
 use super::signal::{Kinds, Signal, is_signal};
-use crate::checkpoint::Lineage;
+use crate::checkpoint::{Absence, Lineage};
 use crate::native::DeviceOutcome;
 use crate::transport::{PeerId, Route, Sink, Token};
 
@@ -64,6 +64,7 @@ impl<S: Sink> Lookout<'_, S> {
 
     fn heed(&mut self, peer: PeerId, signal: &Signal) -> Option<()> {
         let (own_life, has_resumed) = (self.harbour.history.life(), self.harbour.history.has_resumed());
+        let limit = self.harbour.history.limit;
         let berth = self.harbour.berth(peer);
         if matches!(berth.phase, Phase::Shunned { .. }) {
             return Some(());
@@ -80,8 +81,8 @@ impl<S: Sink> Lookout<'_, S> {
             (Kinds::HELLO, _) => self.notice(peer),
             (Kinds::UNKNOWN, Phase::Parted { .. }) => self.lose_predecessor(peer),
             (Kinds::UNKNOWN, _) => {}
-            (Kinds::RESUME, Phase::Parted { said, heard, .. }) if is_our_parting => {
-                *heard = true;
+            (Kinds::RESUME, Phase::Parted { absence, said, heard, .. }) if is_our_parting => {
+                (*absence, *heard) = (Absence::after_resuming(None, limit), true);
                 let answer = if *said { Kinds::empty() } else { Kinds::RESUME };
                 self.harbour.owe(peer, answer);
                 self.harbour.try_to_meet_again(peer);
@@ -124,6 +125,8 @@ impl<S: Sink> Sink for Lookout<'_, S> {
             }
         };
         self.harbour.berth(peer).address.get_or_insert_with(|| address.clone());
+        // Its frames may be on their way, so a suspension must part from it.
+        self.harbour.meet(peer);
         peer
     }
 

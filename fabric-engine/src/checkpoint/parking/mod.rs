@@ -35,8 +35,8 @@ pub struct Parking<T> {
     address: Address,
     atomic_unit: Option<&'static Mutex<()>>,
     is_enabled: bool,
-    /// Whether closing has waited for a suspended peer, and so needs new time for the rest.
-    has_lingered: bool,
+    /// The time that closing has, once it has waited for a suspended peer.
+    extension: Option<Deadline>,
     /// Holds the inner transport's descriptor and the timer.
     epoll: OwnedFd,
     timer: OwnedFd,
@@ -60,7 +60,7 @@ impl<T: Transport> Parking<T> {
             atomic_unit: inner.atomic_unit(),
             inner: Some(inner),
             is_enabled: false,
-            has_lingered: false,
+            extension: None,
             epoll,
             timer,
             is_timer_set: false,
@@ -237,13 +237,17 @@ unsafe impl<T: Transport> Transport for Parking<T> {
     }
 
     fn await_room(&mut self, deadline: Deadline) -> bool {
-        let deadline = self.renewed(deadline);
-        self.await_return(deadline) || self.inner.as_mut().is_some_and(|inner| inner.await_room(deadline))
+        self.await_return(deadline)
+            || self.inner.as_mut().is_some_and(|inner| inner.await_room(self.extension.unwrap_or(deadline)))
     }
 
     fn drain(&mut self, deadline: Deadline) {
-        let deadline = self.renewed(deadline);
+        let deadline = self.extension.unwrap_or(deadline);
         self.inner.iter_mut().for_each(|inner| inner.drain(deadline));
+    }
+
+    fn catch_up(&mut self) {
+        self.inner.iter_mut().for_each(T::catch_up);
     }
 
     fn suspend(&mut self, sink: &mut impl Sink) -> Result<Departure> {
