@@ -1,6 +1,6 @@
 //! What rfabric's providers do beyond the manual.
 
-use fabric_core::{Addr, BindFlags, Caps, CompletionFlags, Error, ErrorKind, OpFlags, RemoteSpan};
+use fabric_core::{Addr, BindFlags, Caps, CompletionFlags, Error, ErrorKind, OpFlags, RemoteSpan, WaitObject};
 
 use super::rma::{BOTH, serve};
 use crate::case::{Needs, Topic, needs};
@@ -14,6 +14,14 @@ fn says(error: &Error, parts: &[&str]) {
 
 pub(super) fn add_transfers(topic: &mut Topic<'_>) {
     let (msg, tagged) = (needs(Caps::MSG).ordered(), needs(Caps::TAGGED).ordered());
+    topic.solo(
+        "idle_signal",
+        "fi_cq_signal succeeds on a queue without a wait object.",
+        msg.wait(WaitObject::NONE),
+        |side| {
+            side.queue.signal().must();
+        },
+    );
     topic.pair(
         "first_send",
         "The first send to a peer is accepted at once, although the peer is not polling.",

@@ -88,7 +88,8 @@ impl CompletionQueue {
 
     /// Ends a blocking read: the one under way, or else the next.
     pub fn signal(&self) -> Result<()> {
-        let signaled = wait::check_can_block(self.0.wait).and_then(|()| self.0.inner.signal());
+        // Nobody can be blocked on a queue without a wait object. Mercury signals one all the same.
+        let signaled = if self.0.wait == WaitObject::NONE { Ok(()) } else { self.0.inner.signal() };
         signaled.map_err(self.0.node.in_call("fi_cq_signal"))
     }
 
