@@ -54,7 +54,7 @@ impl SharedContext {
 ///
 /// An operation reports success to the queue exactly if it has
 /// [`OpFlags::COMPLETION`](crate::OpFlags), and always reports failure. A call that returns an
-/// error has no effect; [`ErrorKind::Again`] asks the caller to read its queues and repeat it.
+/// error has no effect; [`ErrorKind::Again`](crate::ErrorKind::Again) asks the caller to read its queues and repeat it.
 ///
 /// Each transfer is unsafe to call: its buffers must stay valid, and those that are written must be
 /// left alone, until it completes or the endpoint is dropped.
@@ -103,7 +103,7 @@ pub unsafe trait Endpoint: Any + Send + Sync {
         Err(lacks("atomic operations"))
     }
 
-    /// Fails one operation that has this context with [`ErrorKind::Canceled`], if it is not too
+    /// Fails one operation that has this context with [`ErrorKind::Canceled`](crate::ErrorKind::Canceled), if it is not too
     /// late. Finding none is no error.
     fn cancel(&self, context: Context) -> Result<()>;
 

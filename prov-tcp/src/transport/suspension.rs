@@ -90,7 +90,9 @@ impl TcpTransport {
         }
         // A handshake may finish while the listener goes deaf, so the first round is never the last.
         let is_finished = leaving.is_sealed && self.links.is_empty() && self.listen_again_at.is_none();
-        let deafen = |socket| socket::deafen(socket).map_err(|errno| Fault::system("cannot filter a socket", errno));
+        let deafen = |socket| -> Result<()> {
+            Ok(socket::deafen(socket).map_err(|errno| Fault::system("cannot filter a socket", errno))?)
+        };
         if !is_finished {
             deafen(&self.listener)?;
             leaving.is_sealed = true;

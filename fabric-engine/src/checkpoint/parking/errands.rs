@@ -86,12 +86,9 @@ impl<T: Transport> Parking<T> {
                 }
                 return self.harbour.doomed.push((peer, error.into_faults().swap_remove(0)));
             }
+            let Some(inner) = &mut self.inner else { return };
             // SAFETY: there is no payload.
-            if self
-                .inner
-                .as_mut()
-                .is_none_or(|inner| unsafe { inner.send(peer, signal.as_bytes(), Payload::default()) }.is_err())
-            {
+            if unsafe { inner.send(peer, signal.as_bytes(), Payload::default()) }.is_err() {
                 return;
             }
             berth.owed -= kind;

@@ -26,12 +26,14 @@ use lookout::Lookout;
 /// A ticket ends with the number of partings before it, because the next one voids it.
 const TERM_LEN: usize = size_of::<u32>();
 
+type Opener<T> = dyn FnMut(&Address) -> Result<T> + Send;
+
 /// Makes `T` one that can be suspended. Both ends must use it.
 pub struct Parking<T> {
     /// `None` while it is suspended.
     inner: Option<T>,
     harbour: Harbour,
-    reopen: Box<dyn FnMut(&Address) -> Result<T> + Send>,
+    reopen: Box<Opener<T>>,
     address: Address,
     atomic_unit: Option<&'static Mutex<()>>,
     is_enabled: bool,
