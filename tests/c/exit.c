@@ -1,5 +1,5 @@
 /* A child sends a burst from an exit handler that it registered before it opened anything, and
- * never closes. All of it arrives. */
+ * never closes. All of it arrives, even if the child is suspended when it ends. */
 #include "rig.h"
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,6 +16,8 @@ static void send_burst(void)
 			fi_cq_read(cq, NULL, 0);
 		OK(status);
 	}
+	if (getenv("SUSPENDS")[0] == '1')
+		OK(rfabric_suspend(-1));
 }
 
 int main(void)

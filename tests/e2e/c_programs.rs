@@ -73,8 +73,10 @@ fn report_c_suspending_32_times_over_two_ports_is_suspending_once() {
 #[test]
 fn what_an_exit_handler_sends_still_arrives() {
     let Some(program) = build("exit") else { return };
-    for provider in ["tcp", "shm", "auto"] {
-        let said = run(&program, &[&format!("FI_PROVIDER={provider}"), "ASAN_OPTIONS=detect_leaks=0"]);
+    for (provider, suspends) in
+        ["tcp", "shm", "auto"].into_iter().flat_map(|name| [(name, "SUSPENDS=0"), (name, "SUSPENDS=1")])
+    {
+        let said = run(&program, &[&format!("FI_PROVIDER={provider}"), suspends, "ASAN_OPTIONS=detect_leaks=0"]);
         assert_eq!(said, ("100 arrived\n".to_owned(), String::new()), "{provider}");
     }
 }
