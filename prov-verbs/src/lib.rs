@@ -1,7 +1,7 @@
 //! rfabric's `verbs` provider, for InfiniBand and RoCE, and a checker of queue-pair transitions.
 //!
 //! [`Verbs`] is the provider. [`check`] explains why a queue pair will not connect, and serves any
-//! verbs program. libibverbs and librdmacm are loaded on first use. `docs/verbs.md` is the manual.
+//! verbs program. libibverbs is loaded on first use. `docs/verbs.md` is the manual.
 
 mod attention;
 pub mod check;

@@ -14,7 +14,6 @@ use crate::device::{Adapter, Pinner, Protection};
 use crate::discovery::{Host, check_usable};
 use crate::name::{self, PairName};
 use crate::region::{Descriptors, Region};
-use crate::sys::CmTable;
 use crate::{Config, Port, VerbsTransport, check};
 
 /// What the endpoints and regions of a domain share.
@@ -42,14 +41,14 @@ pub struct VerbsNetwork {
     site: Arc<Site>,
     port: Port,
     /// `None` connects by queue-pair numbers.
-    cm: Option<(&'static CmTable, IpAddr)>,
+    cm: Option<IpAddr>,
 }
 
 impl VerbsNetwork {
     pub(crate) fn new(host: &Host, port: &Port, address: Option<IpAddr>) -> Result<Self> {
         let (protection, config) = (Pinner::shared(host.tables.verbs, port)?, host.config.clone());
         let site = Site { descriptors: Descriptors::default(), protection, config, port: port.number };
-        Ok(Self { site: Arc::new(site), port: port.clone(), cm: host.tables.cm.zip(address) })
+        Ok(Self { site: Arc::new(site), port: port.clone(), cm: address })
     }
 
     /// Opens a transport under the IP port of another one, which carries what this one does not reach
@@ -72,7 +71,7 @@ impl VerbsNetwork {
     fn transport(&self, service: u16, patience: Option<Duration>, alarm: Alarm) -> Result<VerbsTransport> {
         VerbsTransport::open(self.site.clone(), patience, alarm, |port| -> Result<Box<dyn Switchboard>> {
             Ok(match self.cm {
-                Some((table, ip)) => Box::new(CmSwitchboard::listen(table, SocketAddr::new(ip, service))?),
+                Some(ip) => Box::new(CmSwitchboard::listen(SocketAddr::new(ip, service))?),
                 None => Box::new(NumberedSwitchboard::open(&self.site, port)?),
             })
         })
@@ -85,8 +84,8 @@ impl Network for VerbsNetwork {
     fn open(&self, info: &Info, alarm: Alarm) -> Result<VerbsTransport> {
         self.check_unnamed(info)?;
         let source = info.source.as_ref().and_then(Address::as_socket);
-        if let Some((source, (_, own))) =
-            source.zip(self.cm).filter(|(source, (_, own))| source.ip() != *own && !source.ip().is_unspecified())
+        if let Some((source, own)) =
+            source.zip(self.cm).filter(|(source, own)| source.ip() != *own && !source.ip().is_unspecified())
         {
             let fault = Fault::value(ErrorKind::Invalid, "src_addr", source.ip(), "is not the domain's address");
             return Err(fault.accepted(own).into());

@@ -46,7 +46,7 @@ impl Verbs {
     ///
     /// Each function, and each that its contexts hold, does what its manual page says.
     pub unsafe fn over(table: &'static VerbsTable, config: Config) -> Self {
-        let tables = Some(Tables { verbs: table, cm: None });
+        let tables = Some(Tables { verbs: table, has_cm: false });
         Self(Arc::new(Source { tables, config: Some(config), ..Source::default() }))
     }
 

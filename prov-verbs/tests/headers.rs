@@ -1,4 +1,4 @@
-//! Holds `src/sys` to the headers of libibverbs and librdmacm.
+//! Holds `src/sys` to the headers of libibverbs, librdmacm and the kernel.
 //!
 //! bindgen translates them. A generated program then has both declarations, and prints each difference.
 
@@ -6,14 +6,17 @@ use std::fmt::Write;
 use std::path::Path;
 use std::process::Command;
 
-use prov_verbs::sys::{CmTable, VerbsTable};
+use prov_verbs::sys::VerbsTable;
 
 const HEADERS: [&str; 2] = ["/usr/include/infiniband/verbs.h", "/usr/include/rdma/rdma_cma.h"];
 
-const FILES: [&str; 5] = ["attributes", "constants", "functions", "objects", "work"];
+/// It repeats names of the others, and so is read apart.
+const KERNEL_HEADER: &str = "/usr/include/rdma/rdma_user_cm.h";
+
+const FILES: [&str; 6] = ["attributes", "cm", "constants", "functions", "objects", "work"];
 
 /// What C leaves without a name, puts in a union or names by a macro.
-const ELSEWHERE: [(&str, &str); 11] = [
+const ELSEWHERE: [(&str, &str); 9] = [
     ("IBV_QPF_GRH_REQUIRED", "IB_UVERBS_QPF_GRH_REQUIRED"),
     ("ibv_event_element", "ibv_async_event__bindgen_ty_1"),
     ("ibv_target", "ibv_send_wr__bindgen_ty_2"),
@@ -22,13 +25,11 @@ const ELSEWHERE: [(&str, &str); 11] = [
     ("ibv_ud_target", "ibv_send_wr__bindgen_ty_2__bindgen_ty_3"),
     ("ibv_send_wr.imm_data", "__bindgen_anon_1.imm_data"),
     ("ibv_wc.imm_data", "__bindgen_anon_1.imm_data"),
-    ("rdma_cm_event.param", "param.conn"),
-    ("rdma_route.src_addr", "addr.__bindgen_anon_1"),
-    ("rdma_route.dst_addr", "addr.__bindgen_anon_2"),
+    ("rdma_ucm_event_resp.param", "param.conn"),
 ];
 
 /// The structures of which only the start is declared. The libraries allocate them, or fill no more.
-const PREFIXES: &str = "ibv_ah ibv_comp_channel ibv_context ibv_cq ibv_device ibv_pd ibv_port_attr ibv_qp ibv_srq rdma_cm_event rdma_cm_id";
+const PREFIXES: &str = "ibv_ah ibv_comp_channel ibv_context ibv_cq ibv_device ibv_pd ibv_port_attr ibv_qp ibv_srq";
 
 const PRELUDE: &str = r#"
 fn size<S, T>(_: impl FnOnce(&S) -> *const T) -> usize { size_of::<T>() }
@@ -84,12 +85,11 @@ fn comparisons(source: &str) -> String {
         }
         .unwrap();
     }
-    for (name, signature) in [VerbsTable::signatures(), CmTable::signatures()].concat() {
-        let table = if name.starts_with("rdma") { "CmTable" } else { "VerbsTable" };
+    for (name, signature) in VerbsTable::signatures() {
         let arguments =
             if signature.contains("fn()") { String::new() } else { "_,".repeat(signature.split(',').count()) };
         let theirs = format!("name(|| theirs::{name} as unsafe extern \"C\" fn({arguments}) -> _)");
-        writeln!(code, "same({name:?}, function(|it: &ours::{table}| &raw const it.{name}), {theirs});").unwrap();
+        writeln!(code, "same({name:?}, function(|it: &ours::VerbsTable| &raw const it.{name}), {theirs});").unwrap();
     }
     code
 }
@@ -100,21 +100,26 @@ fn differences(edit: fn(String) -> String) -> Option<String> {
         test_support::skip("needs the headers of libibverbs-dev and librdmacm-dev");
         return None;
     }
-    let builder = bindgen::builder().headers(HEADERS).prepend_enum_name(false).generate_comments(false);
-    let theirs = builder
-        .allowlist_item("_?(ibv|IBV|ib_uverbs|rdma|RDMA)_.*")
-        .formatter(bindgen::Formatter::None)
-        .generate()
-        .unwrap();
-    let read = |file| std::fs::read_to_string(format!("{}/src/sys/{file}.rs", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let [theirs, kernel] = [&HEADERS[..], &[KERNEL_HEADER]].map(|headers| {
+        let builder =
+            bindgen::builder().headers(headers.iter().copied()).prepend_enum_name(false).generate_comments(false);
+        let builder = builder.allowlist_item("_?(ibv|IBV|ib_uverbs|rdma|RDMA)_.*").formatter(bindgen::Formatter::None);
+        builder.generate().unwrap()
+    });
+    // The probe has no dependencies.
+    let read = |file| {
+        let source = std::fs::read_to_string(format!("{}/src/sys/{file}.rs", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        source.replace("#[derive(zerocopy", "// ")
+    };
     let ours = edit(FILES.map(|file| format!("pub use {file}::*;\nmod {file} {{\n{}}}\n", read(file))).concat());
     let main = comparisons(&ours);
     assert!(main.lines().count() > 350, "the declarations were not all read");
 
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
     std::fs::create_dir_all(&directory).unwrap();
-    let program =
-        format!("mod theirs {{ {theirs} }}\nmod ours {{\n{ours}}}\n{PRELUDE}\nfn main() {{ unsafe {{\n{main}}} }}");
+    let program = format!(
+        "mod kernel {{ {kernel} }}\nmod theirs {{ pub use super::kernel::*; {theirs} }}\nmod ours {{\n{ours}}}\n{PRELUDE}\nfn main() {{ unsafe {{\n{main}}} }}"
+    );
     std::fs::write(directory.join("probe.rs"), program).unwrap();
     let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()));
     test_support::succeeds(

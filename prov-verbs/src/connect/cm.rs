@@ -1,35 +1,34 @@
-//! librdmacm's objects as owned values. The queue pairs are not its, so that every transition is ours.
+//! The kernel's rdma_cm as owned values. The queue pairs are not its, so that every transition is ours.
+//!
+//! librdmacm is not used: it opens each device for itself and never closes it, which no checkpoint allows.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{NonNull, null_mut, without_provenance_mut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use fabric_core::{Address, AddressFormat, Fault, Result};
-use zerocopy::IntoBytes;
+use rustix::fs::{Mode, OFlags};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Call, Hello};
-use crate::device::{Context, Owned, check_permission, make_nonblocking};
+use crate::Port;
 use crate::sys::*;
 
-const ROUTE_MILLISECONDS: i32 = 5000;
+const NODE: &str = "/dev/infiniband/rdma_cm";
+
+const ROUTE_MILLISECONDS: u32 = 5000;
 
 /// The kernel lowers it to its own limit.
-const BACKLOG: i32 = 4096;
+const BACKLOG: u32 = 4096;
 
 /// An event channel.
 pub(crate) struct Cm {
-    table: &'static CmTable,
-    channel: NonNull<rdma_event_channel>,
+    file: OwnedFd,
+    /// A forked child shares the descriptor, and would destroy its parent's identifiers.
+    process: u32,
 }
 
-// SAFETY: librdmacm may be called from any thread.
-unsafe impl Send for Cm {}
-// SAFETY: as above.
-unsafe impl Sync for Cm {}
-
-/// An event that has been acknowledged.
 pub(super) struct CmEvent {
     pub call: Call,
     pub kind: u32,
@@ -39,165 +38,199 @@ pub(super) struct CmEvent {
     pub newcomer: Option<Id>,
 }
 
-fn outcome(returned: i32) -> io::Result<()> {
-    if returned == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+/// Where rdma_cm has put an address.
+pub(crate) struct Binding(rdma_ucm_query_route_resp);
+
+impl Binding {
+    /// The virtual functions of a card may share a GUID, but not a GID.
+    pub fn is_to(&self, port: &Port) -> bool {
+        let has_gid = port.gids.iter().any(|gid| gid.value.octets() == self.0.ib_route[0].sgid);
+        has_gid && (port.guid, port.number) == (u64::from_be(self.0.node_guid), self.0.port_num)
+    }
 }
 
-fn raw(socket: SocketAddr) -> sockaddr {
-    let (address, mut raw) = (Address::from(socket), sockaddr::default());
-    raw.0[..address.as_bytes().len()].copy_from_slice(address.as_bytes());
-    raw
+fn padded<const LEN: usize>(bytes: &[u8]) -> [u8; LEN] {
+    std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+}
+
+fn raw(socket: SocketAddr) -> [u8; 28] {
+    padded(Address::from(socket).as_bytes())
 }
 
 impl Cm {
-    pub fn new(table: &'static CmTable) -> Result<Arc<Self>> {
-        // SAFETY: it has no precondition.
-        let create =
-            |()| NonNull::new(unsafe { (table.rdma_create_event_channel)() }).ok_or_else(io::Error::last_os_error);
-        let channel = check_permission("rdma_cm").and_then(create).map_err(|error| {
-            let fault = Fault::system("cannot open /dev/infiniband/rdma_cm", error);
-            fault.remedy("load the module rdma_ucm, and give this user access")
+    pub fn new() -> Result<Arc<Self>> {
+        let file = rustix::fs::open(NODE, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
+        let file = file.map_err(|error| {
+            Fault::system(format!("cannot open {NODE}"), error)
+                .remedy("load the module rdma_ucm, and give this user access")
         })?;
-        let cm = Self { table, channel };
-        make_nonblocking(cm.as_fd())?;
-        Ok(Arc::new(cm))
+        Ok(Arc::new(Self { file, process: std::process::id() }))
+    }
+
+    /// Gives a command. `build` is told the address at which the kernel is to write the response.
+    ///
+    /// # Safety
+    ///
+    /// The command and `R` are those of `cmd`, and the command holds no other address.
+    unsafe fn ask<C, R>(&self, cmd: u32, build: impl FnOnce(u64) -> C) -> io::Result<R>
+    where
+        C: IntoBytes + Immutable,
+        R: FromBytes,
+    {
+        let mut response = R::new_zeroed();
+        let header = rdma_ucm_cmd_hdr { cmd, in_: size_of::<C>() as u16, out: size_of::<R>() as u16 };
+        let message = [header.as_bytes(), build((&raw mut response).expose_provenance() as u64).as_bytes()].concat();
+        // SAFETY: the kernel reads the message, and writes nothing but the response, of which any bytes are valid.
+        match unsafe { libc::write(self.file.as_raw_fd(), message.as_ptr().cast(), message.len()) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(response),
+        }
     }
 
     pub(super) fn create(self: &Arc<Self>, call: Call) -> io::Result<Id> {
-        let (mut id, context) = (null_mut(), without_provenance_mut(call.0 as usize));
-        // SAFETY: the identifier keeps the channel.
-        unsafe {
-            outcome((self.table.rdma_create_id)(self.channel.as_ptr(), &mut id, context, RDMA_PS_TCP))?;
-            Ok(Id { raw: Owned::new(id, self.table.rdma_destroy_id)?, cm: self.clone() })
-        }
+        let (ps, qp_type) = (RDMA_PS_TCP as u16, IBV_QPT_RC as u8);
+        let command = |response| rdma_ucm_create_id { uid: call.0, response, ps, qp_type, reserved: [0; 5] };
+        // SAFETY: the response is the identifier's number.
+        let id = unsafe { self.ask(RDMA_USER_CM_CMD_CREATE_ID, command) }?;
+        Ok(Id { id, call, cm: self.clone() })
     }
 
-    /// The device and port that `address` belongs to.
-    pub fn port_of(self: &Arc<Self>, address: IpAddr) -> Option<(String, u8)> {
+    /// `None` if `address` belongs to no port.
+    pub fn binding_of(self: &Arc<Self>, address: IpAddr) -> Option<Binding> {
         let id = self.create(Call(0)).ok()?;
-        id.bind((address, 0).into()).ok()?;
-        // SAFETY: the identifier is live, and its context is open if it has one.
-        unsafe {
-            let (context, port) = ((*id.raw.as_ptr()).verbs, (*id.raw.as_ptr()).port_num);
-            (!context.is_null()).then(|| (Context::name_of(context), port))
-        }
+        id.bind((address, 0).into()).and_then(|()| id.query()).ok().map(Binding)
     }
 
     /// A request's identifier becomes that of `unused`.
     pub(super) fn next(self: &Arc<Self>, unused: Call) -> Option<CmEvent> {
-        let mut raw = null_mut();
-        // SAFETY: the event, its identifier and its data last until it is acknowledged. A request's
-        // identifier is then the caller's.
-        unsafe {
-            outcome((self.table.rdma_get_cm_event)(self.channel.as_ptr(), &mut raw)).ok()?;
-            let rdma_cm_event { id, event: kind, status, param, .. } = *raw;
-            let data = (!param.private_data.is_null())
-                .then(|| std::slice::from_raw_parts(param.private_data.cast::<u8>(), param.private_data_len.into()));
-            let private_data = data.unwrap_or_default().to_vec();
-            let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
-            if is_request {
-                (*id).context = without_provenance_mut(unused.0 as usize);
-            }
-            let call = Call((*id).context.addr() as u64);
-            (self.table.rdma_ack_cm_event)(raw);
-            let newcomer = is_request.then(|| Owned::new(id, self.table.rdma_destroy_id).ok()).flatten();
-            Some(CmEvent {
-                call,
-                kind,
-                status,
-                private_data,
-                newcomer: newcomer.map(|raw| Id { raw, cm: self.clone() }),
-            })
-        }
+        // SAFETY: the types are the command's.
+        let rdma_ucm_event_resp { uid, id, event: kind, status, param, .. } =
+            unsafe { self.ask(RDMA_USER_CM_CMD_GET_EVENT, |response| rdma_ucm_get_event { response }) }.ok()?;
+        let newcomer = (kind == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| Id { id, call: unused, cm: self.clone() });
+        let call = if newcomer.is_some() { unused } else { Call(uid) };
+        let private_data = param.private_data[..param.private_data_len.into()].to_vec();
+        Some(CmEvent { call, kind, status: status as i32, private_data, newcomer })
     }
 }
 
 impl AsFd for Cm {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open while the channel is.
-        unsafe { BorrowedFd::borrow_raw(self.channel.as_ref().fd) }
+        self.file.as_fd()
     }
 }
 
-impl Drop for Cm {
-    fn drop(&mut self) {
-        // SAFETY: no identifier is left. It only closes the descriptor, so a forked child may do it too.
-        unsafe { (self.table.rdma_destroy_event_channel)(self.channel.as_ptr()) };
-    }
-}
-
-/// A listener or a connection. Dropping it rejects or disconnects.
+/// A listener or a connection. Dropping it rejects or disconnects, and discards its events.
 pub(super) struct Id {
-    raw: Owned<rdma_cm_id>,
+    id: u32,
+    call: Call,
     cm: Arc<Cm>,
 }
 
-/// In each method the identifier is live, and the library copies what it is given.
 impl Id {
     pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_bind_addr)(self.raw.as_ptr(), &mut raw(address)) })
+        let command = |response| rdma_ucm_bind_ip { response, addr: raw(address), id: self.id };
+        // SAFETY: the type is the command's, which has no response.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_BIND_IP, command) }
     }
 
     pub fn listen(&self) -> io::Result<()> {
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_listen)(self.raw.as_ptr(), BACKLOG) })
+        // SAFETY: the type is the command's, which has no response.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_LISTEN, |_| rdma_ucm_listen { id: self.id, backlog: BACKLOG }) }
     }
 
-    /// Its own address, and the peer's.
-    pub fn ends(&self) -> [Option<SocketAddr>; 2] {
-        // SAFETY: see above.
-        let route = unsafe { &(*self.raw.as_ptr()).route };
-        [&route.src_addr, &route.dst_addr].map(|bytes| Address::new(AddressFormat::SOCKADDR, bytes).as_socket())
+    fn query(&self) -> io::Result<rdma_ucm_query_route_resp> {
+        let command = |response| rdma_ucm_query { response, id: self.id, option: 0 };
+        // SAFETY: the types are the command's.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_QUERY_ROUTE, command) }
     }
 
-    pub fn resolve_address(&self, from: IpAddr, to: SocketAddr, milliseconds: i32) -> io::Result<()> {
-        let (mut from, mut to) = (raw((from, 0).into()), raw(to));
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_resolve_addr)(self.raw.as_ptr(), &mut from, &mut to, milliseconds) })
+    /// Its own address, and the peer's if it has one.
+    pub fn ends(&self) -> io::Result<[Option<SocketAddr>; 2]> {
+        let route = self.query()?;
+        Ok([route.src_addr, route.dst_addr].map(|bytes| Address::new(AddressFormat::SOCKADDR, &bytes).as_socket()))
+    }
+
+    pub fn resolve_address(&self, from: IpAddr, to: SocketAddr, timeout_ms: u32) -> io::Result<()> {
+        let command =
+            rdma_ucm_resolve_ip { src_addr: raw((from, 0).into()), dst_addr: raw(to), id: self.id, timeout_ms };
+        // SAFETY: the type is the command's, which has no response.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_RESOLVE_IP, |_| command) }
     }
 
     pub fn resolve_route(&self) -> io::Result<()> {
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_resolve_route)(self.raw.as_ptr(), ROUTE_MILLISECONDS) })
+        let command = rdma_ucm_resolve_route { id: self.id, timeout_ms: ROUTE_MILLISECONDS };
+        // SAFETY: the type is the command's, which has no response.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_RESOLVE_ROUTE, |_| command) }
     }
 
     /// What rdma_cm would give a queue pair on its way to `qp_state`.
-    pub fn attributes(&self, qp_state: u32) -> io::Result<ibv_qp_attr> {
-        let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_init_qp_attr)(self.raw.as_ptr(), &mut attr, &mut 0) }).map(|()| attr)
+    fn attributes(&self, qp_state: u32) -> io::Result<ib_uverbs_qp_attr> {
+        let command = |response| rdma_ucm_init_qp_attr { response, id: self.id, qp_state };
+        // SAFETY: the types are the command's.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_INIT_QP_ATTR, command) }
+    }
+
+    /// The way to the peer, and the code of its MTU.
+    pub fn route(&self) -> io::Result<(ibv_ah_attr, u32)> {
+        let attr = self.attributes(IBV_QPS_RTR)?;
+        let ib_uverbs_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num, .. } = attr.ah_attr;
+        let ib_uverbs_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = grh;
+        let grh = ibv_global_route { dgid: ibv_gid { raw: dgid }, flow_label, sgid_index, hop_limit, traffic_class };
+        Ok((ibv_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }, attr.path_mtu))
+    }
+
+    pub fn pkey_index(&self) -> io::Result<u16> {
+        Ok(self.attributes(IBV_QPS_INIT)?.pkey_index)
     }
 
     pub fn connect(&self, hello: &Hello) -> io::Result<()> {
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_connect)(self.raw.as_ptr(), &mut parameters(hello)) })
+        let command = rdma_ucm_connect { conn_param: parameters(hello), id: self.id, _rest: [0; 3] };
+        // SAFETY: the type is the command's, which has no response.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_CONNECT, |_| command) }
     }
 
     pub fn accept(&self, hello: &Hello) -> io::Result<()> {
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_accept)(self.raw.as_ptr(), &mut parameters(hello)) })
+        self.answer(parameters(hello))
     }
 
+    /// The caller's answer to an acceptance.
     pub fn establish(&self) -> io::Result<()> {
-        // SAFETY: see above.
-        outcome(unsafe { (self.cm.table.rdma_establish)(self.raw.as_ptr()) })
+        self.answer(FromZeros::new_zeroed())
+    }
+
+    fn answer(&self, conn_param: rdma_ucm_conn_param) -> io::Result<()> {
+        let command = rdma_ucm_accept { uid: self.call.0, conn_param, id: self.id, _rest: [0; 3] };
+        // SAFETY: the type is the command's, which has no response.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_ACCEPT, |_| command) }
     }
 
     /// If it fails, the drop rejects with no reason.
     pub fn reject(self, reason: &[u8]) {
-        // SAFETY: see above.
-        unsafe { (self.cm.table.rdma_reject)(self.raw.as_ptr(), reason.as_ptr().cast(), reason.len() as u8) };
+        let (private_data, private_data_len) = (padded(reason), reason.len() as u8);
+        let command = rdma_ucm_reject { id: self.id, private_data_len, _reason: [0; 3], private_data };
+        // SAFETY: the type is the command's, which has no response.
+        let _: io::Result<()> = unsafe { self.cm.ask(RDMA_USER_CM_CMD_REJECT, |_| command) };
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        if self.cm.process == std::process::id() {
+            let command = |response| rdma_ucm_destroy_id { response, id: self.id, reserved: 0 };
+            // SAFETY: the response is a count of events.
+            let _: io::Result<u32> = unsafe { self.cm.ask(RDMA_USER_CM_CMD_DESTROY_ID, command) };
+        }
     }
 }
 
 /// The counts that rdma_cm passes on are not used: each side takes its own from the hellos.
-fn parameters(hello: &Hello) -> rdma_conn_param {
-    rdma_conn_param {
-        private_data: hello.as_bytes().as_ptr().cast(),
+fn parameters(hello: &Hello) -> rdma_ucm_conn_param {
+    rdma_ucm_conn_param {
+        private_data: padded(hello.as_bytes()),
         private_data_len: size_of::<Hello>() as u8,
         srq: 1,
         qp_num: hello.qp_num.get(),
-        ..Default::default()
+        valid: 1,
+        ..FromZeros::new_zeroed()
     }
 }

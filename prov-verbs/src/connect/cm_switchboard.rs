@@ -22,7 +22,7 @@ const STALE_CONNECTION: i32 = 10;
 
 /// The milliseconds that each try at an address is given. The kernel notices a very quick answer
 /// from a neighbour only when the time is up, so the first is short.
-const RESOLVE_WAITS: [i32; 5] = [100, 400, 1000, 2000, 4000];
+const RESOLVE_WAITS: [u32; 5] = [100, 400, 1000, 2000, 4000];
 
 /// A request that waits for its route.
 struct Unsent {
@@ -40,11 +40,16 @@ pub(crate) struct CmSwitchboard {
 }
 
 impl CmSwitchboard {
-    pub fn listen(table: &'static CmTable, address: SocketAddr) -> Result<Self> {
-        let cm = Cm::new(table)?;
-        let listener = cm.create(Call(0)).and_then(|id| id.bind(address).and_then(|()| id.listen()).map(|()| id));
-        let listener = listener.map_err(|error| Fault::system(format!("rdma_cm cannot listen on {address}"), error))?;
-        let own = SocketAddr::new(address.ip(), listener.ends()[0].unwrap_or(address).port());
+    pub fn listen(address: SocketAddr) -> Result<Self> {
+        let cm = Cm::new()?;
+        let listener = cm.create(Call(0)).and_then(|id| {
+            id.bind(address)?;
+            id.listen()?;
+            Ok((id.ends()?[0].unwrap_or(address).port(), id))
+        });
+        let (port, listener) =
+            listener.map_err(|error| Fault::system(format!("rdma_cm cannot listen on {address}"), error))?;
+        let own = SocketAddr::new(address.ip(), port);
         Ok(Self { calls: HashMap::new(), last_call: 0, _listener: listener, cm, own })
     }
 
@@ -56,7 +61,7 @@ impl CmSwitchboard {
     fn take_request(&mut self, call: Call, id: Id, private_data: &[u8], port: &Port) -> Option<Event> {
         let request = Hello::read_from_prefix(private_data).ok().and_then(|(hello, _)| {
             let from = Address::new(AddressFormat::SOCKADDR, &hello.name).as_socket()?;
-            let is_honest = id.ends()[1]?.ip() == from.ip();
+            let is_honest = id.ends().ok()?[1]?.ip() == from.ip();
             let from = SocketAddr::new(from.ip(), from.port()).into();
             Some(Event::Called(from, hello, path(&id, port).ok().filter(|_| is_honest)?))
         });
@@ -109,7 +114,7 @@ impl CmSwitchboard {
 }
 
 fn path(id: &Id, port: &Port) -> io::Result<Path> {
-    let ibv_qp_attr { mut ah_attr, path_mtu, .. } = id.attributes(IBV_QPS_RTR)?;
+    let (mut ah_attr, path_mtu) = id.route()?;
     if port.link_layer == LinkLayer::Ethernet {
         // A host may be set up to have rdma_cm choose RoCE v1, which no router passes.
         let chosen = port.gid(ah_attr.grh.sgid_index.into()).filter(|gid| gid.kind != GidKind::RoceV2);
@@ -120,7 +125,7 @@ fn path(id: &Id, port: &Port) -> io::Result<Path> {
         }
     }
     let mtu = Mtu::from_code(path_mtu).unwrap_or(Mtu::MAX);
-    Ok(Path { ah_attr, mtu, pkey_index: id.attributes(IBV_QPS_INIT)?.pkey_index })
+    Ok(Path { ah_attr, mtu, pkey_index: id.pkey_index()? })
 }
 
 impl Switchboard for CmSwitchboard {

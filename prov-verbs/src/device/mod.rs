@@ -26,7 +26,7 @@ pub(crate) struct Owned<T> {
     process: u32,
 }
 
-// SAFETY: libibverbs and librdmacm may be called from any thread.
+// SAFETY: libibverbs may be called from any thread.
 unsafe impl<T> Send for Owned<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Owned<T> {}

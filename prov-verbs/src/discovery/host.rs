@@ -14,11 +14,12 @@ use crate::{LinkLayer, NAME, Port};
 /// An endpoint's queues and its fewest buffers need about half of this.
 const LEAST_LOCK_LIMIT: u64 = 512 << 10;
 
-/// The libraries to call.
+/// The library to call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tables {
     pub verbs: &'static VerbsTable,
-    pub cm: Option<&'static CmTable>,
+    /// Whether its devices are the kernel's, which rdma_cm knows.
+    pub has_cm: bool,
 }
 
 impl Tables {
@@ -29,9 +30,7 @@ impl Tables {
             let fault = Fault::new(ErrorKind::NoData, "there is no RDMA device in /sys/class/infiniband_verbs");
             return Err(fault.remedy("if this host has one, load its driver and the module ib_uverbs").into());
         }
-        let verbs = VerbsTable::system()?;
-        let cm = CmTable::system().inspect_err(|error| note("ports are used without their IP addresses", error));
-        Ok(Self { verbs, cm: cm.ok() })
+        Ok(Self { verbs: VerbsTable::system()?, has_cm: true })
     }
 }
 
@@ -82,8 +81,8 @@ impl Host {
         if ports.is_empty() && absences.is_empty() {
             absences.push(nothing_found(&config, &names));
         }
-        if let Some(cm) = tables.cm.filter(|_| config.use_cm && !ports.is_empty()) {
-            let found = find_addresses(cm, &config, &mut ports);
+        if tables.has_cm && config.use_cm && !ports.is_empty() {
+            let found = find_addresses(&config, &mut ports);
             _ = found.inspect_err(|error| note("ports are used without their IP addresses", error));
         }
         if config.iface.as_ref().is_some_and(|filter| !filter.excludes()) && !ports.is_empty() {
@@ -131,13 +130,13 @@ pub(crate) fn check_usable(port: &Port, config: &Config) -> Result<()> {
 }
 
 /// Only rdma_cm knows which port an address belongs to, under IPoIB, bonds and VLANs alike.
-fn find_addresses(table: &'static CmTable, config: &Config, ports: &mut [Usable]) -> Result<()> {
+fn find_addresses(config: &Config, ports: &mut [Usable]) -> Result<()> {
     let interfaces = if_addrs::get_if_addrs().map_err(|error| Fault::system("cannot list the interfaces", error))?;
-    let cm = Cm::new(table)?;
+    let cm = Cm::new()?;
     for interface in interfaces.iter().filter(|interface| !interface.is_loopback() && !interface.is_link_local()) {
         if config.iface.as_ref().is_none_or(|filter| filter.admits(&interface.name))
-            && let Some((device, number)) = cm.port_of(interface.ip())
-            && let Some(usable) = ports.iter_mut().find(|it| it.port.device == device && it.port.number == number)
+            && let Some(binding) = cm.binding_of(interface.ip())
+            && let Some(usable) = ports.iter_mut().find(|it| binding.is_to(&it.port))
         {
             usable.addresses.push(interface.ip());
             usable.addresses.sort_by_key(IpAddr::is_ipv6);

@@ -1,4 +1,4 @@
-//! The constants of libibverbs and librdmacm that are used.
+//! The constants of libibverbs and rdma_cm that are used.
 
 pub const IBV_TRANSPORT_IB: i32 = 0;
 

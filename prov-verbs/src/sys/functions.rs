@@ -1,4 +1,4 @@
-//! The tables of the functions that are called.
+//! The table of the functions that are called.
 
 use std::ffi::{c_char, c_void};
 
@@ -70,29 +70,3 @@ table! {
         fn ibv_wc_status_str(u32) -> *const c_char;
     }
 }
-
-table! {
-    /// librdmacm. A socket address is passed as its bytes.
-    CmTable {
-        fn rdma_create_event_channel() -> *mut rdma_event_channel;
-        fn rdma_destroy_event_channel(*mut rdma_event_channel);
-        fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> i32;
-        fn rdma_ack_cm_event(*mut rdma_cm_event) -> i32;
-        fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, u32) -> i32;
-        fn rdma_destroy_id(*mut rdma_cm_id) -> i32;
-        fn rdma_bind_addr(*mut rdma_cm_id, *mut sockaddr) -> i32;
-        fn rdma_listen(*mut rdma_cm_id, i32) -> i32;
-        fn rdma_resolve_addr(*mut rdma_cm_id, *mut sockaddr, *mut sockaddr, i32) -> i32;
-        fn rdma_resolve_route(*mut rdma_cm_id, i32) -> i32;
-        fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut i32) -> i32;
-        fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> i32;
-        fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> i32;
-        fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> i32;
-        fn rdma_establish(*mut rdma_cm_id) -> i32;
-    }
-}
-
-/// Room for an IPv4 or IPv6 socket address.
-#[repr(C, align(4))]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct sockaddr(pub [u8; 28]);

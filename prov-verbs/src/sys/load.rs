@@ -1,11 +1,11 @@
-//! Loading the libraries on first use.
+//! Loading the library on first use.
 
 use std::ffi::c_void;
 
 use fabric_core::{ErrorKind, Fault, Result};
 use once_cell::sync::OnceCell;
 
-use super::{CmTable, VerbsTable};
+use super::VerbsTable;
 
 impl VerbsTable {
     /// The system's libibverbs, or why it cannot be had.
@@ -13,15 +13,6 @@ impl VerbsTable {
         static TABLE: OnceCell<VerbsTable> = OnceCell::new();
         // SAFETY: `load` finds functions by name, in a library that it never unloads.
         TABLE.get_or_try_init(|| load("libibverbs.so.1", "libibverbs1", |find| unsafe { Self::resolve(find) }))
-    }
-}
-
-impl CmTable {
-    /// The system's librdmacm, or why it cannot be had.
-    pub fn system() -> Result<&'static Self> {
-        static TABLE: OnceCell<CmTable> = OnceCell::new();
-        // SAFETY: as above.
-        TABLE.get_or_try_init(|| load("librdmacm.so.1", "librdmacm1", |find| unsafe { Self::resolve(find) }))
     }
 }
 

@@ -111,8 +111,7 @@ fn a_user_without_permission_is_told() {
 #[test]
 fn a_missing_library_is_named_and_without_rdma_cm_ports_still_work() {
     run_test(|| {
-        let _rdma_cm =
-            Change::new("mount --bind /dev/null /usr/lib/*/librdmacm.so.1", "umount /usr/lib/*/librdmacm.so.1");
+        let _rdma_cm = Change::new("mv /dev/infiniband/rdma_cm /dev", "mv /dev/rdma_cm /dev/infiniband");
         let verbs =
             Change::new("mount --bind /dev/null /usr/lib/*/libibverbs.so.1", "umount /usr/lib/*/libibverbs.so.1");
         assert_says(Verbs::default().ports().unwrap_err(), &["libibverbs.so.1 cannot be loaded", "install rdma-core"]);
