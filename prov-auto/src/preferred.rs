@@ -2,6 +2,7 @@
 
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use fabric_engine::Transport;
+use fabric_engine::checkpoint::Parking;
 use fabric_engine::transport::{PeerId, Route, Sink};
 use prov_shm::ShmTransport;
 use prov_verbs::{Unreached, VerbsTransport};
@@ -49,7 +50,7 @@ impl Preferred for ShmTransport {
     }
 }
 
-impl Preferred for VerbsTransport {
+impl Preferred for Parking<VerbsTransport> {
     const NAME: &str = "verbs";
     const MAY_GIVE_UP: bool = true;
 
@@ -74,6 +75,6 @@ impl Preferred for VerbsTransport {
 
     #[inline(always)]
     fn take_unreached(&mut self) -> Option<Unreached> {
-        Self::take_unreached(self)
+        self.take_dropped(|verbs| verbs.take_unreached().map(|unreached| (unreached.peer, unreached)))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::settings::{Kind, Setting};
 use fabric_core::{Address, Info, Result};
+use fabric_engine::checkpoint::{Condition, Parking};
 use fabric_engine::{Alarm, DatagramSocket, Network, Transport};
 use prov_verbs::{Verbs, VerbsTransport};
 
@@ -33,7 +34,7 @@ pub(crate) fn addresses() -> Result<Vec<IpAddr>> {
 pub(crate) struct VerbsFirst<R>(pub R);
 
 impl<R: Network> Network for VerbsFirst<R> {
-    type Transport = AutoTransport<R::Transport, VerbsTransport>;
+    type Transport = AutoTransport<R::Transport, Parking<VerbsTransport>>;
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport> {
         let (verbs_alarm, verbs, patience, fast) = (alarm.sibling(), Verbs::default(), patience()?, addresses()?);
@@ -58,5 +59,19 @@ impl<R: Network> Network for VerbsFirst<R> {
 
     fn address_len(&self) -> Option<usize> {
         self.0.address_len()
+    }
+
+    /// Only the transports held the device.
+    fn suspend(&self) -> Result<()> {
+        Verbs::await_closings();
+        self.0.suspend()
+    }
+
+    fn resume(&self) -> Result<()> {
+        self.0.resume()
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        self.0.describe(condition);
     }
 }

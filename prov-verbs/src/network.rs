@@ -5,56 +5,36 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_core::{Address, ErrorKind, Fault, Info, RegionAttr, Result};
+use fabric_engine::checkpoint::{Condition, Parking};
 use fabric_engine::native::DeviceRegion;
 use fabric_engine::{Alarm, DatagramSocket, Network};
 
 use crate::connect::{CmSwitchboard, NumberedSwitchboard, Switchboard};
 use crate::datagram::Socket;
-use crate::device::{Adapter, Pinner, Protection};
-use crate::discovery::{Host, check_usable};
+use crate::discovery::Host;
 use crate::name::{self, PairName};
-use crate::region::{Descriptors, Region};
-use crate::{Config, Port, VerbsTransport, check};
-
-/// What the endpoints and regions of a domain share.
-pub(crate) struct Site {
-    pub descriptors: Descriptors,
-    pub protection: Arc<Protection>,
-    pub config: Config,
-    port: u8,
-}
-
-impl Site {
-    pub fn adapter(&self) -> &Arc<Adapter> {
-        &self.protection.device().adapter
-    }
-
-    /// The port as it is now, if it can be used.
-    pub fn port(&self) -> Result<Port> {
-        let port = self.adapter().context.port(self.port)?;
-        check_usable(&port, &self.config).map(|()| port)
-    }
-}
+use crate::region::Region;
+use crate::site::Tenancy;
+use crate::{Port, VerbsTransport, check, watcher};
 
 /// One port, as the source of a domain's transports.
 pub struct VerbsNetwork {
-    site: Arc<Site>,
-    port: Port,
+    tenancy: Arc<Tenancy>,
     /// `None` connects by queue-pair numbers.
     cm: Option<IpAddr>,
 }
 
 impl VerbsNetwork {
     pub(crate) fn new(host: &Host, port: &Port, address: Option<IpAddr>) -> Result<Self> {
-        let (protection, config) = (Pinner::shared(host.tables.verbs, port)?, host.config.clone());
-        let site = Site { descriptors: Descriptors::default(), protection, config, port: port.number };
-        Ok(Self { site: Arc::new(site), port: port.clone(), cm: address })
+        let tenancy = Arc::new(Tenancy::new(host.tables.verbs, port.clone(), host.config.clone()));
+        tenancy.hold().map(|()| Self { tenancy, cm: address })
     }
 
     /// Opens a transport under the IP port of another one, which carries what this one does not reach
-    /// within `patience`: see [`VerbsTransport::take_unreached`]. It pairs only with its like.
-    pub fn open_beside(&self, port: u16, patience: Duration, alarm: Alarm) -> Result<VerbsTransport> {
-        self.transport(port, Some(patience), alarm)
+    /// within `patience`: see [`VerbsTransport::take_unreached`]. It pairs only with its like, and
+    /// keeps the device open by itself.
+    pub fn open_beside(self, port: u16, patience: Duration, alarm: Alarm) -> Result<Parking<VerbsTransport>> {
+        self.transport(port, Some(patience), alarm).inspect(|_| self.tenancy.let_go())
     }
 
     fn check_unnamed(&self, info: &Info) -> Result<()> {
@@ -68,20 +48,27 @@ impl VerbsNetwork {
         Err(fault.remedy("give none, and ask fi_getname").into())
     }
 
-    fn transport(&self, service: u16, patience: Option<Duration>, alarm: Alarm) -> Result<VerbsTransport> {
-        VerbsTransport::open(self.site.clone(), patience, alarm, |port| -> Result<Box<dyn Switchboard>> {
-            Ok(match self.cm {
-                Some(ip) => Box::new(CmSwitchboard::listen(SocketAddr::new(ip, service))?),
-                None => Box::new(NumberedSwitchboard::open(&self.site, port)?),
+    fn transport(&self, service: u16, patience: Option<Duration>, alarm: Alarm) -> Result<Parking<VerbsTransport>> {
+        let (tenancy, cm) = (self.tenancy.clone(), self.cm);
+        let open = move |service| {
+            let site = tenancy.site()?;
+            VerbsTransport::open(site.clone(), patience, alarm.sibling(), |port| -> Result<Box<dyn Switchboard>> {
+                Ok(match cm {
+                    Some(ip) => Box::new(CmSwitchboard::listen(SocketAddr::new(ip, service))?),
+                    None => Box::new(NumberedSwitchboard::open(&site, port)?),
+                })
             })
-        })
+        };
+        Parking::new(open(service)?, move |own| open(name::socket(ErrorKind::Invalid, "address", own)?.port()))
     }
 }
 
 impl Network for VerbsNetwork {
-    type Transport = VerbsTransport;
+    type Transport = Parking<VerbsTransport>;
 
-    fn open(&self, info: &Info, alarm: Alarm) -> Result<VerbsTransport> {
+    const PINS: bool = true;
+
+    fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport> {
         self.check_unnamed(info)?;
         let source = info.source.as_ref().and_then(Address::as_socket);
         if let Some((source, own)) =
@@ -96,13 +83,14 @@ impl Network for VerbsNetwork {
     /// A datagram queue pair has no IP port, so under one the messages go by reliable pairs.
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
         self.check_unnamed(info)?;
-        self.cm.is_none().then(|| Ok(Box::new(Socket::open(&self.site)?) as _)).transpose()
+        self.cm.is_none().then(|| Ok(Box::new(Socket::open(&self.tenancy.site()?)?) as _)).transpose()
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
         if self.cm.is_none() {
             let name = PairName::read(ErrorKind::Invalid, "address", address)?;
-            return check::pairing(&self.port, name, name.link_layer(), self.port.mtu).map(|_| name.address());
+            let port = &self.tenancy.port;
+            return check::pairing(port, name, name.link_layer(), port.mtu).map(|_| name.address());
         }
         let socket = name::socket(ErrorKind::Invalid, "address", address)?;
         if socket.port() == 0 || socket.ip().is_unspecified() || socket.ip().is_multicast() {
@@ -118,6 +106,21 @@ impl Network for VerbsNetwork {
 
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
         // SAFETY: the caller's promise is the one that is needed.
-        Ok(unsafe { Region::register(&self.site, attr) }?.map(|region| Box::new(region) as _))
+        Ok(unsafe { Region::register(&self.tenancy, attr) }?.map(|region| Box::new(region) as _))
+    }
+
+    fn suspend(&self) -> Result<()> {
+        self.tenancy.let_go();
+        watcher::await_listeners();
+        Ok(())
+    }
+
+    fn resume(&self) -> Result<()> {
+        self.tenancy.hold()
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        let device = &self.tenancy.port.device;
+        condition.blockers.extend(self.tenancy.is_held().then(|| format!("the open RDMA device {device}")));
     }
 }

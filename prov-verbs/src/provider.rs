@@ -11,7 +11,7 @@ use fabric_core::{
 
 use crate::discovery::{Host, Tables};
 use crate::sys::VerbsTable;
-use crate::{Config, NAME, Port, VerbsNetwork, config, lock, name};
+use crate::{Config, NAME, Port, VerbsNetwork, config, lock, name, watcher};
 
 /// Upstream's name for reliable connectionless endpoints over verbs.
 const LAYERED: &str = "verbs;ofi_rxm";
@@ -66,6 +66,11 @@ impl Verbs {
         let fault = || Fault::value(ErrorKind::NoDevice, "src_addr", address, "is no address of an active port");
         let usable = host.ports.iter().find(|usable| usable.addresses.contains(&address)).ok_or_else(fault)?;
         VerbsNetwork::new(&host, &usable.port, Some(address))
+    }
+
+    /// Returns once every device that has lost its last user is closed, which another thread may be doing.
+    pub fn await_closings() {
+        watcher::await_listeners();
     }
 
     fn network(&self, info: &Info) -> Result<VerbsNetwork> {

@@ -10,7 +10,7 @@ use slab::Slab;
 
 use crate::device::{LOCAL_READ, LOCAL_WRITE, Lease};
 use crate::lock;
-use crate::network::Site;
+use crate::site::{Site, Tenancy};
 
 const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
@@ -21,9 +21,11 @@ pub(crate) struct Descriptors(Mutex<Slab<Described>>);
 /// An open region's pages cannot change, so its registrations need no lookup in the cache.
 struct Described {
     range: Range<usize>,
-    /// The last one for reading, for writing and for a peer to read.
-    recent: [Option<(Range<usize>, Lease)>; 3],
+    recent: Recent,
 }
+
+/// The last registration for reading, for writing and for a peer to read.
+type Recent = [Option<(Range<usize>, Lease)>; 3];
 
 fn range(stretch: IoVec) -> Range<usize> {
     stretch.base.expose_provenance()..stretch.base.addr().saturating_add(stretch.len)
@@ -72,11 +74,17 @@ fn warn_of_copies(error: &Error) {
 }
 
 pub(crate) struct Region {
-    handle: Option<DeviceHandle>,
+    range: Range<usize>,
+    access: Access,
     place: usize,
-    /// Ends peers' access with the region, so no transfer shares it.
-    _remote: Option<Lease>,
-    site: Arc<Site>,
+    /// `None` while the process is suspended.
+    pins: Option<Pins>,
+    tenancy: Arc<Tenancy>,
+}
+
+struct Pins {
+    /// The lease ends peers' access with the region, so no transfer shares it.
+    remote: Option<(DeviceHandle, Lease)>,
 }
 
 impl Region {
@@ -85,8 +93,7 @@ impl Region {
     /// # Safety
     ///
     /// As for [`fabric_engine::Network::register`].
-    pub unsafe fn register(site: &Arc<Site>, attr: &RegionAttr<'_>) -> Result<Option<Self>> {
-        static GENERATION: AtomicU32 = AtomicU32::new(0);
+    pub unsafe fn register(tenancy: &Arc<Tenancy>, attr: &RegionAttr<'_>) -> Result<Option<Self>> {
         let mut segments = attr.segments.iter().filter(|segment| segment.len > 0);
         if segments.clone().any(|segment| segment.base.is_null()) {
             let fault = Fault::value(ErrorKind::Invalid, "buf", "NULL", "cannot be pinned");
@@ -94,48 +101,62 @@ impl Region {
         }
         // A key names one stretch.
         let (Some(&stretch), None) = (segments.next(), segments.next()) else { return Ok(None) };
-        let (range, remote) = (range(stretch), attr.access & REMOTE);
-        let is_written = attr.access.intersects(Access::RECV | Access::READ);
-        let local = if is_written { LOCAL_WRITE } else { LOCAL_READ };
-        // SAFETY: the caller vouches for the memory until the region is dropped.
-        let lease = unsafe {
-            match remote.is_empty() {
-                true => site.protection.acquire(range.clone(), local),
-                false => site.protection.acquire_exclusive(range.clone(), local | remote),
-            }
-        };
-        let lease = match lease.inspect_err(warn_of_copies) {
-            Err(error) if error.kind() == ErrorKind::NoMemory => return Ok(None),
-            other => other?,
-        };
-        let generation = u64::from(GENERATION.fetch_add(1, Ordering::Relaxed)) << 32;
-        let handle = DeviceHandle { address: range.start as u64, registration: generation | u64::from(lease.rkey) };
-        let whole = remote.is_empty().then(|| (range.clone(), lease.clone()));
-        let recent = [whole.clone(), whole.filter(|_| is_written), None];
-        let place = lock(&site.descriptors.0).insert(Described { range, recent });
-        let (handle, remote) = (!remote.is_empty()).then_some((handle, lease)).unzip();
-        Ok(Some(Self { handle, place, _remote: remote, site: site.clone() }))
+        let range = range(stretch);
+        let place = lock(&tenancy.descriptors.0).insert(Described { range: range.clone(), recent: Default::default() });
+        let mut region = Self { range, access: attr.access, place, pins: None, tenancy: tenancy.clone() };
+        match region.resume().inspect_err(warn_of_copies) {
+            Err(error) if error.kind() == ErrorKind::NoMemory => Ok(None),
+            outcome => outcome.map(|()| Some(region)),
+        }
+    }
+
+    fn set_recent(&self, recent: Recent) {
+        let _deregistered_once_unlocked =
+            std::mem::replace(&mut lock(&self.tenancy.descriptors.0)[self.place].recent, recent);
     }
 }
 
 impl DeviceRegion for Region {
-    fn suspend(&mut self) {}
-
-    fn resume(&mut self) -> Result<()> {
-        Ok(())
-    }
-
     fn handle(&self) -> Option<DeviceHandle> {
-        self.handle
+        Some(self.pins.as_ref()?.remote.as_ref()?.0)
     }
 
     fn descriptor(&self) -> Descriptor {
         Descriptor(self.place + 1)
     }
+
+    fn suspend(&mut self) {
+        self.pins = None;
+        self.set_recent(Recent::default());
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        static GENERATION: AtomicU32 = AtomicU32::new(0);
+        if self.pins.is_some() {
+            return Ok(());
+        }
+        let (site, range, remote) = (self.tenancy.site()?, self.range.clone(), self.access & REMOTE);
+        let is_written = self.access.intersects(Access::RECV | Access::READ);
+        let local = if is_written { LOCAL_WRITE } else { LOCAL_READ };
+        let remote = if remote.is_empty() {
+            // SAFETY: whoever registered the region vouched for its memory until it is dropped.
+            let whole = (range.clone(), unsafe { site.protection.acquire(range, local) }?);
+            self.set_recent([Some(whole.clone()), is_written.then_some(whole), None]);
+            None
+        } else {
+            // SAFETY: as above.
+            let lease = unsafe { site.protection.acquire_exclusive(range, local | remote) }?;
+            let generation = u64::from(GENERATION.fetch_add(1, Ordering::Relaxed)) << 32;
+            let registration = generation | u64::from(lease.rkey);
+            Some((DeviceHandle { address: self.range.start as u64, registration }, lease))
+        };
+        self.pins = Some(Pins { remote });
+        Ok(())
+    }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let _deregistered_once_unlocked = lock(&self.site.descriptors.0).remove(self.place);
+        let _deregistered_once_unlocked = lock(&self.tenancy.descriptors.0).remove(self.place);
     }
 }

@@ -22,6 +22,16 @@ struct Watcher {
     process: u32,
     epoll: OwnedFd,
     listeners: Mutex<Slab<Weak<dyn Listener>>>,
+    /// Held while the thread keeps a listener alive.
+    waking: Mutex<()>,
+}
+
+static CURRENT: Mutex<Option<Arc<Watcher>>> = Mutex::new(None);
+
+/// Waits for the thread to let go of the listener that it is waking, whose last owner it may have become.
+pub(crate) fn await_listeners() {
+    let watcher = lock(&CURRENT).clone().filter(|watcher| watcher.process == std::process::id());
+    watcher.inspect(|watcher| drop(lock(&watcher.waking)));
 }
 
 /// A descriptor's place with the watcher.
@@ -59,13 +69,16 @@ impl Drop for Watch {
 
 impl Watcher {
     fn of_this_process() -> std::io::Result<Arc<Self>> {
-        static CURRENT: Mutex<Option<Arc<Watcher>>> = Mutex::new(None);
         let (mut current, process) = (lock(&CURRENT), std::process::id());
         if let Some(watcher) = current.as_ref().filter(|watcher| watcher.process == process) {
             return Ok(watcher.clone());
         }
-        let watcher =
-            Arc::new(Self { process, epoll: epoll::create(CreateFlags::CLOEXEC)?, listeners: Mutex::default() });
+        let watcher = Arc::new(Self {
+            process,
+            epoll: epoll::create(CreateFlags::CLOEXEC)?,
+            listeners: Mutex::default(),
+            waking: Mutex::default(),
+        });
         let serving = watcher.clone();
         spawn_quietly("rfabric-verbs", move || serving.serve())?;
         Ok(current.insert(watcher).clone())
@@ -81,6 +94,7 @@ impl Watcher {
                 Err(_) => return,
             };
             for event in ready {
+                let _waking = lock(&self.waking);
                 // A key may have passed to another listener, which then wakes once for nothing.
                 let listener = lock(&self.listeners).get(event.data.u64() as usize).and_then(Weak::upgrade);
                 // A panic has been printed, and must not end the service of the others.

@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::{Call, Event, Hello, Path, Refusal, Switchboard, closed};
 use crate::datagram::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
-use crate::network::Site;
+use crate::site::Site;
 use crate::{Mtu, Port, random};
 
 const QKEY: u32 = 0x7266_6301;

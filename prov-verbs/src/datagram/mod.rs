@@ -17,7 +17,8 @@ pub(crate) use socket::Socket;
 use crate::device::{AddressHandle, Channel, Completions, QueuePair, ReceiveRing, Shape, Slots};
 use crate::device::{CompletionQueue, lock_limit};
 use crate::name::PairName;
-use crate::network::Site;
+use crate::obstacle::Obstacle;
+use crate::site::Site;
 use crate::sys::*;
 use crate::{Gid, Port};
 
@@ -67,6 +68,7 @@ pub(crate) struct Datagrams {
     pub port: Port,
     pub source: Gid,
     site: Arc<Site>,
+    _obstacle: Arc<Obstacle>,
 }
 
 impl Datagrams {
@@ -136,6 +138,7 @@ impl Datagrams {
             port: port.clone(),
             source,
             site: site.clone(),
+            _obstacle: Obstacle::raise(name)?,
         };
         datagrams.refill().map_err(|error| Fault::system(format!("{port} takes no receive buffers"), error))?;
         Ok(datagrams)

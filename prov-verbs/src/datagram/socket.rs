@@ -11,7 +11,7 @@ use fabric_engine::transport::{Full, Payload};
 
 use super::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
-use crate::network::Site;
+use crate::site::Site;
 use crate::sys::IBV_WC_GRH;
 use crate::{LinkLayer, NAME};
 

@@ -8,7 +8,7 @@ use fabric_engine::transport::PeerId;
 
 use super::link::{LinkId, Stage};
 use super::transmit::Outgoing;
-use super::{Report, VerbsTransport};
+use super::{Report, VerbsTransport, Wrapper};
 use crate::name;
 use crate::sys::*;
 
@@ -25,7 +25,7 @@ pub struct Unreached {
     pub address: Address,
     /// Why it was not reached.
     pub fault: Fault,
-    /// The one frame that was accepted for it.
+    /// The one frame of the engine's that was accepted for it.
     pub frame: Option<Outgoing>,
 }
 
@@ -109,9 +109,11 @@ impl VerbsTransport {
         link.exposures.clear();
         self.by_address.remove(&link.address);
 
-        let frame = std::mem::take(&mut link.backlog).pop_front();
+        let backlog = std::mem::take(&mut link.backlog);
+        let is_recall = backlog.iter().any(|frame| Wrapper::is_recall(frame.header()));
+        let frame = backlog.into_iter().find(|frame| !Wrapper::is_signal(frame.header()));
         let has_spoken = self.reports.iter().any(|(of, report)| *of == id && matches!(report, Report::Arrival(_)));
-        let is_unreached = self.patience.is_some() && link.deadline.is_some() && !has_spoken;
+        let is_unreached = self.patience.is_some() && link.deadline.is_some() && !has_spoken && !is_recall;
         link.is_disowned |= is_unreached || link.peer.is_none() && !has_spoken;
         if is_unreached && let (address, Some(fault)) = (link.address.clone(), link.fault.take()) {
             let peer = self.unbind(id);

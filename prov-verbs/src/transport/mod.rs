@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 pub use ending::Unreached;
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Descriptor, Error, Fault, IoVec, Result};
+use fabric_engine::checkpoint::{Condition, Parking};
 use fabric_engine::native::{DeviceAccess, DeviceHandle, DeviceOutcome};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Transport};
@@ -35,8 +36,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::attention::Attention;
 use crate::connect::{Call, Switchboard};
 use crate::device::{Channel, CompletionQueue, ReceiveRing, Shape, SharedQueue, Slots, lock_limit};
-use crate::network::Site;
 use crate::region::Use;
+use crate::site::Site;
 use crate::sys::*;
 use crate::watcher::{Listener, Watch};
 use crate::{NAME, Port};
@@ -55,6 +56,9 @@ const SEND_COMPLETIONS: u32 = 4096;
 
 /// While no completion is due, one poll of this many looks for a failure of what was not signalled.
 const QUIET_REAP_INTERVAL: u8 = 64;
+
+/// What the transport is wrapped in, whose frames it carries beside the engine's.
+type Wrapper = Parking<VerbsTransport>;
 
 enum Report {
     Arrival(ibv_wc),
@@ -375,5 +379,10 @@ unsafe impl Transport for VerbsTransport {
 
     fn drain(&mut self, deadline: Deadline) {
         self.finish(deadline);
+    }
+
+    fn describe(&self, condition: &mut Condition) {
+        condition.blockers.push(format!("the queues and buffers on {}", self.port));
+        condition.holds(self.by_address.len(), "RDMA connection");
     }
 }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::lane::BATCH;
 use super::link::{AccessLane, Link, LinkId, Stage};
 use super::wire::{self, SLOT_LEN, Stamp};
-use super::{Report, VerbsTransport};
+use super::{Report, VerbsTransport, Wrapper};
 use crate::device::Completions;
 use crate::sys::*;
 
@@ -242,7 +242,12 @@ impl VerbsTransport {
     pub(super) fn enqueue(&mut self, id: LinkId, is_lent: bool, frame: impl FnOnce() -> Outgoing) -> Result<(), Full> {
         let link = &mut self.links[id];
         // Another transport may have to take the frames over, and is sure to accept only one.
-        let may_wait = if link.stage == Stage::Ready { is_lent } else { link.is_alive() && self.patience.is_none() };
+        let is_first = || link.backlog.iter().all(|frame| Wrapper::is_signal(frame.header()));
+        let may_wait = if link.stage == Stage::Ready {
+            is_lent
+        } else {
+            link.is_alive() && (self.patience.is_none() || is_first())
+        };
         if !(std::mem::take(&mut link.is_fresh) || may_wait && link.backlog.len() < MAX_BACKLOG) {
             self.has_refused |= link.is_alive();
             return Err(Full);

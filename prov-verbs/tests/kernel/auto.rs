@@ -2,13 +2,13 @@
 
 use super::*;
 
-fn place(provider: &str, interface: &str) -> Place {
+pub fn place(provider: &str, interface: &str) -> Place {
     let hints =
         Place::new(Verbs::default(), interface).with(|hints| hints.fabric.prov_name = Some(provider.to_owned())).hints;
     Place { registry: rfabric::registry(), hints }
 }
 
-fn set(variable: &str, value: &str) {
+pub fn set(variable: &str, value: &str) {
     // SAFETY: the library's threads read no variable.
     unsafe { std::env::set_var(variable, value) };
 }

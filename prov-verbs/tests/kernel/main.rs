@@ -8,6 +8,7 @@ mod inventory;
 mod pinning;
 #[path = "../support/mod.rs"]
 mod support;
+mod suspension;
 mod transfers;
 
 use std::process::Command;

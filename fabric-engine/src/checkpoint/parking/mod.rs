@@ -3,6 +3,7 @@
 //! Each pair first *parts*: both send their last frame and finish with each other's memory. That
 //! takes the peer's polling. The transport is then dropped, and later opened again at its address.
 
+mod access;
 mod berth;
 mod errands;
 mod lookout;

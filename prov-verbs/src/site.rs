@@ -1,0 +1,69 @@
+//! A domain's hold on its device, which it gives up for a suspension.
+
+use std::sync::{Arc, Mutex};
+
+use fabric_core::Result;
+
+use crate::device::{Adapter, Pinner, Protection};
+use crate::discovery::check_usable;
+use crate::region::Descriptors;
+use crate::sys::VerbsTable;
+use crate::{Config, Port, lock};
+
+/// What a domain keeps while its device is closed.
+pub(crate) struct Tenancy {
+    table: &'static VerbsTable,
+    /// As it was when the domain was opened.
+    pub port: Port,
+    config: Config,
+    pub descriptors: Arc<Descriptors>,
+    held: Mutex<Option<Arc<Site>>>,
+}
+
+/// What the endpoints and regions of a domain share. The device is open while there is one.
+pub(crate) struct Site {
+    pub descriptors: Arc<Descriptors>,
+    pub protection: Arc<Protection>,
+    pub config: Config,
+    port: u8,
+}
+
+impl Tenancy {
+    pub fn new(table: &'static VerbsTable, port: Port, config: Config) -> Self {
+        Self { table, port, config, descriptors: Arc::default(), held: Mutex::default() }
+    }
+
+    /// The one that is held, or else one that lasts as long as its users.
+    pub fn site(&self) -> Result<Arc<Site>> {
+        if let Some(site) = lock(&self.held).clone() {
+            return Ok(site);
+        }
+        let (descriptors, protection) = (self.descriptors.clone(), Pinner::shared(self.table, &self.port)?);
+        Ok(Arc::new(Site { descriptors, protection, config: self.config.clone(), port: self.port.number }))
+    }
+
+    /// Keeps the device open, and so the cache's registrations on it.
+    pub fn hold(&self) -> Result<()> {
+        self.site().map(|site| *lock(&self.held) = Some(site))
+    }
+
+    pub fn let_go(&self) {
+        let _closed_once_unlocked = lock(&self.held).take();
+    }
+
+    pub fn is_held(&self) -> bool {
+        lock(&self.held).is_some()
+    }
+}
+
+impl Site {
+    pub fn adapter(&self) -> &Arc<Adapter> {
+        &self.protection.device().adapter
+    }
+
+    /// The port as it is now, if it can be used.
+    pub fn port(&self) -> Result<Port> {
+        let port = self.adapter().context.port(self.port)?;
+        check_usable(&port, &self.config).map(|()| port)
+    }
+}
