@@ -18,12 +18,7 @@ fn boot(seconds: u32, directory: &Path, command: &[impl AsRef<OsStr>]) -> Result
     let mut script = Command::new(workspace_root().join("scripts/rdma-vm"));
     script.args(command).current_dir(directory);
     script.env("RDMA_VM_TIMEOUT", seconds.to_string()).env("RDMA_VM_MEMORY", "1G");
-    let mut attempt = || script.output().expect("scripts/rdma-vm starts");
-    let mut output = attempt();
-    // QEMU 7 now and then runs stale code while the kernel patches itself.
-    if String::from_utf8_lossy(&output.stderr).contains("Oops: int3") {
-        output = attempt();
-    }
+    let output = script.output().expect("scripts/rdma-vm starts");
     match output.status.code() {
         Some(TOOL_ABSENT) => Err(String::from_utf8_lossy(&output.stderr).trim().to_owned()),
         _ => Ok(output),
