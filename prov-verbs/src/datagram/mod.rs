@@ -257,7 +257,8 @@ impl Datagrams {
     /// Makes the next datagram wake the descriptor. `false` if one is there already.
     pub fn arm(&mut self) -> bool {
         self.channel.clear();
-        self.receives.arm();
+        // Only a dead device refuses, and nothing arrives on that.
+        _ = self.receives.arm();
         !self.has_arrivals()
     }
 }

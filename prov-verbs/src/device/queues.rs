@@ -102,9 +102,9 @@ impl CompletionQueue {
     }
 
     /// Makes the next completion raise an event. Those that are there already raise none.
-    pub fn arm(&self) -> bool {
+    pub fn arm(&self) -> io::Result<()> {
         // SAFETY: the queue is live.
-        unsafe { (self.notify)(self.raw.as_ptr(), 0) == 0 }
+        succeeded(unsafe { (self.notify)(self.raw.as_ptr(), 0) })
     }
 
     /// What the device's events call it.

@@ -354,10 +354,11 @@ unsafe impl Transport for VerbsTransport {
     fn arm(&mut self) -> bool {
         self.flush();
         if self.channel.clear() || !self.is_armed {
-            self.is_armed = self.shape.receives.arm() && self.shape.sends.arm();
-            if !self.is_armed {
+            let armed = self.shape.receives.arm().and_then(|()| self.shape.sends.arm());
+            self.is_armed = armed.is_ok();
+            if let Err(error) = armed {
                 let reason = format!("{} cannot arm a completion queue", self.port);
-                self.break_down(Fault::system(reason, std::io::Error::last_os_error()));
+                self.break_down(Fault::system(reason, error));
             }
         }
         // What completed before the arming raises no event.
