@@ -97,12 +97,18 @@ impl Device for Pinner {
     }
 }
 
-struct Mapping(Range<usize>);
+struct Mapping {
+    range: Range<usize>,
+    /// A forked child has none of it, and may have mapped something else there.
+    process: u32,
+}
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the mapping is this value's.
-        let _ = unsafe { mm::munmap(std::ptr::with_exposed_provenance_mut(self.0.start), self.0.len()) };
+        if self.process == std::process::id() {
+            // SAFETY: the mapping is this value's.
+            let _ = unsafe { mm::munmap(std::ptr::with_exposed_provenance_mut(self.range.start), self.range.len()) };
+        }
     }
 }
 
@@ -131,11 +137,11 @@ impl Slots {
         // SAFETY: a new mapping replaces nothing.
         let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE) };
         let start = start.map_err(|errno| Fault::system(format!("cannot map {len} bytes of buffers"), errno))?;
-        let mapping = Mapping(start.expose_provenance()..start.addr() + len);
+        let mapping = Mapping { range: start.expose_provenance()..start.addr() + len, process: std::process::id() };
         // SAFETY: the mapping is this function's. Before Linux 5.12 a fork could leave the pinned pages to the child.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
         // SAFETY: the mapping outlives the lease.
-        let lease = unsafe { protection.acquire_exclusive(mapping.0.clone(), LOCAL_WRITE) }?;
+        let lease = unsafe { protection.acquire_exclusive(mapping.range.clone(), LOCAL_WRITE) }?;
         Ok(Self { lkey: lease.lkey, _lease: lease, mapping, slot_len, count })
     }
 
@@ -143,7 +149,7 @@ impl Slots {
     #[inline(always)]
     pub fn start(&self, slot: u32) -> *mut u8 {
         assert!(slot < self.count, "the device has named a buffer that it was never given");
-        std::ptr::with_exposed_provenance_mut(self.mapping.0.start + slot as usize * self.slot_len)
+        std::ptr::with_exposed_provenance_mut(self.mapping.range.start + slot as usize * self.slot_len)
     }
 
     #[inline(always)]
