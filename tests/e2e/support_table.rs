@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rfabric::raw::{Caps, EndpointType, FlagSet, Info, MrMode, Query};
 
-const PROVIDERS: [&str; 5] = ["auto", "tcp", "shm", "gni-sim", "udp"];
+const PROVIDERS: [&str; 6] = ["auto", "verbs", "tcp", "shm", "gni-sim", "udp"];
 const KINDS: [(EndpointType, &str); 3] =
     [(EndpointType::RDM, "R"), (EndpointType::MSG, "M"), (EndpointType::DGRAM, "D")];
 
@@ -100,16 +100,21 @@ fn page() -> String {
     )
 }
 
+/// The page is made in the guest, because verbs offers nothing without a device.
 #[test]
 fn the_manual_has_todays_table() {
-    test_support::run_isolated(60, || {
-        let path = test_support::workspace_root().join("docs/support.md");
-        if std::env::var_os("RFABRIC_UPDATE_DOCS").is_some() {
-            std::fs::write(&path, page()).unwrap();
-        }
-        assert!(
-            std::fs::read_to_string(path).unwrap() == page(),
-            "out of date: run this test with RFABRIC_UPDATE_DOCS=1"
-        );
-    });
+    const OUTPUT: &str = "RFABRIC_TEST_SUPPORT_PAGE";
+    if let Some(file) = std::env::var_os(OUTPUT) {
+        return std::fs::write(file, page()).unwrap();
+    }
+    let (directory, program, thread) = (crate::scratch(), std::env::current_exe().unwrap(), std::thread::current());
+    let command = [&format!("{OUTPUT}=page"), program.to_str().unwrap(), "--exact", thread.name().unwrap()];
+    let Some(guest) = test_support::guest::run(600, &directory, &command) else { return };
+    assert!(guest.status.success(), "{guest:?}");
+    let page = std::fs::read_to_string(directory.join("page")).unwrap();
+    let path = test_support::workspace_root().join("docs/support.md");
+    if std::env::var_os("RFABRIC_UPDATE_DOCS").is_some() {
+        std::fs::write(&path, &page).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == page, "out of date: run this test with RFABRIC_UPDATE_DOCS=1");
 }
