@@ -109,6 +109,14 @@ fn two_ranks_of_mpich() {
 }
 
 #[test]
+fn traders_that_sleep_on_their_descriptors_are_suspended_from_outside() {
+    let Some(trader) = crate::c_programs::build_with("trader", "-O2") else { return };
+    let paths = [&*source("traders"), &release("rfabric")];
+    let Some((results, _)) = in_guest(trader.parent().unwrap(), r#""$@""#, &paths) else { return };
+    assert_eq!(results, "ok\nok\n");
+}
+
+#[test]
 fn bad_settings_are_refused_by_name() {
     let script =
         r#"for it in "RETRY_CNT= 20" MTU=1500 GID_IDX=9 IFACE=lo; do ! env "FI_VERBS_$it" "$1" conform -p verbs; done"#;

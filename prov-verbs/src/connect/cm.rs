@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use fabric_core::{Address, AddressFormat, Fault, Result};
+use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result, log};
 use rustix::fs::{Mode, OFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -57,6 +57,16 @@ fn raw(socket: SocketAddr) -> [u8; 28] {
     padded(Address::from(socket).as_bytes())
 }
 
+/// No call returns this error, and without its events an endpoint would wait in silence.
+fn warn_of_credentials(cmd: u32, error: &io::Error) {
+    if cmd == RDMA_USER_CM_CMD_GET_EVENT && error.raw_os_error() == Some(libc::EACCES) {
+        let fault = Fault::new(ErrorKind::Io, "verbs cannot connect: rdma_cm refuses this thread").cause(
+            "it does not share the credentials of the thread that opened the endpoint, as after setuid or CRIU's restore",
+        );
+        log::announce_once(&fault.into());
+    }
+}
+
 impl Cm {
     pub fn new() -> Result<Arc<Self>> {
         let file = rustix::fs::open(NODE, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
@@ -82,7 +92,7 @@ impl Cm {
         let message = [header.as_bytes(), build((&raw mut response).expose_provenance() as u64).as_bytes()].concat();
         // SAFETY: the kernel reads the message, and writes nothing but the response, of which any bytes are valid.
         match unsafe { libc::write(self.file.as_raw_fd(), message.as_ptr().cast(), message.len()) } {
-            -1 => Err(io::Error::last_os_error()),
+            -1 => Err(io::Error::last_os_error()).inspect_err(|error| warn_of_credentials(cmd, error)),
             _ => Ok(response),
         }
     }
