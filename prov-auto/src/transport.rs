@@ -378,12 +378,12 @@ unsafe impl<R: Transport, L: Preferred> Transport for AutoTransport<R, L> {
         let mut witness = Witness::<_, false>::new(sink, &mut self.routes);
         let local = self.local.as_mut().map_or(Ok(Departure::Done), |local| local.suspend(&mut witness))?;
         // A peer that the local transport gives up meanwhile needs a remote one that still runs.
+        self.hand_over();
+        self.report_detours(sink);
         if L::MAY_GIVE_UP && local != Departure::Done {
-            self.hand_over();
             self.poll_remote(sink);
             return Ok(local);
         }
-        self.hand_over();
         self.is_remote_suspended = true;
         Ok(local.and(self.remote.suspend(&mut Witness::<_, true>::new(sink, &mut self.routes))?))
     }
