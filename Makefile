@@ -7,10 +7,11 @@ all:
 	cargo build --release
 
 test: lint
-	cargo test --workspace --no-fail-fast
+	RFABRIC_TEST_PROFILE=quick cargo test --workspace --no-fail-fast
 
-# Also runs the slow outside suites whole, and judges upstream libfabric.
-test-full: test
+# Gives other programs the release build, runs the slow outside suites whole, and judges upstream libfabric.
+test-full: lint
+	cargo test --workspace --no-fail-fast
 	cargo test --workspace --tests --no-fail-fast -- --ignored --skip agrees_with_the_headers_given
 
 lint: prerequisites

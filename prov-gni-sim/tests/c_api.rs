@@ -1,4 +1,4 @@
-//! The provider from C, through a debug build of `libfabric.so.1`.
+//! The provider from C, through `libfabric.so.1`.
 
 use std::path::Path;
 use std::process::Command;
@@ -15,15 +15,11 @@ fn stderr_of(command: &mut Command) -> String {
 /// Runs one part of `c_api.c`, and returns what the library printed.
 fn run(part: &str) -> Option<String> {
     let (headers, root) = (test_support::peer("headers")?.join("usr/include"), test_support::workspace_root());
-    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let (target, directory) = (scratch.parent().unwrap(), scratch.join(format!("gni-sim-{part}")));
-    let mut cargo = Command::new(env!("CARGO"));
-    stderr_of(cargo.args(["build", "-p", "rfabric-shim", "--target-dir"]).arg(target).current_dir(&root));
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("gni-sim-{part}"));
 
     let (library, program) = (directory.join("libfabric.so.1"), directory.join("c_api"));
     std::fs::create_dir_all(&directory).unwrap();
-    // The link in `debug` is made anew by every build, and the other test's may be under way.
-    std::fs::copy(target.join("debug/deps/libfabric.so"), &library).unwrap();
+    std::fs::copy(test_support::release("libfabric.so"), &library).unwrap();
     let mut cc = Command::new("cc");
     cc.args(["-Wall", "-Wextra", "-Werror", "-Wno-deprecated-declarations", "-Wl,-rpath,$ORIGIN", "-isystem"]);
     stderr_of(cc.arg(headers).arg(root.join("prov-gni-sim/tests/c_api.c")).arg(library).arg("-o").arg(&program));

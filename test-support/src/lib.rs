@@ -97,15 +97,38 @@ pub fn run_isolated_with(seconds: u32, prepare: impl FnOnce(&mut Command), body:
     }
 }
 
-/// The file `name` of a release build, which is made first if it is out of date.
+/// The file `name` of a release build, which is made first if it is out of date. `RFABRIC_TEST_PROFILE`
+/// may name a profile that is quicker to build.
 pub fn release(name: &str) -> PathBuf {
+    let profile = std::env::var("RFABRIC_TEST_PROFILE").unwrap_or_else(|_| "release".to_owned());
     static BUILT: std::sync::Once = std::sync::Once::new();
     BUILT.call_once(|| {
-        let build =
-            Command::new(env!("CARGO")).args(["build", "--release", "--quiet"]).current_dir(workspace_root()).status();
+        let build = Command::new(env!("CARGO"))
+            .args(["build", "--quiet", "--profile", &profile])
+            .current_dir(workspace_root())
+            .status();
         assert!(build.expect("cargo starts").success(), "the release build failed");
     });
-    target_directory().join("release").join(name)
+    target_directory().join(profile).join(name)
+}
+
+/// Builds and lints a crate that lies outside the workspace, with the versions that the workspace has locked.
+pub fn build_outside(path: &str, prepare: impl FnOnce(&mut Command)) -> PathBuf {
+    let (directory, target) = (workspace_root().join(path), target_directory().join("outside"));
+    if !directory.join("Cargo.lock").exists() {
+        std::fs::copy(workspace_root().join("Cargo.lock"), directory.join("Cargo.lock"))
+            .expect("the checkout is writable");
+    }
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo
+        .args(["build", "--quiet"])
+        .current_dir(&directory)
+        .env("CARGO_TARGET_DIR", &target)
+        .env("CARGO_PROFILE_DEV_DEBUG", "0");
+    // As `cargo clippy` does, which would go through every dependency a second time.
+    prepare(cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings"));
+    succeeds(&mut cargo);
+    target.join("debug").join(directory.file_name().expect("a crate's directory has a name"))
 }
 
 /// Where cargo puts what it builds.

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use test_support::{isolated, peer, release, skip, succeeds, target_directory, workspace_root};
+use test_support::{build_outside, isolated, peer, release, skip, succeeds};
 
 use crate::{all_cores, library, preloaded, scratch, sent_by};
 
@@ -93,25 +93,8 @@ fn the_conformance_suite_passes_through_the_shim() {
     }
 }
 
-/// Runs a crate that lies outside the workspace, with the versions that the workspace has locked.
-fn outside_crate(path: &str, prepare: impl FnOnce(&mut Command)) -> std::path::PathBuf {
-    let (directory, target) = (workspace_root().join(path), target_directory().join("outside"));
-    if !directory.join("Cargo.lock").exists() {
-        std::fs::copy(workspace_root().join("Cargo.lock"), directory.join("Cargo.lock")).unwrap();
-    }
-    let mut cargo = Command::new(env!("CARGO"));
-    prepare(cargo.current_dir(&directory).env("CARGO_TARGET_DIR", &target));
-    succeeds(cargo.args(["build", "--quiet"]));
-    succeeds(
-        Command::new(env!("CARGO"))
-            .current_dir(&directory)
-            .envs(cargo.get_envs().filter_map(|(name, value)| Some((name, value?))))
-            .args(["clippy", "--quiet", "--", "-Dwarnings"]),
-    );
-    target.join("debug").join(directory.file_name().unwrap())
-}
-
 #[test]
+#[ignore = "builds a bindgen of its own, which takes minutes; make test-full runs it"]
 fn the_official_bindings_are_a_client() {
     let Some(headers) = peer("headers") else { return };
     let (directory, _turn) = (scratch(), all_cores());
@@ -124,7 +107,7 @@ fn the_official_bindings_are_a_client() {
         include.display()
     );
     std::fs::write(directory.join("libfabric.pc"), description).unwrap();
-    let program = outside_crate("tests/sys-client", |cargo| _ = cargo.env("PKG_CONFIG_PATH", &directory));
+    let program = build_outside("tests/sys-client", |cargo| _ = cargo.env("PKG_CONFIG_PATH", &directory));
     let statistics = directory.join("statistics");
     let (said, _) =
         succeeds(isolated(60).arg(program).env("LD_LIBRARY_PATH", &directory).env("FI_RFABRIC_STATS", &statistics));
@@ -134,6 +117,6 @@ fn the_official_bindings_are_a_client() {
 #[test]
 fn a_provider_from_outside_the_workspace_can_be_registered() {
     let _turn = all_cores();
-    let (said, _) = succeeds(isolated(60).arg(outside_crate("examples/outside-provider", |_| {})));
+    let (said, _) = succeeds(isolated(60).arg(build_outside("examples/outside-provider", |_| {})));
     assert_eq!(said, "over letterbox: a message of 1000000 bytes, and 40 + 2 = 42\n");
 }

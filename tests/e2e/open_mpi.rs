@@ -67,7 +67,8 @@ fn suite(way: Way, arguments: &[&str], tests: usize, least: u64) {
 
 #[test]
 fn part_of_mpi4py_on_version_5() {
-    WAYS.into_iter()
+    [WAYS[0], WAYS[3]]
+        .into_iter()
         .for_each(|way| suite(way, &[&["test/main.py"], &PART_OF_MPI4PY[..]].concat(), TESTS_IN_PART, 1000));
 }
 

@@ -1,40 +1,24 @@
 //! The `ibverbs` crate as an independent witness of the devices, ports and GIDs.
 
-use std::path::PathBuf;
-
-use test_support::{skip, succeeds, target_directory, workspace_root};
+use test_support::{build_outside, skip, succeeds, target_directory};
 
 use super::*;
-
-fn outside() -> PathBuf {
-    target_directory().join("outside")
-}
 
 fn is_buildable() -> bool {
     let script = "command -v cmake && pkg-config --exists libibverbs libnl-route-3.0";
     Command::new("sh").args(["-c", script]).output().is_ok_and(|output| output.status.success())
 }
 
-/// With the versions that the workspace has locked.
 pub fn build_witness() {
-    let directory = workspace_root().join("tests/ibverbs-witness");
-    if !directory.join("Cargo.lock").exists() {
-        std::fs::copy(workspace_root().join("Cargo.lock"), directory.join("Cargo.lock")).unwrap();
-    }
     if is_buildable() {
-        succeeds(
-            Command::new(env!("CARGO"))
-                .args(["build", "--quiet", "--target-dir"])
-                .arg(outside())
-                .current_dir(directory),
-        );
+        build_outside("tests/ibverbs-witness", |_| {});
     }
 }
 
 #[test]
 fn the_ibverbs_crate_agrees() {
     run_test(|| {
-        let witness = outside().join("debug/ibverbs-witness");
+        let witness = target_directory().join("outside/debug/ibverbs-witness");
         if !witness.exists() {
             return skip("the ibverbs crate needs cmake, libibverbs-dev and libnl-route-3-dev");
         }
