@@ -101,6 +101,28 @@ fn an_address_that_cannot_be_had_again_is_named_and_resuming_can_be_repeated() {
     });
 }
 
+/// The close races with the reunion, so each round cuts that off at another point.
+#[test]
+fn a_peer_that_resumes_and_closes_at_once_is_waited_for_no_more() {
+    run_isolated(120, || {
+        for provider in ["shm", "tcp", "auto", "gni-sim"] {
+            for round in 0..200 {
+                let mut pair = [(); 2].map(|()| Endpoint::open(&hints(provider)).unwrap());
+                pair.rotate_left(round % 2);
+                let [from, to] = pair;
+                from.inject(from.add_peer(to.address()).unwrap(), None, b"kept").unwrap();
+                rfabric::suspend(Some(PATIENCE)).unwrap();
+                rfabric::resume().unwrap();
+                if round % 4 < 2 {
+                    assert_eq!(&to.receive(to.buffer(8).unwrap()).wait(PATIENCE).unwrap().buffer[..], b"kept");
+                }
+                drop(to);
+                drop(from);
+            }
+        }
+    });
+}
+
 #[test]
 fn without_the_variable_there_is_no_socket_and_a_bad_value_is_refused_by_name() {
     run_isolated_with(

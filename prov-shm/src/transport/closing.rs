@@ -63,8 +63,10 @@ impl ShmTransport {
 
     /// A peer that was suspended may have come back and closed. It is waited for no more.
     fn note_last_visit(&mut self, line: Line) {
-        let Some(Connection { lane: Some(offer), address, .. }) = self.switchboard.get(line) else { return };
-        if offer.0.controls().farewell().is_none() {
+        let Some(Connection { lane: offer, address, .. }) = self.switchboard.get(line) else { return };
+        let adopted = self.inbound.iter().find(|inbound| inbound.line == Some(line)).map(Inbound::lane);
+        let lane = offer.as_ref().map(|offer| &offer.0).or(adopted);
+        if lane.is_some_and(|lane| lane.controls().farewell().is_none()) {
             for link in each(&mut self.links) {
                 link.undelivered.take_if(|it| it.absence.is_some() && Some(&it.address) == address.as_ref());
             }
