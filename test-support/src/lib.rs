@@ -89,7 +89,8 @@ pub fn run_isolated_with(seconds: u32, prepare: impl FnOnce(&mut Command), body:
         return skip(stderr.trim());
     }
     let passed = output.status.success() && stdout.contains(FINISHED);
-    assert!(passed, "{} (the limit is {seconds} s)\n{stdout}\n{stderr}", output.status);
+    // The reason comes first, since logs are cut short.
+    assert!(passed, "{} (the limit is {seconds} s)\n{stderr}\n{stdout}", output.status);
     for line in stderr.lines() {
         if let Some(reason) = line.strip_prefix(&format!("SKIPPED: {test}: ")) {
             skip(reason);
