@@ -179,6 +179,11 @@ impl<M: Memory> Reader<M> {
         self.memory = memory;
     }
 
+    /// Whether `memory` has been read further than this has come.
+    pub fn is_behind(&self, memory: &M) -> bool {
+        memory.head().load(Relaxed) > self.position
+    }
+
     /// Steps over up to `most` records for as long as `take` knows each for one of one line, and
     /// returns how many. `take` gets the line and the label; or, where there is no record yet, 0 or
     /// a number too large for a label.

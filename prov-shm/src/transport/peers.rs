@@ -165,7 +165,11 @@ impl ShmTransport {
             self.fail(peer, restarted().into(), sink);
         }
         self.past(peer).acquaintance.note(&terms.lineage);
-        if !self.can_continue(peer, &lane, &terms) {
+        let is_behind = self.inbound.iter().any(|inbound| inbound.peer == peer && inbound.is_behind(&lane));
+        if is_behind && self.history.has_resumed() {
+            sink.outdated(peer);
+        }
+        if is_behind || !self.can_continue(peer, &lane, &terms) {
             return self.turn_down((peer, line), &lane, Farewell::Unknown, Some(restarted()), sink);
         }
         if let Some(connection) = self.switchboard.get(line) {

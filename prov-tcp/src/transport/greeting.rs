@@ -145,6 +145,10 @@ impl TcpTransport {
             session.outbound.acknowledge(hello.received, |token| sink.released(token))
         };
         if let Err(violation) = checked {
+            // The peer knows the session, and more of it than this side does.
+            if self.history.has_resumed() {
+                sink.outdated(peer);
+            }
             self.stop_reading(key, Stop::Violation(violation), sink);
             return false;
         }
