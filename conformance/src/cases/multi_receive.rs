@@ -104,3 +104,31 @@ pub(super) fn add(topic: &mut Topic<'_>) {
         assert_eq!(side.failed(context).error.kind(), ErrorKind::Canceled);
     });
 }
+
+pub(super) fn add_promises(topic: &mut Topic<'_>) {
+    topic.pair(
+        "multi_recv_whole",
+        "A message that does not fit the rest of a multi-receive buffer goes whole into the next.",
+        with_minimum(8),
+        |side| {
+            for _ in 0..2 {
+                side.meet();
+                (0..2).for_each(|seed| _ = side.send(side.filled(100, seed)).delivered().run());
+                side.meet();
+            }
+        },
+        |side| {
+            let post_both = || [150, 100].map(|len| post(side, len));
+            let check = |buffers: [_; 2]| {
+                let messages = buffers.map(|buffer| until_released(side, buffer));
+                assert_eq!(messages.each_ref().map(Vec::len), [1, 1], "the messages in each buffer");
+                assert_sequence(&messages.concat(), 100, 2);
+            };
+            let early = post_both();
+            (0..2).for_each(|_| side.meet());
+            check(early);
+            (0..2).for_each(|_| side.meet());
+            check(post_both());
+        },
+    );
+}

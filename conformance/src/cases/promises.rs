@@ -1,9 +1,9 @@
 //! What rfabric's providers do beyond the manual.
 
-use fabric_core::{Addr, BindFlags, Caps, CompletionFlags, Error, ErrorKind, OpFlags, RemoteSpan, WaitObject};
+use fabric_core::{Addr, BindFlags, Caps, Error, ErrorKind, OpFlags, RemoteSpan, WaitObject};
 
 use super::rma::{BOTH, serve};
-use crate::case::{Needs, Topic, needs};
+use crate::case::{Topic, needs};
 use crate::rig::{Must, Side, refusal};
 
 #[track_caller]
@@ -118,21 +118,7 @@ pub(super) fn add_transfers(topic: &mut Topic<'_>) {
             room.holds_pattern(1);
         },
     );
-    topic.pair(
-        "multi_recv_whole",
-        "A message that does not fit the rest of a multi-receive buffer goes whole into the next.",
-        Needs { min_multi_receive: Some(8), ..msg.and(Caps::MULTI_RECV) },
-        |side| side.all_done([1, 2].map(|seed| side.send(side.filled(100, seed)).post())),
-        |side| {
-            let buffers = [side.empty(150), side.empty(100)];
-            let [first, second] = buffers.map(|buffer| side.receive(buffer).flags(OpFlags::MULTI_RECV).post());
-            assert_eq!(
-                (side.done(first).len, side.done(first).flags, side.done(second).len),
-                (100, CompletionFlags::MULTI_RECV, 100)
-            );
-            buffers[1].holds_pattern(2);
-        },
-    );
+    super::multi_receive::add_promises(topic);
 }
 
 pub(super) fn add_failures(topic: &mut Topic<'_>) {
