@@ -28,11 +28,26 @@ pub(crate) struct PairName {
 impl PairName {
     pub const LEN: usize = size_of::<Self>();
 
-    pub fn read(kind: ErrorKind, field: &str, address: &Address) -> Result<Self> {
-        let name = Self::read_from_bytes(address.as_bytes()).ok().filter(|name| {
+    /// The port alone, as a source address that leaves the number to the device.
+    pub fn of_port(port: &Port, gid: Gid) -> Self {
+        let (lid, link_layer) = (port.lid.into(), port.link_layer.code());
+        Self { gid: gid.value.octets(), qp_num: U32::ZERO, lid, link_layer, reserved: 0, nonce: U64::ZERO }
+    }
+
+    /// Reads what [`of_port`](Self::of_port) gives.
+    pub fn read_port(address: &Address) -> Option<Self> {
+        Self::parse(address).filter(|name| name.qp_num == 0)
+    }
+
+    fn parse(address: &Address) -> Option<Self> {
+        Self::read_from_bytes(address.as_bytes()).ok().filter(|name| {
             let has_link_layer = matches!(name.link_layer, IBV_LINK_LAYER_INFINIBAND | IBV_LINK_LAYER_ETHERNET);
-            address.format() == AddressFormat::IB_UD && has_link_layer && (1..1 << 24).contains(&name.qp_num.get())
-        });
+            address.format() == AddressFormat::IB_UD && has_link_layer
+        })
+    }
+
+    pub fn read(kind: ErrorKind, field: &str, address: &Address) -> Result<Self> {
+        let name = Self::parse(address).filter(|name| (1..1 << 24).contains(&name.qp_num.get()));
         let fault = || Fault::value(kind, field, address, "names no queue pair");
         Ok(name.ok_or_else(|| fault().accepted("the 32 bytes that fi_getname gives in FI_ADDR_IB_UD"))?)
     }
@@ -43,6 +58,10 @@ impl PairName {
 
     pub fn link_layer(&self) -> LinkLayer {
         LinkLayer::from_code(self.link_layer)
+    }
+
+    pub fn is_on(&self, port: &Port) -> bool {
+        port.gids.iter().any(|gid| gid.value.octets() == self.gid)
     }
 
     /// The way to it from `source` on `port`.

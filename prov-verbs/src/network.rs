@@ -39,6 +39,14 @@ impl VerbsNetwork {
 
     fn check_unnamed(&self, info: &Info) -> Result<()> {
         let Some(source) = info.source.as_ref().filter(|_| self.cm.is_none()) else { return Ok(()) };
+        let port = &self.tenancy.port;
+        match PairName::read_port(source) {
+            Some(name) if name.is_on(port) => return Ok(()),
+            Some(_) => {
+                return Err(Fault::value(ErrorKind::Invalid, "src_addr", source, format!("is not on {port}")).into());
+            }
+            None => {}
+        }
         let fault = Fault::value(
             ErrorKind::Invalid,
             "src_addr",

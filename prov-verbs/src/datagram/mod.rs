@@ -114,14 +114,7 @@ impl Datagrams {
             (IBV_QPS_RTS, IBV_QP_SQ_PSN),
         ];
         steps.into_iter().try_for_each(|(qp_state, mask)| pair.modify(port, ibv_qp_attr { qp_state, ..attr }, mask))?;
-        let name = PairName {
-            gid: source.value.octets(),
-            qp_num: pair.number.into(),
-            lid: port.lid.into(),
-            link_layer: port.link_layer.code(),
-            reserved: 0,
-            nonce: nonce.into(),
-        };
+        let name = PairName { qp_num: pair.number.into(), nonce: nonce.into(), ..PairName::of_port(port, source) };
         let mut datagrams = Self {
             pair,
             handles: HashMap::new(),

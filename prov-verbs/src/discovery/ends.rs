@@ -23,7 +23,9 @@ impl Ends {
     pub fn of(query: &Query<'_>) -> Result<Self> {
         let [node, service] =
             [query.node, query.service].map(|text| text.map(str::trim).filter(|text| !text.is_empty()));
-        let source = || hinted("src_addr", query.hints.and_then(|hints| hints.source.as_ref()));
+        let own = query.hints.and_then(|hints| hints.source.as_ref());
+        let source =
+            || own.and_then(PairName::read_port).map_or_else(|| hinted("src_addr", own), |port| Ok(End::Pair(port)));
         let destination = || hinted("dest_addr", query.hints.and_then(|hints| hints.destination.as_ref()));
         let named = || resolve(node, service, query.flags);
         let (source, destination) = match (query.flags.contains(InfoFlags::SOURCE), node.or(service)) {
@@ -80,7 +82,11 @@ fn resolve(node: Option<&str>, service: Option<&str>, flags: InfoFlags) -> Resul
     if node.contains("://") {
         return match service {
             Some(service) => Err(refuse("service", service, "cannot go with a node that is a whole address").into()),
-            None => hinted("node", Some(&node.parse()?)),
+            None => {
+                let address = node.parse()?;
+                let port = PairName::read_port(&address).filter(|_| flags.contains(InfoFlags::SOURCE));
+                port.map_or_else(|| hinted("node", Some(&address)), |port| Ok(End::Pair(port)))
+            }
         };
     }
     match node.trim_matches(['[', ']']).parse::<IpAddr>() {

@@ -11,7 +11,8 @@ use fabric_core::{
 };
 pub(crate) use host::{Host, Tables, Usable, check_usable};
 
-use crate::{LinkLayer, Port};
+use crate::name::PairName;
+use crate::{Gid, LinkLayer, Port};
 
 impl Host {
     /// Everything that fits the addresses of `query`, best first, or why there is nothing.
@@ -24,7 +25,7 @@ impl Host {
         for Usable { port, addresses } in &self.ports {
             let template = template(query, port);
             let every_kind = |offers| fabric_engine::with_every_kind(offers, |offer| describe_datagrams(offer, port));
-            let mut of_port = every_kind(numbered(&template, port, &ends).into_iter().collect());
+            let mut of_port = every_kind(numbered(&template, port, self.config.gid(port), &ends).into_iter().collect());
             if !by_number && !addresses.is_empty() {
                 of_port.retain(|offer| offer.endpoint.kind == EndpointType::DGRAM);
                 let addressed = addresses.iter().filter_map(|&own| addressed(&template, own, &ends, domain.is_some()));
@@ -93,10 +94,10 @@ fn addressed(template: &Info, own: IpAddr, ends: &Ends, names_a_domain: bool) ->
 }
 
 /// The offer of an endpoint that is reached by a queue pair's number, which only the device can choose.
-fn numbered(template: &Info, port: &Port, ends: &Ends) -> Option<Info> {
+fn numbered(template: &Info, port: &Port, gid: Option<Gid>, ends: &Ends) -> Option<Info> {
     let is_here = match &ends.source {
         End::Any => true,
-        End::Pair(name) => port.gids.iter().any(|gid| gid.value.octets() == name.gid),
+        End::Pair(name) => name.is_on(port),
         End::Sockets(_) => false,
     };
     let destination = match &ends.destination {
@@ -104,5 +105,6 @@ fn numbered(template: &Info, port: &Port, ends: &Ends) -> Option<Info> {
         End::Pair(name) if name.link_layer() == port.link_layer => Some(name.address()),
         _ => return None,
     };
-    is_here.then(|| Info { addr_format: AddressFormat::IB_UD, destination, ..template.clone() })
+    let source = gid.map(|gid| PairName::of_port(port, gid).address());
+    is_here.then(|| Info { addr_format: AddressFormat::IB_UD, source, destination, ..template.clone() })
 }

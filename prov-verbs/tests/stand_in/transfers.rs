@@ -143,3 +143,17 @@ fn a_queue_pairs_number_cannot_be_chosen_or_made_up() {
         &["names no queue pair"],
     );
 }
+
+#[test]
+fn an_offers_source_names_its_port_and_no_queue_pair() {
+    let hosts = Hosts::usual();
+    for kind in [EndpointType::RDM, EndpointType::DGRAM] {
+        let [near, far] = [&hosts.near, &hosts.far].map(|place| place.with(|hints| hints.endpoint.kind = kind));
+        let source = near.best().source.unwrap();
+        let side = Side::at(&near.with(|hints| hints.source = Some(source.clone())));
+        assert_eq!(side.address().as_bytes()[..16], source.as_bytes()[..16]);
+        assert_says(side.vector.insert(&source).unwrap_err(), &["names no queue pair"]);
+        let unused = side.domain.open_endpoint(side.domain.info()).unwrap();
+        assert_says(unused.rename(&far.best().source.unwrap()).unwrap_err(), &["src_addr", "is not on"]);
+    }
+}
