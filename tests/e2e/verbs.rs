@@ -68,7 +68,7 @@ fn a_sample_of_the_conformance_suite_passes() {
 }
 
 #[test]
-#[ignore = "takes half an hour or more in the guest"]
+#[ignore = "takes ten minutes or so in the guest"]
 fn the_whole_conformance_suite_passes() {
     conforms(&[WITHIN_ONE_DEVICE, BETWEEN_TWO, BY_NUMBER], "", 285);
 }
