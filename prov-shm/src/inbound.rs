@@ -45,7 +45,7 @@ impl Inbound {
 
     /// Goes on at the same place in `lane`, and says there how far it has come.
     pub fn rehome(&mut self, lane: Lane, line: Option<Line>, process: Option<libc::pid_t>) {
-        let [ring, other_ring] = self.rings_of(&lane);
+        let [ring, other_ring] = lane.rings_from(self.ring.memory());
         for (reader, memory) in [(&mut self.ring, ring), (&mut self.other_ring, other_ring)] {
             reader.rehome(memory);
             reader.release();
@@ -55,14 +55,8 @@ impl Inbound {
 
     /// Whether a later state of this process has read further in `lane`.
     pub fn is_behind(&self, lane: &Lane) -> bool {
-        let [ring, other_ring] = self.rings_of(lane);
+        let [ring, other_ring] = lane.rings_from(self.ring.memory());
         self.ring.is_behind(&ring) || self.other_ring.is_behind(&other_ring)
-    }
-
-    /// The rings of `lane`, starting with the kind that is being read.
-    fn rings_of(&self, lane: &Lane) -> [Ring; 2] {
-        let [small, large] = lane.rings();
-        if self.ring.memory().is_large() { [large, small] } else { [small, large] }
     }
 
     /// Delivers all that the lane holds.

@@ -252,6 +252,12 @@ impl Lane {
         [ring(small, SLOT_LEN - size_of::<Controls>(), 0), ring(self.large.base, LARGE_LEN, 1)]
     }
 
+    /// Its rings, starting with the one of the same kind as `first`.
+    pub fn rings_from(&self, first: &Ring) -> [Ring; 2] {
+        let [small, large] = self.rings();
+        if first.is_large() { [large, small] } else { [small, large] }
+    }
+
     /// Frees the pages of the large ring in both processes. It reads as zeros afterwards.
     pub fn empty_large_ring(&self) {
         // SAFETY: the range stays mapped, and nothing here relies on its contents.

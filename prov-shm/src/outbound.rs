@@ -81,8 +81,7 @@ impl Outbound {
     /// Moves into `lane`, which is empty, with all that the receiver may still lack.
     pub fn transplant(&mut self, lane: Lane) {
         lane.copy_from(&self.lane, self.grown);
-        let [small, large] = lane.rings();
-        let (ring, other_ring) = if self.ring.memory().is_large() { (large, small) } else { (small, large) };
+        let [ring, other_ring] = lane.rings_from(self.ring.memory());
         self.ring.rehome(ring);
         self.other_ring.rehome(other_ring);
         (self.lane, self.room) = (lane, Watch::default());
