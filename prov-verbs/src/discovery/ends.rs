@@ -23,9 +23,7 @@ impl Ends {
     pub fn of(query: &Query<'_>) -> Result<Self> {
         let [node, service] =
             [query.node, query.service].map(|text| text.map(str::trim).filter(|text| !text.is_empty()));
-        let own = query.hints.and_then(|hints| hints.source.as_ref());
-        let source =
-            || own.and_then(PairName::read_port).map_or_else(|| hinted("src_addr", own), |port| Ok(End::Pair(port)));
+        let source = || hinted_source("src_addr", query.hints.and_then(|hints| hints.source.as_ref()));
         let destination = || hinted("dest_addr", query.hints.and_then(|hints| hints.destination.as_ref()));
         let named = || resolve(node, service, query.flags);
         let (source, destination) = match (query.flags.contains(InfoFlags::SOURCE), node.or(service)) {
@@ -74,6 +72,11 @@ fn hinted(field: &str, address: Option<&Address>) -> Result<End> {
     })
 }
 
+/// A source may also name a port alone.
+fn hinted_source(field: &str, address: Option<&Address>) -> Result<End> {
+    address.and_then(PairName::read_port).map_or_else(|| hinted(field, address), |port| Ok(End::Pair(port)))
+}
+
 fn resolve(node: Option<&str>, service: Option<&str>, flags: InfoFlags) -> Result<End> {
     let refuse = |field, text: &str, reason| Fault::value(ErrorKind::NoData, field, format!("\"{text}\""), reason);
     let no_port = |_| refuse("service", service.unwrap_or_default(), "is no port").accepted("0 to 65535");
@@ -82,11 +85,8 @@ fn resolve(node: Option<&str>, service: Option<&str>, flags: InfoFlags) -> Resul
     if node.contains("://") {
         return match service {
             Some(service) => Err(refuse("service", service, "cannot go with a node that is a whole address").into()),
-            None => {
-                let address = node.parse()?;
-                let port = PairName::read_port(&address).filter(|_| flags.contains(InfoFlags::SOURCE));
-                port.map_or_else(|| hinted("node", Some(&address)), |port| Ok(End::Pair(port)))
-            }
+            None if flags.contains(InfoFlags::SOURCE) => hinted_source("node", Some(&node.parse()?)),
+            None => hinted("node", Some(&node.parse()?)),
         };
     }
     match node.trim_matches(['[', ']']).parse::<IpAddr>() {
