@@ -1,4 +1,4 @@
-OUTSIDE := examples/outside-provider tests/ibverbs-witness tests/sys-client
+OUTSIDE := examples/outside-provider fuzz tests/ibverbs-witness tests/sys-client
 SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces tests/verbs/clients
 
 .PHONY: all test test-full prerequisites lint

@@ -10,6 +10,9 @@ mod codes;
 mod completion;
 mod error;
 mod flags;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod info;
 mod lifecycle;
 pub mod log;

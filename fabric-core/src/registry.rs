@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::negotiate::negotiate;
 use crate::provider::Provider;
-use crate::settings::{Kind, NameFilter, STATISTICS, Setting};
+use crate::settings::{KEY, Kind, NameFilter, PEER_TIMEOUT, STATISTICS, Setting};
 use crate::{Error, ErrorKind, Fabric, FabricAttr, Fault, Info, InfoFlags, Query, Result, Version, log};
 
 static PROVIDER: Setting = Setting::new(
@@ -47,7 +47,7 @@ impl Registry {
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
         let mut settings = [
-            &[&PROVIDER, &PLUG_INS, &STATISTICS],
+            &[&PROVIDER, &PLUG_INS, &STATISTICS, &KEY, &PEER_TIMEOUT],
             &log::SETTINGS[..],
             &crate::cache::SETTINGS[..],
             &crate::suspension::SETTINGS[..],

@@ -1,6 +1,8 @@
 //! Environment variables, read as people type them or refused by name.
 
 use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 use crate::{Error, ErrorKind, Fault, Result};
 
@@ -10,6 +12,24 @@ pub static STATISTICS: Setting = Setting::new(
     Kind::Text,
     "A file to which each endpoint appends a line of JSON about its traffic when it closes (default: none).",
 );
+
+/// The key of the endpoints that are given none.
+pub static KEY: Setting = Setting::new(
+    "FI_RFABRIC_KEY",
+    Kind::Text,
+    "A secret that peers must have too, for endpoints without an auth_key (default: anyone may connect).",
+);
+
+pub(crate) static PEER_TIMEOUT: Setting = Setting::new(
+    "FI_RFABRIC_PEER_TIMEOUT",
+    Kind::Text,
+    "For how long a peer's host may be silent before the peer counts as dead, from 2s to 24h (default: 60s).",
+);
+
+/// For how long a peer's host may be silent. A process that does not poll is not silent: its host answers.
+pub fn peer_timeout() -> Result<Duration> {
+    Ok(PEER_TIMEOUT.seconds(2..=86_400)?.unwrap_or(Duration::from_secs(60)))
+}
 
 /// The type of a setting's value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +70,18 @@ impl Setting {
     pub fn text(&self) -> Option<String> {
         let value = std::env::var_os(self.name)?;
         Some(value.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    /// The value as it is, whatever its encoding, without the spaces around it.
+    pub fn bytes(&self) -> Option<Vec<u8>> {
+        Some(std::env::var_os(self.name)?.as_bytes().trim_ascii().to_vec()).filter(|bytes| !bytes.is_empty())
+    }
+
+    /// The value as a time, whose seconds lie within `range`.
+    pub fn seconds(&self, range: RangeInclusive<u64>) -> Result<Option<Duration>> {
+        let parse = |text: &str| parse_seconds(text).filter(|seconds| range.contains(seconds)).map(Duration::from_secs);
+        let accepted = || format!("whole seconds from {} to {}, such as 90, 90s or 2min", range.start(), range.end());
+        self.parsed(parse, accepted)
     }
 
     /// The value as a number within `range`.
@@ -108,6 +140,20 @@ pub fn parse_size(text: &str) -> Option<u64> {
     digits.parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
+/// Reads a time such as `90`, `90 s`, `5min` or `2h`, as whole seconds.
+pub fn parse_seconds(text: &str) -> Option<u64> {
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let number = digits.parse::<u64>().ok()?;
+    match unit.trim_start() {
+        "ms" => number.is_multiple_of(1000).then_some(number / 1000),
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => Some(number),
+        "m" | "min" | "mins" | "minute" | "minutes" => number.checked_mul(60),
+        "h" | "hour" | "hours" => number.checked_mul(3600),
+        _ => None,
+    }
+}
+
 /// Reads yes or no in their usual spellings.
 pub fn parse_boolean(text: &str) -> Option<bool> {
     match &*text.trim().to_ascii_lowercase() {
@@ -163,6 +209,16 @@ mod tests {
         }
         for text in ["", "k", "-1", "1.5k", "64q", "99999999999t"] {
             assert_eq!(parse_size(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn times_are_read_as_typed() {
+        for (text, seconds) in [("90", 90), (" 5 S", 5), ("2m", 120), ("3 Minutes", 180), ("1h", 3600), ("4000ms", 4)] {
+            assert_eq!(parse_seconds(text), Some(seconds), "{text}");
+        }
+        for text in ["", "s", "-1", "1.5", "1500ms", "2k", "18446744073709551615h"] {
+            assert_eq!(parse_seconds(text), None, "{text}");
         }
     }
 

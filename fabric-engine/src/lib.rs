@@ -8,6 +8,7 @@ mod atomic;
 mod attendant;
 pub mod checkpoint;
 mod datagram;
+mod key;
 mod matching;
 mod memory;
 pub mod native;
@@ -19,6 +20,7 @@ mod wire;
 
 pub use attendant::Alarm;
 pub use datagram::DatagramSocket;
+pub use key::{Key, SEAL_LEN};
 pub use objects::fabric;
 pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, with_every_kind};
 pub use transport::{Network, Transport};

@@ -320,6 +320,13 @@ pub unsafe trait Transport: Send + 'static {
     /// Gives `peer` up, because it broke the protocol: as after [`Sink::failed`], which is not called.
     fn disconnect(&mut self, peer: PeerId);
 
+    /// Asks for the number of a peer that has nothing under way, to give it to another address.
+    /// `true` says that the transport has forgotten all about it, and would identify it afresh.
+    /// `false` keeps it, as for a peer that is still connected; the engine asks again some time.
+    fn release(&mut self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// A descriptor, the same one for the transport's whole life, for [`arm`](Self::arm).
     fn descriptor(&self) -> BorrowedFd<'_>;
 

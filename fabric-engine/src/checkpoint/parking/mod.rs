@@ -230,6 +230,10 @@ unsafe impl<T: Transport> Transport for Parking<T> {
         self.harbour.estrange(peer);
     }
 
+    fn release(&mut self, _peer: PeerId) -> bool {
+        false
+    }
+
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
