@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fabric_core::log::{self, Level, Subsystem, Throttle};
-use fabric_core::{Error, ErrorKind, Fault, Result};
+use fabric_core::{Error, ErrorKind, Fault, Reserve, Result};
 
 use crate::arguments::c_string;
 
@@ -55,7 +55,7 @@ pub(crate) fn probe<S: Status>(name: &'static str, work: impl FnOnce() -> Result
 
 /// Runs a call that opens an object.
 pub(crate) fn opening<S: Status>(name: &'static str, work: impl FnOnce() -> Result<usize>) -> S {
-    run(name, Voice::Opening, work)
+    run(name, Voice::Opening, || Reserve::check().and_then(|()| work()))
 }
 
 #[inline(always)]

@@ -22,3 +22,6 @@ mod listener;
 mod region;
 mod sets;
 mod text;
+
+#[global_allocator]
+static ALLOCATOR: fabric_core::Reserve = fabric_core::Reserve;

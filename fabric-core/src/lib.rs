@@ -20,6 +20,7 @@ mod negotiate;
 mod object;
 pub mod provider;
 mod registry;
+mod reserve;
 pub mod settings;
 pub mod suspension;
 pub mod sync;
@@ -43,6 +44,7 @@ pub use object::{
     Region, RegionAttr, Role, Threshold, WaitSet,
 };
 pub use registry::Registry;
+pub use reserve::Reserve;
 pub use transfer::{
     Atomic, AtomicClass, Buffers, Context, Descriptor, IoVec, Message, Receive, RemoteSpan, Rma, Transfer,
 };

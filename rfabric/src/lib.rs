@@ -62,7 +62,9 @@ pub use event::{Done, Event, Failed, NextEvent};
 pub use fabric_core as raw;
 pub use fabric_core::suspension::control::Controlled;
 pub use fabric_core::suspension::{resume, status, suspend};
-pub use fabric_core::{Address, AtomicOp, BindFlags, Caps, Counter, Error, ErrorKind, Fault, Info, Order, Result};
+pub use fabric_core::{
+    Address, AtomicOp, BindFlags, Caps, Counter, Error, ErrorKind, Fault, Info, Order, Reserve, Result,
+};
 pub use hints::{Hints, Offer};
 pub use operation::{Operation, Running};
 pub use providers::{register, registry};

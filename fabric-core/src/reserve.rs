@@ -1,0 +1,140 @@
+//! Memory for the time when the system has none: what is under way goes on, and new work is refused.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+use crate::{ErrorKind, Fault, Result};
+
+/// More than all that a peer can make an endpoint keep at once. It has no pages until it is used.
+const LEN: usize = 64 << 20;
+
+/// New work is refused once this much is in use, until the system has as much to give again.
+const LOW_WATER: usize = 4 << 20;
+
+struct Arena(UnsafeCell<MaybeUninit<[u8; LEN]>>);
+
+// SAFETY: only `HEAP` hands out its bytes, under its lock.
+unsafe impl Sync for Arena {}
+
+static ARENA: Arena = Arena(UnsafeCell::new(MaybeUninit::uninit()));
+
+struct Heap {
+    blocks: rlsf::Tlsf<'static, u32, u32, 24, 32>,
+    has_arena: bool,
+    used: usize,
+}
+
+static HEAP: Mutex<Heap> = Mutex::new(Heap { blocks: rlsf::Tlsf::new(), has_arena: false, used: 0 });
+static IS_SHORT: AtomicBool = AtomicBool::new(false);
+
+/// The system's allocator, with 64 MiB of address space behind it for when that fails.
+///
+/// Rust ends a process whose allocation fails. With this as its `#[global_allocator]`, as in
+/// `libfabric.so.1`, calls are refused with [`ErrorKind::NoMemory`] instead.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reserve;
+
+impl Reserve {
+    /// Whether the system was out of memory at the last look.
+    #[inline(always)]
+    pub fn is_short() -> bool {
+        IS_SHORT.load(Relaxed)
+    }
+
+    /// Refuses new work while the system is out of memory.
+    #[inline(always)]
+    pub fn check() -> Result<()> {
+        if Self::is_short() { Self::look_again() } else { Ok(()) }
+    }
+
+    /// The fault of having no memory for `what`.
+    pub fn refusal(what: &str) -> Fault {
+        Fault::new(ErrorKind::NoMemory, format!("the system has no memory for {what}"))
+            .remedy("free some, read the completion queues, or raise the limits (ulimit -v, ulimit -d)")
+    }
+
+    #[cold]
+    fn look_again() -> Result<()> {
+        let layout = Layout::new::<[u8; LOW_WATER]>();
+        // SAFETY: the layout is not empty.
+        let probe = NonNull::new(std::hint::black_box(unsafe { System.alloc(layout) }));
+        // SAFETY: it has just been allocated so.
+        unsafe { System.dealloc(probe.ok_or_else(|| Self::refusal("more work"))?.as_ptr(), layout) };
+        IS_SHORT.store(false, Relaxed);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn owns(memory: *mut u8) -> bool {
+        memory.addr().wrapping_sub(ARENA.0.get().addr()) < LEN
+    }
+
+    #[cold]
+    fn draw(layout: Layout) -> *mut u8 {
+        let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
+        if !std::mem::replace(&mut heap.has_arena, true) {
+            // SAFETY: this is the only reference that is ever made to the arena.
+            heap.blocks.insert_free_block(unsafe { std::slice::from_raw_parts_mut(ARENA.0.get().cast(), LEN) });
+        }
+        let Some(memory) = heap.blocks.allocate(layout) else { return std::ptr::null_mut() };
+        heap.used += layout.size();
+        IS_SHORT.fetch_or(heap.used >= LOW_WATER, Relaxed);
+        memory.as_ptr()
+    }
+
+    /// # Safety
+    ///
+    /// [`draw`](Self::draw) gave `memory` for `layout`.
+    #[cold]
+    unsafe fn give_back(memory: *mut u8, layout: Layout) {
+        let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller vouches for it.
+        unsafe { heap.blocks.deallocate(NonNull::new_unchecked(memory), layout.align()) };
+        heap.used -= layout.size();
+        IS_SHORT.fetch_and(heap.used >= LOW_WATER, Relaxed);
+    }
+}
+
+// SAFETY: each block comes from the system or the arena, and its address tells where it goes back to.
+unsafe impl GlobalAlloc for Reserve {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the contract is the same.
+        let memory = unsafe { System.alloc(layout) };
+        if memory.is_null() { Self::draw(layout) } else { memory }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the contract is the same, and a block that is drawn has the layout's size.
+        unsafe {
+            let zeroed = || NonNull::new(Self::draw(layout)).inspect(|memory| memory.write_bytes(0, layout.size()));
+            NonNull::new(System.alloc_zeroed(layout)).or_else(zeroed).map_or(std::ptr::null_mut(), NonNull::as_ptr)
+        }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: it goes back to where it came from.
+        unsafe { if Self::owns(memory) { Self::give_back(memory, layout) } else { System.dealloc(memory, layout) } }
+    }
+
+    unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the contract is the same. After a failure the old block is still whole.
+        unsafe {
+            let mut moved =
+                if Self::owns(memory) { std::ptr::null_mut() } else { System.realloc(memory, layout, size) };
+            if moved.is_null() {
+                moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                if !moved.is_null() {
+                    moved.copy_from_nonoverlapping(memory, layout.size().min(size));
+                    self.dealloc(memory, layout);
+                }
+            }
+            moved
+        }
+    }
+}
