@@ -142,12 +142,14 @@ unsafe fn register(domain: &Domain, attr: &fi_mr_attr, flags: u64, out: *mut *mu
                 .accepted("NULL"),
         );
     }
-    faults.add(Fault::above_limit(
-        ErrorKind::Invalid,
-        "auth_key_size",
-        attr.auth_key_size,
-        domain.info().domain.auth_key_size,
-    ));
+    let own_key = &domain.info().domain.auth_key;
+    // SAFETY: the caller vouches for the key, and its length has been compared first.
+    let is_own_key = || unsafe { std::slice::from_raw_parts(attr.auth_key, own_key.len()) } == own_key;
+    if attr.auth_key_size > 0 && (attr.auth_key_size != own_key.len() || attr.auth_key.is_null() || !is_own_key()) {
+        let fault =
+            Fault::value(ErrorKind::Invalid, "auth_key_size", attr.auth_key_size, "gives the region a key of its own");
+        faults.add(fault.accepted("0, or the domain's auth_key"));
+    }
     let out = faults.absorb(arguments::output("mr", out));
     // SAFETY: the caller vouches for the list, and `IoVec` is laid out as `iovec`.
     let segments = faults.absorb(unsafe { arguments::list("iov", attr.mr_iov.cast(), attr.iov_count) });

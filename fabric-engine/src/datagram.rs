@@ -3,7 +3,6 @@
 
 use std::os::fd::BorrowedFd;
 
-use fabric_core::log::Throttle;
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Result};
 use hashbrown::HashMap;
@@ -16,9 +15,6 @@ use crate::wire::{Header, flag, kind};
 
 /// The most datagrams that one poll takes.
 const MAX_BATCH: usize = 32;
-
-/// The most senders that an endpoint tells apart. Datagrams from further ones are dropped.
-const MAX_SENDERS: usize = 1 << 18;
 
 /// A peer's credit is made whole after this many datagrams, or this many bytes.
 const REFILL_AFTER: (usize, usize) = (1024, 256 << 10);
@@ -63,7 +59,7 @@ pub(crate) struct Datagrams {
     socket: Box<dyn DatagramSocket>,
     /// Each one's address, and the datagrams and bytes since its credit was made whole.
     receivers: HashMap<PeerId, (Address, (usize, usize))>,
-    senders: HashMap<Address, PeerId>,
+
     answers: Vec<(PeerId, Header)>,
     gathered: Vec<u8>,
     /// Grows while datagrams keep coming, so that a lone one costs no second call.
@@ -73,8 +69,14 @@ pub(crate) struct Datagrams {
 
 impl Datagrams {
     pub(crate) fn new(socket: Box<dyn DatagramSocket>) -> Self {
-        let (receivers, senders) = Default::default();
-        Self { socket, receivers, senders, answers: Vec::new(), gathered: Vec::new(), batch: 1, is_blocked: false }
+        Self {
+            socket,
+            receivers: HashMap::new(),
+            answers: Vec::new(),
+            gathered: Vec::new(),
+            batch: 1,
+            is_blocked: false,
+        }
     }
 }
 
@@ -122,21 +124,11 @@ unsafe impl Transport for Datagrams {
     fn reclaim(&mut self, _peer: PeerId, _token: Token) {}
 
     fn poll(&mut self, sink: &mut impl Sink) {
-        static LINES: Throttle = Throttle::new();
         self.is_blocked = false;
         self.answers.drain(..).for_each(|(peer, header)| sink.deliver(peer, header.as_bytes(), &[]));
         for _ in 0..self.batch {
             let Some((from, bytes)) = self.socket.receive() else { return self.batch = 1 };
-            let peer = match self.senders.get(&from) {
-                Some(&peer) => peer,
-                None if self.senders.len() < MAX_SENDERS => {
-                    *self.senders.entry(from.clone()).or_insert(sink.identify(&from))
-                }
-                None => {
-                    LINES.announce(format_args!("dropped a datagram from {from}: {MAX_SENDERS} senders are known"));
-                    continue;
-                }
-            };
+            let peer = sink.identify(&from);
             sink.deliver(peer, Header::new(kind::MESSAGE, 0, 0, 0, 0).as_bytes(), bytes);
         }
         self.batch = (2 * self.batch).min(MAX_BATCH);
@@ -146,6 +138,12 @@ unsafe impl Transport for Datagrams {
 
     fn disconnect(&mut self, peer: PeerId) {
         self.answers.retain(|(of, _)| *of != peer);
+    }
+
+    fn release(&mut self, peer: PeerId) -> bool {
+        self.disconnect(peer);
+        self.receivers.remove(&peer);
+        true
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

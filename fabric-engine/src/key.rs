@@ -3,7 +3,7 @@
 use std::fmt;
 
 use fabric_core::settings::KEY;
-use fabric_core::{ErrorKind, Fault, Info, Result};
+use fabric_core::{ErrorKind, Fault, Info, Result, log};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
@@ -37,6 +37,20 @@ impl Key {
             return Err(fault.accepted(format!("at most {MAX_KEY_LEN}")).into());
         }
         Ok(Some(Self::new(&bytes)))
+    }
+
+    /// Refuses the key of an endpoint whose datagrams are bare, and so cannot be told from a stranger's.
+    pub(crate) fn check_absent(info: &Info, carrier: &str) -> Result<()> {
+        let refusal = |name| {
+            Fault::new(ErrorKind::Unsupported, format!("{name} cannot protect datagrams over {carrier}"))
+                .remedy("use a reliable endpoint")
+        };
+        if !(info.endpoint.auth_key.is_empty() && info.domain.auth_key.is_empty()) {
+            return Err(refusal("an auth_key").into());
+        }
+        // The variable may be meant for the program's other endpoints.
+        KEY.bytes().inspect(|_| log::announce_once(&refusal(KEY.name).into()));
+        Ok(())
     }
 
     /// The key that has these bytes.

@@ -6,6 +6,7 @@ use fabric_core::{
     TxAttr,
 };
 
+use crate::key::MAX_KEY_LEN;
 use crate::transport::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
 
 /// The most bytes that can be injected, and the most operand bytes in an atomic operation.
@@ -27,7 +28,7 @@ pub(crate) const CONNECTION_DATA_LEN: usize = 1024;
 const MAX_CONTEXTS: usize = 256;
 
 /// Queues grow as they are used, so a large size costs nothing until it is needed.
-const DEFAULT_QUEUE_SIZE: usize = 1 << 16;
+pub(crate) const DEFAULT_QUEUE_SIZE: usize = 1 << 16;
 const MAX_QUEUE_SIZE: usize = 1 << 24;
 
 /// The limit that is stated for objects which only memory and descriptors limit.
@@ -43,6 +44,7 @@ pub fn offer(query: &Query<'_>) -> Info {
     let addressing = Caps::SOURCE | Caps::SOURCE_ERR | Caps::NAMED_RX_CTX | Caps::AV_USER_ID | Caps::SHARED_AV;
     let msg_order = Order::all() - Order::DATA;
     let queue_size = |asked: fn(&Info) -> usize| query.hints.map_or(0, asked).clamp(DEFAULT_QUEUE_SIZE, MAX_QUEUE_SIZE);
+    let key_size = |asked: fn(&Info) -> usize| query.hints.map_or(0, asked).min(MAX_KEY_LEN);
     Info {
         caps: kinds | receiving | addressing | Caps::FENCE | Caps::TRIGGER | Caps::RMA_EVENT,
         tx: TxAttr {
@@ -65,6 +67,7 @@ pub fn offer(query: &Query<'_>) -> Info {
             mem_tag_format: 0xaaaa_aaaa_aaaa_aaaa,
             tx_ctx_cnt: 1,
             rx_ctx_cnt: 1,
+            auth_key_size: key_size(|hints| hints.endpoint.auth_key_size),
             ..EndpointAttr::default()
         },
         domain: DomainAttr {
@@ -86,6 +89,7 @@ pub fn offer(query: &Query<'_>) -> Info {
             mr_cnt: MAX_OBJECTS,
             max_cntr_value: u64::MAX,
             max_err_cntr_value: u64::MAX,
+            auth_key_size: key_size(|hints| hints.domain.auth_key_size),
             ..DomainAttr::default()
         },
         ..Info::default()
@@ -121,7 +125,8 @@ pub fn with_every_kind(mut offers: Vec<Info>, adapt_datagram: impl Fn(&mut Info)
         let lacks = tags | Caps::ONE_SIDED | Caps::ONE_SIDED_DIRECTIONS | Caps::RMA_EVENT | Caps::FENCE;
         let mut offer = of_kind(offer, EndpointType::DGRAM, lacks);
         (offer.tx.msg_order, offer.rx.msg_order, offer.tx.rma_iov_limit) = (Order::empty(), Order::empty(), 0);
-        let EndpointAttr { kind, protocol, protocol_version, tx_ctx_cnt, rx_ctx_cnt, .. } = offer.endpoint;
+        let EndpointAttr { kind, protocol, protocol_version, tx_ctx_cnt, rx_ctx_cnt, auth_key_size, .. } =
+            offer.endpoint;
         let max_msg_size = SMALL_PAYLOAD_LEN;
         offer.endpoint = EndpointAttr {
             kind,
@@ -130,6 +135,7 @@ pub fn with_every_kind(mut offers: Vec<Info>, adapt_datagram: impl Fn(&mut Info)
             tx_ctx_cnt,
             rx_ctx_cnt,
             max_msg_size,
+            auth_key_size,
             ..Default::default()
         };
         adapt_datagram(&mut offer);

@@ -43,6 +43,12 @@ pub(crate) mod kind {
     pub(crate) const DENY: u8 = 15;
     /// The connection has ended. The receiver drops the sender, which is its answer.
     pub(crate) const FAREWELL: u8 = 16;
+    /// The first frame of an endpoint that has a key. `a` and `b` are random.
+    pub(crate) const CHALLENGE: u8 = 17;
+    /// Its second frame. The payload is the key's seal of both challenges.
+    pub(crate) const PROOF: u8 = 18;
+    /// The bytes of the offer `op`, unasked, because their sender is closing.
+    pub(crate) const LEGACY: u8 = 19;
 
     /// Whether the frame starts an operation, and so names a receive context in the top byte of `op`.
     pub(crate) fn is_request(kind: u8) -> bool {

@@ -125,6 +125,11 @@ impl<T> Receives<T> {
         self.list.since(age).map(|(slot, _, &(selector, _))| (slot, selector)).collect()
     }
 
+    /// The sender that each receive names, if any.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = Option<PeerId>> {
+        self.list.since(0).map(|(_, _, (selector, _))| selector.source)
+    }
+
     /// The oldest receive that is `wanted`.
     pub(crate) fn scan(&self, wanted: impl Fn(&T) -> bool) -> Option<Slot> {
         self.list.scan(|(_, receive)| wanted(receive))
@@ -203,6 +208,10 @@ impl<T> Arrivals<T> {
 
     pub(crate) fn len(&self) -> usize {
         self.list.len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.list.since(0).map(|(_, _, (_, message))| message)
     }
 
     pub(crate) fn push(&mut self, envelope: Envelope, message: T) {

@@ -26,7 +26,7 @@ use super::triggers::{Action, Pending, Triggers};
 use crate::atomic::Arithmetic;
 use crate::datagram::Datagrams;
 use crate::protocol::{Station, StationId};
-use crate::{Network, Transport};
+use crate::{Key, Network, Transport};
 
 /// A fabric whose every object is the engine's. `open_network` is called for each domain and each listener.
 pub fn fabric<N: Network>(
@@ -44,12 +44,20 @@ impl<N: Network, F: Fn(&Info) -> Result<N> + Send + Sync> provider::Fabric for F
         let canonical = Box::new(move |address: &Address| speller.canonical(address));
         let common = Arc::new(Common { regions: Arc::default(), roster: Arc::default(), canonical });
         let name = format!("{} {}", info.addr_format, info.domain.name.as_deref().unwrap_or_default());
-        Ok(Box::new(Domain { network, mr_mode: info.domain.mr_mode.expanded(), common, name }))
+        Ok(Box::new(Domain {
+            network,
+            mr_mode: info.domain.mr_mode.expanded(),
+            common,
+            name,
+            auth_key: info.domain.auth_key.clone(),
+        }))
     }
 
     fn open_listener(&self, info: &Info) -> Result<Box<dyn provider::Listener>> {
         let network = Device::open(|| (self.0)(info))?;
-        Ok(Box::new(Listener(Site::open(info, Arc::default(), move |info, alarm| network.open(info, alarm))?)))
+        Ok(Box::new(Listener(Site::open(info, Key::of(info)?, Arc::default(), move |info, alarm| {
+            network.open(info, alarm)
+        })?)))
     }
 }
 
@@ -59,6 +67,8 @@ struct Domain<N> {
     common: Arc<Common>,
     /// Processes share an address vector within domains of one name.
     name: String,
+    /// For the endpoints that have none of their own.
+    auth_key: Vec<u8>,
 }
 
 /// Gives an address the one spelling that its network uses.
@@ -79,20 +89,29 @@ impl Common {
 }
 
 impl<N: Network> Domain<N> {
+    fn with_own_key(&self, info: &Info) -> Info {
+        let mut info = info.clone();
+        if !self.auth_key.is_empty() {
+            info.domain.auth_key.clone_from(&self.auth_key);
+        }
+        info
+    }
+
     fn open_site(&self, info: &Info) -> Result<Arc<Site<N::Transport>>> {
-        let network = self.network.clone();
-        Site::open(info, self.common.regions.clone(), move |info, alarm| network.open(info, alarm))
+        let (network, info) = (self.network.clone(), &self.with_own_key(info));
+        Site::open(info, Key::of(info)?, self.common.regions.clone(), move |info, alarm| network.open(info, alarm))
     }
 
     /// A site on the network's own datagrams, if it has any.
     fn open_datagram_site(&self, info: &Info) -> Result<Option<Arc<Site<Datagrams>>>> {
         let Some(first) = self.network.open_datagram(info)? else { return Ok(None) };
+        Key::check_absent(&self.with_own_key(info), first.name())?;
         let (network, first) = (self.network.clone(), Mutex::new(Some(first)));
         let open = move |info: &Info, _| {
             let socket = first.lock().take().map_or_else(|| network.open_datagram(info), |first| Ok(Some(first)))?;
             Ok(Datagrams::new(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))
         };
-        Site::open(info, self.common.regions.clone(), open).map(Some)
+        Site::open(info, None, self.common.regions.clone(), open).map(Some)
     }
 
     /// An endpoint on a new station of `site`.
@@ -148,7 +167,7 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
                 let closed = || Fault::new(ErrorKind::ConnectionAborted, "the request's passive endpoint has closed");
                 let site = site.upgrade().ok_or_else(closed)?;
                 let (endpoint, station) = self.settle_at(site.clone(), info)?;
-                site.hub.manage(|engine| engine.take_call(station, *caller))??;
+                site.hub.manage(|engine| engine.take_call(station, caller))??;
                 endpoint
             }
         }))

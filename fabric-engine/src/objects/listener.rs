@@ -31,8 +31,8 @@ impl<T: Transport> provider::Listener for Listener<T> {
 
     fn listen(&self, events: Reporter) -> Result<()> {
         let (site, info) = (Arc::downgrade(&self.0), self.0.info());
-        let announce: Announcer = Box::new(move |caller, address, data| {
-            let info = Info { destination: Some(address), ..info.clone() };
+        let announce: Announcer = Box::new(move |caller, data| {
+            let info = Info { destination: Some(caller.address.clone()), ..info.clone() };
             events.requested(Box::new(Request { site: site.clone(), caller }), info, data, CONNECTION_DATA_LEN);
         });
         self.0.prepare()?;
@@ -58,7 +58,7 @@ impl<T: Transport> Request<T> {
     /// A listener that has closed has refused its callers.
     fn deny(&self, data: &[u8], insisting: bool) -> Result<()> {
         let site = self.site.upgrade().filter(|site| !site.is_inherited());
-        site.map_or(Ok(()), |site| site.hub.manage(|engine| engine.reject(self.caller, data, insisting))?)
+        site.map_or(Ok(()), |site| site.hub.manage(|engine| engine.reject(&self.caller, data, insisting))?)
     }
 }
 

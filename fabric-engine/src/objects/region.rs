@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::sync::{Arc, OnceLock, Weak};
 
-use fabric_core::{Access, Descriptor, ErrorKind, Fault, IoVec, MrMode, RegionAttr, Result, provider};
+use fabric_core::{Access, Descriptor, ErrorKind, Fault, IoVec, MrMode, RegionAttr, Reserve, Result, provider};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
@@ -119,6 +119,8 @@ impl Region {
             device: Mutex::new(device),
         });
         let mut keys = table.0.lock();
+        Reserve::check()?;
+        keys.try_reserve(1).map_err(|_| Reserve::refusal("another region"))?;
         let key = if mode.contains(MrMode::PROV_KEY) { unused_key(&keys)? } else { attr.requested_key };
         let listed = attr.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
         if listed && keys.try_insert(key, Registered { entry: entry.clone(), users: Vec::new() }).is_err() {

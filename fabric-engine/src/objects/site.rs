@@ -3,13 +3,13 @@
 use std::sync::{Arc, Weak};
 
 use fabric_core::sync::Deadline;
-use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Result, suspension};
+use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, suspension};
 use parking_lot::Mutex;
 
 use super::hub::Hub;
 use super::region::{RegionSource, RegionTable};
 use crate::protocol::Engine;
-use crate::{Alarm, LINGER, Transport, attendant};
+use crate::{Alarm, Key, LINGER, Transport, attendant};
 
 type Opener<T> = dyn Fn(&Info, Alarm) -> Result<T> + Send + Sync;
 
@@ -25,9 +25,11 @@ pub(super) struct Site<T: Transport> {
 impl<T: Transport> Site<T> {
     pub(super) fn open(
         info: &Info,
+        key: Option<Key>,
         regions: Arc<RegionTable>,
         open_transport: impl Fn(&Info, Alarm) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
+        Reserve::check()?;
         let (admission, alarm, open_transport) = (suspension::admit()?, Alarm::default(), Box::new(open_transport));
         let transport = open_transport(info, alarm.sibling())?;
         let described = Mutex::new(Info { source: Some(transport.address()), ..info.clone() });
@@ -35,7 +37,7 @@ impl<T: Transport> Site<T> {
         let is_automatic = info.domain.data_progress == Progress::AUTO || info.endpoint.kind == EndpointType::MSG;
         let hub = Arc::new_cyclic(|hub: &Weak<Hub<T>>| {
             alarm.assign(hub.clone());
-            let engine = Engine::new(transport, info, RegionSource { table: regions, user: hub.clone() });
+            let engine = Engine::new(transport, info, key, RegionSource { table: regions, user: hub.clone() });
             Hub::new(engine, is_automatic.then(|| alarm.sibling()), info.fabric.prov_name.clone().unwrap_or_default())
         });
         super::hub::enrol(&hub, &admission);

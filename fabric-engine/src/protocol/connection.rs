@@ -27,7 +27,8 @@ pub(super) enum Standing {
 #[derive(Default)]
 pub(super) struct Connection {
     phase: Phase,
-    peer: Option<PeerId>,
+    /// The number is the peer's only until the connection has ended.
+    peer: Option<(PeerId, Address)>,
     pub(super) events: Option<Reporter>,
 }
 
@@ -45,14 +46,15 @@ enum Phase {
 }
 
 /// One life of a peer that has called.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Caller {
     peer: PeerId,
     epoch: u32,
+    pub(crate) address: Address,
 }
 
-/// Tells the application of a caller, its address and its data.
-pub(crate) type Announcer = Box<dyn Fn(Caller, Address, Vec<u8>) + Send>;
+/// Tells the application of a caller and its data.
+pub(crate) type Announcer = Box<dyn Fn(Caller, Vec<u8>) + Send>;
 
 pub(super) struct Reception {
     announce: Option<Announcer>,
@@ -69,7 +71,10 @@ impl Default for Reception {
 impl Connection {
     /// The peer that transfers go to.
     pub(super) fn destination(&self) -> Result<PeerId> {
-        self.peer.filter(|_| matches!(self.phase, Phase::Open)).ok_or_else(|| self.refusal().into())
+        match (&self.peer, &self.phase) {
+            (Some((peer, _)), Phase::Open) => Ok(*peer),
+            _ => Err(self.refusal().into()),
+        }
     }
 
     #[cold]
@@ -126,7 +131,7 @@ impl State {
                 None => self.deny(peer, Denial::NotListening, &[]),
                 Some(_) if self.reception.waiting >= self.reception.backlog => self.deny(peer, Denial::Backlog, &[]),
                 Some(announce) => {
-                    announce(Caller { peer, epoch: self.peers[peer].epoch }, address, data.to_vec());
+                    announce(Caller { peer, epoch: self.peers[peer].epoch, address }, data.to_vec());
                     self.stand(peer, Standing::Calling);
                 }
             },
@@ -170,7 +175,8 @@ impl State {
     /// Ends a station's connection from this side, if it has one.
     pub(super) fn hang_up(&mut self, station: StationId) {
         let Some(connection) = &mut self.stations[station].connection else { return };
-        let (Some(peer), Phase::Called | Phase::Calling(_) | Phase::Open) = (connection.peer, &connection.phase) else {
+        let (&Some((peer, _)), Phase::Called | Phase::Calling(_) | Phase::Open) = (&connection.peer, &connection.phase)
+        else {
             return;
         };
         let ended = Phase::Ended(Box::new(Fault::new(ErrorKind::Shutdown, "it was shut down on this side")));
@@ -178,6 +184,7 @@ impl State {
         if matches!(std::mem::replace(&mut connection.phase, ended), Phase::Called) {
             self.deny(peer, Denial::Rejected, &[]);
         } else {
+            self.bequeath(Some(station));
             self.stand(peer, Standing::Parting);
             self.greet(peer, kind::FAREWELL, 0, &[]);
         }
@@ -185,8 +192,8 @@ impl State {
     }
 
     /// The standing of a caller, unless it has gone.
-    fn standing_of(&self, caller: Caller) -> Option<Standing> {
-        let peer = &self.peers[caller.peer];
+    fn standing_of(&self, caller: &Caller) -> Option<Standing> {
+        let peer = self.peers.has(caller.peer).then(|| &self.peers[caller.peer])?;
         (peer.epoch == caller.epoch).then_some(peer.standing)
     }
 }
@@ -225,7 +232,7 @@ impl<T: Transport> Engine<T> {
         }
         self.route(peer)?;
         let connection = self.state.connection(station);
-        (connection.phase, connection.peer) = (Phase::Calling(Vec::new()), Some(peer));
+        (connection.phase, connection.peer) = (Phase::Calling(Vec::new()), Some((peer, address.clone())));
         self.state.stand(peer, Standing::Pending(station));
         self.state.greet(peer, kind::CALL, 0, data);
         self.answer();
@@ -233,7 +240,7 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Gives a call to a new station. If the caller has gone, accepting will tell.
-    pub(crate) fn take_call(&mut self, station: StationId, caller: Caller) -> Result<()> {
+    pub(crate) fn take_call(&mut self, station: StationId, caller: &Caller) -> Result<()> {
         let phase = match self.state.standing_of(caller) {
             Some(Standing::Calling) => {
                 self.state.stand(caller.peer, Standing::Pending(station));
@@ -241,19 +248,19 @@ impl<T: Transport> Engine<T> {
             }
             Some(_) => return Err(answered().into()),
             None => {
-                let reason = format!("{} has given up its call", self.state.peers[caller.peer].address);
+                let reason = format!("{} has given up its call", caller.address);
                 Phase::Abandoned(Box::new(Fault::new(ErrorKind::ConnectionAborted, reason)))
             }
         };
         let connection = self.state.connection(station);
-        (connection.phase, connection.peer) = (phase, Some(caller.peer));
+        (connection.phase, connection.peer) = (phase, Some((caller.peer, caller.address.clone())));
         Ok(())
     }
 
     pub(crate) fn accept(&mut self, station: StationId, data: &[u8]) -> Result<()> {
         let connection = self.state.connection(station);
-        match (&connection.phase, connection.peer) {
-            (Phase::Called, Some(peer)) => {
+        match (&connection.phase, &connection.peer) {
+            (Phase::Called, &Some((peer, _))) => {
                 connection.phase = Phase::Open;
                 connection.tell(|events| events.connected(Vec::new()));
                 self.state.stand(peer, Standing::Connected(station));
@@ -275,7 +282,7 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Denies a call. One that an endpoint has taken, but not accepted, is denied only if `insisting`.
-    pub(crate) fn reject(&mut self, caller: Caller, data: &[u8], insisting: bool) -> Result<()> {
+    pub(crate) fn reject(&mut self, caller: &Caller, data: &[u8], insisting: bool) -> Result<()> {
         match self.state.standing_of(caller) {
             None => return Ok(()),
             Some(Standing::Calling) => {}
@@ -293,8 +300,7 @@ impl<T: Transport> Engine<T> {
     /// The other end of a connection, from the first call on.
     pub(crate) fn peer_of(&mut self, station: StationId) -> Result<Address> {
         let connection = self.state.connection(station);
-        let peer = connection.peer.ok_or_else(|| connection.refusal())?;
-        Ok(self.state.peers[peer].address.clone())
+        Ok(connection.peer.as_ref().ok_or_else(|| connection.refusal())?.1.clone())
     }
 }
 

@@ -4,6 +4,8 @@
 //! back on arrival, until it holds too much that nobody has asked for. Then it withholds credit and
 //! says so, and the sender offers its messages instead, so that a wanted one still gets through.
 
+use crate::offer::{DEFAULT_QUEUE_SIZE, INJECT_LEN};
+
 /// The credit that a sender starts with, in bytes.
 const WINDOW: usize = 2 << 20;
 
@@ -12,6 +14,9 @@ const INJECT_RESERVE: usize = 512 << 10;
 
 /// What keeping a message costs beyond its payload.
 const OVERHEAD: usize = 128;
+
+/// How far beyond its credit a sender may go with the injects that wait when it closes: a queue's default size of the longest.
+const LEGACY_LIMIT: usize = DEFAULT_QUEUE_SIZE * (INJECT_LEN + OVERHEAD);
 
 /// Credit that has found no frame to ride on by this amount gets a frame of its own.
 const RETURN_BATCH: usize = WINDOW / 4;
@@ -50,6 +55,11 @@ impl Credit {
     #[inline(always)]
     pub(super) fn spend(&mut self, len: usize) {
         self.available -= cost(len);
+    }
+
+    /// Spends what there is, for a message that goes whatever the credit.
+    pub(super) fn overspend(&mut self, len: usize) {
+        self.available = self.available.saturating_sub(cost(len));
     }
 
     #[inline(always)]
@@ -92,7 +102,7 @@ impl Credit {
 
     /// Whether the peer has sent more than its credit allowed.
     pub(super) fn is_overdrawn(&self) -> bool {
-        self.withheld > WINDOW
+        self.withheld > WINDOW + LEGACY_LIMIT
     }
 
     pub(super) fn is_withholding(&self) -> bool {

@@ -47,6 +47,7 @@ type Parsed<'a> = (StationId, Header, &'a [u8]);
 
 impl Sink for State {
     fn identify(&mut self, address: &Address) -> PeerId {
+        self.consider_sweep();
         self.peers.identify(address)
     }
 
@@ -54,6 +55,7 @@ impl Sink for State {
     fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
         if let Some(plain) = Plain::read(header)
             && payload.len() <= MAX_EAGER_LEN
+            && self.peers[peer].is_trusted
             && self.arrive_plainly(peer, plain, payload)
         {
             return;
@@ -62,7 +64,7 @@ impl Sink for State {
     }
 
     fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
-        let opened = self.parse(peer, header).and_then(|frame| match frame {
+        let opened = self.parse(peer, header, &[]).and_then(|frame| match frame {
             Some((station, header, rest)) => self.open(Label { peer, station, header, len }, rest),
             None => Ok((Segments::new(), Purpose::Nothing)),
         });
@@ -157,7 +159,7 @@ impl Sink for State {
 impl State {
     #[inline(never)]
     fn deliver_in_general(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        let handled = self.parse(peer, header).and_then(|frame| {
+        let handled = self.parse(peer, header, payload).and_then(|frame| {
             let Some((station, header, rest)) = frame else { return Ok(()) };
             let label = Label { peer, station, header, len: payload.len() };
             if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN && rest.is_empty() {
@@ -173,7 +175,8 @@ impl State {
 
     pub(super) fn open_direct_path(&mut self, id: PeerId) {
         let peer = &mut self.peers[id];
-        if let Some(route) = peer.route.filter(|_| id != SELF && !self.is_suspended && self.outdated.is_none()) {
+        let is_open = id != SELF && peer.trial.is_none() && !self.is_suspended && self.outdated.is_none();
+        if let Some(route) = peer.route.filter(|_| is_open) {
             peer.direct_below = route.copy_max.min(route.eager_max) + 1;
         }
     }
@@ -183,6 +186,7 @@ impl State {
         let Label { peer, header, .. } = label;
         match header.kind {
             kind::ATOMIC => self.atomic_requested(&label, rest, payload),
+            kind::LEGACY => self.legacy_arrived(label, payload),
             kind::CALL | kind::WELCOME | kind::DENY | kind::FAREWELL => self.greeted(peer, &header, payload),
             kind::MESSAGE | kind::DATA | kind::WRITE | kind::REPLY => {
                 self.open(label, rest).map(|(room, purpose)| {
@@ -210,12 +214,18 @@ impl State {
     }
 
     /// The station of a request, the header, and what follows it. A request that comes after the end
-    /// of its connection gives nothing.
+    /// of its connection gives nothing, and neither does a frame that is dealt with here.
     #[inline(always)]
-    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<Option<Parsed<'a>>, Violation> {
+    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8], payload: &[u8]) -> Result<Option<Parsed<'a>>, Violation> {
         let (mut header, rest) = Header::read_from_prefix(bytes).map_err(|_| "sent a header that is too short")?;
         if self.outdated.is_some() {
             return Err("called an outdated endpoint");
+        }
+        if !self.peers[peer].is_trusted || matches!(header.kind, kind::CHALLENGE | kind::PROOF) {
+            return if self.is_expelled(peer) { Ok(None) } else { self.examine(peer, &header, payload).map(|()| None) };
+        }
+        if self.is_closing {
+            return Ok(None);
         }
         self.peers[peer].credit.gain(header.credit.get());
         let station = if kind::is_request(header.kind) {
@@ -281,6 +291,7 @@ impl State {
             }
             Purpose::Fetch { number, acknowledge } => {
                 let fetch = self.fetches.remove(number as usize);
+                self.take_legacy(&fetch.label, self.peers[peer].epoch);
                 self.report(&fetch.label, fetch.claim, None);
                 if acknowledge {
                     self.acknowledge(&fetch.label);
@@ -296,6 +307,8 @@ impl State {
         let (len, ticket) = rest.split_first_chunk().ok_or("sent an offer without a length")?;
         let len = usize::try_from(u64::from_le_bytes(*len)).ok().filter(|&len| len <= MAX_MESSAGE_LEN);
         let len = len.filter(|_| ticket.len() <= MAX_TICKET_LEN).ok_or("sent an offer that is too long")?;
+        // An earlier offer under this number is over.
+        self.take_legacy(&label, self.peers[label.peer].epoch);
         self.offered(Label { len, ..label }, ticket.into());
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use fabric_core::{
     Addr, Atomic, AtomicClass, Completion, CompletionFlags, Context, ErrorKind, IoVec, Message, OpFlags, RemoteSpan,
-    Result, Rma,
+    Reserve, Result, Rma,
 };
 use zerocopy::IntoBytes;
 
@@ -37,7 +37,11 @@ fn describe(message: &Message<'_>, credit: u16) -> (Plain, CompletionFlags) {
 /// Whether a message can skip every queue.
 #[inline(always)]
 fn goes_directly(peer: &Peer, flags: OpFlags, len: usize) -> bool {
-    len < peer.direct_below && !flags.intersects(TRACKED) && peer.requests.is_empty() && peer.credit.covers(len, false)
+    len < peer.direct_below
+        && !flags.intersects(TRACKED)
+        && peer.requests.is_empty()
+        && peer.credit.covers(len, false)
+        && !Reserve::is_short()
 }
 
 #[inline(always)]
@@ -216,6 +220,7 @@ impl<T: Transport> Engine<T> {
         flags: OpFlags,
     ) -> Result<Operation> {
         self.state.check_running()?;
+        Reserve::check()?;
         let (peer, receive_context) = self.state.destination(origin.station, addr)?;
         header.op = (u32::from(receive_context) << OPERATION_BITS).into();
         if self.state.stations[origin.station].room == 0 || self.state.operations.len() >> OPERATION_BITS > 0 {
@@ -227,9 +232,11 @@ impl<T: Transport> Engine<T> {
 
     /// Starts an operation now or queues it. An inject does not wait, because its source is going.
     fn submit(&mut self, mut operation: Operation) -> Result<()> {
-        // Behind a flood, room may come only once this very message has got through.
-        if operation.flags.contains(OpFlags::INJECT) && self.state.peers[operation.peer].credit.starved {
+        // Behind a flood, room may come only once this very message has got through. A trial needs the peer's polling.
+        let Peer { credit, trial, .. } = &self.state.peers[operation.peer];
+        if operation.flags.contains(OpFlags::INJECT) && (credit.starved || trial.is_some()) {
             operation.flags -= OpFlags::INJECT;
+            operation.is_held_inject = true;
             // SAFETY: the caller of the inject vouches for its source during the call.
             unsafe { operation.take_copy() };
         }

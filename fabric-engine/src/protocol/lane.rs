@@ -111,6 +111,11 @@ impl<S: Copy> Lane<S> {
         self.entries.len() - self.taken
     }
 
+    /// The source of each unread entry.
+    pub(super) fn sources(&self) -> impl Iterator<Item = S> {
+        self.entries[self.taken..].iter().map(|entry| entry.source)
+    }
+
     pub(super) fn share_last(&mut self, share: Share) {
         self.entries.last_mut().into_iter().for_each(|entry| entry.marks |= SHARED);
         self.shares.push_back(share);

@@ -6,6 +6,7 @@ mod failure;
 mod inbound;
 mod initiate;
 mod lane;
+mod legacy;
 mod link;
 mod native;
 mod operation;
@@ -16,30 +17,36 @@ mod station;
 mod statistics;
 mod status;
 mod suspension;
+mod sweep;
 mod target;
 mod transmit;
+mod trust;
 
 use std::sync::{Arc, Mutex};
 
 use fabric_core::provider::Reporter;
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, EndpointType, Fault, Info, Result};
+use hashbrown::HashMap;
 use slab::Slab;
 
 use connection::Reception;
 pub(crate) use connection::{Announcer, Caller};
 pub(crate) use lane::{Lane, LaneId, LaneState};
+use legacy::LegacyKey;
 use link::Link;
 use native::Native;
 use operation::Operation;
 use peers::Peers;
-use receive::Fetch;
+use receive::{Bytes, Fetch};
 pub(crate) use receive::{Membership, Pool};
 pub(crate) use reports::{Origin, Reports, Tally};
 use station::Stations;
 pub(crate) use station::{Station, StationId};
+use statistics::Totals;
 use target::Loan;
 
+use crate::Key;
 use crate::objects::{AddressTable, RegionSource};
 use crate::transport::{PeerId, Transport};
 
@@ -52,6 +59,12 @@ pub(crate) struct Engine<T> {
 /// All that is not the transport, and so can be its sink.
 pub(crate) struct State {
     peers: Peers,
+    /// What peers must have, before anything else passes.
+    key: Option<Key>,
+    /// After how many comings and goings the next sweep is due.
+    sweep_after: usize,
+    /// What was sent to peers that have been forgotten.
+    past_traffic: Totals,
     stations: Stations,
     /// How many stations, from the first on, take frames from anyone.
     receive_contexts: u32,
@@ -69,6 +82,7 @@ pub(crate) struct State {
     tallies: Slab<Tally>,
     /// The cost of the unexpected messages.
     kept: usize,
+    legacies: HashMap<LegacyKey, Bytes>,
     /// Datagrams are dropped where other messages would wait at their sender.
     is_lossy: bool,
     received: u64,
@@ -80,6 +94,8 @@ pub(crate) struct State {
     waste: Vec<u8>,
     /// The transport is left alone, and what would go to it waits or is refused.
     is_suspended: bool,
+    /// It polls only to get its last injects out.
+    is_closing: bool,
     /// Why every call is refused: a peer has seen a later state of this process.
     outdated: Option<Box<Fault>>,
 }
@@ -88,12 +104,25 @@ pub(crate) struct State {
 enum Chore {
     Conceal(PeerId, u32),
     Disconnect(PeerId, Box<Fault>),
+    Sweep,
+}
+
+impl Chore {
+    fn peer(&self) -> Option<PeerId> {
+        match *self {
+            Self::Conceal(peer, _) | Self::Disconnect(peer, _) => Some(peer),
+            Self::Sweep => None,
+        }
+    }
 }
 
 impl<T: Transport> Engine<T> {
-    pub(crate) fn new(transport: T, info: &Info, regions: RegionSource) -> Self {
+    pub(crate) fn new(transport: T, info: &Info, key: Option<Key>, regions: RegionSource) -> Self {
         let state = State {
-            peers: Peers::new(transport.address()),
+            peers: Peers::new(transport.address(), key.is_none()),
+            key,
+            sweep_after: 0,
+            past_traffic: Totals::default(),
             stations: Stations::new(Station::new(info, regions)),
             receive_contexts: (info.endpoint.kind != EndpointType::MSG).into(),
             reception: Reception::default(),
@@ -106,6 +135,7 @@ impl<T: Transport> Engine<T> {
             free_lanes: Vec::new(),
             tallies: Slab::new(),
             kept: 0,
+            legacies: HashMap::new(),
             is_lossy: info.endpoint.kind == EndpointType::DGRAM,
             received: 0,
             unexpected: 0,
@@ -113,6 +143,7 @@ impl<T: Transport> Engine<T> {
             chores: Vec::new(),
             waste: Vec::new(),
             is_suspended: false,
+            is_closing: false,
             outdated: None,
         };
         Self { link: Link::new(transport), state }
@@ -120,7 +151,7 @@ impl<T: Transport> Engine<T> {
 
     /// Replaces a transport that has never been used.
     pub(crate) fn replace_transport(&mut self, transport: T) {
-        self.state.peers = Peers::new(transport.address());
+        self.state.peers = Peers::new(transport.address(), self.state.key.is_none());
         self.link.transport = transport;
     }
 
@@ -181,6 +212,7 @@ impl<T: Transport> Engine<T> {
             return;
         }
         self.pump();
+        let deadline = self.execute_will(deadline);
         let owes_answers = |state: &State| state.ready.iter().any(|&peer| !state.peers[peer].answers.is_empty());
         while owes_answers(&self.state) && self.link.transport.await_room(deadline) {
             self.pump();

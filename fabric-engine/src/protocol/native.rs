@@ -87,7 +87,8 @@ fn simple_access(operation: &Operation) -> Option<(RemoteSpan, Access)> {
         }
         _ => return None,
     };
-    let plain = !operation.flags.contains(OpFlags::INJECT) && !operation.header.has(flag::CQ_DATA);
+    let plain =
+        !operation.flags.contains(OpFlags::INJECT) && !operation.is_held_inject && !operation.header.has(flag::CQ_DATA);
     (plain && operation.peer != SELF && span.len == operation.len).then_some((span, rights))
 }
 

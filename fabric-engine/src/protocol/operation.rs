@@ -52,6 +52,10 @@ pub(super) struct Operation {
     pub(super) error: Option<Error>,
     /// Its station has closed, and it needs none of the application's memory.
     pub(super) is_orphan: bool,
+    /// It is an inject that had to wait, and has a copy of its source.
+    pub(super) is_held_inject: bool,
+    /// It is such an inject and its station is closing, so it waits for neither credit nor a receive.
+    pub(super) is_bequeathed: bool,
 }
 
 /// What the engine has lent, or is pulling into.
@@ -102,6 +106,8 @@ impl Operation {
             kind,
             error: None,
             is_orphan: false,
+            is_held_inject: false,
+            is_bequeathed: false,
         }
     }
 
@@ -150,9 +156,15 @@ impl State {
 
     /// Fails an operation that has not started.
     pub(super) fn cancel_operation(&mut self, id: u32) {
-        let operation = &mut self.operations[id as usize];
-        operation.error = Some(ErrorKind::Canceled.into());
-        self.peers[operation.peer].requests.retain(|&request| request != id);
+        let peer = self.operations[id as usize].peer;
+        let requests = &mut self.peers[peer].requests;
+        requests.iter().position(|&request| request == id).map(|index| requests.remove(index));
+        self.fail_unstarted(id);
+    }
+
+    /// As [`cancel_operation`](Self::cancel_operation), once it is out of its peer's queue.
+    pub(super) fn fail_unstarted(&mut self, id: u32) {
+        self.operations[id as usize].error = Some(ErrorKind::Canceled.into());
         self.finish(id);
     }
 

@@ -12,6 +12,7 @@ use super::credit::Credit;
 use super::inbound::Inflow;
 use super::statistics::Traffic;
 use super::transmit::Answer;
+use super::trust::Trial;
 use crate::objects::AddressTable;
 use crate::transport::{PeerId, Route};
 
@@ -23,6 +24,10 @@ const UNRESOLVED: u32 = u32::MAX;
 pub(super) struct Peer {
     /// Messages shorter than this can skip every queue; zero until the peer is reached.
     pub(super) direct_below: usize,
+    /// Whether its frames are taken: it has proved that it has the key, or there is none.
+    pub(super) is_trusted: bool,
+    /// While there is one, nothing else is sent.
+    pub(super) trial: Option<Box<Trial>>,
     pub(super) credit: Credit,
     pub(super) traffic: Traffic,
     pub(super) route: Option<Route>,
@@ -35,19 +40,24 @@ pub(super) struct Peer {
     /// Whether it is in the list of peers with something to send.
     pub(super) listed: bool,
     pub(super) inflow: Option<Inflow>,
-    /// Counts its failures, to tell what belongs to an earlier life.
+    /// Changes when it fails or its number passes on, to tell what belongs to an earlier life.
     pub(super) epoch: u32,
     pub(super) last_fault: Option<Box<Fault>>,
     pub(super) address: Address,
     pub(super) standing: Standing,
     /// What completions call it, if that has been looked up.
     addr: Addr,
+    /// The number belongs to nobody.
+    is_vacant: bool,
 }
 
 impl Peer {
-    fn new(address: Address) -> Self {
+    fn new(address: Address, epoch: u32, is_trusted: bool) -> Self {
         Self {
             direct_below: 0,
+            is_trusted,
+            trial: None,
+            is_vacant: false,
             credit: Credit::default(),
             traffic: Traffic::default(),
             route: None,
@@ -56,7 +66,7 @@ impl Peer {
             under_way: 0,
             listed: false,
             inflow: None,
-            epoch: 0,
+            epoch,
             last_fault: None,
             address,
             standing: Standing::Stranger,
@@ -67,7 +77,14 @@ impl Peer {
 
 pub(super) struct Peers {
     peers: Vec<Peer>,
+    /// The vacant numbers, the lowest last.
+    vacant: Vec<PeerId>,
     by_address: HashMap<Address, PeerId>,
+    /// Counts the failures of all peers. No life gets an epoch that its number has had.
+    epoch: u32,
+    /// How many peers have come or gone since the last sweep.
+    pub(super) turnover: usize,
+    trusts_all: bool,
     /// A cache of the address vector, good while its generation stands.
     by_addr: Vec<u32>,
     generation: u64,
@@ -76,9 +93,13 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(own: Address) -> Self {
+    pub(super) fn new(own: Address, trusts_all: bool) -> Self {
         let mut peers = Self {
             peers: Vec::new(),
+            vacant: Vec::new(),
+            epoch: 0,
+            turnover: 0,
+            trusts_all,
             by_address: HashMap::new(),
             by_addr: Vec::new(),
             generation: 0,
@@ -86,6 +107,7 @@ impl Peers {
             is_bound: false,
         };
         peers.identify(&own);
+        peers[SELF].is_trusted = true;
         peers
     }
 
@@ -100,11 +122,52 @@ impl Peers {
 
     pub(super) fn identify(&mut self, address: &Address) -> PeerId {
         self.by_address.get(address).copied().unwrap_or_else(|| {
-            let id = PeerId(self.peers.len() as u32);
-            self.peers.push(Peer::new(address.clone()));
+            let peer = Peer::new(address.clone(), self.epoch, self.trusts_all);
+            let id = self.vacant.pop().unwrap_or(PeerId(self.peers.len() as u32));
+            match self.peers.get_mut(id.index()) {
+                Some(place) => *place = peer,
+                None => self.peers.push(peer),
+            }
             self.by_address.insert(address.clone(), id);
+            self.turnover += 1;
             id
         })
+    }
+
+    /// Whoever has the peer's address from now on is another, and must prove itself.
+    pub(super) fn end_life(&mut self, id: PeerId, fault: Fault) {
+        (self.epoch, self.turnover) = (self.epoch.wrapping_add(1), self.turnover + 1);
+        let peer = &mut self.peers[id.index()];
+        (peer.requests, peer.answers, peer.credit) = (Default::default(), Default::default(), Credit::default());
+        (peer.route, peer.direct_below, peer.under_way) = (None, 0, 0);
+        (peer.is_trusted, peer.trial) = (self.trusts_all || id == SELF, None);
+        (peer.epoch, peer.last_fault) = (self.epoch, Some(Box::new(fault)));
+    }
+
+    /// How many peers have failed since one got this epoch.
+    pub(super) fn epochs_since(&self, epoch: u32) -> u32 {
+        self.epoch.wrapping_sub(epoch)
+    }
+
+    /// Whether the number is anybody's.
+    pub(super) fn has(&self, id: PeerId) -> bool {
+        self.peers.get(id.index()).is_some_and(|peer| !peer.is_vacant)
+    }
+
+    /// Frees the numbers of peers that nothing names any more.
+    pub(super) fn vacate(&mut self, ids: &[PeerId]) {
+        if ids.is_empty() {
+            return;
+        }
+        for id in ids {
+            let vacant = Peer { is_vacant: true, ..Peer::new(Address::from_text(""), self.epoch, false) };
+            self.by_address.remove(&std::mem::replace(&mut self.peers[id.index()], vacant).address);
+        }
+        while self.peers.pop_if(|peer| peer.is_vacant).is_some() {}
+        self.vacant = (0..self.peers.len() as u32).rev().map(PeerId).filter(|&id| !self.has(id)).collect();
+        self.peers.shrink_to(2 * self.peers.len());
+        self.by_address.shrink_to(2 * self.by_address.len());
+        self.by_addr.clear();
     }
 
     /// The peer that the application calls `addr`, and the receive context that it names there.
@@ -139,11 +202,12 @@ impl Peers {
         self.table.find(&self[id].address)
     }
 
-    pub(super) fn ids(&self) -> impl Iterator<Item = PeerId> + use<> {
-        (0..self.peers.len() as u32).map(PeerId)
+    pub(super) fn ids(&self) -> std::vec::IntoIter<PeerId> {
+        (0..self.peers.len() as u32).map(PeerId).filter(|&id| self.has(id)).collect::<Vec<_>>().into_iter()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Peer> {
+    /// By number, and so with the vacant ones, which have nothing under way.
+    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = &Peer> {
         self.peers.iter()
     }
 

@@ -3,6 +3,7 @@
 mod plain;
 mod pool;
 mod posted;
+mod unexpected;
 
 use fabric_core::{
     Addr, Caps, Completion, CompletionFlags, Context, Error, ErrorKind, Fault, OpFlags, Receive, Result,
@@ -13,11 +14,12 @@ use smallvec::SmallVec;
 pub(crate) use pool::{Membership, Pool};
 pub(super) use posted::Claim;
 use posted::{Posted, Release};
+use unexpected::Unexpected;
 
 use super::lane::{Detail, Unread};
 use super::transmit::Answer;
-use super::{Engine, Origin, State, StationId, credit};
-use crate::matching::{Arrivals, Envelope, Selector};
+use super::{Engine, Origin, State, StationId};
+use crate::matching::{Arrivals, Envelope, Receives, Selector};
 use crate::memory;
 use crate::transport::{PeerId, Transport};
 use crate::wire::{Header, flag};
@@ -50,18 +52,6 @@ pub(super) struct Label {
 }
 
 pub(super) type Bytes = SmallVec<[u8; 24]>;
-
-/// A message that no receive has taken yet.
-pub(super) struct Unexpected {
-    label: Label,
-    epoch: u32,
-    content: Content,
-}
-
-pub(super) enum Content {
-    Here { bytes: Bytes, withheld: bool },
-    Offered { ticket: Bytes },
-}
 
 /// An offer whose bytes are on their way.
 pub(super) struct Fetch {
@@ -113,13 +103,24 @@ impl Inbox {
         }
     }
 
-    /// Works on its receives, wherever they are.
     /// How many receives are posted, and how many messages are unexpected.
     pub(super) fn depths(&mut self) -> (usize, usize) {
         let posted = self.with_posted(|posted| posted.receives.iter().map(|receives| receives.len()).sum());
         (posted, self.reserved.len() + self.arrivals.iter().map(Arrivals::len).sum::<usize>())
     }
 
+    /// The peer, if any, that each of its own receives and each message names.
+    pub(super) fn peers(&self) -> impl Iterator<Item = Option<PeerId>> {
+        let senders = self.arrivals.iter().flat_map(Arrivals::iter).chain(self.reserved.values());
+        self.posted.receives.iter().flat_map(Receives::sources).chain(senders.map(|message| Some(message.label.peer)))
+    }
+
+    /// Drops its own receives with no report.
+    pub(super) fn forget_receives(&mut self) {
+        self.posted.receives = Default::default();
+    }
+
+    /// Works on its receives, wherever they are.
     fn with_posted<R>(&mut self, work: impl FnOnce(&mut Posted) -> R) -> R {
         match &self.pool {
             Some(membership) => membership.pool.with_posted(work),
@@ -312,17 +313,6 @@ impl State {
         self.cancel_receives(station);
     }
 
-    pub(super) fn discard_arrivals(&mut self, station: StationId) {
-        let (inbox, any) = (&mut self.stations[station].inbox, Selector { source: None, tag: 0, ignore: u64::MAX });
-        let mut messages: Vec<_> = inbox.reserved.drain().map(|(_, message)| message).collect();
-        for arrivals in &mut inbox.arrivals {
-            messages.extend(std::iter::from_fn(|| arrivals.find(&any).map(|slot| arrivals.remove(slot))));
-        }
-        // No answer goes back, which would tell the sender that its message was taken.
-        let held = messages.iter().filter(|message| matches!(message.content, Content::Here { .. }));
-        self.kept -= held.map(|message| credit::cost(message.label.len)).sum::<usize>();
-    }
-
     /// An eager message, whole.
     pub(super) fn arrive(&mut self, label: Label, bytes: &[u8]) {
         match self.claim(&label) {
@@ -349,85 +339,6 @@ impl State {
 
     pub(super) fn acknowledge(&mut self, label: &Label) {
         self.answer(label.peer, Answer::Plain(Header::ack(label.header.op.get())));
-    }
-
-    #[inline(never)]
-    pub(super) fn keep_eager(&mut self, label: Label, bytes: Bytes) {
-        let is_full = self.kept + credit::cost(label.len) > credit::UNEXPECTED_LIMIT;
-        let withheld = is_full && !self.is_lossy;
-        let credit = &mut self.peers[label.peer].credit;
-        if if withheld { credit.withhold(label.len) } else { credit.owe(label.len) } {
-            self.answer(label.peer, Answer::Credit);
-        }
-        if self.peers[label.peer].credit.is_overdrawn() {
-            self.violation(label.peer, "sent more than its credit allows");
-        }
-        if label.header.has(flag::ACK_ON_ARRIVAL) {
-            self.acknowledge(&label);
-        }
-        if withheld || !is_full {
-            self.kept += credit::cost(label.len);
-            self.keep(label, Content::Here { bytes, withheld });
-        }
-    }
-
-    /// A message that waits at its sender.
-    pub(super) fn offered(&mut self, label: Label, ticket: Bytes) {
-        match self.claim(&label) {
-            Some(claim) => self.fetch(label, claim, ticket),
-            None => self.keep(label, Content::Offered { ticket }),
-        }
-    }
-
-    fn keep(&mut self, label: Label, content: Content) {
-        self.unexpected += 1;
-        let message = Unexpected { label, epoch: self.peers[label.peer].epoch, content };
-        let inbox = &mut self.stations[label.station].inbox;
-        match inbox.pool {
-            None => inbox.arrivals[label.queue()].push(label.envelope(), message),
-            Some(_) => self.match_pool(label.station, Some(message)),
-        }
-    }
-
-    /// Gives an unexpected message to a receive, or without one discards it.
-    #[inline(never)]
-    fn hand_over(&mut self, Unexpected { label, epoch, content }: Unexpected, claim: Option<Claim>) {
-        let sender_lives = self.peers[label.peer].epoch == epoch;
-        match (content, claim) {
-            (Content::Here { bytes, withheld }, claim) => {
-                self.kept -= credit::cost(label.len);
-                if let Some(claim) = claim {
-                    // SAFETY: a claim's room is the engine's until it is reported.
-                    unsafe { memory::scatter(&bytes, &claim.room) };
-                    self.report(&label, claim, None);
-                }
-                if sender_lives && withheld && self.peers[label.peer].credit.release(label.len) {
-                    self.answer(label.peer, Answer::Credit);
-                }
-                if sender_lives && label.header.has(flag::ACK_ON_MATCH) {
-                    self.acknowledge(&label);
-                }
-            }
-            (Content::Offered { ticket }, Some(claim)) if sender_lives => self.fetch(label, claim, ticket),
-            (Content::Offered { .. }, Some(claim)) => {
-                let fault = self.peers[label.peer].last_fault.as_deref().cloned();
-                self.report(&label, claim, Some(fault.map_or(ErrorKind::ConnectionReset.into(), Error::from)));
-            }
-            (Content::Offered { .. }, None) if sender_lives => self.acknowledge(&label),
-            (Content::Offered { .. }, None) => {}
-        }
-    }
-
-    fn fetch(&mut self, label: Label, mut claim: Claim, ticket: Bytes) {
-        let len = label.len.min(claim.capacity);
-        if len == 0 {
-            self.report(&label, claim, None);
-            return self.acknowledge(&label);
-        }
-        claim.room = memory::prefix(&claim.room, len);
-        let fetch = Fetch { label, claim, op: label.header.op.get(), len, ticket, pulling: false, accepted: false };
-        let number = self.fetches.insert(fetch);
-        self.answer(label.peer, Answer::Fetch(number as u32));
     }
 
     /// Ends a receive, whose buffer holds as much of the message as fits unless there is an `error`.

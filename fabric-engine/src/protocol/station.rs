@@ -126,8 +126,9 @@ impl<T: Transport> Engine<T> {
         self.state.receive_contexts = self.add_station(station).0 + 1;
     }
 
-    /// Cancels all of a station's that has not started, and ends its connection.
+    /// Cancels all of a station's that has not started, injects apart, and ends its connection.
     pub(crate) fn halt(&mut self, station: StationId) {
+        self.state.bequeath(Some(station));
         let unstarted =
             self.state.operations.iter().filter(|(_, operation)| {
                 operation.origin.station == station && operation.awaits.contains(Awaits::START)
@@ -159,7 +160,7 @@ impl<T: Transport> Engine<T> {
                 // SAFETY: the source is the engine's until the station has closed.
                 unsafe { operation.take_copy() };
             }
-            operation.is_orphan = is_offered || idle.contains(operation.awaits);
+            operation.is_orphan = is_offered || operation.is_bequeathed || idle.contains(operation.awaits);
             // Its counter may be gone by the time that it ends.
             let tally = operation.origin.tally.take_if(|_| operation.is_orphan);
             tally.into_iter().for_each(|number| _ = self.state.tallies.remove(number.get() as usize - 1));

@@ -26,15 +26,26 @@ impl Traffic {
     }
 }
 
+/// Operations and bytes, by route.
+#[derive(Clone, Default)]
+pub(super) struct Totals(BTreeMap<&'static str, (u64, u64)>);
+
+impl Totals {
+    pub(super) fn add(&mut self, traffic: &Traffic) {
+        if traffic.operations > 0 {
+            let (operations, bytes) = self.0.entry(traffic.route).or_default();
+            (*operations, *bytes) = (*operations + traffic.operations, bytes.wrapping_add(traffic.bytes));
+        }
+    }
+}
+
 impl<T: Transport> Engine<T> {
     pub(crate) fn record_statistics(&self, provider: &str) {
         let Some(path) = STATISTICS.text() else { return };
-        let mut routes = BTreeMap::<_, (u64, u64)>::new();
-        for traffic in self.state.peers.iter().map(|peer| &peer.traffic).filter(|traffic| traffic.operations > 0) {
-            let (operations, bytes) = routes.entry(traffic.route).or_default();
-            (*operations, *bytes) = (*operations + traffic.operations, bytes.wrapping_add(traffic.bytes));
-        }
+        let mut routes = self.state.past_traffic.clone();
+        self.state.peers.iter().for_each(|peer| routes.add(&peer.traffic));
         let sent: BTreeMap<_, _> = routes
+            .0
             .into_iter()
             .map(|(route, (operations, bytes))| (route, json!({"operations": operations, "bytes": bytes})))
             .collect();

@@ -11,7 +11,7 @@ impl<T: Transport> Engine<T> {
     pub(crate) fn describe(&mut self, provider: &str) -> (Value, Vec<String>) {
         let (mut condition, state) = (Condition::default(), &mut self.state);
         self.link.transport.describe(&mut condition);
-        let mut is_absent = vec![false; state.peers.ids().count()];
+        let mut is_absent = vec![false; state.peers.iter().len()];
         condition.absent.iter().for_each(|peer| is_absent[peer.index()] = true);
         let describe_peer = |id| {
             let peer = &state.peers[id];

@@ -21,6 +21,10 @@ pub(super) enum Answer {
     Credit,
     /// A frame that makes or ends a connection, and the application's data.
     Greeting(Header, Box<[u8]>),
+    /// The bytes of an inject that was offered, and whose station is closing.
+    Legacy(Header, Box<[u8]>),
+    /// An inject that has not started, and whose station is closing.
+    Inject(u32),
     Reply {
         op: u32,
         bytes: Snapshot,
@@ -93,12 +97,21 @@ impl<T: Transport> Engine<T> {
     /// How `id` is reached; the transport meets the peer on first use.
     #[inline]
     pub(super) fn route(&mut self, id: PeerId) -> Result<Route> {
+        self.state.peers[id].route.map_or_else(|| self.meet(id), Ok)
+    }
+
+    #[cold]
+    fn meet(&mut self, id: PeerId) -> Result<Route> {
+        self.approach(id)?;
         let peer = &mut self.state.peers[id];
-        if let Some(route) = peer.route {
-            return Ok(route);
-        }
-        let route = self.link.introduce(id, &peer.address)?;
+        let route = self
+            .link
+            .introduce(id, &peer.address)
+            .inspect_err(|_| peer.trial.take_if(|trial| trial.is_unbegun()).map_or((), drop))?;
         (peer.route, peer.traffic.route) = (Some(route), route.name);
+        if self.continue_trial(id).is_err() {
+            self.state.list(id);
+        }
         if route.connected {
             self.state.open_direct_path(id);
         }
@@ -143,19 +156,27 @@ impl<T: Transport> Engine<T> {
                 }
                 self.state.fail_peer(peer, *fault);
             }
+            Chore::Sweep => self.sweep(),
         }
     }
 
     /// Sends what is queued for one peer. Succeeds if that was everything.
     fn serve(&mut self, id: PeerId) -> Result<(), Full> {
         let peer = &self.state.peers[id];
-        if peer.answers.is_empty() && peer.requests.is_empty() {
+        if peer.answers.is_empty() && peer.requests.is_empty() && peer.trial.is_none() {
             return Ok(());
         }
         if let Err(error) = self.route(id) {
             self.link.transport.disconnect(id);
             self.state.fail_peer(id, error.into_faults().swap_remove(0));
             return Ok(());
+        }
+        if self.state.peers[id].trial.is_some() {
+            self.continue_trial(id)?;
+            if self.state.peers[id].trial.is_some() {
+                // Its next frame lists the peer again.
+                return Ok(());
+            }
         }
         while let Some(answer) = self.state.peers[id].answers.pop_front() {
             if let Err(full) = self.send_answer(id, &answer) {
@@ -175,7 +196,14 @@ impl<T: Transport> Engine<T> {
         let peer = &mut state.peers[id];
         match *answer {
             Answer::Plain(header) => put_bytes(link, (id, peer), header, &[])?,
-            Answer::Greeting(header, ref data) => put_bytes(link, (id, peer), header, data)?,
+            Answer::Greeting(header, ref data) | Answer::Legacy(header, ref data) => {
+                put_bytes(link, (id, peer), header, data)?
+            }
+            Answer::Inject(op) => {
+                self.start(op)?;
+                // It has counted as under way since it left the requests.
+                self.state.peers[id].under_way -= 1;
+            }
             Answer::Reply { op, ref bytes } => {
                 put_bytes(link, (id, peer), Header::new(kind::REPLY, 0, op, 0, 0), bytes)?
             }
@@ -229,6 +257,9 @@ impl<T: Transport> Engine<T> {
 
     /// Sends the first frame of an operation whose peer has a route, unless it must wait.
     pub(super) fn start(&mut self, id: u32) -> Result<(), Full> {
+        if self.state.peers[self.state.operations[id as usize].peer].trial.is_some() {
+            return Err(Full);
+        }
         if T::NATIVE && self.start_natively(id)? {
             return Ok(());
         }
@@ -236,7 +267,8 @@ impl<T: Transport> Engine<T> {
         let operation = &mut state.operations[id as usize];
         let peer = &mut state.peers[operation.peer];
         let route = peer.route.ok_or(Full)?;
-        if operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0 {
+        let is_urgent = operation.is_bequeathed;
+        if operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0 && !is_urgent {
             return Err(Full);
         }
         let mut header = Header { op: (operation.header.op.get() | id).into(), ..operation.header };
@@ -246,7 +278,7 @@ impl<T: Transport> Engine<T> {
         let lender = Lender::Operation(id);
 
         let mut awaits = Awaits::empty();
-        if is_message && !(payload.len <= route.eager_max && peer.credit.covers(payload.len, inject)) {
+        if is_message && !is_urgent && !(payload.len <= route.eager_max && peer.credit.covers(payload.len, inject)) {
             // Credit that is merely on its way is waited for: an offer would wait for a receive.
             if inject || payload.len <= route.eager_max && !peer.credit.starved {
                 return Err(Full);
@@ -275,7 +307,7 @@ impl<T: Transport> Engine<T> {
             let lent = unsafe { put(link, (operation.peer, peer), header, extend, payload, Some(lender)) }?;
             awaits.set(Awaits::RELEASE, lent);
             if is_message {
-                peer.credit.spend(payload.len);
+                peer.credit.overspend(payload.len);
             }
             awaits |= answer_to(&header);
         }

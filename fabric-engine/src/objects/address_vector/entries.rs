@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 
-use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Result};
+use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Reserve, Result};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
 /// The most entries in one table.
@@ -55,6 +55,7 @@ impl Entries {
             *insertions = insertions.saturating_add(1);
             return Ok(Addr(index as u64));
         }
+        self.make_room(address.as_bytes().len())?;
         let index = self.free.pop().map_or(self.store.slots.len(), |Reverse(index)| index as usize);
         if index == MAX_ENTRIES {
             let fault = Fault::new(ErrorKind::NoSpace, "the address vector is full");
@@ -64,6 +65,17 @@ impl Entries {
         let hash_of = |&index: &u32| self.hasher.hash_one(self.store.bytes(index as usize));
         self.by_address.insert_unique(hash_of(&(index as u32)), index as u32, hash_of);
         Ok(Addr(index as u64))
+    }
+
+    /// A table can be larger than any reserve of memory, so it grows only where it can be refused.
+    fn make_room(&mut self, len: usize) -> Result<()> {
+        Reserve::check()?;
+        let hash_of = |&index: &u32| self.hasher.hash_one(self.store.bytes(index as usize));
+        let is_indexed = self.by_address.try_reserve(1, hash_of).is_ok();
+        let Store { slots, packed, stride } = &mut self.store;
+        let more = (slots.len() + 1) * len.max(*stride) - packed.len();
+        let has_room = is_indexed && slots.try_reserve(1).is_ok() && packed.try_reserve(more).is_ok();
+        if has_room { Ok(()) } else { Err(Reserve::refusal("another address").into()) }
     }
 
     /// Returns whether the number is now free.
@@ -101,11 +113,11 @@ impl Store {
     fn put(&mut self, index: usize, address: &Address) {
         let bytes = address.as_bytes();
         if bytes.len() > self.stride {
-            let mut wider = vec![0; self.slots.len() * bytes.len()];
-            for (index, place) in wider.chunks_exact_mut(bytes.len()).enumerate() {
-                place[..self.slots[index].len.into()].copy_from_slice(self.bytes(index));
+            self.packed.resize(self.slots.len() * bytes.len(), 0);
+            for index in (0..self.slots.len()).rev() {
+                self.packed.copy_within(index * self.stride..(index + 1) * self.stride, index * bytes.len());
             }
-            (self.packed, self.stride) = (wider, bytes.len());
+            self.stride = bytes.len();
         }
         if index == self.slots.len() {
             self.slots.push(Slot::default());

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use fabric_core::{CompletionFlags, Context, Descriptor, ErrorKind, IoVec, OpFlags, Receive, Result};
+use fabric_core::{CompletionFlags, Context, Descriptor, ErrorKind, IoVec, OpFlags, Receive, Reserve, Result};
 use slab::Slab;
 
 use super::{Unexpected, receive_flags};
@@ -96,6 +96,9 @@ impl Posted {
     #[inline(always)]
     pub(super) fn push(&mut self, queue: usize, selector: Selector, claim: Claim) -> Result<Slot> {
         let receives = &mut self.receives[queue];
+        if !receives.has_spare_slot() {
+            Reserve::check()?;
+        }
         if receives.len() < self.limit { Ok(receives.push(selector, claim).0) } else { Err(ErrorKind::Again.into()) }
     }
 
