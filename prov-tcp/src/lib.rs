@@ -4,8 +4,11 @@
 //! [`TcpTransport`]. `docs/tcp.md` describes the protocol.
 
 mod discovery;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod network;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod recorder;
 mod settings;
 mod socket;

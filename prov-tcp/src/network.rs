@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 
+use fabric_core::sync::Unshared;
 use fabric_core::{Address, ErrorKind, Fault, Info, Result};
-use fabric_engine::{Alarm, DatagramSocket, Network};
+use fabric_engine::{Alarm, DatagramSocket, Key, Network};
 use rustix::io::Errno;
 
 use crate::discovery::interfaces;
@@ -33,9 +34,9 @@ impl TcpNetwork {
     }
 
     /// An endpoint's socket from `bind`, and the name that peers reach it by.
-    fn open_socket(&self, info: &Info, bind: Bind) -> Result<(OwnedFd, SocketAddr)> {
+    fn open_socket(&self, info: &Info, bind: Bind) -> Result<(Unshared, SocketAddr)> {
         let source = source(info)?.unwrap_or(self.interface);
-        let socket = self.listen(source, bind)?;
+        let socket = Unshared::new(self.listen(source, bind)?);
         let bound = socket::local_address(&socket).map_err(|errno| Fault::system("cannot find the port", errno))?;
         let mut name = if source.ip().is_unspecified() { interface_named_in(info)? } else { source };
         name.set_port(bound.port());
@@ -69,7 +70,7 @@ impl Network for TcpNetwork {
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<TcpTransport> {
         let (listener, name) = self.open_socket(info, socket::listen)?;
-        TcpTransport::new(listener, name, alarm)
+        TcpTransport::new(listener, name, Key::of(info)?, alarm)
     }
 
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {

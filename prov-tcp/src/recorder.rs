@@ -16,6 +16,7 @@ pub(crate) struct Frame {
 
 impl Frame {
     /// Its bytes depend on `number` and on their place.
+    #[cfg(test)]
     pub fn numbered(number: usize, header_len: usize, payload_len: usize) -> Self {
         let bytes = |len: usize, salt: usize| {
             let period: Vec<_> = (0..len.min(1021)).map(|at| ((at + salt) ^ at >> 8 ^ salt >> 8) as u8).collect();
@@ -42,18 +43,36 @@ pub(crate) struct Recorder {
     /// Each with the number of frames that came before it.
     pub failures: Vec<(PeerId, Fault, usize)>,
     pub landed_len: usize,
-    /// The frames that have begun, and how much of each has come.
-    open: HashMap<PeerId, (Frame, usize)>,
+    open: HashMap<PeerId, Begun>,
+}
+
+/// Its payload grows as it comes, since a length that is invented never gets its bytes.
+struct Begun {
+    frame: Frame,
+    len: usize,
+    filled: usize,
 }
 
 impl Recorder {
+    /// Forgets the frame that a peer had begun.
+    pub fn abandon(&mut self, peer: PeerId) {
+        self.open.remove(&peer);
+    }
     fn fill(&mut self, peer: PeerId, len: usize) {
-        let (frame, filled) = self.open.get_mut(&peer).expect("a frame has begun");
-        *filled += len;
-        assert!(len > 0 && *filled <= frame.payload.len());
-        if *filled == frame.payload.len() {
-            self.frames.extend(self.open.remove(&peer).map(|(frame, _)| frame));
+        let begun = self.open.get_mut(&peer).expect("a frame has begun");
+        begun.filled += len;
+        assert!(len > 0 && begun.filled <= begun.len);
+        if begun.filled == begun.len {
+            self.frames.extend(self.open.remove(&peer).map(|begun| begun.frame));
         }
+    }
+
+    /// Where up to `most` of the next bytes go.
+    fn room(&mut self, peer: PeerId, most: usize) -> &mut [u8] {
+        let Begun { frame, len, filled } = self.open.get_mut(&peer).expect("a frame has begun");
+        let end = (*filled + most).min(*len);
+        frame.payload.extend_from_slice(&vec![0; end.saturating_sub(frame.payload.len())]);
+        &mut frame.payload[*filled..end]
     }
 }
 
@@ -72,20 +91,17 @@ impl Sink for Recorder {
 
     fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
         assert!(len > SMALL_PAYLOAD_LEN);
-        // A length that is invented never gets its bytes.
-        let frame = Frame { header: header.into(), payload: vec![0; len.min(64 << 20)] };
-        assert!(self.open.insert(peer, (frame, 0)).is_none());
+        let frame = Frame { header: header.into(), payload: Vec::new() };
+        assert!(self.open.insert(peer, Begun { frame, len, filled: 0 }).is_none());
     }
 
     fn absorb(&mut self, peer: PeerId, bytes: &[u8]) {
-        let (frame, filled) = self.open.get_mut(&peer).expect("a frame has begun");
-        frame.payload[*filled..][..bytes.len()].copy_from_slice(bytes);
+        self.room(peer, bytes.len()).copy_from_slice(bytes);
         self.fill(peer, bytes.len());
     }
 
     fn landing(&mut self, peer: PeerId) -> IoVec {
-        let (frame, filled) = self.open.get_mut(&peer).expect("a frame has begun");
-        frame.payload[*filled..].chunks_mut(LANDING_LEN).next().unwrap().into()
+        self.room(peer, LANDING_LEN).into()
     }
 
     fn landed(&mut self, peer: PeerId, len: usize) {
@@ -106,7 +122,7 @@ impl Sink for Recorder {
     }
 
     fn failed(&mut self, peer: PeerId, fault: Fault) {
-        self.open.remove(&peer);
+        self.abandon(peer);
         self.failures.push((peer, fault, self.frames.len()));
     }
 }

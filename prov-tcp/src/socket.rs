@@ -6,15 +6,15 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, SystemTime};
 
 use fabric_core::IoVec;
+use fabric_core::sync::Unshared;
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// A host that vanishes from a quiet connection is noticed after about two minutes.
-const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(7);
+/// What a peer's host takes on a connection that nobody reads: all that a sender may report as sent.
+const RECEIVE_ROOM: libc::c_int = 4 << 20;
 
 fn open(address: SocketAddr, kind: SocketType) -> Result<OwnedFd> {
     net::socket_with(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }, kind, FLAGS, None)
@@ -26,10 +26,24 @@ fn open_stream(address: SocketAddr) -> Result<OwnedFd> {
     sockopt::set_tcp_nodelay(&socket, true)?;
     // What lingers of a closed connection must not keep a restarted endpoint from its port.
     sockopt::set_socket_reuseaddr(&socket, true)?;
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
-    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
+    // `SO_RCVBUF` is capped far lower, and would turn tuning off. This raises only the limit, up to
+    // that of `tcp_rmem`, and the limit stays.
+    for mark in [RECEIVE_ROOM, 1] {
+        // SAFETY: the option takes an integer.
+        unsafe { set_option(&socket, (libc::SOL_SOCKET, libc::SO_RCVLOWAT), &mark) }?;
+    }
     Ok(socket)
+}
+
+/// Has the kernel end a quiet connection whose other host has been silent for `timeout`, of at least 2 s.
+pub(crate) fn keep_alive(socket: &OwnedFd, timeout: Duration) -> Result<()> {
+    let seconds = timeout.as_secs();
+    let interval = (seconds / 16).max(1);
+    let probes = (seconds - seconds.div_ceil(4)) / interval;
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, Duration::from_secs(seconds - probes * interval))?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval))?;
+    sockopt::set_tcp_keepcnt(socket, probes as u32)
 }
 
 pub(crate) fn listen(address: SocketAddr) -> Result<OwnedFd> {
@@ -53,9 +67,9 @@ pub(crate) fn bind_datagram(address: SocketAddr) -> Result<OwnedFd> {
     net::bind(&socket, &address).map(|()| socket)
 }
 
-pub(crate) fn accept(listener: &OwnedFd, name: SocketAddr) -> Result<(OwnedFd, Option<SocketAddr>)> {
+pub(crate) fn accept(listener: &OwnedFd, name: SocketAddr) -> Result<(Unshared, Option<SocketAddr>)> {
     let (socket, from) = retry_on_intr(|| net::acceptfrom_with(listener, FLAGS))?;
-    let from = from.and_then(|from| from.try_into().ok());
+    let (socket, from) = (Unshared::new(socket), from.and_then(|from| from.try_into().ok()));
     from.inspect(|&from| unpace_within_host(&socket, name, from));
     Ok((socket, from))
 }
@@ -69,8 +83,9 @@ fn unpace_within_host(socket: &OwnedFd, ours: SocketAddr, theirs: SocketAddr) {
 }
 
 /// Starts to connect. The first write tells how it went.
-pub(crate) fn dial(mut from: SocketAddr, to: SocketAddr) -> Result<OwnedFd> {
-    let socket = open_stream(to)?;
+pub(crate) fn dial(mut from: SocketAddr, to: SocketAddr, timeout: Duration) -> Result<Unshared> {
+    let socket = Unshared::new(open_stream(to)?);
+    keep_alive(&socket, timeout)?;
     unpace_within_host(&socket, from, to);
     if from.is_ipv4() == to.is_ipv4() && !from.ip().is_loopback() && !to.ip().is_loopback() {
         // Rules that route by source then choose the endpoint's interface. Without them nothing is lost.
@@ -178,6 +193,18 @@ pub(crate) fn undelivered(socket: &OwnedFd) -> Result<usize> {
     // SAFETY: SIOCOUTQ, which is TIOCOUTQ, writes one integer.
     outcome(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut len) }.into())?;
     outcome(len.into())
+}
+
+/// How many packets have come, acknowledgements and keepalives too; 0 if the kernel does not say.
+pub(crate) fn packets_received(socket: &OwnedFd) -> u32 {
+    // The start of `struct tcp_info`, whose last word here is `tcpi_segs_in`. Not every libc has it.
+    let mut info = [0u32; 36];
+    let mut len = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes no more than `len` bytes.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &raw mut len)
+    };
+    info[35]
 }
 
 fn outcome(returned: libc::c_long) -> Result<usize> {

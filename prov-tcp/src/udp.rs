@@ -1,11 +1,12 @@
 //! Datagram endpoints, which are plain UDP sockets.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use fabric_core::log::Throttle;
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
+use fabric_core::sync::Unshared;
 use fabric_core::{Address, EndpointType, FabricAttr, Info, Protocol, Query, Result};
 use fabric_engine::DatagramSocket;
 use fabric_engine::transport::Full;
@@ -55,13 +56,13 @@ pub(crate) fn describe(offer: &mut Info) {
 }
 
 pub(crate) struct UdpSocket {
-    socket: OwnedFd,
+    socket: Unshared,
     name: SocketAddr,
     room: Vec<u8>,
 }
 
 impl UdpSocket {
-    pub(crate) fn new(socket: OwnedFd, name: SocketAddr) -> Self {
+    pub(crate) fn new(socket: Unshared, name: SocketAddr) -> Self {
         Self { socket, name, room: vec![0; u16::MAX.into()] }
     }
 }

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use fabric_engine::checkpoint::Lineage;
 use fabric_engine::transport::MAX_HEADER_LEN;
+use fabric_engine::{Key, SEAL_LEN};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -15,6 +16,10 @@ const VERSION: u16 = 1;
 const LIBFABRIC_OPENINGS: [[u8; 2]; 3] = [[3, 0], [3, 1], [3, 6]];
 
 pub(crate) const HELLO_LEN: usize = size_of::<RawHello>();
+pub(crate) const SEALED_HELLO_LEN: usize = HELLO_LEN + SEAL_LEN;
+/// In the role of a hello that a seal follows.
+const SEALED: u16 = 0x100;
+const PURPOSE: &str = "rfabric tcp hello";
 pub(crate) const PREFIX_LEN: usize = 16;
 const MAX_PAYLOAD_LEN: u64 = (1 << 48) - 1;
 
@@ -25,6 +30,8 @@ pub(crate) enum Violation {
     Libfabric,
     Version(u16),
     Malformed(&'static str),
+    /// It has another key, or only one of the two has any.
+    Key,
 }
 
 impl fmt::Display for Violation {
@@ -35,6 +42,7 @@ impl fmt::Display for Violation {
             Self::Version(theirs) => {
                 write!(f, "speaks version {theirs} of rfabric's tcp protocol, and this library version {VERSION}")
             }
+            Self::Key => f.write_str("does not have the same key as this endpoint"),
             Self::Malformed(what) => write!(f, "sent {what}"),
         }
     }
@@ -50,6 +58,8 @@ pub(crate) enum Role {
     Pause = 4,
     /// The receiver was restored to a state older than the sender has seen.
     Outdated = 5,
+    /// The caller has another key or version. It is never sealed, which would give a stranger a sample.
+    Unwelcome = 6,
 }
 
 /// What each side says first. Addresses travel without a scope.
@@ -114,11 +124,12 @@ impl RawAddress {
 }
 
 impl Hello {
-    pub fn encode(&self) -> [u8; HELLO_LEN] {
-        zerocopy::transmute!(RawHello {
+    pub fn encode(&self, key: Option<&Key>) -> Vec<u8> {
+        let key = key.filter(|_| self.role != Role::Unwelcome);
+        let raw = RawHello {
             magic: MAGIC,
             version: VERSION.into(),
-            role: (self.role as u16).into(),
+            role: (self.role as u16 | key.map_or(0, |_| SEALED)).into(),
             generation: self.generation.into(),
             from_nonce: self.from_nonce.into(),
             to_nonce: self.to_nonce.into(),
@@ -127,11 +138,22 @@ impl Hello {
             from: RawAddress::new(self.from),
             to: RawAddress::new(self.to),
             lineage: self.lineage,
-        })
+        };
+        raw.as_bytes()
+            .iter()
+            .copied()
+            .chain(key.into_iter().flat_map(|key| key.seal(PURPOSE, raw.as_bytes())))
+            .collect()
+    }
+
+    /// The length of the hello that starts with `bytes`, as far as they tell.
+    pub fn len(bytes: &[u8]) -> usize {
+        let is_sealed = RawHello::read_from_prefix(bytes).is_ok_and(|(raw, _)| raw.role.get() & SEALED != 0);
+        if is_sealed { SEALED_HELLO_LEN } else { HELLO_LEN }
     }
 
     /// `None` asks for more bytes. A stranger is known by its first few.
-    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Violation> {
+    pub fn decode(bytes: &[u8], key: Option<&Key>) -> Result<Option<Self>, Violation> {
         if LIBFABRIC_OPENINGS.iter().any(|opening| bytes.starts_with(opening)) {
             return Err(Violation::Libfabric);
         }
@@ -142,9 +164,15 @@ impl Hello {
             None | Some(VERSION) => {}
             Some(version) => return Err(Violation::Version(version)),
         }
-        let Ok((raw, _)) = RawHello::read_from_prefix(bytes) else { return Ok(None) };
+        let Some(Ok((raw, seal))) = bytes.get(..Self::len(bytes)).map(RawHello::read_from_prefix) else {
+            return Ok(None);
+        };
+        let is_welcome = key.map_or(seal.is_empty(), |key| key.has_sealed(PURPOSE, raw.as_bytes(), seal));
+        if !is_welcome || raw.role == Role::Unwelcome as u16 {
+            return Err(Violation::Key);
+        }
         let roles = [Role::Call, Role::Answer, Role::Refusal, Role::Pause, Role::Outdated];
-        let role = roles.into_iter().find(|&role| raw.role == role as u16);
+        let role = roles.into_iter().find(|&role| raw.role.get() & !SEALED == role as u16);
         let role = role.ok_or(Violation::Malformed("a hello of an unknown kind"))?;
         if raw.from_nonce == 0 && !matches!(role, Role::Refusal | Role::Outdated) {
             return Err(Violation::Malformed("a hello without a session"));

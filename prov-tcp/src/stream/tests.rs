@@ -162,16 +162,18 @@ proptest! {
 
     #[test]
     fn a_hello_is_read_back_once_it_is_whole(hello in hello(), cut in 0..HELLO_LEN) {
-        prop_assert_eq!(Hello::decode(&hello.encode()), Ok(Some(hello)));
-        prop_assert_eq!(Hello::decode(&hello.encode()[..cut]), Ok(None));
+        prop_assert_eq!(Hello::decode(&hello.encode(None), None), Ok(Some(hello)));
+        prop_assert_eq!(Hello::decode(&hello.encode(None)[..cut], None), Ok(None));
     }
 
     #[test]
     fn a_damaged_hello_is_refused_or_means_what_it_says(hello in hello(), at in 0..HELLO_LEN, byte in any::<u8>()) {
-        let mut bytes = hello.encode();
+        let mut bytes = hello.encode(None);
         bytes[at] = byte;
-        if let Ok(decoded) = Hello::decode(&bytes) {
-            prop_assert_eq!(decoded.map(|hello| hello.encode()), Some(bytes));
+        match Hello::decode(&bytes, None) {
+            Ok(Some(decoded)) => prop_assert_eq!(decoded.encode(None), bytes),
+            Ok(None) => prop_assert!(Hello::len(&bytes) > HELLO_LEN),
+            Err(_) => {}
         }
     }
 }

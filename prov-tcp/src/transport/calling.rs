@@ -4,16 +4,18 @@ use std::time::{Duration, Instant};
 
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{ErrorKind, Fault};
+use fabric_engine::Key;
 use fabric_engine::transport::{PeerId, Sink};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
+use rustix::process::{Resource, getrlimit};
 
 use super::TcpTransport;
 use super::poller::LISTENER;
 use super::receive::Stop;
 use super::session::{Link, LinkKey};
 use crate::socket;
-use crate::wire::Role;
+use crate::wire::{Role, Violation};
 
 /// How often a peer may take a connection and drop it without a hello. The pauses double from the first.
 const MAX_UNANSWERED_CALLS: u32 = 10;
@@ -28,6 +30,10 @@ pub(super) const HELLO_PATIENCE: Duration = Duration::from_secs(5);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_TURN: usize = 64;
 
+/// The most callers that may be slow to say who they are, and the part of the descriptors that they may hold.
+const MAX_NEWCOMERS: u64 = 1024;
+const NEWCOMERS_SHARE: u64 = 4;
+
 impl TcpTransport {
     /// Starts a connection, which the session writes on from now.
     #[expect(clippy::result_large_err, reason = "a connection costs far more than moving its fault")]
@@ -35,7 +41,7 @@ impl TcpTransport {
         let lineage = self.peers.acquaintance(peer).present(&self.history);
         let Some(session) = self.peers.get(peer) else { return Ok(()) };
         let key = self.links.vacant_key();
-        let socket = socket::dial(self.name, session.address)
+        let socket = socket::dial(self.name, session.address, self.silence.timeout)
             .and_then(|socket| self.poller.add(&socket, key, true).map(|()| socket))
             .map_err(|errno| unreachable(session.address, errno))?;
         session.generation = session.generation.saturating_add(1);
@@ -48,9 +54,10 @@ impl TcpTransport {
             watches_for_room: true,
             ..Link::new(socket, Some(session.address))
         };
-        session.write_on(key, &mut link, Role::Call, lineage);
+        session.write_on(key, &mut link, Role::Call, lineage, self.key.as_ref());
         session.links.push(self.links.insert(link));
         self.attention.sweep_next();
+        self.expect_word(peer);
         Ok(())
     }
 
@@ -75,6 +82,7 @@ impl TcpTransport {
                     self.schedule_chores(link.opened + HELLO_PATIENCE);
                     self.newcomers.push(self.links.insert(Link { is_established: true, ..link }));
                     self.take_turn(key, sink);
+                    self.thin_out_newcomers(sink);
                 }
                 Err(Errno::AGAIN) => return false,
                 // The caller has gone already.
@@ -86,6 +94,19 @@ impl TcpTransport {
             }
         }
         true
+    }
+
+    /// Keeps silent callers from taking the descriptors that peers need. A peer that is dropped so calls again.
+    fn thin_out_newcomers(&mut self, sink: &mut impl Sink) {
+        let Some(&oldest) = self.newcomers.first() else { return };
+        let share = getrlimit(Resource::Nofile).current.map_or(MAX_NEWCOMERS, |limit| limit / NEWCOMERS_SHARE);
+        let count = self.newcomers.len() as u64;
+        if count > share.clamp(1, MAX_NEWCOMERS) {
+            self.take_turn(oldest, sink);
+            if self.newcomers.first() == Some(&oldest) {
+                self.turn_away(oldest, format_args!("is the oldest of {count} that have sent no hello"));
+            }
+        }
     }
 
     /// Callers wait in the kernel's queue meanwhile, and the descriptor stays quiet.
@@ -123,7 +144,10 @@ impl TcpTransport {
         let (address, was_writer) = (session.address, session.writer == Some(key));
         match stop {
             Stop::Violation(violation) => {
-                let fault = Fault::new(ErrorKind::Protocol, format!("the peer at {address} {violation}"));
+                let fault = match violation {
+                    Violation::Key => Key::mismatch(address),
+                    _ => Fault::new(ErrorKind::Protocol, format!("the peer at {address} {violation}")),
+                };
                 self.announce(&fault.reason);
                 self.fail(peer, fault, sink);
             }
@@ -150,6 +174,14 @@ impl TcpTransport {
         let (address, calls, errno) = (session.address, session.unanswered_calls, errno.unwrap_or(Errno::CONNRESET));
         if errno == Errno::FAULT {
             return self.condemn(peer, Fault::system(format!("cannot read a buffer that is sent to {address}"), errno));
+        }
+        if errno == Errno::TIMEDOUT || was_established && matches!(errno, Errno::HOSTUNREACH | Errno::NETUNREACH) {
+            // The kernel's own limits on calling and on repeating may be shorter than ours.
+            if session.heard_at.is_some_and(|at| at.elapsed() < self.silence.timeout) {
+                session.unanswered_calls = 0;
+                return self.call_again(peer);
+            }
+            return self.doubt(peer, self.silence.fault(address));
         }
         if !was_established && !matches!(errno, Errno::CONNRESET | Errno::PIPE) {
             return self.doubt(peer, unreachable(address, errno));

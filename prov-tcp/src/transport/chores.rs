@@ -20,7 +20,13 @@ impl TcpTransport {
     pub(super) fn next_chore(&mut self) -> Option<Instant> {
         let patience_ends = self.newcomers.first().map(|&key| self.links[key].opened + HELLO_PATIENCE);
         let calls = self.calling_later.iter().filter_map(|&peer| self.peers.get(peer)?.call_again_at);
-        calls.chain([patience_ends, self.listen_again_at, self.tidy_at, self.absence_ends].into_iter().flatten()).min()
+        calls
+            .chain(
+                [patience_ends, self.listen_again_at, self.tidy_at, self.absence_ends, self.silence.look_at]
+                    .into_iter()
+                    .flatten(),
+            )
+            .min()
     }
 
     #[cold]
@@ -38,6 +44,9 @@ impl TcpTransport {
             } else if session.call_again_at.is_some() {
                 self.calling_later.push(peer);
             }
+        }
+        if self.silence.look_at.is_some_and(|at| at <= now) {
+            self.review_silences(now);
         }
         if self.absence_ends.is_some_and(|at| at <= now) {
             self.review_absences();

@@ -102,6 +102,7 @@ impl TcpTransport {
         self.unblock(peer);
         let Some(session) = self.peers.remove(peer) else { return false };
         session.links.iter().for_each(|&key| self.close_link(key));
+        session.heard_at.inspect(|_| self.silence.forget(peer));
         true
     }
 }

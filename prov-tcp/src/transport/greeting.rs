@@ -14,7 +14,7 @@ use super::receive::Stop;
 use super::session::{Belief, LinkKey, Session};
 use crate::network::seen_from;
 use crate::socket;
-use crate::wire::{HELLO_LEN, Hello, Role, Violation};
+use crate::wire::{Hello, Role, SEALED_HELLO_LEN, Violation};
 
 /// Links that have been replaced are read to their end, unless they pile up.
 const MAX_LINKS_PER_SESSION: usize = 8;
@@ -25,20 +25,24 @@ impl TcpTransport {
     pub(super) fn hear_hello(&mut self, key: LinkKey, sink: &mut impl Sink) {
         let link = &mut self.links[key];
         let Some(heard) = &mut link.heard else { return };
-        let mut bytes = [0; HELLO_LEN];
-        match socket::read(&link.socket, &mut bytes[heard.len()..]) {
-            Err(Errno::AGAIN) => return,
-            Ok(len @ 1..) => heard.extend_from_slice(&bytes[heard.len()..][..len]),
-            end => return self.stop_reading(key, Stop::Closed(end.err()), sink),
-        }
-        match (Hello::decode(heard), link.peer) {
-            (Ok(None), _) => {}
-            (Ok(Some(hello)), Some(peer)) => self.take_answer(key, peer, &hello, sink),
-            (Ok(Some(hello)), None) => self.take_call(key, &hello, sink),
+        let hello = loop {
+            let mut bytes = [0; SEALED_HELLO_LEN];
+            match socket::read(&link.socket, &mut bytes[..Hello::len(heard) - heard.len()]) {
+                Err(Errno::AGAIN) => return,
+                Ok(len @ 1..) => heard.extend_from_slice(&bytes[..len]),
+                end => return self.stop_reading(key, Stop::Closed(end.err()), sink),
+            }
+            if let Some(hello) = Hello::decode(heard, self.key.as_ref()).transpose() {
+                break hello;
+            }
+        };
+        match (hello, link.peer) {
+            (Ok(hello), Some(peer)) => self.take_answer(key, peer, &hello, sink),
+            (Ok(hello), None) => self.take_call(key, &hello, sink),
             (Err(violation), Some(_)) => self.stop_reading(key, Stop::Violation(violation), sink),
-            (Err(violation @ Violation::Version(_)), None) => {
+            (Err(violation @ (Violation::Version(_) | Violation::Key)), None) => {
                 self.report_stranger(key, violation);
-                self.refuse(key, Role::Refusal);
+                self.refuse(key, Role::Unwelcome);
             }
             (Err(violation), None) => self.turn_away(key, violation),
         }
@@ -58,13 +62,13 @@ impl TcpTransport {
     fn refuse(&mut self, key: LinkKey, role: Role) {
         let link = &self.links[key];
         // A caller that misses this calls again.
-        let _ =
-            socket::write(&link.socket, &Hello::refusal(role, self.name, link.remote.unwrap_or(self.name)).encode());
+        let refusal = Hello::refusal(role, self.name, link.remote.unwrap_or(self.name));
+        let _ = socket::write(&link.socket, &refusal.encode(self.key.as_ref()));
         self.close_link(key);
     }
 
     fn take_answer(&mut self, key: LinkKey, peer: PeerId, hello: &Hello, sink: &mut impl Sink) {
-        let has_ended = self.peers.has_ended(peer, hello.from_nonce);
+        let has_ended = self.peers.has_ended(hello.from_nonce);
         let acquaintance = *self.peers.acquaintance(peer);
         let is_outdated = acquaintance.finds_outdated(&hello.lineage);
         let Some(session) = self.peers.get(peer) else { return };
@@ -108,7 +112,7 @@ impl TcpTransport {
             // What a predecessor at that address sent comes first.
             self.read_remains(peer, sink);
         }
-        if self.peers.has_ended(peer, hello.from_nonce) {
+        if self.peers.has_ended(hello.from_nonce) {
             return self.refuse(key, Role::Refusal);
         }
         match self.peers.get(peer) {
@@ -185,7 +189,7 @@ impl TcpTransport {
                 Some((unused, _)) => spent = Some(unused),
                 None => {}
             }
-            session.write_on(key, &mut self.links[key], Role::Answer, lineage);
+            session.write_on(key, &mut self.links[key], Role::Answer, lineage, self.key.as_ref());
             self.push(peer);
         }
         spent.into_iter().for_each(|spent| self.close_link(spent));

@@ -9,29 +9,33 @@ mod greeting;
 mod poller;
 mod receive;
 mod session;
+mod silence;
 mod suspension;
 #[cfg(test)]
 mod tests;
 mod transmit;
 
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use fabric_core::log::Throttle;
-use fabric_core::sync::Deadline;
+use fabric_core::settings::peer_timeout;
+use fabric_core::sync::{Deadline, Unshared};
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use fabric_engine::checkpoint::{Condition, Departure, History};
 use fabric_engine::transport::{Full, MAX_EAGER_LEN, Payload, PeerId, Route, Sink, Token};
-use fabric_engine::{Alarm, Transport};
+use fabric_engine::{Alarm, Key, Transport};
 use rustix::net::{Shutdown, shutdown};
 use slab::Slab;
 
 use crate::discovery::resolve::socket_address;
+use crate::socket;
 use crate::stream::Pool;
 use attention::Attention;
 use poller::Poller;
 use session::{Link, LinkKey, Peers, Session};
+use silence::Silence;
 use suspension::Leaving;
 
 /// Above this, waiting for an acknowledgement is cheaper than keeping a copy.
@@ -43,7 +47,9 @@ static ANNOUNCEMENTS: Throttle = Throttle::new();
 /// Moves one endpoint's frames over TCP. [`TcpNetwork`](crate::TcpNetwork) opens it.
 pub struct TcpTransport {
     name: SocketAddr,
-    listener: OwnedFd,
+    /// What seals every hello.
+    key: Option<Key>,
+    listener: Unshared,
     poller: Poller,
     links: Slab<Link>,
     peers: Peers,
@@ -73,6 +79,7 @@ pub struct TcpTransport {
     tidy_at: Option<Instant>,
     /// Set while there is no descriptor to accept with.
     listen_again_at: Option<Instant>,
+    silence: Silence,
     history: History,
     /// Set from the first step of a suspension on. Nothing is written to a session then.
     leaving: Option<Leaving>,
@@ -81,15 +88,18 @@ pub struct TcpTransport {
     /// No later than the first of all those times.
     chores_at: Option<Instant>,
 
-    /// A forked child shares the sockets, and must not shut them down.
+    /// A child that was made without `fork` shares the sockets, and must not shut them down.
     process: u32,
 }
 
 impl TcpTransport {
-    pub(crate) fn new(listener: OwnedFd, name: SocketAddr, alarm: Alarm) -> Result<Self> {
+    pub(crate) fn new(listener: Unshared, name: SocketAddr, key: Option<Key>, alarm: Alarm) -> Result<Self> {
+        let timeout = peer_timeout()?;
+        socket::keep_alive(&listener, timeout).map_err(|errno| Fault::system("cannot set up keepalive", errno))?;
         let poller = Poller::new(&listener).map_err(|errno| Fault::system("cannot set up epoll", errno))?;
         Ok(Self {
             name,
+            key,
             listener,
             poller,
             links: Slab::new(),
@@ -109,6 +119,7 @@ impl TcpTransport {
             untidy: Vec::new(),
             tidy_at: None,
             listen_again_at: None,
+            silence: Silence::new(timeout),
             history: History::new()?,
             leaving: None,
             absence_ends: None,
@@ -179,6 +190,10 @@ unsafe impl Transport for TcpTransport {
 
     fn disconnect(&mut self, peer: PeerId) {
         self.forget(peer);
+    }
+
+    fn release(&mut self, peer: PeerId) -> bool {
+        self.peers.release(peer)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -1,10 +1,12 @@
 //! A session, which is all that two endpoints have said to each other, and the links that carry it.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use fabric_core::Fault;
+use fabric_core::sync::Unshared;
+use fabric_engine::Key;
 use fabric_engine::checkpoint::{Absence, Acquaintance, Lineage};
 use fabric_engine::transport::PeerId;
 use smallvec::SmallVec;
@@ -18,7 +20,7 @@ pub(super) type LinkKey = usize;
 
 /// One TCP connection.
 pub(super) struct Link {
-    pub socket: OwnedFd,
+    pub socket: Unshared,
     /// `None` for a caller that has not said who it is.
     pub peer: Option<PeerId>,
     pub remote: Option<SocketAddr>,
@@ -36,10 +38,12 @@ pub(super) struct Link {
     pub watches_for_room: bool,
     /// Of a call of ours: how often this side had resumed when it made it.
     pub era: u32,
+    /// Changes with each packet that comes.
+    pub pulse: u32,
 }
 
 impl Link {
-    pub fn new(socket: OwnedFd, remote: Option<SocketAddr>) -> Self {
+    pub fn new(socket: Unshared, remote: Option<SocketAddr>) -> Self {
         Self {
             socket,
             peer: None,
@@ -52,6 +56,7 @@ impl Link {
             is_established: false,
             watches_for_room: false,
             era: 0,
+            pulse: 0,
         }
     }
 }
@@ -73,6 +78,8 @@ pub(super) struct Session {
     /// The calls since the peer's last hello.
     pub unanswered_calls: u32,
     pub call_again_at: Option<Instant>,
+    /// When its host was last heard, while it is watched for silence.
+    pub heard_at: Option<Instant>,
     /// Whether the engine has yet to be told that the peer exists.
     pub is_awaited: bool,
     /// Whether it is in the transport's list of that name.
@@ -123,6 +130,7 @@ impl Session {
             generation: 0,
             unanswered_calls: 0,
             call_again_at: None,
+            heard_at: None,
             is_awaited: false,
             is_held: false,
             is_blocked: false,
@@ -152,8 +160,8 @@ impl Session {
     }
 
     /// Makes `link` the one that is written.
-    pub fn write_on(&mut self, key: LinkKey, link: &mut Link, role: Role, lineage: Lineage) {
-        link.greeting = self.hello(role, link.rank.0, lineage).encode().into();
+    pub fn write_on(&mut self, key: LinkKey, link: &mut Link, role: Role, lineage: Lineage, secret: Option<&Key>) {
+        link.greeting = self.hello(role, link.rank.0, lineage).encode(secret);
         (self.writer, self.call_again_at, self.doom) = (Some(key), None, None);
     }
 
@@ -179,27 +187,33 @@ impl Session {
 
 /// The sessions, by the engine's numbers.
 #[derive(Default)]
-pub(super) struct Peers(Vec<Slot>);
+pub(super) struct Peers {
+    slots: Vec<Slot>,
+    /// The peers' nonces in the sessions that ended last, whose stragglers must not start others.
+    ended: VecDeque<u64>,
+}
+
+/// As many as can wait in a listener's queue, by default.
+const MAX_ENDED: usize = 4096;
 
 #[derive(Default)]
 struct Slot {
     session: Option<Box<Session>>,
-    /// The peer's nonce in the last session that ended, whose stragglers must not start another.
-    ended: u64,
+
     acquaintance: Acquaintance,
 }
 
 impl Peers {
     #[inline(always)]
     pub fn get(&mut self, peer: PeerId) -> Option<&mut Session> {
-        self.0.get_mut(peer.index())?.session.as_deref_mut()
+        self.slots.get_mut(peer.index())?.session.as_deref_mut()
     }
 
     fn slot(&mut self, peer: PeerId) -> &mut Slot {
-        if self.0.len() <= peer.index() {
-            self.0.resize_with(peer.index() + 1, Slot::default);
+        if self.slots.len() <= peer.index() {
+            self.slots.resize_with(peer.index() + 1, Slot::default);
         }
-        &mut self.0[peer.index()]
+        &mut self.slots[peer.index()]
     }
 
     pub fn insert(&mut self, peer: PeerId, session: Box<Session>) -> &mut Session {
@@ -215,24 +229,30 @@ impl Peers {
     }
 
     pub fn remove(&mut self, peer: PeerId) -> Option<Box<Session>> {
-        let slot = self.0.get_mut(peer.index())?;
-        slot.session.take().inspect(|session| {
-            if session.peer_nonce != 0 {
-                slot.ended = session.peer_nonce;
-            }
-        })
+        let session = self.slots.get_mut(peer.index())?.session.take()?;
+        if session.peer_nonce != 0 {
+            self.ended.truncate(MAX_ENDED - 1);
+            self.ended.push_front(session.peer_nonce);
+        }
+        Some(session)
     }
 
-    pub fn has_ended(&self, peer: PeerId, peer_nonce: u64) -> bool {
-        self.0.get(peer.index()).is_some_and(|slot| slot.ended == peer_nonce)
+    pub fn has_ended(&self, peer_nonce: u64) -> bool {
+        self.ended.contains(&peer_nonce)
+    }
+
+    /// Forgets a peer that has no session. Returns whether it had none.
+    pub fn release(&mut self, peer: PeerId) -> bool {
+        let Some(slot) = self.slots.get_mut(peer.index()) else { return true };
+        slot.session.is_none().then(|| *slot = Slot::default()).is_some()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (PeerId, &Session)> {
-        (0..).zip(&self.0).filter_map(|(number, slot)| Some((PeerId(number), slot.session.as_deref()?)))
+        (0..).zip(&self.slots).filter_map(|(number, slot)| Some((PeerId(number), slot.session.as_deref()?)))
     }
 
     /// The first number that no session has had.
     pub fn unused(&self) -> PeerId {
-        PeerId(self.0.len() as u32)
+        PeerId(self.slots.len() as u32)
     }
 }

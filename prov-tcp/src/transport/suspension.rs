@@ -4,9 +4,9 @@
 //! connection of its own, which needs nothing of the peer. The listener stays, but drops every packet:
 //! so a stranger's call waits, and no connection arises that a checkpointer would refuse.
 
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
+use fabric_core::sync::Unshared;
 use fabric_core::{Fault, Result};
 use fabric_engine::Transport;
 use fabric_engine::checkpoint::{Absence, Condition, Departure};
@@ -34,7 +34,7 @@ pub(super) struct Leaving {
 /// A connection that carries a pause.
 struct Notice {
     peer: PeerId,
-    socket: OwnedFd,
+    socket: Unshared,
     unwritten: Vec<u8>,
 }
 
@@ -125,8 +125,8 @@ impl TcpTransport {
             let lineage = self.peers.acquaintance(peer).present(&self.history);
             let is_due = notices.len() < MAX_NOTICES && notices.iter().all(|notice| notice.peer != peer);
             let Some(session) = self.peers.get(peer).filter(|_| is_due) else { continue };
-            let unwritten = session.hello(Role::Pause, session.generation, lineage).encode().into();
-            match socket::dial(self.name, session.address) {
+            let unwritten = session.hello(Role::Pause, session.generation, lineage).encode(self.key.as_ref());
+            match socket::dial(self.name, session.address, self.silence.timeout) {
                 Ok(socket) => notices.push(Notice { peer, socket, unwritten }),
                 Err(Errno::CONNREFUSED) => session.belief = Belief::Suspended,
                 Err(Errno::MFILE | Errno::NFILE) if !notices.is_empty() => break,
@@ -152,6 +152,7 @@ impl TcpTransport {
             let (before, era) = session.absence.take().map(|absence| *absence).unzip();
             let absence = Absence::after_resuming(before, self.history.limit);
             (session.unanswered_calls, session.is_reached) = (0, false);
+            session.heard_at = session.heard_at.map(|_| Instant::now());
             self.note_absence(peer, absence, era.unwrap_or(0));
             self.call_again(peer);
         }

@@ -137,6 +137,7 @@ impl TcpTransport {
             Err(errno) => self.stop_writing(peer, key, errno),
         }
         self.note_bulk(peer);
+        self.expect_word(peer);
     }
 
     fn write_out(&mut self, peer: PeerId, key: LinkKey) -> Result<(), Errno> {

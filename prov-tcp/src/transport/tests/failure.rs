@@ -147,3 +147,24 @@ fn sockets_that_a_child_still_holds_neither_hide_a_death_nor_keep_the_descriptor
     assert_eq!(a.failure().0, ErrorKind::ConnectionRefused);
     assert!(a.is_quiet());
 }
+
+/// The receiver's first answer would make the host of a sender that has gone drop what it still held.
+#[test]
+fn all_that_was_copied_reaches_a_receiver_that_starts_to_poll_after_the_sender_has_gone() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    while a.try_send(b.name(), 24, 3000).is_ok() {}
+    let sent = a.close();
+    b.failure();
+    assert!(sent.len() > 1000 && b.sink.frames == sent);
+}
+
+#[test]
+fn a_number_is_given_back_once_its_peer_has_failed() {
+    let (mut a, b) = connected(Node::new(), Node::new());
+    assert!(!a.transport.release(PeerId(0)));
+    drop(b);
+    a.failure();
+    assert!(a.transport.release(PeerId(0)));
+    (a.sink, a.sent) = Default::default();
+    connected(Node::new(), a);
+}

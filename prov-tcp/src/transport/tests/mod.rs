@@ -3,6 +3,8 @@
 mod delivery;
 mod failure;
 mod footprint;
+mod keys;
+mod silence;
 mod strangers;
 
 use std::net::SocketAddr;
@@ -31,13 +33,22 @@ struct Node {
 impl Node {
     /// On an address of its own, so that a call after it has closed reaches no other test.
     fn new() -> Self {
+        Self::with_key(&[])
+    }
+
+    fn with_key(key: &[u8]) -> Self {
         static HOSTS: AtomicU16 = AtomicU16::new(1);
         let [high, low] = HOSTS.fetch_add(1, Ordering::Relaxed).to_be_bytes();
-        Self::at(([127, (std::process::id() % 250 + 1) as u8, high, low], 0).into())
+        Self::open(([127, (std::process::id() % 250 + 1) as u8, high, low], 0).into(), key)
     }
 
     fn at(address: SocketAddr) -> Self {
-        let info = Info { source: Some(address.into()), ..Info::default() };
+        Self::open(address, &[])
+    }
+
+    fn open(address: SocketAddr, key: &[u8]) -> Self {
+        let mut info = Info { source: Some(address.into()), ..Info::default() };
+        info.endpoint.auth_key = key.into();
         let transport = TcpNetwork::new(&info).unwrap().open(&info, Alarm::default()).unwrap();
         Self { transport, sink: Recorder::default(), sent: Vec::new() }
     }

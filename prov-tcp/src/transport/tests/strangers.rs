@@ -5,7 +5,7 @@ use super::*;
 use crate::wire::{HELLO_LEN, Hello, Kind, Prefix, Role};
 
 /// Says `bytes` to `node`, and returns the reply once the node has hung up.
-fn visit(node: &mut Node, bytes: &[u8]) -> Vec<u8> {
+pub(super) fn visit(node: &mut Node, bytes: &[u8]) -> Vec<u8> {
     let mut stream = TcpStream::connect(node.name()).unwrap();
     stream.write_all(bytes).unwrap();
     stream.set_nonblocking(true).unwrap();
@@ -17,7 +17,7 @@ fn visit(node: &mut Node, bytes: &[u8]) -> Vec<u8> {
     reply
 }
 
-fn call(from: SocketAddr, to: SocketAddr) -> Hello {
+pub(super) fn call(from: SocketAddr, to: SocketAddr) -> Hello {
     Hello {
         role: Role::Call,
         generation: 1,
@@ -39,14 +39,14 @@ fn strangers_are_dropped_and_disturb_nothing() {
         &b"GET / HTTP/1.1\r\n\r\n"[..],
         &[3, 0, 0, 4, 0, 0, 0, 0],
         &[0xff; 4000],
-        &Hello { role: Role::Answer, ..hello }.encode(),
-        &Hello { start: 16, ..hello }.encode(),
-        &Hello { from_nonce: 0, ..hello }.encode(),
+        &Hello { role: Role::Answer, ..hello }.encode(None),
+        &Hello { start: 16, ..hello }.encode(None),
+        &Hello { from_nonce: 0, ..hello }.encode(None),
     ] {
         assert_eq!(visit(&mut b, bytes), b"");
     }
     for hello in [Hello { to_nonce: 6, ..hello }, Hello { from: b.name(), ..hello }] {
-        assert_eq!(Hello::decode(&visit(&mut b, &hello.encode())).unwrap().unwrap().role, Role::Refusal);
+        assert_eq!(Hello::decode(&visit(&mut b, &hello.encode(None)), None).unwrap().unwrap().role, Role::Refusal);
     }
     drop(TcpStream::connect(b.name()).unwrap());
     let (_, b) = connected(a, b);
@@ -96,7 +96,7 @@ fn a_peer_that_breaks_the_framing_fails_alone() {
     let false_ack = Prefix { kind: Kind::Ack, header_len: 0, payload_len: 0, ack: 1 << 40 }.encode();
     for (from_nonce, prefix) in (1..).zip([[0; 16], long_header, false_ack]) {
         let hello = Hello { from_nonce, ..call(elsewhere.local_addr().unwrap(), b.name()) };
-        assert_eq!(visit(&mut b, &[&hello.encode()[..], &prefix].concat()).len(), HELLO_LEN);
+        assert_eq!(visit(&mut b, &[&hello.encode(None)[..], &prefix].concat()).len(), HELLO_LEN);
         assert_eq!(b.failure().0, ErrorKind::Protocol);
     }
     connected(a, b);
@@ -128,4 +128,17 @@ fn a_server_that_keeps_hanging_up_is_given_up() {
     });
     assert!(node.failure().1.contains("dropped 10 connections without a word"));
     rude.join().unwrap();
+}
+
+#[test]
+fn a_crowd_of_silent_callers_leaves_descriptors_for_peers() {
+    test_support::run_isolated(20, || {
+        // SAFETY: the limit is a whole structure, and this process runs no other test.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 200, rlim_max: 200 }) }, 0);
+        let node = Node::new();
+        // The callers hold 120 of the descriptors, so the node could not keep them all.
+        let _crowd = [(); 120].map(|()| TcpStream::connect(node.name()).unwrap());
+        let (_, node) = connected(Node::new(), node);
+        assert!(node.transport.newcomers.len() <= 50 && node.transport.listen_again_at.is_none());
+    });
 }
