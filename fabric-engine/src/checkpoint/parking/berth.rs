@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_core::{Address, Fault};
+use fabric_core::{Address, Fault, Result};
 use hashbrown::HashMap;
 
 use super::signal::Kinds;
@@ -79,6 +79,10 @@ pub(super) struct Harbour {
     /// Peers to drop and report, once the inner transport is not calling.
     pub doomed: Vec<(PeerId, Fault)>,
     pub history: History,
+    /// As of a peer that was spoken to in every era.
+    constant: Acquaintance,
+    /// What `constant` was when a peer was last forgotten. A new one may be that, and remember an earlier era.
+    forgotten: Acquaintance,
     pub is_leaving: bool,
     pub waste: Vec<u8>,
 }
@@ -104,8 +108,36 @@ impl Berth {
 
 impl Harbour {
     pub fn new(history: History) -> Self {
-        let (berths, tokens, listed, void, doomed, waste) = Default::default();
-        Self { berths, tokens, listed, void, doomed, history, is_leaving: false, waste }
+        let (berths, tokens, listed, void, doomed, constant, forgotten, waste) = Default::default();
+        Self { berths, tokens, listed, void, doomed, history, constant, forgotten, is_leaving: false, waste }
+    }
+
+    pub fn start_era(&mut self) -> Result<()> {
+        self.history.advance().map(|()| _ = self.constant.present(&self.history))
+    }
+
+    /// The berth of `peer`, which is at `address`.
+    pub fn name(&mut self, peer: PeerId, address: &Address) -> &mut Berth {
+        let forgotten = self.forgotten;
+        let berth = self.berth(peer);
+        if berth.address.is_none() {
+            (berth.address, berth.acquaintance) = (Some(address.clone()), forgotten);
+        }
+        berth
+    }
+
+    /// Whether nothing binds this side to `peer`.
+    pub fn is_stranger(&self, peer: PeerId) -> bool {
+        self.berths.get(peer.index()).is_none_or(|berth| matches!(berth.phase, Phase::Stranger))
+            && self.void.iter().all(|(of, _)| *of != peer)
+    }
+
+    /// Frees a stranger's berth for another address.
+    pub fn forget(&mut self, peer: PeerId) {
+        if let Some(berth) = self.berths.get_mut(peer.index()).filter(|berth| berth.address.is_some()) {
+            *berth = Berth { is_listed: berth.is_listed, ..Berth::default() };
+            self.forgotten = self.constant;
+        }
     }
 
     pub fn berth(&mut self, peer: PeerId) -> &mut Berth {

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use fabric_core::{Address, ErrorKind, Fault, IoVec};
+use fabric_core::log::Throttle;
+use fabric_core::{Address, Error, ErrorKind, Fault, IoVec};
 use zerocopy::FromBytes;
 
 use super::berth::{CALL_PERIOD, Harbour, Phase, Use};
@@ -53,12 +54,18 @@ impl<S: Sink> Lookout<'_, S> {
 
     #[cold]
     fn take_signal(&mut self, peer: PeerId, header: &[u8]) {
+        static LINES: Throttle = Throttle::new();
+        if matches!(self.harbour.berth(peer).phase, Phase::Shunned { .. }) {
+            return;
+        }
         if Signal::read_from_bytes(header).ok().and_then(|signal| self.heed(peer, &signal)).is_none() {
             let reason = format!(
-                "the peer at {} sent a signal that is malformed or out of turn",
+                "the peer at {} sent a signal that is malformed or out of turn, and was dropped",
                 self.harbour.berth(peer).name()
             );
-            self.harbour.condemn(peer, Fault::new(ErrorKind::Protocol, reason));
+            let fault = Fault::new(ErrorKind::Protocol, reason);
+            LINES.announce(Error::from(fault.clone()));
+            self.harbour.condemn(peer, fault);
         }
     }
 
@@ -66,9 +73,6 @@ impl<S: Sink> Lookout<'_, S> {
         let (own_life, has_resumed) = (self.harbour.history.life(), self.harbour.history.has_resumed());
         let limit = self.harbour.history.limit;
         let berth = self.harbour.berth(peer);
-        if matches!(berth.phase, Phase::Shunned { .. }) {
-            return Some(());
-        }
         if berth.acquaintance.finds_outdated(&signal.lineage) {
             berth.owed = Kinds::OUTDATED;
             self.harbour.enter(peer, Phase::Shunned { is_outdated: true });
@@ -77,7 +81,8 @@ impl<S: Sink> Lookout<'_, S> {
         berth.acquaintance.note(&signal.lineage);
         let is_our_parting = signal.term == berth.term && signal.to_life == own_life;
         match (signal.kind(), &mut berth.phase) {
-            (Kinds::OUTDATED, _) if has_resumed => self.tell(|sink| sink.outdated(peer)),
+            // It ends the whole endpoint, so only one that has met this very endpoint may say it.
+            (Kinds::OUTDATED, _) if has_resumed && signal.to_life == own_life => self.tell(|sink| sink.outdated(peer)),
             (Kinds::HELLO, _) => self.notice(peer),
             (Kinds::UNKNOWN, Phase::Parted { .. }) => self.lose_predecessor(peer),
             (Kinds::UNKNOWN, _) => {}
@@ -124,7 +129,7 @@ impl<S: Sink> Sink for Lookout<'_, S> {
                 known.map_or(PeerId(self.harbour.berths.len() as u32), |(peer, _)| peer)
             }
         };
-        self.harbour.berth(peer).address.get_or_insert_with(|| address.clone());
+        self.harbour.name(peer, address);
         // Its frames may be on their way, so a suspension must part from it.
         self.harbour.meet(peer);
         peer

@@ -6,6 +6,8 @@
 mod access;
 mod berth;
 mod errands;
+#[cfg(test)]
+mod fuzzing;
 mod lookout;
 mod signal;
 
@@ -113,8 +115,7 @@ unsafe impl<T: Transport> Transport for Parking<T> {
     }
 
     fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
-        let berth = self.harbour.berth(peer);
-        berth.address.get_or_insert_with(|| address.clone());
+        let berth = self.harbour.name(peer, address);
         if let (Phase::Parted { .. }, Some(route)) = (berth.phase, berth.route) {
             // No frame passes until it has answered.
             return Ok(Route { connected: true, ..route });
@@ -230,8 +231,9 @@ unsafe impl<T: Transport> Transport for Parking<T> {
         self.harbour.estrange(peer);
     }
 
-    fn release(&mut self, _peer: PeerId) -> bool {
-        false
+    fn release(&mut self, peer: PeerId) -> bool {
+        let is_free = self.harbour.is_stranger(peer) && self.inner.as_mut().is_none_or(|inner| inner.release(peer));
+        is_free.then(|| self.harbour.forget(peer)).is_some()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
