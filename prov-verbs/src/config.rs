@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_core::settings::{Kind, NameFilter, Setting};
+use fabric_core::settings::{Kind, NameFilter, Setting, peer_timeout};
 use fabric_core::{Fault, Faults, Result, log};
 
 use crate::check::Field;
@@ -24,16 +24,21 @@ settings! {
     MTU: Size, "The highest MTU of a connection: 256, 512, 1024, 2048 or 4096 (default: the port's).";
     RETRY_CNT: Integer, "How often a packet is sent again, from 0 to 7 (default: 6).";
     RNR_RETRY: Integer, "How often a send waits for a receive buffer, from 0 to 7, which means for ever (default: 7).";
-    TIMEOUT: Integer, "A packet is sent again after 4.096 us times 2 to this power, from 0 to 31 (default: 18).";
+    TIMEOUT: Integer, "A packet is sent again after 4.096 us times 2 to this power, from 0 to 31 (default: what fits FI_RFABRIC_PEER_TIMEOUT).";
     MIN_RNR_TIMER: Integer, "The code of a sender's wait for a receive buffer, from 0 to 31 (default: 12, which is 0.64 ms).";
     RD_ATOMIC: Integer, "The most RDMA reads and atomics under way on a connection (default: 16, or the device's limit).";
     TX_SIZE: Size, "The depth of each send queue, up to the device's limit (default: 128).";
     RX_SIZE: Size, "The buffers in an endpoint's shared receive queue, up to the device's limit (default: 256).";
     INLINE_SIZE: Size, "The most bytes that are sent inline, up to the device's limit (default: 220).";
-    KEEPALIVE: Integer, "The seconds after which a silent peer is probed; 0 turns that off (default: 5).";
+    KEEPALIVE: Integer, "The seconds after which a silent peer is probed; 0 turns that off (default: 5, or an eighth of FI_RFABRIC_PEER_TIMEOUT if that is less).";
 }
 
 const USUAL_DEPTH: u64 = 16;
+
+const USUAL_KEEPALIVE: Duration = Duration::from_secs(5);
+
+/// What a `timeout` doubles.
+const TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
 
 /// The `FI_VERBS_*` settings. The numbers are wide, so that the check can name any that is too large.
 #[derive(Clone, Debug)]
@@ -68,18 +73,30 @@ impl Default for Config {
             // Soft-RoCE takes 7 for "for ever", and would never find that a host has died.
             retry_cnt: 6,
             rnr_retry: 7,
-            timeout: 18,
+            timeout: 20,
             min_rnr_timer: 12,
             rd_atomic: None,
             tx_size: 128,
             rx_size: 256,
             inline_size: 220,
-            keepalive: Some(Duration::from_secs(5)),
+            keepalive: Some(USUAL_KEEPALIVE),
         }
     }
 }
 
 impl Config {
+    /// Chooses `keepalive` and `timeout` so that a silent host is given up as late as can be within `limit`.
+    ///
+    /// Only the device can tell silence from a peer that does not poll, and its waits are powers of two.
+    #[must_use]
+    pub fn with_peer_timeout(self, limit: Duration) -> Self {
+        let keepalive = USUAL_KEEPALIVE.min(limit / 8);
+        // A peer is probed in the second round after the last request to it.
+        let each_try = (limit - 2 * keepalive).as_nanos() / (u128::from(self.retry_cnt) + 1);
+        let timeout = (each_try / TIMEOUT_UNIT.as_nanos()).max(2).ilog2().min(31).into();
+        Self { keepalive: Some(keepalive), timeout, ..self }
+    }
+
     /// What the environment says.
     pub fn from_environment() -> Result<Self> {
         let (mut faults, usual) = (Faults::new(), Self::default());
@@ -87,7 +104,10 @@ impl Config {
         let mtus = ["256", "512", "1024", "2048", "4096"];
         let mtus: Vec<_> = mtus.into_iter().zip((1..).map_while(Mtu::from_code)).collect();
         let mtu = faults.absorb(MTU.choice(&mtus)).flatten();
+        let limit = faults.absorb(peer_timeout());
         let mut number = |setting: &Setting, least| faults.absorb(setting.number(least..=u32::MAX.into())).flatten();
+        let usual = Self { retry_cnt: number(&RETRY_CNT, 0).unwrap_or(usual.retry_cnt), ..usual };
+        let usual = limit.into_iter().fold(usual, Self::with_peer_timeout);
         let names = |setting: &Setting| setting.filter().filter(|filter| !filter.names().is_empty());
         let config = Self {
             device_name: names(&DEVICE_NAME),
@@ -96,7 +116,7 @@ impl Config {
             gid_idx: number(&GID_IDX, 0),
             pkey_index: number(&PKEY_INDEX, 0).unwrap_or(usual.pkey_index),
             mtu,
-            retry_cnt: number(&RETRY_CNT, 0).unwrap_or(usual.retry_cnt),
+            retry_cnt: usual.retry_cnt,
             rnr_retry: number(&RNR_RETRY, 0).unwrap_or(usual.rnr_retry),
             timeout: number(&TIMEOUT, 0).unwrap_or(usual.timeout),
             min_rnr_timer: number(&MIN_RNR_TIMER, 0).unwrap_or(usual.min_rnr_timer),
@@ -161,5 +181,22 @@ impl Config {
             (filter.lists(&port.device) || filter.lists(&format!("{}:{}", port.device, port.number)))
                 != filter.excludes()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_host_is_given_up_within_the_peer_timeout_and_after_a_third_of_it() {
+        for (seconds, retry_cnt) in (2..=3600).flat_map(|seconds| [(seconds, 0), (seconds, 6)]) {
+            let limit = Duration::from_secs(seconds);
+            let config = Config { retry_cnt, ..Config::default() }.with_peer_timeout(limit);
+            let retries = TIMEOUT_UNIT * (1 << config.timeout) * (retry_cnt as u32 + 1);
+            assert!(limit / 3 < retries && retries + 2 * config.keepalive.unwrap() <= limit, "{seconds} s");
+        }
+        let (usual, derived) = (Config::default(), Config::default().with_peer_timeout(Duration::from_secs(60)));
+        assert_eq!((usual.timeout, usual.keepalive), (derived.timeout, derived.keepalive));
     }
 }

@@ -10,6 +10,9 @@ mod connect;
 mod datagram;
 mod device;
 mod discovery;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod name;
 mod network;
 mod obstacle;
@@ -28,6 +31,12 @@ pub use provider::Verbs;
 pub use transport::{Outgoing, Unreached, VerbsTransport};
 
 const NAME: &str = "verbs";
+
+/// Says what no call can return, such as a stranger's visit, without flooding.
+fn announce(message: impl std::fmt::Display) {
+    static LINES: fabric_core::log::Throttle = fabric_core::log::Throttle::new();
+    LINES.announce(format_args!("verbs {message}"));
+}
 
 fn random() -> fabric_core::Result<u64> {
     let mut bytes = [0; 8];

@@ -96,6 +96,11 @@ pub(crate) fn socket(kind: ErrorKind, field: &str, address: &Address) -> Result<
     Ok(SocketAddr::new(socket.ip().to_canonical(), socket.port()))
 }
 
+/// Where an endpoint is, in words.
+pub(crate) fn place(address: &Address) -> String {
+    PairName::read(ErrorKind::Invalid, "", address).map_or_else(|_| address.to_string(), |name| name.to_string())
+}
+
 /// A peer, for an error.
 pub(crate) fn describe(address: &Address) -> String {
     match PairName::read(ErrorKind::Invalid, "", address) {

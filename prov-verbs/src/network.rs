@@ -7,7 +7,7 @@ use std::time::Duration;
 use fabric_core::{Address, ErrorKind, Fault, Info, RegionAttr, Result};
 use fabric_engine::checkpoint::{Condition, Parking};
 use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, DatagramSocket, Network};
+use fabric_engine::{Alarm, DatagramSocket, Key, Network};
 
 use crate::connect::{CmSwitchboard, NumberedSwitchboard, Switchboard};
 use crate::datagram::Socket;
@@ -32,9 +32,20 @@ impl VerbsNetwork {
 
     /// Opens a transport under the IP port of another one, which carries what this one does not reach
     /// within `patience`: see [`VerbsTransport::take_unreached`]. It pairs only with its like, and
-    /// keeps the device open by itself.
+    /// keeps the device open by itself. Its key is that of `FI_RFABRIC_KEY`.
     pub fn open_beside(self, port: u16, patience: Duration, alarm: Alarm) -> Result<Parking<VerbsTransport>> {
-        self.transport(port, Some(patience), alarm).inspect(|_| self.tenancy.let_go())
+        self.open_beside_for(&Info::default(), port, patience, alarm)
+    }
+
+    /// As [`open_beside`](Self::open_beside), with the key of the endpoint that `info` describes.
+    pub fn open_beside_for(
+        self,
+        info: &Info,
+        port: u16,
+        patience: Duration,
+        alarm: Alarm,
+    ) -> Result<Parking<VerbsTransport>> {
+        self.transport(info, port, Some(patience), alarm).inspect(|_| self.tenancy.let_go())
     }
 
     fn check_unnamed(&self, info: &Info) -> Result<()> {
@@ -56,16 +67,28 @@ impl VerbsNetwork {
         Err(fault.remedy("give none, and ask fi_getname").into())
     }
 
-    fn transport(&self, service: u16, patience: Option<Duration>, alarm: Alarm) -> Result<Parking<VerbsTransport>> {
-        let (tenancy, cm) = (self.tenancy.clone(), self.cm);
+    fn transport(
+        &self,
+        info: &Info,
+        service: u16,
+        patience: Option<Duration>,
+        alarm: Alarm,
+    ) -> Result<Parking<VerbsTransport>> {
+        let (tenancy, cm, key) = (self.tenancy.clone(), self.cm, Key::of(info)?);
         let open = move |service| {
             let site = tenancy.site()?;
-            VerbsTransport::open(site.clone(), patience, alarm.sibling(), |port| -> Result<Box<dyn Switchboard>> {
-                Ok(match cm {
-                    Some(ip) => Box::new(CmSwitchboard::listen(SocketAddr::new(ip, service))?),
-                    None => Box::new(NumberedSwitchboard::open(&site, port)?),
-                })
-            })
+            VerbsTransport::open(
+                site.clone(),
+                key.clone(),
+                patience,
+                alarm.sibling(),
+                |port| -> Result<Box<dyn Switchboard>> {
+                    Ok(match cm {
+                        Some(ip) => Box::new(CmSwitchboard::listen(SocketAddr::new(ip, service))?),
+                        None => Box::new(NumberedSwitchboard::open(&site, port)?),
+                    })
+                },
+            )
         };
         Parking::new(open(service)?, move |own| open(name::socket(ErrorKind::Invalid, "address", own)?.port()))
     }
@@ -85,7 +108,7 @@ impl Network for VerbsNetwork {
             let fault = Fault::value(ErrorKind::Invalid, "src_addr", source.ip(), "is not the domain's address");
             return Err(fault.accepted(own).into());
         }
-        self.transport(source.map_or(0, |source| source.port()), None, alarm)
+        self.transport(info, source.map_or(0, |source| source.port()), None, alarm)
     }
 
     /// A datagram queue pair has no IP port, so under one the messages go by reliable pairs.

@@ -4,9 +4,10 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
+use fabric_core::sync::Unshared;
 use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result, log};
 use rustix::fs::{Mode, OFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -24,18 +25,17 @@ const BACKLOG: u32 = 4096;
 
 /// An event channel.
 pub(crate) struct Cm {
-    file: OwnedFd,
-    /// A forked child shares the descriptor, and would destroy its parent's identifiers.
+    /// A child that kept it would keep peers from hearing of this process's death.
+    file: Unshared,
+    /// Only this process has identifiers to destroy.
     process: u32,
 }
 
-pub(super) struct CmEvent {
+pub(crate) struct CmEvent {
     pub call: Call,
     pub kind: u32,
     pub status: i32,
     pub private_data: Vec<u8>,
-    /// The identifier that a request has brought.
-    pub newcomer: Option<Id>,
 }
 
 /// Where rdma_cm has put an address.
@@ -74,7 +74,7 @@ impl Cm {
             Fault::system(format!("cannot open {NODE}"), error)
                 .remedy("load the module rdma_ucm, and give this user access")
         })?;
-        Ok(Arc::new(Self { file, process: std::process::id() }))
+        Ok(Arc::new(Self { file: Unshared::new(file), process: std::process::id() }))
     }
 
     /// Gives a command. `build` is told the address at which the kernel is to write the response.
@@ -111,16 +111,23 @@ impl Cm {
         id.bind((address, 0).into()).and_then(|()| id.query()).ok().map(Binding)
     }
 
-    /// A request's identifier becomes that of `unused`.
-    pub(super) fn next(self: &Arc<Self>, unused: Call) -> Option<CmEvent> {
+    /// A request brings an identifier, which becomes that of `unused`.
+    pub(super) fn next(self: &Arc<Self>, unused: Call) -> Option<(CmEvent, Option<Id>)> {
         // SAFETY: the types are the command's.
-        let rdma_ucm_event_resp { uid, id, event: kind, status, param, .. } =
+        let response =
             unsafe { self.ask(RDMA_USER_CM_CMD_GET_EVENT, |response| rdma_ucm_get_event { response }) }.ok()?;
-        let newcomer = (kind == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| Id { id, call: unused, cm: self.clone() });
-        let call = if newcomer.is_some() { unused } else { Call(uid) };
-        let private_data = param.private_data[..param.private_data_len.into()].to_vec();
-        Some(CmEvent { call, kind, status: status as i32, private_data, newcomer })
+        let (event, newcomer) = read_event(&response, unused);
+        Some((event, newcomer.map(|id| Id { id, call: unused, cm: self.clone() })))
     }
+}
+
+/// Also gives the number of the identifier that a request has brought.
+pub(crate) fn read_event(response: &rdma_ucm_event_resp, unused: Call) -> (CmEvent, Option<u32>) {
+    let rdma_ucm_event_resp { uid, id, event: kind, status, ref param, .. } = *response;
+    let newcomer = (kind == RDMA_CM_EVENT_CONNECT_REQUEST).then_some(id);
+    let call = if newcomer.is_some() { unused } else { Call(uid) };
+    let private_data = param.private_data[..param.private_data_len.into()].to_vec();
+    (CmEvent { call, kind, status: status as i32, private_data }, newcomer)
 }
 
 impl AsFd for Cm {

@@ -6,15 +6,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result};
+use fabric_core::{Address, ErrorKind, Fault, Result};
 use hashbrown::HashMap;
 use zerocopy::FromBytes;
 
 use super::cm::{Cm, CmEvent, Id};
-use super::{Call, Event, Hello, Path, Refusal, Switchboard, closed};
+use super::{Call, Event, Hello, Objection, Path, Refusal, Switchboard, closed};
 use crate::name::{self, HOP_LIMIT};
 use crate::sys::*;
-use crate::{GidKind, LinkLayer, Mtu, Port};
+use crate::{GidKind, LinkLayer, Mtu, Port, announce};
 
 /// Reasons for a rejection, from the InfiniBand specification.
 const NO_LISTENER: i32 = 8;
@@ -59,20 +59,23 @@ impl CmSwitchboard {
     }
 
     fn take_request(&mut self, call: Call, id: Id, private_data: &[u8], port: &Port) -> Option<Event> {
-        let request = Hello::read_from_prefix(private_data).ok().and_then(|(hello, _)| {
-            let from = Address::new(AddressFormat::SOCKADDR, &hello.name).as_socket()?;
-            let is_honest = id.ends().ok()?[1]?.ip() == from.ip();
-            let from = SocketAddr::new(from.ip(), from.port()).into();
-            Some(Event::Called(from, hello, path(&id, port).ok().filter(|_| is_honest)?))
-        });
-        match request {
-            Some(_) => _ = self.calls.insert(call, (id, None)),
-            None => id.reject(&Refusal::Because("the request is not from an rfabric endpoint".to_owned()).to_bytes()),
+        let ip = id.ends().ok()?[1]?.ip();
+        let request = Hello::read_request(private_data, ip).ok_or_else(|| format!("it {}", Objection::Foreign.words()));
+        let path = path(&id, port).map_err(|error| format!("rdma_cm gives no path to it: {error}"));
+        match request.and_then(|(from, hello)| Ok(Event::Called(from, hello, path?))) {
+            Ok(request) => {
+                self.calls.insert(call, (id, None));
+                Some(request)
+            }
+            Err(reason) => {
+                announce(format_args!("refuses a caller from {ip}: {reason}"));
+                id.reject(&Refusal::Because(reason).to_bytes());
+                None
+            }
         }
-        request
     }
 
-    fn step(&mut self, CmEvent { call, kind, status, private_data, .. }: CmEvent, port: &Port) -> Option<Event> {
+    fn step(&mut self, CmEvent { call, kind, status, private_data }: CmEvent, port: &Port) -> Option<Event> {
         let (id, unsent) = self.calls.get_mut(&call)?;
         let unreachable = |step: &str, error: io::Error| {
             let reason = format!("cannot be reached from {port}: {step}");
@@ -87,7 +90,7 @@ impl CmSwitchboard {
             RDMA_CM_EVENT_CONNECT_RESPONSE => Some(match (Hello::read_from_prefix(&private_data), path(id, port)) {
                 (Ok((hello, _)), Ok(path)) => Event::Answered(hello, path),
                 (_, Err(error)) => unreachable("rdma_cm gives no path", error),
-                _ => Event::Ended(Fault::new(ErrorKind::Protocol, "is not an rfabric endpoint")),
+                _ => Event::Ended(Fault::new(ErrorKind::Protocol, Objection::Foreign.words())),
             }),
             RDMA_CM_EVENT_ESTABLISHED => Some(Event::Confirmed),
             RDMA_CM_EVENT_ADDR_ERROR => {
@@ -99,17 +102,21 @@ impl CmSwitchboard {
             }
             RDMA_CM_EVENT_ROUTE_ERROR => Some(unreachable("it has no route", cause())),
             RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => Some(unreachable("it does not answer", cause())),
-            RDMA_CM_EVENT_REJECTED => Some(match status {
-                STALE_CONNECTION => Event::Stale,
-                NO_LISTENER => Event::Ended(Fault::new(ErrorKind::ConnectionRefused, "has no endpoint listening")),
-                _ => Refusal::event(&private_data),
-            }),
+            RDMA_CM_EVENT_REJECTED => Some(rejection(status, &private_data)),
             RDMA_CM_EVENT_DISCONNECTED => Some(closed()),
             RDMA_CM_EVENT_DEVICE_REMOVAL => {
                 Some(Event::Ended(Fault::new(ErrorKind::NoDevice, format!("is lost: {} was removed", port.device))))
             }
             _ => None,
         }
+    }
+}
+
+pub(crate) fn rejection(status: i32, private_data: &[u8]) -> Event {
+    match status {
+        STALE_CONNECTION => Event::Stale,
+        NO_LISTENER => Event::Ended(Fault::new(ErrorKind::ConnectionRefused, "has no endpoint listening")),
+        _ => Refusal::event(private_data),
     }
 }
 
@@ -173,9 +180,9 @@ impl Switchboard for CmSwitchboard {
     fn next(&mut self, port: &Port) -> Option<(Call, Event)> {
         loop {
             self.last_call += 1;
-            let mut event = self.cm.next(Call(self.last_call))?;
+            let (event, newcomer) = self.cm.next(Call(self.last_call))?;
             let call = event.call;
-            let news = match event.newcomer.take() {
+            let news = match newcomer {
                 Some(id) => self.take_request(call, id, &event.private_data, port),
                 None => self.step(event, port),
             };

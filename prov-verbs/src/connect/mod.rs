@@ -2,6 +2,7 @@
 
 mod cm;
 mod cm_switchboard;
+mod hello;
 mod numbered;
 
 use std::os::fd::BorrowedFd;
@@ -10,29 +11,13 @@ use std::time::Duration;
 pub(crate) use cm::Cm;
 pub(crate) use cm_switchboard::CmSwitchboard;
 use fabric_core::{Address, ErrorKind, Fault, Result};
+pub(crate) use hello::{Hello, Membership, Objection, Occasion};
 pub(crate) use numbered::NumberedSwitchboard;
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use {cm::read_event, cm_switchboard::rejection, numbered::Envelope};
 
 use crate::sys::ibv_ah_attr;
 use crate::{Mtu, Port};
-
-/// What each side tells the other. It fills the private data of an rdma_cm request.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-pub(crate) struct Hello {
-    pub protocol: [u8; 4],
-    pub link_layer: u8,
-    pub mtu: u8,
-    pub responder_depth: u8,
-    pub has_global_atomics: u8,
-    /// The same in a side's request and in its acceptance of a crossing one, and new for each connection.
-    pub session: U64,
-    pub qp_num: U32,
-    pub psn: U32,
-    /// The sender's address.
-    pub name: [u8; 32],
-}
 
 /// The way to a peer.
 #[derive(Clone, Copy, Debug)]
@@ -55,12 +40,15 @@ pub(crate) enum Event {
     Crossed,
     /// The peer still remembers an earlier connection of a queue pair with this number.
     Stale,
+    /// The peer has another key, or only one of the two has any.
+    WrongKey,
     /// The fault's reason is the rest of a sentence that starts with the peer.
     Ended(Fault),
 }
 
 pub(crate) enum Refusal {
     Crossed,
+    WrongKey,
     Because(String),
 }
 
@@ -68,9 +56,10 @@ impl Refusal {
     /// What an rdma_cm rejection holds.
     const MAX_LEN: usize = 148;
 
-    fn to_bytes(&self) -> Vec<u8> {
+    pub fn to_bytes(&self) -> Vec<u8> {
         match self {
             Self::Crossed => b"X".to_vec(),
+            Self::WrongKey => b"K".to_vec(),
             Self::Because(reason) => b"R".iter().copied().chain(reason.bytes()).take(Self::MAX_LEN).collect(),
         }
     }
@@ -79,7 +68,9 @@ impl Refusal {
         let refused = Fault::new(ErrorKind::ConnectionRefused, "has refused the connection");
         match bytes.split_first() {
             Some((b'X', _)) => Event::Crossed,
+            Some((b'K', _)) => Event::WrongKey,
             Some((b'R', text)) => {
+                let text = &text[..text.len().min(Self::MAX_LEN - 1)];
                 let is_cut = text.get(Self::MAX_LEN - 2).is_some_and(|&last| last != 0);
                 let rest = if is_cut { "... (the peer has printed the rest)" } else { "" };
                 Event::Ended(refused.cause(format!("{}{rest}", String::from_utf8_lossy(text).trim_end_matches('\0'))))

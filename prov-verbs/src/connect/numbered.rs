@@ -15,7 +15,7 @@ use super::{Call, Event, Hello, Path, Refusal, Switchboard, closed};
 use crate::datagram::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
 use crate::site::Site;
-use crate::{Mtu, Port, random};
+use crate::{Mtu, Port, announce, random};
 
 const QKEY: u32 = 0x7266_6301;
 
@@ -31,12 +31,26 @@ const GOODBYE: u8 = 5;
 /// What every datagram starts with. A hello or a refusal may follow.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
-struct Envelope {
+pub(crate) struct Envelope {
     kind: u8,
     /// Drawn by the caller.
     call: U64,
-    from: PairName,
+    pub from: PairName,
     to_nonce: U64,
+}
+
+impl Envelope {
+    /// Also gives what follows it. `None` for a datagram that no endpoint sends.
+    pub fn open(datagram: &[u8]) -> Option<(Self, &[u8])> {
+        let (envelope, body) = Self::read_from_prefix(datagram).ok()?;
+        let fits = match envelope.kind {
+            REQUEST | ACCEPT => body.len() == size_of::<Hello>(),
+            REFUSE => body.len() <= Refusal::MAX_LEN,
+            CONFIRM | GOODBYE => body.is_empty(),
+            _ => false,
+        };
+        (fits && PairName::read(ErrorKind::Invalid, "", &envelope.from.address()).is_ok()).then_some((envelope, body))
+    }
 }
 
 struct Line {
@@ -174,10 +188,14 @@ impl Switchboard for NumberedSwitchboard {
         self.end(call, GOODBYE, &[]);
     }
 
-    fn next(&mut self, _port: &Port) -> Option<(Call, Event)> {
+    fn next(&mut self, port: &Port) -> Option<(Call, Event)> {
         loop {
             let open = |Datagram { payload, .. }| {
-                Envelope::read_from_prefix(payload).ok().map(|(head, body)| (head, body.to_vec()))
+                let opened = Envelope::open(payload).map(|(envelope, body)| (envelope, body.to_vec()));
+                if opened.is_none() {
+                    announce(format_args!("drops {} bytes on {port} that are not rfabric's", payload.len()));
+                }
+                opened
             };
             match self.datagrams.receive().map(open) {
                 Some(Some((envelope, body))) => match self.take(envelope, &body) {

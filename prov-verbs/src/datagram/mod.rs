@@ -77,13 +77,16 @@ impl Datagrams {
         let (adapter, limits) = (site.adapter(), port.limits);
         let source =
             site.config.gid(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, format!("{port} has no GID")))?;
-        let slot_len = (ROUTE_LEN + max_len).next_multiple_of(64);
-        let affordable = lock_limit().map_or(u32::MAX, |limit| (limit / 8 / slot_len as u64).clamp(2, 1 << 20) as u32);
-        let slots = |wanted: u32| {
+        let slots = |wanted: u32, len: usize| {
+            let slot_len = (ROUTE_LEN + len).next_multiple_of(64);
+            let affordable =
+                lock_limit().map_or(u32::MAX, |limit| (limit / 8 / slot_len as u64).clamp(2, 1 << 20) as u32);
             let count = wanted.min(limits.queue_len).min(limits.completions).min(affordable);
             Slots::new(&site.protection, slot_len, count, 2)
         };
-        let (inbox, outbox, channel) = (slots(site.config.rx_size)?, slots(SEND_BUFFERS)?, Channel::new(adapter)?);
+        // Anyone may send up to the MTU, and a datagram that overflows its buffer stops the pair.
+        let inbox = slots(site.config.rx_size, max_len.max(port.mtu.bytes()))?;
+        let (outbox, channel) = (slots(SEND_BUFFERS, max_len)?, Channel::new(adapter)?);
         let sends = CompletionQueue::new(&channel, outbox.count)?;
         let receives = CompletionQueue::new(&channel, inbox.count)?;
         let cap = ibv_qp_cap {

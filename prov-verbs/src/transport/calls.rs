@@ -1,17 +1,19 @@
 //! Setting links up. A pair of endpoints has one, whichever of them calls.
 
+use std::fmt::Display;
 use std::time::Instant;
 
-use fabric_core::log::Throttle;
-use fabric_core::{Address, Error, ErrorKind, Fault, Result};
+use fabric_core::{Address, ErrorKind, Fault, Result};
+use fabric_engine::Key;
+use zerocopy::FromZeros;
 
 use super::lane::Lane;
 use super::link::{Link, LinkId, Stage, Terms};
 use super::wire::LaneEnd;
 use super::{Report, VerbsTransport};
-use crate::connect::{Call, Event, Hello, Path, Refusal};
+use crate::connect::{Call, Event, Hello, Objection, Occasion, Path, Refusal};
 use crate::device::{QueuePair, Shape};
-use crate::{LinkLayer, Mtu, check, name, one_fault, random};
+use crate::{LinkLayer, Mtu, announce, check, name, one_fault, random};
 
 const MAX_REDIALS: u8 = 4;
 
@@ -31,23 +33,21 @@ impl VerbsTransport {
 
     fn new_link(&mut self, address: &Address) -> Result<LinkId> {
         self.outage.clone().map_or(Ok(()), Err)?;
-        let deadline = Instant::now() + self.patience.unwrap_or_else(|| self.switchboard.patience());
+        let deadline = Instant::now() + self.patience.unwrap_or(self.longest_call);
         let id = self.links.insert(Link::new(address.clone(), random()?, deadline));
         self.by_address.insert(address.clone(), id);
         self.next_review = Some(self.next_review.map_or(deadline, |review| review.min(deadline)));
         Ok(id)
     }
 
-    /// Gives the link a new queue pair in place of its call and any old one, and says what to tell the peer.
-    fn renew(&mut self, id: LinkId) -> Result<Hello> {
+    /// Gives the link a new queue pair in place of its call and any old one, and says what to tell the peer,
+    /// whose request it `answers`, if any.
+    fn renew(&mut self, id: LinkId, answers: Option<u64>) -> Result<Hello> {
         // The old pair lasts until the new one has a number, which must be another.
         let lane = self.new_lane(self.shape.clone())?;
         self.hang_up(id);
         let (link, port, config) = (&mut self.links[id], &self.port, &self.site.config);
-        let mut name = [0; 32];
-        name[..self.address.as_bytes().len()].copy_from_slice(self.address.as_bytes());
         let hello = Hello {
-            protocol: protocol(self.patience.is_some()),
             link_layer: port.link_layer.code(),
             mtu: config.mtu(port).code() as u8,
             responder_depth: config.depth(port.limits.responder_depth),
@@ -55,11 +55,11 @@ impl VerbsTransport {
             session: link.session.into(),
             qp_num: lane.end().qp_num,
             psn: lane.end().psn,
-            name,
+            ..FromZeros::new_zeroed()
         };
         self.by_pair.insert(lane.pair.number, id);
         link.main.replace(lane).and_then(|old| self.by_pair.remove(&old.pair.number));
-        Ok(hello)
+        Ok(self.membership.sign(hello, Occasion { from: &self.address, to: &link.address, answers }))
     }
 
     pub(super) fn hang_up(&mut self, id: LinkId) {
@@ -85,7 +85,7 @@ impl VerbsTransport {
     }
 
     fn redial(&mut self, id: LinkId) -> Result<()> {
-        let hello = self.renew(id)?;
+        let hello = self.renew(id, None)?;
         let call = self.switchboard.dial(&self.links[id].address, hello)?;
         self.note_call(id, call, Stage::Dialing);
         Ok(())
@@ -98,9 +98,7 @@ impl VerbsTransport {
         let Some(&id) = self.by_call.get(&call) else { return };
         let link = &mut self.links[id];
         let outcome = match (event, link.stage) {
-            (Event::Answered(hello, path), Stage::Dialing) => {
-                self.agree(id, hello, path).and_then(|()| self.switchboard.confirm(call)).map(|()| self.establish(id))
-            }
+            (Event::Answered(hello, path), Stage::Dialing) => self.take_answer(id, call, hello, path),
             (Event::Confirmed, Stage::Accepting) => return self.establish(id),
             (Event::Crossed, Stage::Dialing) => {
                 link.stage = Stage::Yielding;
@@ -114,22 +112,45 @@ impl VerbsTransport {
                 let reason = "has refused the connection as a stale one";
                 return self.lose(id, Fault::new(ErrorKind::ConnectionRefused, reason));
             }
+            (Event::WrongKey, _) => return self.lose_to_key(id),
             (Event::Ended(fault), _) => return self.lose(id, fault),
             _ => Ok(()),
         };
         outcome.unwrap_or_else(|error| self.fail(id, one_fault(error)));
     }
 
+    fn take_answer(&mut self, id: LinkId, call: Call, hello: Hello, path: Path) -> Result<()> {
+        let link = &self.links[id];
+        let occasion = Occasion { from: &link.address, to: &self.address, answers: Some(link.session) };
+        match self.membership.vet(&hello, occasion) {
+            Err(Objection::WrongKey) => self.lose_to_key(id),
+            Err(objection) => self.lose(id, Fault::new(ErrorKind::Protocol, objection.words())),
+            Ok(()) => self
+                .agree(id, hello, path)
+                .and_then(|()| self.switchboard.confirm(call))
+                .map(|()| self.establish(id))?,
+        }
+        Ok(())
+    }
+
+    fn lose_to_key(&mut self, id: LinkId) {
+        self.fail(id, Key::mismatch(name::place(&self.links[id].address)));
+    }
+
     fn take_call(&mut self, call: Call, from: &Address, hello: Hello, path: Path) {
         // No call of this side will return the error, and a refusal holds only its start.
-        let refusal = |error: &Error| {
-            static LINES: Throttle = Throttle::new();
-            LINES.announce(format_args!("verbs refuses {}: {error}", name::describe(from)));
-            Refusal::Because(error.to_string())
+        let refusal = |reason: &dyn Display| {
+            announce(format_args!("refuses {}: {reason}", name::describe(from)));
+            Refusal::Because(reason.to_string())
         };
-        // `auto` tries every peer, and goes another way after this.
-        if hello.protocol != protocol(self.patience.is_some()) {
-            return self.switchboard.refuse(call, Refusal::Because("it is of another provider".to_owned()));
+        // Before all else, so that a stranger gets no queue pair and cannot end a peer's link.
+        if let Err(objection) = self.membership.vet(&hello, Occasion { from, to: &self.address, answers: None }) {
+            let reason = format!("it {}", objection.words());
+            // `auto` tries every peer, and goes another way after this.
+            let told = if objection == Objection::OtherProvider { Refusal::Because(reason) } else { refusal(&reason) };
+            return self
+                .switchboard
+                .refuse(call, if objection == Objection::WrongKey { Refusal::WrongKey } else { told });
         }
         if let Err(error) = self.check_hello(from, &hello) {
             return self.switchboard.refuse(call, refusal(&error));
@@ -149,14 +170,14 @@ impl VerbsTransport {
             Ok(id) => id,
             Err(error) => return self.switchboard.refuse(call, refusal(&error)),
         };
-        let accepted = self.renew(id).and_then(|ours| {
+        let accepted = self.renew(id, Some(hello.session.get())).and_then(|ours| {
             self.agree(id, hello, path)?;
             self.switchboard.accept(call, ours)
         });
         match accepted {
             Ok(()) => {
                 // The caller may start to send at any time, so it is too late to give up early.
-                self.links[id].deadline = Some(Instant::now() + self.switchboard.patience());
+                self.links[id].deadline = Some(Instant::now() + self.longest_call);
                 self.note_call(id, call, Stage::Accepting);
             }
             Err(error) => {
@@ -168,10 +189,8 @@ impl VerbsTransport {
 
     /// Gives the MTU that both ports have.
     fn check_hello(&self, from: &Address, hello: &Hello) -> Result<Mtu> {
-        let is_ours = hello.protocol == protocol(self.patience.is_some()) && *from != self.address;
-        let fault =
-            || Fault::new(ErrorKind::Protocol, format!("{from} and {} are of different providers", self.address));
-        let mtu = Mtu::from_code(hello.mtu.into()).filter(|_| is_ours).ok_or_else(fault)?;
+        let fault = || Fault::new(ErrorKind::Protocol, format!("{} names no MTU", name::describe(from)));
+        let mtu = Mtu::from_code(hello.mtu.into()).ok_or_else(fault)?;
         let shared = check::pairing(&self.port, name::describe(from), LinkLayer::from_code(hello.link_layer), mtu)?;
         Ok(shared.min(self.site.config.mtu(&self.port)))
     }
@@ -189,10 +208,6 @@ impl VerbsTransport {
         (self.links[id].stage, self.links[id].deadline) = (Stage::Ready, None);
         self.reports.push_back((id, Report::Connected));
         self.advance(id);
+        self.links[id].backlog.shrink_to_fit();
     }
-}
-
-/// An endpoint under another transport's IP port must not be taken for one that owns that port.
-fn protocol(is_beside_another: bool) -> [u8; 4] {
-    if is_beside_another { *b"rfa1" } else { *b"rfv1" }
 }

@@ -9,8 +9,8 @@ use fabric_engine::transport::PeerId;
 use super::link::{LinkId, Stage};
 use super::transmit::Outgoing;
 use super::{Report, VerbsTransport, Wrapper};
-use crate::name;
 use crate::sys::*;
+use crate::{announce, name};
 
 /// How long a failed queue pair is given to hand its requests back. It needs microseconds.
 const FLUSH_PATIENCE: Duration = Duration::from_millis(20);
@@ -114,12 +114,18 @@ impl VerbsTransport {
         let frame = backlog.into_iter().find(|frame| !Wrapper::is_signal(frame.header()));
         let has_spoken = self.reports.iter().any(|(of, report)| *of == id && matches!(report, Report::Arrival(_)));
         let is_unreached = self.patience.is_some() && link.deadline.is_some() && !has_spoken && !is_recall;
-        link.is_disowned |= is_unreached || link.peer.is_none() && !has_spoken;
+        link.is_disowned |= is_unreached;
         if is_unreached && let (address, Some(fault)) = (link.address.clone(), link.fault.take()) {
             let peer = self.unbind(id);
             self.unreached.extend(peer.map(|peer| Unreached { peer, address, fault: *fault, frame }));
         }
-        self.reports.push_back((id, Report::Failed));
+        // Otherwise callers that come to nothing would pile up while the application does not poll.
+        if self.links[id].peer.is_none() && !has_spoken {
+            self.reports.retain(|(of, _)| *of != id);
+            self.links.remove(id);
+        } else {
+            self.reports.push_back((id, Report::Failed));
+        }
     }
 
     /// Has the device give back the shared receive buffer that the pair may be filling.
@@ -168,7 +174,17 @@ impl VerbsTransport {
             Self::pause();
             self.step_closing();
         }
-        self.link_ids().into_iter().for_each(|id| self.hang_up(id));
+        for id in self.link_ids() {
+            let link = &self.links[id];
+            let is_unacknowledged = link.main.as_ref().is_some_and(|lane| lane.completed < link.last_frame);
+            if link.stage == Stage::Ready && (is_unacknowledged || !link.backlog.is_empty()) {
+                announce(format_args!(
+                    "closes before {} has taken all that was sent to it",
+                    name::describe(&link.address)
+                ));
+            }
+            self.hang_up(id);
+        }
         self.switchboard.linger();
     }
 

@@ -213,11 +213,11 @@ impl VerbsTransport {
         Shape { shared: None, cap, ..self.shape.clone() }
     }
 
-    fn request_lane(&mut self, id: LinkId) -> Result<Lane> {
+    fn request_lane(&mut self, id: LinkId) -> Result<Box<Lane>> {
         let lane = self.new_lane(self.access_shape(self.shape.cap.max_send_wr))?;
         self.by_pair.insert(lane.pair.number, id);
         self.send_control(id, wire::LANE_REQUEST, lane.end());
-        Ok(lane)
+        Ok(Box::new(lane))
     }
 
     fn send_control(&mut self, id: LinkId, kind: u8, end: LaneEnd) {
@@ -231,7 +231,7 @@ impl VerbsTransport {
         let connected = || {
             let (mut pair, psn) = (QueuePair::new(self.access_shape(1))?, random_psn()?);
             terms.connect(&mut pair, psn, far, &self.port, &self.site.config)?;
-            Result::Ok((LaneEnd { qp_num: pair.number.into(), psn: psn.into() }, pair))
+            Result::Ok((LaneEnd { qp_num: pair.number.into(), psn: psn.into() }, Box::new(pair)))
         };
         let (near, responder) = connected().inspect_err(note_frames).ok().unzip();
         self.links[id].responder = responder;
@@ -245,7 +245,7 @@ impl VerbsTransport {
         let mut lane = link.access.take()?;
         let mut connect = || terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.site.config);
         if far.qp_num != 0 && connect().inspect_err(note_frames).is_ok() {
-            link.access = AccessLane::Open(lane);
+            link.access = AccessLane::Open(Box::new(lane));
         } else {
             self.by_pair.remove(&lane.pair.number);
             link.access = AccessLane::Refused;

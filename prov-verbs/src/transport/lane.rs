@@ -66,6 +66,11 @@ impl Lane {
         self.posted - self.completed
     }
 
+    pub fn slim(&mut self) {
+        self.held.shrink_to_fit();
+        self.jobs.shrink_to_fit();
+    }
+
     pub fn awaits(&self, request: u64) -> bool {
         self.completed < request && request <= self.posted
     }

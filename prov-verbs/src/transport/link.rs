@@ -35,15 +35,15 @@ pub(super) enum Stage {
 pub(super) enum AccessLane {
     #[default]
     Absent,
-    Requested(Lane),
-    Open(Lane),
+    Requested(Box<Lane>),
+    Open(Box<Lane>),
     Refused,
 }
 
 impl AccessLane {
     pub fn take(&mut self) -> Option<Lane> {
         match std::mem::take(self) {
-            Self::Requested(lane) | Self::Open(lane) => Some(lane),
+            Self::Requested(lane) | Self::Open(lane) => Some(*lane),
             _ => None,
         }
     }
@@ -63,7 +63,7 @@ pub(super) struct Link {
     pub main: Option<Lane>,
     pub access: AccessLane,
     /// The far end of the peer's access lane.
-    pub responder: Option<QueuePair>,
+    pub responder: Option<Box<QueuePair>>,
     pub stage: Stage,
     pub backlog: VecDeque<Outgoing>,
     /// Whether the engine has yet to send the frame that must be accepted at once.
@@ -131,6 +131,16 @@ impl Link {
 
     pub fn is_alive(&self) -> bool {
         !matches!(self.stage, Stage::Failing | Stage::Closed)
+    }
+
+    /// Gives back the memory that past traffic has needed.
+    pub fn slim(&mut self) {
+        self.backlog.shrink_to_fit();
+        self.exposures.shrink_to_fit();
+        self.main.iter_mut().for_each(Lane::slim);
+        if let AccessLane::Open(lane) = &mut self.access {
+            lane.slim();
+        }
     }
 
     /// The main lane, if it can carry traffic.

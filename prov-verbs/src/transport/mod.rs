@@ -11,7 +11,7 @@ mod link;
 mod receive;
 mod transmit;
 mod upkeep;
-mod wire;
+pub(crate) mod wire;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,12 +19,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use ending::Unreached;
+use fabric_core::settings::peer_timeout;
 use fabric_core::sync::Deadline;
 use fabric_core::{Address, Descriptor, Error, Fault, IoVec, Result};
 use fabric_engine::checkpoint::{Condition, Parking};
 use fabric_engine::native::{DeviceAccess, DeviceHandle, DeviceOutcome};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
-use fabric_engine::{Alarm, Transport};
+use fabric_engine::{Alarm, Key, Transport};
 use hashbrown::HashMap;
 use lane::Outbox;
 use link::{Link, LinkId, Stage};
@@ -34,7 +35,7 @@ use wire::{COUNT_MASK, Exposure, SLOT_LEN};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::attention::Attention;
-use crate::connect::{Call, Switchboard};
+use crate::connect::{Call, Membership, Switchboard};
 use crate::device::{Channel, CompletionQueue, ReceiveRing, Shape, SharedQueue, Slots, lock_limit};
 use crate::region::Use;
 use crate::site::Site;
@@ -106,7 +107,11 @@ pub struct VerbsTransport {
     is_timed: bool,
     next_review: Option<Instant>,
     last_probes: Instant,
-    /// How long a call may take, if another transport carries on after it.
+    /// The first link that the present round of probes has not come to.
+    next_probe: Option<LinkId>,
+    membership: Membership,
+    /// How long any call may take, and how long one of this side's, if another transport carries on after it.
+    longest_call: Duration,
     patience: Option<Duration>,
     /// Why no link can be made now, and whether that is for good.
     outage: Option<Error>,
@@ -120,6 +125,7 @@ pub struct VerbsTransport {
 impl VerbsTransport {
     pub(crate) fn open(
         site: Arc<Site>,
+        key: Option<Key>,
         patience: Option<Duration>,
         alarm: Alarm,
         open_switchboard: impl FnOnce(&Port) -> Result<Box<dyn Switchboard>>,
@@ -156,11 +162,13 @@ impl VerbsTransport {
             max_inline_data: config.inline_size.min(SLOT_LEN as u32),
             ..Default::default()
         };
+        let longest_call = switchboard.patience().min(peer_timeout()?);
         // SAFETY: the watch is dropped before the switchboard.
         let watch = unsafe { Watch::new(switchboard.descriptor(), Arc::<Attention>::downgrade(&attention)) }?;
         let mut transport = Self {
             _watch: watch,
             address: switchboard.address(),
+            longest_call,
             switchboard,
             links: Slab::new(),
             shape: Shape { adapter, qp_type: IBV_QPT_RC, sends, receives, shared: Some(shared.clone()), cap },
@@ -186,6 +194,8 @@ impl VerbsTransport {
             is_timed: false,
             next_review: None,
             last_probes: Instant::now(),
+            next_probe: None,
+            membership: Membership { is_beside_another: patience.is_some(), key },
             patience,
             outage: None,
             is_broken: false,
@@ -222,10 +232,9 @@ unsafe impl Transport for VerbsTransport {
     }
 
     fn enable(&mut self) -> Result<()> {
-        // A call may have come before the alarm had an endpoint to wake.
-        if self.attention.is_raised() {
-            self.attention.wake();
-        }
+        // A call may have come before the alarm had an endpoint to wake. And it gets its timer now, since a
+        // process that has run out of descriptors must still answer and time its calls.
+        self.attention.wake();
         Ok(())
     }
 
@@ -345,6 +354,10 @@ unsafe impl Transport for VerbsTransport {
 
     fn disconnect(&mut self, peer: PeerId) {
         self.link_of(peer).into_iter().for_each(|id| self.abandon(id));
+    }
+
+    fn release(&mut self, peer: PeerId) -> bool {
+        self.link_of(peer).is_none() && self.unreached.iter().all(|unreached| unreached.peer != peer)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

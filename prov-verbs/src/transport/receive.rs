@@ -1,14 +1,14 @@
 //! What has arrived, and what else the engine has yet to hear.
 
 use fabric_core::{ErrorKind, Fault};
-use fabric_engine::transport::{MAX_HEADER_LEN, PeerId, SMALL_PAYLOAD_LEN, Sink};
-use zerocopy::FromBytes;
+use fabric_engine::transport::{PeerId, Sink};
 
 use super::link::{LinkId, Stage};
-use super::wire::{self, LaneEnd, Stamp};
+use super::wire::{LaneEnd, Part, Stamp};
 use super::{Report, VerbsTransport};
 use crate::device::Completions;
 use crate::sys::*;
+use crate::{announce, name};
 
 impl VerbsTransport {
     #[inline(always)]
@@ -69,52 +69,49 @@ impl VerbsTransport {
         let (link, stamp) = (&mut self.links[id], Stamp::unpack(arrival.imm_data));
         // SAFETY: the slot has completed, and is not posted again until this has returned.
         let bytes = unsafe { self.inbox.slots.bytes(arrival.wr_id as u32, arrival.byte_len as usize) };
-        let is_stamped = arrival.wc_flags & IBV_WC_WITH_IMM != 0 && stamp.header_len <= MAX_HEADER_LEN;
-        let Some((header, rest)) = bytes.split_at_checked(stamp.header_len).filter(|_| is_stamped && !link.is_ignored)
-        else {
+        if arrival.wc_flags & IBV_WC_WITH_IMM == 0 || link.is_ignored {
             return self.violation(id);
-        };
+        }
         link.confirmed = stamp.delivered;
-        match (stamp.kind, link.due) {
-            (wire::WHOLE, 0) => sink.deliver(peer, header, rest),
-            (wire::BEGIN, 0) => {
-                let total = rest.split_first_chunk().map(|(total, part)| (u64::from_le_bytes(*total) as usize, part));
-                let Some((total, part)) =
-                    total.filter(|&(total, part)| total > SMALL_PAYLOAD_LEN && total >= part.len())
-                else {
-                    return self.violation(id);
-                };
+        match Part::read(stamp, bytes, link.due) {
+            Some(Part::Whole { header, payload }) => sink.deliver(peer, header, payload),
+            Some(Part::Begin { header, total, first }) => {
                 sink.begin(peer, header, total);
-                sink.absorb(peer, part);
-                link.due = total - part.len();
+                sink.absorb(peer, first);
+                link.due = total - first.len();
             }
-            (wire::MORE, due @ 1..) if rest.len() <= due => {
-                sink.absorb(peer, rest);
-                link.due -= rest.len();
+            Some(Part::More(next)) => {
+                sink.absorb(peer, next);
+                link.due -= next.len();
             }
-            (kind, _) => {
-                let far = LaneEnd::read_from_bytes(header).ok();
-                return self.take_control(id, kind, far);
-            }
+            Some(Part::LaneRequest(far)) => return self.take_lane_request(id, far),
+            Some(Part::LaneAnswer(far)) => return self.take_lane_answer(id, far),
+            None => return self.violation(id),
         }
         link.delivered = link.delivered.wrapping_add((link.due == 0).into());
     }
 
+    /// An honest peer has one request under way, so its answers cannot pile up.
     #[cold]
-    fn take_control(&mut self, id: LinkId, kind: u8, far: Option<LaneEnd>) {
-        match (kind, far) {
-            // An honest peer has one request under way, so its answers cannot pile up.
-            (wire::LANE_REQUEST, Some(far)) if !self.links[id].backlog.iter().any(|it| it.is_lane_answer()) => {
-                self.answer_lane(id, far);
-            }
-            (wire::LANE_ANSWER, Some(far)) if self.open_lane(id, far).is_some() || !self.links[id].is_alive() => {}
-            _ => self.violation(id),
+    fn take_lane_request(&mut self, id: LinkId, far: LaneEnd) {
+        match self.links[id].backlog.iter().any(|it| it.is_lane_answer()) {
+            true => self.violation(id),
+            false => self.answer_lane(id, far),
+        }
+    }
+
+    #[cold]
+    fn take_lane_answer(&mut self, id: LinkId, far: LaneEnd) {
+        if self.open_lane(id, far).is_none() && self.links[id].is_alive() {
+            self.violation(id);
         }
     }
 
     #[cold]
     fn violation(&mut self, id: LinkId) {
-        self.links[id].is_ignored = true;
+        if !std::mem::replace(&mut self.links[id].is_ignored, true) {
+            announce(format_args!("drops {}: it sent a malformed message", name::describe(&self.links[id].address)));
+        }
         self.lose(id, Fault::new(ErrorKind::Protocol, "sent a malformed message, and was dropped"));
     }
 

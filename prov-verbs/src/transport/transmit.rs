@@ -348,7 +348,7 @@ impl VerbsTransport {
         let link = &mut self.links[id];
         let (lane, is_main) = match (&mut link.main, &mut link.access) {
             (Some(lane), _) if lane.pair.number == completion.qp_num => (lane, true),
-            (_, AccessLane::Open(lane)) => (lane, false),
+            (_, AccessLane::Open(lane)) => (&mut **lane, false),
             _ => return,
         };
         if !lane.awaits(completion.wr_id) {

@@ -5,12 +5,16 @@ use std::time::{Duration, Instant};
 use fabric_core::{ErrorKind, Fault};
 
 use super::VerbsTransport;
-use super::link::Stage;
+use super::link::{LinkId, Stage};
 use crate::attention::Notice;
-use crate::one_fault;
+use crate::{announce, name, one_fault};
 
 /// How soon a copied frame that found no room is tried again, if the application makes no call.
 const STALL_RETRY: Duration = Duration::from_millis(5);
+
+/// A round of probes takes so many links at a time, so that it holds no poll up and leaves room for traffic.
+const PROBE_BATCH: usize = 32;
+const PROBE_PAUSE: Duration = Duration::from_micros(500);
 
 impl VerbsTransport {
     #[inline(always)]
@@ -32,8 +36,9 @@ impl VerbsTransport {
         }
         if self.site.config.keepalive.is_some_and(|interval| self.last_probes + interval <= now) {
             self.last_probes = now;
-            self.probe();
+            self.next_probe.get_or_insert(0);
         }
+        self.next_probe = self.next_probe.and_then(|first| self.probe(first));
         self.advance_waiting();
         self.close_failed();
         self.set_timer();
@@ -44,8 +49,10 @@ impl VerbsTransport {
         let until = |moment: Instant| moment.saturating_duration_since(Instant::now());
         let owes_a_copy = |&id: &usize| self.links[id].backlog.iter().any(|outgoing| !outgoing.is_lent());
         let stall = self.waiting.iter().any(owes_a_copy).then_some(STALL_RETRY);
-        let waits = [self.next_review.map(until), probes.map(until), stall, self.switchboard.repeat()];
-        self.is_timed = waits.into_iter().flatten().min().is_some_and(|wait| self.attention.alarm.set(wait));
+        let round = self.next_probe.map(|_| PROBE_PAUSE);
+        let waits = [self.next_review.map(until), probes.map(until), round, stall, self.switchboard.repeat()];
+        // If the alarm cannot be set, every poll looks at the time instead.
+        self.is_timed = waits.into_iter().flatten().min().map(|wait| self.attention.alarm.set(wait)).is_some();
     }
 
     fn take_notice(&mut self, notice: Notice) {
@@ -91,27 +98,37 @@ impl VerbsTransport {
     }
 
     fn review_deadlines(&mut self, now: Instant) {
-        let patience = self.patience.unwrap_or_else(|| self.switchboard.patience());
         for id in self.link_ids() {
             if self.links[id].deadline.is_some_and(|deadline| deadline <= now) {
+                let is_caller = self.links[id].stage == Stage::Accepting;
+                let patience = self.patience.filter(|_| !is_caller).unwrap_or(self.longest_call);
                 let reason = format!("has not answered {} within {patience:?}", self.port);
+                if is_caller {
+                    announce(format_args!("drops a caller: {} {reason}", name::describe(&self.links[id].address)));
+                }
                 self.lose(id, Fault::new(ErrorKind::TimedOut, reason));
             }
         }
         self.next_review = self.links.iter().filter(|(_, it)| it.is_alive()).filter_map(|(_, it)| it.deadline).min();
     }
 
-    /// A host that dies says no goodbye, and only a request to it finds that out.
-    fn probe(&mut self) {
-        for id in self.link_ids() {
-            let link = &mut self.links[id];
-            let Some(lane) = link.main.as_mut().filter(|_| link.stage == Stage::Ready) else { continue };
-            if lane.posted == link.last_seen && self.outbox.has_room(lane) {
+    /// A host that dies says no goodbye, and only a request to it finds that out. Gives the link to go on with.
+    fn probe(&mut self, first: LinkId) -> Option<LinkId> {
+        let end = first + PROBE_BATCH;
+        for id in first..end {
+            let Some(link) = self.links.get_mut(id).filter(|link| link.stage == Stage::Ready) else { continue };
+            let Some(lane) = &mut link.main else { continue };
+            let is_idle = lane.posted == link.last_seen;
+            if is_idle && self.outbox.has_room(lane) {
                 self.outbox.add_probe(lane, false);
             }
             link.last_seen = lane.posted;
+            if is_idle {
+                link.slim();
+            }
             self.post_chain(id);
         }
+        (end < self.links.capacity()).then_some(end)
     }
 
     pub(super) fn link_ids(&self) -> Vec<usize> {

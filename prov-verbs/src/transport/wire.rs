@@ -22,7 +22,7 @@ pub(super) const LANE_REQUEST: u8 = 3;
 pub(super) const LANE_ANSWER: u8 = 4;
 
 #[derive(Clone, Copy)]
-pub(super) struct Stamp {
+pub(crate) struct Stamp {
     pub kind: u8,
     pub header_len: usize,
     /// How many of the peer's frames the sender's engine has had.
@@ -42,9 +42,42 @@ impl Stamp {
     }
 }
 
+/// What a send has brought.
+pub(crate) enum Part<'a> {
+    Whole { header: &'a [u8], payload: &'a [u8] },
+    Begin { header: &'a [u8], total: usize, first: &'a [u8] },
+    More(&'a [u8]),
+    LaneRequest(LaneEnd),
+    LaneAnswer(LaneEnd),
+}
+
+impl<'a> Part<'a> {
+    /// `None` if it is malformed, or out of turn where `due` bytes of a frame are still to come.
+    #[inline(always)]
+    pub fn read(stamp: Stamp, bytes: &'a [u8], due: usize) -> Option<Self> {
+        let (header, rest) = bytes.split_at_checked(stamp.header_len).filter(|_| stamp.header_len <= MAX_HEADER_LEN)?;
+        match (stamp.kind, due) {
+            (WHOLE, 0) => Some(Self::Whole { header, payload: rest }),
+            (BEGIN, 0) => {
+                let (total, first) = rest.split_first_chunk()?;
+                let total = usize::try_from(u64::from_le_bytes(*total)).ok()?;
+                (total > SMALL_PAYLOAD_LEN && (1..=total).contains(&first.len())).then_some(Self::Begin {
+                    header,
+                    total,
+                    first,
+                })
+            }
+            (MORE, _) => (1..=due).contains(&rest.len()).then_some(Self::More(rest)),
+            (LANE_REQUEST, _) => LaneEnd::read_from_bytes(header).ok().map(Self::LaneRequest),
+            (LANE_ANSWER, _) => LaneEnd::read_from_bytes(header).ok().map(Self::LaneAnswer),
+            _ => None,
+        }
+    }
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub(super) struct LaneEnd {
+pub(crate) struct LaneEnd {
     pub qp_num: U32,
     pub psn: U32,
 }

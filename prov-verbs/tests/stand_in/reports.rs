@@ -85,7 +85,7 @@ fn refusal_by(card: usize) -> Error {
 
 #[test]
 fn a_drivers_own_refusal_comes_with_every_attribute() {
-    let attributes = ["sq_psn", "timeout 18", "retry_cnt 6", "rnr_retry 7", "max_rd_atomic 16"];
+    let attributes = ["sq_psn", "timeout 20", "retry_cnt 6", "rnr_retry 7", "max_rd_atomic 16"];
     assert_says(
         refusal_by(0),
         &[&["RC queue pair on near port 1, RTR to RTS", "Invalid argument"], &attributes[..]].concat(),
