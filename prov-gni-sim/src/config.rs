@@ -34,7 +34,7 @@ settings! {
     TIMING: Text, "on: nothing is faster than on an Aries; a number: so many times slower (default: off).";
 }
 
-const MAX_SLOWDOWN: u64 = 1_000_000;
+pub(crate) const MAX_SLOWDOWN: u64 = 1_000_000;
 
 /// How a domain caches its registrations: `GNI_MR_CACHE`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -141,12 +141,12 @@ fn parsed<T: Default>(setting: &Setting, parse: fn(&str) -> Option<T>, accepted:
     parse(&text).ok_or_else(refusal).inspect_err(log::announce_once)
 }
 
-fn parse_rate(text: &str) -> Option<f64> {
+pub(crate) fn parse_rate(text: &str) -> Option<f64> {
     let (digits, whole) = text.strip_suffix('%').map_or((text, 1.0), |digits| (digits.trim_end(), 100.0));
     Some(digits.parse::<f64>().ok()? / whole).filter(|rate| (0.0..=1.0).contains(rate))
 }
 
-fn parse_slowdown(text: &str) -> Option<u32> {
+pub(crate) fn parse_slowdown(text: &str) -> Option<u32> {
     let factor = parse_boolean(text).map(u64::from).or_else(|| parse_size(text))?;
     (factor <= MAX_SLOWDOWN).then_some(factor as u32)
 }

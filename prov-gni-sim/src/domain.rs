@@ -10,7 +10,7 @@ use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Access, Address, AddressFormat, Descriptor, Error, ErrorKind, Fault, Info, RegionAttr, Result};
 use fabric_engine::checkpoint::{Condition, Parking};
 use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, Network};
+use fabric_engine::{Alarm, Key, Network};
 use parking_lot::Mutex;
 
 use crate::address::{self, GniAddress};
@@ -230,11 +230,12 @@ impl Network for GniNetwork {
     fn open(&self, info: &Info, _alarm: Alarm) -> Result<Self::Transport> {
         let source = info.source.as_ref().map(|source| GniAddress::read("src_addr", source)).transpose()?;
         let cdm_id = source.map(|source| source.name.cdm_id).filter(|&id| id != 0);
-        let (domain, format) = (self.domain.clone(), self.format);
-        let transport = GniTransport::open(domain.clone(), cdm_id, domain.config().tuning, format)?;
+        let (domain, format, key) = (self.domain.clone(), self.format, Key::of(info)?);
+        let transport = GniTransport::open(domain.clone(), cdm_id, domain.config().tuning, format, key.clone())?;
         let tuning = transport.tuning();
         Parking::new(transport, move |own| {
-            GniTransport::open(domain.clone(), Some(GniAddress::read("address", own)?.name.cdm_id), tuning, format)
+            let cdm_id = GniAddress::read("address", own)?.name.cdm_id;
+            GniTransport::open(domain.clone(), Some(cdm_id), tuning, format, key.clone())
         })
     }
 

@@ -8,6 +8,9 @@ mod address;
 mod config;
 mod described;
 mod domain;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod memory;
 mod provider;
 mod transport;
@@ -20,3 +23,9 @@ pub use provider::GniSim;
 pub use tuning::{Knob, Tuning};
 
 const NAME: &str = "gni-sim";
+
+/// Says what no call can return, such as a stranger's visit, without flooding.
+fn announce(at: ugni::Name, message: impl std::fmt::Display) {
+    static LINES: fabric_core::log::Throttle = fabric_core::log::Throttle::new();
+    LINES.announce(format_args!("{NAME}, at CDM id {} on node {}, {message}", at.cdm_id, at.node));
+}

@@ -5,8 +5,8 @@ use fabric_engine::transport::{Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, Peer
 use smallvec::SmallVec;
 
 use super::GniTransport;
-use crate::Knob;
 use crate::ugni::Return;
+use crate::{Knob, announce};
 
 /// What a short message holds besides payload: the header, and a word for its length.
 pub(crate) const FRAMING_LEN: usize = 8 + MAX_HEADER_LEN;
@@ -57,7 +57,8 @@ impl GniTransport {
                 return Err(Full);
             }
             Err(error) => {
-                self.fail_later(peer, self.replayable(error.because("a short message was lost at every retransmit")));
+                let reason = format!("a short message to {} was lost at every retransmit", self.place(peer));
+                self.fail_later(peer, self.replayable(error.because(reason)));
                 // Refusing it keeps its operation open for the failure.
                 return Err(Full);
             }
@@ -130,35 +131,50 @@ impl GniTransport {
         loop {
             let delivered = match self.nic.smsg_next(inbound) {
                 Err(Return::NotDone) => return,
-                message => message.ok().and_then(|(tag, bytes)| deliver(tag, bytes, &mut link.due, peer, sink)),
+                message => {
+                    message.ok().and_then(|(tag, bytes)| Part::read(tag, bytes, &mut link.due)).map(|part| match part {
+                        Part::Whole { header, payload } => sink.deliver(peer, header, payload),
+                        Part::Begin { header, len } => sink.begin(peer, header, len),
+                        Part::More(bytes) => sink.absorb(peer, bytes),
+                    })
+                }
             };
             if delivered.and_then(|()| self.nic.smsg_release(inbound).ok()).is_none() {
-                let fault = Fault::new(ErrorKind::Protocol, "the peer sent a malformed short message");
-                return self.fail_later(peer, Box::new(fault));
+                let reason = format!("the peer at {} sent a malformed short message", self.place(peer));
+                if self.link(peer).fault.is_none() {
+                    announce(self.own.name, format_args!("drops a peer: {reason}"));
+                }
+                return self.fail_later(peer, Box::new(Fault::new(ErrorKind::Protocol, reason)));
             }
         }
     }
 }
 
-/// `None` if the message is malformed or out of turn.
-fn deliver(tag: u8, bytes: &[u8], due: &mut usize, peer: PeerId, sink: &mut impl Sink) -> Option<()> {
-    if tag == MORE {
-        *due = due.checked_sub(bytes.len())?;
-        sink.absorb(peer, bytes);
-        return Some(());
-    }
-    let (word, rest) = bytes.split_first_chunk().filter(|_| *due == 0)?;
-    let len = usize::try_from(u64::from_ne_bytes(*word)).ok()?;
-    match tag {
-        WHOLE if len <= MAX_HEADER_LEN => {
-            let (header, payload) = rest.split_at_checked(len)?;
-            sink.deliver(peer, header, payload);
+/// What a short message holds of a frame.
+pub(crate) enum Part<'a> {
+    Whole { header: &'a [u8], payload: &'a [u8] },
+    Begin { header: &'a [u8], len: usize },
+    More(&'a [u8]),
+}
+
+impl<'a> Part<'a> {
+    /// `None` if it is malformed or out of turn. `due` is what is still to come of a frame that has begun.
+    pub fn read(tag: u8, bytes: &'a [u8], due: &mut usize) -> Option<Self> {
+        if tag == MORE {
+            *due = due.checked_sub(bytes.len()).filter(|_| !bytes.is_empty())?;
+            return Some(Self::More(bytes));
         }
-        BEGIN if len > SMALL_PAYLOAD_LEN && rest.len() <= MAX_HEADER_LEN => {
-            *due = len;
-            sink.begin(peer, rest, len);
+        let (word, rest) = bytes.split_first_chunk().filter(|_| *due == 0)?;
+        let len = usize::try_from(u64::from_ne_bytes(*word)).ok()?;
+        match tag {
+            WHOLE if len <= MAX_HEADER_LEN => {
+                rest.split_at_checked(len).map(|(header, payload)| Self::Whole { header, payload })
+            }
+            BEGIN if len > SMALL_PAYLOAD_LEN && rest.len() <= MAX_HEADER_LEN => {
+                *due = len;
+                Some(Self::Begin { header: rest, len })
+            }
+            _ => None,
         }
-        _ => return None,
     }
-    Some(())
 }

@@ -186,7 +186,11 @@ impl GniTransport {
                 }
                 Err(_) => {}
             }
-            jobs.pop_front().into_iter().for_each(|job| self.conclude(job, outcome, sink));
+            let job = jobs.pop_front();
+            if jobs.is_empty() {
+                jobs.shrink_to_fit();
+            }
+            job.into_iter().for_each(|job| self.conclude(job, outcome, sink));
         }
     }
 

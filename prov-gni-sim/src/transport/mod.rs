@@ -2,7 +2,7 @@
 
 mod atomic;
 mod bounce;
-mod frames;
+pub(crate) mod frames;
 mod jobs;
 
 use std::collections::VecDeque;
@@ -13,10 +13,10 @@ use std::time::Duration;
 use bounce::BouncePool;
 use fabric_core::sync::Deadline;
 use fabric_core::{Access, Address, AddressFormat, Descriptor, ErrorKind, Fault, Result};
-use fabric_engine::Transport;
 use fabric_engine::checkpoint::Condition;
 use fabric_engine::native::{DeviceAccess, DeviceHandle};
 use fabric_engine::transport::{Full, Payload, PeerId, Route, Sink, Ticket, Token};
+use fabric_engine::{Key, Transport};
 pub(crate) use frames::FRAMING_LEN;
 use frames::Loan;
 use hashbrown::HashMap;
@@ -26,7 +26,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::address::GniAddress;
 use crate::memory::{self, LOCAL_READ, Lease};
 use crate::ugni::{self, Connection, MailboxShape, News, Nic, NicAttr, Return};
-use crate::{Config, DomainOps, Knob, NAME, Tuning};
+use crate::{Config, DomainOps, Knob, NAME, Tuning, announce};
 
 /// The NIC comes first, so that it has stopped before any memory is given back.
 pub(crate) struct GniTransport {
@@ -50,6 +50,8 @@ pub(crate) struct GniTransport {
 /// All that is under way with one peer.
 #[derive(Default)]
 struct Link {
+    /// `None` while there is nothing at all.
+    address: Option<GniAddress>,
     outbound: Option<Connection>,
     inbound: Option<Connection>,
     /// Why it will be reported as failed. Until then its frames are taken and dropped.
@@ -62,10 +64,17 @@ struct Link {
 }
 
 impl GniTransport {
-    pub fn open(domain: Arc<DomainOps>, cdm_id: Option<u32>, tuning: Tuning, format: AddressFormat) -> Result<Self> {
+    pub fn open(
+        domain: Arc<DomainOps>,
+        cdm_id: Option<u32>,
+        tuning: Tuning,
+        format: AddressFormat,
+        key: Option<Key>,
+    ) -> Result<Self> {
         let Config { node, credentials, faults, timing, .. } = domain.config();
         let (tx_queue_len, rx_queue_len) = (tuning.get(Knob::TxQueueSize), tuning.get(Knob::RxQueueSize));
-        let nic = Nic::attach(NicAttr { node, cdm_id, credentials, tx_queue_len, rx_queue_len, faults, timing })?;
+        let attr = NicAttr { node, cdm_id, credentials, tx_queue_len, rx_queue_len, faults, timing };
+        let nic = Nic::attach_with_key(attr, key)?;
         Ok(Self {
             own: GniAddress { name: nic.name(), cookie: credentials.cookie },
             nic,
@@ -93,6 +102,11 @@ impl GniTransport {
         &mut self.links[peer.index()]
     }
 
+    /// Where `peer` is, as the application spells it.
+    fn place(&mut self, peer: PeerId) -> String {
+        self.link(peer).address.map(|address| address.spell(self.format).to_string()).unwrap_or_default()
+    }
+
     fn knob(&self, knob: Knob) -> usize {
         self.tuning.get(knob) as usize
     }
@@ -114,6 +128,7 @@ impl GniTransport {
             News::Connected(connection, datagram) => {
                 let Some(address) = GniAddress::from_bytes(&datagram).filter(|address| address.name != self.own.name)
                 else {
+                    announce(self.own.name, "drops a caller that has given no address of its own");
                     return self.nic.disconnect(connection);
                 };
                 let peer = sink.identify(&address.spell(self.format));
@@ -123,7 +138,7 @@ impl GniTransport {
                 if inbound.is_some() || is_lost && !self.nic.has_ended(connection) {
                     self.end(peer, sink);
                 }
-                self.link(peer).inbound = Some(connection);
+                (self.link(peer).address, self.link(peer).inbound) = (Some(address), Some(connection));
                 self.peers.insert(connection, peer);
             }
             News::Ended(connection) => {
@@ -141,8 +156,15 @@ impl GniTransport {
             self.receive(peer, sink);
         }
         self.released.extract_if(.., |(to, _)| *to == peer).for_each(|(_, token)| sink.released(token));
-        let closed = || Fault::new(ErrorKind::ConnectionReset, "the peer has closed or died, or has another ptag");
-        let fault = self.link(peer).fault.take().map_or_else(closed, |fault| *fault);
+        let has_wrong_key = self.link(peer).outbound.is_some_and(|outbound| self.nic.has_wrong_key(outbound));
+        let fault = match (self.link(peer).fault.take(), self.place(peer)) {
+            (Some(fault), _) => *fault,
+            (None, place) if has_wrong_key => Key::mismatch(place),
+            (None, place) => {
+                let reason = format!("the peer at {place} has closed or died, or has another ptag");
+                Fault::new(ErrorKind::ConnectionReset, reason)
+            }
+        };
         self.disconnect(peer);
         sink.failed(peer, fault);
     }
@@ -193,12 +215,17 @@ unsafe impl Transport for GniTransport {
             credits: self.tuning.get(Knob::MailboxCredits),
             message_len: (payload_max + FRAMING_LEN) as u32,
         };
+        self.link(peer).address = Some(GniAddress { name, cookie });
         match self.nic.connect(name, self.own.spell(AddressFormat::GNI).as_bytes(), shape) {
             Ok(connection) => {
                 self.link(peer).outbound = Some(connection);
                 self.peers.insert(connection, peer);
             }
-            Err(error) => self.fail_later(peer, Box::new(error.into_faults().swap_remove(0))),
+            Err(error) => {
+                let mut fault = error.into_faults().swap_remove(0);
+                fault.reason = format!("{address} is out of reach: {}", fault.reason);
+                self.fail_later(peer, Box::new(fault));
+            }
         }
         let (eager_max, connected) = (self.knob(Knob::RendezvousThreshold) - 1, self.link(peer).outbound.is_some());
         Ok(Route { name: NAME, copy_max: payload_max, eager_max, connected })
@@ -237,7 +264,10 @@ unsafe impl Transport for GniTransport {
     }
 
     fn conceal(&mut self, peer: PeerId, token: Token) {
-        self.link(peer).exposures.remove(&token);
+        let exposures = &mut self.link(peer).exposures;
+        if exposures.remove(&token).is_some() && exposures.is_empty() {
+            exposures.shrink_to_fit();
+        }
     }
 
     unsafe fn pull(
@@ -312,6 +342,10 @@ unsafe impl Transport for GniTransport {
         }
         self.released.retain(|(to, _)| *to != peer);
         link.jobs.into_iter().for_each(|job| self.retire(job));
+    }
+
+    fn release(&mut self, peer: PeerId) -> bool {
+        self.links.get(peer.index()).is_none_or(|link| link.address.is_none())
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

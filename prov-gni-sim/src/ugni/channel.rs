@@ -18,6 +18,8 @@ const SMSG_RETRANSMITS: u32 = 10;
 pub(super) struct Channel {
     pub socket: Socket,
     pub ended: bool,
+    /// It has ended because the peer has another key.
+    pub has_wrong_key: bool,
     ptag: u8,
     wire: Wire,
     mailbox: Mailbox,
@@ -63,6 +65,7 @@ impl Channel {
         Self {
             socket,
             ended: false,
+            has_wrong_key: false,
             ptag,
             wire: Wire::new(timing),
             mailbox,
@@ -165,8 +168,9 @@ impl Channel {
     }
 
     /// `None` if the reply makes no sense.
-    fn take_reply(&mut self, reply: &[u8]) -> Option<()> {
-        let (&[code, ..], bytes): (&Reply, _) = reply.split_first_chunk()?;
+    pub fn take_reply(&mut self, reply: &[u8]) -> Option<()> {
+        self.has_wrong_key = reply == packet::WRONG_KEY;
+        let (&[code, ..], bytes): (&Reply, _) = reply.split_first_chunk().filter(|_| !self.has_wrong_key)?;
         let transaction = self.transactions.iter_mut().find(|transaction| transaction.answered < transaction.asked)?;
         let (offset, len) = transaction.piece(transaction.answered);
         let destination = transaction.post.destination().and_then(|local| place(self.ptag, local, offset));
@@ -196,6 +200,15 @@ impl Channel {
             self.transactions.pop_front();
         }
         self.finished.len() - before
+    }
+
+    /// Whether steps have nothing to do until the next message or transaction. If so, it gives memory back.
+    pub fn rests(&mut self) -> bool {
+        let rests = !self.starved && self.transactions.is_empty();
+        if rests {
+            self.transactions.shrink_to_fit();
+        }
+        rests
     }
 
     /// Prepares for a sleep. `false` if a step has work, or will have with no word from the peer.

@@ -24,7 +24,7 @@ pub struct Rights {
     pub remote_write: bool,
 }
 
-/// Names a registration: the descriptor's index in the low 12 bits, and above them a generation.
+/// Names a registration: the descriptor's index in the low 12 bits, and above them 52 that are drawn at random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryHandle(pub u64);
 
@@ -119,7 +119,6 @@ struct Descriptor {
 pub(super) struct Table {
     dma: Option<Dma>,
     descriptors: Vec<Option<Descriptor>>,
-    generation: u64,
     unpinned: u64,
 }
 
@@ -136,13 +135,11 @@ impl Table {
         if self.dma.is_none() {
             self.dma = Some(Dma::new().map_err(|error| Fault::system("cannot create the device's pipe", error))?);
             self.descriptors.resize_with(SLOTS, || None);
-            self.generation = random() >> 16;
         }
         let index = self.descriptors.iter().position(Option::is_none).ok_or_else(|| {
             Return::ErrorResource.because(format_args!("this process has {SLOTS} registrations, over all its nodes"))
         })?;
-        self.generation += 1;
-        let handle = MemoryHandle(self.generation * SLOTS as u64 + index as u64);
+        let handle = MemoryHandle(random() / SLOTS as u64 * SLOTS as u64 + index as u64);
         let pinned = self.dma.as_ref().is_some_and(|dma| dma.pin(index as u16, &pages));
         self.unpinned += u64::from(!pinned);
         self.descriptors[index] = Some(Descriptor { handle, ptag, pages, rights, pinned });

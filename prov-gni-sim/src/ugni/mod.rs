@@ -10,6 +10,9 @@ mod amo;
 mod channel;
 mod dma;
 mod faults;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
+mod greeting;
 mod mailbox;
 mod memory;
 mod nic;

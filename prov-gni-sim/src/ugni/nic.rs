@@ -1,21 +1,22 @@
 //! A communication domain attached to the device, with its two completion queues.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use fabric_core::{ErrorKind, Fault, Result};
+use fabric_engine::Key;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use zerocopy::IntoBytes;
 
 use super::channel::Channel;
+use super::greeting::Membership;
 use super::mailbox::Mailbox;
-use super::packet::{Greeting, MAGIC, MAX_PACKET_LEN};
+use super::packet::MAX_PACKET_LEN;
 use super::queue::Queue;
 use super::responder::{Report, Responder, ready, watching};
-use super::socket::Socket;
+use super::socket::{Listener, Socket};
 use super::timing::has_come;
 use super::{Claim, FaultPlan, Injector, MailboxShape, Node, Post, Resource, Return, Timing};
 
@@ -24,6 +25,10 @@ pub const MAX_DATAGRAM_LEN: usize = 128;
 
 /// The key of the responder's bell. Connections that this side made have the other even numbers.
 const INTERRUPT: u64 = 0;
+
+/// Beyond so many mailboxes, one that has been empty at so many looks is left alone until its sender rings.
+const FEW_MAILBOXES: usize = 4;
+const EMPTY_LOOKS: u32 = 256;
 
 /// Who may talk to whom: what the launcher gives a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,17 +100,28 @@ impl Inbox {
     fn sent(&self) -> u64 {
         self.mailbox.sent().get().clamp(self.arrived, self.released + u64::from(self.mailbox.shape.credits))
     }
+
+    /// Has the sender ring for its next message. `false` if there is one already.
+    fn falls_asleep(&self) -> bool {
+        self.mailbox.sent().watch();
+        self.sent() == self.arrived
+    }
 }
 
 /// One endpoint's hold on the device. No call blocks.
 pub struct Nic {
     name: Name,
     attr: NicAttr,
+    membership: Membership,
     injector: Injector,
     responder: Responder,
     epoll: OwnedFd,
     channels: BTreeMap<Connection, Channel>,
     inboxes: BTreeMap<Connection, Inbox>,
+    /// The channels with transactions or no credit, and the mailboxes that each progress looks at, with
+    /// how often they have been empty. The rest cost a progress nothing.
+    busy: BTreeSet<Connection>,
+    lively: BTreeMap<Connection, u32>,
     last_key: u64,
     news: VecDeque<News>,
     transmitted: Queue,
@@ -114,14 +130,14 @@ pub struct Nic {
     _queues: Claim,
 }
 
-fn listen(node: u16, cdm_id: Option<u32>) -> Result<(Name, Socket)> {
+fn listen(node: u16, cdm_id: Option<u32>, is_keyed: bool) -> Result<Listener> {
     static COUNTER: AtomicU32 = AtomicU32::new(1);
     let automatic = || (std::process::id() & 0xfff) << 12 | COUNTER.fetch_add(1, Ordering::Relaxed) & 0xfff;
     // Processes whose ids are 4096 apart would collide, so a number that is taken is skipped.
     for _ in 0..if cdm_id.is_some() { 1 } else { 4096 } {
         let name = Name { node, cdm_id: cdm_id.unwrap_or_else(automatic) };
-        match Socket::listen(name) {
-            Ok(listener) => return Ok((name, listener)),
+        match Socket::listen(name, is_keyed) {
+            Ok(listener) => return Ok(listener),
             Err(Errno::ADDRINUSE) => {}
             Err(error) => return Err(Fault::system("cannot create the NIC's socket", error).into()),
         }
@@ -134,17 +150,26 @@ fn listen(node: u16, cdm_id: Option<u32>) -> Result<(Name, Socket)> {
 impl Nic {
     /// `GNI_CdmCreate`, `GNI_CdmAttach`, and `GNI_CqCreate` twice.
     pub fn attach(attr: NicAttr) -> Result<Self> {
+        Self::attach_with_key(attr, None)
+    }
+
+    /// As [`attach`](Self::attach), for a NIC that talks only to those with the same `key`.
+    pub fn attach_with_key(attr: NicAttr, key: Option<Key>) -> Result<Self> {
         let queues = attr.node.claim(Resource::CompletionQueues, 2).map_err(Fault::from)?;
-        let (name, listener) = listen(attr.node.id, attr.cdm_id)?;
-        let responder = Responder::start(listener, attr.credentials)?;
+        let listener = listen(attr.node.id, attr.cdm_id, key.is_some())?;
+        let (name, membership) = (listener.name, Membership { credentials: attr.credentials, key });
+        let responder = Responder::start(listener, membership.clone())?;
         Ok(Self {
             name,
             attr,
+            membership,
             injector: Injector::new(attr.faults),
             epoll: watching([responder.interrupt()], INTERRUPT)?,
             responder,
             channels: BTreeMap::new(),
             inboxes: BTreeMap::new(),
+            busy: BTreeSet::new(),
+            lively: BTreeMap::new(),
             last_key: INTERRUPT,
             news: VecDeque::new(),
             transmitted: Queue::new(attr.tx_queue_len),
@@ -165,7 +190,7 @@ impl Nic {
     }
 
     /// Sends `peer` a datagram and a mailbox. The connection can be used at once; a peer with other
-    /// credentials ends it.
+    /// credentials or another key ends it. If only one of the two has a key, the error is `FI_EACCES`.
     pub fn connect(&mut self, peer: Name, datagram: &[u8], shape: MailboxShape) -> Result<Connection> {
         if datagram.len() > MAX_DATAGRAM_LEN {
             return Err(Return::SizeError
@@ -174,26 +199,27 @@ impl Nic {
         } else if !shape.is_valid() {
             return Err(Return::InvalidParam.because(format_args!("there can be no {shape:?}")).into());
         }
-        let Credentials { ptag, cookie } = self.attr.credentials;
-        let greeting = Greeting {
-            magic: MAGIC,
-            ptag: ptag.into(),
-            cookie,
-            credits: shape.credits,
-            message_len: shape.message_len,
-        };
+        let (greeting, is_keyed) = (self.membership.greet(peer, datagram, shape), self.membership.key.is_some());
         self.last_key += 2;
         let call = || -> Result<Channel, Errno> {
-            let socket = Socket::connect(peer)?;
+            let socket = Socket::connect(peer, is_keyed)?;
             let (mailbox, file) = Mailbox::create(shape)?;
-            socket.send(greeting.as_bytes(), datagram, Some(file.as_fd()))?;
+            socket.send(&greeting, &[], Some(file.as_fd()))?;
             epoll::add(&self.epoll, &socket, EventData::new_u64(self.last_key), EventFlags::IN)?;
-            Ok(Channel::new(socket, mailbox, ptag, self.attr.timing))
+            Ok(Channel::new(socket, mailbox, self.attr.credentials.ptag, self.attr.timing))
         };
         let channel = call().map_err(|error| {
             // The peer may have connected to this side before it went.
             self.responder.catch_up();
-            Fault::system(format_args!("cannot reach CDM id {} on simulated node {}", peer.cdm_id, peer.node), error)
+            let place = format!("CDM id {} on simulated node {}", peer.cdm_id, peer.node);
+            match (error == Errno::CONNREFUSED).then(|| Socket::connect(peer, !is_keyed)) {
+                Some(Ok(socket)) => {
+                    // It too should say why the two do not meet.
+                    _ = socket.send(&greeting, &[], None);
+                    Key::mismatch(place)
+                }
+                _ => Fault::system(format_args!("cannot reach {place}"), error),
+            }
         })?;
         self.channels.insert(Connection(self.last_key), channel);
         Ok(Connection(self.last_key))
@@ -201,6 +227,8 @@ impl Nic {
 
     /// Ends a connection from either side. Its transactions touch no memory here afterwards.
     pub fn disconnect(&mut self, connection: Connection) {
+        self.busy.remove(&connection);
+        self.lively.remove(&connection);
         if let Some(channel) = self.channels.remove(&connection) {
             _ = epoll::delete(&self.epoll, &channel.socket);
             channel.socket.hang_up();
@@ -215,13 +243,18 @@ impl Nic {
         self.channels.get(&connection).map(|channel| &channel.socket).or_else(inbound).is_none_or(Socket::has_hung_up)
     }
 
+    /// Whether the peer has ended a connection of this side's because its key is another.
+    pub fn has_wrong_key(&self, connection: Connection) -> bool {
+        self.channels.get(&connection).is_some_and(|channel| channel.has_wrong_key)
+    }
+
     /// Moves transactions along, and fills the queues and the news.
     pub fn progress(&mut self) {
         let mut keys = ready(&self.epoll);
         let reports = if keys.contains(&INTERRUPT) { self.responder.take_reports() } else { VecDeque::new() };
         // A peer's last replies and messages come ahead of the news of its end, whichever socket brings that.
         if reports.iter().any(|report| matches!(report, Report::HungUp(_))) {
-            keys = self.channels.keys().map(|connection| connection.0).collect();
+            keys.extend(self.busy.iter().map(|connection| connection.0));
         }
         reports.into_iter().for_each(|report| self.note(report));
         let mut ended = Vec::new();
@@ -239,26 +272,38 @@ impl Nic {
             self.responder.take_reports().into_iter().for_each(|report| self.note(report));
         }
         self.news.extend(ended);
-        for (&connection, channel) in &mut self.channels {
+        self.busy.retain(|&connection| {
+            let Some(channel) = self.channels.get_mut(&connection) else { return false };
             (0..channel.step(&mut self.scratch)).for_each(|_| self.transmitted.push(connection, &self.injector));
-        }
-        for (&connection, inbox) in &mut self.inboxes {
+            !channel.rests()
+        });
+        let are_few = self.inboxes.len() <= FEW_MAILBOXES;
+        self.lively.retain(|&connection, empty_looks| {
+            let Some(inbox) = self.inboxes.get_mut(&connection) else { return false };
             let sent = inbox.sent();
+            *empty_looks = if inbox.arrived < sent || are_few { 0 } else { *empty_looks + 1 };
             while inbox.arrived < sent && has_come(inbox.mailbox.due(inbox.arrived)) {
                 inbox.arrived += 1;
                 self.received.push(connection, &self.injector);
             }
-        }
+            *empty_looks < EMPTY_LOOKS || !inbox.falls_asleep()
+        });
     }
 
     fn note(&mut self, report: Report) {
-        self.news.push_back(match report {
+        match report {
             Report::Arrived { connection, datagram, mailbox, socket } => {
                 self.inboxes.insert(connection, Inbox { mailbox, socket, arrived: 0, released: 0 });
-                News::Connected(connection, datagram)
+                self.lively.insert(connection, 0);
+                self.news.push_back(News::Connected(connection, datagram));
             }
-            Report::HungUp(connection) => News::Ended(connection),
-        });
+            Report::Rang(connection) => _ = self.lively.insert(connection, 0),
+            Report::HungUp(connection) => {
+                // A sender may have died between its last message and its ring.
+                self.lively.insert(connection, 0);
+                self.news.push_back(News::Ended(connection));
+            }
+        }
     }
 
     /// The next change among the connections.
@@ -279,7 +324,8 @@ impl Nic {
     /// Sends `parts`, joined, as a short message: `GNI_SmsgSendWTag`. Without a credit it returns
     /// [`Return::NotDone`], and for a message that is too long [`Return::ErrorResource`].
     pub fn smsg_send(&mut self, connection: Connection, tag: u8, parts: &[&[u8]]) -> Result<(), Return> {
-        self.channels.get_mut(&connection).ok_or(Return::InvalidParam)?.send(tag, parts, &self.injector)
+        let channel = self.channels.get_mut(&connection).ok_or(Return::InvalidParam)?;
+        channel.send(tag, parts, &self.injector).inspect_err(|_| _ = self.busy.insert(connection))
     }
 
     /// Whether the receiver has released every message.
@@ -329,6 +375,7 @@ impl Nic {
         let channel = self.channels.get_mut(&connection).ok_or(Return::InvalidParam)?;
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { channel.post(post, self.injector.loses_transaction(), &mut self.scratch) };
+        self.busy.insert(connection);
         Ok(())
     }
 
@@ -348,15 +395,11 @@ impl Nic {
     /// Makes the descriptor readable when [`progress`](Self::progress) has work. `false` if it has
     /// some now, or the timing model is holding some back.
     pub fn arm(&self) -> bool {
-        let is_quiet = |inbox: &Inbox| {
-            inbox.mailbox.sent().watch();
-            inbox.sent() == inbox.arrived
-        };
         self.news.is_empty()
             && self.received.is_empty()
             && self.transmitted.is_empty()
-            && self.inboxes.values().all(is_quiet)
-            && self.channels.values().all(Channel::arm)
+            && self.lively.keys().filter_map(|connection| self.inboxes.get(connection)).all(Inbox::falls_asleep)
+            && self.busy.iter().filter_map(|connection| self.channels.get(connection)).all(Channel::arm)
     }
 }
 

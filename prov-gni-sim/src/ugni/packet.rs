@@ -3,9 +3,6 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Starts a greeting. Its last byte is the version of everything that two processes share.
-pub(super) const MAGIC: [u8; 8] = *b"rfabgni\x01";
-
 /// The most data in one packet.
 pub(super) const PIECE_LEN: usize = 32 << 10;
 
@@ -16,17 +13,6 @@ pub(super) const MAX_PACKET_LEN: usize = size_of::<Request>() + PIECE_LEN;
 
 pub(super) const fn cost(len: usize) -> usize {
     len + 2048
-}
-
-/// Comes with the mailbox's file, and is followed by the datagram.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Greeting {
-    pub magic: [u8; 8],
-    pub ptag: u32,
-    pub cookie: u32,
-    pub credits: u32,
-    pub message_len: u32,
 }
 
 pub(super) const PUT: u8 = 1;
@@ -50,3 +36,6 @@ pub(super) struct Request {
 
 /// A return code, in a word so that it is no wake-up. What was read follows.
 pub(super) type Reply = [u8; 4];
+
+/// The answer to a greeting without the key, and the last packet.
+pub(super) const WRONG_KEY: Reply = [super::Return::PermissionError as u8, b'K', 0, 0];

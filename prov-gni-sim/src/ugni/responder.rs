@@ -1,13 +1,15 @@
 //! The part of a NIC that works by itself: it takes connections and answers their transactions.
 
-use std::collections::VecDeque;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use fabric_core::settings::peer_timeout;
 use fabric_core::sync::{Bell, Deadline, spawn_quietly, wait_readable};
-use fabric_core::{Fault, Result};
+use fabric_core::{Error, Fault, Result};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rustix::event::Timespec;
@@ -15,21 +17,36 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use zerocopy::FromBytes;
 
+use super::greeting::{Membership, Objection};
 use super::mailbox::Mailbox;
 use super::memory::{Place, Side};
-use super::packet::{self, Greeting, MAGIC, MAX_PACKET_LEN, PIECE_LEN, Reply, Request};
-use super::socket::{Heard, Socket};
-use super::{Amo, AmoCommand, Connection, Credentials, MAX_DATAGRAM_LEN, MailboxShape, MemoryHandle, Return};
+use super::packet::{self, MAX_PACKET_LEN, PIECE_LEN, Reply, Request};
+use super::socket::{Heard, Listener, Socket};
+use super::{Amo, AmoCommand, Connection, MemoryHandle, Return};
+use crate::announce;
 
-/// The key of the listener and of the order to stop. Connections that peers made have the other odd numbers.
+/// The key of the listener and of the nudge. Connections that peers made have the other odd numbers.
 const DOOR: u64 = 1;
 
 /// The most packets of one connection in a turn.
 const TURN: usize = 16;
 
+/// How soon callers are tried again that the process had no descriptor or memory for.
+const RETRY: Duration = Duration::from_millis(10);
+
+/// A caller that has to wait must not keep the thread awake, so only news of it is reported.
+const NEWS: EventFlags = EventFlags::IN.union(EventFlags::ET);
+
 /// What the responder tells the NIC's owner.
 pub(super) enum Report {
-    Arrived { connection: Connection, datagram: Vec<u8>, mailbox: Mailbox, socket: Arc<Socket> },
+    Arrived {
+        connection: Connection,
+        datagram: Vec<u8>,
+        mailbox: Mailbox,
+        socket: Arc<Socket>,
+    },
+    /// A mailbox that was watched has a message.
+    Rang(Connection),
     HungUp(Connection),
 }
 
@@ -40,38 +57,57 @@ pub(super) struct Responder {
 }
 
 struct Shared {
-    credentials: Credentials,
-    listener: Socket,
+    membership: Membership,
+    listener: Listener,
+    /// How long a caller may take to greet.
+    patience: Duration,
     epoll: OwnedFd,
-    stop: Bell,
-    /// Rings for a report, and for a peer's wake-up.
+    /// Has the thread look at the state.
+    nudge: Bell,
+    /// Rings for a report.
     interrupt: Bell,
     state: Mutex<State>,
 }
 
 struct State {
     stopping: bool,
-    /// Each connection, and whether it has greeted.
-    callers: HashMap<u64, (Arc<Socket>, bool)>,
+    /// The connections that have not been let in, oldest first, each with the end of its time.
+    strangers: BTreeMap<u64, (Socket, Instant)>,
+    callers: HashMap<u64, Arc<Socket>>,
+    /// When to try again, if callers wait for a descriptor or for memory.
+    retry_at: Option<Instant>,
     last_key: u64,
     reports: VecDeque<Report>,
+    rung: BTreeSet<Connection>,
     packet: Vec<u8>,
     reply: Vec<u8>,
 }
 
+impl State {
+    /// When there is work with no word from a peer.
+    fn due(&self) -> Option<Instant> {
+        self.retry_at.or_else(|| self.strangers.values().next().map(|stranger| stranger.1))
+    }
+}
+
 impl Responder {
-    pub fn start(listener: Socket, credentials: Credentials) -> Result<Self> {
-        let (stop, interrupt) = (Bell::new()?, Bell::new()?);
-        let epoll = watching([listener.as_fd(), stop.as_fd()], DOOR)?;
+    pub fn start(listener: Listener, membership: Membership) -> Result<Self> {
+        let (nudge, interrupt, patience) = (Bell::new()?, Bell::new()?, peer_timeout()?);
+        let epoll = watching([&nudge], DOOR)?;
+        epoll::add(&epoll, &listener.socket, EventData::new_u64(DOOR), NEWS)
+            .map_err(|error| Fault::system("cannot watch the NIC's socket", error))?;
         let state = Mutex::new(State {
             stopping: false,
+            strangers: BTreeMap::new(),
             callers: HashMap::new(),
+            retry_at: None,
             last_key: DOOR,
             reports: VecDeque::new(),
+            rung: BTreeSet::new(),
             packet: vec![0; MAX_PACKET_LEN],
             reply: vec![0; PIECE_LEN],
         });
-        let shared = Arc::new(Shared { credentials, listener, epoll, stop, interrupt, state });
+        let shared = Arc::new(Shared { membership, listener, patience, epoll, nudge, interrupt, state });
         let (theirs, (alive, thread)) = (shared.clone(), mpsc::channel());
         let work = move || {
             theirs.run();
@@ -88,150 +124,194 @@ impl Responder {
     /// Takes every connection that was made before now, without waiting for the thread.
     pub fn catch_up(&self) {
         let mut state = self.shared.state.lock();
-        self.shared.admit(&mut state);
-        let mut silent: Vec<_> = state.callers.iter().filter(|(_, caller)| !caller.1).map(|(&key, _)| key).collect();
-        silent.sort_unstable();
-        silent.into_iter().for_each(|key| self.shared.serve(&mut state, key));
+        let due = state.due();
+        self.shared.attend_door(&mut state);
+        if state.due() != due {
+            self.shared.nudge.ring();
+        }
     }
 
     pub fn take_reports(&self) -> VecDeque<Report> {
         self.shared.interrupt.clear();
-        std::mem::take(&mut self.shared.state.lock().reports)
+        let mut state = self.shared.state.lock();
+        let mut reports = std::mem::take(&mut state.reports);
+        reports.extend(std::mem::take(&mut state.rung).into_iter().map(Report::Rang));
+        reports
     }
 
     /// None of the connection's transactions is answered after this.
     pub fn dismiss(&self, connection: Connection) {
-        self.shared.dismiss(&mut self.shared.state.lock(), connection.0);
+        self.shared.state.lock().callers.remove(&connection.0).inspect(|socket| self.shared.dismiss(socket));
     }
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
         self.shared.state.lock().stopping = true;
-        self.shared.stop.ring();
+        self.shared.nudge.ring();
         _ = self.thread.recv();
-        self.shared.listener.hang_up();
-        self.shared.state.lock().callers.values().for_each(|caller| caller.0.hang_up());
+        self.shared.listener.socket.hang_up();
+        let state = self.shared.state.lock();
+        state.callers.values().for_each(|socket| socket.hang_up());
+        state.strangers.values().for_each(|stranger| stranger.0.hang_up());
     }
 }
 
 impl Shared {
     fn run(&self) {
+        let mut due: Option<Instant> = None;
         loop {
-            wait_readable(self.epoll.as_fd(), Deadline::after(None));
+            let wait = due.map(|due| due.saturating_duration_since(Instant::now()));
+            wait_readable(self.epoll.as_fd(), Deadline::after(wait));
             let mut state = self.state.lock();
             if state.stopping {
                 return;
             }
-            let mut admits = true;
+            let mut is_door_due = state.due().is_some_and(|due| due <= Instant::now());
             for key in ready(&self.epoll) {
-                if key == DOOR { admits = self.admit(&mut state) } else { self.serve(&mut state, key) }
+                is_door_due |= !state.callers.contains_key(&key);
+                self.serve(&mut state, key);
             }
+            if is_door_due {
+                self.nudge.clear();
+                self.attend_door(&mut state);
+            }
+            due = state.due();
             parking_lot::MutexGuard::unlock_fair(state);
-            if !admits {
-                std::thread::sleep(Duration::from_millis(10));
-            }
         }
     }
 
-    /// Accepts those who wait. `false` if the process has no descriptor for them now.
-    fn admit(&self, state: &mut State) -> bool {
+    /// Lets in or drops all who have called, as far as the process has the means.
+    fn attend_door(&self, state: &mut State) {
+        let waiting: Vec<_> = state.strangers.keys().copied().collect();
+        let outcome = waiting.into_iter().try_for_each(|key| self.vet(state, key)).and_then(|()| self.admit(state));
+        if let (Err(error), None) = (outcome, state.retry_at) {
+            announce(self.listener.name, Error::from(Fault::system("keeps a new peer waiting", error)));
+        }
+        state.retry_at = outcome.err().map(|_| Instant::now() + RETRY);
+    }
+
+    fn admit(&self, state: &mut State) -> Result<(), Errno> {
         loop {
-            match self.listener.accept() {
+            match self.listener.socket.accept() {
                 Ok(socket) => {
                     state.last_key += 2;
-                    if epoll::add(&self.epoll, &socket, EventData::new_u64(state.last_key), EventFlags::IN).is_ok() {
-                        state.callers.insert(state.last_key, (Arc::new(socket), false));
-                        self.serve(state, state.last_key);
-                    }
+                    epoll::add(&self.epoll, &socket, EventData::new_u64(state.last_key), NEWS)?;
+                    state.strangers.insert(state.last_key, (socket, Instant::now() + self.patience));
+                    self.vet(state, state.last_key)?;
                 }
-                Err(Errno::ACCESS | Errno::CONNABORTED | Errno::INTR) => {}
-                Err(error) => return error == Errno::AGAIN,
+                Err(Errno::ACCESS) => announce(self.listener.name, "drops a caller that is another user's"),
+                Err(Errno::CONNABORTED | Errno::INTR) => {}
+                Err(Errno::AGAIN) => return Ok(()),
+                // The kernel looks for a descriptor before it looks for a caller.
+                Err(_) if !wait_readable(self.listener.socket.as_fd(), Deadline::after(Some(Duration::ZERO))) => {
+                    return Ok(());
+                }
+                Err(error) => return Err(error),
             }
         }
     }
 
-    fn dismiss(&self, state: &mut State, key: u64) {
-        if let Some((socket, _)) = state.callers.remove(&key) {
-            _ = epoll::delete(&self.epoll, &socket);
-            socket.hang_up();
-        }
+    /// Reads a stranger's greeting, if it has come. An error leaves that for another try.
+    fn vet(&self, state: &mut State, key: u64) -> Result<(), Errno> {
+        let Entry::Occupied(stranger) = state.strangers.entry(key) else { return Ok(()) };
+        let (socket, end) = stranger.get();
+        let behaviour = match socket.peek(&mut state.packet) {
+            Heard::Nothing if Instant::now() < *end => return Ok(()),
+            Heard::Nothing => "has not greeted in time",
+            Heard::HangUp => "has hung up without a greeting",
+            Heard::Packet(len, file) => match self.membership.vet(self.listener.name, &state.packet[..len]) {
+                Ok((datagram, shape)) => match file.transpose()?.map(|file| Mailbox::map(file.as_fd(), shape)) {
+                    Some(Ok(mailbox)) => {
+                        epoll::modify(&self.epoll, socket, EventData::new_u64(key), EventFlags::IN)?;
+                        let (datagram, socket) = (datagram.to_vec(), Arc::new(stranger.remove().0));
+                        socket.hear(&mut state.packet);
+                        state.callers.insert(key, socket.clone());
+                        state.reports.push_back(Report::Arrived {
+                            connection: Connection(key),
+                            datagram,
+                            mailbox,
+                            socket,
+                        });
+                        self.interrupt.ring();
+                        self.serve(state, key);
+                        return Ok(());
+                    }
+                    Some(Err(Errno::NOMEM)) => return Err(Errno::NOMEM),
+                    _ => "has sent no mailbox that can be used",
+                },
+                Err(objection) => {
+                    if objection == Objection::WrongKey {
+                        _ = socket.send(&packet::WRONG_KEY, &[], None);
+                    }
+                    objection.words()
+                }
+            },
+        };
+        announce(self.listener.name, format_args!("drops a caller that {behaviour}"));
+        self.dismiss(&stranger.remove().0);
+        Ok(())
+    }
+
+    fn dismiss(&self, socket: &Socket) {
+        _ = epoll::delete(&self.epoll, socket);
+        socket.hang_up();
     }
 
     fn serve(&self, state: &mut State, key: u64) {
         for _ in 0..TURN {
-            let Some((socket, greeted)) = state.callers.get_mut(&key) else { return };
+            let Some(socket) = state.callers.get(&key) else { return };
             let carries_on = match socket.hear(&mut state.packet) {
                 Heard::Nothing => return,
                 Heard::HangUp => false,
-                Heard::Packet(len, file) if !*greeted => {
-                    let arrival = self.read_greeting(&state.packet[..len], file).map(|(datagram, mailbox)| {
-                        Report::Arrived { connection: Connection(key), datagram, mailbox, socket: socket.clone() }
-                    });
-                    *greeted = arrival.is_some();
-                    state.reports.extend(arrival);
-                    self.interrupt.ring();
-                    *greeted
-                }
                 Heard::Packet(1, _) => {
+                    state.rung.insert(Connection(key));
                     self.interrupt.ring();
                     true
                 }
                 Heard::Packet(len, _) => {
-                    let (code, len) = match self.answer(&state.packet[..len], &mut state.reply) {
-                        Ok(len) => (0, len),
-                        Err(error) => (error as u8, 0),
-                    };
+                    let (code, len) =
+                        match answer(self.membership.credentials.ptag, &state.packet[..len], &mut state.reply) {
+                            Ok(len) => (0, len),
+                            Err(error) => (error as u8, 0),
+                        };
                     let reply: Reply = [code, 0, 0, 0];
                     socket.send(&reply, &state.reply[..len], None).is_ok()
                 }
             };
             if !carries_on {
-                if *greeted {
-                    state.reports.push_back(Report::HungUp(Connection(key)));
-                    self.interrupt.ring();
-                }
-                return self.dismiss(state, key);
+                self.dismiss(socket);
+                state.callers.remove(&key);
+                state.reports.push_back(Report::HungUp(Connection(key)));
+                return self.interrupt.ring();
             }
         }
     }
+}
 
-    /// Datagrams pass only within one communication domain.
-    fn read_greeting(&self, bytes: &[u8], file: Option<OwnedFd>) -> Option<(Vec<u8>, Mailbox)> {
-        let (greeting, datagram) = Greeting::read_from_prefix(bytes).ok()?;
-        let Credentials { ptag, cookie } = self.credentials;
-        if (greeting.magic, greeting.ptag, greeting.cookie) != (MAGIC, ptag.into(), cookie) {
-            return None;
+/// Does one request, and returns how many bytes it left in `reply`.
+pub(super) fn answer(ptag: u8, bytes: &[u8], reply: &mut [u8]) -> Result<usize, Return> {
+    let (request, body) = Request::read_from_prefix(bytes).map_err(|_| Return::DescriptorError)?;
+    let place = Place { ptag, handle: MemoryHandle(request.handle), address: request.address };
+    let reply = reply.get_mut(..request.len.into()).ok_or(Return::DescriptorError)?;
+    match request.kind {
+        packet::PUT if body.len() != reply.len() => Err(Return::DescriptorError),
+        packet::PUT => {
+            place.check(Side::Remote, true, request.remaining as usize)?;
+            place.write(Side::Remote, body).map(|()| 0)
         }
-        let shape = MailboxShape { credits: greeting.credits, message_len: greeting.message_len };
-        let mailbox = Mailbox::map(file?.as_fd(), shape).ok()?;
-        (datagram.len() <= MAX_DATAGRAM_LEN).then(|| (datagram.to_vec(), mailbox))
-    }
-
-    /// Does one request, and returns how many bytes it left in `reply`.
-    fn answer(&self, bytes: &[u8], reply: &mut [u8]) -> Result<usize, Return> {
-        let (request, body) = Request::read_from_prefix(bytes).map_err(|_| Return::DescriptorError)?;
-        let place =
-            Place { ptag: self.credentials.ptag, handle: MemoryHandle(request.handle), address: request.address };
-        let reply = reply.get_mut(..request.len.into()).ok_or(Return::DescriptorError)?;
-        match request.kind {
-            packet::PUT => {
-                place.check(Side::Remote, true, request.remaining as usize)?;
-                place.write(Side::Remote, body).map(|()| 0)
-            }
-            packet::GET => {
-                place.check(Side::Remote, false, request.remaining as usize)?;
-                place.read(Side::Remote, reply).map(|()| reply.len())
-            }
-            packet::AMO | packet::FETCHING_AMO => {
-                let command = AmoCommand::from_code(request.command).ok_or(Return::IllegalOp)?;
-                let amo = Amo { command, len: reply.len(), operands: request.operands };
-                let fetches = request.kind == packet::FETCHING_AMO;
-                amo.check(request.address)?;
-                place.apply(&amo, fetches, reply).map(|()| if fetches { amo.len } else { 0 })
-            }
-            _ => Err(Return::IllegalOp),
+        packet::GET => {
+            place.check(Side::Remote, false, request.remaining as usize)?;
+            place.read(Side::Remote, reply).map(|()| reply.len())
         }
+        packet::AMO | packet::FETCHING_AMO => {
+            let command = AmoCommand::from_code(request.command).ok_or(Return::IllegalOp)?;
+            let amo = Amo { command, len: reply.len(), operands: request.operands };
+            let fetches = request.kind == packet::FETCHING_AMO;
+            amo.check(request.address)?;
+            place.apply(&amo, fetches, reply).map(|()| if fetches { amo.len } else { 0 })
+        }
+        _ => Err(Return::IllegalOp),
     }
 }
 

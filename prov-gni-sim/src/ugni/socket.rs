@@ -8,7 +8,7 @@ use fabric_core::sync::Unshared;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
 };
 
@@ -19,16 +19,25 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub(super) struct Socket(Unshared);
 
+pub(super) struct Listener {
+    pub name: Name,
+    pub socket: Socket,
+    /// Keeps a NIC without a key from taking the name of one with a key.
+    _plain: Option<Socket>,
+}
+
 /// What a read found.
 pub(super) enum Heard {
     Nothing,
-    Packet(usize, Option<OwnedFd>),
+    /// Its length, and its file, or why that cannot be had.
+    Packet(usize, Option<Result<OwnedFd, Errno>>),
     HangUp,
 }
 
-fn address(Name { node, cdm_id }: Name) -> Result<SocketAddrUnix, Errno> {
-    let user = rustix::process::geteuid().as_raw();
-    SocketAddrUnix::new_abstract_name(format!("rfabric/gni-sim/{user}/{node}/{cdm_id}").as_bytes())
+/// A NIC with a key listens at another name, so that a caller learns at once if only one of the two has any.
+fn address(Name { node, cdm_id }: Name, is_keyed: bool) -> Result<SocketAddrUnix, Errno> {
+    let (user, suffix) = (rustix::process::geteuid().as_raw(), if is_keyed { "/keyed" } else { "" });
+    SocketAddrUnix::new_abstract_name(format!("rfabric/gni-sim/{user}/{node}/{cdm_id}{suffix}").as_bytes())
 }
 
 impl Socket {
@@ -36,20 +45,32 @@ impl Socket {
         net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Unshared::new).map(Self)
     }
 
-    pub fn listen(name: Name) -> Result<Self, Errno> {
+    fn bound(name: Name, is_keyed: bool) -> Result<Self, Errno> {
         let socket = Self::new()?;
-        net::bind(&socket, &address(name)?)?;
+        net::bind(&socket, &address(name, is_keyed)?).map(|()| socket)
+    }
+
+    pub fn listen(name: Name, is_keyed: bool) -> Result<Listener, Errno> {
+        let _plain = is_keyed.then(|| Self::bound(name, false)).transpose()?;
+        let socket = Self::bound(name, is_keyed)?;
         net::listen(&socket, i32::MAX)?;
-        Ok(socket)
+        Ok(Listener { name, socket, _plain })
+    }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn pair() -> (Self, Self) {
+        let (one, other) =
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).expect("there are descriptors");
+        (Self(Unshared::new(one)), Self(Unshared::new(other)))
     }
 
     pub fn accept(&self) -> Result<Self, Errno> {
         Self(Unshared::new(net::accept_with(self, FLAGS)?)).vetted()
     }
 
-    pub fn connect(name: Name) -> Result<Self, Errno> {
+    pub fn connect(name: Name, is_keyed: bool) -> Result<Self, Errno> {
         let socket = Self::new()?;
-        net::connect(&socket, &address(name)?)?;
+        net::connect(&socket, &address(name, is_keyed)?)?;
         socket.vetted()
     }
 
@@ -85,11 +106,20 @@ impl Socket {
     }
 
     pub fn hear(&self, room: &mut [u8]) -> Heard {
+        self.receive(room, RecvFlags::empty())
+    }
+
+    /// Leaves the packet, whose file would be lost if the process has no descriptor for it.
+    pub fn peek(&self, room: &mut [u8]) -> Heard {
+        self.receive(room, RecvFlags::PEEK)
+    }
+
+    fn receive(&self, room: &mut [u8], flags: RecvFlags) -> Heard {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let len = loop {
-            match net::recvmsg(self, &mut [IoSliceMut::new(room)], &mut control, RecvFlags::CMSG_CLOEXEC) {
-                Ok(packet) if packet.bytes > 0 => break packet.bytes,
+        let packet = loop {
+            match net::recvmsg(self, &mut [IoSliceMut::new(room)], &mut control, flags | RecvFlags::CMSG_CLOEXEC) {
+                Ok(packet) if packet.bytes > 0 => break packet,
                 Err(Errno::AGAIN) => return Heard::Nothing,
                 // A reset is reported once, ahead of the packets that came before it.
                 Err(Errno::CONNRESET | Errno::INTR) => {}
@@ -100,7 +130,10 @@ impl Socket {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
-        Heard::Packet(len, file)
+        Heard::Packet(
+            packet.bytes,
+            file.map(Ok).or(packet.flags.contains(ReturnFlags::CTRUNC).then_some(Err(Errno::MFILE))),
+        )
     }
 
     pub fn has_hung_up(&self) -> bool {
