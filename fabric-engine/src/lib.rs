@@ -23,6 +23,8 @@ pub use datagram::DatagramSocket;
 pub use key::{Key, SEAL_LEN};
 pub use objects::fabric;
 pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, with_every_kind};
+#[cfg(feature = "test-hooks")]
+pub use protocol::Thresholds;
 pub use transport::{Network, Transport};
 
 /// How long closing an endpoint, or exiting, waits for peers to take what was sent.

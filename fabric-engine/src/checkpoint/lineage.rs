@@ -17,6 +17,8 @@ pub struct History {
     life: u64,
     era: u32,
     mark: u64,
+    /// The last era in which it forgot a peer.
+    forgot_in: u32,
     /// How long it waits for a suspended peer.
     pub limit: Duration,
 }
@@ -38,6 +40,7 @@ pub struct Acquaintance {
     seen: Lineage,
     /// The last two of this side's eras in which it spoke to the peer, the later first.
     spoke_in: [u32; 2],
+    has_spoken: bool,
 }
 
 /// Never 0.
@@ -51,13 +54,18 @@ fn random() -> Result<u64> {
 impl History {
     /// The past of a transport that has just been opened.
     pub fn new() -> Result<Self> {
-        Ok(Self { life: random()?, era: 0, mark: 0, limit: suspension::absence_limit()? })
+        Ok(Self { life: random()?, era: 0, mark: 0, forgot_in: 0, limit: suspension::absence_limit()? })
     }
 
     /// Starts an era.
     pub fn advance(&mut self) -> Result<()> {
         (self.mark, self.era) = (random()?, self.era.saturating_add(1));
         Ok(())
+    }
+
+    /// Notes that an [`Acquaintance`] has been dropped. Its peer may come back, and remember this side.
+    pub fn forget_one(&mut self) {
+        self.forgot_in = self.era;
     }
 
     /// A number, never 0, that no other transport has.
@@ -92,6 +100,10 @@ impl Lineage {
 impl Acquaintance {
     /// What to tell the peer now.
     pub fn present(&mut self, own: &History) -> Lineage {
+        if !std::mem::replace(&mut self.has_spoken, true) {
+            // It may be one that was forgotten, and that was spoken to in any era until then.
+            self.spoke_in = [own.forgot_in, own.forgot_in.saturating_sub(1)];
+        }
         if self.spoke_in[0] != own.era {
             self.spoke_in = [own.era, self.spoke_in[0]];
         }
@@ -157,6 +169,21 @@ mod tests {
                 }
                 process = process.restore();
             }
+        }
+    }
+
+    #[test]
+    fn a_peer_that_was_forgotten_still_takes_this_side() {
+        for (before, after) in [(0, 0), (0, 2), (2, 0), (1, 1)] {
+            let rest = |image: Image, count| (0..count).fold(image, |image, _| image.restore());
+            let (process, mut peer) =
+                (Image(History::new().unwrap(), Acquaintance::default()), Acquaintance::default());
+            let mut process = rest(process, 2);
+            assert!(process.is_taken_by(&mut peer));
+            let mut process = rest(process, before);
+            process.1 = Acquaintance::default();
+            process.0.forget_one();
+            assert!(rest(process, after).is_taken_by(&mut peer));
         }
     }
 

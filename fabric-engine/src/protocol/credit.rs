@@ -4,6 +4,7 @@
 //! back on arrival, until it holds too much that nobody has asked for. Then it withholds credit and
 //! says so, and the sender offers its messages instead, so that a wanted one still gets through.
 
+use super::Thresholds;
 use crate::offer::{DEFAULT_QUEUE_SIZE, INJECT_LEN};
 
 /// The credit that a sender starts with, in bytes.
@@ -12,21 +13,15 @@ const WINDOW: usize = 2 << 20;
 /// The part of the window that is kept for injects, which do not wait for credit.
 const INJECT_RESERVE: usize = 512 << 10;
 
-/// What keeping a message costs beyond its payload.
-const OVERHEAD: usize = 128;
-
 /// How far beyond its credit a sender may go with the injects that wait when it closes: a queue's default size of the longest.
-const LEGACY_LIMIT: usize = DEFAULT_QUEUE_SIZE * (INJECT_LEN + OVERHEAD);
+const LEGACY_LIMIT: usize = DEFAULT_QUEUE_SIZE * (INJECT_LEN + Thresholds::USUAL.overhead);
 
 /// Credit that has found no frame to ride on by this amount gets a frame of its own.
 const RETURN_BATCH: usize = WINDOW / 4;
 
-/// An endpoint withholds credit while it keeps more than this in unexpected messages.
-pub(super) const UNEXPECTED_LIMIT: usize = 32 << 20;
-
 #[inline(always)]
 pub(super) fn cost(len: usize) -> usize {
-    len + OVERHEAD
+    len + Thresholds::get().overhead
 }
 
 /// The accounts with one peer, in both directions.

@@ -19,6 +19,7 @@ mod status;
 mod suspension;
 mod sweep;
 mod target;
+mod thresholds;
 mod transmit;
 mod trust;
 
@@ -45,6 +46,7 @@ use station::Stations;
 pub(crate) use station::{Station, StationId};
 use statistics::Totals;
 use target::Loan;
+pub use thresholds::Thresholds;
 
 use crate::Key;
 use crate::objects::{AddressTable, RegionSource};

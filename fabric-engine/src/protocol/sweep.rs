@@ -5,26 +5,20 @@
 
 use super::connection::Standing;
 use super::peers::{Peer, SELF};
-use super::{Chore, Engine, State};
+use super::{Chore, Engine, State, Thresholds};
 use crate::transport::{PeerId, Transport};
-
-/// The latest peers to fail are kept, for the status and for what they may still have on its way.
-const REMEMBERED: u32 = 64;
-
-/// The fewest comings and goings between two sweeps.
-const MIN_INTERVAL: usize = 64;
 
 impl State {
     /// Asks for a sweep if one is due.
     pub(super) fn consider_sweep(&mut self) {
-        if self.peers.turnover >= self.sweep_after.max(MIN_INTERVAL) {
+        if self.peers.turnover >= self.sweep_after.max(Thresholds::get().sweep_interval) {
             self.peers.turnover = 0;
             self.chores.push(Chore::Sweep);
         }
     }
 
     fn is_idle(&self, peer: &Peer) -> bool {
-        let is_recent = peer.last_fault.is_some() && self.peers.epochs_since(peer.epoch) < REMEMBERED;
+        let is_recent = peer.last_fault.is_some() && self.peers.epochs_since(peer.epoch) < Thresholds::get().remembered;
         let has_work = peer.listed
             || peer.under_way > 0
             || peer.inflow.is_some()

@@ -1,12 +1,17 @@
 //! The engine without sockets: endpoints are stepped over a wire in memory, on seeded schedules.
 
+mod keys;
 mod node;
+mod simulation;
 mod suspension;
+mod turnover;
 mod wire;
+mod world;
 
 use fabric_core::{Context, ErrorKind, IoVec, OpFlags};
 use node::{Node, all_ended, network, pattern, settle};
-use wire::{COPY_MAX, EAGER_MAX, Random};
+use wire::{COPY_MAX, EAGER_MAX};
+use world::Random;
 
 const SIZES: [usize; 10] = [0, 1, 8, 4096, 8192, COPY_MAX, COPY_MAX + 1, EAGER_MAX, EAGER_MAX + 1, 90_000];
 const NONE: OpFlags = OpFlags::empty();
@@ -58,7 +63,7 @@ fn messages_meet_their_receives_in_order_on_any_schedule() {
                 "message {index}"
             );
         }
-        assert_eq!(wire.exposures(), 0);
+        assert_eq!(wire.world().exposures(), 0);
     });
 }
 
@@ -104,7 +109,7 @@ fn a_failure_at_any_step_ends_each_operation_once_and_the_pair_recovers() {
         let _regions = nodes.each_ref().map(|node| node.register(IoVec::from(&mut memory[..]), 7));
         start_everything(&mut nodes);
         (0..seed % 60).for_each(|step| nodes[step as usize % 2].step());
-        wire.sever(0, 1);
+        wire.world().reset(0, 1, true);
         (0..200).for_each(|step| nodes[step % 2].step());
 
         // Only a receive that no message had reached may still be waiting.
@@ -187,7 +192,7 @@ fn forged_frames_touch_nothing_and_disturb_no_other_peer() {
             // Small numbers name real operations, keys and lengths; the others overflow sums.
             let mut word = || [0, 0, 1, 1, 2, 8, 100, 101, u64::MAX, 1 << 63][random.below(10)].to_le_bytes();
             let mut header = [word(), word(), word(), word(), word(), word()].concat();
-            (header[0], header[1], header[4]) = (random.below(12) as u8, random.below(16) as u8, random.below(3) as u8);
+            (header[0], header[1], header[4]) = (random.below(21) as u8, random.below(16) as u8, random.below(3) as u8);
             header.truncate([10, 24, 24, 32, 48, 48][random.below(6)]);
             wire.forge(0, 1, header, vec![0x22; [0, 0, 1, 8, 100, 9000][random.below(6)]]);
             (0..4).for_each(|_| nodes[1].step());

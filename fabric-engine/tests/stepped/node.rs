@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use fabric_core::*;
 
-use crate::wire::Wire;
+use crate::wire::{Parked, Wire};
 
 pub type Outcome = std::result::Result<Completion, Failure>;
 
 pub struct Node {
     pub endpoint: Endpoint,
     queue: CompletionQueue,
-    vector: AddressVector,
+    pub vector: AddressVector,
     /// Each operation's buffer, by its context.
     pub buffers: Vec<Vec<u8>>,
     pub outcomes: HashMap<usize, Outcome>,
@@ -23,32 +23,27 @@ pub struct Node {
 /// Nodes that know each other, and themselves, by their places in the list.
 pub fn network<const N: usize>(seed: u64) -> (Wire, [Node; N]) {
     let wire = Wire::new(seed);
-    (wire.clone(), nodes_on(wire))
+    (wire.clone(), nodes_on(Parked(wire)))
 }
 
 pub fn nodes_on<const N: usize>(provider: impl provider::Provider + 'static) -> [Node; N] {
-    let name = provider.name().to_owned();
-    let registry: Registry = [Arc::new(provider) as _].into_iter().collect();
-    let mut hints = Info::default();
-    (hints.fabric.prov_name, hints.domain.mr_mode) = (Some(name), MrMode::ALLOCATED);
-    hints.caps = Caps::MSG | Caps::TAGGED | Caps::RMA | Caps::ATOMIC | Caps::DIRECTED_RECV | Caps::FENCE;
-    let info = registry.discover(&Query::from_hints(&hints)).unwrap().remove(0);
-    let nodes = [(); N].map(|()| {
-        let domain = registry.open_fabric(&info.fabric).unwrap().open_domain(&info).unwrap();
-        let (queue, vector) = (
-            domain.open_completion_queue(&CqAttr::default()).unwrap(),
-            domain.open_address_vector(&AvAttr::default()).unwrap(),
-        );
-        let endpoint = domain.open_endpoint(&info).unwrap();
-        endpoint.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV).unwrap();
-        endpoint.bind_address_vector(&vector, BindFlags::empty()).unwrap();
-        endpoint.enable().unwrap();
-        Node { endpoint, queue, vector, buffers: Vec::new(), outcomes: HashMap::new(), is_contiguous: false }
-    });
+    let (fabric, info) = open_fabric(provider, &[]);
+    let nodes = [(); N].map(|()| Node::open(&fabric, &info));
     for (node, other) in nodes.iter().flat_map(|node| nodes.iter().map(move |other| (node, other))) {
         node.vector.insert(&other.endpoint.address().unwrap()).unwrap();
     }
     nodes
+}
+
+pub fn open_fabric(provider: impl provider::Provider + 'static, key: &[u8]) -> (Fabric, Info) {
+    let name = provider.name().to_owned();
+    let registry: Registry = [Arc::new(provider) as _].into_iter().collect();
+    let mut hints = Info::default();
+    (hints.fabric.prov_name, hints.domain.mr_mode) = (Some(name), MrMode::ALLOCATED);
+    (hints.domain.auth_key, hints.domain.auth_key_size) = (key.into(), key.len());
+    hints.caps = Caps::MSG | Caps::TAGGED | Caps::RMA | Caps::ATOMIC | Caps::DIRECTED_RECV | Caps::FENCE;
+    let info = registry.discover(&Query::from_hints(&hints)).unwrap().remove(0);
+    (registry.open_fabric(&info.fabric).unwrap(), info)
 }
 
 pub fn pattern(len: usize, seed: usize) -> Vec<u8> {
@@ -74,6 +69,24 @@ pub fn all_ended(nodes: &[Node]) -> bool {
 }
 
 impl Node {
+    pub fn open(fabric: &Fabric, info: &Info) -> Self {
+        let domain = fabric.open_domain(info).unwrap();
+        let queue = domain.open_completion_queue(&CqAttr::default()).unwrap();
+        let vector = domain.open_address_vector(&AvAttr::default()).unwrap();
+        let endpoint = domain.open_endpoint(info).unwrap();
+        endpoint.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV).unwrap();
+        endpoint.bind_address_vector(&vector, BindFlags::empty()).unwrap();
+        endpoint.enable().unwrap();
+        Node { endpoint, queue, vector, buffers: Vec::new(), outcomes: HashMap::new(), is_contiguous: false }
+    }
+
+    /// Its entry in the status of its process.
+    pub fn status(&self) -> serde_json::Value {
+        let mut status = suspension::Status::default();
+        fabric_engine::checkpoint::endpoint_at(&self.endpoint.address().unwrap()).describe(&mut status);
+        status.endpoints.remove(0)
+    }
+
     pub fn step(&mut self) {
         let mut room = [Completion::default()];
         let outcome = match self.queue.read(&mut Entries::new(&mut room)).map_err(|error| error.kind()) {
@@ -91,7 +104,15 @@ impl Node {
     }
 
     /// Posts an operation on `buffer`, and gives its number.
-    fn post(&mut self, mut buffer: Vec<u8>, call: impl Fn(&Endpoint, Buffers<'_>, Context) -> Result<()>) -> usize {
+    fn post(&mut self, buffer: Vec<u8>, call: impl Fn(&Endpoint, Buffers<'_>, Context) -> Result<()>) -> usize {
+        self.try_post(buffer, call).unwrap()
+    }
+
+    pub fn try_post(
+        &mut self,
+        mut buffer: Vec<u8>,
+        call: impl Fn(&Endpoint, Buffers<'_>, Context) -> Result<()>,
+    ) -> Result<usize> {
         let (len, base) = (buffer.len(), buffer.as_mut_ptr());
         let segments = [(0, len / 3), (len / 3, 0), (len / 3, len - len / 3)]
             .map(|(at, len)| IoVec { base: base.wrapping_add(at), len });
@@ -102,8 +123,8 @@ impl Node {
             Buffers::new(if self.is_contiguous { &whole } else { &segments }),
             Context(self.buffers.len()),
         )
-        .unwrap();
-        self.buffers.len() - 1
+        .inspect_err(|_| drop(self.buffers.pop()))?;
+        Ok(self.buffers.len() - 1)
     }
 
     pub fn send(&mut self, to: usize, tag: u64, bytes: Vec<u8>, flags: OpFlags) -> usize {
@@ -129,8 +150,19 @@ impl Node {
 
     /// Writes `bytes` to a peer's region, or with `reads` fills them from it.
     pub fn access(&mut self, to: usize, key: u64, bytes: Vec<u8>, reads: bool, flags: OpFlags) -> usize {
+        self.access_at(to, (key, 0), bytes, reads, flags)
+    }
+
+    pub fn access_at(
+        &mut self,
+        to: usize,
+        (key, address): (u64, u64),
+        bytes: Vec<u8>,
+        reads: bool,
+        flags: OpFlags,
+    ) -> usize {
         self.post(bytes, |endpoint, buffers, context| {
-            let remote = &[RemoteSpan { address: 0, len: buffers.len(), key }];
+            let remote = &[RemoteSpan { address, len: buffers.len(), key }];
             let rma = Rma { buffers, peer: Addr(to as u64), remote, data: 0, context, flags };
             // SAFETY: as for a send.
             unsafe { if reads { endpoint.read(rma) } else { endpoint.write(rma) } }

@@ -1,226 +1,175 @@
 //! A transport with no socket, clock or thread. A seed decides when it is full, how far each poll
 //! gets, and in what pieces a payload arrives.
 
-use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::sync::{Bell, Deadline};
-use fabric_core::{Address, AddressFormat, Descriptor, ErrorKind, FabricAttr, Fault, Info, IoVec, Query, Result};
-use fabric_engine::checkpoint::Parking;
+use fabric_core::{Address, AddressFormat, Descriptor, ErrorKind, FabricAttr, Fault, Info, Query, Result};
+use fabric_engine::checkpoint::{Departure, Parking};
 use fabric_engine::transport::{Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
 use fabric_engine::{Alarm, Network, Transport};
+
+use crate::world::{Body, Connection, Ending, Frame, Notice, Random, World, gather};
 
 pub const COPY_MAX: usize = SMALL_PAYLOAD_LEN + 100;
 pub const EAGER_MAX: usize = 20_000;
 
-/// SplitMix64.
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        ((mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb) >> 32) as usize % bound
-    }
-}
-
-struct Frame {
-    header: Vec<u8>,
-    /// A lent payload is read only as it is delivered, so that an early completion shows.
-    source: Vec<IoVec>,
-    copy: Vec<u8>,
-    len: usize,
-    delivered: Option<usize>,
-    loan: Option<Token>,
-}
-
-impl Frame {
-    fn bytes(&self, from: usize, len: usize) -> Vec<u8> {
-        if self.loan.is_none() {
-            self.copy[from..][..len].to_vec()
-        } else {
-            gather(&self.source)[from..][..len].to_vec()
-        }
-    }
-}
-
-fn gather(segments: &[IoVec]) -> Vec<u8> {
-    // SAFETY: the engine vouches for what it sends, lends or exposes.
-    let bytes = |segment: &IoVec| unsafe { std::slice::from_raw_parts(segment.base, segment.len) };
-    segments.iter().filter(|segment| segment.len > 0).map(bytes).collect::<Vec<_>>().concat()
-}
-
-enum Notice {
-    Released(usize, Token),
-    Connected(usize, PeerId),
-    Pull(usize, Token, u64, Vec<IoVec>),
-    Failed(usize),
-}
-
-impl Notice {
-    /// The other node that it concerns.
-    fn node(&self) -> usize {
-        let (Self::Released(node, _) | Self::Connected(node, _) | Self::Pull(node, ..) | Self::Failed(node)) = self;
-        *node
-    }
-}
-
-pub struct World {
-    random: Random,
-    /// By sender and receiver.
-    lanes: std::collections::BTreeMap<(usize, usize), VecDeque<Frame>>,
-    notices: Vec<Vec<Notice>>,
-    /// The nodes whose port has been dropped.
-    absent: HashSet<usize>,
-    /// By owner and token: the node that may pull it, and the memory.
-    exposed: HashMap<(usize, u64), (usize, Vec<IoVec>)>,
-}
-
+/// A provider whose transports keep their connections through a suspension.
 #[derive(Clone)]
 pub struct Wire(Arc<Mutex<World>>);
 
+/// One whose transports are dropped for it.
+#[derive(Clone)]
+pub struct Parked(pub Wire);
+
 impl Wire {
     pub fn new(seed: u64) -> Self {
-        let world = World {
-            random: Random(seed),
-            lanes: Default::default(),
-            notices: Vec::new(),
-            absent: HashSet::new(),
-            exposed: HashMap::new(),
-        };
-        Self(Arc::new(Mutex::new(world)))
+        Self(Arc::new(Mutex::new(World { random: Random(seed), connections: Vec::new(), is_present: Vec::new() })))
     }
 
-    fn world(&self) -> MutexGuard<'_, World> {
-        self.0.lock().unwrap()
-    }
-
-    /// Cuts two nodes apart: what was on its way is lost, and each hears that the other has failed.
-    pub fn sever(&self, a: usize, b: usize) {
-        self.world().sever(a, b, &[a, b]);
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Slips a frame into the stream from one node to another.
-    pub fn forge(&self, from: usize, to: usize, header: Vec<u8>, copy: Vec<u8>) {
-        let frame = Frame { header, source: Vec::new(), len: copy.len(), copy, delivered: None, loan: None };
-        self.world().lanes.entry((from, to)).or_default().push_back(frame);
+    pub fn forge(&self, from: usize, to: usize, header: Vec<u8>, payload: Vec<u8>) {
+        let frame = Frame { header, len: payload.len(), body: Body::Copied(payload), delivered: None };
+        self.world().connect(to, from).ends(to)[0].inbound.push_back(frame);
     }
 
-    pub fn exposures(&self) -> usize {
-        self.world().exposed.len()
-    }
-}
-
-impl World {
-    fn sever(&mut self, a: usize, b: usize, told: &[usize]) {
-        for (node, other) in [(a, b), (b, a)] {
-            self.lanes.remove(&(node, other));
-            self.exposed.retain(|key, exposure| (key.0, exposure.0) != (node, other));
-            self.notices[node].retain(|notice| notice.node() != other);
-            self.notices[node].extend(told.contains(&node).then_some(Notice::Failed(other)));
-        }
+    /// At the node that `address` names, or else at a new one.
+    fn port(&self, address: Option<&Address>) -> Port {
+        let is_present = &mut self.world().is_present;
+        let node = address.map_or(is_present.len(), node_of);
+        is_present.resize(is_present.len().max(node + 1), false);
+        assert!(!std::mem::replace(&mut is_present[node], true));
+        Port { wire: self.clone(), node, nodes: Vec::new(), fresh: false, ending: Ending::Dropped }
     }
 }
 
-fn address_of(node: usize) -> Address {
+pub fn address_of(node: usize) -> Address {
     Address::from_text(&format!("step://{node}"))
 }
 
-impl Provider for Wire {
-    fn name(&self) -> &str {
-        "stepped"
-    }
-
-    fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        Ok(vec![Info { addr_format: AddressFormat::STR, ..fabric_engine::offer(query) }])
-    }
-
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
-        let wire = self.clone();
-        Ok(fabric_engine::fabric(move |_| Ok(wire.clone())))
-    }
+fn node_of(address: &Address) -> usize {
+    address.as_text().unwrap()["step://".len()..].parse().unwrap()
 }
 
-impl Network for Wire {
-    type Transport = Parking<Port>;
+macro_rules! provide {
+    ($provider:ty, $transport:ty, $open:expr) => {
+        impl Provider for $provider {
+            fn name(&self) -> &str {
+                "stepped"
+            }
 
-    fn open(&self, _info: &Info, _alarm: Alarm) -> Result<Parking<Port>> {
-        self.world().notices.push(Vec::new());
-        let (wire, node) = (self.clone(), self.world().notices.len() - 1);
-        let open = move || {
-            wire.world().absent.remove(&node);
-            Ok(Port { wire: wire.clone(), node, nodes: HashMap::new(), fresh: false, bell: Bell::new()? })
-        };
-        Parking::new(open()?, move |_| open())
-    }
+            fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+                let source = query.hints.and_then(|hints| hints.source.clone());
+                Ok(vec![Info { addr_format: AddressFormat::STR, source, ..fabric_engine::offer(query) }])
+            }
 
-    fn canonical(&self, address: &Address) -> Result<Address> {
-        Ok(address.clone())
-    }
+            fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+                let network = self.clone();
+                Ok(fabric_engine::fabric(move |_| Ok(network.clone())))
+            }
+        }
+
+        impl Network for $provider {
+            type Transport = $transport;
+
+            fn open(&self, info: &Info, _alarm: Alarm) -> Result<$transport> {
+                $open(self.clone(), info.source.as_ref())
+            }
+
+            fn canonical(&self, address: &Address) -> Result<Address> {
+                Ok(address.clone())
+            }
+        }
+    };
 }
+
+provide!(Wire, Port, |wire: Wire, address| Ok(wire.port(address)));
+provide!(Parked, Parking<Port>, |Parked(wire), address| {
+    Parking::new(wire.port(address), move |address| Ok(wire.port(Some(address))))
+});
 
 pub struct Port {
     wire: Wire,
     node: usize,
-    nodes: HashMap<PeerId, usize>,
+    /// By the engine's number. The numbers are kept, as a real transport would keep them.
+    nodes: Vec<Option<usize>>,
     /// The frame after an introduction must be accepted.
     fresh: bool,
-    bell: Bell,
+    ending: Ending,
 }
 
-/// What was on its way is lost, in both directions.
 impl Drop for Port {
     fn drop(&mut self) {
-        let Ok(mut world) = self.wire.0.lock() else { return };
-        world.absent.insert(self.node);
-        for other in (0..world.notices.len()).filter(|&other| other != self.node) {
-            let is_told = !world.absent.contains(&other);
-            world.sever(self.node, other, is_told.then_some(other).as_slice());
-        }
+        let mut world = self.wire.world();
+        let was_killed = !world.is_present[self.node];
+        world.remove(self.node, if was_killed { Ending::Drained } else { self.ending });
     }
 }
 
 impl Port {
-    fn put(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, loan: Option<Token>) -> Result<(), Full> {
-        let (mut world, to) = (self.wire.world(), self.nodes[&peer]);
-        let is_cut =
-            world.notices[self.node].iter().any(|notice| matches!(notice, Notice::Failed(other) if *other == to));
-        if is_cut || !std::mem::take(&mut self.fresh) && world.random.below(5) == 0 {
+    fn learn(&mut self, peer: PeerId, node: usize) {
+        self.nodes.resize(self.nodes.len().max(peer.index() + 1), None);
+        let former = self.nodes[peer.index()].replace(node);
+        assert!(former.is_none_or(|former| former == node), "a number passed on that was not released");
+    }
+
+    fn with<R>(&self, peer: PeerId, work: impl FnOnce(&mut Connection) -> R) -> Option<R> {
+        self.wire.world().find(self.node, (*self.nodes.get(peer.index())?)?).map(work)
+    }
+
+    fn put(&mut self, peer: PeerId, header: &[u8], len: usize, body: Body) -> Result<(), Full> {
+        if !std::mem::take(&mut self.fresh) && self.wire.world().random.below(5) == 0 {
             return Err(Full);
         }
-        let copy = if loan.is_none() { gather(payload.segments) } else { Vec::new() };
-        let frame = Frame {
-            header: header.to_vec(),
-            source: payload.segments.to_vec(),
-            copy,
-            len: payload.len,
-            delivered: None,
-            loan,
-        };
-        world.lanes.entry((self.node, to)).or_default().push_back(frame);
+        let sent = self.with(peer, |connection| {
+            if !connection.is_broken {
+                connection.ends(self.node)[1].inbound.push_back(Frame {
+                    header: header.into(),
+                    body,
+                    len,
+                    delivered: None,
+                });
+            }
+        });
+        sent.expect("the peer has been introduced");
         Ok(())
     }
 
-    fn heed(&self, notice: Notice, world: &mut World, sink: &mut impl Sink) {
-        match notice {
-            Notice::Released(_, token) => sink.released(token),
-            Notice::Connected(_, peer) => sink.connected(peer),
-            Notice::Failed(other) => {
-                let peer = sink.identify(&address_of(other));
-                sink.failed(peer, Fault::new(ErrorKind::ConnectionReset, "the wire was cut"));
-            }
-            Notice::Pull(_, token, ..) if world.random.below(3) == 0 => sink.pulled(token, false),
-            Notice::Pull(owner, token, exposure, room) => {
-                let mut bytes = &gather(&world.exposed[&(owner, exposure)].1)[..];
-                for segment in room {
-                    // SAFETY: the engine vouches for the room of a pull.
-                    unsafe { segment.base.copy_from(bytes[..segment.len].as_ptr(), segment.len) };
-                    bytes = &bytes[segment.len..];
+    fn serve(&self, connection: &mut Connection, peer: PeerId, random: &mut Random, sink: &mut impl Sink) {
+        let is_broken = connection.is_broken;
+        let [own, other] = connection.ends(self.node);
+        for notice in std::mem::take(&mut own.notices) {
+            match notice {
+                Notice::Connected => sink.connected(peer),
+                Notice::Released(token) => sink.released(token),
+                Notice::Pull(token, exposure, room) => {
+                    let source = other.exposed.iter().find(|(of, _)| of.0 == exposure).filter(|_| random.below(3) > 0);
+                    let mut from = 0;
+                    for (segment, (_, source)) in room.iter().filter_map(|segment| Some((segment, source?))) {
+                        // SAFETY: the engine vouches for the room of a pull.
+                        unsafe { segment.base.copy_from(gather(source, from, segment.len).as_ptr(), segment.len) };
+                        from += segment.len;
+                    }
+                    sink.pulled(token, source.is_some());
                 }
-                sink.pulled(token, true);
             }
+        }
+        for _ in 0..random.below(6) {
+            if own.inbound.front_mut().is_some_and(|frame| step(frame, peer, random, sink))
+                && let Some(Frame { body: Body::Lent(_, token), .. }) = own.inbound.pop_front()
+            {
+                other.notices.push(Notice::Released(token));
+            }
+        }
+        if is_broken && own.inbound.is_empty() {
+            own.has_left = true;
+            sink.failed(peer, Fault::new(ErrorKind::ConnectionReset, "the wire was cut"));
         }
     }
 }
@@ -236,7 +185,7 @@ fn step(frame: &mut Frame, peer: PeerId, random: &mut Random, sink: &mut impl Si
         frame.delivered = Some(0);
         return false;
     };
-    let mut len = (1 + random.below(30_000)).min(frame.len - done);
+    let mut len = (1 + random.below(frame.len.min(30_000))).min(frame.len - done);
     if random.below(2) == 0 {
         sink.absorb(peer, &frame.bytes(done, len));
     } else {
@@ -257,109 +206,110 @@ unsafe impl Transport for Port {
     }
 
     fn introduce(&mut self, peer: PeerId, address: &Address) -> Result<Route> {
-        self.nodes.insert(peer, address.as_text().unwrap()["step://".len()..].parse().unwrap());
-        let (mut world, other) = (self.wire.world(), self.nodes[&peer]);
-        let notice = if world.absent.contains(&other) { Notice::Failed(other) } else { Notice::Connected(other, peer) };
-        world.notices[self.node].push(notice);
+        self.learn(peer, node_of(address));
+        let mut world = self.wire.world();
+        let connection = world.connect(self.node, node_of(address));
+        if !connection.is_broken {
+            connection.ends(self.node)[0].notices.push(Notice::Connected);
+        }
         self.fresh = true;
         Ok(Route { name: "stepped", copy_max: COPY_MAX, eager_max: EAGER_MAX, connected: false })
     }
 
     unsafe fn send(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         assert!(payload.len <= COPY_MAX);
-        self.put(peer, header, payload, None)
+        self.put(peer, header, payload.len, Body::Copied(gather(payload.segments, 0, payload.len)))
     }
 
     unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
-        self.put(peer, header, payload, Some(token))
+        self.put(peer, header, payload.len, Body::Lent(payload.segments.to_vec(), token))
     }
 
     fn reclaim(&mut self, peer: PeerId, token: Token) {
-        let mut world = self.wire.world();
-        world.notices[self.node]
-            .retain(|notice| !matches!(notice, Notice::Released(_, released) if *released == token));
-        for frame in world
-            .lanes
-            .entry((self.node, self.nodes[&peer]))
-            .or_default()
-            .iter_mut()
-            .filter(|frame| frame.loan == Some(token))
-        {
-            (frame.copy, frame.loan) = (gather(&frame.source), None);
-        }
+        self.with(peer, |connection| {
+            let [own, other] = connection.ends(self.node);
+            own.notices.retain(|notice| !matches!(notice, Notice::Released(released) if *released == token));
+            let is_lent = |frame: &&mut Frame| matches!(frame.body, Body::Lent(_, lent) if lent == token);
+            other.inbound.iter_mut().filter(is_lent).for_each(Frame::take_copy);
+        });
     }
 
-    unsafe fn expose(
-        &mut self,
-        peer: PeerId,
-        payload: Payload<'_>,
-        _descriptor: Descriptor,
-        token: Token,
-    ) -> Option<Ticket> {
-        let mut world = self.wire.world();
-        (world.random.below(2) == 0).then(|| {
-            assert!(
-                world.exposed.insert((self.node, token.0), (self.nodes[&peer], payload.segments.to_vec())).is_none()
-            );
-            Ticket::from_slice(&token.0.to_le_bytes())
-        })
+    unsafe fn expose(&mut self, peer: PeerId, payload: Payload<'_>, _: Descriptor, token: Token) -> Option<Ticket> {
+        let is_willing = self.wire.world().random.below(2) == 0;
+        let expose = |connection: &mut Connection| {
+            (is_willing && !connection.is_broken).then(|| {
+                let exposed = &mut connection.ends(self.node)[0].exposed;
+                assert!(exposed.iter().all(|(other, _)| *other != token));
+                exposed.push((token, payload.segments.to_vec()));
+                Ticket::from_slice(&token.0.to_le_bytes())
+            })
+        };
+        self.with(peer, expose).flatten()
     }
 
-    fn conceal(&mut self, _peer: PeerId, token: Token) {
-        self.wire.world().exposed.remove(&(self.node, token.0));
+    fn conceal(&mut self, peer: PeerId, token: Token) {
+        self.with(peer, |connection| connection.ends(self.node)[0].exposed.retain(|(other, _)| *other != token));
     }
 
-    unsafe fn pull(
-        &mut self,
-        peer: PeerId,
-        ticket: &[u8],
-        room: Payload<'_>,
-        _descriptor: Descriptor,
-        token: Token,
-    ) -> bool {
-        let (mut world, owner) = (self.wire.world(), self.nodes[&peer]);
-        let exposure = ticket
-            .try_into()
-            .map(u64::from_le_bytes)
-            .ok()
-            .filter(|&exposure| world.exposed.contains_key(&(owner, exposure)));
-        exposure
-            .map(|exposure| world.notices[self.node].push(Notice::Pull(owner, token, exposure, room.segments.to_vec())))
-            .is_some()
+    unsafe fn pull(&mut self, peer: PeerId, ticket: &[u8], room: Payload<'_>, _: Descriptor, token: Token) -> bool {
+        let Ok(exposure) = ticket.try_into().map(u64::from_le_bytes) else { return false };
+        let pull = Notice::Pull(token, exposure, room.segments.to_vec());
+        self.with(peer, |connection| connection.ends(self.node)[0].notices.push(pull)).is_some()
     }
 
     fn poll(&mut self, sink: &mut impl Sink) {
-        let world = &mut *self.wire.world();
-        for notice in std::mem::take(&mut world.notices[self.node]) {
-            self.heed(notice, world, sink);
+        let wire = self.wire.clone();
+        let mut world = wire.world();
+        let World { random, connections, .. } = &mut *world;
+        // A later connection with the same node waits for the end of the earlier.
+        let mut served = Vec::new();
+        for connection in connections {
+            let Some(other) = connection.partner_of(self.node).filter(|other| !served.contains(other)) else {
+                continue;
+            };
+            served.push(other);
+            let known = self.nodes.iter().position(|&node| node == Some(other));
+            let peer = known.map_or_else(|| sink.identify(&address_of(other)), |index| PeerId(index as u32));
+            self.learn(peer, other);
+            self.serve(connection, peer, random, sink);
         }
-        for (&(from, _), lane) in world.lanes.iter_mut().filter(|(ends, _)| ends.1 == self.node) {
-            let peer = sink.identify(&address_of(from));
-            for _ in 0..world.random.below(6) {
-                if lane.front_mut().is_some_and(|frame| step(frame, peer, &mut world.random, sink)) {
-                    world.notices[from].extend(
-                        lane.pop_front().and_then(|frame| frame.loan).map(|token| Notice::Released(self.node, token)),
-                    );
-                }
-            }
-        }
+        world.prune();
     }
 
     fn flush(&mut self) {}
 
     fn disconnect(&mut self, peer: PeerId) {
-        // In these tests only node 0 forges frames, and it may never have been introduced.
-        let other = self.nodes.get(&peer).copied().unwrap_or(0);
-        self.wire.world().sever(self.node, other, &[other]);
+        self.with(peer, |connection| {
+            connection.cut(|_| 0);
+            connection.ends(self.node)[0].has_left = true;
+        });
+    }
+
+    fn release(&mut self, peer: PeerId) -> bool {
+        let is_free = self.with(peer, |_| ()).is_none();
+        self.nodes.get_mut(peer.index()).filter(|_| is_free).map(Option::take);
+        is_free
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        static NEVER_RUNG: LazyLock<Bell> = LazyLock::new(|| Bell::new().unwrap());
+        NEVER_RUNG.as_fd()
     }
 
     fn arm(&mut self) -> bool {
         false
     }
 
-    fn drain(&mut self, _deadline: Deadline) {}
+    fn await_room(&mut self, deadline: Deadline) -> bool {
+        self.wire.world().is_present[self.node] && !deadline.has_passed()
+    }
+
+    fn drain(&mut self, _deadline: Deadline) {
+        self.ending = Ending::Drained;
+    }
+
+    fn suspend(&mut self, sink: &mut impl Sink) -> Result<Departure> {
+        self.poll(sink);
+        Ok(self.wire.world().random.pick(&[Departure::Done, Departure::Unfinished]))
+    }
 }

@@ -193,7 +193,7 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn release(&mut self, peer: PeerId) -> bool {
-        self.peers.release(peer)
+        self.peers.release(peer).then(|| self.history.forget_one()).is_some()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

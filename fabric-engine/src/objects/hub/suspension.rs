@@ -13,7 +13,10 @@ use crate::Transport;
 pub(in crate::objects) fn enrol<T: Transport>(hub: &Arc<Hub<T>>, admission: &Admission) {
     suspension::enrol(admission, Stage::Endpoint, Arc::<Hub<T>>::downgrade(hub));
     #[cfg(feature = "test-hooks")]
-    OPENED_HERE.with_borrow_mut(|opened| opened.push(Arc::<Hub<T>>::downgrade(hub)));
+    OPENED_HERE.with_borrow_mut(|opened| {
+        opened.retain(|member| member.strong_count() > 0);
+        opened.push(Arc::<Hub<T>>::downgrade(hub));
+    });
 }
 
 #[cfg(feature = "test-hooks")]

@@ -6,7 +6,7 @@ use super::{Bytes, Claim, Fetch, Label};
 use crate::matching::Selector;
 use crate::memory;
 use crate::protocol::transmit::Answer;
-use crate::protocol::{State, StationId, credit};
+use crate::protocol::{State, StationId, Thresholds, credit};
 use crate::transport::PeerId;
 use crate::wire::flag;
 
@@ -24,7 +24,7 @@ enum Content {
 impl State {
     #[inline(never)]
     pub(in crate::protocol) fn keep_eager(&mut self, label: Label, bytes: Bytes) {
-        let is_full = self.kept + credit::cost(label.len) > credit::UNEXPECTED_LIMIT || Reserve::check().is_err();
+        let is_full = self.kept + credit::cost(label.len) > Thresholds::get().unexpected || Reserve::check().is_err();
         let withheld = is_full && !self.is_lossy;
         if withheld {
             self.withhold(label.peer, label.len);
