@@ -8,6 +8,9 @@ mod atomic;
 mod attendant;
 pub mod checkpoint;
 mod datagram;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod key;
 mod matching;
 mod memory;

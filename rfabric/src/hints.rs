@@ -133,6 +133,13 @@ impl Hints {
         self
     }
 
+    /// Endpoints that only the holders of `key` can reach, in place of `FI_RFABRIC_KEY`. It has up to 4,096 bytes.
+    pub fn auth_key(mut self, key: impl Into<Vec<u8>>) -> Self {
+        self.info.domain.auth_key = key.into();
+        self.info.domain.auth_key_size = self.info.domain.auth_key.len();
+        self
+    }
+
     /// Changes any other field of the hints.
     pub fn with(mut self, change: impl FnOnce(&mut Info)) -> Self {
         change(&mut self.info);

@@ -1,6 +1,7 @@
 //! What the workspace's tests share: other projects' releases, isolation, and skips that show.
 
 pub mod guest;
+pub mod heap;
 
 use std::fmt::Display;
 use std::io::Write;

@@ -82,6 +82,24 @@ fn what_an_exit_handler_sends_still_arrives() {
 }
 
 #[test]
+fn running_out_of_memory_is_refused_with_the_cause_and_survived() {
+    // The sanitizer has its own allocator, and needs all the address space.
+    let Some(program) = build_with("no_memory", "-O0") else { return };
+    for provider in ["tcp", "shm", "auto", "gni-sim"] {
+        assert_eq!(run(&program, &[&format!("FI_PROVIDER={provider}")]).0, "done\n", "{provider}");
+    }
+}
+
+#[test]
+fn only_a_holder_of_the_key_gets_through() {
+    let Some(program) = build("keys") else { return };
+    for provider in ["tcp", "shm", "auto"] {
+        let (said, log) = run(&program, &[&format!("FI_PROVIDER={provider}"), "FI_RFABRIC_KEY= open sesame "]);
+        assert!(said == "done\n" && log.contains("the same key") && !log.contains("sesame"), "{provider}: {log}");
+    }
+}
+
+#[test]
 fn refusals_explain_themselves_and_probes_are_silent_unless_asked() {
     let Some(program) = build("refusals") else { return };
     let (_, plain) = run(&program, &[]);

@@ -180,7 +180,10 @@ impl Model {
                 Some(Ok(_)) => {
                     // A plain send only says that its buffer is free.
                     let needs_nobody = matches!(entry.act, Act::Send { .. }) && !self.is_vouched_for(entry);
-                    assert!(entry.act != Act::Trespass && (entry.target.is_some() || needs_nobody), "{entry:?} succeeded");
+                    assert!(
+                        entry.act != Act::Trespass && (entry.target.is_some() || needs_nobody),
+                        "{entry:?} succeeded"
+                    );
                 }
                 Some(Err(failure)) if failure.error.kind() == ErrorKind::ConnectionReset => {
                     assert!(entry.is_hurt || !self.target_survived(entry), "{entry:?}: {}", failure.error);
