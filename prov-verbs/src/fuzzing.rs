@@ -22,7 +22,7 @@ fn ends() -> [SocketAddr; 2] {
 /// Without the key no request is taken, nor a sealed one that was changed or is meant for another.
 fn requests(input: &[u8]) {
     let ([caller, _], [from, to]) = (ends(), ends().map(Address::from));
-    let keyed = Membership { is_beside_another: false, key: Some(Key::new(b"not in any input")) };
+    let keyed = Membership { is_beside_another: false, key: Some(Key::new(b"secret")) };
     let (open, occasion) = (Membership { key: None, ..keyed }, Occasion { from: &from, to: &to, answers: None });
     let is_taken = |by: &Membership, bytes: &[u8]| {
         Hello::read_request(bytes, caller.ip()).is_some_and(|(from, hello)| {
@@ -30,7 +30,8 @@ fn requests(input: &[u8]) {
             by.vet(&hello, Occasion { from: &from, ..occasion }).is_ok()
         })
     };
-    assert!(!is_taken(&keyed, input));
+    // A fuzzer learns whatever is compared, so this key seals nothing.
+    assert!(!is_taken(&Membership { key: Some(Key::new(b"unused")), ..keyed }, input));
     assert!(!is_taken(&open, input) || input.starts_with(b"rfv1"));
 
     let Ok((hello, changes)) = Hello::read_from_prefix(input) else { return };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fabric_core::{Address, Fault, Result};
+use fabric_core::{Address, Fault};
 use hashbrown::HashMap;
 
 use super::signal::Kinds;
@@ -79,10 +79,6 @@ pub(super) struct Harbour {
     /// Peers to drop and report, once the inner transport is not calling.
     pub doomed: Vec<(PeerId, Fault)>,
     pub history: History,
-    /// As of a peer that was spoken to in every era.
-    constant: Acquaintance,
-    /// What `constant` was when a peer was last forgotten. A new one may be that, and remember an earlier era.
-    forgotten: Acquaintance,
     pub is_leaving: bool,
     pub waste: Vec<u8>,
 }
@@ -108,21 +104,14 @@ impl Berth {
 
 impl Harbour {
     pub fn new(history: History) -> Self {
-        let (berths, tokens, listed, void, doomed, constant, forgotten, waste) = Default::default();
-        Self { berths, tokens, listed, void, doomed, history, constant, forgotten, is_leaving: false, waste }
-    }
-
-    pub fn start_era(&mut self) -> Result<()> {
-        self.history.advance().map(|()| _ = self.constant.present(&self.history))
+        let (berths, tokens, listed, void, doomed, waste) = Default::default();
+        Self { berths, tokens, listed, void, doomed, history, is_leaving: false, waste }
     }
 
     /// The berth of `peer`, which is at `address`.
     pub fn name(&mut self, peer: PeerId, address: &Address) -> &mut Berth {
-        let forgotten = self.forgotten;
         let berth = self.berth(peer);
-        if berth.address.is_none() {
-            (berth.address, berth.acquaintance) = (Some(address.clone()), forgotten);
-        }
+        berth.address.get_or_insert_with(|| address.clone());
         berth
     }
 
@@ -136,7 +125,7 @@ impl Harbour {
     pub fn forget(&mut self, peer: PeerId) {
         if let Some(berth) = self.berths.get_mut(peer.index()).filter(|berth| berth.address.is_some()) {
             *berth = Berth { is_listed: berth.is_listed, ..Berth::default() };
-            self.forgotten = self.constant;
+            self.history.forget_one();
         }
     }
 

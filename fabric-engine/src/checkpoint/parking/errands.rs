@@ -148,7 +148,7 @@ impl<T: Transport> Parking<T> {
     }
 
     pub(super) fn call_everyone(&mut self) -> Result<()> {
-        self.harbour.start_era()?;
+        self.harbour.history.advance()?;
         self.harbour.is_leaving = false;
         for berth in &mut self.harbour.berths {
             if let Phase::Parted { absence, said, .. } = &mut berth.phase {

@@ -6,7 +6,7 @@
 mod access;
 mod berth;
 mod errands;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod fuzzing;
 mod lookout;
 mod signal;
