@@ -60,6 +60,11 @@ impl QueuePair {
                 shape.cap.max_inline_data /= 2;
                 Self::new(shape)
             }
+            // A caller is told only the start of it, where the sizes would leave no room for the cause.
+            Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => {
+                let what = "a queue pair, for lack of memory or of queue pairs";
+                Err(creation_fault(what, &adapter.context.name, error).into())
+            }
             Err(error) => {
                 Err(creation_fault(format!("a queue pair with {:?}", shape.cap), &adapter.context.name, error).into())
             }

@@ -1,7 +1,9 @@
 //! A peer in a process of its own, which sends every message back.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
+use std::process::{Child, ChildStdin, Stdio};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use super::*;
 
@@ -13,14 +15,27 @@ pub struct Echo(Child);
 impl Echo {
     pub const MAX_LEN: usize = 100_000;
 
+    /// The role of one that forks a child, which lives until its input ends.
+    pub const WITH_A_CHILD: &str = "parent";
+
     /// Runs the calling test again, as far as [`serve_if_started`](Self::serve_if_started), and has `side` meet it.
     pub fn start(role: &str, side: &mut Side) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(std::env::args_os().skip(1)).env(ORDERS, format!("{} {role}", side.address()));
-        let mut echo = Self(command.stdout(Stdio::piped()).spawn().unwrap());
+        let mut echo = Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
         let mut lines = BufReader::new(echo.0.stdout.as_mut().unwrap()).lines();
         side.meet(&lines.find_map(|line| line.unwrap().parse().ok()).unwrap());
         echo
+    }
+
+    pub fn stop(&self) {
+        let pid = Pid::from_child(&self.0);
+        kill_process(pid, Signal::STOP).and_then(|()| waitpid(Some(pid), WaitOptions::UNTRACED)).unwrap();
+    }
+
+    /// Gives what keeps its child alive.
+    pub fn kill(mut self) -> ChildStdin {
+        self.0.stdin.take().unwrap()
     }
 
     pub fn serve_if_started(place_of_role: impl FnOnce(&str) -> Place) {
@@ -28,6 +43,13 @@ impl Echo {
         let (peer, role) = orders.split_once(' ').unwrap();
         let (mut side, mut room) = (Side::at(&place_of_role(role)), vec![0; Self::MAX_LEN]);
         side.meet(&peer.parse().unwrap());
+        // SAFETY: the child only makes system calls.
+        unsafe {
+            if role == Self::WITH_A_CHILD && libc::fork() == 0 {
+                libc::read(libc::STDIN_FILENO, room.as_mut_ptr().cast(), 1);
+                libc::_exit(0);
+            }
+        }
         println!("\n{}", side.address());
         loop {
             side.receive(&mut room);

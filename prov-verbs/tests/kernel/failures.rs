@@ -84,6 +84,59 @@ fn a_peer_that_is_killed_and_then_one_that_is_not_there() {
 }
 
 #[test]
+fn a_peer_that_is_killed_while_its_child_lives_and_then_restarts() {
+    run_test(|| {
+        // Only rdma_cm is left to tell.
+        let [near, far] = places(&Config { keepalive: None, ..Config::default() });
+        let own: Address = "fi_sockaddr_in://192.0.2.2:7471".parse().unwrap();
+        Echo::serve_if_started(|_| far.with(|hints| hints.source = Some(own)));
+        let (mut sender, message, mut room) = (Side::at(&near), pattern(Echo::MAX_LEN), vec![0; Echo::MAX_LEN]);
+        let mut bystander = sender.greeted_from(&near);
+        for _ in 0..2 {
+            let echo = Echo::start(Echo::WITH_A_CHILD, &mut sender);
+            sender.receive(&mut room);
+            sender.send(&message);
+            sender.finish_alone().and(sender.finish_alone()).unwrap();
+            // It is only offered, so nothing is in flight.
+            echo.stop();
+            sender.send(&message);
+            let (_child, start) = (echo.kill(), std::time::Instant::now());
+            assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2:7471 has closed or died"]);
+            println!("the death was reported after {:?}", start.elapsed());
+        }
+        assert_carries(&mut bystander, &mut sender, b"still here");
+    });
+}
+
+#[test]
+fn a_partition_ends_within_the_peer_timeout_and_a_peer_that_does_not_poll_is_kept() {
+    const LIMIT: Duration = Duration::from_secs(2);
+    run_test(|| {
+        let [near, far] = places(&Config { rx_size: 8, ..Config::default().with_peer_timeout(LIMIT) });
+        let ((mut sender, mut receiver), message, mut room) = (linked(&near, &far), pattern(20_000), [0; 4]);
+        (0..20).for_each(|_| sender.send(b"wait"));
+        std::thread::sleep(2 * LIMIT);
+        for _ in 0..20 {
+            receiver.receive(&mut room);
+            receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap();
+        }
+
+        sender.send(&message);
+        // Each end then drops the other's packets, and nobody is told.
+        let partition = Change::new(
+            "echo 0 >/proc/sys/net/ipv4/conf/all/accept_local",
+            "echo 1 >/proc/sys/net/ipv4/conf/all/accept_local",
+        );
+        let start = std::time::Instant::now();
+        assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2", "the retries ran out", "FI_ETIMEDOUT"]);
+        println!("the partition was reported after {:?}", start.elapsed());
+        assert!(start.elapsed() < 5 * LIMIT);
+        drop(partition);
+        until(|| sender.try_send(b"back", OpFlags::DELIVERY_COMPLETE).and_then(|()| sender.finish(&mut receiver)).ok());
+    });
+}
+
+#[test]
 fn an_address_that_nobody_has() {
     run_test(|| {
         let mut sender = Side::at(&places(&Config::default())[0]);

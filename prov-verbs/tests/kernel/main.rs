@@ -6,6 +6,7 @@ mod echo;
 mod failures;
 mod inventory;
 mod pinning;
+mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 mod suspension;

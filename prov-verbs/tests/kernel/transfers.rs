@@ -15,7 +15,14 @@ macro_rules! scenarios {
     )*};
 }
 
-scenarios!(messages_of_every_size, crossing_floods, accesses_by_the_device, a_sleeper_wakes, connected_endpoints);
+scenarios!(
+    messages_of_every_size,
+    crossing_floods,
+    accesses_by_the_device,
+    a_sleeper_wakes,
+    connected_endpoints,
+    only_holders_of_the_key
+);
 
 #[test]
 fn datagrams() {

@@ -21,17 +21,13 @@ fn a_port_that_goes_down() {
     sender.send(&message);
     hosts.cards[0].change(|model| model.ports[0].state = IBV_PORT_DOWN);
     hosts.cards[0].raise(IBV_EVENT_PORT_ERR);
-    for error in [sender.finish_alone().unwrap_err(), failure_of_a_send(&mut sender)] {
+    for error in [sender.finish_alone().unwrap_err(), sender.failure_of_a_send()] {
         assert_says(error, &["near port 1 has gone down", "FI_ENETDOWN"]);
     }
 
     hosts.cards[0].change(|model| model.ports[0].state = IBV_PORT_ACTIVE);
     hosts.cards[0].raise(IBV_EVENT_PORT_ACTIVE);
     until(|| sender.try_send(b"again", OpFlags::empty()).and_then(|()| sender.finish(&mut receiver)).ok());
-}
-
-fn failure_of_a_send(sender: &mut Side) -> Error {
-    sender.try_send(b"more", OpFlags::DELIVERY_COMPLETE).and_then(|()| sender.finish_alone()).unwrap_err()
 }
 
 #[test]
@@ -80,7 +76,7 @@ fn an_endpoint_that_is_not_there() {
     let hosts = Hosts::usual();
     let (mut sender, gone) = pair(&hosts.near, &hosts.far);
     drop(gone);
-    assert_says(failure_of_a_send(&mut sender), &["has not answered near port 1 within 10s"]);
+    assert_says(sender.failure_of_a_send(), &["has not answered near port 1 within 10s"]);
 }
 
 #[test]
@@ -104,4 +100,94 @@ fn what_a_closed_peer_has_sent_still_arrives() {
     receiver.receive(&mut room);
     receiver.finish_alone().unwrap();
     assert_eq!(room, *b"last");
+}
+
+#[test]
+fn a_silent_host_is_found_among_many_and_is_reached_again_and_no_other_notices() {
+    let config = Config { keepalive: Some(Duration::from_millis(20)), rx_size: 8, ..Config::default() };
+    let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
+    let (mut hub, message) = (Side::at(&hosts.near), pattern(100_000));
+    // More than one batch of probes comes before it.
+    let mut bystanders: Vec<_> = (0..40).map(|_| hub.greeted_from(&hosts.near)).collect();
+    let mut silent = hub.greeted_from(&hosts.far);
+    hub.meet(&silent.address());
+    hub.send(&message);
+    hosts.cards[1].change(|model| model.is_cut_off = true);
+    assert_eq!(hub.finish_alone().unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(silent.failure_of_a_send().kind(), ErrorKind::TimedOut);
+
+    hosts.cards[1].change(|model| model.is_cut_off = false);
+    assert_carries(&mut silent, &mut hub, b"back again");
+    bystanders.iter_mut().for_each(|bystander| assert_carries(bystander, &mut hub, b"still here"));
+}
+
+#[test]
+fn a_peer_that_does_not_poll_is_probed_and_kept() {
+    let config = Config { keepalive: Some(Duration::from_millis(2)), ..Config::default() };
+    let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
+    let ((mut sender, mut receiver), message, mut room) = (hosts.linked(), pattern(100_000), vec![0; 100_000]);
+    sender.send(&message);
+    let mut probes = 0;
+    until(|| {
+        sender.poll();
+        probes += hosts.cards[0].take_record().requests.iter().filter(|request| request.len() == 0).count();
+        // More than a send queue holds.
+        (probes > 200).then_some(())
+    });
+    receiver.receive(&mut room);
+    receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap();
+    assert!(room == message);
+}
+
+#[test]
+fn a_card_that_has_no_more_queue_pairs_is_named_on_both_sides_and_recovers() {
+    for (index, name) in ["near", "far"].into_iter().enumerate() {
+        let hosts = Hosts::usual();
+        let (mut sender, mut receiver) = pair(&hosts.near, &hosts.far);
+        hosts.cards[index].change(|model| model.max_qp = 1);
+        assert_says(sender.failure_of_a_send(), &[&format!("{name} cannot create a queue pair"), "allocate memory"]);
+        hosts.cards[index].change(|model| model.max_qp = 2);
+        assert_carries(&mut sender, &mut receiver, b"one is enough");
+
+        // With none for RMA, that goes as messages.
+        let mut memory = [0; 8];
+        let _region = receiver.register(&mut memory, 1).unwrap();
+        sender.resolve(&mut receiver, 1);
+        sender.write(b"by frame", 1);
+        sender.finish(&mut receiver).unwrap();
+        assert_eq!(memory, *b"by frame");
+    }
+}
+
+#[test]
+fn closing_gives_up_a_peer_that_does_not_poll_and_says_so() {
+    test_support::run_isolated(60, || {
+        let hosts = Hosts::of(PortModel::infiniband, Config { rx_size: 8, ..Config::default() }, |_| {});
+        let ((sender, mut receiver), stderr) = (hosts.linked(), stderr::Stderr::capture());
+        (0..20u8).for_each(|number| sender.send(&[number]));
+        let start = std::time::Instant::now();
+        drop(sender);
+        assert!(start.elapsed() < 5 * fabric_engine::LINGER);
+        assert_says(stderr.line(1), &["closes before the peer at GID", "has taken all that was sent to it"]);
+        // What its buffers held is not lost.
+        for number in 0..7 {
+            let mut room = [9];
+            receiver.receive(&mut room);
+            receiver.finish_alone().unwrap();
+            assert_eq!(room, [number]);
+        }
+    });
+}
+
+#[test]
+fn closing_waits_for_a_peer_that_polls() {
+    let hosts = Hosts::of(PortModel::infiniband, Config { rx_size: 8, ..Config::default() }, |_| {});
+    let ((sender, mut receiver), mut rooms) = (hosts.linked(), [[0]; 100]);
+    (0..100u8).for_each(|number| sender.send(&[number]));
+    rooms.iter_mut().for_each(|room| receiver.receive(room));
+    std::thread::scope(|scope| {
+        scope.spawn(|| drop(sender));
+        (0..100).for_each(|_| _ = receiver.finish_alone().unwrap());
+    });
+    assert!(rooms.as_flattened().iter().copied().eq(0..100));
 }

@@ -3,9 +3,12 @@
 mod absences;
 mod checker;
 mod counts;
+mod crowds;
 mod driver;
 mod failures;
+mod heap;
 mod reports;
+mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 mod transfers;

@@ -32,6 +32,8 @@ scenarios!(
     messages_of_every_size,
     crossing_floods,
     accesses_by_the_device,
+    refused_accesses,
+    only_holders_of_the_key,
     a_sleeper_wakes,
     connected_endpoints,
     datagrams

@@ -3,6 +3,7 @@
 
 pub mod scenarios;
 mod side;
+pub mod stderr;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -59,6 +60,11 @@ impl Place {
         let mut place = self.clone();
         change(&mut place.hints);
         place
+    }
+
+    /// An empty key is none.
+    pub fn with_key(&self, key: &str) -> Self {
+        self.with(|hints| hints.endpoint.auth_key = key.into())
     }
 
     pub fn offers(&self) -> Result<Vec<Info>> {

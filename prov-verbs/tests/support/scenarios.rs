@@ -131,3 +131,41 @@ pub fn datagrams(near: &Place, far: &Place) {
     assert_says(one.try_send(&pattern(max_msg_size + 1), OpFlags::empty()).unwrap_err(), &[&max_msg_size.to_string()]);
     a_sleeper_wakes(&near, &far);
 }
+
+/// Those with another key or none are refused in both directions, and the holders do not notice.
+pub fn only_holders_of_the_key(near: &Place, far: &Place) {
+    let (mut holder, mut server) = linked(&near.with_key("secret"), &far.with_key("secret"));
+    let (message, mut room) = (pattern(50_000), vec![0; 50_000]);
+    holder.send(&message);
+    for key in ["another", ""] {
+        let mut outsider = Side::at(&near.with_key(key));
+        outsider.meet(&server.address());
+        server.meet(&outsider.address());
+        for error in [outsider.failure_of_a_send(), server.failure_of_a_send()] {
+            assert_says(error, &["does not have the same key", "FI_EACCES"]);
+        }
+    }
+    server.receive(&mut room);
+    server.finish(&mut holder).and(holder.finish(&mut server)).unwrap();
+    assert!(room == message);
+}
+
+/// Beyond a region or its rights, before its key is resolved and after.
+pub fn refused_accesses(near: &Place, far: &Place) {
+    let (mut initiator, mut target) = pair(near, far);
+    let (mut memory, mut room) = (pattern(64), [0; 17]);
+    let segments = [IoVec::from(&mut memory[..16])];
+    let attr = RegionAttr { segments: &segments, access: Access::REMOTE_READ, requested_key: 1, ..Default::default() };
+    // SAFETY: the memory outlives the region.
+    let _region = unsafe { target.domain.register(&attr) }.unwrap();
+    for _ in 0..2 {
+        initiator.read(&mut room, 1);
+        assert_says(initiator.finish(&mut target).unwrap_err(), &["does not hold 17 bytes"]);
+        initiator.write(b"no", 1);
+        assert_says(initiator.finish(&mut target).unwrap_err(), &["lacks FI_REMOTE_WRITE"]);
+        initiator.read(&mut room[..1], 2);
+        assert_eq!(initiator.finish(&mut target).unwrap_err().kind(), ErrorKind::KeyRejected);
+        assert!(room == [0; 17] && memory == pattern(64));
+        initiator.resolve(&mut target, 1);
+    }
+}

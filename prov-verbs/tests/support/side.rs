@@ -49,6 +49,14 @@ impl Side {
         self.peer = self.vector.insert(address).unwrap();
     }
 
+    /// A new endpoint at `place`, which has sent this one a message.
+    pub fn greeted_from(&mut self, place: &Place) -> Self {
+        let mut client = Self::at(place);
+        client.meet(&self.address());
+        assert_carries(&mut client, self, b"hello");
+        client
+    }
+
     pub fn register(&self, memory: &mut [u8], requested_key: u64) -> Result<Region> {
         let attr = RegionAttr { segments: &[memory.into()], access: REMOTE, requested_key, ..RegionAttr::default() };
         // SAFETY: see the type.
@@ -136,6 +144,12 @@ impl Side {
             self.poll();
             self.outcomes.pop_front()
         })
+    }
+
+    /// Why a message does not reach the peer, while nobody else polls.
+    #[track_caller]
+    pub fn failure_of_a_send(&mut self) -> Error {
+        self.try_send(b"more", OpFlags::DELIVERY_COMPLETE).and_then(|()| self.finish_alone()).unwrap_err()
     }
 
     /// Uses `key` until it is resolved and has its queue pair, after which the device does the accesses.

@@ -58,6 +58,7 @@ impl PortModel {
 pub struct Model {
     pub name: &'static str,
     pub ports: Vec<PortModel>,
+    pub max_qp: usize,
     pub max_qp_wr: u32,
     pub max_srq_wr: u32,
     pub max_cqe: u32,
@@ -79,6 +80,7 @@ impl Model {
         Self {
             name,
             ports: ports.into(),
+            max_qp: usize::MAX,
             max_qp_wr: 16384,
             max_srq_wr: 16384,
             max_cqe: 65535,
@@ -160,6 +162,19 @@ impl Card {
 
     pub fn take_complaints(&self) -> Vec<String> {
         with(|world| std::mem::take(&mut world.cards[self.0].complaints))
+    }
+
+    /// How many queue pairs, registrations and address handles it has.
+    pub fn holdings(&self) -> [usize; 3] {
+        with(|world| {
+            let regions = world.regions.values().filter(|region| world.domains[&region.pd] == self.0).count();
+            [world.pairs_of(self.0).count(), regions, world.handles.len()]
+        })
+    }
+
+    /// Has a datagram, or with `immediate` data a send, arrive at its newest pair of that kind.
+    pub fn deliver_stray(&self, immediate: Option<u32>, bytes: &[u8]) {
+        with(|world| world.deliver_stray(self.0, immediate, bytes));
     }
 
     /// Reports an asynchronous event of the device, or of its first port.

@@ -8,7 +8,7 @@ use prov_verbs::sys::*;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::work::Request;
-use super::{Model, PortModel, Record};
+use super::{IS_INSIDE, Model, PortModel, Record};
 
 #[derive(Default)]
 pub struct World {
@@ -106,7 +106,9 @@ pub struct Pair {
 
 /// A C structure that is never freed, so that no later one has its address.
 pub fn leak<T>(object: T) -> *mut T {
+    let was_inside = IS_INSIDE.replace(true);
     let pointer = Box::into_raw(Box::new(object));
+    IS_INSIDE.set(was_inside);
     pointer.expose_provenance();
     pointer
 }
@@ -134,6 +136,10 @@ impl World {
     pub fn complain(&mut self, card: usize, complaint: impl ToString) -> i32 {
         self.cards[card].complaints.push(complaint.to_string());
         libc::EINVAL
+    }
+
+    pub fn pairs_of(&self, card: usize) -> impl Iterator<Item = (&usize, &Pair)> {
+        self.pairs.iter().filter(move |(_, pair)| pair.card == card)
     }
 
     pub fn port(&self, card: usize, number: u8) -> Option<&PortModel> {

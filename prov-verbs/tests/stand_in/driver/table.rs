@@ -36,7 +36,7 @@ table! {
         let device = |&card: &usize| with_exposed_provenance_mut(with(|world| world.cards[card].device));
         let devices: Vec<_> = INSTALLED.with_borrow(|cards| cards.iter().map(device).chain([null_mut()]).collect());
         *count = devices.len() as i32 - 1;
-        devices.leak().as_mut_ptr()
+        with(|_| devices.clone().leak().as_mut_ptr())
     }
 
     fn ibv_free_device_list(_list: *mut *mut ibv_device) {}
@@ -229,6 +229,9 @@ table! {
             }
             if cap.max_send_wr.max(cap.max_recv_wr) > world.cards[card].model.max_qp_wr {
                 return Err(world.complain(card, format!("a queue pair with {cap:?}")));
+            }
+            if world.cards[card].model.max_qp != usize::MAX && world.pairs_of(card).count() >= world.cards[card].model.max_qp {
+                return Err(libc::ENOMEM);
             }
             let qp = leak(ibv_qp { context: (*pd).context, pd, qp_num: number, qp_type, ..Default::default() });
             let own = ReceiveQueue { pd: pd.addr(), len: cap.max_recv_wr as usize, buffers: VecDeque::new() };

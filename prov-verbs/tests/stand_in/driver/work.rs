@@ -210,6 +210,16 @@ impl World {
         Some(IBV_WC_SUCCESS)
     }
 
+    pub fn deliver_stray(&mut self, card: usize, immediate: Option<u32>, bytes: &[u8]) {
+        let (qp_type, route) =
+            if immediate.is_some() { (IBV_QPT_RC, &[][..]) } else { (IBV_QPT_UD, &[0; ROUTE_LEN][..]) };
+        let pairs = self.pairs_of(card).filter(|(_, pair)| pair.qp_type == qp_type);
+        let (&far, _) = pairs.max_by_key(|(_, pair)| pair.number).unwrap();
+        let completion =
+            ibv_wc { imm_data: immediate.unwrap_or(0).to_be(), wc_flags: IBV_WC_WITH_IMM, ..Default::default() };
+        self.deliver(far, completion, &[route, bytes].concat());
+    }
+
     /// `None` if there is no buffer.
     fn deliver(&mut self, far: usize, completion: ibv_wc, bytes: &[u8]) -> Option<()> {
         let &Pair { card, pd, number, recv_cq, receive_queue, .. } = &self.pairs[&far];
