@@ -408,3 +408,24 @@ impl Drop for Nic {
         self.channels.values().for_each(|channel| channel.socket.hang_up());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_progress_looks_at_no_idle_connection() {
+        let (node, credentials, faults, timing) = Default::default();
+        let attr = NicAttr { node, cdm_id: None, credentials, tx_queue_len: 64, rx_queue_len: 64, faults, timing };
+        let mut nic = Nic::attach(attr).unwrap();
+        for _ in 0..=FEW_MAILBOXES {
+            let outbound = nic.connect(nic.name(), &[], MailboxShape { credits: 2, message_len: 8 }).unwrap();
+            nic.smsg_send(outbound, 0, &[]).unwrap();
+        }
+        nic.catch_up();
+        nic.progress();
+        assert_eq!(nic.lively.len(), FEW_MAILBOXES + 1);
+        (0..EMPTY_LOOKS).for_each(|_| nic.progress());
+        assert!(nic.lively.is_empty() && nic.busy.is_empty());
+    }
+}

@@ -1,8 +1,10 @@
 //! The simulated device by itself.
 
 mod budgets;
+mod crowds;
 mod faults;
 mod messages;
+mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 mod transactions;

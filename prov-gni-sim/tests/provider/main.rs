@@ -1,6 +1,7 @@
 //! The provider, through the core's objects.
 
 mod atomics;
+mod crowds;
 mod faults;
 mod offers;
 mod paths;

@@ -1,7 +1,7 @@
 //! Other processes, which run the calling test again in another role.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
 
 const ROLE: &str = "RFABRIC_TEST_ROLE";
 const MARK: &str = "to the test: ";
@@ -29,10 +29,21 @@ pub fn listen() -> Option<String> {
 
 impl Helper {
     pub fn start(role: &str, environment: &[(&str, &str)]) -> Self {
+        Self::spawn(role, environment, Stdio::inherit())
+    }
+
+    /// Also gives the lines of its standard error.
+    pub fn start_watched(role: &str, environment: &[(&str, &str)]) -> (Self, Lines<BufReader<ChildStderr>>) {
+        let mut helper = Self::spawn(role, environment, Stdio::piped());
+        let lines = BufReader::new(helper.child.stderr.take().unwrap()).lines();
+        (helper, lines)
+    }
+
+    fn spawn(role: &str, environment: &[(&str, &str)], stderr: Stdio) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
         command.env(ROLE, role).envs(environment.iter().copied()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.spawn().unwrap();
+        let mut child = command.stderr(stderr).spawn().unwrap();
         Self { output: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
