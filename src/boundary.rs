@@ -1,7 +1,6 @@
 //! Where a result becomes a code for C, a refusal becomes text, and a panic stops.
 
-use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -9,10 +8,9 @@ use fabric_core::log::{self, Level, Subsystem, Throttle};
 use fabric_core::{Error, ErrorKind, Fault, Reserve, Result};
 
 use crate::arguments::c_string;
+use crate::thread_texts::ThreadTexts;
 
-thread_local! {
-    static LAST_ERROR: RefCell<Option<CString>> = const { RefCell::new(None) };
-}
+static LAST_ERROR: ThreadTexts<1> = ThreadTexts::new();
 
 /// What a call returns to C: a count, or a negative code.
 pub(crate) trait Status {
@@ -78,8 +76,7 @@ fn panicked(name: &'static str) -> isize {
 #[cold]
 pub(crate) fn refuse(error: Error, voice: Voice) -> isize {
     static LINES: Throttle = Throttle::new();
-    // A call from a thread's destructor finds the text gone, and goes without.
-    let _ = LAST_ERROR.try_with(|text| text.replace(Some(c_string(&error))));
+    LAST_ERROR.keep(c_string(&error));
     let loud = voice == Voice::Loud || voice == Voice::Opening && error.kind() != ErrorKind::NotImplemented;
     let provider = error.object().and_then(|object| object.split(' ').next()).unwrap_or("core");
     if log::enabled(provider, Level::Warn, Subsystem::Core) {
@@ -91,8 +88,7 @@ pub(crate) fn refuse(error: Error, voice: Voice) -> isize {
 }
 
 pub(crate) fn last_error() -> *const c_char {
-    let recorded = LAST_ERROR.try_with(|text| text.borrow().as_ref().map(|text| text.as_ptr()));
-    recorded.ok().flatten().unwrap_or(c"".as_ptr())
+    LAST_ERROR.latest()
 }
 
 /// The refusal of something that the library does not have.

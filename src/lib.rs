@@ -22,6 +22,7 @@ mod listener;
 mod region;
 mod sets;
 mod text;
+mod thread_texts;
 
 #[global_allocator]
 static ALLOCATOR: fabric_core::Reserve = fabric_core::Reserve;

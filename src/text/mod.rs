@@ -3,8 +3,7 @@
 mod names;
 mod structs;
 
-use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use fabric_abi as abi;
 use fabric_core::log::{Level, Subsystem};
@@ -17,24 +16,16 @@ use structs::Yaml;
 
 use crate::arguments::{c_string, write_text};
 use crate::boundary::call;
+use crate::thread_texts::ThreadTexts;
 
 pub(crate) unsafe extern "C" fn tostr(data: *const c_void, kind: c_uint) -> *mut c_char {
     /// Programs pass several results to one `printf`, so each outlives the next few.
-    const KEPT: usize = 8;
-    thread_local! {
-        static RESULTS: RefCell<(usize, [CString; KEPT])> = RefCell::default();
-    }
+    static RESULTS: ThreadTexts<8> = ThreadTexts::new();
     let mut result = std::ptr::null_mut();
     if !data.is_null() {
         let _: c_int = call("fi_tostr", || {
             // SAFETY: the data is of the kind that the caller says.
-            let text = c_string(unsafe { render(data, kind) });
-            let _ = RESULTS.try_with(|results| {
-                let (next, texts) = &mut *results.borrow_mut();
-                *next = (*next + 1) % KEPT;
-                texts[*next] = text;
-                result = texts[*next].as_ptr().cast_mut();
-            });
+            result = RESULTS.keep(c_string(unsafe { render(data, kind) })).cast_mut();
             Ok(0)
         });
     }

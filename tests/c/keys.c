@@ -49,6 +49,7 @@ int main(void)
 	hints->domain_attr->auth_key = (uint8_t *)strdup("mine");
 	hints->domain_attr->auth_key_size = 4;
 	hints->ep_attr->type = FI_EP_DGRAM;
+	hints->domain_attr->mr_mode = FI_MR_ALLOCATED;
 	OK(fi_getinfo(FI_VERSION(2, 1), NULL, NULL, 0, hints, &info));
 	CHECK(info->domain_attr->auth_key_size == 4 && !memcmp(info->domain_attr->auth_key, "mine", 4));
 	OK(fi_fabric(info->fabric_attr, &fabric, NULL) || fi_domain(fabric, info, &domain, NULL));

@@ -93,7 +93,7 @@ fn running_out_of_memory_is_refused_with_the_cause_and_survived() {
 #[test]
 fn only_a_holder_of_the_key_gets_through() {
     let Some(program) = build("keys") else { return };
-    for provider in ["tcp", "shm", "auto"] {
+    for provider in ["tcp", "shm", "auto", "gni-sim"] {
         let (said, log) = run(&program, &[&format!("FI_PROVIDER={provider}"), "FI_RFABRIC_KEY= open sesame "]);
         assert!(said == "done\n" && log.contains("the same key") && !log.contains("sesame"), "{provider}: {log}");
     }
