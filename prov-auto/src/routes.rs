@@ -51,7 +51,7 @@ impl Routes {
         self.ways[peer.index()].sends_remotely = side == Side::Remote;
     }
 
-    /// The local transport has given the peer up without ever reaching it.
+    /// The local transport has given the peer up without ever reaching it, or has released it.
     pub fn forget_locally(&mut self, peer: PeerId) {
         self.ways.get_mut(peer.index()).into_iter().for_each(|ways| ways.local = false);
     }

@@ -345,8 +345,12 @@ unsafe impl<R: Transport, L: Preferred> Transport for AutoTransport<R, L> {
     fn release(&mut self, peer: PeerId) -> bool {
         let is_pending = self.routes.half_failed.iter().any(|(other, _)| *other == peer)
             || self.rerouted.iter().any(|(other, _)| *other == peer);
-        let is_free =
-            !is_pending && self.local.as_mut().is_none_or(|local| local.release(peer)) && self.remote.release(peer);
+        if is_pending || !self.local.as_mut().is_none_or(|local| local.release(peer)) {
+            return false;
+        }
+        // If the remote transport keeps the peer, the local one meets it as a new one under the same number.
+        self.routes.forget_locally(peer);
+        let is_free = self.remote.release(peer);
         if is_free {
             self.routes.forget(peer);
         }

@@ -193,6 +193,34 @@ fn two_that_chose_differently_lose_nothing_and_fail_once() {
 }
 
 #[test]
+fn a_peer_that_only_one_transport_would_release_goes_on_and_is_released_when_gone() {
+    fn check(mut other: Node<impl Transport>, route: &str) {
+        let mut node = auto();
+        for _ in 0..2 {
+            let (ours, theirs) = (node.address(), other.address());
+            if node.log.addresses.is_empty() {
+                assert_eq!(routes_between(&mut node, &mut other), [route; 2]);
+            }
+            assert!(!node.transport.release(PEER));
+            node.send(PEER, b"", ours.as_bytes());
+            other.send(PEER, b"", theirs.as_bytes());
+            node.spin_until(|node| {
+                other.poll();
+                node.log.frames.len() == 1 && other.log.frames.len() == 1
+            });
+            assert_eq!([node.receive().payload, other.receive().payload], [theirs.as_bytes(), ours.as_bytes()]);
+        }
+        drop(other);
+        node.failure();
+        assert!(node.transport.release(PEER));
+        node.log.addresses.clear();
+        assert_eq!(routes_between(&mut node, &mut auto()), ["shm"; 2]);
+    }
+    check(auto(), "shm");
+    check(tcp(), "tcp");
+}
+
+#[test]
 fn a_flood_from_a_local_peer_starves_no_remote_one() {
     let (mut node, mut local, mut remote) = (auto(), auto(), tcp());
     local.meet(&node.address());

@@ -35,12 +35,14 @@ pub(crate) struct Inbound {
     pub stream: u64,
     /// The sender's process, while its memory may be readable.
     pub process: Option<libc::pid_t>,
+    /// Whether it has had a turn since lanes last dozed off.
+    pub was_heard: bool,
 }
 
 impl Inbound {
     pub fn new(peer: PeerId, lane: Lane, stream: u64, line: Option<Line>, process: Option<libc::pid_t>) -> Self {
         let [ring, other_ring] = lane.rings().map(Reader::new);
-        Self { ring, peer, due: 0, lane, other_ring, data: Watch::default(), line, stream, process }
+        Self { ring, peer, due: 0, lane, other_ring, data: Watch::default(), line, stream, process, was_heard: true }
     }
 
     /// Goes on at the same place in `lane`, and says there how far it has come.

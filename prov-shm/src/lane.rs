@@ -53,6 +53,8 @@ pub(crate) enum Farewell {
     Outdated = 2,
     /// The lane continues something that the receiver knows nothing of.
     Unknown = 3,
+    /// The two do not have the same key.
+    WrongKey = 4,
 }
 
 impl Controls {
@@ -75,7 +77,8 @@ impl Controls {
     pub fn farewell(&self) -> Option<Farewell> {
         fence(SeqCst);
         let said = self.receipts.0.farewell.load(SeqCst);
-        [Farewell::Suspended, Farewell::Outdated, Farewell::Unknown].into_iter().find(|&known| known as u64 == said)
+        let known = [Farewell::Suspended, Farewell::Outdated, Farewell::Unknown, Farewell::WrongKey];
+        known.into_iter().find(|&known| known as u64 == said)
     }
 
     /// Whether the receiver has finished with any record.
@@ -180,7 +183,11 @@ fn new_block() -> Result<(Deed, Arc<Mapping>)> {
 #[derive(Clone)]
 pub(crate) struct Lane {
     controls: NonNull<Controls>,
-    large: Arc<Mapping>,
+    mappings: Arc<Mappings>,
+}
+
+struct Mappings {
+    large: Mapping,
     _slots: Arc<Mapping>,
 }
 
@@ -207,12 +214,12 @@ impl Lane {
 
     /// An empty lane that no other process has, to stand in while there is no peer to share one with.
     pub fn private() -> Result<Self> {
-        let (slots, large) = (Arc::new(Mapping::private(page_size())?), Arc::new(Mapping::private(LARGE_LEN)?));
-        Ok(Self { controls: slots.base.cast(), large, _slots: slots })
+        let (slots, large) = (Arc::new(Mapping::private(page_size())?), Mapping::private(LARGE_LEN)?);
+        Ok(Self { controls: slots.base.cast(), mappings: Arc::new(Mappings { large, _slots: slots }) })
     }
 
     pub fn is_shared(&self) -> bool {
-        self.large.is_shared
+        self.mappings.large.is_shared
     }
 
     /// Gives this empty lane the records and the heads of `original`, whose sender is the caller.
@@ -228,9 +235,10 @@ impl Lane {
     }
 
     fn with_slots(slots: Arc<Mapping>, file: BorrowedFd<'_>, index: usize) -> Result<Self> {
-        let large = Arc::new(Mapping::new(file, large_ring_offset(index), LARGE_LEN)?);
+        let large = Mapping::new(file, large_ring_offset(index), LARGE_LEN)?;
         // SAFETY: both callers keep `index` below the number of slots in the page.
-        Ok(Self { controls: unsafe { slots.base.add(index * SLOT_LEN) }.cast(), large, _slots: slots })
+        let controls = unsafe { slots.base.add(index * SLOT_LEN) }.cast();
+        Ok(Self { controls, mappings: Arc::new(Mappings { large, _slots: slots }) })
     }
 
     #[inline(always)]
@@ -245,11 +253,11 @@ impl Lane {
             base,
             lines: len / LINE,
             head: NonNull::from(&self.controls().receipts.0.heads[which]),
-            _lane: self.clone(),
+            _mappings: self.mappings.clone(),
         };
         // SAFETY: the slot is larger than the controls.
         let small = unsafe { self.controls.add(1) }.cast();
-        [ring(small, SLOT_LEN - size_of::<Controls>(), 0), ring(self.large.base, LARGE_LEN, 1)]
+        [ring(small, SLOT_LEN - size_of::<Controls>(), 0), ring(self.mappings.large.base, LARGE_LEN, 1)]
     }
 
     /// Its rings, starting with the one of the same kind as `first`.
@@ -261,7 +269,8 @@ impl Lane {
     /// Frees the pages of the large ring in both processes. It reads as zeros afterwards.
     pub fn empty_large_ring(&self) {
         // SAFETY: the range stays mapped, and nothing here relies on its contents.
-        let _ = unsafe { rustix::mm::madvise(self.large.base.as_ptr().cast(), LARGE_LEN, Advice::LinuxRemove) };
+        let _ =
+            unsafe { rustix::mm::madvise(self.mappings.large.base.as_ptr().cast(), LARGE_LEN, Advice::LinuxRemove) };
     }
 }
 
@@ -270,7 +279,7 @@ pub(crate) struct Ring {
     base: NonNull<u8>,
     lines: usize,
     head: NonNull<AtomicU64>,
-    _lane: Lane,
+    _mappings: Arc<Mappings>,
 }
 
 // SAFETY: the pointers are into mappings that it keeps.

@@ -7,6 +7,7 @@
 mod cpu;
 mod direct;
 mod doorbell;
+mod greeting;
 mod inbound;
 mod lane;
 mod name;
@@ -19,8 +20,8 @@ mod switchboard;
 mod sync;
 mod transport;
 
+pub use greeting::Canonical;
 pub use provider::{Shm, ShmNetwork};
-pub use switchboard::Canonical;
 pub use transport::ShmTransport;
 
 const NAME: &str = "shm";

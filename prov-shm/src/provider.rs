@@ -3,7 +3,7 @@
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::{Kind, Setting};
 use fabric_core::{Address, AddressFormat, Caps, EndpointType, FabricAttr, Info, Protocol, Query, Result};
-use fabric_engine::{Alarm, Network};
+use fabric_engine::{Alarm, Key, Network};
 
 use crate::transport::DISABLE_CMA;
 use crate::{NAME, ShmTransport, name};
@@ -55,7 +55,7 @@ impl Network for ShmNetwork {
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<ShmTransport> {
         let address = name::choose(info.source.as_ref())?;
-        ShmTransport::open(address, Box::new(name::canonical), alarm)
+        ShmTransport::open_with_key(address, Key::of(info)?, Box::new(name::canonical), alarm)
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

@@ -5,25 +5,25 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use fabric_core::sync::Unshared;
-use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result};
-use fabric_engine::checkpoint::Lineage;
+use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use rustix::process::Pid;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::lane::{Deed, Lane};
-
-/// Starts a greeting. Its last byte is the version of everything that two processes share.
-const MAGIC: [u8; 8] = *b"rfabshm\x01";
+use crate::greeting::{self, Greeting, Identity};
+use crate::lane::Deed;
 
 const NAME_PREFIX: &str = "rfabric/";
+
+/// The messages of one byte. The second says that a greeting has to wait, and will come.
+const WAKE_UP: u8 = 0;
+const EXCUSE: u8 = 0xa7;
 
 /// The longest address, as text, that fits into the name of a socket.
 pub(crate) const MAX_ADDRESS_LEN: usize = 107 - NAME_PREFIX.len();
@@ -33,61 +33,56 @@ const OVERFLOW_USER: libc::uid_t = 65534;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// The sender's address follows.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Greeting {
-    magic: [u8; 8],
-    lane: u32,
-    address_format: u32,
-    terms: Terms,
+fn name(prefix: &str, address: &Address) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(format!("{prefix}{address}").as_bytes())
 }
 
-/// What a greeting says of its lane. Zeros stand for what is unknown or does not apply.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Terms {
-    /// The sender's name for the records in the lane.
-    pub stream: u64,
-    /// After a suspension of either side: the opposite stream that the sender has been reading.
-    pub expects: u64,
-    pub lineage: Lineage,
+fn socket(kind: SocketType) -> Result<Unshared, Errno> {
+    net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(Unshared::new)
 }
 
-fn name(address: &Address) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new_abstract_name(format!("{NAME_PREFIX}{address}").as_bytes())
+/// What an endpoint tells its callers without polling, by holding a datagram socket. That has names
+/// of its own, and gets no connections that a checkpointer would refuse.
+#[derive(Clone, Copy)]
+pub(crate) enum Mark {
+    Suspended,
+    Keyed,
 }
 
-fn socket(kind: SocketType) -> Result<OwnedFd, Errno> {
-    net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)
-}
+impl Mark {
+    /// The mark lasts for as long as the result is open.
+    pub fn leave_at(self, address: &Address) -> Result<Unshared, Errno> {
+        let socket = socket(SocketType::DGRAM)?;
+        net::bind(&socket, &self.name(address)?).map(|()| socket)
+    }
 
-/// Says that the endpoint at `address` is suspended, for as long as it is open. A datagram socket
-/// has names of its own, and gets no connections that a checkpointer would refuse.
-pub(crate) fn mark_suspended(address: &Address) -> Result<Unshared, Errno> {
-    let socket = Unshared::new(socket(SocketType::DGRAM)?);
-    net::bind(&socket, &name(address)?).map(|()| socket)
-}
+    pub fn is_at(self, address: &Address) -> bool {
+        socket(SocketType::DGRAM).and_then(|socket| net::connect(&socket, &self.name(address)?)).is_ok()
+    }
 
-pub(crate) fn is_marked_suspended(address: &Address) -> bool {
-    socket(SocketType::DGRAM).and_then(|socket| net::connect(&socket, &name(address)?)).is_ok()
+    fn name(self, address: &Address) -> Result<SocketAddrUnix, Errno> {
+        match self {
+            Self::Suspended => name(NAME_PREFIX, address),
+            Self::Keyed => name("rfabkey/", address),
+        }
+    }
 }
 
 pub(crate) fn listen(address: &Address) -> Result<Unshared, Errno> {
-    let socket = Unshared::new(socket(SocketType::SEQPACKET)?);
-    net::bind(&socket, &name(address)?)?;
+    let socket = socket(SocketType::SEQPACKET)?;
+    net::bind(&socket, &name(NAME_PREFIX, address)?)?;
     net::listen(&socket, i32::MAX)?;
     Ok(socket)
 }
 
-pub(crate) fn accept(listener: &Unshared) -> Result<OwnedFd, Errno> {
-    net::accept_with(listener, FLAGS)
+pub(crate) fn accept(listener: &Unshared) -> Result<Unshared, Errno> {
+    net::accept_with(listener, FLAGS).map(Unshared::new)
 }
 
 /// Succeeds whether or not the peer is polling, until its backlog is full.
-pub(crate) fn connect(address: &Address) -> Result<OwnedFd, Errno> {
+pub(crate) fn connect(address: &Address) -> Result<Unshared, Errno> {
     let socket = socket(SocketType::SEQPACKET)?;
-    net::connect(&socket, &name(address)?)?;
+    net::connect(&socket, &name(NAME_PREFIX, address)?)?;
     Ok(socket)
 }
 
@@ -121,76 +116,73 @@ fn stands_for_many(user: libc::uid_t) -> bool {
 }
 
 /// The kernel keeps the lane for the receiver from now on, whatever becomes of this process.
-pub(crate) fn greet(socket: &OwnedFd, from: &Address, deed: &Deed, terms: Terms) -> Result<(), Errno> {
-    let greeting = Greeting { magic: MAGIC, lane: deed.index as u32, address_format: from.format().0, terms };
-    let files = [deed.file.as_fd()];
+pub(crate) fn greet(socket: &OwnedFd, greeting: &[u8], deed: Option<&Deed>) -> Result<(), Errno> {
+    let file = deed.map(|deed| deed.file.as_fd());
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-    let parts = [IoSlice::new(greeting.as_bytes()), IoSlice::new(from.as_bytes())];
-    net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL).map(drop)
+    control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    net::sendmsg(socket, &[IoSlice::new(greeting)], &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+/// Keeps the peer from taking this side for an idle stranger.
+pub(crate) fn ask_for_patience(socket: &OwnedFd) {
+    _ = net::send(socket, &[EXCUSE], SendFlags::NOSIGNAL);
 }
 
 /// Returns whether the peer still listens.
 pub(crate) fn wake(socket: &OwnedFd) -> bool {
     // It also fails when the peer has wake-ups to spare.
-    !matches!(net::send(socket, &[0], SendFlags::NOSIGNAL), Err(Errno::PIPE | Errno::CONNRESET))
+    !matches!(net::send(socket, &[WAKE_UP], SendFlags::NOSIGNAL), Err(Errno::PIPE | Errno::CONNRESET))
 }
 
 /// What a read of a connection found.
 pub(crate) enum Heard {
     Nothing,
+    /// Nothing, but the next read may find more.
+    Interruption,
     WakeUp,
-    Greeting(Address, Lane, Terms),
-    /// A greeting waits, and the process has no descriptor to take its lane with.
-    NoDescriptor,
+    Excuse,
+    Greeting(Greeting),
+    /// A greeting waits, and the process lacks the descriptor or the memory to take its lane with.
+    Shortage(Error),
     HangUp,
 }
 
-/// Reads one message. Only the first greeting counts, so after it `greeted` saves a system call.
-pub(crate) fn hear(socket: &OwnedFd, greeted: bool) -> Result<Heard> {
-    let mut bytes = [0; size_of::<Greeting>() + MAX_ADDRESS_LEN + 1];
+/// Reads one message. `reader` is `None` after the greeting, which saves a system call.
+pub(crate) fn hear(socket: &OwnedFd, reader: Option<&Identity>) -> Result<Heard> {
+    // The byte to spare makes a message that was cut short too long for a greeting.
+    let mut bytes = [0; greeting::MAX_LEN + 1];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(if greeted { &mut [] } else { &mut space });
-    // A lane that finds no free descriptor is lost, unless the message was only peeked at.
-    let flags = if greeted { RecvFlags::empty() } else { RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC };
+    let mut control = RecvAncillaryBuffer::new(if reader.is_some() { &mut space } else { &mut [] });
+    // A lane that cannot be taken now is lost, unless the message was only peeked at.
+    let flags = if reader.is_some() { RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC } else { RecvFlags::empty() };
     let message = match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
         Ok(message) if message.bytes == 0 => return Ok(Heard::HangUp),
         Ok(message) => message,
         Err(Errno::AGAIN) => return Ok(Heard::Nothing),
         // A reset is reported once, ahead of the messages that came before it.
-        Err(Errno::CONNRESET | Errno::INTR) => return Ok(Heard::WakeUp),
+        Err(Errno::CONNRESET | Errno::INTR) => return Ok(Heard::Interruption),
         Err(error) => return Err(Fault::system("cannot read from the peer's socket", error).into()),
     };
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    if !greeted {
-        let lacks_descriptor = || rustix::io::fcntl_dupfd_cloexec(socket, 0).is_err();
-        if file.is_none() && message.flags.contains(ReturnFlags::CTRUNC) && lacks_descriptor() {
-            return Ok(Heard::NoDescriptor);
-        }
-        while net::recv(socket, &mut [0; 1], RecvFlags::empty()) == Err(Errno::CONNRESET) {}
+    let is_cut = reader.is_some() && file.is_none() && message.flags.contains(ReturnFlags::CTRUNC);
+    if is_cut && let Err(error) = rustix::io::fcntl_dupfd_cloexec(socket, 0) {
+        return Ok(Heard::Shortage(Fault::system("cannot take the peer's shared memory", error).into()));
     }
-    match file {
-        None if message.bytes == 1 => Ok(Heard::WakeUp),
-        Some(file) if !message.flags.contains(ReturnFlags::TRUNC) => {
-            read_greeting(&bytes[..message.bytes], file.as_fd())
-        }
-        _ => Err(malformed().into()),
-    }
-}
-
-fn read_greeting(bytes: &[u8], file: BorrowedFd<'_>) -> Result<Heard> {
-    let (greeting, address) = Greeting::read_from_prefix(bytes).map_err(|_| malformed())?;
-    if greeting.magic != MAGIC {
-        return Err(malformed().remedy("use the same version of rfabric in both processes").into());
-    }
-    let address = Address::new(AddressFormat(greeting.address_format), address);
-    Ok(Heard::Greeting(address, Lane::adopt(file, greeting.lane as usize)?, greeting.terms))
-}
-
-fn malformed() -> Fault {
-    Fault::new(ErrorKind::Protocol, "the peer's greeting is malformed")
+    let heard = match (&bytes[..message.bytes], reader) {
+        ([WAKE_UP], _) => Ok(Heard::WakeUp),
+        ([EXCUSE], _) => Ok(Heard::Excuse),
+        (bytes, Some(reader)) => match reader.read(bytes, file.as_ref().map(AsFd::as_fd)) {
+            Err(error) if matches!(error.kind(), ErrorKind::NoMemory | ErrorKind::NoSpace) => {
+                return Ok(Heard::Shortage(error));
+            }
+            read => read.map(Heard::Greeting),
+        },
+        (_, None) => Err(greeting::stray().into()),
+    };
+    while reader.is_some() && net::recv(socket, &mut [0; 1], RecvFlags::empty()) == Err(Errno::CONNRESET) {}
+    heard
 }

@@ -1,12 +1,16 @@
 //! An endpoint's listener and connections, behind one descriptor.
 
+mod calling;
+mod directory;
+mod strangers;
 mod suspension;
 
 use std::cell::Cell;
+use std::collections::{BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use fabric_core::log::{self, Level, Subsystem, Throttle};
+use fabric_core::log::Throttle;
 use fabric_core::sync::{Bell, Unshared};
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 use fabric_engine::Alarm;
@@ -14,10 +18,13 @@ use fabric_engine::transport::PeerId;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::Shutdown;
-use slab::Slab;
 
-use crate::lane::{Deed, Farewell, Lane};
-use crate::socket::{self, Heard, Terms};
+pub(crate) use calling::Unsent;
+use directory::Directory;
+pub(crate) use directory::{Connection, Line};
+
+use crate::greeting::{self, Greeting, Identity};
+use crate::socket::{self, Heard, Mark};
 
 const LISTENER: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
@@ -26,66 +33,35 @@ const BELL: u64 = u64::MAX - 1;
 const BATCH: usize = 64;
 const ROUNDS: usize = 128;
 
-/// Checks the address in a greeting, and returns its one spelling.
-pub type Canonical = Box<dyn Fn(&Address) -> Result<Address> + Send>;
-
-/// The number of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Line(usize);
-
-pub(crate) struct Connection {
-    socket: OwnedFd,
-    /// Orders the connections by age.
-    serial: u64,
-    greeted: bool,
-    /// Whether it has left the epoll set to wait for a free descriptor.
-    parked: bool,
-    pub process: Option<libc::pid_t>,
-    /// The address that was dialled, or else the one in the greeting.
-    pub address: Option<Address>,
-    pub peer: Option<PeerId>,
-    /// The lane of a greeting, until the transport takes it.
-    pub lane: Option<Box<(Lane, Terms)>>,
-    /// Why nothing more will be heard.
-    pub ended: Option<Error>,
-}
-
-/// Why a greeting was not sent.
-pub(crate) enum Unsent {
-    /// The peer's backlog is full.
-    NotYet,
-    /// The user has too many descriptors in flight, so no other greeting would go either.
-    NoneYet,
-    /// The peer is suspended.
-    Suspended,
-    Failed(Error),
-}
-
 pub(crate) struct Switchboard {
-    pub connections: Slab<Connection>,
-    address: Address,
-    canonical: Canonical,
+    pub lines: Directory,
+    /// The peers that have sent a wake-up, until the transport takes them.
+    pub wakers: Vec<PeerId>,
+    identity: Identity,
     epoll: OwnedFd,
     /// `None` while the endpoint is suspended.
     listener: Option<Unshared>,
     marker: Option<Unshared>,
+    _key_marker: Option<Unshared>,
     /// Whether a wake-up has found a peer gone, and the alarm that has that looked into.
     has_missed: Cell<bool>,
     alarm: Alarm,
     bell: Bell,
-    serials: u64,
+    /// What has left the epoll set to wait for a free descriptor, or for memory.
+    parked: BTreeSet<Line>,
     listener_parked: bool,
-    /// Whether anything is parked.
-    short_of_descriptors: bool,
+    /// Oldest first.
+    silent: VecDeque<strangers::Silent>,
     /// Whether some connection has a lane to take or has ended.
     has_news: bool,
 }
 
 impl Switchboard {
-    pub fn new(address: Address, canonical: Canonical, alarm: Alarm) -> Result<Self> {
-        let listener =
-            if socket::is_marked_suspended(&address) { Err(Errno::ADDRINUSE) } else { socket::listen(&address) };
-        let listener = listener.map_err(|error| name_refused(&address, error))?;
+    pub fn new(identity: Identity, alarm: Alarm) -> Result<Self> {
+        let address = &identity.address;
+        let listener = if Mark::Suspended.is_at(address) { Err(Errno::ADDRINUSE) } else { socket::listen(address) };
+        let listener = listener.map_err(|error| name_refused(address, error))?;
+        let key_marker = identity.key.as_ref().map(|_| Mark::Keyed.leave_at(address)).transpose();
         let bell = Bell::new()?;
         let watch = || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -94,24 +70,25 @@ impl Switchboard {
             rustix::io::Result::Ok(epoll)
         };
         Ok(Self {
-            connections: Slab::new(),
-            address,
-            canonical,
+            lines: Directory::default(),
+            wakers: Vec::new(),
+            _key_marker: key_marker.map_err(|error| name_refused(address, error))?,
+            identity,
             epoll: watch().map_err(|error| Fault::system("cannot create an epoll set", error))?,
             listener: Some(listener),
             marker: None,
             has_missed: Cell::new(false),
             alarm,
             bell,
-            serials: 0,
+            parked: BTreeSet::new(),
             listener_parked: false,
-            short_of_descriptors: false,
+            silent: VecDeque::new(),
             has_news: false,
         })
     }
 
     pub fn address(&self) -> &Address {
-        &self.address
+        &self.identity.address
     }
 
     /// Readable while [`service`](Self::service) has work.
@@ -124,22 +101,6 @@ impl Switchboard {
         self.bell.ring();
     }
 
-    pub fn get(&mut self, line: Line) -> Option<&mut Connection> {
-        self.connections.get_mut(line.0)
-    }
-
-    /// The connections that `wanted` picks, oldest first.
-    pub fn lines(&self, wanted: impl Fn(&Connection) -> bool) -> Vec<Line> {
-        let mut lines: Vec<_> =
-            self.connections.iter().filter(|entry| wanted(entry.1)).map(|entry| Line(entry.0)).collect();
-        lines.sort_by_key(|line| self.connections[line.0].serial);
-        lines
-    }
-
-    pub fn has_ended(&self, line: Line) -> bool {
-        self.connections.get(line.0).is_none_or(|connection| connection.ended.is_some())
-    }
-
     pub fn has_news(&self) -> bool {
         self.has_news
     }
@@ -149,13 +110,13 @@ impl Switchboard {
     }
 
     /// Whether [`retry`](Self::retry) has anything to do.
-    pub fn is_short_of_descriptors(&self) -> bool {
-        self.short_of_descriptors
+    pub fn has_parked(&self) -> bool {
+        self.listener_parked || !self.parked.is_empty()
     }
 
     #[cold]
     pub fn wake(&self, line: Option<Line>) {
-        if line.and_then(|line| self.connections.get(line.0)).is_some_and(|it| !socket::wake(&it.socket)) {
+        if line.and_then(|line| self.lines.get(line)).is_some_and(|it| !socket::wake(&it.socket)) {
             self.has_missed.set(true);
             _ = self.alarm.set(std::time::Duration::ZERO);
         }
@@ -170,60 +131,6 @@ impl Switchboard {
         self.has_missed.take()
     }
 
-    /// Gives `peer`, at `address`, a lane.
-    pub fn greet(
-        &mut self,
-        line: Line,
-        (peer, address): (PeerId, &Address),
-        deed: &Deed,
-        terms: Terms,
-    ) -> Result<(), Unsent> {
-        let connection = &mut self.connections[line.0];
-        match socket::greet(&connection.socket, &self.address, deed, terms) {
-            Ok(()) => {
-                connection.peer = Some(peer);
-                Ok(())
-            }
-            Err(Errno::TOOMANYREFS) => Err(Unsent::NoneYet),
-            // A peer that has hung up may have been suspended, which the next call will tell.
-            Err(Errno::AGAIN | Errno::INTR | Errno::PIPE | Errno::CONNRESET) => Err(Unsent::NotYet),
-            Err(error) => Err(Unsent::Failed(Fault::system(format!("cannot greet {address}"), error).into())),
-        }
-    }
-
-    /// A connection to `address`: the one that it made, if any, to save a descriptor.
-    pub fn find_or_dial(&mut self, address: &Address) -> Result<Line, Unsent> {
-        let known = self.lines(|connection| connection.address.as_ref() == Some(address));
-        let has_left = |line: &Line| {
-            let offer = self.connections[line.0].lane.as_ref();
-            offer.is_some_and(|offer| offer.0.controls().farewell() == Some(Farewell::Suspended))
-        };
-        // What an end means is settled first, so that a successor never gets its predecessor's lane.
-        if known.iter().any(|line| self.has_ended(*line) && !has_left(line)) {
-            return Err(Unsent::NotYet);
-        }
-        if let Some(&line) = known.iter().find(|&&line| !self.has_ended(line)) {
-            return Ok(line);
-        }
-        // A peer that resumes listens before it removes its mark.
-        let dial = || socket::connect(address);
-        let dialled = match dial() {
-            Err(Errno::CONNREFUSED) if socket::is_marked_suspended(address) => return Err(Unsent::Suspended),
-            Err(Errno::CONNREFUSED) => dial(),
-            dialled => dialled,
-        };
-        let socket = dialled.map_err(|error| match error {
-            Errno::AGAIN => Unsent::NotYet,
-            Errno::CONNREFUSED => Unsent::Failed(
-                Fault::new(ErrorKind::ConnectionRefused, format!("no endpoint has the address {address}"))
-                    .remedy("check that the peer is running, on this host and in this network namespace")
-                    .into(),
-            ),
-            _ => Unsent::Failed(Fault::system(format!("cannot connect to {address}"), error).into()),
-        })?;
-        self.enter(socket, Some(address.clone())).map_err(Unsent::Failed)
-    }
-
     /// Accepts and reads until a round brings nothing new. So whatever a peer did before it hung
     /// up, or before it called again, is known together with that.
     pub fn service(&mut self) {
@@ -235,7 +142,7 @@ impl Switchboard {
                 match { event.data }.u64() {
                     BELL => self.bell.clear(),
                     LISTENER => again |= self.accept(),
-                    line => again |= self.read(Line(line as usize)),
+                    line => again |= self.read(Line(line as u32)),
                 }
             }
             if !again {
@@ -244,24 +151,20 @@ impl Switchboard {
         }
     }
 
-    /// Takes up again what had to wait for a free descriptor.
+    /// Takes up again what had to wait.
     pub fn retry(&mut self) {
-        if !std::mem::take(&mut self.short_of_descriptors) {
-            return;
-        }
         self.listener_parked = self.listener_parked
             && self.listener.as_ref().is_some_and(|listener| watch(&self.epoll, listener, LISTENER).is_err());
-        self.short_of_descriptors = self.listener_parked;
-        for (line, connection) in self.connections.iter_mut().filter(|entry| entry.1.parked) {
-            connection.parked = watch(&self.epoll, &connection.socket, line as u64).is_err();
-            self.short_of_descriptors |= connection.parked;
-        }
+        let fails = |line: Line, socket| watch(&self.epoll, socket, line.0.into()).is_err();
+        self.parked
+            .retain(|&line| self.lines.get(line).is_some_and(|it| it.ended.is_none() && fails(line, &it.socket)));
         self.service();
     }
 
     pub fn close(&mut self, line: Line) {
-        if let Some(connection) = self.connections.try_remove(line.0) {
-            // Closing alone does neither while a forked child has the socket too.
+        if let Some(connection) = self.lines.remove(line) {
+            self.parked.remove(&line);
+            // Closing alone does neither while a child has the socket too, between `vfork` and `exec`.
             let _ = epoll::delete(&self.epoll, &connection.socket);
             let _ = rustix::net::shutdown(&connection.socket, Shutdown::Both);
         }
@@ -276,38 +179,32 @@ impl Switchboard {
         }
     }
 
-    fn enter(&mut self, socket: OwnedFd, address: Option<Address>) -> Result<Line> {
+    fn enter(&mut self, socket: Unshared) -> Result<Line> {
         let process = socket::check_owner(&socket)?;
-        let line = self.connections.vacant_key();
-        watch(&self.epoll, &socket, line as u64).map_err(|error| Fault::system("cannot watch a socket", error))?;
-        self.serials += 1;
-        self.connections.insert(Connection {
-            socket,
-            serial: self.serials,
-            greeted: false,
-            parked: false,
-            process,
-            address,
-            peer: None,
-            lane: None,
-            ended: None,
-        });
-        Ok(Line(line))
+        let line = self.lines.insert(socket, process);
+        // A caller may have handed over its lane already.
+        if let Some(Err(error)) = self.lines.get(line).map(|it| watch(&self.epoll, &it.socket, line.0.into())) {
+            self.park(line, Fault::system("cannot watch a socket", error).into());
+        }
+        Ok(line)
     }
 
     fn accept(&mut self) -> bool {
         for _ in 0..BATCH {
             match self.listener.as_ref().map_or(Err(Errno::AGAIN), socket::accept) {
-                Ok(socket) => match self.enter(socket, None) {
-                    Ok(line) => _ = self.read(line),
-                    Err(error) => self.log_refusal(error),
+                Ok(socket) => match self.enter(socket) {
+                    Ok(line) => {
+                        self.read(line);
+                        self.await_greeting(line);
+                    }
+                    Err(error) => self.log_other_user(error),
                 },
                 Err(Errno::AGAIN) => break,
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(error) => {
                     self.listener.iter().for_each(|listener| _ = epoll::delete(&self.epoll, listener));
                     self.listener_parked = true;
-                    self.run_short(error);
+                    self.announce_shortage(Fault::system("cannot take a call", error).into());
                     break;
                 }
             }
@@ -317,28 +214,30 @@ impl Switchboard {
 
     /// Returns whether there was more than wake-ups.
     fn read(&mut self, line: Line) -> bool {
-        let Some(connection) = self.connections.get_mut(line.0) else { return false };
         let mut eventful = false;
         for _ in 0..BATCH {
-            let ended = match socket::hear(&connection.socket, connection.greeted) {
+            let Some(connection) = self.lines.get_mut(line).filter(|it| it.ended.is_none()) else { break };
+            let ended = match socket::hear(&connection.socket, (!connection.greeted).then_some(&self.identity)) {
                 Ok(Heard::Nothing) => break,
-                Ok(Heard::WakeUp) => continue,
-                Ok(Heard::Greeting(address, lane, terms)) => match (self.canonical)(&address) {
-                    Ok(address) => {
-                        connection.address.get_or_insert(address);
-                        (connection.greeted, connection.lane) = (true, Some(Box::new((lane, terms))));
-                        eventful = true;
-                        continue;
-                    }
-                    Err(error) => {
-                        Fault::new(ErrorKind::Protocol, "the peer's greeting has a bad address").cause(error).into()
-                    }
-                },
-                Ok(Heard::NoDescriptor) => {
-                    let _ = epoll::delete(&self.epoll, &connection.socket);
-                    connection.parked = true;
-                    self.run_short(Errno::MFILE);
-                    return false;
+                Ok(Heard::Interruption) => continue,
+                Ok(Heard::Excuse) => {
+                    connection.is_excused = true;
+                    continue;
+                }
+                Ok(Heard::WakeUp) if connection.address().is_none() => greeting::stray().into(),
+                Ok(Heard::WakeUp) => {
+                    self.wakers.extend(connection.peer().filter(|peer| self.wakers.last() != Some(peer)));
+                    continue;
+                }
+                Ok(Heard::Greeting(Greeting { from, lane, terms })) => {
+                    (connection.greeted, connection.lane) = (true, Some(Box::new((lane, terms))));
+                    self.lines.name(line, from);
+                    eventful = true;
+                    continue;
+                }
+                Ok(Heard::Shortage(error)) => {
+                    self.park(line, error);
+                    break;
                 }
                 Ok(Heard::HangUp) => {
                     Fault::new(ErrorKind::ConnectionReset, "the peer has closed its endpoint or died").into()
@@ -348,21 +247,23 @@ impl Switchboard {
             let _ = epoll::delete(&self.epoll, &connection.socket);
             connection.ended = Some(ended);
             eventful = true;
-            break;
         }
-        self.has_news |= eventful;
+        if eventful {
+            self.lines.note_event(line);
+            self.has_news = true;
+        }
         eventful
     }
 
-    pub fn log_refusal(&self, error: Error) {
-        let message = format_args!("{} refused a caller: {error}", self.address);
-        log::write(crate::NAME, Level::Warn, Subsystem::EndpointControl, message);
+    fn park(&mut self, line: Line, error: Error) {
+        self.lines.get(line).inspect(|connection| _ = epoll::delete(&self.epoll, &connection.socket));
+        self.parked.insert(line);
+        self.announce_shortage(error);
     }
 
-    fn run_short(&mut self, error: Errno) {
-        static THROTTLE: Throttle = Throttle::new();
-        self.short_of_descriptors = true;
-        THROTTLE.announce(Error::from(Fault::system(format!("{} keeps a new peer waiting", self.address), error)));
+    fn announce_shortage(&self, error: Error) {
+        static LINES: Throttle = Throttle::new();
+        LINES.announce(format_args!("{} keeps a new peer waiting: {error}", self.address()));
     }
 }
 

@@ -6,13 +6,13 @@ use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 
 use super::{BATCH, LISTENER, Line, Switchboard, name_refused, watch};
-use crate::socket;
+use crate::socket::{self, Mark};
 
 impl Switchboard {
     /// Refuses later calls, in a way that tells them why.
     pub fn turn_callers_away(&mut self) -> Result<()> {
         let Some(listener) = self.listener.as_ref().filter(|_| self.marker.is_none()) else { return Ok(()) };
-        let marker = socket::mark_suspended(&self.address);
+        let marker = Mark::Suspended.leave_at(self.address());
         self.marker = Some(marker.map_err(|error| Fault::system("cannot leave word for callers", error))?);
         let _ = epoll::delete(&self.epoll, listener);
         let _ = shutdown(listener, Shutdown::Read);
@@ -23,9 +23,9 @@ impl Switchboard {
     pub fn take_last_call(&mut self) -> Result<Option<Line>> {
         while let Some(listener) = &self.listener {
             match socket::accept(listener) {
-                Ok(socket) => match self.enter(socket, None) {
+                Ok(socket) => match self.enter(socket) {
                     Ok(line) => return Ok(Some(line)),
-                    Err(error) => self.log_refusal(error),
+                    Err(error) => self.log_other_user(error),
                 },
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(Errno::AGAIN | Errno::INVAL) => (self.listener, self.listener_parked) = (None, false),
@@ -37,29 +37,26 @@ impl Switchboard {
 
     /// Has the peer's further greetings refused, and reads those that were not. The peer sees no end yet.
     pub fn hear_out(&mut self, line: Line) -> Result<()> {
-        let Some(connection) = self.connections.get(line.0) else { return Ok(()) };
+        let Some(connection) = self.lines.get(line) else { return Ok(()) };
         let _ = shutdown(&connection.socket, Shutdown::Read);
         // More than a socket can hold of wake-ups.
-        for _ in 0..BATCH {
-            if !self.has_ended(line) {
-                self.read(line);
-            }
-        }
+        (0..BATCH).for_each(|_| _ = self.read(line));
         let fault = || Fault::system("cannot take a peer's shared memory", Errno::MFILE);
-        if self.has_ended(line) { Ok(()) } else { Err(fault().into()) }
+        if self.lines.has_ended(line) { Ok(()) } else { Err(fault().into()) }
     }
 
     /// Leaves the descriptor quiet.
     pub fn fall_silent(&mut self) {
         self.bell.clear();
-        (self.has_news, self.short_of_descriptors) = (false, false);
+        self.has_news = false;
+        self.wakers.clear();
     }
 
     pub fn listen_again(&mut self) -> Result<()> {
         if self.marker.is_some() {
             // Only a suspension that failed has left the old one. Its callers wait no longer.
             self.stop_listening();
-            let listener = socket::listen(&self.address).map_err(|error| name_refused(&self.address, error))?;
+            let listener = socket::listen(self.address()).map_err(|error| name_refused(self.address(), error))?;
             watch(&self.epoll, &listener, LISTENER).map_err(|error| Fault::system("cannot watch a socket", error))?;
             (self.listener, self.marker) = (Some(listener), None);
         }

@@ -1,19 +1,34 @@
 //! Closing: a wait for what has not yet been put where it outlasts this process.
 
+use fabric_core::log;
 use fabric_core::sync::{Deadline, wait_readable};
 use fabric_engine::LINGER;
+use fabric_engine::transport::PeerId;
 
 use super::ShmTransport;
 use super::upkeep::{RETRY_PERIOD, each};
+use crate::doorbell::Drowse;
 use crate::inbound::Inbound;
 use crate::lane::Farewell;
 use crate::outbound::Outbound;
-use crate::switchboard::{Connection, Line};
+use crate::switchboard::Line;
 
 impl ShmTransport {
     /// What is in a lane that was handed over is safe already. This waits for the rest.
     pub(super) fn finish_sending(&mut self, deadline: Deadline) {
         while self.linger(Outbound::has_loan, deadline) {}
+        for link in each(&mut self.links) {
+            if let Some(undelivered) = link.undelivered.as_ref().filter(|it| it.absence.is_none())
+                && link.outbound.is_unread()
+            {
+                log::announce(format_args!(
+                    "{} closes, and what it held for {} is lost: too many first sends await receivers that do not poll\n  \
+                     remedy: raise ulimit -n and net.core.somaxconn, or wait for a send's completion before closing",
+                    self.switchboard.address(),
+                    undelivered.address
+                ));
+            }
+        }
         self.hang_up();
     }
 
@@ -23,9 +38,11 @@ impl ShmTransport {
         self.armed = false;
         self.switchboard.service();
         // A peer that is closing too must not wait for this one to read.
-        let unadopted = self.switchboard.connections.iter().filter_map(|(_, it)| Some(&it.lane.as_ref()?.0));
+        let lines = &self.switchboard.lines;
+        let unadopted =
+            lines.offering(|_| true).into_iter().filter_map(|line| Some(&lines.get(line)?.lane.as_ref()?.0));
         self.inbound.iter().map(Inbound::lane).chain(unadopted).for_each(|lane| lane.controls().close());
-        for line in self.switchboard.lines(|connection| connection.ended.is_some()) {
+        for line in self.switchboard.lines.ended() {
             self.note_last_visit(line);
             self.note_departure(line);
             self.close_if_unused(line);
@@ -33,7 +50,7 @@ impl ShmTransport {
         self.deliver_lanes();
         let mut unfinished = false;
         for link in each(&mut self.links) {
-            let gone = link.line.map_or(link.undelivered.is_none(), |line| self.switchboard.has_ended(line));
+            let gone = link.line.map_or(link.undelivered.is_none(), |line| self.switchboard.lines.has_ended(line));
             let is_leaving = link.outbound.lane().controls().farewell() == Some(Farewell::Suspended);
             if gone || link.outbound.corrupt().is_some() || link.outbound.lane().controls().is_closed() {
                 link.outbound.give_up();
@@ -53,7 +70,7 @@ impl ShmTransport {
         if !unfinished || deadline.has_passed() {
             return false;
         }
-        if self.watch_for(false, waits) {
+        if self.watch_for(Drowse::default(), (0..self.links.len() as u32).map(PeerId), waits) {
             let nap = deadline.remaining().map_or(RETRY_PERIOD, |left| left.min(RETRY_PERIOD));
             wait_readable(self.switchboard.descriptor(), Deadline::after(Some(nap)));
         }
@@ -63,12 +80,12 @@ impl ShmTransport {
 
     /// A peer that was suspended may have come back and closed. It is waited for no more.
     fn note_last_visit(&mut self, line: Line) {
-        let Some(Connection { lane: offer, address, .. }) = self.switchboard.get(line) else { return };
+        let Some(connection) = self.switchboard.lines.get(line) else { return };
         let adopted = self.inbound.iter().find(|inbound| inbound.line == Some(line)).map(Inbound::lane);
-        let lane = offer.as_ref().map(|offer| &offer.0).or(adopted);
+        let lane = connection.lane.as_ref().map(|offer| &offer.0).or(adopted);
         if lane.is_some_and(|lane| lane.controls().farewell().is_none()) {
             for link in each(&mut self.links) {
-                link.undelivered.take_if(|it| it.absence.is_some() && Some(&it.address) == address.as_ref());
+                link.undelivered.take_if(|it| it.absence.is_some() && Some(&it.address) == connection.address());
             }
         }
     }

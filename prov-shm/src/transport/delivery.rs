@@ -6,8 +6,8 @@ use fabric_core::ErrorKind;
 use fabric_engine::checkpoint::Absence;
 use fabric_engine::transport::PeerId;
 
-use super::{Report, ShmTransport, Undelivered};
-use crate::socket::Terms;
+use super::{Past, Report, ShmTransport, Undelivered};
+use crate::greeting::Terms;
 use crate::switchboard::{Line, Unsent};
 
 /// How often a peer that is suspended is called. One that knows this side calls by itself when it resumes.
@@ -87,7 +87,8 @@ impl ShmTransport {
     fn greet(&mut self, peer: PeerId, undelivered: &mut Undelivered) -> Result<Line, Unsent> {
         let line = self.switchboard.find_or_dial(&undelivered.address)?;
         self.past(peer);
-        let (Some(link), acquaintance) = (&mut self.links[peer.index()], &mut self.pasts[peer.index()].acquaintance)
+        let (Some(link), Some(Past { acquaintance, .. })) =
+            (&mut self.links[peer.index()], &mut self.pasts[peer.index()])
         else {
             return Err(Unsent::NotYet);
         };
@@ -96,13 +97,13 @@ impl ShmTransport {
             vacant => {
                 let (lane, deed) = self.lanes.allocate().map_err(Unsent::Failed)?;
                 link.outbound.transplant(lane);
+                self.upkeep.excuses_receivers = false;
                 vacant.insert(deed)
             }
         };
         let mut terms = Terms { stream: link.stream, lineage: acquaintance.present(&self.history), ..Terms::default() };
         if undelivered.is_reunion {
-            terms.expects =
-                self.inbound.iter().find(|inbound| inbound.peer == peer).map_or(0, |inbound| inbound.stream);
+            terms.expects = self.inbound.of(peer).map_or(0, |inbound| inbound.stream);
         }
         self.switchboard.greet(line, (peer, &undelivered.address), deed, terms).map(|()| line)
     }

@@ -33,6 +33,9 @@ impl ShmTransport {
         link.outbound.still_lacks_room();
         link.attended = link.outbound.is_held_up() || !link.exposed.is_empty();
         let attended = link.attended;
+        if !attended {
+            link.outbound.wake();
+        }
         if let Some(corrupt) = link.outbound.corrupt() {
             self.condemn(peer, peers::corruption(corrupt));
         }
@@ -67,7 +70,7 @@ impl ShmTransport {
     /// does on one. Otherwise reads, a step at each poll.
     fn advance_pulls(&mut self, sink: &mut impl Sink) {
         while let Some(pull) = self.pulls.front_mut() {
-            let inbound = self.inbound.iter_mut().find(|inbound| inbound.peer == pull.peer);
+            let inbound = self.inbound.of_mut(pull.peer);
             let silent = inbound.filter(|inbound| pull.has_begun() || inbound.pulse() == pull.pulse);
             let Some((process, inbound)) = silent.and_then(|inbound| Some((inbound.process?, inbound))) else {
                 sink.pulled(pull.token, false);

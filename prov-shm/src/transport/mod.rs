@@ -2,6 +2,7 @@
 
 mod closing;
 mod delivery;
+mod inbounds;
 mod large;
 mod peers;
 mod suspension;
@@ -16,25 +17,23 @@ use fabric_core::sync::Deadline;
 use fabric_core::{Address, Descriptor, Error, Result};
 use fabric_engine::checkpoint::{Absence, Acquaintance, Condition, Departure, History};
 use fabric_engine::transport::{Brief, Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Ticket, Token};
-use fabric_engine::{Alarm, Transport};
+use fabric_engine::{Alarm, Key, Transport};
 use hashbrown::HashMap;
 use rustix::process::{Pid, getpid};
 
 use crate::direct::{Pull, Seal};
-use crate::inbound::Inbound;
+use crate::greeting::{Canonical, Identity};
 use crate::lane::{Deed, Lane, Lanes};
 use crate::outbound::Outbound;
-use crate::switchboard::{Canonical, Line, Switchboard};
+use crate::switchboard::{Line, Switchboard};
 use crate::{name, sync};
+use inbounds::{HOT_LANES, Inbounds};
 
 pub(crate) static DISABLE_CMA: Setting = Setting::new(
     "FI_SHM_DISABLE_CMA",
     Kind::Boolean,
     "Never call process_vm_readv, for sandboxes that kill a process for trying (default: no).",
 );
-
-/// A poll looks at this many lanes that were lately in use, and at as many of the rest in turn.
-const HOT_LANES: usize = 8;
 
 /// Everything about sending to one peer.
 struct Link {
@@ -61,7 +60,7 @@ struct Undelivered {
 }
 
 /// What the engine's failure of a peer does not end.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Past {
     acquaintance: Acquaintance,
     /// The last stream from the peer that has ended, which must not be read again.
@@ -75,14 +74,18 @@ enum Report {
     Failed(PeerId, Error),
 }
 
+impl Report {
+    fn peer(&self) -> PeerId {
+        let (Self::Released(peer, _) | Self::Connected(peer) | Self::Failed(peer, _)) = self;
+        *peer
+    }
+}
+
 /// Moves frames through shared memory.
 pub struct ShmTransport {
     /// By peer.
     links: Vec<Option<Box<Link>>>,
-    /// The hot lanes come first.
-    inbound: Vec<Inbound>,
-    next_hot: usize,
-    next_cold: usize,
+    inbound: Inbounds,
     light_fences: bool,
     armed: bool,
     /// The peers whose links need a look at each poll.
@@ -96,7 +99,11 @@ pub struct ShmTransport {
     switchboard: Switchboard,
     history: History,
     /// By peer.
-    pasts: Vec<Past>,
+    pasts: Vec<Option<Past>>,
+    /// As of a peer that was spoken to in every era.
+    constant: Acquaintance,
+    /// What `constant` was at the last release. A new peer may be that one, and remember an earlier era.
+    forgotten: Acquaintance,
     /// Set from the first step of a suspension on.
     is_leaving: bool,
     /// A forked child must not end what it only inherited.
@@ -107,11 +114,14 @@ impl ShmTransport {
     /// Opens a transport that peers reach by `address`, which may belong to another transport.
     /// `canonical` checks the addresses that callers give as theirs.
     pub fn open(address: Address, canonical: Canonical, alarm: Alarm) -> Result<Self> {
+        Self::open_with_key(address, None, canonical, alarm)
+    }
+
+    /// As [`open`](Self::open), for a transport that exchanges lanes only with those that have the same key.
+    pub fn open_with_key(address: Address, key: Option<Key>, canonical: Canonical, alarm: Alarm) -> Result<Self> {
         Ok(Self {
             links: Vec::new(),
-            inbound: Vec::new(),
-            next_hot: 0,
-            next_cold: 0,
+            inbound: Inbounds::default(),
             light_fences: sync::enable_light_fences(),
             armed: false,
             attended: Vec::new(),
@@ -121,9 +131,11 @@ impl ShmTransport {
             last_seal: name::random()? >> 1,
             upkeep: upkeep::Upkeep::new(alarm.sibling()),
             lanes: Lanes::default(),
-            switchboard: Switchboard::new(address, canonical, alarm)?,
+            switchboard: Switchboard::new(Identity { address, key, canonical }, alarm)?,
             history: History::new()?,
             pasts: Vec::new(),
+            constant: Acquaintance::default(),
+            forgotten: Acquaintance::default(),
             is_leaving: false,
             owner: getpid(),
         })
@@ -153,10 +165,10 @@ impl ShmTransport {
     #[inline(always)]
     fn poll_lanes(&mut self, sink: &mut impl Sink) -> bool {
         let mut found = false;
-        for index in 0..self.inbound.len().min(HOT_LANES) {
+        for index in 0..self.inbound.alert_len().min(HOT_LANES) {
             found |= self.poll_lane(index, sink);
         }
-        if self.inbound.len() > HOT_LANES {
+        if self.inbound.alert_len() > HOT_LANES {
             found |= self.poll_cold_lanes(HOT_LANES, sink);
         }
         found
@@ -165,12 +177,10 @@ impl ShmTransport {
     #[inline(never)]
     fn poll_cold_lanes(&mut self, most: usize, sink: &mut impl Sink) -> bool {
         let mut found = false;
-        for _ in 0..self.inbound.len().saturating_sub(HOT_LANES).min(most) {
-            self.next_cold =
-                if self.next_cold + 1 < self.inbound.len() { self.next_cold + 1 } else { 0 }.max(HOT_LANES);
-            if self.poll_lane(self.next_cold, sink) {
-                self.next_hot = (self.next_hot + 1) % HOT_LANES;
-                self.inbound.swap(self.next_hot, self.next_cold);
+        for _ in 0..self.inbound.alert_len().saturating_sub(HOT_LANES).min(most) {
+            let place = self.inbound.next_cold();
+            if self.poll_lane(place, sink) {
+                self.inbound.heat(place);
                 found = true;
             }
         }
@@ -192,6 +202,7 @@ impl ShmTransport {
         if let Some(Some(link)) = self.links.get_mut(inbound.peer.index()) {
             link.outbound.expect_to_send();
         }
+        inbound.was_heard = true;
         let outcome = inbound.receive(sink);
         if inbound.lane().controls().room.0.ring(self.light_fences) {
             self.switchboard.wake(inbound.line);
@@ -349,7 +360,7 @@ unsafe impl Transport for ShmTransport {
         _descriptor: Descriptor,
         token: Token,
     ) -> bool {
-        let inbound = self.inbound.iter().find(|inbound| inbound.peer == peer && inbound.process.is_some());
+        let inbound = self.inbound.of(peer).filter(|inbound| inbound.process.is_some());
         // SAFETY: a pull is dropped when it is reported or its peer fails.
         let pull = inbound.and_then(|inbound| unsafe { Pull::new(peer, token, inbound.pulse(), ticket, room) });
         let Some(pull) = pull else { return false };
@@ -375,6 +386,10 @@ unsafe impl Transport for ShmTransport {
 
     fn disconnect(&mut self, peer: PeerId) {
         self.forget(peer);
+    }
+
+    fn release(&mut self, peer: PeerId) -> bool {
+        self.let_go(peer)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -1,6 +1,7 @@
 //! How peers come and go.
 
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
+use fabric_engine::Key;
 use fabric_engine::checkpoint::Lineage;
 use fabric_engine::transport::{PeerId, Route, SMALL_PAYLOAD_LEN, Sink};
 use hashbrown::HashMap;
@@ -38,9 +39,8 @@ impl ShmTransport {
             Err(Unsent::Failed(error)) => return Err(error),
         };
         self.open_link(peer, address).inspect_err(|_| {
-            let unused =
-                |line: &Line| self.switchboard.get(*line).is_some_and(|c| c.peer.is_none() && c.lane.is_none());
-            if let Some(line) = line.filter(unused) {
+            if let Some(line) = line.filter(|&line| self.switchboard.lines.get(line).is_some_and(Connection::is_unused))
+            {
                 self.switchboard.close(line);
             }
         })
@@ -70,6 +70,7 @@ impl ShmTransport {
 
     pub(super) fn add_link(&mut self, peer: PeerId, lane: Lane) -> &mut Link {
         self.last_seal += 1;
+        self.upkeep.excuses_receivers = false;
         let (outbound, stream, exposed) = (Outbound::new(lane), self.last_seal, HashMap::new());
         self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
         self.links[peer.index()].insert(Box::new(Link {
@@ -83,8 +84,8 @@ impl ShmTransport {
     }
 
     pub(super) fn past(&mut self, peer: PeerId) -> &mut Past {
-        self.pasts.resize(self.pasts.len().max(peer.index() + 1), Past::default());
-        &mut self.pasts[peer.index()]
+        self.pasts.resize(self.pasts.len().max(peer.index() + 1), None);
+        self.pasts[peer.index()].get_or_insert(Past { acquaintance: self.forgotten, ended_stream: 0 })
     }
 
     /// Has the next poll report `peer` as failed.
@@ -114,39 +115,36 @@ impl ShmTransport {
             return;
         }
         self.admit_callers(|_| true, sink);
-        for line in self.switchboard.lines(|connection| connection.ended.is_some()) {
+        for line in self.switchboard.lines.ended() {
             self.note_departure(line);
-            let Some(connection) = self.switchboard.get(line) else { continue };
-            match (connection.peer, connection.ended.clone()) {
-                (Some(peer), Some(error)) => self.fail(peer, error, sink),
-                (_, error) => {
-                    if let Some(error) = error.filter(|error| error.kind() != ErrorKind::ConnectionReset) {
-                        self.switchboard.log_refusal(error);
-                    }
-                    self.switchboard.close(line);
-                }
+            let Some(connection) = self.switchboard.lines.get(line) else { continue };
+            let (peer, Some(error)) = (connection.peer(), connection.ended.clone()) else { continue };
+            if error.kind() != ErrorKind::ConnectionReset {
+                self.switchboard.announce_refusal(connection.process, error.clone());
+            }
+            match peer {
+                Some(peer) => self.fail(peer, error, sink),
+                None => self.switchboard.close(line),
             }
         }
     }
 
     /// Takes the lanes of known peers, and then those of the strangers that `welcome` picks.
     fn admit_callers(&mut self, welcome: fn(&Connection) -> bool, sink: &mut impl Sink) {
-        let known = self.switchboard.lines(|caller| caller.lane.is_some() && caller.peer.is_some());
-        let strangers =
-            self.switchboard.lines(|caller| caller.lane.is_some() && caller.peer.is_none() && welcome(caller));
+        let known = self.switchboard.lines.offering(|caller| caller.peer().is_some());
+        let strangers = self.switchboard.lines.offering(|caller| caller.peer().is_none() && welcome(caller));
         for line in known.into_iter().chain(strangers) {
             self.admit(line, sink);
         }
     }
 
     pub(super) fn admit(&mut self, line: Line, sink: &mut impl Sink) {
-        let Some(connection) = self.switchboard.get(line) else { return };
-        let (Some(offer), Some(address)) = (connection.lane.take(), connection.address.clone()) else { return };
-        let ((lane, terms), peer) = (*offer, connection.peer.take().unwrap_or_else(|| sink.identify(&address)));
+        let lines = &mut self.switchboard.lines;
+        let (Some(offer), Some(connection)) = (lines.take_lane(line), lines.get(line)) else { return };
+        let Some(address) = connection.address().cloned() else { return };
         let (alive, process) = (connection.ended.is_none(), connection.process.filter(|_| self.reads_directly));
-        for other in
-            self.switchboard.lines(|other| other.peer == Some(peer) && other.ended.is_some() && other.lane.is_none())
-        {
+        let ((lane, terms), peer) = (*offer, lines.assign(line, None).unwrap_or_else(|| sink.identify(&address)));
+        for other in lines.of_peer(peer, |other| other.ended.is_some() && other.lane.is_none()) {
             self.note_departure(other);
         }
         let acquaintance = self.past(peer).acquaintance;
@@ -157,31 +155,28 @@ impl ShmTransport {
         }
         // Two that call each other at once have two connections, but one lane each way, and both
         // connections end together. Anything else is a successor at the same address.
-        let outlives = |(_, other): (_, &Connection)| other.peer == Some(peer) && other.ended.is_some();
+        let outlives = alive && !self.switchboard.lines.of_peer(peer, |other| other.ended.is_some()).is_empty();
         let is_awaited = self.link(peer).is_some_and(|link| link.undelivered.as_ref().is_some_and(|it| it.is_reunion));
-        if self.inbound.iter().any(|inbound| inbound.peer == peer && inbound.stream != terms.stream)
-            || alive && self.switchboard.connections.iter().any(outlives)
-        {
+        if outlives || self.inbound.of(peer).is_some_and(|inbound| inbound.stream != terms.stream) {
             self.fail(peer, restarted().into(), sink);
         }
         self.past(peer).acquaintance.note(&terms.lineage);
-        let is_behind = self.inbound.iter().any(|inbound| inbound.peer == peer && inbound.is_behind(&lane));
+        let is_behind = self.inbound.of(peer).is_some_and(|inbound| inbound.is_behind(&lane));
         if is_behind && self.history.has_resumed() {
             sink.outdated(peer);
         }
         if is_behind || !self.can_continue(peer, &lane, &terms) {
             return self.turn_down((peer, line), &lane, Farewell::Unknown, Some(restarted()), sink);
         }
-        if let Some(connection) = self.switchboard.get(line) {
-            connection.peer = Some(peer);
-        }
-        match self.inbound.iter_mut().find(|inbound| inbound.peer == peer) {
+        self.switchboard.lines.assign(line, Some(peer));
+        self.inbound.rouse(peer);
+        match self.inbound.of_mut(peer) {
             Some(inbound) => {
                 inbound.rehome(lane, Some(line), process);
                 // It may be waiting for room that was made long ago.
                 self.switchboard.wake(Some(line));
             }
-            None => self.inbound.push(Inbound::new(peer, lane, terms.stream, Some(line), process)),
+            None => self.inbound.insert(Inbound::new(peer, lane, terms.stream, Some(line), process)),
         }
         if is_awaited && alive {
             self.hail(peer);
@@ -189,12 +184,15 @@ impl ShmTransport {
     }
 
     pub(super) fn fail(&mut self, peer: PeerId, mut error: Error, sink: &mut impl Sink) {
-        match self.link(peer).and_then(|link| link.outbound.lane().controls().farewell()) {
-            Some(Farewell::Outdated) if self.history.has_resumed() => sink.outdated(peer),
-            Some(Farewell::Unknown) => error = restarted().into(),
+        match self.link(peer).and_then(|link| Some((link.outbound.lane().controls().farewell()?, link.line))) {
+            Some((Farewell::Outdated, _)) if self.history.has_resumed() => sink.outdated(peer),
+            Some((Farewell::Unknown, _)) => error = restarted().into(),
+            Some((Farewell::WrongKey, Some(line))) => {
+                error = self.switchboard.lines.party(line).map_or(error, |(_, address)| Key::mismatch(address).into());
+            }
             _ => {}
         }
-        if let Some(inbound) = self.inbound.iter_mut().find(|inbound| inbound.peer == peer) {
+        if let Some(inbound) = self.inbound.of_mut(peer) {
             error = inbound.receive_remains(sink).map_or_else(corruption, |()| error);
         }
         for report in &self.reports {
@@ -212,23 +210,32 @@ impl ShmTransport {
         // A block lasts as long as any of its lanes, so whoever knows that a ring has no reader
         // left frees it.
         if let Some(link) = self.links.get_mut(peer.index()).and_then(Option::take)
-            && link.line.is_none_or(|line| self.switchboard.has_ended(line))
+            && link.line.is_none_or(|line| self.switchboard.lines.has_ended(line))
         {
             link.outbound.lane().empty_large_ring();
         }
-        if let Some(index) = self.inbound.iter().position(|inbound| inbound.peer == peer) {
-            let inbound = self.inbound.swap_remove(index);
+        if let Some(inbound) = self.inbound.remove(peer) {
             self.past(peer).ended_stream = inbound.stream;
             inbound.lane().empty_large_ring();
         }
-        for line in self.switchboard.lines(|connection| connection.peer == Some(peer)) {
+        for line in self.switchboard.lines.of_peer(peer, |_| true) {
             self.switchboard.close(line);
         }
         self.attended.retain(|&other| other != peer);
         self.pulls.retain(|pull| pull.peer != peer);
-        self.reports.retain(|(Report::Released(other, _) | Report::Connected(other) | Report::Failed(other, _))| {
-            *other != peer
-        });
+        self.reports.retain(|report| report.peer() != peer);
+    }
+
+    /// Forgets the past of a peer that has no present. Returns `false` if it has one.
+    pub(super) fn let_go(&mut self, peer: PeerId) -> bool {
+        let is_gone = self.link(peer).is_none()
+            && self.inbound.of(peer).is_none()
+            && self.switchboard.lines.of_peer(peer, |_| true).is_empty()
+            && self.reports.iter().all(|report| report.peer() != peer);
+        if is_gone && self.pasts.get_mut(peer.index()).and_then(Option::take).is_some() {
+            self.forgotten = self.constant;
+        }
+        is_gone
     }
 
     /// Ends every connection: first those that carried a lane, so that no peer takes one of them
@@ -237,7 +244,7 @@ impl ShmTransport {
         for line in self.links.drain(..).flatten().filter_map(|link| link.line) {
             self.switchboard.close(line);
         }
-        for line in self.switchboard.lines(|_| true) {
+        for line in self.switchboard.lines.all() {
             self.switchboard.close(line);
         }
         self.switchboard.stop_listening();

@@ -11,8 +11,8 @@ use fabric_engine::transport::{PeerId, Sink};
 
 use super::{Link, Report, ShmTransport, Undelivered, peers};
 use crate::doorbell::Drowse;
+use crate::greeting::Terms;
 use crate::lane::{Farewell, Lane, Lanes};
-use crate::socket::Terms;
 use crate::switchboard::Line;
 use crate::sync;
 
@@ -28,14 +28,13 @@ impl ShmTransport {
     /// The lanes that came or went by `line`.
     fn lanes_on(&self, line: Line, peer: PeerId) -> impl Iterator<Item = &Lane> {
         let link = self.links.get(peer.index()).and_then(Option::as_deref).filter(|link| link.line == Some(line));
-        let inbound = self.inbound.iter().filter(move |inbound| inbound.line == Some(line));
-        inbound.map(|inbound| inbound.lane()).chain(link.map(|link| link.outbound.lane()))
+        let inbound = self.inbound.of(peer).filter(|inbound| inbound.line == Some(line));
+        inbound.into_iter().map(|inbound| inbound.lane()).chain(link.map(|link| link.outbound.lane()))
     }
 
     /// Closes a line that has ended, if that is because its peer is being suspended.
     pub(super) fn note_departure(&mut self, line: Line) {
-        let Some((Some(peer), Some(address))) = self.switchboard.get(line).map(|it| (it.peer, it.address.clone()))
-        else {
+        let Some((peer, address)) = self.switchboard.lines.party(line) else {
             return;
         };
         let said = self.lanes_on(line, peer).map(|lane| lane.controls().farewell()).collect::<Vec<_>>();
@@ -51,7 +50,7 @@ impl ShmTransport {
     /// Between polls: notes the peers that have left, so that their lanes go to them again.
     pub(super) fn note_departures(&mut self) {
         self.service_between_polls();
-        for line in self.switchboard.lines(|connection| connection.ended.is_some()) {
+        for line in self.switchboard.lines.ended() {
             self.note_departure(line);
         }
         let is_leaving = |link: &Link| {
@@ -66,7 +65,7 @@ impl ShmTransport {
         if self.link(peer).is_none() {
             self.add_link(peer, Lane::private()?).line = Some(line);
         }
-        for inbound in self.inbound.iter_mut().filter(|inbound| inbound.line == Some(line)) {
+        if let Some(inbound) = self.inbound.of_mut(peer).filter(|inbound| inbound.line == Some(line)) {
             (inbound.line, inbound.process) = (None, None);
         }
         if let Some(link) = self.link(peer).filter(|link| link.line.is_none_or(|carrier| carrier == line)) {
@@ -83,7 +82,7 @@ impl ShmTransport {
 
     /// Whether this side has all that a greeting takes for granted.
     pub(super) fn can_continue(&mut self, peer: PeerId, lane: &Lane, terms: &Terms) -> bool {
-        let is_known = self.inbound.iter().any(|inbound| inbound.peer == peer);
+        let is_known = self.inbound.of(peer).is_some();
         let has_ended = terms.stream != 0 && terms.stream == self.past(peer).ended_stream;
         (terms.expects == 0 || self.link(peer).is_some_and(|link| link.stream == terms.expects))
             && (is_known || !has_ended && !lane.controls().has_been_read())
@@ -99,9 +98,7 @@ impl ShmTransport {
         sink: &mut impl Sink,
     ) {
         lane.controls().bid(why);
-        if let Some(connection) = self.switchboard.get(line) {
-            connection.peer = Some(peer);
-        }
+        self.switchboard.lines.assign(line, Some(peer));
         match fault {
             Some(fault) => self.fail(peer, fault.into(), sink),
             None => self.note_departure(line),
@@ -118,7 +115,8 @@ impl ShmTransport {
         // One by one, so that no more descriptors are needed than there were.
         while let Some(line) = self
             .switchboard
-            .lines(|_| true)
+            .lines
+            .all()
             .first()
             .copied()
             .map_or_else(|| self.switchboard.take_last_call(), |line| Ok(Some(line)))?
@@ -127,10 +125,11 @@ impl ShmTransport {
         }
         self.tell(sink);
         // A sender that is not polling learns of the end when it tries to wake this side.
+        self.inbound.rouse_all();
         let mut drowse = Drowse::default();
         self.inbound.iter_mut().for_each(|inbound| inbound.sleep(&mut drowse));
         drowse.finish();
-        for inbound in &mut self.inbound {
+        for inbound in self.inbound.iter_mut() {
             // What its sender wrote before it saw this side leave may have been its last.
             if let Err(corrupt) = inbound.receive_remains(sink) {
                 self.reports.push_back(Report::Failed(inbound.peer, peers::corruption(corrupt)));
@@ -151,8 +150,7 @@ impl ShmTransport {
     fn leave(&mut self, line: Line, sink: &mut impl Sink) -> Result<()> {
         self.switchboard.hear_out(line)?;
         self.admit(line, sink);
-        let Some((Some(peer), Some(address))) = self.switchboard.get(line).map(|it| (it.peer, it.address.clone()))
-        else {
+        let Some((peer, address)) = self.switchboard.lines.party(line) else {
             self.switchboard.close(line);
             return Ok(());
         };
@@ -167,6 +165,7 @@ impl ShmTransport {
 
     pub(super) fn come_back(&mut self) -> Result<()> {
         self.history.advance()?;
+        self.constant.present(&self.history);
         self.switchboard.listen_again()?;
         // A process that was restored has lost its registration.
         (self.is_leaving, self.light_fences) = (false, sync::enable_light_fences());
@@ -186,7 +185,7 @@ impl ShmTransport {
         let links = || (0..).map(PeerId).zip(&self.links).filter_map(|(peer, link)| Some((peer, link.as_deref()?)));
         let lanes =
             links().map(|(_, link)| link.outbound.lane()).chain(self.inbound.iter().map(|inbound| inbound.lane()));
-        condition.holds(self.switchboard.connections.len(), "Unix connection");
+        condition.holds(self.switchboard.lines.len(), "Unix connection");
         condition.holds(lanes.filter(|lane| lane.is_shared()).count(), "shared memory lane");
         condition.absent.extend(links().filter(|(_, link)| link.is_absent()).map(|(peer, _)| peer));
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fabric_core::sync::Deadline;
 use fabric_engine::Alarm;
-use fabric_engine::transport::Sink;
+use fabric_engine::transport::{PeerId, Sink};
 use rustix::time::{ClockId, Nsecs, clock_gettime};
 
 use super::delivery::CALL_PERIOD;
@@ -38,7 +38,10 @@ pub(super) struct Upkeep {
     pub awaits_hang_up: bool,
     /// The time that closing has, once it has waited for a suspended peer.
     pub extension: Option<Deadline>,
+    /// Whether each link has told its receiver that this side polls.
+    pub excuses_receivers: bool,
     has_grown: bool,
+    next_doze: Instant,
     next_sweep: Instant,
 }
 
@@ -55,7 +58,9 @@ impl Upkeep {
             awaits_absent: false,
             awaits_hang_up: false,
             extension: None,
+            excuses_receivers: false,
             has_grown: false,
+            next_doze: Instant::now(),
             next_sweep: Instant::now(),
         }
     }
@@ -102,29 +107,49 @@ impl ShmTransport {
     pub(super) fn keep_up(&mut self, sink: &mut impl Sink) {
         let woke = std::mem::take(&mut self.armed);
         if woke {
-            self.inbound.iter_mut().for_each(|inbound| inbound.wake());
-            each(&mut self.links).for_each(|link| link.outbound.wake());
+            self.inbound.alert().iter_mut().for_each(|inbound| inbound.wake());
+            for peer in &self.attended {
+                self.links[peer.index()].iter_mut().for_each(|link| link.outbound.wake());
+            }
         }
         self.upkeep.idle_polls = 0;
-        let lanes = self.inbound.len();
+        let lanes = self.inbound.alert_len();
         self.switchboard.service();
+        self.heed_wakers();
+        let has_more = self.inbound.alert_len() != lanes || self.switchboard.has_news();
         self.settle(sink);
         let ticked = std::mem::replace(&mut self.upkeep.tick, tick()) != self.upkeep.tick;
         if ticked {
-            if !std::mem::take(&mut self.upkeep.slept) && self.light_fences {
-                self.inbound.iter_mut().for_each(|inbound| inbound.stay_awake());
-                each(&mut self.links).for_each(|link| link.outbound.stay_awake());
-            }
+            self.set_doorbells();
             self.do_chores();
         } else {
             self.schedule_chores();
         }
         // Whoever sleeps or polls seldom must not need many polls to get round to a lane.
-        if woke || ticked || self.inbound.len() != lanes {
+        if woke || ticked || has_more {
             self.poll_lanes(sink);
             self.poll_cold_lanes(usize::MAX, sink);
         }
         self.tell(sink);
+    }
+
+    fn heed_wakers(&mut self) {
+        self.switchboard.wakers.drain(..).for_each(|peer| self.inbound.rouse(peer));
+    }
+
+    /// At a tick: spares the peers that are in use their fences, and this side a look at the others.
+    fn set_doorbells(&mut self) {
+        let now = Instant::now();
+        if now >= self.upkeep.next_doze {
+            self.upkeep.next_doze = now + SWEEP_PERIOD;
+            self.inbound.doze();
+        }
+        if !std::mem::take(&mut self.upkeep.slept) && self.light_fences {
+            self.inbound.alert().iter_mut().for_each(|inbound| inbound.stay_awake());
+            if !std::mem::replace(&mut self.upkeep.excuses_receivers, true) {
+                each(&mut self.links).for_each(|link| link.outbound.stay_awake());
+            }
+        }
     }
 
     pub(super) fn note_growth(&mut self) {
@@ -144,8 +169,11 @@ impl ShmTransport {
     /// Does what must happen even if the application makes no call.
     #[inline(never)]
     pub(super) fn do_chores(&mut self) {
-        if self.switchboard.is_short_of_descriptors() {
+        if self.switchboard.has_parked() {
             self.switchboard.retry();
+            self.service_between_polls();
+        }
+        if self.switchboard.dismiss_the_silent() {
             self.service_between_polls();
         }
         if self.switchboard.take_missed() | self.upkeep.awaits_hang_up {
@@ -166,7 +194,7 @@ impl ShmTransport {
     }
 
     fn must_retry(&self) -> bool {
-        self.upkeep.has_undelivered || self.upkeep.awaits_hang_up || self.switchboard.is_short_of_descriptors()
+        self.upkeep.has_undelivered || self.upkeep.awaits_hang_up || self.switchboard.has_parked()
     }
 
     pub(super) fn schedule_chores(&mut self) {
@@ -174,6 +202,9 @@ impl ShmTransport {
         let retry =
             if self.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.awaits_absent.then_some(CALL_PERIOD) };
         let delay = retry.or_else(|| self.upkeep.has_grown.then(sweep));
+        // Any caller may be silent for an instant, which is no reason to start a thread while polls go on.
+        let dismissal = self.switchboard.next_dismissal().filter(|_| self.armed);
+        let delay = delay.or_else(|| dismissal.map(|at| at.saturating_duration_since(Instant::now())));
         self.upkeep.awaits_alarm = delay.is_some_and(|delay| self.upkeep.alarm.set(delay));
     }
 
@@ -183,19 +214,32 @@ impl ShmTransport {
             return false;
         }
         (self.armed, self.upkeep.slept) = (true, true);
-        self.watch_for(true, Outbound::is_held_up)
+        self.upkeep.excuses_receivers &= self.attended.is_empty();
+        if self.switchboard.next_dismissal().is_some() {
+            self.schedule_chores();
+        }
+        self.heed_wakers();
+        let (mut drowse, attended) = (Drowse::default(), std::mem::take(&mut self.attended));
+        self.inbound.alert().iter_mut().for_each(|inbound| inbound.sleep(&mut drowse));
+        let lacks_room = self.watch_for(drowse, attended.iter().copied(), Outbound::is_held_up);
+        self.attended = attended;
+        lacks_room && !self.inbound.alert().iter().any(|inbound| inbound.is_ready())
     }
 
-    /// Asks to be woken for frames if `data`, and for room in the lanes that `waits` picks. Returns
-    /// `false` if one of those is there.
-    pub(super) fn watch_for(&mut self, data: bool, waits: fn(&Outbound) -> bool) -> bool {
-        let inbound = if data { &mut self.inbound[..] } else { &mut [] };
-        let waits = |link: &&mut Link| waits(&link.outbound);
-        let mut drowse = Drowse::default();
-        inbound.iter_mut().for_each(|inbound| inbound.sleep(&mut drowse));
-        each(&mut self.links).filter(waits).for_each(|link| link.outbound.sleep(&mut drowse));
+    /// Finishes `drowse`, having asked to be woken for room in those lanes to `peers` that `waits`
+    /// picks. Returns `false` if one has room.
+    pub(super) fn watch_for(
+        &mut self,
+        mut drowse: Drowse,
+        mut peers: impl Iterator<Item = PeerId> + Clone,
+        waits: fn(&Outbound) -> bool,
+    ) -> bool {
+        for peer in peers.clone() {
+            if let Some(link) = self.link(peer).filter(|link| waits(&link.outbound)) {
+                link.outbound.sleep(&mut drowse);
+            }
+        }
         drowse.finish();
-        !inbound.iter().any(|inbound| inbound.is_ready())
-            && each(&mut self.links).filter(waits).all(|link| link.outbound.still_lacks_room())
+        peers.all(|peer| self.link(peer).is_none_or(|link| !waits(&link.outbound) || link.outbound.still_lacks_room()))
     }
 }

@@ -12,11 +12,16 @@ pub struct Program(String);
 
 /// Must be a test's first statement: in the processes that the result starts, it runs `body` and exits.
 pub fn program(body: impl FnOnce(&str)) -> Program {
-    if let Ok(argument) = std::env::var(ARGUMENT) {
+    if let Some(argument) = argument() {
         body(&argument);
         std::process::exit(0);
     }
     Program::current()
+}
+
+/// What this process was started with, if a [`Program`] started it.
+pub fn argument() -> Option<String> {
+    std::env::var(ARGUMENT).ok()
 }
 
 /// Runs a whole test in a process of its own.
@@ -42,7 +47,8 @@ impl Program {
     /// `wrapper` is a command that runs its arguments.
     pub fn start_under(&self, wrapper: &[&str], argument: impl Display) -> Process {
         let mut command = Command::new("env");
-        command.args(wrapper).arg(std::env::current_exe().unwrap()).args([&self.0, "--exact", "--nocapture"]);
+        command.args(wrapper).arg(std::env::current_exe().unwrap());
+        command.args([&self.0, "--exact", "--include-ignored", "--nocapture"]);
         command.env(ARGUMENT, argument.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
         Process { output: BufReader::new(child.stdout.take().unwrap()), child }
@@ -138,4 +144,33 @@ pub fn kibibytes(field: &str) -> usize {
 pub fn limit_descriptors(most: u64) {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     setrlimit(Resource::Nofile, Rlimit { current: Some(most), ..getrlimit(Resource::Nofile) }).unwrap();
+}
+
+/// What the library prints on standard error, in a process that runs [`alone`].
+pub struct Complaints(BufReader<std::fs::File>);
+
+impl Complaints {
+    pub fn capture() -> Self {
+        // SAFETY: the name ends with a zero byte, and the other calls take no pointer.
+        let reader = unsafe {
+            let (file, original) = (libc::memfd_create(c"stderr".as_ptr(), 0), libc::dup(libc::STDERR_FILENO));
+            assert_eq!(libc::dup2(file, libc::STDERR_FILENO), libc::STDERR_FILENO);
+            let original: std::fs::File = std::os::fd::FromRawFd::from_raw_fd(original);
+            std::panic::set_hook(Box::new(move |panic| _ = writeln!(&original, "{panic}")));
+            std::fs::File::open(format!("/proc/self/fd/{file}"))
+        };
+        Self(BufReader::new(reader.unwrap()))
+    }
+
+    /// The first line of each since the last call.
+    pub fn take(&mut self) -> Vec<String> {
+        (&mut self.0).lines().map(Result::unwrap).filter(|line| line.starts_with("rfabric:")).collect()
+    }
+
+    /// Since the last call there has been exactly one with each of these parts.
+    #[track_caller]
+    pub fn expect(&mut self, parts: &[&str]) {
+        let lines = self.take();
+        assert!(lines.len() == parts.len() && lines.iter().zip(parts).all(|(it, part)| it.contains(part)), "{lines:?}");
+    }
 }

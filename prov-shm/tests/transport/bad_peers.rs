@@ -1,70 +1,14 @@
 //! Other users, and peers whose greetings or shared memory make no sense.
 
 use std::fs::File;
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 
-use fabric_core::{Address, AddressFormat, ErrorKind};
+use fabric_core::{Address, ErrorKind};
 use fabric_engine::Transport;
-use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::fs::SealFlags;
 
+use crate::mock::{BLOCK_LEN, NAME, dial, greet, greeting, is_hung_up, lane, memory};
 use crate::support::process::{alone, become_user, can_run_under, is_root, listen, program, say};
 use crate::{Node, PEER, caller, node, pair};
-
-const SMALL_RING: u64 = 256;
-const BLOCK_LEN: u64 = 32 << 20;
-const NAME: &[u8] = b"fi_shm://mock\0";
-
-fn dial(address: &Address) -> OwnedFd {
-    let socket =
-        net::socket_with(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None);
-    let name = net::SocketAddrUnix::new_abstract_name(format!("rfabric/{address}").as_bytes()).unwrap();
-    net::connect(socket.as_ref().unwrap(), &name).unwrap();
-    socket.unwrap()
-}
-
-fn memory(len: u64, seals: SealFlags) -> File {
-    let file = File::from(rustix::fs::memfd_create("mock", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap());
-    file.set_len(len).unwrap();
-    rustix::fs::fcntl_add_seals(&file, seals).unwrap();
-    file
-}
-
-/// A first greeting needs no more.
-const NO_TERMS: [u8; 40] = [0; 40];
-
-fn greeting(lane: u32, name: &[u8]) -> Vec<u8> {
-    [b"rfabshm\x01", &lane.to_ne_bytes()[..], &AddressFormat::STR.0.to_ne_bytes(), &NO_TERMS, name].concat()
-}
-
-/// Connects as a peer would.
-fn greet(address: &Address, greeting: &[u8], file: Option<&File>) -> OwnedFd {
-    let socket = dial(address);
-    let files: Vec<_> = file.iter().map(|file| file.as_fd()).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-    net::sendmsg(&socket, &[IoSlice::new(greeting)], &mut control, SendFlags::empty()).unwrap();
-    socket
-}
-
-/// A lane whose first records have these kinds, header lengths, body lengths and first words.
-fn lane(records: &[(u64, u64, u64, u64)]) -> File {
-    let file = memory(BLOCK_LEN, SealFlags::SHRINK);
-    for (line, &(kind, header_len, body_len, word)) in (0..).zip(records) {
-        let stamp: u64 = line << 32 | body_len << 12 | header_len << 4 | kind;
-        file.write_all_at(&[stamp.to_ne_bytes(), word.to_ne_bytes()].concat(), SMALL_RING + line * 64).unwrap();
-    }
-    file
-}
-
-fn is_hung_up(socket: &OwnedFd) -> bool {
-    matches!(net::recv(socket, &mut [0; 1], RecvFlags::DONTWAIT), Ok((0, 0)) | Err(Errno::CONNRESET))
-}
 
 fn still_serves(receiver: &mut Node) {
     caller(receiver.address()).0.send(PEER, b"honest", b"");

@@ -2,14 +2,15 @@
 
 use std::fs::File;
 
+use fabric_core::sync::Deadline;
 use fabric_core::{Address, ErrorKind};
 use fabric_engine::Transport;
 use fabric_engine::transport::Token;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::pattern;
 use crate::support::process::{
-    alone, become_user, can_run_under, is_root, kibibytes, limit_descriptors, listen, program, say,
+    Complaints, alone, become_user, can_run_under, is_root, kibibytes, limit_descriptors, listen, program, say,
 };
 use crate::{Node, PEER, caller, node, pair};
 
@@ -61,6 +62,26 @@ fn a_caller_waits_and_loses_nothing_while_there_is_no_descriptor() {
     });
 }
 
+#[test]
+fn with_no_memory_to_map_a_caller_waits_and_a_call_is_refused_with_the_cause() {
+    alone(|| {
+        let (mut receiver, other, mut complaints) = (node(), node(), Complaints::capture());
+        let (mut sender, _) = caller(receiver.address());
+        sender.send(PEER, b"patient", b"");
+        let (before, limit) = (getrlimit(Resource::As), (kibibytes("VmSize") as u64 + 200) << 10);
+        setrlimit(Resource::As, Rlimit { current: Some(limit), ..before }).unwrap();
+        let refused = receiver.transport.introduce(PEER, &other.address());
+        (0..2000).for_each(|_| receiver.poll());
+        setrlimit(Resource::As, before).unwrap();
+
+        let error = refused.unwrap_err();
+        assert!(error.kind() == ErrorKind::NoMemory && error.to_string().contains("cannot map"), "{error}");
+        assert!(receiver.log.frames.is_empty() && receiver.log.failed.is_empty());
+        assert!(complaints.take()[0].contains("keeps a new peer waiting: cannot map shared memory"));
+        assert_eq!(receiver.receive().header, b"patient");
+    });
+}
+
 /// Introduces `sender` to a receiver that cannot be given its lane until `relieve` has run.
 fn expect_a_delayed_introduction(sender: &mut Node, address: &Address, relieve: impl FnOnce()) {
     let (peer, route) = sender.route_to(address);
@@ -88,6 +109,24 @@ fn a_full_backlog_only_delays_a_caller() {
 }
 
 #[test]
+fn a_lane_that_could_not_be_handed_over_is_not_lost_in_silence() {
+    let test = program(|_| {
+        std::fs::write("/proc/sys/net/core/somaxconn", "1").unwrap();
+        let (receiver, mut complaints) = (node(), Complaints::capture());
+        for (mut sender, _) in [(); 3].map(|()| caller(receiver.address())) {
+            sender.send(PEER, b"", b"");
+            sender.transport.drain(Deadline::after(Some(std::time::Duration::from_millis(30))));
+        }
+        complaints.expect(&[&format!("what it held for {} is lost", receiver.address())]);
+        say("told");
+    });
+    let own_network = ["unshare", "--map-root-user", "--net"];
+    if can_run_under(&own_network) {
+        test.start_under(&own_network, "").expect("told");
+    }
+}
+
+#[test]
 fn too_many_descriptors_in_flight_only_delay_a_caller() {
     let test = program(|_| {
         become_user(54_322);
@@ -110,7 +149,7 @@ fn too_many_descriptors_in_flight_only_delay_a_caller() {
 fn a_low_limit_on_file_size_is_an_error_and_no_signal() {
     alone(|| {
         let (mut sender, receiver) = (node(), node());
-        rustix::process::setrlimit(Resource::Fsize, Rlimit { current: Some(4096), maximum: Some(4096) }).unwrap();
+        setrlimit(Resource::Fsize, Rlimit { current: Some(4096), maximum: Some(4096) }).unwrap();
         let error = sender.transport.introduce(PEER, &receiver.address()).unwrap_err();
         assert!(error.kind() == ErrorKind::NoSpace && error.to_string().contains("ulimit -f"), "{error}");
     });

@@ -1,12 +1,16 @@
 //! The transport against its contract, with real processes where that matters.
 
 mod bad_peers;
+mod crowds;
 mod endings;
 mod frames;
+mod keys;
 mod limits;
+mod mock;
 mod names;
 mod pulls;
 mod quiet;
+mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 
