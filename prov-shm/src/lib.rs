@@ -7,6 +7,9 @@
 mod cpu;
 mod direct;
 mod doorbell;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod greeting;
 mod inbound;
 mod lane;
