@@ -1,0 +1,182 @@
+//! Endpoints of the provider under test, and the exchanges that the scenarios share.
+
+use std::time::{Duration, Instant};
+
+use rfabric::{Address, Done, Endpoint, ErrorKind, Event, Failed, Hints, Peer, RemoteKey};
+use rustix::process::{Pid, Signal, WaitOptions};
+
+use crate::process::Process;
+
+/// Only a broken test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+const CALL: u64 = u64::MAX >> 16;
+const ANSWER: u64 = CALL - 1;
+
+/// The provider under test.
+#[derive(Clone, Copy)]
+pub struct Rig(&'static str);
+
+impl Rig {
+    pub fn new(provider: &'static str) -> Self {
+        Self(if provider == "gni_sim" { "gni-sim" } else { provider })
+    }
+
+    /// For endpoints with messages alone.
+    pub fn plain_hints(self) -> Hints {
+        Hints::new().provider(self.0).bind("127.0.0.1", None)
+    }
+
+    pub fn hints(self) -> Hints {
+        self.plain_hints().rma().atomics().senders()
+    }
+
+    pub fn open(self) -> Endpoint {
+        Endpoint::open(&self.hints()).unwrap()
+    }
+
+    /// An endpoint whose address depends only on `port`.
+    pub fn open_at(self, port: u16) -> Endpoint {
+        Endpoint::open(&self.hints().bind("127.0.0.1", port)).unwrap()
+    }
+}
+
+pub fn meet(endpoint: &Endpoint, address: &str) -> Peer {
+    endpoint.add_peer(&address.parse().unwrap()).unwrap()
+}
+
+/// Sends the endpoint's address to a peer that is in [`answer`], and waits to hear back.
+#[track_caller]
+pub fn call(endpoint: &Endpoint, peer: Peer) {
+    let own = endpoint.buffer_from(endpoint.address().to_string()).unwrap();
+    endpoint.send(peer, own).tag(CALL).wait(PATIENCE).unwrap();
+    endpoint.receive(endpoint.buffer(0).unwrap()).tag(ANSWER).wait(PATIENCE).unwrap();
+}
+
+/// Answers one [`call`], and returns the caller.
+#[track_caller]
+pub fn answer(endpoint: &Endpoint) -> Peer {
+    let heard = endpoint.receive(endpoint.buffer(Address::MAX_LEN).unwrap()).tag(CALL).wait(PATIENCE).unwrap();
+    let caller = meet(endpoint, str::from_utf8(&heard.buffer).unwrap());
+    endpoint.send(caller, endpoint.buffer(0).unwrap()).tag(ANSWER).wait(PATIENCE).unwrap();
+    caller
+}
+
+/// An endpoint that has called the one at `address`.
+pub fn caller(rig: Rig, address: &str) -> (Endpoint, Peer) {
+    let endpoint = rig.open();
+    let peer = meet(&endpoint, address);
+    call(&endpoint, peer);
+    (endpoint, peer)
+}
+
+pub fn send_key(endpoint: &Endpoint, peer: Peer, key: RemoteKey) {
+    endpoint.send(peer, endpoint.buffer_from(key.to_bytes()).unwrap()).wait(PATIENCE).unwrap();
+}
+
+pub fn receive_key(endpoint: &Endpoint) -> RemoteKey {
+    let done = endpoint.receive(endpoint.buffer(24).unwrap()).wait(PATIENCE).unwrap();
+    RemoteKey::from_bytes(done.buffer[..].try_into().unwrap())
+}
+
+/// The message with this `number`, of at least 8 bytes. Each word of it has the number.
+pub fn numbered(number: usize, len: usize) -> Vec<u8> {
+    let mut bytes = (number as u64).to_le_bytes().repeat(len.div_ceil(8));
+    bytes.truncate(len);
+    bytes
+}
+
+#[track_caller]
+pub fn send_numbered(endpoint: &Endpoint, peer: Peer, number: usize, len: usize) {
+    endpoint.send(peer, endpoint.buffer_from(numbered(number, len)).unwrap()).wait(PATIENCE).unwrap();
+}
+
+#[track_caller]
+pub fn expect_numbered(endpoint: &Endpoint, number: usize, len: usize) {
+    let done = endpoint.receive(endpoint.buffer(len).unwrap()).wait(PATIENCE);
+    let done = done.unwrap_or_else(|failed| panic!("message {number}: {failed}"));
+    assert!(done.buffer[..] == numbered(number, len), "message {number} starts with {:?}", done.buffer.get(..8));
+}
+
+/// The sizes that take each path of a provider.
+pub const SIZES: [usize; 4] = [8, 5000, 100_000, 1 << 20];
+
+/// Sends a message of each size to a peer that is in [`echo`], and checks what comes back.
+#[track_caller]
+pub fn converse(endpoint: &Endpoint, peer: Peer) {
+    for (number, len) in SIZES.into_iter().enumerate() {
+        send_numbered(endpoint, peer, number, len);
+        expect_numbered(endpoint, number, len);
+    }
+}
+
+#[track_caller]
+pub fn echo(endpoint: &Endpoint, peer: Peer) {
+    for (number, len) in SIZES.into_iter().enumerate() {
+        expect_numbered(endpoint, number, len);
+        send_numbered(endpoint, peer, number, len);
+    }
+}
+
+/// How the next posted operation ended.
+#[track_caller]
+pub fn outcome(endpoint: &Endpoint) -> Result<Done, Failed> {
+    match endpoint.wait_event(PATIENCE).unwrap() {
+        Event::Done(done) => Ok(done),
+        Event::Failed(failed) => Err(failed),
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Moves along an endpoint that has no posted operation to report.
+#[track_caller]
+pub fn idle(endpoint: &Endpoint, time: Duration) {
+    match endpoint.wait_event(time) {
+        Ok(event) => panic!("{event:?}"),
+        Err(error) => assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Again), "{error}"),
+    }
+}
+
+/// Keeps the endpoint [`idle`] until `holds`. Returns `false` if that never comes.
+#[track_caller]
+#[must_use]
+pub fn idle_until(endpoint: &Endpoint, mut holds: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !holds() {
+        if start.elapsed() > PATIENCE {
+            return false;
+        }
+        idle(endpoint, Duration::from_millis(5));
+    }
+    true
+}
+
+/// Keeps the endpoint [`idle`] while another thread does what blocks.
+#[track_caller]
+pub fn idle_during<T: Send>(endpoint: &Endpoint, blocks: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(blocks);
+        while !thread.is_finished() {
+            idle(endpoint, Duration::from_millis(5));
+        }
+        thread.join().unwrap()
+    })
+}
+
+/// Returns once no thread of the process runs.
+pub fn freeze(process: &Process) {
+    let id = Pid::from_raw(process.id() as i32).unwrap();
+    rustix::process::kill_process(id, Signal::STOP).unwrap();
+    rustix::process::waitpid(Some(id), WaitOptions::UNTRACED).unwrap();
+}
+
+/// Forks a child that does nothing until the test's namespace ends.
+pub fn fork_sleeper() {
+    // SAFETY: the child makes only a system call.
+    if unsafe { libc::fork() } == 0 {
+        loop {
+            // SAFETY: it takes no pointer.
+            unsafe { libc::pause() };
+        }
+    }
+}
