@@ -6,7 +6,7 @@ use fabric_core::ErrorKind;
 use fabric_engine::checkpoint::Absence;
 use fabric_engine::transport::PeerId;
 
-use super::{Past, Report, ShmTransport, Undelivered};
+use super::{Report, ShmTransport, Undelivered};
 use crate::greeting::Terms;
 use crate::switchboard::{Line, Unsent};
 
@@ -87,8 +87,7 @@ impl ShmTransport {
     fn greet(&mut self, peer: PeerId, undelivered: &mut Undelivered) -> Result<Line, Unsent> {
         let line = self.switchboard.find_or_dial(&undelivered.address)?;
         self.past(peer);
-        let (Some(link), Some(Past { acquaintance, .. })) =
-            (&mut self.links[peer.index()], &mut self.pasts[peer.index()])
+        let (Some(link), acquaintance) = (&mut self.links[peer.index()], &mut self.pasts[peer.index()].acquaintance)
         else {
             return Err(Unsent::NotYet);
         };

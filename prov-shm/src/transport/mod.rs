@@ -60,7 +60,7 @@ struct Undelivered {
 }
 
 /// What the engine's failure of a peer does not end.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Past {
     acquaintance: Acquaintance,
     /// The last stream from the peer that has ended, which must not be read again.
@@ -99,11 +99,7 @@ pub struct ShmTransport {
     switchboard: Switchboard,
     history: History,
     /// By peer.
-    pasts: Vec<Option<Past>>,
-    /// As of a peer that was spoken to in every era.
-    constant: Acquaintance,
-    /// What `constant` was at the last release. A new peer may be that one, and remember an earlier era.
-    forgotten: Acquaintance,
+    pasts: Vec<Past>,
     /// Set from the first step of a suspension on.
     is_leaving: bool,
     /// A forked child must not end what it only inherited.
@@ -134,8 +130,6 @@ impl ShmTransport {
             switchboard: Switchboard::new(Identity { address, key, canonical }, alarm)?,
             history: History::new()?,
             pasts: Vec::new(),
-            constant: Acquaintance::default(),
-            forgotten: Acquaintance::default(),
             is_leaving: false,
             owner: getpid(),
         })

@@ -84,8 +84,8 @@ impl ShmTransport {
     }
 
     pub(super) fn past(&mut self, peer: PeerId) -> &mut Past {
-        self.pasts.resize(self.pasts.len().max(peer.index() + 1), None);
-        self.pasts[peer.index()].get_or_insert(Past { acquaintance: self.forgotten, ended_stream: 0 })
+        self.pasts.resize(self.pasts.len().max(peer.index() + 1), Past::default());
+        &mut self.pasts[peer.index()]
     }
 
     /// Has the next poll report `peer` as failed.
@@ -232,8 +232,9 @@ impl ShmTransport {
             && self.inbound.of(peer).is_none()
             && self.switchboard.lines.of_peer(peer, |_| true).is_empty()
             && self.reports.iter().all(|report| report.peer() != peer);
-        if is_gone && self.pasts.get_mut(peer.index()).and_then(Option::take).is_some() {
-            self.forgotten = self.constant;
+        if let Some(past) = self.pasts.get_mut(peer.index()).filter(|_| is_gone) {
+            *past = Past::default();
+            self.history.forget_one();
         }
         is_gone
     }

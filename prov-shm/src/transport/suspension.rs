@@ -165,7 +165,6 @@ impl ShmTransport {
 
     pub(super) fn come_back(&mut self) -> Result<()> {
         self.history.advance()?;
-        self.constant.present(&self.history);
         self.switchboard.listen_again()?;
         // A process that was restored has lost its registration.
         (self.is_leaving, self.light_fences) = (false, sync::enable_light_fences());

@@ -40,11 +40,11 @@ impl Bare {
     /// # Safety
     ///
     /// The room is left alone until the receive has completed.
-    pub unsafe fn receive(&self, room: &mut [u8], number: usize) {
+    pub unsafe fn receive(&self, room: &mut [u8], tag: Option<u64>, number: usize) {
         let (segments, context, flags) = ([room.into()], Context(number), OpFlags::COMPLETION);
         let buffers = Buffers::new(&segments);
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.endpoint.receive(Receive { buffers, peer: Addr::UNSPEC, tag: None, ignore: 0, context, flags }) }
+        unsafe { self.endpoint.receive(Receive { buffers, peer: Addr::UNSPEC, tag, ignore: 0, context, flags }) }
             .unwrap();
     }
 
@@ -52,7 +52,9 @@ impl Bare {
     #[track_caller]
     pub fn completion(&self, timeout: Duration) -> Option<usize> {
         let mut done = [Completion::default()];
-        let read = self.queue.read_blocking(&mut Entries::new(&mut done), Some(timeout));
+        let entries = &mut Entries::new(&mut done);
+        let read =
+            if timeout.is_zero() { self.queue.read(entries) } else { self.queue.read_blocking(entries, Some(timeout)) };
         let has_failed = read.as_ref().is_err_and(|error| error.kind() == ErrorKind::FailureAvailable);
         assert!(!has_failed, "{}", self.queue.read_failure().unwrap().error);
         read.ok().map(|()| done[0].context.0)

@@ -180,3 +180,14 @@ pub fn fork_sleeper() {
         }
     }
 }
+
+/// Another address of the same kind and length for each `number`. Nothing is ever sent to one.
+pub fn like(model: &Address, number: u32) -> Address {
+    let mut bytes = model.as_bytes().to_vec();
+    match model.as_text() {
+        Some(text) => bytes[text.len() - 8..text.len()].copy_from_slice(format!("{number:08x}").as_bytes()),
+        // An IP address on loopback, or a CDM id.
+        None => bytes[4..8].copy_from_slice(&(127 << 24 | (number + 2)).to_be_bytes()),
+    }
+    Address::new(model.format(), &bytes)
+}

@@ -152,7 +152,7 @@ fn a_tiny_queue_that_is_not_read_loses_nothing(rig: Rig) {
     let peer = ours.meet(&echoer.hear());
     for (number, (message, room)) in sent.chunks(8).zip(received.chunks_mut(8)).enumerate() {
         // SAFETY: the array outlasts the endpoint, and is left alone until everything has completed.
-        unsafe { ours.receive(room, 2 * number) };
+        unsafe { ours.receive(room, None, 2 * number) };
         ours.send(peer, None, message, 2 * number + 1).unwrap();
     }
     assert!(echoer.wait().success());
