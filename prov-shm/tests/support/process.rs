@@ -84,6 +84,11 @@ impl Process {
         self.child.stdin.as_ref().unwrap().write_all(format!("{words}\n").as_bytes()).unwrap();
     }
 
+    /// Sends SIGKILL, and does not wait.
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+    }
+
     pub fn wait(&mut self) -> ExitStatus {
         self.child.wait().unwrap()
     }

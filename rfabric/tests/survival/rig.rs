@@ -22,6 +22,10 @@ impl Rig {
         Self(if provider == "gni_sim" { "gni-sim" } else { provider })
     }
 
+    pub fn provider(self) -> &'static str {
+        self.0
+    }
+
     /// For endpoints with messages alone.
     pub fn plain_hints(self) -> Hints {
         Hints::new().provider(self.0).bind("127.0.0.1", None)
