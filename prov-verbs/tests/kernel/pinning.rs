@@ -103,7 +103,9 @@ fn what_cannot_be_pinned_is_copied() {
         let [near, far] = places(&Config { rx_size: 4, ..Config::default() });
         let (mut one, mut other) = linked(&near, &far);
         let (message, mut memory) = (pattern(600 << 10), vec![0; 600 << 10]);
+        let stderr = stderr::Stderr::capture();
         assert_carries(&mut one, &mut other, &message);
+        assert_says(stderr.text(), &["copies what it cannot pin", "memlock limit", "at most 524288 bytes"]);
         let _region = other.register(&mut memory, 1).unwrap();
         one.resolve(&mut other, 1);
         one.write(&message, 1);

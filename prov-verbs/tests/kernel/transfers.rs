@@ -60,7 +60,11 @@ fn ipv6() {
             "for i in 0 1; do ip address add 2001:db8::1$i/64 dev rdma$i nodad; done",
             "for i in 0 1; do ip address del 2001:db8::1$i/64 dev rdma$i; done",
         );
-        let place = places(&Config::default())[0].with(|hints| hints.addr_format = AddressFormat::SOCKADDR_IN6);
+        let [ipv4, place] = [AddressFormat::SOCKADDR_IN, AddressFormat::SOCKADDR_IN6]
+            .map(|format| places(&Config::default())[0].with(|hints| hints.addr_format = format));
+        assert!(
+            ipv4.offers().unwrap().iter().all(|offer| offer.source.as_ref().unwrap().as_socket().unwrap().is_ipv4())
+        );
         let (mut one, mut other) = linked(&place, &place);
         assert_says(one.address(), &["[2001:db8::10]"]);
         assert_carries(&mut other, &mut one, &pattern(20_000));

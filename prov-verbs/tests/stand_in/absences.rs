@@ -47,3 +47,11 @@ fn devices_and_ports_are_chosen_by_name() {
     assert_eq!(chosen("^mlx4_0,mlx4_1:1").unwrap(), "mlx4_1:2");
     assert_says(chosen("mlx5_0").unwrap_err(), &["FI_VERBS_DEVICE_NAME \"mlx5_0\" leaves no port", "mlx4_1"]);
 }
+
+#[test]
+fn a_device_that_nobody_has_asked_for_is_not_opened() {
+    let config = Config { device_name: Some(NameFilter::parse("near")), ..Config::default() };
+    let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
+    linked(&hosts.near, &hosts.near);
+    assert_eq!(hosts.cards.each_ref().map(|card| card.take_record().openings > 0), [true, false]);
+}

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use super::*;
 
 /// The error of a send that is waiting for its receive when `mishap` strikes.
@@ -190,4 +192,19 @@ fn closing_waits_for_a_peer_that_polls() {
         (0..100).for_each(|_| _ = receiver.finish_alone().unwrap());
     });
     assert!(rooms.as_flattened().iter().copied().eq(0..100));
+}
+
+#[test]
+fn a_process_that_has_no_more_descriptors_still_connects_and_times_its_calls() {
+    let short_patience = |command: &mut std::process::Command| _ = command.env("FI_RFABRIC_PEER_TIMEOUT", "2");
+    test_support::run_isolated_with(120, short_patience, || {
+        let hosts = Hosts::usual();
+        let ((mut sender, mut receiver), gone) = (pair(&hosts.near, &hosts.far), Side::at(&hosts.far).address());
+        setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..getrlimit(Resource::Nofile) }).unwrap();
+        for len in [8, 100_000] {
+            assert_carries(&mut sender, &mut receiver, &pattern(len));
+        }
+        sender.meet(&gone);
+        assert_says(sender.failure_of_a_send(), &["has not answered near port 1 within 2s"]);
+    });
 }

@@ -98,6 +98,7 @@ impl Model {
 /// What has been asked of a card.
 #[derive(Clone, Default)]
 pub struct Record {
+    pub openings: usize,
     pub post_sends: usize,
     pub post_receives: usize,
     /// The polls that found something.

@@ -44,6 +44,7 @@ table! {
     fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
         let opened = with(|world| {
             let card = world.cards.iter().position(|card| card.device == device.addr()).unwrap();
+            world.cards[card].record.openings += 1;
             world.cards[card].model.refuses_to_open.map_or(Ok(()), Err)?;
             let ops = ibv_context_ops {
                 poll_cq: Some(poll_cq),
