@@ -1,6 +1,7 @@
 //! Hellos: which session a connection belongs to, and whether to write on it.
 
 use std::fmt::Display;
+use std::net::SocketAddr;
 
 use fabric_core::{ErrorKind, Fault};
 use fabric_engine::checkpoint::Lineage;
@@ -97,6 +98,14 @@ impl TcpTransport {
         let is_first = hello.to_nonce == 0;
         if !matches!(hello.role, Role::Call | Role::Pause) || is_first && (hello.start, hello.received) != (0, 0) {
             return self.turn_away(key, Violation::Malformed("a hello that opens no session"));
+        }
+        // Whoever is called by a holder of the key could otherwise pass that call on, and speak in its name.
+        let is_called = |own: SocketAddr| (own.ip(), own.port()) == (hello.to.ip(), hello.to.port());
+        if self.key.is_some()
+            && !is_called(self.name)
+            && !socket::local_address(&self.links[key].socket).is_ok_and(is_called)
+        {
+            return self.turn_away(key, format_args!("passed on a call that was sealed for {}", hello.to));
         }
         let address = seen_from(self.links[key].remote.unwrap_or(self.name), hello.from);
         if address == self.name {
@@ -196,7 +205,7 @@ impl TcpTransport {
     }
 }
 
-fn restarted(address: std::net::SocketAddr) -> Fault {
+fn restarted(address: SocketAddr) -> Fault {
     Fault::new(
         ErrorKind::ConnectionReset,
         format!("the peer at {address} has restarted, or has given this endpoint up"),

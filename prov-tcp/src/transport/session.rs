@@ -80,6 +80,8 @@ pub(super) struct Session {
     pub call_again_at: Option<Instant>,
     /// When its host was last heard, while it is watched for silence.
     pub heard_at: Option<Instant>,
+    /// Whether this silence has been given more time because this side was away, as it is only once.
+    pub has_had_grace: bool,
     /// Whether the engine has yet to be told that the peer exists.
     pub is_awaited: bool,
     /// Whether it is in the transport's list of that name.
@@ -131,6 +133,7 @@ impl Session {
             unanswered_calls: 0,
             call_again_at: None,
             heard_at: None,
+            has_had_grace: false,
             is_awaited: false,
             is_held: false,
             is_blocked: false,

@@ -58,11 +58,16 @@ impl TcpTransport {
         let was_away = self.silence.look_at.is_some_and(|at| now > at + timeout / 8);
         let mut watched = std::mem::take(&mut self.silence.watched);
         watched.retain(|&peer| {
-            let heard_at = self.listen_to(peer, now).map(|at| match now.checked_sub(timeout / 2) {
-                Some(earliest) if was_away => at.max(earliest),
-                _ => at,
-            });
+            let mut heard_at = self.listen_to(peer, now);
             let Some(session) = self.peers.get(peer) else { return false };
+            session.has_had_grace &= heard_at == session.heard_at;
+            if let Some((at, earliest)) = heard_at.as_mut().zip(now.checked_sub(timeout / 2))
+                && was_away
+                && *at < earliest
+                && !std::mem::replace(&mut session.has_had_grace, true)
+            {
+                *at = earliest;
+            }
             session.heard_at = heard_at.filter(|&at| now < at + timeout);
             let is_watched = session.heard_at.is_some();
             if heard_at.is_some() && !is_watched {

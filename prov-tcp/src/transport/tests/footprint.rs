@@ -1,29 +1,6 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+use test_support::heap::Counting;
 
 use super::*;
-
-thread_local! {
-    /// This thread's allocations, and the bytes that it has allocated less those that it has freed.
-    static HEAP: Cell<(usize, isize)> = const { Cell::new((0, 0)) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP.set((HEAP.get().0 + 1, HEAP.get().1 + layout.size() as isize));
-        // SAFETY: the contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        HEAP.set((HEAP.get().0, HEAP.get().1 - layout.size() as isize));
-        // SAFETY: the contract is the same.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -46,9 +23,9 @@ fn a_peer_that_has_gone_quiet_costs_less_than_two_kibibytes() {
     }
     // These belong to the endpoint, however many peers it has.
     (hub.transport.pool, hub.transport.buffer) = Default::default();
-    let before = HEAP.get().1;
+    let before = Counting::held_here().bytes;
     drop(hub.transport);
-    let per_peer = (before - HEAP.get().1) / PEERS as isize;
+    let per_peer = (before - Counting::held_here().bytes) / PEERS as isize;
     assert!((200..2048).contains(&per_peer), "{per_peer} bytes");
 }
 
@@ -58,7 +35,7 @@ fn sending_allocates_nothing_once_it_is_warm() {
     let bytes = vec![7; 200_000];
     let mut allocations = Vec::new();
     for round in 1..=20 {
-        let before = HEAP.get().0;
+        let before = Counting::allocations_here();
         let payload = |len: usize| [IoVec::from(&bytes[..len])];
         // SAFETY: the bytes are kept until the last loan has been released.
         unsafe {
@@ -68,7 +45,7 @@ fn sending_allocates_nothing_once_it_is_warm() {
             let whole = Payload { segments: &payload(bytes.len()), len: bytes.len() };
             a.transport.lend(PeerId(0), &[1; 24], whole, Token(0)).unwrap();
         }
-        allocations.push(HEAP.get().0 - before);
+        allocations.push(Counting::allocations_here() - before);
         both_until(&mut a, &mut b, |a, _| a.sink.released.len() == round);
     }
     // A pause of the test lets the transport give its buffers back.

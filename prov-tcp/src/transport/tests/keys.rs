@@ -53,3 +53,11 @@ fn a_call_does_not_hold_the_key_and_an_answer_without_it_is_refused() {
     stream.write_all(&answer.encode(None)).unwrap();
     assert_eq!(node.failure().0, ErrorKind::AccessDenied);
 }
+
+#[test]
+fn a_sealed_call_is_worthless_at_another_address() {
+    let (a, mut b) = connected(Node::with_key(SECRET), Node::with_key(SECRET));
+    let overheard = super::strangers::call(a.name(), SocketAddr::from(([127, 0, 0, 1], 9)));
+    assert_eq!(super::strangers::visit(&mut b, &overheard.encode(Some(&Key::new(SECRET)))), [0u8; 0]);
+    connected(a, b);
+}

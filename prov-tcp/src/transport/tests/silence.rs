@@ -105,3 +105,20 @@ fn a_timeout_that_cannot_be_used_is_refused_by_name() {
         },
     );
 }
+
+#[test]
+fn a_program_that_seldom_polls_still_gives_a_silent_host_up() {
+    with_short_timeout(|| {
+        let (mut a, b) = connected(Node::new(), Node::new());
+        b.fall_silent();
+        a.send(b.name(), 8);
+        for _ in 0..12 {
+            std::thread::sleep(TIMEOUT / 4);
+            a.poll();
+            if let Some((_, fault, _)) = a.sink.failures.first() {
+                return assert_eq!(fault.kind, ErrorKind::TimedOut);
+            }
+        }
+        panic!("three timeouts have passed");
+    });
+}
