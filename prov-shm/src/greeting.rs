@@ -88,6 +88,10 @@ impl Identity {
         let from = (self.canonical)(&Address::new(AddressFormat(header.address_format), claimed));
         let from = from.map_err(|error| refuse("gave a bad address as its own").cause(error))?;
 
+        if from == self.address {
+            return Err(refuse("gave this endpoint's address as its own").into());
+        }
+
         let lane = file.ok_or_else(|| refuse("sent no shared memory").into());
         let lane = lane.and_then(|file| Lane::adopt(file, header.lane as usize));
         let is_vouched_for = |key: &Key| key.has_sealed(PURPOSE, &covered(&header, claimed, &self.address, file), seal);

@@ -68,11 +68,13 @@ impl Mark {
     }
 }
 
-pub(crate) fn listen(address: &Address) -> Result<Unshared, Errno> {
+/// `prepare` runs once the name is this endpoint's, and before anyone can connect.
+pub(crate) fn listen<T>(address: &Address, prepare: impl FnOnce() -> Result<T, Errno>) -> Result<(Unshared, T), Errno> {
     let socket = socket(SocketType::SEQPACKET)?;
     net::bind(&socket, &name(NAME_PREFIX, address)?)?;
+    let prepared = prepare()?;
     net::listen(&socket, i32::MAX)?;
-    Ok(socket)
+    Ok((socket, prepared))
 }
 
 pub(crate) fn accept(listener: &Unshared) -> Result<Unshared, Errno> {
@@ -169,8 +171,8 @@ pub(crate) fn hear(socket: &OwnedFd, reader: Option<&Identity>) -> Result<Heard>
         _ => None,
     });
     let is_cut = reader.is_some() && file.is_none() && message.flags.contains(ReturnFlags::CTRUNC);
-    if is_cut && let Err(error) = rustix::io::fcntl_dupfd_cloexec(socket, 0) {
-        return Ok(Heard::Shortage(Fault::system("cannot take the peer's shared memory", error).into()));
+    if is_cut {
+        return Ok(Heard::Shortage(Fault::system("cannot take the peer's shared memory", Errno::MFILE).into()));
     }
     let heard = match (&bytes[..message.bytes], reader) {
         ([WAKE_UP], _) => Ok(Heard::WakeUp),

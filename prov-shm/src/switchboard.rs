@@ -59,9 +59,10 @@ pub(crate) struct Switchboard {
 impl Switchboard {
     pub fn new(identity: Identity, alarm: Alarm) -> Result<Self> {
         let address = &identity.address;
-        let listener = if Mark::Suspended.is_at(address) { Err(Errno::ADDRINUSE) } else { socket::listen(address) };
-        let listener = listener.map_err(|error| name_refused(address, error))?;
-        let key_marker = identity.key.as_ref().map(|_| Mark::Keyed.leave_at(address)).transpose();
+        let mark = || identity.key.as_ref().map(|_| Mark::Keyed.leave_at(address)).transpose();
+        let listening =
+            if Mark::Suspended.is_at(address) { Err(Errno::ADDRINUSE) } else { socket::listen(address, mark) };
+        let (listener, key_marker) = listening.map_err(|error| name_refused(address, error))?;
         let bell = Bell::new()?;
         let watch = || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -72,7 +73,7 @@ impl Switchboard {
         Ok(Self {
             lines: Directory::default(),
             wakers: Vec::new(),
-            _key_marker: key_marker.map_err(|error| name_refused(address, error))?,
+            _key_marker: key_marker,
             identity,
             epoll: watch().map_err(|error| Fault::system("cannot create an epoll set", error))?,
             listener: Some(listener),

@@ -6,14 +6,14 @@ use fabric_engine::Key;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::channel::Channel;
-use super::greeting::Membership;
+use super::greeting::{Delivery, Membership};
 use super::mailbox::Mailbox;
 use super::packet::{self, PIECE_LEN, Request};
 use super::responder::answer;
 use super::socket::Socket;
 use super::*;
 
-const OWN: Name = Name { node: 0, cdm_id: 7 };
+const OWN: Delivery = Delivery { to: Name { node: 0, cdm_id: 7 }, mailbox: 1 };
 const SHAPE: MailboxShape = MailboxShape { credits: 2, message_len: 64 };
 
 /// Without the key no greeting is taken, nor a sealed one that was changed or is meant for another.
@@ -32,7 +32,8 @@ pub fn greetings(input: &[u8]) {
     let mut changed = sealed.clone();
     changed.iter_mut().zip(input).for_each(|(byte, change)| *byte ^= change);
     assert_eq!(keyed.vet(OWN, &changed).ok(), (changed == sealed).then_some((&b"datagram"[..], SHAPE)));
-    assert!(open.vet(OWN, &sealed).is_err() && keyed.vet(Name { cdm_id: 8, ..OWN }, &sealed).is_err());
+    let others = [Delivery { to: Name { cdm_id: 8, ..OWN.to }, ..OWN }, Delivery { mailbox: 2, ..OWN }];
+    assert!(open.vet(OWN, &sealed).is_err() && others.iter().all(|&other| keyed.vet(other, &sealed).is_err()));
 }
 
 const UNTOUCHED: u8 = 0x5a;

@@ -1,5 +1,7 @@
 //! The first packet of a connection, and whom a NIC lets in.
 
+use std::os::fd::BorrowedFd;
+
 use fabric_engine::{Key, SEAL_LEN};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -39,17 +41,29 @@ pub(super) enum Objection {
     Malformed,
 }
 
-/// A seal holds only at the NIC that it was made for.
-fn addressed(to: Name, bytes: &[u8]) -> Vec<u8> {
-    [to.node.as_bytes(), to.cdm_id.as_bytes(), bytes].concat()
+/// The NIC that a greeting is for, and the inode of the mailbox that goes with it. A seal holds only for both.
+#[derive(Clone, Copy)]
+pub(super) struct Delivery {
+    pub to: Name,
+    pub mailbox: u64,
+}
+
+impl Delivery {
+    pub fn of(to: Name, mailbox: Option<BorrowedFd<'_>>) -> Self {
+        Self { to, mailbox: mailbox.and_then(|file| rustix::fs::fstat(file).ok()).map_or(0, |status| status.st_ino) }
+    }
+}
+
+fn addressed(Delivery { to, mailbox }: Delivery, bytes: &[u8]) -> Vec<u8> {
+    [to.node.as_bytes(), to.cdm_id.as_bytes(), mailbox.as_bytes(), bytes].concat()
 }
 
 impl Membership {
-    fn magic(&self) -> [u8; 8] {
+    pub fn magic(&self) -> [u8; 8] {
         if self.key.is_some() { SEALED } else { PLAIN }
     }
 
-    pub fn greet(&self, to: Name, datagram: &[u8], MailboxShape { credits, message_len }: MailboxShape) -> Vec<u8> {
+    pub fn greet(&self, to: Delivery, datagram: &[u8], MailboxShape { credits, message_len }: MailboxShape) -> Vec<u8> {
         let Credentials { ptag, cookie } = self.credentials;
         let greeting = Greeting { magic: self.magic(), ptag: ptag.into(), cookie, credits, message_len };
         let mut packet = [greeting.as_bytes(), datagram].concat();
@@ -58,7 +72,7 @@ impl Membership {
     }
 
     /// The datagram and the mailbox's shape in a packet that has come to `own`.
-    pub fn vet<'a>(&self, own: Name, mut packet: &'a [u8]) -> Result<(&'a [u8], MailboxShape), Objection> {
+    pub fn vet<'a>(&self, own: Delivery, mut packet: &'a [u8]) -> Result<(&'a [u8], MailboxShape), Objection> {
         let is_of_a_family = |magic: &&[u8; 8]| [PLAIN, SEALED].iter().any(|known| known[..7] == magic[..7]);
         let magic = *packet.first_chunk().filter(is_of_a_family).ok_or(Objection::Foreign)?;
         if magic != self.magic() {

@@ -11,7 +11,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::channel::Channel;
-use super::greeting::Membership;
+use super::greeting::{Delivery, Membership};
 use super::mailbox::Mailbox;
 use super::packet::MAX_PACKET_LEN;
 use super::queue::Queue;
@@ -199,11 +199,12 @@ impl Nic {
         } else if !shape.is_valid() {
             return Err(Return::InvalidParam.because(format_args!("there can be no {shape:?}")).into());
         }
-        let (greeting, is_keyed) = (self.membership.greet(peer, datagram, shape), self.membership.key.is_some());
+        let is_keyed = self.membership.key.is_some();
         self.last_key += 2;
         let call = || -> Result<Channel, Errno> {
             let socket = Socket::connect(peer, is_keyed)?;
             let (mailbox, file) = Mailbox::create(shape)?;
+            let greeting = self.membership.greet(Delivery::of(peer, Some(file.as_fd())), datagram, shape);
             socket.send(&greeting, &[], Some(file.as_fd()))?;
             epoll::add(&self.epoll, &socket, EventData::new_u64(self.last_key), EventFlags::IN)?;
             Ok(Channel::new(socket, mailbox, self.attr.credentials.ptag, self.attr.timing))
@@ -215,7 +216,7 @@ impl Nic {
             match (error == Errno::CONNREFUSED).then(|| Socket::connect(peer, !is_keyed)) {
                 Some(Ok(socket)) => {
                     // It too should say why the two do not meet.
-                    _ = socket.send(&greeting, &[], None);
+                    _ = socket.send(&self.membership.magic(), &[], None);
                     Key::mismatch(place)
                 }
                 _ => Fault::system(format_args!("cannot reach {place}"), error),

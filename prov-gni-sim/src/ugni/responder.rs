@@ -17,7 +17,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use zerocopy::FromBytes;
 
-use super::greeting::{Membership, Objection};
+use super::greeting::{Delivery, Membership, Objection};
 use super::mailbox::Mailbox;
 use super::memory::{Place, Side};
 use super::packet::{self, MAX_PACKET_LEN, PIECE_LEN, Reply, Request};
@@ -184,7 +184,9 @@ impl Shared {
     /// Lets in or drops all who have called, as far as the process has the means.
     fn attend_door(&self, state: &mut State) {
         let waiting: Vec<_> = state.strangers.keys().copied().collect();
-        let outcome = waiting.into_iter().try_for_each(|key| self.vet(state, key)).and_then(|()| self.admit(state));
+        // Each is looked at, since the descriptor that one lacks may be held by another whose time is over.
+        let outcomes: Vec<_> = waiting.into_iter().map(|key| self.vet(state, key)).collect();
+        let outcome = outcomes.into_iter().collect::<Result<(), _>>().and_then(|()| self.admit(state));
         if let (Err(error), None) = (outcome, state.retry_at) {
             announce(self.listener.name, Error::from(Fault::system("keeps a new peer waiting", error)));
         }
@@ -220,7 +222,8 @@ impl Shared {
             Heard::Nothing if Instant::now() < *end => return Ok(()),
             Heard::Nothing => "has not greeted in time",
             Heard::HangUp => "has hung up without a greeting",
-            Heard::Packet(len, file) => match self.membership.vet(self.listener.name, &state.packet[..len]) {
+            Heard::Packet(_, Some(Err(error))) => return Err(error),
+            Heard::Packet(len, file) => match self.membership.vet(self.delivery(&file), &state.packet[..len]) {
                 Ok((datagram, shape)) => match file.transpose()?.map(|file| Mailbox::map(file.as_fd(), shape)) {
                     Some(Ok(mailbox)) => {
                         epoll::modify(&self.epoll, socket, EventData::new_u64(key), EventFlags::IN)?;
@@ -251,6 +254,10 @@ impl Shared {
         announce(self.listener.name, format_args!("drops a caller that {behaviour}"));
         self.dismiss(&stranger.remove().0);
         Ok(())
+    }
+
+    fn delivery(&self, file: &Option<Result<OwnedFd, Errno>>) -> Delivery {
+        Delivery::of(self.listener.name, file.iter().flatten().next().map(AsFd::as_fd))
     }
 
     fn dismiss(&self, socket: &Socket) {

@@ -74,17 +74,18 @@ impl Switchboard {
 
     fn dial(&mut self, address: &Address) -> Result<Line, Unsent> {
         let dial = || socket::connect(address);
-        // With no key the engine asks the peer nothing, and would report sends that the peer is going to refuse.
-        if self.identity.key.is_none() && Mark::Keyed.is_at(address) {
-            _ = dial().and_then(|it| socket::greet(&it, &self.identity.compose(address, None, Terms::default()), None));
-            return Err(Unsent::Failed(Key::mismatch(address).into()));
-        }
         // A peer that resumes listens before it removes its mark.
         let dialled = match dial() {
             Err(Errno::CONNREFUSED) if Mark::Suspended.is_at(address) => return Err(Unsent::Suspended),
             Err(Errno::CONNREFUSED) => dial(),
             dialled => dialled,
         };
+        // With no key the engine asks the peer nothing, and would report sends that the peer is going to refuse.
+        if self.identity.key.is_none() && Mark::Keyed.is_at(address) {
+            _ = dialled
+                .and_then(|it| socket::greet(&it, &self.identity.compose(address, None, Terms::default()), None));
+            return Err(Unsent::Failed(Key::mismatch(address).into()));
+        }
         let socket = dialled.map_err(|error| match error {
             Errno::AGAIN => Unsent::NotYet,
             Errno::CONNREFUSED => Unsent::Failed(

@@ -63,9 +63,14 @@ impl Switchboard {
             // From here on a greeting is refused, so none can be lost unread.
             let (_, process) = (shutdown(&connection.socket, Shutdown::Read), connection.process);
             self.read(line);
-            if !self.parked.contains(&line) && self.lines.get(line).is_some_and(|it| !it.greeted) {
-                let reason = format!("the peer said nothing for {} s", PATIENCE.as_secs());
-                self.announce_refusal(process, Fault::new(ErrorKind::TimedOut, reason).into());
+            if !self.parked.contains(&line)
+                && let Some(connection) = self.lines.get(line).filter(|it| !it.greeted)
+            {
+                // One that is excused calls again once it can send its lane.
+                if !connection.is_excused {
+                    let reason = format!("the peer said nothing for {} s", PATIENCE.as_secs());
+                    self.announce_refusal(process, Fault::new(ErrorKind::TimedOut, reason).into());
+                }
                 self.close(line);
             }
         }
@@ -74,5 +79,5 @@ impl Switchboard {
 }
 
 fn is_silent(connection: &Connection) -> bool {
-    !connection.greeted && !connection.is_excused && connection.ended.is_none()
+    !connection.greeted && connection.ended.is_none()
 }

@@ -56,7 +56,8 @@ impl Switchboard {
         if self.marker.is_some() {
             // Only a suspension that failed has left the old one. Its callers wait no longer.
             self.stop_listening();
-            let listener = socket::listen(self.address()).map_err(|error| name_refused(self.address(), error))?;
+            let (listener, ()) =
+                socket::listen(self.address(), || Ok(())).map_err(|error| name_refused(self.address(), error))?;
             watch(&self.epoll, &listener, LISTENER).map_err(|error| Fault::system("cannot watch a socket", error))?;
             (self.listener, self.marker) = (Some(listener), None);
         }

@@ -1,13 +1,12 @@
 //! Sleeping, and the cost of not sleeping.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::thread;
 use std::time::Duration;
 
 use fabric_core::{Address, Fault, IoVec};
 use fabric_engine::Transport;
 use fabric_engine::transport::{PeerId, Sink, Token};
+use test_support::heap::Counting;
 
 use crate::support::process::alone;
 use crate::support::seccomp;
@@ -72,24 +71,6 @@ fn no_wake_up_is_lost_between_polling_and_sleeping() {
     assert_eq!((play(first, true), other.join().unwrap()), (0, 0));
 }
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes every call on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: as above.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
@@ -143,7 +124,7 @@ fn steady_small_messages_take_no_allocation_and_no_system_call() {
         let epoll_wait = libc::SYS_epoll_pwait;
         let rare = [epoll_wait, libc::SYS_epoll_pwait, libc::SYS_clock_gettime, libc::SYS_madvise];
         seccomp::allow_only(&[&rare[..], &[libc::SYS_write, libc::SYS_exit_group]].concat());
-        let (allocations, start) = (ALLOCATIONS.get(), std::time::Instant::now());
+        let (allocations, start) = (Counting::allocations_here(), std::time::Instant::now());
         let mut looks = 0;
         for _ in 0..100_000 {
             sender.try_send(PEER, &[0; 24], &[0; 8]).unwrap();
@@ -151,7 +132,7 @@ fn steady_small_messages_take_no_allocation_and_no_system_call() {
             looks += u32::from(receiver.transport.poll_and_tell(&mut tally));
         }
         let at_most_one_a_tick = Duration::from_millis(1) * looks.saturating_sub(2) <= start.elapsed();
-        assert_eq!((tally.0, ALLOCATIONS.get(), at_most_one_a_tick), (100_000, allocations, true));
+        assert_eq!((tally.0, Counting::allocations_here(), at_most_one_a_tick), (100_000, allocations, true));
         crate::support::process::say("finished");
         // SAFETY: it takes no pointer. An orderly end would trip the filter.
         unsafe { libc::_exit(0) }

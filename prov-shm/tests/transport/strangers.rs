@@ -18,7 +18,9 @@ fn still_talk([sender, receiver]: &mut [Node; 2]) {
 fn each_stranger_is_dropped_with_one_line_that_says_why() {
     alone(|| {
         let (good, foreign) = (greeting(0, NAME), "does not speak rfabric's shm protocol");
+        let (mut nodes, mut complaints) = (pair(), Complaints::capture());
         let cases = [
+            (greeting(0, nodes[1].address().as_bytes()), Some(lane(&[])), "this endpoint's address as its own"),
             (b"GET / HTTP/1.1\r\n\r\n".to_vec(), None, foreign),
             (b"\n".to_vec(), None, foreign),
             (vec![0], None, foreign),
@@ -28,7 +30,6 @@ fn each_stranger_is_dropped_with_one_line_that_says_why() {
             (good.clone(), None, "sent no shared memory"),
             (good.clone(), Some(File::open("/dev/null").unwrap()), "not sealed"),
         ];
-        let (mut nodes, mut complaints) = (pair(), Complaints::capture());
         for (bytes, file, why) in cases {
             let socket = greet(&nodes[1].address(), &bytes, file.as_ref());
             nodes[1].until(|_| is_hung_up(&socket));
@@ -55,7 +56,7 @@ fn a_crowd_of_strangers_neither_fills_the_log_nor_leaves_a_descriptor() {
 }
 
 #[test]
-fn an_idle_connection_is_dropped_unless_its_greeting_is_on_the_way() {
+fn an_idle_connection_is_dropped_and_gets_a_line_unless_its_greeting_is_on_the_way() {
     alone(|| {
         let (mut nodes, mut complaints) = (pair(), Complaints::capture());
         let [excused, idle] = [(); 2].map(|()| dial(&nodes[1].address()));
@@ -66,6 +67,6 @@ fn an_idle_connection_is_dropped_unless_its_greeting_is_on_the_way() {
         });
         still_talk(&mut nodes);
         complaints.expect(&["said nothing for 5 s"]);
-        assert!(!is_hung_up(&excused));
+        assert!(is_hung_up(&excused));
     });
 }
