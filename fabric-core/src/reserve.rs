@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::{ErrorKind, Fault, Result};
 
-/// More than all that a peer can make an endpoint keep at once. It has no pages until it is used.
+/// Room for what is under way when memory runs out. It has no pages until it is used.
 const LEN: usize = 64 << 20;
 
 /// New work is refused once this much is in use, until the system has as much to give again.

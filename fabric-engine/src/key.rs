@@ -39,13 +39,18 @@ impl Key {
         Ok(Some(Self::new(&bytes)))
     }
 
+    /// Whether the application has set a key, in place of the variable.
+    pub(crate) fn is_given(info: &Info) -> bool {
+        !(info.endpoint.auth_key.is_empty() && info.domain.auth_key.is_empty())
+    }
+
     /// Refuses the key of an endpoint whose datagrams are bare, and so cannot be told from a stranger's.
     pub(crate) fn check_absent(info: &Info, carrier: &str) -> Result<()> {
         let refusal = |name| {
             Fault::new(ErrorKind::Unsupported, format!("{name} cannot protect datagrams over {carrier}"))
                 .remedy("use a reliable endpoint")
         };
-        if !(info.endpoint.auth_key.is_empty() && info.domain.auth_key.is_empty()) {
+        if Self::is_given(info) {
             return Err(refusal("an auth_key").into());
         }
         // The variable may be meant for the program's other endpoints.
@@ -76,6 +81,12 @@ impl Key {
 
     fn digest(&self, purpose: &str, bytes: &[u8]) -> Hmac<Sha256> {
         self.0.clone().chain_update(purpose).chain_update([0]).chain_update(bytes)
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.has_sealed("comparison", &[], &other.seal("comparison", &[]))
     }
 }
 

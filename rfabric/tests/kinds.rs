@@ -162,3 +162,29 @@ fn peers_are_added_by_ranges_and_shared_by_name() {
         assert_eq!(received(&adder), b"found");
     });
 }
+
+#[test]
+fn a_connection_cannot_have_a_key_that_its_listener_does_not_ask_for() {
+    use rfabric::raw::{EndpointType, Info, Query};
+
+    let mut hints = Info::default();
+    (hints.fabric.prov_name, hints.endpoint.kind) = (Some("shm".to_owned()), EndpointType::MSG);
+    let registry = rfabric::registry();
+    let open = registry.discover(&Query::from_hints(&hints)).unwrap().remove(0);
+    let keyed = |key: &str| {
+        let mut info = open.clone();
+        (info.domain.auth_key, info.domain.auth_key_size) = (key.into(), key.len());
+        info
+    };
+    let fabric = registry.open_fabric(&open.fabric).unwrap();
+    for (listeners, domains, is_taken) in
+        [("", "one", false), ("one", "two", false), ("one", "one", true), ("one", "", true)]
+    {
+        let (listener, domain) =
+            (fabric.open_listener(&keyed(listeners)).unwrap(), fabric.open_domain(&keyed(domains)).unwrap());
+        match domain.open_succeeding(&open, &listener) {
+            Ok(_) => assert!(is_taken),
+            Err(error) => assert!(!is_taken && error.to_string().contains("auth_key is not that of"), "{error}"),
+        }
+    }
+}

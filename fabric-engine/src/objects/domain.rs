@@ -116,6 +116,14 @@ impl<N: Network> Domain<N> {
 
     /// An endpoint on a new station of `site`.
     fn settle_at(&self, site: Arc<Site<N::Transport>>, info: &Info) -> Result<(Endpoint<N::Transport>, StationId)> {
+        let keyed = self.with_own_key(info);
+        if Key::is_given(&keyed) && Key::of(&keyed)? != site.key {
+            let fault = Fault::new(
+                ErrorKind::Invalid,
+                "auth_key is not that of the passive endpoint, which admits the callers",
+            );
+            return Err(fault.remedy("open the passive endpoint with the same auth_key").into());
+        }
         let station = site.hub.manage(|engine| engine.add_station(self.common.station(&site, info)))?;
         Ok((Endpoint::new(site, station, self.common.clone(), None), station))
     }

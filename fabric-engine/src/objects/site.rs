@@ -15,6 +15,7 @@ type Opener<T> = dyn Fn(&Info, Alarm) -> Result<T> + Send + Sync;
 
 pub(super) struct Site<T: Transport> {
     pub(super) hub: Arc<Hub<T>>,
+    pub(super) key: Option<Key>,
     /// What it was opened with. The source is its address.
     info: Mutex<Info>,
     open_transport: Box<Opener<T>>,
@@ -37,12 +38,12 @@ impl<T: Transport> Site<T> {
         let is_automatic = info.domain.data_progress == Progress::AUTO || info.endpoint.kind == EndpointType::MSG;
         let hub = Arc::new_cyclic(|hub: &Weak<Hub<T>>| {
             alarm.assign(hub.clone());
-            let engine = Engine::new(transport, info, key, RegionSource { table: regions, user: hub.clone() });
+            let engine = Engine::new(transport, info, key.clone(), RegionSource { table: regions, user: hub.clone() });
             Hub::new(engine, is_automatic.then(|| alarm.sibling()), info.fabric.prov_name.clone().unwrap_or_default())
         });
         super::hub::enrol(&hub, &admission);
         attendant::drain_at_exit(Arc::<Hub<T>>::downgrade(&hub));
-        Ok(Arc::new(Self { hub, info: described, open_transport, alarm, process: std::process::id() }))
+        Ok(Arc::new(Self { hub, key, info: described, open_transport, alarm, process: std::process::id() }))
     }
 
     pub(super) fn info(&self) -> Info {

@@ -4,6 +4,8 @@
 //! back on arrival, until it holds too much that nobody has asked for. Then it withholds credit and
 //! says so, and the sender offers its messages instead, so that a wanted one still gets through.
 
+use fabric_core::Reserve;
+
 use super::Thresholds;
 use crate::offer::{DEFAULT_QUEUE_SIZE, INJECT_LEN};
 
@@ -95,9 +97,9 @@ impl Credit {
         (self.withheld == 0 || self.owed >= RETURN_BATCH / 16) && self.queue_frame()
     }
 
-    /// Whether the peer has sent more than its credit allowed.
+    /// Whether the peer has sent more than its credit allowed. A process that is out of memory allows no legacies.
     pub(super) fn is_overdrawn(&self) -> bool {
-        self.withheld > WINDOW + LEGACY_LIMIT
+        self.withheld > WINDOW && (self.withheld > WINDOW + LEGACY_LIMIT || Reserve::check().is_err())
     }
 
     pub(super) fn is_withholding(&self) -> bool {

@@ -100,6 +100,23 @@ impl State {
             inflow.room.clear();
             inflow.purpose = Purpose::Nothing;
         }
+        for (_, fetch) in &mut self.fetches {
+            fetch.claim.room.clear();
+            fetch.ticket.clear();
+        }
+    }
+
+    /// How many of the answers that wait for `peer` carry an inject.
+    fn bequests(&self, peer: PeerId) -> usize {
+        let is_bequest = |answer: &&Answer| match answer {
+            Answer::Inject(_) | Answer::Legacy(..) => true,
+            Answer::Data { op, .. } => {
+                let operation = &self.operations[*op as usize];
+                operation.is_held_inject && !operation.is_bequeathed
+            }
+            _ => false,
+        };
+        self.peers[peer].answers.iter().filter(is_bequest).count()
     }
 }
 
@@ -108,13 +125,12 @@ impl<T: Transport> Engine<T> {
     /// deadline for the rest of the closing.
     pub(super) fn execute_will(&mut self, mut deadline: Deadline) -> Deadline {
         self.state.bequeath(None);
-        let is_bequest = |answer: &Answer| matches!(answer, Answer::Inject(_) | Answer::Legacy(..));
         let mut heirs: Vec<_> = self.state.peers.ids().collect();
         let mut owed = usize::MAX;
         loop {
             self.pump();
             self.link.transport.flush();
-            heirs.retain(|&peer| self.state.peers.has(peer) && self.state.peers[peer].answers.iter().any(is_bequest));
+            heirs.retain(|&peer| self.state.peers.has(peer) && self.state.bequests(peer) > 0);
             let left = heirs.iter().map(|&peer| self.state.peers[peer].answers.len()).sum();
             if owed != usize::MAX && (left < owed || self.is_any_suspended(&heirs)) {
                 deadline = Deadline::after(Some(LINGER));
@@ -131,9 +147,9 @@ impl<T: Transport> Engine<T> {
             }
             self.link.transport.poll(&mut self.state);
         }
-        for peer in heirs.iter().map(|&peer| &self.state.peers[peer]) {
-            let (own, count) = (self.address(), peer.answers.iter().filter(|answer| is_bequest(answer)).count());
-            log::announce(format_args!("{own} closed before {} had taken {count} of its injects", peer.address));
+        for peer in heirs {
+            let (own, heir, count) = (self.address(), &self.state.peers[peer].address, self.state.bequests(peer));
+            log::announce(format_args!("{own} closed before {heir} had taken {count} of its injects"));
         }
         deadline
     }

@@ -301,7 +301,8 @@ unsafe impl Transport for Port {
     }
 
     fn await_room(&mut self, deadline: Deadline) -> bool {
-        self.wire.world().is_present[self.node] && !deadline.has_passed()
+        // Not every transport can wait.
+        self.node.is_multiple_of(2) && self.wire.world().is_present[self.node] && !deadline.has_passed()
     }
 
     fn drain(&mut self, _deadline: Deadline) {

@@ -63,8 +63,7 @@ fn add_addresses(rig: Rig, count: u32) {
     (0..count).for_each(|number| assert_eq!(ours.add_peer(&address(number)).unwrap().number(), u64::from(number)));
     let each = (heap() - before) as f64 / f64::from(count);
     println!("each address takes {each:.1} bytes");
-    // The 48 bytes of a gni address leave too little for its place in the index.
-    assert!(each < if rig.provider() == "gni-sim" { 72.0 } else { 64.0 });
+    assert!(each < 64.0);
     for number in (0..count).step_by(997) {
         assert_eq!(ours.address_of(ours.peer_numbered(number.into()).unwrap()).unwrap(), address(number));
     }

@@ -190,7 +190,9 @@ pub fn like(model: &Address, number: u32) -> Address {
     let mut bytes = model.as_bytes().to_vec();
     match model.as_text() {
         Some(text) => bytes[text.len() - 8..text.len()].copy_from_slice(format!("{number:08x}").as_bytes()),
-        // An IP address on loopback, or a CDM id.
+        // The cookie: the other fields depend on each other.
+        None if model.as_socket().is_none() => bytes[12..16].copy_from_slice(&(number + 1).to_ne_bytes()),
+        // An IP address on loopback.
         None => bytes[4..8].copy_from_slice(&(127 << 24 | (number + 2)).to_be_bytes()),
     }
     Address::new(model.format(), &bytes)

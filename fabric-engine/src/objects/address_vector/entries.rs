@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 
 use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Reserve, Result};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use smallvec::SmallVec;
 
 /// The most entries in one table.
 const MAX_ENTRIES: usize = 1 << 28;
@@ -22,7 +23,7 @@ pub(super) struct Entries {
     pub(super) user_ids: HashMap<Addr, Addr>,
 }
 
-/// The addresses, packed at the stride of the longest.
+/// The addresses without the zeros at their ends, packed at the stride of the longest.
 #[derive(Default)]
 struct Store {
     slots: Vec<Slot>,
@@ -41,12 +42,17 @@ struct Slot {
 impl Entries {
     pub(super) fn get(&self, addr: Addr) -> Result<Address> {
         let index = self.store.index_of(addr)?;
-        Ok(Address::new(AddressFormat(self.store.slots[index].format.into()), self.store.bytes(index)))
+        let (slot, mut bytes) = (self.store.slots[index], SmallVec::<[u8; 64]>::from_slice(self.store.bytes(index)));
+        bytes.resize(slot.len.into(), 0);
+        Ok(Address::new(AddressFormat(slot.format.into()), &bytes))
     }
 
     pub(super) fn find(&self, address: &Address) -> Option<usize> {
-        let same = |&index: &u32| self.store.bytes(index as usize) == address.as_bytes();
-        self.by_address.find(self.hasher.hash_one(address.as_bytes()), same).map(|&index| index as usize)
+        let (len, bytes) = (address.as_bytes().len(), trimmed(address.as_bytes()));
+        let same = |&index: &u32| {
+            self.store.bytes(index as usize) == bytes && usize::from(self.store.slots[index as usize].len) == len
+        };
+        self.by_address.find(self.hasher.hash_one(bytes), same).map(|&index| index as usize)
     }
 
     pub(super) fn insert(&mut self, address: &Address) -> Result<Addr> {
@@ -55,7 +61,7 @@ impl Entries {
             *insertions = insertions.saturating_add(1);
             return Ok(Addr(index as u64));
         }
-        self.make_room(address.as_bytes().len())?;
+        self.make_room(trimmed(address.as_bytes()).len())?;
         let index = self.free.pop().map_or(self.store.slots.len(), |Reverse(index)| index as usize);
         if index == MAX_ENTRIES {
             let fault = Fault::new(ErrorKind::NoSpace, "the address vector is full");
@@ -107,15 +113,16 @@ impl Store {
     }
 
     fn bytes(&self, index: usize) -> &[u8] {
-        &self.packed[index * self.stride..][..self.slots[index].len.into()]
+        trimmed(&self.packed[index * self.stride..][..self.stride])
     }
 
     fn put(&mut self, index: usize, address: &Address) {
-        let bytes = address.as_bytes();
+        let (len, bytes) = (address.as_bytes().len() as u16, trimmed(address.as_bytes()));
         if bytes.len() > self.stride {
             self.packed.resize(self.slots.len() * bytes.len(), 0);
             for index in (0..self.slots.len()).rev() {
                 self.packed.copy_within(index * self.stride..(index + 1) * self.stride, index * bytes.len());
+                self.packed[index * bytes.len()..][self.stride..bytes.len()].fill(0);
             }
             self.stride = bytes.len();
         }
@@ -123,7 +130,30 @@ impl Store {
             self.slots.push(Slot::default());
             self.packed.resize(self.slots.len() * self.stride, 0);
         }
-        self.slots[index] = Slot { insertions: 1, len: bytes.len() as u16, format: address.format().0 as u16 };
-        self.packed[index * self.stride..][..bytes.len()].copy_from_slice(bytes);
+        self.slots[index] = Slot { insertions: 1, len, format: address.format().0 as u16 };
+        let (front, rest) = self.packed[index * self.stride..][..self.stride].split_at_mut(bytes.len());
+        front.copy_from_slice(bytes);
+        rest.fill(0);
+    }
+}
+
+fn trimmed(bytes: &[u8]) -> &[u8] {
+    &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_come_back_whole_whatever_their_lengths_and_zeros() {
+        let addresses = [&[0, 0][..], &[7, 7], &[7, 7, 0], &[1, 0, 2, 0], &[9; 100], &[3, 0, 0]];
+        let (addresses, mut entries) = (addresses.map(|it| Address::new(AddressFormat::GNI, it)), Entries::default());
+        addresses[..5].iter().for_each(|address| _ = entries.insert(address).unwrap());
+        assert!(entries.remove(Addr(4)).unwrap() && entries.find(&addresses[4]).is_none());
+        entries.insert(&addresses[5]).unwrap();
+        for (number, address) in addresses[..4].iter().chain(&addresses[5..]).enumerate() {
+            assert_eq!((entries.find(address), &entries.get(Addr(number as u64)).unwrap()), (Some(number), address));
+        }
     }
 }

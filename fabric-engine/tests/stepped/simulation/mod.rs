@@ -163,7 +163,7 @@ impl Job {
                 }
                 55..90 => self.initiate(
                     at,
-                    if other == at && self.model.entries.len() % 4 > 0 { (at + 1) % count } else { other },
+                    if other == at && !self.model.entries.len().is_multiple_of(4) { (at + 1) % count } else { other },
                 ),
                 _ if at != slow => self.step(at),
                 _ => {}
