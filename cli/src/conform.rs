@@ -1,15 +1,14 @@
 //! `rfabric conform`.
 
-use std::fs::File;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
 use rfabric_conformance::{Suite, Verdict};
 
+use crate::output::{Destination, progress_bar};
 use crate::{Result, Source};
 
 #[derive(Args)]
@@ -54,16 +53,10 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    // A path that cannot be written is found out before the run, and an old report outlives a run
-    // that cannot start.
-    let open = |path: &PathBuf| {
-        let file = File::options().create(true).write(true).truncate(false).open(path);
-        file.map_err(|error| format!("--junit {}: {error}", path.display()))
-    };
-    let junit = options.junit.as_ref().filter(|_| !Suite::is_worker()).map(open).transpose()?;
+    let junit = options.junit.as_ref().filter(|_| !Suite::is_worker());
+    let junit = junit.map(|path| Destination::open("--junit", path)).transpose()?;
 
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?;
-    let progress = ProgressBar::new(suite.cases().len() as u64).with_style(style);
+    let progress = progress_bar(suite.cases().len())?;
     let report = suite.run(|outcome| {
         if options.verbose || outcome.verdict != Verdict::Passed {
             // If nobody is reading, the last line fails too and ends the command.
@@ -75,11 +68,10 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     progress.finish_and_clear();
     let report = report?;
     if let Some(file) = junit {
-        if file.metadata()?.is_file() {
-            file.set_len(0)?;
-        }
-        report.write_junit(file)?;
+        let mut xml = Vec::new();
+        report.write_junit(&mut xml)?;
+        file.replace(&xml)?;
     }
     writeln!(stdout(), "{report}")?;
-    Ok(if report.failures().next().is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(crate::status(report.failures().next().is_none()))
 }

@@ -10,6 +10,8 @@ use rfabric::raw::Printable;
 use serde_json::Value;
 
 use crate::Result;
+use crate::output::Table;
+use crate::values::seconds;
 
 #[derive(Args)]
 pub struct Processes {
@@ -34,13 +36,6 @@ pub struct StatusOptions {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
-    let number = text.trim().trim_end_matches(['s', 'S']).trim_end().parse().ok();
-    number
-        .and_then(|number| Duration::try_from_secs_f64(number).ok())
-        .ok_or("give a number of seconds, such as 30 or 0.5")
 }
 
 /// Gives all of them the order at once, because one may wait for another. Names those that fail.
@@ -70,14 +65,14 @@ pub fn suspend(SuspendOptions { processes, timeout }: &SuspendOptions) -> ExitCo
 
 pub fn resume(processes: &Processes) -> ExitCode {
     let outcomes = order_all(&processes.pids, Controlled::resume);
-    if outcomes.iter().all(|(_, outcome)| outcome.is_some()) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    crate::status(outcomes.iter().all(|(_, outcome)| outcome.is_some()))
 }
 
 pub fn status(options: &StatusOptions) -> Result<ExitCode> {
     let Some((_, Some(status))) = order_all(&[options.pid], Controlled::status).pop() else {
         return Ok(ExitCode::FAILURE);
     };
-    let mut out = std::io::stdout().lock();
+    let mut out = anstream::stdout().lock();
     if options.json { writeln!(out, "{status:#}") } else { print_status(&mut out, options.pid, &status) }?;
     Ok(ExitCode::SUCCESS)
 }
@@ -130,13 +125,7 @@ fn print_peers(out: &mut impl Write, peers: &[Value]) -> std::io::Result<()> {
     if peers.is_empty() {
         return writeln!(out, "  no peers yet");
     }
-    let heading = ["peer", "fi_addr", "state", "route", "under way", "queued", "last fault"].map(str::to_owned);
-    let rows: Vec<_> =
-        [heading].into_iter().chain(peers.iter().map(|peer| COLUMNS.map(|column| text(&peer[column])))).collect();
-    let widths: [usize; 7] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    rows.iter().try_for_each(|row| {
-        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect();
-        writeln!(out, "{}", line.trim_end())
-    })
+    let mut table = Table::new(["peer", "fi_addr", "state", "route", "under way", "queued", "last fault"]).indented();
+    peers.iter().for_each(|peer| table.row(COLUMNS.map(|column| text(&peer[column]))));
+    table.write(out)
 }

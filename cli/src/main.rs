@@ -3,6 +3,16 @@
 mod bench;
 mod conform;
 mod control;
+mod doctor;
+mod endpoints;
+mod info;
+mod machine;
+mod meeting;
+mod output;
+mod reference;
+mod run;
+mod system;
+mod values;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,9 +22,12 @@ use rfabric::raw::Registry;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// libfabric, written anew in Rust.
+const STATUSES: &str = "Exit status: 0 if all is well, 1 if the answer is no (nothing matches, a check or an order fails), \
+    and 2 if the command could not be carried out. `run` exits as its program does.";
+
+/// libfabric, written anew in Rust: inspect, diagnose and time a fabric, and run programs on it
 #[derive(Parser)]
-#[command(name = "rfabric", version)]
+#[command(name = "rfabric", version, after_long_help = STATUSES, max_term_width = 120)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -22,7 +35,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Time latency, message rate and bandwidth between two processes on this host
+    /// List providers, devices and ports, or show why hints do not match
+    Info(Box<info::Options>),
+    /// Check this host, or the way to another, for what breaks fabrics
+    Doctor(doctor::Options),
+    /// Run an unmodified program on rfabric's libfabric.so.1
+    Run(run::Options),
+    /// Time latency, message rate and bandwidth, on one host or between two
     Bench(bench::Options),
     /// Check a provider against libfabric's manual
     Conform(conform::Options),
@@ -32,6 +51,10 @@ enum Command {
     Resume(control::Processes),
     /// Show a running process's endpoints, peers, queues and cache
     Status(control::StatusOptions),
+    /// Print a shell's completions for this command
+    Completions(reference::Completions),
+    /// Write this command's manual pages
+    Manual(reference::Manual),
 }
 
 /// Whose providers a command works with.
@@ -51,18 +74,38 @@ impl Source {
     }
 }
 
+/// Refuses a name that is none of a provider's.
+fn check_provider_names(registry: &Registry, names: &[String]) -> Result<()> {
+    let providers = || registry.providers().iter();
+    let is_known = |name: &&String| {
+        providers().any(|it| [it.name()].iter().chain(it.aliases()).any(|known| known.eq_ignore_ascii_case(name)))
+    };
+    let Some(name) = names.iter().find(|name| !is_known(name)) else { return Ok(()) };
+    let accepted = Vec::from_iter(providers().map(|provider| provider.name())).join(", ");
+    Err(format!("\"{name}\" is no provider of this library\n  accepted: {accepted}").into())
+}
+
+fn status(is_well: bool) -> ExitCode {
+    if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Info(options) => info::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Run(options) => run::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Conform(options) => conform::run(&options),
         Command::Suspend(options) => Ok(control::suspend(&options)),
         Command::Resume(processes) => Ok(control::resume(&processes)),
         Command::Status(options) => control::status(&options),
+        Command::Completions(options) => options.print(),
+        Command::Manual(options) => options.write(),
     };
     outcome.unwrap_or_else(|error| {
         // Whoever closed the pipe has read enough.
         if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
-            eprintln!("rfabric: {error}");
+            eprintln!("rfabric: {}", output::lines(&error.to_string(), 0));
         }
         ExitCode::from(2)
     })

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io::Write;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 
@@ -162,14 +162,25 @@ pub fn announce(message: impl Display) {
     print(format_args!(" {message}"));
 }
 
+static ANNOUNCED: Mutex<Vec<Error>> = Mutex::new(Vec::new());
+static IS_HELD: AtomicBool = AtomicBool::new(false);
+
 /// As [`announce`], unless the same error was announced before.
 pub fn announce_once(error: &Error) {
-    static SEEN: Mutex<Vec<Error>> = Mutex::new(Vec::new());
-    let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut seen = ANNOUNCED.lock().unwrap_or_else(PoisonError::into_inner);
     if !seen.contains(error) {
         seen.push(error.clone());
-        announce(error);
+        if !IS_HELD.load(Ordering::Relaxed) {
+            announce(error);
+        }
     }
+}
+
+/// Stops [`announce_once`] from printing in this process, and gives what it has been told so far: for a program
+/// that reports on the settings itself.
+pub fn hold_announcements() -> Vec<Error> {
+    IS_HELD.store(true, Ordering::Relaxed);
+    ANNOUNCED.lock().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
 fn print(line: fmt::Arguments<'_>) {

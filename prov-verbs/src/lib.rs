@@ -25,6 +25,8 @@ mod transport;
 mod watcher;
 
 pub use config::Config;
+pub use device::lock_limit;
+pub use discovery::LEAST_LOCK_LIMIT;
 pub use network::VerbsNetwork;
 pub use port::{Gid, GidKind, Limits, LinkLayer, Mtu, Port};
 pub use provider::Verbs;

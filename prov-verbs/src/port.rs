@@ -162,6 +162,16 @@ impl Port {
         self.state == IBV_PORT_ACTIVE
     }
 
+    /// Its state in a word.
+    pub fn state_name(&self) -> &'static str {
+        match self.state {
+            IBV_PORT_ACTIVE => "active",
+            IBV_PORT_ARMED => "armed",
+            IBV_PORT_INIT => "initializing",
+            _ => "down",
+        }
+    }
+
     /// The name of its domain: the device's, with the port's number if the device has several.
     pub fn domain_name(&self) -> String {
         if self.limits.ports > 1 { format!("{}:{}", self.device, self.number) } else { self.device.clone() }

@@ -9,9 +9,10 @@ use fabric_core::{
     AddressFormat, EndpointType, ErrorKind, FabricAttr, Fault, Info, InfoFlags, Protocol, Query, Result,
 };
 
-use crate::discovery::{Host, Tables};
+use crate::device::Context;
+use crate::discovery::{Host, Tables, check_usable};
 use crate::sys::VerbsTable;
-use crate::{Config, NAME, Port, VerbsNetwork, config, lock, name, watcher};
+use crate::{Config, Gid, NAME, Port, VerbsNetwork, config, lock, name, watcher};
 
 /// Upstream's name for reliable connectionless endpoints over verbs.
 const LAYERED: &str = "verbs;ofi_rxm";
@@ -55,7 +56,24 @@ impl Verbs {
         Ok(self.host(true)?.ports.iter().map(|usable| usable.port.clone()).collect())
     }
 
-    /// The IP addresses of those ports, best first.
+    /// Every port of every device, whatever its state and the settings. A device that cannot be asked gives its
+    /// error in place of its ports.
+    pub fn survey(&self) -> Result<Vec<Result<Port>>> {
+        let devices = Context::open_each(self.tables()?.verbs, |_| true)?.into_iter().map(|context| context?.ports());
+        let one_by_one = |ports: Result<Vec<_>>| match ports {
+            Ok(ports) => ports.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        };
+        Ok(devices.flat_map(one_by_one).collect())
+    }
+
+    /// The GID that an endpoint on `port` has unless rdma_cm chooses one, or why the port cannot carry an endpoint.
+    pub fn check_port(&self, port: &Port) -> Result<Option<Gid>> {
+        let config = self.config()?;
+        check_usable(port, &config).map(|()| config.gid(port))
+    }
+
+    /// The IP addresses of the usable ports, best first.
     pub fn addresses(&self) -> Result<Vec<IpAddr>> {
         Ok(self.host(false)?.ports.iter().flat_map(|usable| usable.addresses.clone()).collect())
     }
@@ -83,6 +101,14 @@ impl Verbs {
         VerbsNetwork::new(&host, &usable.port, None)
     }
 
+    fn tables(&self) -> Result<Tables> {
+        self.0.tables.map_or_else(Tables::system, Ok)
+    }
+
+    fn config(&self) -> Result<Config> {
+        self.0.config.clone().map_or_else(Config::from_environment, Ok)
+    }
+
     fn known_host(&self) -> Option<Arc<Host>> {
         lock(&self.0.host).clone()
     }
@@ -91,11 +117,7 @@ impl Verbs {
         if let Some(host) = self.known_host().filter(|_| !rescan) {
             return Ok(host);
         }
-        let scan = || {
-            let tables = self.0.tables.map_or_else(Tables::system, Ok)?;
-            Host::scan(tables, self.0.config.clone().map_or_else(Config::from_environment, Ok)?).map(Arc::new)
-        };
-        let host = scan();
+        let host = self.tables().and_then(|tables| Host::scan(tables, self.config()?)).map(Arc::new);
         *lock(&self.0.host) = host.as_ref().ok().cloned();
         host
     }

@@ -93,12 +93,7 @@ fn fi_pingpong_checks_its_data_on_every_kind_of_endpoint() {
 #[test]
 fn two_ranks_of_mpich() {
     let (Some(mpich), directory) = (peer("pip-mpich"), scratch()) else { return };
-    succeeds(
-        Command::new(mpich.join("bin/mpicc"))
-            .args(["-O1", "-o", "two_ranks"])
-            .arg(source("two_ranks.c"))
-            .current_dir(&directory),
-    );
+    crate::run::build_two_ranks(&mpich, &directory);
     let script = r#"FI_RFABRIC_STATS=/dev/shm/statistics "$1" "$2" mpi "$3"; cp /dev/shm/statistics ."#;
     let Some(said) = in_guest(&directory, script, &[&source("clients"), &library(), &mpich]) else { return };
     assert_eq!(said, ("2 ranks agree\n".to_owned(), String::new()));
@@ -128,6 +123,27 @@ fn bad_settings_are_refused_by_name() {
         "FI_VERBS_IFACE \"lo\" leaves no address of an active port",
     ] {
         assert!(refusals.contains(refusal), "{refusals}");
+    }
+}
+
+#[test]
+fn the_command_shows_ports_and_what_is_wrong_with_them() {
+    let script = r#""$1" info -p verbs; "$1" doctor -p verbs --timeout 15; "$1" bench -p verbs -s 8 -t 0.01
+        ip link set "$(cat /sys/class/infiniband/rxe1/parent)" down
+        until grep -q DOWN /sys/class/infiniband/rxe1/ports/1/state; do sleep 0.1; done
+        "$1" info -p verbs; ulimit -l 64; ! setpriv --bounding-set -ipc_lock "$1" doctor -p verbs"#;
+    let Some((said, _)) = in_guest(&scratch(), script, &[&release("rfabric")]) else { return };
+    let said = Vec::from_iter(said.split_whitespace()).join(" ");
+    for part in [
+        "rdm msg dgram active, Ethernet, MTU 4096",
+        "ok rdma rxe0 port 1: active, Ethernet, MTU 4096, GID ",
+        "ok verbs two endpoints on rxe0 reach each other",
+        "verbs 8 B ",
+        "verbs rxe1 - - - down, Ethernet",
+        "problem memlock 64 KiB may be pinned",
+        "rdma rxe1 port 1 is down",
+    ] {
+        assert!(said.contains(part), "{part}: {said}");
     }
 }
 

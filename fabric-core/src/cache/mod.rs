@@ -206,6 +206,11 @@ pub struct Statistics {
     pub pinned_bytes: u64,
 }
 
+/// Whether this process's settings turn the cache on; or why they, or the system, do not let it work.
+pub fn probe() -> Result<bool> {
+    Cache::of_this_process()?.probe()
+}
+
 /// The statistics of this process. Asking does not start the cache.
 pub fn statistics() -> Statistics {
     Cache::if_started().map_or_else(Statistics::default, |cache| {

@@ -98,20 +98,19 @@ impl Cache {
 
     /// Starts watching `pages`, and says whether a registration of them may be cached.
     pub(super) fn watch(&self, pages: &Range<usize>) -> bool {
-        let start = || {
-            let explain = |error| {
-                let fault = Fault::system("registrations are not cached, because userfaultfd is not available", error);
-                let fault = fault
-                    .remedy("allow the userfaultfd system call, or set FI_MR_CACHE_MONITOR=disabled to silence this");
-                log::announce_once(&fault.into());
-            };
-            Monitor::start().map_err(explain).ok()
-        };
+        let start = || start_monitor().inspect_err(log::announce_once).ok();
         let fits = self.max_count > 0 && pages.len() <= self.max_bytes;
         fits && self
             .monitor
             .get_or_init(start)
             .is_some_and(|monitor| monitor.ensure_running().is_ok() && monitor.watch(pages))
+    }
+
+    pub(super) fn probe(&self) -> Result<bool> {
+        if self.max_count > 0 && self.monitor().is_none() {
+            start_monitor()?.stop();
+        }
+        Ok(self.max_count > 0)
     }
 
     pub(super) fn suspend(&self) {
@@ -177,6 +176,14 @@ impl Cache {
         drop(store);
         outcome
     }
+}
+
+fn start_monitor() -> Result<&'static Monitor> {
+    Monitor::start().map_err(|error| {
+        Fault::system("registrations are not cached, because userfaultfd is not available", error)
+            .remedy("allow the userfaultfd system call, or set FI_MR_CACHE_MONITOR=disabled to silence this")
+            .into()
+    })
 }
 
 /// Every processor may run a process with a cache of its own.

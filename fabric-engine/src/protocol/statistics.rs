@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use fabric_core::settings::STATISTICS;
-use fabric_core::{Fault, log};
+use fabric_core::{Fault, cache, log};
 use serde_json::json;
 
 use super::Engine;
@@ -49,13 +49,16 @@ impl<T: Transport> Engine<T> {
             .into_iter()
             .map(|(route, (operations, bytes))| (route, json!({"operations": operations, "bytes": bytes})))
             .collect();
+        let cache = cache::statistics();
         let record = json!({
+            "host": rustix::system::uname().nodename().to_string_lossy(),
             "pid": std::process::id(),
             "provider": provider,
             "address": self.address().to_string(),
             "sent": sent,
             "received": self.state.received,
             "unexpected": self.state.unexpected,
+            "cache": {"hits": cache.hits, "misses": cache.misses},
         });
         // One write in append mode, so that the processes of a job can share the file.
         let file = std::fs::File::options().create(true).append(true).open(&path);

@@ -117,10 +117,15 @@ fn scan() -> Result<Vec<Interface>> {
     Ok(found)
 }
 
+/// Whether an interface is named as those of container and virtual machine managers are.
+pub fn leads_to_guests(name: &str) -> bool {
+    GUEST_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
 fn classify(label: &str) -> Class {
     let device = label.split(':').next().unwrap_or(label);
     let has = |entry: &str| Path::new("/sys/class/net").join(device).join(entry).exists();
-    if GUEST_PREFIXES.iter().any(|prefix| device.starts_with(prefix)) {
+    if leads_to_guests(device) {
         Class::Guests
     } else if has("device") || has("bonding") {
         Class::Physical

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 
 use fabric_core::settings::NameFilter;
 use fabric_core::{Address, Caps, ErrorKind, Fault, Info, InfoFlags, Protocol, Query, Result};
+pub use interfaces::leads_to_guests;
 
 use crate::{settings, socket};
 use interfaces::Interface;

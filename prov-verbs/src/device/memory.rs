@@ -21,7 +21,7 @@ pub(crate) type Protection = ProtectionDomain<Pinner>;
 pub(crate) type Lease = cache::Lease<Pinner>;
 
 /// How many bytes this process may pin, if that is limited.
-pub(crate) fn lock_limit() -> Option<u64> {
+pub fn lock_limit() -> Option<u64> {
     let is_capable = || capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     // The root of a user namespace has the capability in name only.
     let is_confined = || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.contains("4294967295"));

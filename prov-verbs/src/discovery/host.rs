@@ -11,8 +11,8 @@ use crate::device::{Context, lock_limit};
 use crate::sys::*;
 use crate::{LinkLayer, NAME, Port};
 
-/// An endpoint's queues and its fewest buffers need about half of this.
-const LEAST_LOCK_LIMIT: u64 = 512 << 10;
+/// The lowest memlock limit under which ports are offered. An endpoint's queues and fewest buffers need half of it.
+pub const LEAST_LOCK_LIMIT: u64 = 512 << 10;
 
 /// The library to call.
 #[derive(Clone, Copy, Debug)]

@@ -9,6 +9,7 @@ use ends::{End, Ends, route_to};
 use fabric_core::{
     Address, AddressFormat, Caps, EndpointType, Error, ErrorKind, Fault, Info, MrMode, Protocol, Query, Result,
 };
+pub use host::LEAST_LOCK_LIMIT;
 pub(crate) use host::{Host, Tables, Usable, check_usable};
 
 use crate::name::PairName;

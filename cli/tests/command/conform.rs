@@ -1,28 +1,8 @@
-//! The command, as a user runs it.
+//! `rfabric conform`.
 
-use test_support::{isolated, peer};
+use test_support::peer;
 
-/// The exit status, the standard output and the standard error.
-fn rfabric(arguments: &[&str]) -> (i32, String, String) {
-    let output = isolated(600).arg(env!("CARGO_BIN_EXE_rfabric")).args(arguments).output().unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8(output.stdout).unwrap(),
-        String::from_utf8(output.stderr).unwrap(),
-    )
-}
-
-#[test]
-fn bench_gives_a_row_for_each_provider_and_size() {
-    let (status, table, errors) = rfabric(&["bench", "--sizes", "1, 300K"]);
-    assert_eq!((status, &*errors), (0, ""));
-    let rows: Vec<Vec<_>> = table.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
-    assert_eq!(
-        rows.iter().map(|row| row[..2].join(" ")).collect::<Vec<_>>(),
-        ["tcp 1", "tcp 307200", "shm 1", "shm 307200"]
-    );
-    assert!(rows.iter().all(|row| row[2..4].iter().all(|figure| figure.parse::<f64>().unwrap() > 0.0)), "{table}");
-}
+use crate::rfabric;
 
 #[test]
 fn conform_filters_counts_and_writes_junit() {
@@ -35,21 +15,6 @@ fn conform_filters_counts_and_writes_junit() {
     assert!(xml.matches("<testcase ").count() == 5 && xml.trim_end().ends_with("</testsuites>"), "{xml}");
 }
 
-#[test]
-fn mistakes_are_refused_by_name() {
-    for (arguments, says) in [
-        (&["conform", "-p", "tpc"][..], "\"tpc\" is no provider"),
-        (&["conform", "-p", "tcp", "-f", "nothing-like-it"], "chooses no case"),
-        (&["conform", "-p", "tcp", "--library", "/no/such/library.so"], "/no/such/library.so"),
-        (&["conform", "-p", "tcp", "--junit", "/no/such/report.xml"], "--junit /no/such/report.xml"),
-        (&["bench", "-p", "tpc"], "\"tpc\" is no provider"),
-        (&["bench", "-s", "2g"], "from 1 to 1g"),
-    ] {
-        let (status, _, errors) = rfabric(arguments);
-        assert!(status == 2 && errors.contains(says), "{arguments:?}: {errors}");
-    }
-}
-
 /// Judging upstream finds faults there, and each must be one that the manual of the suite explains.
 fn judge_upstream(provider: &str) {
     let Some(prefix) = peer("mpich") else { return };
@@ -58,7 +23,7 @@ fn judge_upstream(provider: &str) {
         rfabric(&["conform", "-p", provider, "--patience", "4", "--library", library.to_str().unwrap()]);
     let passed: u32 = report.lines().last().unwrap().split(' ').next().unwrap().parse().unwrap();
     assert!(status == 1 && passed >= 150, "{report}");
-    let listed = include_str!("../../docs/conformance.md");
+    let listed = include_str!("../../../docs/conformance.md");
     for case in report.lines().filter_map(|line| line.strip_prefix("FAIL  ")) {
         assert!(listed.contains(&format!("`{case}`")), "{case} is not explained:\n{report}");
     }
