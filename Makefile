@@ -1,10 +1,24 @@
 OUTSIDE := examples/outside-provider fuzz tests/ibverbs-witness tests/sys-client
 SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces tests/verbs/clients
 
-.PHONY: all test test-full prerequisites lint
+.PHONY: all built install uninstall deb test test-full prerequisites lint
 
 all:
-	cargo build --release
+	@command -v cargo >/dev/null || { echo "make: needs cargo; https://rustup.rs installs Rust" >&2; exit 1; }
+	cargo build --release --locked
+
+# A build under sudo would leave root's files in the checkout, and root seldom has cargo.
+built: $(if $(or $(BUILD),$(SUDO_USER)),,$(if $(shell command -v cargo),all))
+
+# scripts/install explains PREFIX, DESTDIR, BUILD and SHADOW.
+install: built
+	@scripts/install add
+
+uninstall:
+	@scripts/install remove
+
+deb: built
+	@scripts/deb $(or $(OUT),target/debian)
 
 test: lint
 	RFABRIC_TEST_PROFILE=quick cargo test --workspace --no-fail-fast

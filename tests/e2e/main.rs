@@ -6,6 +6,8 @@ mod clients;
 mod exports;
 mod mpi;
 mod open_mpi;
+mod packaging;
+mod run;
 mod support_table;
 mod verbs;
 
