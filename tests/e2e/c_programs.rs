@@ -133,3 +133,13 @@ fn fi_tostr_prints_what_upstream_prints() {
     ours.lines().zip(theirs.lines()).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
     assert_eq!(ours.len(), theirs.len());
 }
+
+#[test]
+fn the_readme_shows_what_each_library_says() {
+    let (Some(program), Some(upstream)) = (build_with("one_refusal", "-O0"), peer("mpich")) else { return };
+    let theirs = run(&program, &[&format!("LD_PRELOAD={}", upstream.join("lib/libfabric.so.1").display())]);
+    let ours = run(&program, &[]).1;
+    let ours = ours.split_once(": ").unwrap().1.replace("\n ", "\n                ");
+    let shown = format!("libfabric 2.6:  {}{}rfabric:        {ours}", theirs.0, theirs.1);
+    assert!(include_str!("../../README.md").contains(&shown), "{shown}");
+}

@@ -8,6 +8,7 @@ mod mpi;
 mod open_mpi;
 mod packaging;
 mod run;
+mod settings_page;
 mod support_table;
 mod verbs;
 
@@ -52,4 +53,13 @@ fn sent_by(route: &str, statistics: &std::path::Path) -> Vec<u64> {
     let operations =
         |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["sent"][route]["operations"].as_u64();
     lines.lines().map(|line| operations(line).unwrap_or(0)).collect()
+}
+
+/// Checks a generated page of the manual, or with `RFABRIC_UPDATE_DOCS` set rewrites it.
+fn expect_page(name: &str, text: &str) {
+    let path = test_support::workspace_root().join("docs").join(name);
+    if std::env::var_os("RFABRIC_UPDATE_DOCS").is_some() {
+        std::fs::write(&path, text).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == text, "out of date: run this test with RFABRIC_UPDATE_DOCS=1");
 }

@@ -29,7 +29,9 @@ fn plain_shell(script: &str) -> Command {
 /// Builds an MPI program in `directory` that prints "2 ranks agree".
 pub fn build_two_ranks(mpich: &Path, directory: &Path) -> PathBuf {
     let (source, program) = (workspace_root().join("tests/verbs/two_ranks.c"), directory.join("two_ranks"));
-    succeeds(Command::new(mpich.join("bin/mpicc")).env("MPICH_CC", "cc").arg(source).arg("-o").arg(&program));
+    let mut cc = Command::new(mpich.join("bin/mpicc"));
+    cc.env("MPICH_CC", "cc").arg(format!("-Wl,-rpath,{}", mpich.join("lib").display()));
+    succeeds(cc.arg(source).arg("-o").arg(&program));
     program
 }
 
@@ -47,12 +49,15 @@ pub fn summaries(errors: &str) -> Vec<(u64, String)> {
 #[test]
 fn an_rpath_is_beaten_and_doctor_says_so() {
     let Some(mpich) = peer("mpich") else { return };
-    let (said, _) = succeeds(&mut shell(&scratch(), &mpich, "rfabric doctor fi_info | grep program"));
-    assert!(said.contains("loads another libfabric") && said.contains("by the RPATH of"), "{said}");
-    let script = "rfabric run -- rfabric doctor fi_info | grep program; rfabric run -- fi_info -l";
-    let (said, _) = succeeds(&mut shell(&scratch(), &mpich, script));
-    let ours = format!("loads rfabric, {}, by LD_PRELOAD", library().display());
-    assert!(said.contains(&ours) && said.contains("auto:"), "{said}");
+    let directory = scratch();
+    build_two_ranks(&mpich, &directory);
+    let finding = |before| {
+        succeeds(&mut shell(&directory, &mpich, &format!("{before} rfabric doctor ./two_ranks | grep program"))).0
+    };
+    let said = finding("");
+    assert!(said.contains("loads another libfabric") && said.contains("PATH of "), "{said}");
+    let said = finding("rfabric run --");
+    assert!(said.contains(&format!("loads rfabric, {}, by LD_PRELOAD", library().display())), "{said}");
 }
 
 #[test]

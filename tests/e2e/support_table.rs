@@ -86,17 +86,12 @@ fn page() -> String {
     for (feature, calls) in absent {
         writeln!(refused, "| {feature} | {} |", Vec::from_iter(calls).join(", ")).unwrap();
     }
-    let mut names = String::new();
-    for provider in rfabric::registry().providers().iter().filter(|provider| !provider.aliases().is_empty()) {
-        writeln!(names, "| `{}` | `{}` |", provider.name(), provider.aliases().join("`, `")).unwrap();
-    }
     format!(
         include_str!("support.md.in"),
         calls = calls,
         capabilities = capabilities,
         absent_caps = absent_caps,
-        refused = refused,
-        names = names
+        refused = refused
     )
 }
 
@@ -112,9 +107,5 @@ fn the_manual_has_todays_table() {
     let Some(guest) = test_support::guest::run(600, &directory, &command) else { return };
     assert!(guest.status.success(), "{guest:?}");
     let page = std::fs::read_to_string(directory.join("page")).unwrap();
-    let path = test_support::workspace_root().join("docs/support.md");
-    if std::env::var_os("RFABRIC_UPDATE_DOCS").is_some() {
-        std::fs::write(&path, &page).unwrap();
-    }
-    assert!(std::fs::read_to_string(path).unwrap() == page, "out of date: run this test with RFABRIC_UPDATE_DOCS=1");
+    crate::expect_page("support.md", &page);
 }

@@ -1,5 +1,7 @@
 //! Limits and rights that the kernel gives this process.
 
+use std::sync::LazyLock;
+
 use rfabric::raw::cache;
 use rfabric::raw::settings::parse_boolean;
 use rustix::process::{Resource, getrlimit};
@@ -51,10 +53,21 @@ fn descriptors() -> Finding {
     Level::Warning.finding("descriptors", format!("only {soft} may be open, and each peer takes one")).remedy(remedy)
 }
 
+fn avoids_reading() -> bool {
+    std::env::var("FI_SHM_DISABLE_CMA").is_ok_and(|text| parse_boolean(&text) == Some(true))
+}
+
+/// Whether a large message through shm could end this process.
+pub fn is_shm_fatal() -> bool {
+    static IS_FATAL: LazyLock<bool> =
+        LazyLock::new(|| !avoids_reading() && matches!(system::peek_from_a_child(), Ok(Peek::Fatal)));
+    *IS_FATAL
+}
+
 fn ptrace() -> Finding {
     const SLOWER: &str = "so a large shm message waits for its sender's next call";
     let finding = |level: Level, text: &str| level.finding("ptrace", text);
-    if std::env::var("FI_SHM_DISABLE_CMA").is_ok_and(|text| parse_boolean(&text) == Some(true)) {
+    if avoids_reading() {
         return finding(Level::Note, &format!("FI_SHM_DISABLE_CMA is set, {SLOWER}"));
     }
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok().filter(|scope| scope.trim() != "0");

@@ -67,7 +67,11 @@ impl Trial {
     pub fn run(&self, channel: &mut Channel, leads: bool) -> Result<Outcome> {
         let hints = Hints::new().provider(&self.provider);
         let hints = if self.provider == "udp" { hints.datagrams() } else { hints };
-        let endpoint = endpoints::open(&hints, channel.local.filter(|_| self.on_known_route));
+        let endpoint = if matches!(&*self.provider, "shm" | "auto") && super::kernel::is_shm_fatal() {
+            Err(rfabric::Fault::new(ErrorKind::NoData, "the sandbox would kill this process for using it").into())
+        } else {
+            endpoints::open(&hints, channel.local.filter(|_| self.on_known_route))
+        };
         let ours = match &endpoint {
             Ok(it) => Opening::Open {
                 address: it.address().clone(),

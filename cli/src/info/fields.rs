@@ -125,12 +125,16 @@ impl Field {
         let ends: Vec<_> = FIELDS.iter().filter(|field| field.name.ends_with(&format!(".{name}"))).collect();
         match (FIELDS.iter().find(|field| field.name == name), &ends[..]) {
             (Some(field), _) | (None, &[field]) => Ok(field),
-            (None, []) => Err(match likeliest(&name, FIELDS.iter().map(|field| field.name)) {
+            (None, []) => Err(match likeliest(&name, FIELDS.iter().flat_map(Field::spellings)) {
                 Some(known) => format!("\"{text}\" is no field; did you mean {known}?"),
                 None => format!("\"{text}\" is no field; `rfabric info --verbose` shows them all"),
             }),
             _ => Err(format!("\"{text}\" may be {}", Vec::from_iter(ends.iter().map(|it| it.name)).join(" or "))),
         }
+    }
+
+    fn spellings(&self) -> impl Iterator<Item = &'static str> {
+        [self.name].into_iter().chain(self.name.split_once('.').map(|(_, last)| last))
     }
 
     pub fn parse(&self, text: &str) -> Result<Value, String> {

@@ -85,10 +85,11 @@ fn choose_libfabric_in_mpi(command: &mut Command, providers: Option<String>) {
     let usual = ["auto", "verbs", "tcp"].into_iter().find(|name| !filter.lists(name)).unwrap_or("auto");
     let included = if names.is_empty() { usual.to_owned() } else { names.join(",").to_ascii_lowercase() };
     // Open MPI's tagged layer wants a provider that reaches other hosts.
-    let layers = match &*included {
-        "shm" => [("pml", "ob1"), ("btl", "self,ofi"), ("btl_ofi_mode", "2"), ("btl_ofi_provider_include", "shm")],
-        names => [("pml", "cm"), ("mtl", "ofi"), ("osc", "^ucx"), ("mtl_ofi_provider_include", names)],
+    let mut layers = match &*included {
+        "shm" => vec![("pml", "ob1"), ("btl", "self,ofi"), ("btl_ofi_mode", "2"), ("btl_ofi_provider_include", "shm")],
+        names => vec![("pml", "cm"), ("mtl", "ofi"), ("mtl_ofi_provider_include", names)],
     };
+    layers.push(("osc", "^ucx"));
     let is_set = |name: &str| std::env::var_os(name).is_some();
     let has_chosen = is_set("OMPI_MCA_pml") || is_set("OMPI_MCA_mtl_ofi_provider_exclude");
     let open_mpi = layers.into_iter().filter(|_| !has_chosen).map(|(name, value)| (format!("OMPI_MCA_{name}"), value));

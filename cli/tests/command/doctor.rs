@@ -175,12 +175,13 @@ fn a_missing_or_different_key_is_found() {
 #[test]
 fn a_wrong_interface_is_found_with_the_right_one() {
     with_two_hosts(|hosts| {
+        // Its lower index ranks it first.
         hosts.there(&format!(
-            "ip link add blind type veth peer name end; ip link set end up; ip link set blind up
+            "ip link add blind index 5 type veth peer name end; ip link set end up; ip link set blind up
             ip address add 10.9.0.1/24 dev blind; {}",
             up("blind")
         ));
-        between(hosts, ["", "FI_TCP_IFACE=blind,far"], "-p tcp --timeout 2").has(&[
+        between(hosts, ["", ""], "-p tcp --timeout 2").has(&[
             "problem tcp",
             "(blind)",
             &format!("it works with FI_TCP_IFACE=far on {FAR}"),

@@ -17,7 +17,7 @@ pub fn with_two_hosts(test: impl FnOnce(&Hosts)) {
         let mut holder = holder.spawn().unwrap();
         holder.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
         let hosts = Hosts { far: holder.id().to_string() };
-        hosts.here(&format!("ip link add near type veth peer name far netns {}", hosts.far));
+        hosts.here(&format!("ip link add far index 50 netns {} type veth peer name near", hosts.far));
         hosts.here("ip address add 10.77.0.1/24 dev near; ip link set near up");
         hosts.there(&format!("ip address add {FAR}/24 dev far; ip link set far up; ip link set lo up; {}", up("far")));
         hosts.here(&up("near"));

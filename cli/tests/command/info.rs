@@ -24,7 +24,7 @@ fn fi_infos_filters_narrow_it() {
     assert_eq!(rows(&rfabric(&filters).1), ["tcp lo 127.0.0.0/8 127.0.0.1 msg up, MTU 65536"]);
     let found = json(&rfabric(&["info", "-p", "tcp", "-n", "127.0.0.1", "-P", "7471", "--json"]).1);
     assert_eq!(found[0]["offers"][0]["dest_addr"], "fi_sockaddr_in://127.0.0.1:7471");
-    assert_eq!(rfabric(&["info", "-l"]).1, "auto\nverbs\ntcp\nshm\nudp\ngni-sim\n");
+    assert_eq!(rfabric(&["info", "-l"]).1, "auto\nverbs\ntcp\nshm\ngni-sim\nudp\n");
 }
 
 #[test]

@@ -20,7 +20,7 @@ const SENT: usize = 0;
 const RECEIVED: usize = 1;
 
 fn start(role: impl std::fmt::Display, rig: Rig, address: &Address) -> Process {
-    Program::current().start(format!("{role} {} {address}", rig.provider()))
+    Program::current().start(format!("{role} {rig} {address}"))
 }
 
 /// The other side of each measurement. A role that is a number is a part of a crowd.

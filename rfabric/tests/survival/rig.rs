@@ -17,13 +17,15 @@ const ANSWER: u64 = CALL - 1;
 #[derive(Clone, Copy)]
 pub struct Rig(&'static str);
 
+impl std::fmt::Display for Rig {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
 impl Rig {
     pub fn new(provider: &'static str) -> Self {
         Self(if provider == "gni_sim" { "gni-sim" } else { provider })
-    }
-
-    pub fn provider(self) -> &'static str {
-        self.0
     }
 
     /// For endpoints with messages alone.
