@@ -15,7 +15,7 @@ pub fn mtu(interface: &str) -> Option<u32> {
         let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
         name.zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
         let status = libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as libc::Ioctl, &raw mut request);
-        (status == 0).then(|| request.ifr_ifru.ifru_mtu as u32)
+        (status == 0).then_some(request.ifr_ifru.ifru_mtu as u32)
     }
 }
 
