@@ -1,7 +1,8 @@
 OUTSIDE := examples/outside-provider fuzz tests/ibverbs-witness tests/sys-client
+PYTHON := api/check.py benches/compare
 SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces tests/verbs/clients
 
-.PHONY: all built install uninstall deb test test-full prerequisites lint
+.PHONY: all built install uninstall deb bench test test-full prerequisites lint
 
 all:
 	@command -v cargo >/dev/null || { echo "make: needs cargo; https://rustup.rs installs Rust" >&2; exit 1; }
@@ -20,6 +21,10 @@ uninstall:
 deb: built
 	@scripts/deb $(or $(OUT),target/debian)
 
+# ROWS picks rows by a regular expression, and PLOT names an SVG file. It needs micromamba and libfabric-dev.
+bench: all
+	@benches/compare/compare.py $(or $(CARGO_TARGET_DIR),target)/release/libfabric.so '$(ROWS)' $(if $(PLOT),--plot '$(PLOT)')
+
 test: lint
 	RFABRIC_TEST_PROFILE=quick cargo test --workspace --no-fail-fast
 
@@ -34,6 +39,8 @@ lint: prerequisites
 	cargo clippy --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --no-deps --quiet
 	shellcheck $(SCRIPTS)
+	flake8 --max-line-length 130 $(PYTHON)
+	mypy --strict --cache-dir target/mypy $(PYTHON)
 
 prerequisites:
 	scripts/prerequisites

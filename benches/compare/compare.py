@@ -1,0 +1,174 @@
+#!/usr/bin/env python3
+"""Times a libfabric.so beside libfabric 2.6, UCX and MPICH's own paths, and prints Markdown tables.
+
+The contenders of a row take turns, so that a change in the machine's load meets them all.
+The exit status is 1 if --check is given and a row misses its target.
+"""
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator, Optional
+
+import plot
+
+HERE = Path(__file__).resolve().parent
+SCRIPTS = HERE.parent.parent / "scripts"
+MIB = 1 << 20
+OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare", "MPICH's own"
+ONE_THREAD = "rfabric, FI_THREAD_DOMAIN"
+UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
+
+WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
+             "brief": "brief burst", "read": "read", "start": "start-up"}
+MPI_WORKLOADS = {"pingpong": "ping-pong", "rate": "message rate", "both": "both directions", "fresh": "fresh 1 MiB",
+                 "allreduce": "allreduce", "put": "put and flush", "halo": "halo exchange"}
+
+# The least speed-up that each row aims for. Upstream's tcp is level with a bare socket at 1 MiB, and 0.9 is the noise.
+TARGETS = {
+    "tcp": [("lat", 8, 1.05), ("lat", 65536, 1.05), ("rate", 8, 10), ("rate", 4096, 4), ("rate", MIB, 0.9),
+            ("deep", 8, 20), ("tail", 8, 1), ("brief", 8, 0.9), ("read", 8, 0.95), ("start", 8, 2)],
+    "shm": [("lat", 8, 1.1), ("lat", 4096, 1.1), ("lat", 65536, 1.1), ("rate", 8, 1.5), ("rate", 4096, 1.05),
+            ("rate", MIB, 1.3), ("deep", 8, 1.2), ("tail", 8, 1), ("read", 8, 1.5), ("start", 8, 5)],
+}
+MPI_RATE_TARGETS = {"tcp": 5, "shm": 1.3}
+
+Command = list[object]
+
+
+@dataclass
+class Row:
+    name: str
+    commands: dict[str, Command]
+    rivals: tuple[str, ...]  # The speed-up is over the fastest of these.
+    target: float
+
+
+@dataclass
+class Rig:
+    work: Path
+    peers: Path
+    ours: Path
+
+    def build(self) -> None:
+        found = [f"-I{self.peers}/include", f"-L{self.peers}/lib", f"-Wl,-rpath,{self.peers}/lib"]
+        programs = {"fabric": ["-O2", "-lfabric"], "floor": ["-O2"], "ucx": ["-O2", *found, "-lucp", "-lucs"],
+                    "mpi": ["-O3", *found, "-lmpi"]}
+        for name, flags in programs.items():
+            subprocess.run(["cc", "-o", str(self.work / name), str(HERE / f"{name}.c"), *flags], check=True)
+        (self.work / "libfabric.so.1").symlink_to(self.ours)
+
+    def fabric(self, *arguments: object) -> dict[str, Command]:
+        # Upstream's shm refuses the deep queue's receives otherwise.
+        deep = ["FI_SHM_RX_SIZE=4096"] * ("deep" in arguments)
+        return {OURS: [f"LD_LIBRARY_PATH={self.work}", self.work / "fabric", *arguments],
+                UPSTREAM: [f"LD_LIBRARY_PATH={self.peers}/lib", *deep, self.work / "fabric", *arguments]}
+
+    def mpi(self, provider: str, test: str, launch: Command) -> dict[str, Command]:
+        job = [*launch, self.work / "mpi", test]
+        ofi = ["MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", f"FI_PROVIDER={provider}", *job]
+        ucx = ["MPIR_CVAR_CH4_NETMOD=ucx", f"UCX_TLS={UCX_TRANSPORTS[provider]}", *job]
+        return {OURS: [f"LD_PRELOAD={self.work}/libfabric.so.1", *ofi], UPSTREAM: ofi,
+                UCX: ["MPIR_CVAR_NOLOCAL=1", *ucx], **({MPICH: ucx} if provider == "shm" else {})}
+
+
+def sized(size: int) -> str:
+    return f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB" if size >= 1024 else f"{size} B"
+
+
+def fabric_rows(rig: Rig) -> Iterator[Row]:
+    for provider, targets in TARGETS.items():
+        for test, size, target in targets:
+            commands = rig.fabric(provider, test, size)
+            if test not in ("read", "start"):
+                commands[UCX] = [f"UCX_TLS={UCX_TRANSPORTS[provider]}", rig.work / "ucx", test, size]
+            if (test, size) in (("lat", 8), ("rate", MIB)) or provider == "tcp" and test in ("lat", "rate"):
+                commands[BARE] = [rig.work / "floor", provider, test, size]
+            name = f"{provider} {WORKLOADS[test]}" + f", {sized(size)}" * (test != "start")
+            yield Row(name, commands, (UPSTREAM, UCX), target)
+
+
+def mpi_rows(rig: Rig) -> Iterator[Row]:
+    for provider in TARGETS:
+        for test, name in MPI_WORKLOADS.items():
+            commands = rig.mpi(provider, test, [rig.peers / "bin/mpiexec", "-bind-to", "hwthread", "-n", 2])
+            yield Row(f"MPI {provider} {name}", commands, (UPSTREAM,), MPI_RATE_TARGETS[provider] if test == "rate" else 1)
+
+
+def hidden_rows(rig: Rig) -> Iterator[Row]:
+    two_cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    for provider in TARGETS:
+        for test in ("lat", "rate"):
+            commands = {OURS: rig.fabric(provider, test, 8, "safe")[OURS], ONE_THREAD: rig.fabric(provider, test, 8)[OURS]}
+            yield Row(f"{provider} {WORKLOADS[test]}, FI_THREAD_SAFE", commands, (ONE_THREAD,), 1 / 1.15)
+        yield Row(f"{provider} latency in fi_cq_sread", rig.fabric(provider, "lat", 8, "sleep"), (UPSTREAM,), 1)
+        for test in ("allreduce", "halo"):
+            commands = rig.mpi(provider, test, ["taskset", "-c", two_cores, rig.peers / "bin/mpiexec", "-n", 8])
+            commands = {who: commands[who] for who in (OURS, UPSTREAM)}
+            yield Row(f"{provider} {MPI_WORKLOADS[test]}, 8 ranks on 2 cores", commands, (UPSTREAM,), 1)
+
+
+def time_once(command: Command) -> float:
+    words = [str(word) for word in [SCRIPTS / "isolated", 60, "env", *command]]
+    done = subprocess.run(words, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}")
+    return float(done.stdout.split()[-1])
+
+
+def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
+    """Prints the rows as they are timed, and gives their speed-ups."""
+    columns = [who for who in (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD) if any(who in row.commands for row in rows)]
+    print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
+    for row in rows:
+        times = [{who: time_once(command) for who, command in row.commands.items()} for _ in range(runs)]
+        medians = {who: statistics.median(run[who] for run in times) for who in row.commands}
+        best = min((who for who in row.rivals if who in medians), key=medians.__getitem__)
+        speedup = statistics.median(run[best] / run[OURS] for run in times)
+        cells = " | ".join(f"{medians[who]:,.0f}" if who in medians else "" for who in columns)
+        stress = "**" * (speedup < row.target)
+        print(f"| {row.name} | {cells} | {stress}{speedup:.2f}{stress} | {row.target:.3g} |", flush=True)
+        yield row, speedup
+    print()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", type=Path)
+    parser.add_argument("pattern", nargs="?", default="", help='a regular expression that picks rows, such as "^shm"')
+    parser.add_argument("--runs", type=int, default=5, choices=range(1, 1000), metavar="N")
+    parser.add_argument("--check", action="store_true")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg")
+    arguments = parser.parse_args()
+    plot_path: Optional[Path] = arguments.plot
+    if not arguments.library.is_file():
+        parser.error(f"there is no library at {arguments.library}")
+    try:
+        pattern = re.compile(arguments.pattern, re.IGNORECASE)
+    except re.error as error:
+        parser.error(f"{arguments.pattern!r} is no regular expression: {error}")
+    peers = subprocess.run([SCRIPTS / "peer", "mpich"], stdout=subprocess.PIPE, text=True)
+    if peers.returncode:
+        return peers.returncode
+
+    with tempfile.TemporaryDirectory() as work:
+        rig = Rig(Path(work), Path(peers.stdout.strip()), arguments.library.resolve())
+        tables = [[row for row in rows(rig) if pattern.search(row.name)] for rows in (fabric_rows, mpi_rows, hidden_rows)]
+        if not any(tables):
+            parser.error(f"no row matches {arguments.pattern!r}")
+        rig.build()
+        results = [result for rows in tables if rows for result in run_table(rows, arguments.runs)]
+    met = sum(speedup >= row.target for row, speedup in results)
+    print(f"{met} of {len(results)} targets met. Times are in nanoseconds.")
+    if plot_path:
+        plot_path.write_text(plot.svg("Speed-up of rfabric", [(row.name, speedup) for row, speedup in results]))
+    return int(arguments.check and met < len(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
