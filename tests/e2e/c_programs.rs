@@ -143,3 +143,22 @@ fn the_readme_shows_what_each_library_says() {
     let shown = format!("libfabric 2.6:  {}{}rfabric:        {ours}", theirs.0, theirs.1);
     assert!(include_str!("../../README.md").contains(&shown), "{shown}");
 }
+
+#[test]
+fn steady_small_messages_allocate_nothing_and_through_shm_make_no_system_call() {
+    // The program has an allocator of its own.
+    let Some(program) = build_with("steady", "-O2") else { return };
+    for (provider, counted) in [("shm", "calls"), ("auto", "calls"), ("tcp", "")] {
+        let (said, _) = succeeds(isolated(120).env("FI_PROVIDER", provider).arg(&program).arg(counted));
+        assert_eq!(said, "0 allocations, 0 system calls\n", "{provider}");
+    }
+}
+
+#[test]
+fn threads_with_their_own_endpoints_share_no_lock() {
+    // The sanitizer would take the fault for a bug.
+    let Some(program) = build_with("threads", "-O0") else { return };
+    for provider in ["tcp", "shm", "auto"] {
+        assert_eq!(run(&program, &[&format!("FI_PROVIDER={provider}")]).0, "done\n", "{provider}");
+    }
+}
