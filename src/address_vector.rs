@@ -75,6 +75,7 @@ pub(crate) unsafe extern "C" fn open(
             count: given.count,
             name: info::read_name("name", given.name)?,
             flags: AvFlags::from_raw(given.flags),
+            _non_exhaustive: Default::default(),
         })?;
         if AvType(given.type_) == AvType::UNSPEC {
             (*attr).type_ = vector.attr().kind.0;

@@ -108,6 +108,7 @@ pub(crate) unsafe extern "C" fn open(
             wait: WaitObject(given.wait_obj),
             wait_set: crate::sets::named_wait_set(given.wait_obj, given.wait_set)?,
             condition: WaitCondition(given.wait_cond),
+            _non_exhaustive: Default::default(),
         })?;
         if given.format == FI_CQ_FORMAT_UNSPEC {
             (*attr).format = FI_CQ_FORMAT_CONTEXT;

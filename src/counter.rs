@@ -85,6 +85,7 @@ pub(crate) unsafe extern "C" fn open(
             wait: WaitObject(given.wait_obj),
             wait_set: crate::sets::named_wait_set(given.wait_obj, given.wait_set)?,
             flags: QueueFlags::from_raw(given.flags),
+            _non_exhaustive: Default::default(),
         };
         let counter = Handle::<Domain>::get(domain).open_counter(&attr)?;
         out.write(Handle::publish(counter, context, |fid| fid_cntr { fid, ops: (&raw const OPS).cast_mut() }));

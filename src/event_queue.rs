@@ -62,7 +62,12 @@ pub(crate) unsafe extern "C" fn open(
     opening("fi_eq_open", || unsafe {
         let (given, out) = (arguments::required("attr", attr)?, arguments::output("eq", out)?);
         let wait_set = crate::sets::named_wait_set(given.wait_obj, given.wait_set)?;
-        let attr = EqAttr { flags: QueueFlags::from_raw(given.flags), wait: WaitObject(given.wait_obj), wait_set };
+        let attr = EqAttr {
+            flags: QueueFlags::from_raw(given.flags),
+            wait: WaitObject(given.wait_obj),
+            wait_set,
+            _non_exhaustive: Default::default(),
+        };
         let inner = Handle::<Fabric>::get(fabric).open_event_queue(&attr)?;
         let queue = Events { inner, explanations: Explanations::default() };
         out.write(Handle::publish(queue, context, |fid| fid_eq { fid, ops: (&raw const OPS).cast_mut() }));

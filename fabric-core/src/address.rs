@@ -95,6 +95,7 @@ impl Address {
     }
 
     /// The length of the IP socket address that starts with `family`.
+    #[doc(hidden)]
     pub fn socket_len(family: [u8; 2]) -> Option<usize> {
         match i32::from(u16::from_ne_bytes(family)) {
             libc::AF_INET => Some(IPV4_LEN),

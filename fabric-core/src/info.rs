@@ -47,11 +47,20 @@ pub struct Query<'a> {
     pub flags: InfoFlags,
     /// What the application needs. Without hints, it is taken to accept every mode.
     pub hints: Option<&'a Info>,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 impl Default for Query<'_> {
     fn default() -> Self {
-        Self { version: Version::CURRENT, node: None, service: None, flags: InfoFlags::empty(), hints: None }
+        Self {
+            version: Version::CURRENT,
+            node: None,
+            service: None,
+            flags: InfoFlags::empty(),
+            hints: None,
+            _non_exhaustive: crate::NonExhaustive,
+        }
     }
 }
 
@@ -86,6 +95,8 @@ pub struct Info {
     pub domain: DomainAttr,
     /// The fabric and its provider.
     pub fabric: FabricAttr,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// The attributes of a transmit context: `fi_tx_attr`.
@@ -111,6 +122,8 @@ pub struct TxAttr {
     pub rma_iov_limit: usize,
     /// The traffic class.
     pub tclass: u32,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// The attributes of a receive context: `fi_rx_attr`.
@@ -132,6 +145,8 @@ pub struct RxAttr {
     pub size: usize,
     /// The most segments in one receive.
     pub iov_limit: usize,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// The attributes of an endpoint: `fi_ep_attr`.
@@ -163,6 +178,8 @@ pub struct EndpointAttr {
     pub auth_key_size: usize,
     /// The authorization key, or nothing.
     pub auth_key: Vec<u8>,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// The attributes of a domain: `fi_domain_attr`.
@@ -228,6 +245,8 @@ pub struct DomainAttr {
     pub max_cntr_value: u64,
     /// The highest number of errors that a counter holds.
     pub max_err_cntr_value: u64,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// The attributes of a fabric: `fi_fabric_attr`.
@@ -241,4 +260,6 @@ pub struct FabricAttr {
     pub prov_version: Version,
     /// The version of the API that the application asked for.
     pub api_version: Version,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }

@@ -48,3 +48,8 @@ pub use reserve::Reserve;
 pub use transfer::{
     Atomic, AtomicClass, Buffers, Context, Descriptor, IoVec, Message, Receive, RemoteSpan, Rma, Transfer,
 };
+
+/// The last field of a struct that grows with libfabric's. Unlike the attribute, it allows `..Default::default()`.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NonExhaustive;

@@ -178,6 +178,7 @@ pub fn announce_once(error: &Error) {
 
 /// Stops [`announce_once`] from printing in this process, and gives what it has been told so far: for a program
 /// that reports on the settings itself.
+#[doc(hidden)]
 pub fn hold_announcements() -> Vec<Error> {
     IS_HELD.store(true, Ordering::Relaxed);
     ANNOUNCED.lock().unwrap_or_else(PoisonError::into_inner).clone()

@@ -155,7 +155,13 @@ fn admits(filter: &NameFilter, provider: &dyn Provider) -> bool {
 }
 
 fn name_only(name: &str, prov_version: Version, api_version: Version) -> Info {
-    let fabric = FabricAttr { name: None, prov_name: Some(name.to_owned()), prov_version, api_version };
+    let fabric = FabricAttr {
+        name: None,
+        prov_name: Some(name.to_owned()),
+        prov_version,
+        api_version,
+        _non_exhaustive: Default::default(),
+    };
     Info { fabric, ..Info::default() }
 }
 

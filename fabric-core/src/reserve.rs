@@ -41,17 +41,20 @@ pub struct Reserve;
 impl Reserve {
     /// Whether the system was out of memory at the last look.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn is_short() -> bool {
         IS_SHORT.load(Relaxed)
     }
 
     /// Refuses new work while the system is out of memory.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn check() -> Result<()> {
         if Self::is_short() { Self::look_again() } else { Ok(()) }
     }
 
     /// The fault of having no memory for `what`.
+    #[doc(hidden)]
     pub fn refusal(what: &str) -> Fault {
         Fault::new(ErrorKind::NoMemory, format!("the system has no memory for {what}"))
             .remedy("free some, read the completion queues, or raise the limits (ulimit -v, ulimit -d)")

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::{Error, ErrorKind, Fault, Result};
 
 /// Where endpoints record their traffic.
+#[doc(hidden)]
 pub static STATISTICS: Setting = Setting::new(
     "FI_RFABRIC_STATS",
     Kind::Text,
@@ -14,6 +15,7 @@ pub static STATISTICS: Setting = Setting::new(
 );
 
 /// The key of the endpoints that are given none.
+#[doc(hidden)]
 pub static KEY: Setting = Setting::new(
     "FI_RFABRIC_KEY",
     Kind::Text,
@@ -46,6 +48,7 @@ pub enum Kind {
 
 /// An environment variable. One that is empty counts as unset.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Setting {
     /// The variable.
     pub name: &'static str,

@@ -36,6 +36,7 @@ pub struct DeviceHandle {
 
 /// What a device is asked to do to one stretch of a peer's memory. None is empty.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum DeviceAccess<'a> {
     /// Fills this stretch.
     Read(IoVec),

@@ -19,7 +19,9 @@ use prov_verbs::Verbs;
 use verbs_first::VerbsFirst;
 
 pub use network::AutoNetwork;
+#[doc(hidden)]
 pub use preferred::Preferred;
+#[doc(hidden)]
 pub use transport::AutoTransport;
 
 const NAME: &str = "auto";

@@ -38,6 +38,7 @@ pub(crate) const MAX_SLOWDOWN: u64 = 1_000_000;
 
 /// How a domain caches its registrations: `GNI_MR_CACHE`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CachePolicy {
     /// The process's one cache, which reserves nothing.
     #[default]

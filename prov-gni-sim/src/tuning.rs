@@ -13,6 +13,7 @@ macro_rules! knobs {
     ($($(#[$doc:meta])* $knob:ident = $code:literal, $name:literal, $default:literal, $range:expr;)*) => {
         /// A number that a domain can be tuned by. The codes are those of `dom_ops_val_t`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
         pub enum Knob {
             $($(#[$doc])* $knob = $code,)*
         }

@@ -23,8 +23,10 @@ mod switchboard;
 mod sync;
 mod transport;
 
+#[doc(hidden)]
 pub use greeting::Canonical;
 pub use provider::{Shm, ShmNetwork};
+#[doc(hidden)]
 pub use transport::ShmTransport;
 
 const NAME: &str = "shm";

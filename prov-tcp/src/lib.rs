@@ -21,6 +21,7 @@ use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
 use fabric_core::{EndpointType, FabricAttr, Info, Protocol, Query, Result};
 
+#[doc(hidden)]
 pub use discovery::{leads_to_guests, offers};
 pub use network::TcpNetwork;
 pub use transport::TcpTransport;

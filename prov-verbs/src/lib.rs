@@ -25,11 +25,15 @@ mod transport;
 mod watcher;
 
 pub use config::Config;
+#[doc(hidden)]
 pub use device::lock_limit;
+#[doc(hidden)]
 pub use discovery::LEAST_LOCK_LIMIT;
+#[doc(hidden)]
 pub use network::VerbsNetwork;
 pub use port::{Gid, GidKind, Limits, LinkLayer, Mtu, Port};
 pub use provider::Verbs;
+#[doc(hidden)]
 pub use transport::{Outgoing, Unreached, VerbsTransport};
 
 const NAME: &str = "verbs";

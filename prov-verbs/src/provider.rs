@@ -79,6 +79,7 @@ impl Verbs {
     }
 
     /// The network of the port that has `address`, one of the [`addresses`](Self::addresses).
+    #[doc(hidden)]
     pub fn network_at(&self, address: IpAddr) -> Result<VerbsNetwork> {
         let host = self.host(false)?;
         let fault = || Fault::value(ErrorKind::NoDevice, "src_addr", address, "is no address of an active port");
@@ -87,6 +88,7 @@ impl Verbs {
     }
 
     /// Returns once every device that has lost its last user is closed, which another thread may be doing.
+    #[doc(hidden)]
     pub fn await_closings() {
         watcher::await_listeners();
     }

@@ -107,6 +107,7 @@ pub enum Event {
     /// A posted operation or an inject has failed.
     Failed(Failed),
     /// A peer has written to a [`Region`](crate::Region), and attached a word.
+    #[non_exhaustive]
     Written {
         /// The word.
         data: u64,

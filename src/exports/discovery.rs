@@ -50,6 +50,7 @@ pub(super) unsafe extern "C" fn getinfo<const MINOR: u8>(
             service,
             flags,
             hints: hints.as_ref(),
+            _non_exhaustive: Default::default(),
         })?;
 
         let mut list = ptr::null_mut();

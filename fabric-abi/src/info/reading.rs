@@ -104,6 +104,7 @@ pub unsafe fn read(info: *const fi_info, abi: Abi) -> Result<Info> {
             endpoint: faults.absorb(read_ep_attr(c.ep_attr, abi)).unwrap_or_default(),
             domain: faults.absorb(read_domain_attr(c.domain_attr, abi)).unwrap_or_default(),
             fabric: faults.absorb(read_fabric_attr(c.fabric_attr, abi)).unwrap_or_default(),
+            _non_exhaustive: Default::default(),
         }
     };
     faults.into_result().map(|()| info)
@@ -128,6 +129,7 @@ pub unsafe fn read_tx_attr(attr: *const fi_tx_attr, abi: Abi) -> TxAttr {
         iov_limit: c.iov_limit,
         rma_iov_limit: c.rma_iov_limit,
         tclass: c.tclass,
+        _non_exhaustive: Default::default(),
     }
 }
 
@@ -148,6 +150,7 @@ pub unsafe fn read_rx_attr(attr: *const fi_rx_attr) -> RxAttr {
         total_buffered_recv: c.total_buffered_recv,
         size: c.size,
         iov_limit: c.iov_limit,
+        _non_exhaustive: Default::default(),
     }
 }
 
@@ -176,6 +179,7 @@ pub unsafe fn read_ep_attr(attr: *const fi_ep_attr, abi: Abi) -> Result<Endpoint
         rx_ctx_cnt: c.rx_ctx_cnt,
         auth_key_size: c.auth_key_size,
         auth_key,
+        _non_exhaustive: Default::default(),
     })
 }
 
@@ -225,6 +229,7 @@ pub unsafe fn read_domain_attr(attr: *const fi_domain_attr, abi: Abi) -> Result<
         max_group_id: c.max_group_id,
         max_cntr_value: c.max_cntr_value,
         max_err_cntr_value: c.max_err_cntr_value,
+        _non_exhaustive: Default::default(),
     })
 }
 
@@ -243,6 +248,7 @@ pub unsafe fn read_fabric_attr(attr: *const fi_fabric_attr, abi: Abi) -> Result<
             prov_name: faults.absorb(read_name("fabric_attr.prov_name", c.prov_name)).flatten(),
             prov_version: Version(c.prov_version),
             api_version: Version(c.api_version),
+            _non_exhaustive: Default::default(),
         }
     };
     faults.into_result().map(|()| attr)

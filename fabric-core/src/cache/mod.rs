@@ -207,6 +207,7 @@ pub struct Statistics {
 }
 
 /// Whether this process's settings turn the cache on; or why they, or the system, do not let it work.
+#[doc(hidden)]
 pub fn probe() -> Result<bool> {
     Cache::of_this_process()?.probe()
 }

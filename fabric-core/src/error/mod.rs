@@ -49,6 +49,7 @@ impl Error {
 
     /// Whether there is nothing to tell but the kind.
     #[inline]
+    #[doc(hidden)]
     pub fn is_bare(&self) -> bool {
         self.report.is_none()
     }

@@ -19,6 +19,8 @@ pub struct AvAttr {
     pub name: Option<String>,
     /// Modifies it.
     pub flags: AvFlags,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// A table of peers, which gives each a number for transfers to use.

@@ -23,6 +23,8 @@ pub struct CqAttr {
     pub wait_set: Option<WaitSet>,
     /// What a blocking read would like to wait for. It may return with less.
     pub condition: WaitCondition,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// Where operations report that they have finished. Reading it moves its endpoints along.

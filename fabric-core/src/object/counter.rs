@@ -21,6 +21,8 @@ pub struct CounterAttr {
     pub wait_set: Option<WaitSet>,
     /// None is defined.
     pub flags: QueueFlags,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// Counts finished operations. Reading it moves its endpoints along.

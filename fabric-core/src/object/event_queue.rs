@@ -23,6 +23,8 @@ pub struct EqAttr {
     pub wait: WaitObject,
     /// The set that it joins under [`WaitObject::SET`].
     pub wait_set: Option<WaitSet>,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// An entry of an event queue. A `subject` is the word that its object was bound to the queue with.

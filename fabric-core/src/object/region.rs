@@ -21,6 +21,8 @@ pub struct RegionAttr<'a> {
     pub requested_key: u64,
     /// Modifies the registration.
     pub flags: MrFlags,
+    #[doc(hidden)]
+    pub _non_exhaustive: crate::NonExhaustive,
 }
 
 /// Registered memory.

@@ -10,6 +10,7 @@ use crate::{
 
 /// A completion queue as one direction of an endpoint uses it.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct QueueBinding {
     /// The queue.
     pub queue: Arc<dyn CompletionQueue>,

@@ -167,6 +167,7 @@ pub unsafe trait Domain: Send + Sync {
 
 /// When something that was put off starts.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Trigger {
     /// The counter that it waits for.
     pub counter: Arc<dyn Counter>,
@@ -179,6 +180,7 @@ pub struct Trigger {
 /// Deferred work starts on successes and failures together. The endpoint's counters count it only if
 /// it has [`OpFlags::COMPLETION`](crate::OpFlags).
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Work {
     /// What cancels it.
     pub id: Context,

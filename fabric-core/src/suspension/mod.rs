@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
+#[doc(hidden)]
 pub use admission::{Admission, admit, admit_closing};
 use process::Process;
 
@@ -31,6 +32,7 @@ const PAUSE: Duration = Duration::from_micros(200);
 
 /// Members are suspended in this order, and resumed in the opposite one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[doc(hidden)]
 pub enum Stage {
     /// What cannot be suspended, and says so before anything is disturbed.
     Obstacle,
@@ -43,6 +45,7 @@ pub enum Stage {
 const STAGES: [Stage; 3] = [Stage::Obstacle, Stage::Endpoint, Stage::Domain];
 
 /// A part of the process that takes part in a suspension.
+#[doc(hidden)]
 pub trait Member: Send + Sync {
     /// Takes a step that does not block, and names what it still waits for, if anything. It is
     /// called until every member of its stage has finished.
@@ -57,6 +60,7 @@ pub trait Member: Send + Sync {
 
 /// What members say of themselves.
 #[derive(Debug, Default)]
+#[doc(hidden)]
 pub struct Status {
     /// One for each address that the process has.
     pub endpoints: Vec<Value>,
@@ -65,11 +69,13 @@ pub struct Status {
 }
 
 /// Makes `member` part of this process's suspensions for as long as it lives.
+#[doc(hidden)]
 pub fn enrol(_admission: &Admission, stage: Stage, member: Weak<dyn Member>) {
     Process::current().enrol(stage, member);
 }
 
 /// How long a suspended peer is waited for.
+#[doc(hidden)]
 pub fn absence_limit() -> Result<Duration> {
     Ok(Duration::from_secs(LIMIT.number(1..=u32::MAX.into())?.unwrap_or(3600)))
 }
@@ -139,6 +145,7 @@ pub fn resume() -> Result<()> {
 
 /// The process is exiting: calls a suspension off, and allows no other. It leaves each endpoint to
 /// resume as it drains, because the exiting thread may be inside one.
+#[doc(hidden)]
 pub fn end_for_exit(deadline: Deadline) {
     let process = Process::current();
     process.is_exiting.store(true, Ordering::SeqCst);

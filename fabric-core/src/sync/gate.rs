@@ -123,6 +123,7 @@ impl<T: ?Sized> Gate<T> {
 
     /// Enters if this thread is the owner, which takes no call.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn take_seat(&self) -> Option<GateGuard<'_, T>> {
         let seat = self.owner();
         if seat.thread != thread::token() || seat.inside.load(Relaxed) {

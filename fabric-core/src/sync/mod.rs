@@ -7,5 +7,7 @@ mod unshared;
 
 pub use bell::{Bell, Deadline, wait_readable};
 pub use gate::{Gate, GateGuard};
+#[doc(hidden)]
 pub use thread::spawn_quietly;
+#[doc(hidden)]
 pub use unshared::Unshared;

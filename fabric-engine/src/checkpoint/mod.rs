@@ -4,7 +4,9 @@ mod absence;
 mod lineage;
 mod parking;
 
+#[doc(hidden)]
 pub use absence::Absence;
+#[doc(hidden)]
 pub use lineage::{Acquaintance, History, Lineage};
 pub use parking::Parking;
 

@@ -205,7 +205,7 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
         self.hub.manage(|engine| engine.peer_of(self.station))?
     }
 
-    unsafe fn defer(&self, transfer: &Transfer<'_>, Trigger { counter, threshold, work }: Trigger) -> Result<()> {
+    unsafe fn defer(&self, transfer: &Transfer<'_>, Trigger { counter, threshold, work, .. }: Trigger) -> Result<()> {
         let counter = ours::<Counter>(counter)?;
         let completion = work.as_ref().and_then(|work| work.completion.clone()).map(|counter| ours::<Counter>(counter));
         let completion = completion.transpose()?;

@@ -154,7 +154,7 @@ impl Endpoint {
     }
 
     fn bind_queue(&self, binding: Option<&QueueBinding>, mut flags: BindFlags) -> Result<Option<Route>> {
-        let Some(QueueBinding { queue, selective }) = binding.cloned() else { return Ok(None) };
+        let Some(QueueBinding { queue, selective, .. }) = binding.cloned() else { return Ok(None) };
         flags.set(BindFlags::SELECTIVE_COMPLETION, selective);
         self.object.bind_once(downcast::<Queue>(&*queue)?.object.as_fid(), flags)?;
         Ok(Some(Route { queue: Arc::downcast(queue).ok(), selective }))

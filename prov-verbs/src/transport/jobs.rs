@@ -190,6 +190,7 @@ impl VerbsTransport {
             DeviceAccess::Write(local) if local.len <= lane.pair.inline_max => (IBV_WR_RDMA_WRITE, local, None),
             DeviceAccess::Write(local) => (IBV_WR_RDMA_WRITE, local, Some(pinned(local, Use::Source)?)),
             DeviceAccess::Atomic(DeviceAtomic { result, .. }) => (atomic?.0, result.unwrap_or([][..].into()), None),
+            _ => return None,
         };
         let (remote_addr, rkey, operands) = (target.address, target.registration as u32, atomic.unwrap_or_default().1);
         lane.jobs.push_back(Job {

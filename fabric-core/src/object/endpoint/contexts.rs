@@ -16,6 +16,7 @@ pub enum Direction {
 
 /// The kinds of object that libfabric treats as endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     /// An endpoint that does everything itself.
     Plain,

@@ -8,11 +8,13 @@ use crate::transport::PeerId;
 
 impl<T> Parking<T> {
     /// Whether a frame is a parking's own, which no other transport may be given.
+    #[doc(hidden)]
     pub fn is_signal(header: &[u8]) -> bool {
         signal::is_signal(header)
     }
 
     /// Whether a frame calls a peer that has parted. If that does not answer, it is absent and not out of reach.
+    #[doc(hidden)]
     pub fn is_recall(header: &[u8]) -> bool {
         Self::is_signal(header) && Signal::read_from_bytes(header).is_ok_and(|signal| signal.kind() == Kinds::RESUME)
     }
