@@ -43,7 +43,11 @@ fn order_all<T: Send>(pids: &[u32], order: impl Fn(Controlled) -> rfabric::Resul
     let mut pids = pids.to_vec();
     pids.sort_unstable();
     pids.dedup();
-    let give = |pid| order(Controlled(pid)).inspect_err(|error| eprintln!("rfabric: process {pid}: {error}")).ok();
+    let give = |pid| {
+        order(Controlled(pid))
+            .inspect_err(|error| crate::output::remark(format_args!("rfabric: process {pid}: {error}")))
+            .ok()
+    };
     std::thread::scope(|scope| {
         let threads: Vec<_> = pids.iter().map(|&pid| (pid, scope.spawn(move || give(pid)))).collect();
         threads.into_iter().map(|(pid, thread)| (pid, thread.join().ok().flatten())).collect()
@@ -58,7 +62,7 @@ pub fn suspend(SuspendOptions { processes, timeout }: &SuspendOptions) -> ExitCo
     let were_running: Vec<_> =
         outcomes.iter().filter(|(_, outcome)| *outcome == Some(true)).map(|(pid, _)| *pid).collect();
     if !were_running.is_empty() && resume(&Processes { pids: were_running }) == ExitCode::SUCCESS {
-        eprintln!("rfabric: the other processes have been resumed");
+        crate::output::remark(format_args!("rfabric: the other processes have been resumed"));
     }
     ExitCode::FAILURE
 }

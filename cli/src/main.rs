@@ -105,7 +105,7 @@ fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| {
         // Whoever closed the pipe has read enough.
         if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
-            eprintln!("rfabric: {}", output::lines(&error.to_string(), 0));
+            output::remark(format_args!("rfabric: {}", output::lines(&error.to_string(), 0)));
         }
         ExitCode::from(2)
     })

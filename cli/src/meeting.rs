@@ -65,12 +65,15 @@ fn listen(text: &str, subcommand: &str, greeting: &str) -> Result<Channel> {
     } else {
         local.to_string()
     };
-    eprintln!("Waiting. On the other host, run: rfabric {subcommand} --peer {name}");
+    crate::output::remark(format_args!("Waiting. On the other host, run: rfabric {subcommand} --peer {name}"));
     loop {
         let (stream, caller) = listener.accept()?;
         match Channel::greet(stream, greeting) {
             Ok(channel) => return Ok(channel),
-            Err(error) => eprintln!("rfabric: dropped a call from {}: {error}", caller.ip().to_canonical()),
+            Err(error) => crate::output::remark(format_args!(
+                "rfabric: dropped a call from {}: {error}",
+                caller.ip().to_canonical()
+            )),
         }
     }
 }

@@ -9,6 +9,9 @@ use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rfabric::raw::{Fault, Printable};
 
+/// The most that a column is padded to. A peer's text may be longer than a format can pad.
+pub const MAX_WIDTH: usize = 120;
+
 pub const HEADING: Style = Style::new().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
@@ -100,7 +103,7 @@ impl Table {
         let width = |column| {
             self.rows.iter().filter_map(|(_, row)| row.get(column)).map(|it: &String| it.chars().count()).max()
         };
-        let widths: Vec<_> = (0..).map_while(width).collect();
+        let widths: Vec<_> = (0..).map_while(width).map(|width| width.min(MAX_WIDTH)).collect();
         self.rows.iter().try_for_each(|(style, row)| {
             let pad = |(column, (cell, &width)): (usize, (&String, &usize))| match column < self.first_figure {
                 true => format!("{cell:width$}  "),
@@ -110,6 +113,11 @@ impl Table {
             writeln!(out, "{:1$}{style}{2}{style:#}", "", self.indent, line.trim_end())
         })
     }
+}
+
+/// Writes a line to standard error. `eprintln!` would panic if nobody reads that any more.
+pub fn remark(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
 }
 
 #[cfg(test)]

@@ -129,7 +129,9 @@ impl Link {
         attempt: impl Fn(&Self, Buffer) -> std::result::Result<(), rfabric::Failed>,
     ) -> Result<()> {
         self.pending += 1;
+        let mut idleness = Idleness::default();
         while let Err(refused) = attempt(self, buffer) {
+            idleness.go_on()?;
             buffer = refused.buffer.filter(|_| refused.error.kind() == ErrorKind::Again).ok_or(refused.error)?;
             self.poll()?;
         }
@@ -137,20 +139,11 @@ impl Link {
     }
 
     fn drain(&mut self) -> Result<()> {
-        let (mut idle_polls, mut idle_since) = (0u32, None);
+        let mut idleness = Idleness::default();
         while self.pending > 0 {
             let before = self.pending;
             self.poll()?;
-            idle_polls = if self.pending < before { 0 } else { idle_polls + 1 };
-            if idle_polls == 0 {
-                idle_since = None;
-            } else if idle_polls.is_multiple_of(4096) {
-                // The peer may be waiting for this processor.
-                std::thread::yield_now();
-                if idle_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-                    return Err("the other side has stopped answering".into());
-                }
-            }
+            if self.pending < before { idleness = Idleness::default() } else { idleness.go_on()? }
         }
         Ok(())
     }
@@ -166,5 +159,26 @@ impl Link {
             _ => outcome = Err("a message arrived with the wrong content".into()),
         })?;
         outcome
+    }
+}
+
+/// A run of polls that have brought nothing.
+#[derive(Default)]
+struct Idleness {
+    polls: u32,
+    since: Option<Instant>,
+}
+
+impl Idleness {
+    fn go_on(&mut self) -> Result<()> {
+        self.polls += 1;
+        if self.polls.is_multiple_of(4096) {
+            // The peer may be waiting for this processor.
+            std::thread::yield_now();
+            if self.since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                return Err("the other side has stopped answering".into());
+            }
+        }
+        Ok(())
     }
 }

@@ -37,7 +37,7 @@ Both processes spin, so give them a processor each.";
 #[derive(Args)]
 #[command(after_long_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// The providers to time [default: those of verbs, tcp and shm that connect the two sides]
+    /// The providers to time [default: those of tcp, shm and verbs that both sides have]
     #[arg(long, short, value_name = "NAMES", value_delimiter = ',', value_parser = values::name, conflicts_with = "listen")]
     provider: Vec<String>,
     /// The sizes of message, up to 1g
@@ -151,20 +151,24 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         return side.follow().map(|()| ExitCode::SUCCESS);
     }
 
-    let rows = side.lead(options, neighbourhood == machine::neighbourhood())?;
-    if options.json { output::print_json(&rows) } else { report::print(&rows, side.contenders.len() > 1) }?;
-    if let Some(plot) = plot {
-        plot.replace(plot::draw(&rows)?.as_bytes())?;
+    // What was measured before a failure is still given.
+    let mut rows = Vec::new();
+    let outcome = side.lead(options, neighbourhood == machine::neighbourhood(), &mut rows);
+    if !rows.is_empty() {
+        let drawn = plot.map(|plot| -> Result<_> { Ok(plot.replace(plot::draw(&rows)?.as_bytes())?) });
+        if options.json { output::print_json(&rows) } else { report::print(&rows, side.contenders.len() > 1) }?;
+        drawn.transpose()?;
     }
-    Ok(ExitCode::SUCCESS)
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
 impl Side {
-    fn lead(&mut self, options: &Options, is_one_host: bool) -> Result<Vec<Row>> {
-        let usual = ["verbs", "tcp", "shm"].into_iter().filter(|&name| is_one_host || name != "shm").map(str::to_owned);
+    fn lead(&mut self, options: &Options, is_one_host: bool, rows: &mut Vec<Row>) -> Result<()> {
+        // verbs is the likeliest to open and not connect, which ends the run.
+        let usual = ["tcp", "shm", "verbs"].into_iter().filter(|&name| is_one_host || name != "shm").map(str::to_owned);
         let providers = if options.provider.is_empty() { usual.collect() } else { options.provider.clone() };
         let progress = output::progress_bar(providers.len() * options.sizes.len())?;
-        let (mut rows, mut refusals) = (Vec::new(), Vec::new());
+        let mut refusals = Vec::new();
         for provider in providers {
             self.channel.tell(&Order::Open(provider.clone()))?;
             let mut links = self.open(&provider)?;
@@ -173,9 +177,9 @@ impl Side {
             });
             let reasons: Vec<_> = reasons.collect();
             if reasons.len() < links.len() {
-                reasons
-                    .iter()
-                    .for_each(|reason| progress.suspend(|| eprintln!("rfabric: {}", output::lines(reason, 0))));
+                reasons.iter().for_each(|reason| {
+                    progress.suspend(|| output::remark(format_args!("rfabric: {}", output::lines(reason, 0))))
+                });
             } else if options.provider.is_empty() {
                 progress.dec_length(options.sizes.len() as u64);
                 refusals.extend(reasons);
@@ -200,7 +204,7 @@ impl Side {
             }
         }
         self.channel.tell(&Order::Finish)?;
-        if rows.is_empty() { Err(refusals.join("\n").into()) } else { Ok(rows) }
+        if rows.is_empty() { Err(refusals.join("\n").into()) } else { Ok(()) }
     }
 
     fn follow(&mut self) -> Result<()> {

@@ -54,7 +54,8 @@ pub fn count(findings: &[Finding], level: Level) -> usize {
 
 pub fn print(findings: &[Finding]) -> std::io::Result<()> {
     let mut out = anstream::stdout().lock();
-    let width = findings.iter().map(|finding| finding.check.chars().count()).max().unwrap_or(0);
+    let width =
+        findings.iter().map(|finding| finding.check.chars().count()).max().unwrap_or(0).min(crate::output::MAX_WIDTH);
     let indent = "problem".len() + 2 + width + 2;
     for Finding { level, check, text, remedy } in findings {
         let (style, word) = match level {

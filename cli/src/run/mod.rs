@@ -55,7 +55,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     choose_libfabric_in_mpi(&mut command, options.provider.clone().or_else(|| std::env::var("FI_PROVIDER").ok()));
     let cannot_start = |error: io::Error| {
-        eprintln!("rfabric: cannot run {:?}: {error}", options.command[0]);
+        crate::output::remark(format_args!("rfabric: cannot run {:?}: {error}", options.command[0]));
         ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
     };
     if !options.stats {
@@ -68,7 +68,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         Err(error) => return Ok(cannot_start(error)),
     };
     if let Err(error) = record.summarize(options.json) {
-        eprintln!("rfabric: cannot give the summary: {error}");
+        crate::output::remark(format_args!("rfabric: cannot give the summary: {error}"));
     }
     if let Some(signal) = status.signal() {
         // A shell stops a script only if its command has itself died of the interrupt.

@@ -49,3 +49,9 @@ fn two_hosts_are_timed_although_a_stranger_calls_first() {
         assert!(far.2.starts_with("rfabric: dropped a call from 10.77.0.1"), "{far:?}");
     });
 }
+
+#[test]
+fn what_was_measured_before_a_failure_is_given() {
+    let (status, table, errors) = rfabric(&["bench", "-p", "shm,verbs", "-s", "8", "-t", "0.01"]);
+    assert!(status == 2 && table.contains("\nshm ") && errors.contains("cannot be timed on verbs"), "{table}{errors}");
+}

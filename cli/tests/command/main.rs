@@ -86,3 +86,10 @@ fn a_closed_pipe_is_no_complaint() {
         assert_eq!(errors, "", "{arguments:?}");
     }
 }
+
+#[test]
+fn a_closed_standard_error_changes_no_status() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert_eq!(run(isolated(60).args([COMMAND, "info", "-p", "tpc"]).stderr(writer)).0, 2);
+}
