@@ -119,15 +119,22 @@ pub(crate) unsafe fn read_address(
 }
 
 /// The manual has strings passed as an array of pointers, and upstream's shm takes them packed end
-/// to end. A scheme's letters cannot be mistaken for a pointer, whose top bytes are zero.
+/// to end. A scheme's letters cannot be mistaken for a pointer, whose top bytes are zero, and a
+/// shorter text is not aligned or points nowhere.
 ///
 /// # Safety
 ///
 /// `list` is one or the other.
 unsafe fn is_array_of_pointers(list: *const u8) -> bool {
-    // SAFETY: the walk stops at a string's zero byte, and within a pointer.
-    let text = (0..7).map(|index| unsafe { list.add(index).read() }).take_while(u8::is_ascii_graphic);
-    text.count() < 7
+    let list = list.cast::<usize>();
+    // SAFETY: an aligned word lies within one page, and the call only looks whether an address is mapped.
+    list.is_aligned()
+        && unsafe {
+            let (first, page) = (list.read_volatile(), libc::sysconf(libc::_SC_PAGESIZE) as usize);
+            let start = std::ptr::without_provenance_mut(first / page * page);
+            let is_text = first.to_ne_bytes()[..7].iter().all(u8::is_ascii_graphic);
+            !is_text && (first == 0 || libc::msync(start, 1, libc::MS_ASYNC) == 0)
+        }
 }
 
 /// Inserts each address, and reports each outcome as fi_av_insert(3) describes.

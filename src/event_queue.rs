@@ -141,17 +141,20 @@ unsafe extern "C" fn sread(
 }
 
 unsafe extern "C" fn readerr(this: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
-    // SAFETY: the entry can be written. An endpoint's
-    // failures are withdrawn when it closes, so its `fid` is there.
+    // SAFETY: the entry can be written, as far as its API version has it. An endpoint's failures are
+    // withdrawn when it closes, so its `fid` is there while one is looked at.
     call("fi_eq_readerr", || unsafe {
         let (queue, peek) = (Handle::<Events>::get(this), !arguments::flags(flags, OpFlags::PEEK)?.is_empty());
         let (out, api) = (arguments::output("buf", out)?.as_ptr(), queue.inner.fabric().attr().api_version);
-        let EventFailure { subject, insertion, data, error, .. } = queue.inner.read_failure(peek)?;
-        let size = size_of::<fi_eq_err_entry>();
+        let (EventFailure { subject, data, error, .. }, (context, index)) =
+            queue.inner.read_failure_with(peek, |it| {
+                let own =
+                    || Context::from(it.subject.as_ptr().cast::<fid>().as_ref().map_or(null_mut(), |fid| fid.context));
+                (it.clone(), it.insertion.unwrap_or_else(|| (own(), 0)))
+            })?;
+        let size = fabric_abi::eq_err_entry_size(api.0);
         let (given, fid) = (info::read_prefix(out, size), subject.as_ptr().cast::<fid>());
         let (err_data, err_data_size) = queue.explanations.give_data(&data, (given.err_data, given.err_data_size), api);
-        let (context, index) =
-            insertion.unwrap_or_else(|| (Context::from(fid.as_ref().map_or(null_mut(), |fid| fid.context)), 0));
         let (err, prov_errno) = (error.errno(), queue.explanations.keep(&error));
         let entry = fi_eq_err_entry {
             fid,

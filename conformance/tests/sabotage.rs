@@ -39,8 +39,9 @@ impl Provider for Flawed<Arc<dyn Provider>> {
         Ok(offers.filter(|offer| offer.endpoint.kind == EndpointType::RDM).collect())
     }
 
-    fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {
-        Ok(Box::new(Flawed(self.0, self.1.open_fabric(attr)?)))
+    unsafe fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {
+        // SAFETY: no flaw changes an offer, or what a call is given beyond a key.
+        Ok(Box::new(Flawed(self.0, unsafe { self.1.open_fabric(attr) }?)))
     }
 }
 
@@ -72,7 +73,8 @@ unsafe impl provider::Domain for Flawed<Box<dyn provider::Domain>> {
 
 type Queue = Flawed<Arc<dyn provider::CompletionQueue>>;
 
-impl provider::Waitable for Queue {}
+// SAFETY: it has no descriptor.
+unsafe impl provider::Waitable for Queue {}
 
 // SAFETY: it is not sound, on purpose; the suite never frees a buffer.
 unsafe impl provider::CompletionQueue for Queue {

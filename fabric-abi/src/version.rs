@@ -74,6 +74,14 @@ pub const fn cq_err_entry_size(api_version: u32) -> usize {
     }
 }
 
+/// How many bytes of `fi_eq_err_entry` a caller that requested `api_version` is sure to have.
+pub const fn eq_err_entry_size(api_version: u32) -> usize {
+    match major_minor(api_version) {
+        (0, _) | (1, ..5) => offset_of!(crate::fi_eq_err_entry, err_data_size),
+        _ => size_of::<crate::fi_eq_err_entry>(),
+    }
+}
+
 /// How many bytes of `fi_mr_attr` a caller that requested `api_version` is sure to have.
 pub const fn mr_attr_size(api_version: u32) -> usize {
     match major_minor(api_version) {

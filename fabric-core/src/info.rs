@@ -6,6 +6,7 @@ use crate::{
     Address, AddressFormat, AvType, Caps, EndpointType, InfoFlags, Mode, MrMode, OpFlags, Order, Progress, Protocol,
     ResourceManagement, Threading,
 };
+use crate::{ErrorKind, Fault, Result};
 
 /// A version of the API or of a provider, packed as `FI_VERSION` packs it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -69,6 +70,26 @@ impl<'a> Query<'a> {
     pub fn from_hints(hints: &'a Info) -> Self {
         let version = Some(hints.fabric.api_version).filter(|version| version.0 != 0).unwrap_or(Version::CURRENT);
         Self { version, hints: Some(hints), ..Self::default() }
+    }
+
+    /// The source and the destination, as fi_getinfo(3) assigns them. One is what `named` makes of the node and the
+    /// service, if either is given. Any other is what `hinted` makes of the hints' field of that name.
+    pub fn ends<T>(
+        &self,
+        named: impl FnOnce(Option<&str>, Option<&str>) -> Result<T>,
+        hinted: impl Fn(&str, Option<&Address>) -> Result<T>,
+    ) -> Result<(T, T)> {
+        let [node, service] = [self.node, self.service].map(|text| text.map(str::trim).filter(|text| !text.is_empty()));
+        let source = || hinted("src_addr", self.hints.and_then(|hints| hints.source.as_ref()));
+        let destination = || hinted("dest_addr", self.hints.and_then(|hints| hints.destination.as_ref()));
+        match (self.flags.contains(InfoFlags::SOURCE), node.or(service)) {
+            (true, Some(_)) => Ok((named(node, service)?, destination()?)),
+            (false, Some(_)) => Ok((source()?, named(node, service)?)),
+            (false, None) => Ok((source()?, destination()?)),
+            (true, None) => {
+                Err(Fault::flags(ErrorKind::NoData, "flag", InfoFlags::SOURCE, "needs a node or a service").into())
+            }
+        }
     }
 }
 

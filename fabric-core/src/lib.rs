@@ -24,6 +24,8 @@ mod reserve;
 pub mod settings;
 pub mod suspension;
 pub mod sync;
+#[doc(hidden)]
+pub mod system;
 mod transfer;
 
 pub use address::{Addr, Address};

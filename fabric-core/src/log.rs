@@ -110,8 +110,12 @@ fn filter() -> &'static Filter {
     })
 }
 
-/// An application's own log. It is called from any thread, and must not call the library.
-pub trait Logger: Send + Sync {
+/// An application's own log. It is called from any thread.
+///
+/// # Safety
+///
+/// It neither panics, nor uses or drops any object of the library, which may be in the middle of a change.
+pub unsafe trait Logger: Send + Sync {
     /// Whether it wants such a line; `None` leaves that to the variables.
     fn enabled(&self, provider: &str, level: Level, subsystem: Subsystem) -> Option<bool>;
 

@@ -137,7 +137,7 @@ impl Provider for Prober {
         Ok(vec![Info::default()])
     }
 
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         Err(ErrorKind::NoDevice.into())
     }
 }

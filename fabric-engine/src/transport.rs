@@ -196,7 +196,8 @@ pub trait Network: Send + Sync + 'static {
 ///
 /// It only reads the payloads that it is given, and only for as long as each method says. It
 /// writes only where a [`Sink`] or a pull tells it to. Once it has reported or been told of a
-/// peer's failure, or has been dropped, neither it nor the peer touches that peer's memory here.
+/// peer's failure, or has been dropped, neither it nor the peer writes that peer's memory here. A peer
+/// may still read what was exposed, if it finds that out and fails the pull.
 pub unsafe trait Transport: Send + 'static {
     /// Whether it has [`access`](Self::access). If not, the engine spends nothing on that.
     const NATIVE: bool = false;
@@ -279,6 +280,9 @@ pub unsafe trait Transport: Send + 'static {
     ) -> bool {
         false
     }
+
+    /// The endpoint is closing: no later poll may write for a pull. None is reported.
+    fn abandon_pulls(&mut self) {}
 
     /// Starts an access by the device at `target`, which the engine has checked, and later reports
     /// [`Sink::transacted`]. `false` declines, and the engine sends frames instead. The accesses to one
@@ -377,7 +381,11 @@ pub(crate) fn cannot_be_suspended() -> Fault {
 /// more than [`SMALL_PAYLOAD_LEN`] bytes may instead [`begin`](Self::begin), and its payload follows
 /// in order, by any mix of [`absorb`](Self::absorb) and [`landing`](Self::landing), before that
 /// peer's next frame. The frame ends with its last byte.
-pub trait Sink {
+///
+/// # Safety
+///
+/// What [`landing`](Self::landing) gives can be written, for as long as it says.
+pub unsafe trait Sink {
     /// The number of the peer with this canonical address, which may be new.
     fn identify(&mut self, address: &Address) -> PeerId;
 

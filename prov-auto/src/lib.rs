@@ -49,7 +49,7 @@ impl Provider for Auto {
         Ok(offers)
     }
 
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         // A host with no port pays nothing for the choice.
         Ok(match !verbs_first::addresses()?.is_empty() {
             true => fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(VerbsFirst).map(AutoNetwork::new)),

@@ -34,7 +34,7 @@ impl<R: Network> Network for AutoNetwork<R> {
         let remote = self.0.open(info, alarm)?;
         let network = self.0.clone();
         let canonical = Box::new(move |address: &Address| network.canonical(address));
-        let local = match ShmTransport::open_with_key(remote.address(), Key::of(info)?, canonical, local_alarm) {
+        let local = match ShmTransport::open(remote.address(), Key::of(info)?, canonical, local_alarm) {
             Ok(local) => Some(local),
             // The user can mend these, and would rather know than run slowly.
             Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::TooManyFiles) => return Err(error),

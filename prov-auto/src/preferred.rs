@@ -6,7 +6,6 @@ use fabric_engine::checkpoint::Parking;
 use fabric_engine::transport::{PeerId, Route, Sink};
 use prov_shm::ShmTransport;
 use prov_verbs::{Unreached, VerbsTransport};
-use rustix::time::{ClockId, clock_gettime};
 
 /// A transport that is tried first for each peer.
 pub trait Preferred: Transport {
@@ -64,8 +63,7 @@ impl Preferred for Parking<VerbsTransport> {
     #[inline(always)]
     fn poll_and_tell(&mut self, sink: &mut impl Sink, last_look: &mut i64) -> bool {
         self.poll(sink);
-        let tick = clock_gettime(ClockId::MonotonicCoarse);
-        let tick = tick.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(tick.tv_nsec);
+        let tick = fabric_core::system::tick();
         std::mem::replace(last_look, tick) != tick
     }
 

@@ -95,8 +95,9 @@ impl<'a, S: Sink, const REMOTE: bool> Witness<'a, S, REMOTE> {
     }
 }
 
+// SAFETY: a landing is the inner sink's.
 #[warn(clippy::missing_trait_methods)]
-impl<S: Sink, const REMOTE: bool> Sink for Witness<'_, S, REMOTE> {
+unsafe impl<S: Sink, const REMOTE: bool> Sink for Witness<'_, S, REMOTE> {
     fn identify(&mut self, address: &Address) -> PeerId {
         let peer = self.sink().identify(address);
         self.routes.note(peer, Self::SIDE);

@@ -121,7 +121,7 @@ impl<R: Transport, L: Preferred> AutoTransport<R, L> {
         self.routes.forget_locally(peer);
         let route = match self.busy_remote().introduce(peer, &address) {
             Ok(route) => route,
-            Err(error) => return self.routes.half_failed.push((peer, error.into_faults().swap_remove(0))),
+            Err(error) => return self.routes.half_failed.push((peer, error.into_fault())),
         };
         self.routes.choose(peer, Side::Remote);
         self.rerouted.push((peer, route));
@@ -382,6 +382,11 @@ unsafe impl<R: Transport, L: Preferred> Transport for AutoTransport<R, L> {
         // Remote frames may still be in this process, whereas those in shared memory are safe once accepted.
         self.remote.drain(deadline);
         self.local.iter_mut().for_each(|local| local.drain(deadline));
+    }
+
+    fn abandon_pulls(&mut self) {
+        self.local.iter_mut().for_each(L::abandon_pulls);
+        self.remote.abandon_pulls();
     }
 
     fn catch_up(&mut self) {

@@ -40,8 +40,7 @@ impl<R: Network> Network for VerbsFirst<R> {
         let (verbs_alarm, verbs, patience, fast) = (alarm.sibling(), Verbs::default(), patience()?, addresses()?);
         let rest = self.0.open(info, alarm)?;
         let own = rest.address().as_socket().filter(|own| fast.contains(&own.ip()));
-        let opened =
-            own.map(|own| verbs.network_at(own.ip())?.open_beside_for(info, own.port(), patience, verbs_alarm));
+        let opened = own.map(|own| verbs.network_at(own.ip())?.open_beside(info, own.port(), patience, verbs_alarm));
         let preferred = opened.transpose().unwrap_or_else(|error| {
             let message = format_args!("{} goes without verbs: {error}", rest.address());
             log::write(NAME, Level::Warn, Subsystem::EndpointControl, message);

@@ -146,7 +146,8 @@ fn another_user_is_reached_by_tcp() {
 fn an_endpoint_whose_shm_name_is_taken_still_works() {
     alone(|| {
         let address = tcp().address();
-        let _holder = ShmTransport::open(address.clone(), Box::new(|address| Ok(address.clone())), Alarm::default());
+        let _holder =
+            ShmTransport::open(address.clone(), None, Box::new(|address| Ok(address.clone())), Alarm::default());
         let mut node = auto_at(&address.as_socket().unwrap().to_string());
         assert_eq!(routes_between(&mut node, &mut tcp()), ["tcp", "tcp"]);
     });

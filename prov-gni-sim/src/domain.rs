@@ -1,22 +1,16 @@
 //! A domain: its tuning, its way to the registration cache, and what its endpoints have done.
 
-use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use fabric_core::cache::{self, ProtectionDomain};
 use fabric_core::log::{self, Level, Subsystem};
-use fabric_core::{Access, Address, AddressFormat, Descriptor, Error, ErrorKind, Fault, Info, RegionAttr, Result};
-use fabric_engine::checkpoint::{Condition, Parking};
-use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, Key, Network};
+use fabric_core::{Access, Descriptor, Error, ErrorKind, Fault, Result};
 use parking_lot::Mutex;
 
-use crate::address::{self, GniAddress};
 use crate::described::Described;
-use crate::memory::{Lease, ProtectionTag, Region};
-use crate::transport::GniTransport;
+use crate::memory::{Lease, ProtectionTag};
 use crate::ugni::{self, Claim, Refusal, Resource, Return};
 use crate::{CachePolicy, Config, Knob, NAME};
 
@@ -86,6 +80,21 @@ struct State {
 }
 
 impl DomainOps {
+    pub(crate) fn new(config: Config) -> Result<Self> {
+        let state = Mutex::new(State { config, has_registered: false, udreg_entries: None });
+        Ok(Self {
+            protection: ProtectionTag::shared(&config)?,
+            state,
+            counts: Counts::default(),
+            described: Arc::default(),
+        })
+    }
+
+    /// The next registration claims its udreg entries again.
+    pub(crate) fn give_up_claim(&self) {
+        self.state.lock().udreg_entries = None;
+    }
+
     /// `get_val`.
     pub fn get(&self, knob: Knob) -> u32 {
         self.config().tuning.get(knob)
@@ -201,70 +210,4 @@ fn explain_udreg(refusal: Refusal, entries: u32) -> Error {
     let mut fault = Fault::from(refusal);
     fault.reason = format!("each domain's udreg cache claims {entries} entries at once, and {}", fault.reason);
     fault.remedy("set GNI_MR_CACHE or FI_GNI_SIM_MR_CACHE to internal, which reserves nothing").into()
-}
-
-/// A domain as the engine sees it.
-pub(crate) struct GniNetwork {
-    domain: Arc<DomainOps>,
-    format: AddressFormat,
-}
-
-impl GniNetwork {
-    pub fn new(config: Config, format: AddressFormat) -> Result<Self> {
-        let state = Mutex::new(State { config, has_registered: false, udreg_entries: None });
-        let domain = DomainOps {
-            protection: ProtectionTag::shared(&config)?,
-            state,
-            counts: Counts::default(),
-            described: Arc::default(),
-        };
-        Ok(Self { domain: Arc::new(domain), format })
-    }
-}
-
-impl Network for GniNetwork {
-    type Transport = Parking<GniTransport>;
-
-    const PINS: bool = true;
-
-    fn open(&self, info: &Info, _alarm: Alarm) -> Result<Self::Transport> {
-        let source = info.source.as_ref().map(|source| GniAddress::read("src_addr", source)).transpose()?;
-        let cdm_id = source.map(|source| source.name.cdm_id).filter(|&id| id != 0);
-        let (domain, format, key) = (self.domain.clone(), self.format, Key::of(info)?);
-        let transport = GniTransport::open(domain.clone(), cdm_id, domain.config().tuning, format, key.clone())?;
-        let tuning = transport.tuning();
-        Parking::new(transport, move |own| {
-            let cdm_id = GniAddress::read("address", own)?.name.cdm_id;
-            GniTransport::open(domain.clone(), Some(cdm_id), tuning, format, key.clone())
-        })
-    }
-
-    fn canonical(&self, address: &Address) -> Result<Address> {
-        Ok(GniAddress::read("address", address)?.spell(self.format))
-    }
-
-    fn address_len(&self) -> Option<usize> {
-        (self.format == AddressFormat::GNI).then_some(address::LEN)
-    }
-
-    unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
-        // SAFETY: the caller's promise is the one that is needed.
-        Ok(Some(Box::new(unsafe { Region::register(&self.domain, attr) }?)))
-    }
-
-    /// The next registration takes it all up again.
-    fn suspend(&self) -> Result<()> {
-        self.domain.state.lock().udreg_entries = None;
-        cache::flush();
-        ugni::close_if_idle();
-        Ok(())
-    }
-
-    fn describe(&self, condition: &mut Condition) {
-        condition.blockers.extend(ugni::is_open().then(|| "gni-sim's io_uring and the locks of its ledger".to_owned()));
-    }
-
-    fn extension(&self) -> Option<&dyn Any> {
-        Some(&*self.domain)
-    }
 }

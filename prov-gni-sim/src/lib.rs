@@ -12,6 +12,7 @@ mod domain;
 #[doc(hidden)]
 pub mod fuzzing;
 mod memory;
+mod network;
 mod provider;
 mod transport;
 mod tuning;

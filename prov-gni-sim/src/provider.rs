@@ -7,7 +7,7 @@ use fabric_core::settings::Setting;
 use fabric_core::{AddressFormat, Caps, FabricAttr, Info, MrMode, Protocol, Query, Result, log};
 
 use crate::config::SETTINGS;
-use crate::domain::GniNetwork;
+use crate::network::GniNetwork;
 use crate::{Config, NAME, address};
 
 const ALIAS: &str = "gni";
@@ -63,7 +63,7 @@ impl Provider for GniSim {
         Ok(fabric_engine::with_every_kind(vec![offer], |_| {}))
     }
 
-    fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         static NOTICE: Once = Once::new();
         if attr.prov_name.as_deref().is_some_and(|name| name.eq_ignore_ascii_case(ALIAS)) {
             NOTICE.call_once(|| log::announce("the gni provider is gni-sim: a simulator that stays on this host"));

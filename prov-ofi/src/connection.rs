@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use fabric_abi::{FI_BACKLOG, FI_OPT_ENDPOINT, fid, fid_pep};
+use fabric_core::Error;
 use fabric_core::provider::{self, Origin, Reporter};
 use fabric_core::{Address, AddressFormat, EndpointOption, ErrorKind, Fault, Info, Result};
 use parking_lot::Mutex;
@@ -131,11 +132,24 @@ pub fn announce(passive: &Arc<Passive>, events: &Reporter, list: InfoList, info:
     }
 }
 
-/// Runs `open` with what `fi_info::handle` must be for an endpoint of this origin.
-pub fn with_handle<R>(origin: Origin<'_>, open: impl FnOnce(*mut fid) -> Result<R>) -> Result<R> {
+/// Runs `open` with what `fi_info::handle` must be for an endpoint of this origin in `fabric`.
+pub fn with_handle<R>(origin: Origin<'_>, fabric: &OpenFabric, open: impl FnOnce(*mut fid) -> Result<R>) -> Result<R> {
+    // A provider takes any handle for one of its own.
+    let check = |passive: &Passive| {
+        let is_own = std::ptr::eq(passive.fabric.api, fabric.api) && passive.fabric.provider == fabric.provider;
+        is_own
+            .then_some(())
+            .ok_or_else(|| Error::from(Fault::new(ErrorKind::WrongDomain, "the listener is another provider's")))
+    };
     match origin {
-        Origin::Listener(listener) => open(downcast::<Listener>(listener)?.0.fid.as_ptr().cast()),
-        Origin::Request(request) => downcast::<Request>(request)?.answer(open),
+        Origin::Listener(listener) => {
+            let passive = &downcast::<Listener>(listener)?.0;
+            check(passive).and_then(|()| open(passive.fid.as_ptr().cast()))
+        }
+        Origin::Request(request) => {
+            let request = downcast::<Request>(request)?;
+            check(&request.passive).and_then(|()| request.answer(open))
+        }
     }
 }
 

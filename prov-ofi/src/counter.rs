@@ -49,7 +49,8 @@ impl Counter {
     }
 }
 
-impl Waitable for Counter {
+// SAFETY: the descriptor belongs to something that it keeps.
+unsafe impl Waitable for Counter {
     fn descriptor(&self) -> Result<RawFd> {
         wait::descriptor(&self.object, self.wait)
     }

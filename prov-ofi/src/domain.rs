@@ -28,6 +28,7 @@ pub struct Fabric(Arc<OpenFabric>);
 pub struct OpenFabric {
     pub fid: Fid<fid_fabric>,
     pub api: &'static Api,
+    pub provider: Option<String>,
     /// Held while anything opens or closes in it, and during the calls of its passive endpoints.
     pub control: Mutex<()>,
     _opened_with: InfoList,
@@ -39,7 +40,13 @@ impl Fabric {
         // SAFETY: a copy of an entry that has fabric attributes has them too.
         let open = |out| unsafe { (api.fabric)((*info.first).fabric_attr, out, null_mut()) as isize };
         let fid = Fid::open(api, "fi_fabric", open)?;
-        Ok(Self(Arc::new(OpenFabric { fid, api, control: Mutex::new(()), _opened_with: info })))
+        Ok(Self(Arc::new(OpenFabric {
+            fid,
+            api,
+            provider: attr.prov_name.clone(),
+            control: Mutex::new(()),
+            _opened_with: info,
+        })))
     }
 }
 
@@ -155,7 +162,7 @@ unsafe impl provider::Domain for Domain {
     }
 
     fn open_endpoint_from(&self, info: &Info, origin: Origin<'_>) -> Result<Box<dyn provider::Endpoint>> {
-        Ok(Box::new(connection::with_handle(origin, |handle| Endpoint::open(&self.0, info, handle))?))
+        Ok(Box::new(connection::with_handle(origin, &self.0.fabric, |handle| Endpoint::open(&self.0, info, handle))?))
     }
 
     fn open_scalable_endpoint(&self, info: &Info) -> Result<Box<dyn provider::Endpoint>> {

@@ -98,7 +98,7 @@ impl Provider for Foreign {
         query.hints.map_or_else(|| self.ask_without_hints(query), |hints| self.ask(query, hints))
     }
 
-    fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {
+    unsafe fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {
         Ok(Box::new(Fabric::open(self.api, attr)?))
     }
 }

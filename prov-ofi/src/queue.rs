@@ -77,7 +77,8 @@ impl Queue {
     }
 }
 
-impl Waitable for Queue {
+// SAFETY: the descriptor belongs to something that it keeps.
+unsafe impl Waitable for Queue {
     fn descriptor(&self) -> Result<RawFd> {
         wait::descriptor(&self.object, self.wait)
     }

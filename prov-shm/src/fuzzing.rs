@@ -55,7 +55,8 @@ impl Checker {
     }
 }
 
-impl Sink for Checker {
+// SAFETY: it gives no landing but its own memory.
+unsafe impl Sink for Checker {
     fn deliver(&mut self, _peer: PeerId, header: &[u8], payload: &[u8]) {
         self.check(payload);
         self.start(header, payload);

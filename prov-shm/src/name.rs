@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
+use fabric_core::system::random;
 use fabric_core::{Address, ErrorKind, Fault, InfoFlags, Query, Result};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::socket::MAX_ADDRESS_LEN;
 
@@ -15,13 +15,6 @@ const SERVICE_SCHEME: &str = "fi_ns://";
 /// As with a port of 0, an endpoint gets a name of its own when it is opened at this one.
 const WILDCARD: &str = "fi_shm://*";
 const MAX_NAME_LEN: usize = MAX_ADDRESS_LEN - SCHEME.len();
-
-pub(crate) fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    let filled = rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()));
-    filled.map_err(|error| Fault::system("cannot get random bytes", error))?;
-    Ok(u64::from_ne_bytes(bytes))
-}
 
 /// An address that no endpoint has had. All of them have one length.
 fn generate() -> Result<Address> {

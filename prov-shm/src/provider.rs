@@ -41,7 +41,7 @@ impl Provider for Shm {
         }
     }
 
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         Ok(fabric_engine::fabric(|_: &Info| Ok(ShmNetwork)))
     }
 }
@@ -55,7 +55,7 @@ impl Network for ShmNetwork {
 
     fn open(&self, info: &Info, alarm: Alarm) -> Result<ShmTransport> {
         let address = name::choose(info.source.as_ref())?;
-        ShmTransport::open_with_key(address, Key::of(info)?, Box::new(name::canonical), alarm)
+        ShmTransport::open(address, Key::of(info)?, Box::new(name::canonical), alarm)
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

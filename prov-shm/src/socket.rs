@@ -3,18 +3,18 @@
 //! Their names are abstract, so there is no file to leave behind. Each side of a connection sends
 //! at most one *greeting*, with its address and its lane, and any number of one-byte wake-ups.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use fabric_core::sync::Unshared;
+use fabric_core::system::Credentials;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::process::Pid;
 
 use crate::greeting::{self, Greeting, Identity};
 use crate::lane::Deed;
@@ -27,9 +27,6 @@ const EXCUSE: u8 = 0xa7;
 
 /// The longest address, as text, that fits into the name of a socket.
 pub(crate) const MAX_ADDRESS_LEN: usize = 107 - NAME_PREFIX.len();
-
-/// What the kernel calls a user who has no number in the caller's user namespace.
-const OVERFLOW_USER: libc::uid_t = 65534;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -90,31 +87,9 @@ pub(crate) fn connect(address: &Address) -> Result<Unshared, Errno> {
 
 /// The process at the other end, or `None` if it is outside this PID namespace. Refuses another user's.
 pub(crate) fn check_owner(socket: &OwnedFd) -> Result<Option<libc::pid_t>> {
-    // rustix's type for this cannot hold a process id of 0.
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (descriptor, room) = (socket.as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: `room` has `len` bytes.
-    if unsafe { libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len) } != 0 {
-        return Err(Fault::system("cannot tell which user the peer belongs to", io::Error::last_os_error()).into());
-    }
-    let user = rustix::process::geteuid().as_raw();
-    if peer.uid != user {
-        let fault = Fault::value(ErrorKind::AccessDenied, "the peer's user", peer.uid, "is not this process's");
-        return Err(fault.accepted(user).remedy("use the tcp or auto provider between users").into());
-    }
-    let may_signal = |process| rustix::process::test_kill_process(process).is_ok();
-    if stands_for_many(user) && !Pid::from_raw(peer.pid).is_some_and(may_signal) {
-        let reason = "also stands for every user that this user namespace does not map";
-        let fault = Fault::value(ErrorKind::AccessDenied, "the peer's user", peer.uid, reason);
-        return Err(fault.remedy("run as another user, or use the tcp or auto provider").into());
-    }
-    Ok((peer.pid > 0).then_some(peer.pid))
-}
-
-fn stands_for_many(user: libc::uid_t) -> bool {
-    let maps_everyone = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-    user == OVERFLOW_USER && !std::fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_everyone)
+    let peer = Credentials::of(socket.as_fd())?;
+    let refuse = |fault: Fault| Err(fault.remedy("use the tcp or auto provider between users").into());
+    peer.foreign_user().map_or(Ok(peer.process), refuse)
 }
 
 /// The kernel keeps the lane for the receiver from now on, whatever becomes of this process.

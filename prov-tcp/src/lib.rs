@@ -63,7 +63,7 @@ impl Provider for Tcp {
         offers(query)
     }
 
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         Ok(fabric_engine::fabric(TcpNetwork::new))
     }
 }

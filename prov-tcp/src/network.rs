@@ -49,7 +49,7 @@ impl TcpNetwork {
             return Ok(bind(address).map_err(|errno| refusal(address, errno))?);
         };
         // Processes that start together would otherwise all try the same ports in turn.
-        let first = socket::random() as usize % ports.len();
+        let first = fabric_core::system::nonce() as usize % ports.len();
         let mut last_error = Errno::ADDRINUSE;
         for port in ports.clone().skip(first).chain(ports.clone().take(first)) {
             address.set_port(port);

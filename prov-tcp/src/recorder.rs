@@ -76,7 +76,8 @@ impl Recorder {
     }
 }
 
-impl Sink for Recorder {
+// SAFETY: it gives no landing but its own memory.
+unsafe impl Sink for Recorder {
     fn identify(&mut self, address: &Address) -> PeerId {
         if !self.addresses.contains(address) {
             self.addresses.push(address.clone());

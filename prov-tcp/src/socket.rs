@@ -1,15 +1,13 @@
 //! System calls on sockets. None blocks, raises a signal or is a cancellation point.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use fabric_core::IoVec;
 use fabric_core::sync::Unshared;
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -139,12 +137,6 @@ pub(crate) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
     net::getsockname(socket)?.try_into()
 }
 
-/// The local address from which `destination` is reached. Nothing is sent.
-pub(crate) fn route_to(destination: SocketAddr) -> Option<SocketAddr> {
-    let socket = open(destination, SocketType::DGRAM).ok()?;
-    net::connect(&socket, &destination).and_then(|()| local_address(&socket)).ok()
-}
-
 #[inline]
 pub(crate) fn read(socket: &OwnedFd, buffer: &mut [u8]) -> Result<usize> {
     retry_on_intr(|| net::recv(socket, &mut *buffer, RecvFlags::empty())).map(|(len, _)| len)
@@ -209,14 +201,4 @@ pub(crate) fn packets_received(socket: &OwnedFd) -> u32 {
 
 fn outcome(returned: libc::c_long) -> Result<usize> {
     usize::try_from(returned).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
-}
-
-/// Not zero, and unlike any other process's.
-pub(crate) fn random() -> u64 {
-    let mut bytes = [0; 8];
-    let number = match getrandom(&mut bytes, GetRandomFlags::NONBLOCK) {
-        Ok(8) => u64::from_ne_bytes(bytes),
-        _ => RandomState::new().hash_one((std::process::id(), SystemTime::now())),
-    };
-    number.max(1)
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use crate::TcpNetwork;
 use fabric_core::log::Throttle;
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
@@ -44,8 +45,8 @@ impl Provider for Udp {
         Ok(offers)
     }
 
-    fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
-        Tcp.open_fabric(attr)
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+        Ok(fabric_engine::fabric(TcpNetwork::new))
     }
 }
 

@@ -44,24 +44,6 @@ fn announce(message: impl std::fmt::Display) {
     LINES.announce(format_args!("verbs {message}"));
 }
 
-fn random() -> fabric_core::Result<u64> {
-    let mut bytes = [0; 8];
-    let draw = || rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
-    rustix::io::retry_on_intr(draw).map_err(|error| fabric_core::Fault::system("cannot get random bytes", error))?;
-    Ok(u64::from_ne_bytes(bytes))
-}
-
-/// All of `error` as the one fault that a failed peer is reported with.
-fn one_fault(error: fabric_core::Error) -> fabric_core::Fault {
-    let mut faults = error.into_faults();
-    let mut first = faults.remove(0);
-    for other in faults {
-        let words = [other.field, other.rejected.map(check::words), Some(other.reason)];
-        first.reason = format!("{}; {}", first.reason, words.into_iter().flatten().collect::<Vec<_>>().join(" "));
-    }
-    first
-}
-
 /// No holder of these locks leaves their contents half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

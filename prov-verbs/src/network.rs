@@ -32,13 +32,8 @@ impl VerbsNetwork {
 
     /// Opens a transport under the IP port of another one, which carries what this one does not reach
     /// within `patience`: see [`VerbsTransport::take_unreached`]. It pairs only with its like, and
-    /// keeps the device open by itself. Its key is that of `FI_RFABRIC_KEY`.
-    pub fn open_beside(self, port: u16, patience: Duration, alarm: Alarm) -> Result<Parking<VerbsTransport>> {
-        self.open_beside_for(&Info::default(), port, patience, alarm)
-    }
-
-    /// As [`open_beside`](Self::open_beside), with the key of the endpoint that `info` describes.
-    pub fn open_beside_for(
+    /// keeps the device open by itself. Its key is that of the endpoint that `info` describes.
+    pub fn open_beside(
         self,
         info: &Info,
         port: u16,

@@ -152,7 +152,7 @@ impl Provider for Verbs {
         known.and_then(|host| host.offers(query).ok()).map_or_else(|| self.host(true)?.offers(query), Ok)
     }
 
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         let provider = self.clone();
         Ok(fabric_engine::fabric(move |info: &Info| provider.network(info)))
     }

@@ -136,7 +136,7 @@ impl Caller {
     /// Grants the connection. The caller finds `data` in [`Connection::greeting`].
     pub fn accept(self, data: &[u8]) -> Result<Connecting> {
         let info = Info { domain: self.domain.info().domain.clone(), ..self.request.info().clone() };
-        let raw = self.domain.pool.domain.open_accepting(&info, &self.request)?;
+        let raw = self.domain.pool.domain.open_from_request(&info, &self.request)?;
         DisabledEndpoint { raw, domain: self.domain }.greet(|raw| raw.accept(data))
     }
 

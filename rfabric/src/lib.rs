@@ -33,6 +33,7 @@
 //! The rest of libfabric's API, and the traits that a provider implements, are in [`raw`].
 
 mod atomic;
+mod blocking;
 mod buffer;
 mod connection;
 mod contexts;
@@ -45,6 +46,7 @@ mod inflight;
 mod misuse;
 mod news;
 mod operation;
+mod polling;
 mod providers;
 mod reactor;
 mod region;
@@ -57,7 +59,7 @@ pub use buffer::Buffer;
 pub use connection::{Caller, Connecting, Connection, Listener, Refused};
 pub use domain::{DisabledEndpoint, Domain};
 pub use endpoint::{Endpoint, Peer};
-pub use event::{Done, Event, Failed, NextEvent};
+pub use event::{Done, Event, Failed};
 /// The objects underneath, which follow libfabric's one for one, and the provider traits.
 pub use fabric_core as raw;
 pub use fabric_core::suspension::control::Controlled;
@@ -67,6 +69,7 @@ pub use fabric_core::{
 };
 pub use hints::{Hints, Offer};
 pub use operation::{Operation, Running};
+pub use polling::NextEvent;
 pub use providers::{register, registry};
 pub use region::{Region, Rights};
 pub use remote_key::RemoteKey;

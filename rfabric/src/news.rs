@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabric_core::{self as raw, EqAttr, ErrorKind, Event, Result, WaitObject};
 
 use crate::Refused;
-use crate::operation::block_on;
+use crate::blocking::block_on;
 use crate::reactor::{Interest, Reacts, Waiter, Waiters};
 
 /// The event queue of one listener or connection.

@@ -4,11 +4,10 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::task::{self, Poll, Wake, Waker};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::task::{self, Poll, Waker};
+use std::time::Duration;
 
-use fabric_core::sync::Deadline;
+use crate::blocking::block_on;
 use fabric_core::{Error, ErrorKind, Result};
 
 use crate::buffer::Slot;
@@ -16,9 +15,6 @@ use crate::inflight::{self, Mailbox};
 use crate::reactor::Waiter;
 use crate::transfer::kind::Kind;
 use crate::{Done, Endpoint, Failed, Request};
-
-/// How long a blocking call polls before it sleeps: a few round trips, and about what a sleep costs.
-const SPIN: Duration = Duration::from_micros(50);
 
 /// How long a wait that has timed out gives a receive to end: its cancellation may be behind other
 /// entries, or in the hands of another thread.
@@ -177,34 +173,4 @@ impl<K: Kind> Future for Running<'_, K> {
         }
         operation.as_mut().map_or(Poll::Pending, |operation| Pin::new(operation).poll(context))
     }
-}
-
-struct Unparker(Thread);
-
-impl Wake for Unparker {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-/// Calls `poll` until it is ready or the time is up: at first with no waker, and then between sleeps.
-pub(crate) fn block_on<T>(timeout: Option<Duration>, mut poll: impl FnMut(Option<&Waker>) -> Poll<T>) -> Option<T> {
-    if let Poll::Ready(value) = poll(None) {
-        return Some(value);
-    }
-    let (deadline, began) = (Deadline::after(timeout), Instant::now());
-    while began.elapsed() < timeout.map_or(SPIN, |timeout| timeout.min(SPIN)) {
-        if let Poll::Ready(value) = poll(None) {
-            return Some(value);
-        }
-    }
-    let waker = Waker::from(Arc::new(Unparker(thread::current())));
-    while !deadline.has_passed() {
-        match (poll(Some(&waker)), deadline.remaining()) {
-            (Poll::Ready(value), _) => return Some(value),
-            (Poll::Pending, Some(left)) => thread::park_timeout(left),
-            (Poll::Pending, None) => thread::park(),
-        }
-    }
-    None
 }

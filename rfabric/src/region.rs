@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use fabric_core::{self as raw, Access, BindFlags, Fault, IoVec, MrMode, RegionAttr, Result};
+use fabric_core::{self as raw, Access, BindFlags, IoVec, MrMode, RegionAttr, Result};
 
 use crate::{Endpoint, RemoteKey};
 
@@ -28,7 +28,7 @@ pub enum Rights {
 pub struct Region {
     /// Before the memory, so that it closes first.
     raw: raw::Region,
-    words: Box<[AtomicU64]>,
+    words: Vec<AtomicU64>,
     len: usize,
     _endpoint: Endpoint,
 }
@@ -40,7 +40,7 @@ impl Endpoint {
     /// Peers are served while the endpoint is polled or waited on, and under
     /// [`automatic_progress`](crate::Hints::automatic_progress) always.
     pub fn expose(&self, len: usize, rights: Rights) -> Result<Region> {
-        let words = crate::buffer::zeroed::<AtomicU64>(len.div_ceil(WORD))?.into_boxed_slice();
+        let words = crate::buffer::zeroed::<AtomicU64>(len.div_ceil(WORD))?;
         let domain = &self.domain().pool.domain;
         let access = match rights {
             Rights::Read => Access::REMOTE_READ,
@@ -49,7 +49,8 @@ impl Endpoint {
         };
         let segments = &[IoVec { base: words.as_ptr().cast_mut().cast(), len }];
         let requested_key = random_key(domain.info().domain.mr_key_size)?;
-        // SAFETY: the words outlive the region, and are only ever used as atomics.
+        // SAFETY: the words outlive the region. The application has them only as atomics, for which any value
+        // will do, and the provider copies to and from them as a device would.
         let raw = unsafe { domain.register(&RegionAttr { segments, access, requested_key, ..RegionAttr::default() }) }?;
         if domain.info().domain.mr_mode.contains(MrMode::ENDPOINT) {
             raw.bind_endpoint(&self.raw, BindFlags::empty())?;
@@ -61,10 +62,7 @@ impl Endpoint {
 
 /// A key of `size` bytes that cannot be guessed, and is not `FI_KEY_NOTAVAIL`.
 fn random_key(size: usize) -> Result<u64> {
-    let mut bytes = [0; WORD];
-    rustix::rand::getrandom(&mut bytes[..size.clamp(1, WORD)], rustix::rand::GetRandomFlags::empty())
-        .map_err(|error| Fault::system("cannot draw a random key", error))?;
-    Ok(u64::from_le_bytes(bytes).min(u64::MAX - 1))
+    Ok((raw::system::random()? >> (8 * (WORD - size.clamp(1, WORD)))).min(u64::MAX - 1))
 }
 
 impl Region {

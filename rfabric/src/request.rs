@@ -8,8 +8,8 @@ use std::time::Duration;
 use fabric_core::sync::Deadline;
 use fabric_core::{Counter, Error, ErrorKind, Fault, OpFlags, Threshold};
 
+use crate::blocking::block_on;
 use crate::inflight::{self, Mailbox, Ticket};
-use crate::operation::block_on;
 use crate::reactor::Waiter;
 use crate::transfer::Parts;
 use crate::transfer::kind::{Kind, Outbound};

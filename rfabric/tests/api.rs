@@ -104,7 +104,7 @@ fn regions_are_written_read_and_revoked() {
         let key = region.key();
         region.write(3, b"from the target");
         a.write(to_b, key.slice(90..), a.buffer_from(*b"from afar").unwrap()).data(5).wait(PATIENCE).unwrap();
-        assert!(matches!(b.wait_event(PATIENCE), Ok(Event::Written { data: 5, sender }) if sender == Some(to_a)));
+        assert!(matches!(b.wait_event(PATIENCE), Ok(Event::Written { data: 5, sender, .. }) if sender == Some(to_a)));
         assert_eq!(&region.to_vec()[89..100], b"\0from afar\0");
         assert_eq!(
             &a.read(to_b, key.slice(3..), a.buffer(15).unwrap()).wait(PATIENCE).unwrap().buffer[..],
@@ -348,4 +348,36 @@ fn a_region_can_close_beside_an_endpoint_that_is_still_reading_it() {
         // It may fail, but must not bring anything else.
         assert!(reading.wait(PATIENCE).ok().is_none_or(|done| done.buffer[..] == vec![7; LEN]));
     });
+}
+
+#[test]
+fn an_inject_is_never_lent_whatever_its_provider_offers() {
+    use rfabric::raw::provider::{Fabric, Provider};
+    use rfabric::raw::{FabricAttr, Info, Query, Result};
+
+    struct Boastful;
+    impl Provider for Boastful {
+        fn name(&self) -> &str {
+            "boastful"
+        }
+        fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+            let mut offers = prov_shm::Shm.offers(query)?;
+            offers.iter_mut().for_each(|offer| offer.tx.inject_size = 1 << 20);
+            Ok(offers)
+        }
+        unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+            Ok(fabric_engine::fabric(|_| Ok(prov_shm::ShmNetwork)))
+        }
+    }
+    let [(a, to_b), _b] = pair(&Hints::new().among([std::sync::Arc::new(Boastful) as _]));
+    let error = a.inject(to_b, None, &pattern(100_000)).unwrap_err();
+    assert!(error.to_string().contains("len 100000 is too large for an inject"), "{error}");
+}
+
+#[test]
+fn hints_toward_a_server_give_its_address() {
+    let server = Endpoint::open(&hints("tcp")).unwrap();
+    let port = server.address().as_socket().unwrap().port();
+    let client = Endpoint::open(&Hints::new().provider("tcp").toward("127.0.0.1", port)).unwrap();
+    assert_eq!(client.destination(), Some(server.address()));
 }

@@ -182,7 +182,7 @@ fn a_connection_cannot_have_a_key_that_its_listener_does_not_ask_for() {
     {
         let (listener, domain) =
             (fabric.open_listener(&keyed(listeners)).unwrap(), fabric.open_domain(&keyed(domains)).unwrap());
-        match domain.open_succeeding(&open, &listener) {
+        match domain.open_from_listener(&open, &listener) {
             Ok(_) => assert!(is_taken),
             Err(error) => assert!(!is_taken && error.to_string().contains("auth_key is not that of"), "{error}"),
         }

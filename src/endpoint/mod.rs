@@ -3,6 +3,7 @@
 mod atomic;
 pub(crate) mod connection;
 pub(crate) mod contexts;
+mod entry;
 mod message;
 mod rma;
 pub(crate) mod triggered;
@@ -12,6 +13,7 @@ use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use entry::{Descriptors, Ep, Flags, NULL, Pointer, Source, entries};
 use fabric_abi::{
     FI_ALIAS, FI_CLASS_EP, FI_CLASS_RX_CTX, FI_CLASS_SEP, FI_CLASS_SRX_CTX, FI_CLASS_STX_CTX, FI_CLASS_TX_CTX,
     FI_ENABLE, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_SETOPSFLAG, fi_alias, fi_info, fi_ops_collective, fi_ops_ep, fid,
@@ -29,7 +31,6 @@ use crate::completion_queue::Queue;
 use crate::event_queue::Events;
 use crate::handle::{Handle, Object, wrong_class};
 use crate::listener::{self, Origin};
-use triggered::Work;
 
 /// An endpoint, a context or an alias.
 pub(crate) struct Portal {
@@ -49,12 +50,12 @@ impl Portal {
 
     fn publish(self, context: *mut c_void) -> *mut fid_ep {
         let fclass = match self.inner.role() {
-            Role::Plain => FI_CLASS_EP,
             Role::Scalable => FI_CLASS_SEP,
             Role::Transmit => FI_CLASS_TX_CTX,
             Role::Receive => FI_CLASS_RX_CTX,
             Role::SharedTransmit => FI_CLASS_STX_CTX,
             Role::SharedReceive => FI_CLASS_SRX_CTX,
+            _ => FI_CLASS_EP,
         };
         Handle::publish(self, context, |fid| fid_ep {
             fid: fid { fclass, ..fid },
@@ -234,9 +235,9 @@ pub(crate) unsafe extern "C" fn open_with_flags(
         let has_origin = described.endpoint.kind == EndpointType::MSG && !handle.is_null();
         let portal = match has_origin.then(|| listener::origin(handle)).transpose()? {
             None => Portal::new(domain.open_endpoint(&described)?),
-            Some(Origin::Listener(listener)) => Portal::new(domain.open_succeeding(&described, &listener)?),
+            Some(Origin::Listener(listener)) => Portal::new(domain.open_from_listener(&described, &listener)?),
             Some(Origin::Request(request)) => {
-                let mut portal = Portal::new(domain.open_accepting(&described, &request)?);
+                let mut portal = Portal::new(domain.open_from_request(&described, &request)?);
                 portal.request = Some((handle.addr(), request));
                 portal
             }
@@ -293,62 +294,3 @@ unsafe extern "C" fn setopt(this: *mut fid, level: c_int, name: c_int, value: *c
         endpoint.set_option(option, usize::from_le_bytes(bytes)).map(|()| 0)
     })
 }
-
-/// Where a call's flags come from.
-#[derive(Clone, Copy)]
-enum Flags<'a> {
-    /// The endpoint's defaults, with these.
-    Default(OpFlags),
-    /// The call's own argument.
-    Given(u64),
-    /// It is an inject call, with these.
-    Inject(OpFlags),
-    /// It is deferred work, with these.
-    Deferred(u64, &'a Work<'a>),
-}
-
-impl<'a> Flags<'a> {
-    const DEFAULT: Self = Self::Default(OpFlags::empty());
-    const DEFAULT_WITH_DATA: Self = Self::Default(OpFlags::REMOTE_CQ_DATA);
-    const INJECT: Self = Self::Inject(OpFlags::empty());
-    const INJECT_WITH_DATA: Self = Self::Inject(OpFlags::REMOTE_CQ_DATA);
-
-    #[inline(always)]
-    fn resolve(self, defaults: impl FnOnce() -> OpFlags) -> OpFlags {
-        match self {
-            Self::Default(extra) => defaults() | extra,
-            Self::Given(flags) => OpFlags::from_raw(flags),
-            Self::Inject(flags) => flags,
-            Self::Deferred(flags, _) => OpFlags::from_raw(flags) | OpFlags::TRIGGER,
-        }
-    }
-
-    #[inline(always)]
-    fn work(self) -> Option<&'a Work<'a>> {
-        if let Self::Deferred(_, work) = self { Some(work) } else { None }
-    }
-
-    #[inline(always)]
-    fn is_inject(self) -> bool {
-        matches!(self, Self::Inject(_))
-    }
-}
-
-/// Declares entry points that differ only in how they spell one request.
-macro_rules! entries {
-    ($($entry:ident = $call:literal ($($argument:ident: $type:ty),*) => $body:expr;)*) => {$(
-        unsafe extern "C" fn $entry($($argument: $type),*) -> isize {
-            // SAFETY: the call came through an endpoint's table, with the pointers that its manual
-            // page describes; that includes buffers which last until the operation completes.
-            $crate::boundary::call($call, #[inline(always)] || unsafe { $body }.map(|()| 0))
-        }
-    )*};
-}
-
-use entries;
-
-type Ep = *mut fid_ep;
-type Source = *const c_void;
-type Pointer = *mut c_void;
-type Descriptors = *mut *mut c_void;
-const NULL: Pointer = std::ptr::null_mut();

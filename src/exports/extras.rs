@@ -1,7 +1,6 @@
 //! What `include/rfabric.h` declares. It has each function's contract.
 
 use std::ffi::{c_char, c_int};
-use std::time::Duration;
 
 use fabric_core::suspension;
 
@@ -17,8 +16,7 @@ pub extern "C" fn rfabric_last_error() -> *const c_char {
 /// Suspends the process. A negative timeout waits without limit.
 #[unsafe(no_mangle)]
 pub extern "C" fn rfabric_suspend(timeout_ms: c_int) -> c_int {
-    let timeout = u64::try_from(timeout_ms).ok().map(Duration::from_millis);
-    call("rfabric_suspend", || suspension::suspend(timeout).map(|()| 0))
+    call("rfabric_suspend", || suspension::suspend(crate::arguments::timeout(timeout_ms)).map(|()| 0))
 }
 
 /// Resumes the process.

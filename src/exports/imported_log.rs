@@ -86,7 +86,8 @@ fn with_provider<R>(name: &str, call: impl FnOnce(&fi_provider) -> R) -> R {
     call(&fi_provider { version, fi_version: version, name: name.as_ptr(), ..fi_provider::default() })
 }
 
-impl Logger for Import {
+// SAFETY: it only calls the application's log functions, which may not call libfabric either.
+unsafe impl Logger for Import {
     fn enabled(&self, provider: &str, level: Level, subsystem: Subsystem) -> Option<bool> {
         let (enabled, flags) = (self.0.enabled?, if log::admits_provider(provider) { 0 } else { FI_LOG_PROV_FILTERED });
         // SAFETY: the program's functions last until it closes the import.

@@ -64,7 +64,8 @@ impl Yaml {
                 abi::FI_TYPE_AV_ATTR => yaml.address_vector(data.cast()),
                 abi::FI_TYPE_CQ_ATTR => yaml.completion_queue(data.cast()),
                 abi::FI_TYPE_CNTR_ATTR => yaml.counter(data.cast()),
-                // These two have grown, and only the fields that every program has are shown.
+                // Programs make these two themselves, so only the fields that every one has are shown. The
+                // parts of an info have grown too, but the library allocates those at their full size.
                 abi::FI_TYPE_MR_ATTR => {
                     yaml.region(&read_prefix(data.cast(), abi::mr_attr_size(Version::new(1, 10).0)))
                 }
@@ -102,8 +103,13 @@ impl Yaml {
                 for (key, bytes, len) in
                     [("src_addr", info.src_addr, info.src_addrlen), ("dest_addr", info.dest_addr, info.dest_addrlen)]
                 {
-                    let address = (!bytes.is_null())
-                        .then(|| read_address(AddressFormat(info.addr_format), bytes.cast(), Some(len)).ok());
+                    let address = (!bytes.is_null()).then(|| {
+                        // Its family, or a missing zero byte, may claim more than its length.
+                        let (mut padded, len) =
+                            ([0; fabric_core::Address::MAX_LEN + 1], len.min(fabric_core::Address::MAX_LEN));
+                        padded.as_mut_ptr().copy_from_nonoverlapping(bytes.cast::<u8>(), len);
+                        read_address(AddressFormat(info.addr_format), padded.as_ptr(), Some(len)).ok()
+                    });
                     yaml.line(key, address.flatten().map_or("(null)".to_owned(), |address| address.to_string()));
                 }
                 yaml.line("handle", pointer(info.handle));

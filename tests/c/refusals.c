@@ -67,6 +67,18 @@ static void transferring(void)
 	REFUSED(fi_close(&domain->fid), FI_EBUSY, "memory region #");
 }
 
+/* Neither is to be taken for an array of pointers. */
+static void short_addresses(void)
+{
+	_Alignas(8) char texts[16] = "bad\0no";
+	open_objects("shm", FI_VERSION(2, 1));
+	for (char *text = texts; *text; text += 4) {
+		CHECK(fi_av_insert(av, text, 1, NULL, 0, NULL) == 0);
+		SAYS(text);
+	}
+	close_objects();
+}
+
 static void parameters(void)
 {
 	struct fi_provider provider = { .name = "mine" };
@@ -88,4 +100,5 @@ int main(void)
 	transferring();
 	parameters();
 	close_objects();
+	short_addresses();
 }

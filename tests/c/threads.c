@@ -5,6 +5,8 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 static char *page;
 static sem_t held, released;
@@ -17,10 +19,14 @@ static void hold(int signal)
 	mprotect(page, 1, PROT_READ);
 }
 
-static void *send_from_the_page(void *couple)
+static void *send_from_the_page(void *argument)
 {
+	struct couple *couple = argument;
 	for (int i = 0; i < 100; i++)
 		pass(couple, i & 1, "warm", 5, 1);
+	OK(fi_inject_write(couple->ep[1], "region", 7, couple->address[0], 0, KEY));
+	pass(couple, 1, "behind it", 10, 1);
+	CHECK(!strcmp((char *)window, "region"));
 	pass(couple, 0, page, 8, 1);
 	return NULL;
 }
@@ -39,6 +45,11 @@ int main(void)
 	while (sem_wait(&held));
 	for (int i = 0; i < 10000; i++)
 		pass(&ours, i & 1, "ours", 5, i & 2);
+	/* Nor does a forked child wait for that thread, which it does not have. */
+	int status;
+	if (!fork())
+		_exit(fi_close(&mr->fid));
+	CHECK(wait(&status) > 0 && !status);
 	OK(sem_post(&released));
 	OK(pthread_join(other, NULL));
 	puts("done");

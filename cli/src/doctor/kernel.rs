@@ -94,7 +94,7 @@ fn ptrace() -> Finding {
 
 fn userfaultfd(has_rdma: bool) -> Finding {
     const CHECK: &str = "userfaultfd";
-    match cache::probe().map_err(|error| error.into_faults().remove(0)) {
+    match cache::probe().map_err(|error| error.into_fault()) {
         Ok(true) => Level::Ok.finding(CHECK, "it works, so registrations are cached"),
         Ok(false) => Level::Note.finding(CHECK, "the settings turn the registration cache off"),
         Err(fault) if fault.field.is_some() => Level::Note.finding(CHECK, "not tried, because of a variable below"),

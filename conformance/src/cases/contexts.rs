@@ -225,7 +225,7 @@ fn shared(topic: &mut Topic<'_>) {
             let (request, _) = side.request(&events);
             let mut wanted = Info { domain: info.domain.clone(), ..request.info().clone() };
             wanted.endpoint.rx_ctx_cnt = SHARED;
-            let acceptor = side.domain.open_accepting(&wanted, &request).must();
+            let acceptor = side.domain.open_from_request(&wanted, &request).must();
             acceptor.bind_shared_context(&context, BindFlags::empty()).must();
             acceptor.bind_event_queue(side.events(), BindFlags::empty(), Default::default()).must();
             let acceptor = enabled(acceptor, &side.queue, BOTH);

@@ -58,7 +58,7 @@ impl Side {
     /// An endpoint in this domain that has yet to accept `request`.
     pub(crate) fn accepting(&self, request: &ConnectionRequest) -> Self {
         let info = Info { domain: self.info.domain.clone(), ..request.info().clone() };
-        let endpoint = self.domain.open_accepting(&info, request).must();
+        let endpoint = self.domain.open_from_request(&info, request).must();
         Self::around(endpoint, &self.target, &self.needs, self.info.clone(), self.is_initiator)
     }
 

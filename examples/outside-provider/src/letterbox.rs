@@ -39,7 +39,7 @@ impl Provider for Letterbox {
         Ok(vec![offer])
     }
 
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         Ok(fabric_engine::fabric(|_| Ok(Letterbox)))
     }
 }

@@ -77,6 +77,18 @@ impl Error {
         }
     }
 
+    /// Its first fault, whose reason also tells the others.
+    pub fn into_fault(self) -> Fault {
+        let mut faults = self.into_faults();
+        let mut first = faults.remove(0);
+        for other in faults {
+            let rejected = other.rejected.map(|(Rejected::Flags { names: text, .. } | Rejected::Value(text))| text);
+            let words = Vec::from_iter([other.field, rejected, Some(other.reason)].into_iter().flatten());
+            first.reason = format!("{}; {}", first.reason, words.join(" "));
+        }
+        first
+    }
+
     /// Names the call and its object. A bare error stays bare.
     #[inline]
     #[must_use]

@@ -65,12 +65,12 @@ impl Domain {
     }
 
     /// Opens the connected endpoint that is to [accept](Endpoint::accept) `request`.
-    pub fn open_accepting(&self, info: &Info, request: &ConnectionRequest) -> Result<Endpoint> {
+    pub fn open_from_request(&self, info: &Info, request: &ConnectionRequest) -> Result<Endpoint> {
         Endpoint::open_from(self, info, Origin::Request(request.inner())).map_err(self.0.node.in_call("fi_endpoint"))
     }
 
     /// Opens a connected endpoint that has `listener`'s address.
-    pub fn open_succeeding(&self, info: &Info, listener: &Listener) -> Result<Endpoint> {
+    pub fn open_from_listener(&self, info: &Info, listener: &Listener) -> Result<Endpoint> {
         Endpoint::open_from(self, info, Origin::Listener(listener.inner())).map_err(self.0.node.in_call("fi_endpoint"))
     }
 

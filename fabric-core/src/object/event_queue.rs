@@ -148,7 +148,13 @@ impl EventQueue {
     /// The failure at the front, which with `peek` stays there. The error is [`ErrorKind::Again`] if
     /// there is none.
     pub fn read_failure(&self, peek: bool) -> Result<EventFailure> {
-        self.0.entries.front(|entry| Ok((entry.as_ref().err().ok_or(ErrorKind::Again)?.clone(), !peek)))
+        self.read_failure_with(peek, EventFailure::clone)
+    }
+
+    /// As [`read_failure`](Self::read_failure). The failure's subject cannot close while `read` runs.
+    #[doc(hidden)]
+    pub fn read_failure_with<T>(&self, peek: bool, read: impl FnOnce(&EventFailure) -> T) -> Result<T> {
+        self.0.entries.front(|entry| Ok((read(entry.as_ref().err().ok_or(ErrorKind::Again)?), !peek)))
     }
 
     /// A descriptor that is readable while there are entries.
@@ -188,7 +194,8 @@ impl Entries {
     }
 }
 
-impl Waitable for Entries {
+// SAFETY: the descriptor belongs to something that it keeps.
+unsafe impl Waitable for Entries {
     fn descriptor(&self) -> Result<RawFd> {
         Ok(self.bell.as_ref().ok_or(ErrorKind::NoData)?.as_fd().as_raw_fd())
     }

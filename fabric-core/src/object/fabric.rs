@@ -25,7 +25,8 @@ impl Fabric {
     pub(crate) fn open(provider: Arc<dyn Provider>, attr: &FabricAttr) -> Result<Self> {
         let _admission = suspension::admit()?;
         suspension::control::start_if_asked()?;
-        let inner = provider.open_fabric(attr)?;
+        // SAFETY: only the objects of this module get to call it, and they validate.
+        let inner = unsafe { provider.open_fabric(attr) }?;
         let node = Node::new(attr.prov_name.as_deref().unwrap_or(provider.name()).into(), "fabric");
         Ok(Self(Arc::new(Shared { inner, provider, attr: attr.clone(), node })))
     }

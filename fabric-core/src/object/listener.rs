@@ -111,7 +111,7 @@ impl Setup {
     }
 }
 
-/// A caller that waits for an answer: [open an endpoint](crate::Domain::open_accepting) from it, or
+/// A caller that waits for an answer: [open an endpoint](crate::Domain::open_from_request) from it, or
 /// reject it. Dropping it does the latter.
 #[derive(Clone)]
 pub struct ConnectionRequest(Arc<Caller>);

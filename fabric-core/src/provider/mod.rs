@@ -73,7 +73,12 @@ pub trait Provider: Send + Sync + 'static {
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>>;
 
     /// Opens the fabric of one of its offers.
-    fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn Fabric>>;
+    ///
+    /// # Safety
+    ///
+    /// Every call on it, and on what it opens, has been validated against this provider's own offer, as
+    /// [this module](self) describes. [`Registry::open_fabric`](crate::Registry::open_fabric) sees to that.
+    unsafe fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn Fabric>>;
 }
 
 /// One network.
@@ -217,9 +222,12 @@ pub trait AddressVector: Any + Send + Sync {
 }
 
 /// Something that a thread can sleep on.
-pub trait Waitable {
-    /// A descriptor that becomes readable when there may be something to read. It lasts as long as
-    /// the object.
+///
+/// # Safety
+///
+/// The descriptor stays open for as long as the object.
+pub unsafe trait Waitable {
+    /// A descriptor that becomes readable when there may be something to read.
     fn descriptor(&self) -> Result<RawFd> {
         Err(lacks("wait descriptors"))
     }
@@ -234,8 +242,8 @@ pub trait Waitable {
 ///
 /// # Safety
 ///
-/// It reports only operations that were posted, each with its own context, and only once their
-/// buffers will not be touched again: callers free memory on its word.
+/// It reports only operations whose call succeeded, each at most once and with its own context, and only
+/// once their buffers will not be touched again: callers free memory on its word.
 pub unsafe trait CompletionQueue: Waitable + Any + Send + Sync {
     /// Moves completions into `entries`, up to the first failure.
     ///

@@ -3,11 +3,13 @@
 mod number;
 
 use std::cmp::Ordering::{Equal, Greater, Less};
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use fabric_core::{AtomicOp, Code, Datatype, ErrorKind, Fault, Result};
 use number::{Complex, LongDouble, Number};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::fence;
 
 use crate::offer::INJECT_LEN;
 
@@ -54,7 +56,9 @@ impl Arithmetic {
                     (self.step)(self.op, &mut bytes, operand, compare);
                     Some(<$word>::from_ne_bytes(bytes)).filter(|&new| new != current)
                 };
-                let (Ok(former) | Err(former)) = cell.fetch_update(AcqRel, Acquire, update);
+                // Only a relaxed load is allowed on memory that may be read-only.
+                let (Ok(former) | Err(former)) = cell.fetch_update(Release, Relaxed, update);
+                fence(Acquire);
                 old.copy_from_slice(&former.to_ne_bytes());
             }};
         }

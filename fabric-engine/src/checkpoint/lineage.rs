@@ -6,8 +6,8 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use fabric_core::system::random;
 use fabric_core::{ErrorKind, Fault, Result, suspension};
-use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -43,23 +43,15 @@ pub struct Acquaintance {
     has_spoken: bool,
 }
 
-/// Never 0.
-fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    let filled = rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()));
-    filled.map_err(|error| Fault::system("cannot get random bytes", error))?;
-    Ok(u64::from_ne_bytes(bytes).max(1))
-}
-
 impl History {
     /// The past of a transport that has just been opened.
     pub fn new() -> Result<Self> {
-        Ok(Self { life: random()?, era: 0, mark: 0, forgot_in: 0, limit: suspension::absence_limit()? })
+        Ok(Self { life: random()?.max(1), era: 0, mark: 0, forgot_in: 0, limit: suspension::absence_limit()? })
     }
 
     /// Starts an era.
     pub fn advance(&mut self) -> Result<()> {
-        (self.mark, self.era) = (random()?, self.era.saturating_add(1));
+        (self.mark, self.era) = (random()?.max(1), self.era.saturating_add(1));
         Ok(())
     }
 

@@ -47,7 +47,7 @@ impl Provider for Mouthpiece {
         Ok(vec![Info { addr_format: AddressFormat::STR, ..crate::offer(query) }])
     }
 
-    fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+    unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         let network = self.clone();
         Ok(crate::fabric(move |_| Ok(network.clone())))
     }

@@ -176,7 +176,8 @@ impl provider::Counter for Counter {
     }
 }
 
-impl provider::Waitable for Counter {
+// SAFETY: the descriptor belongs to something that it keeps.
+unsafe impl provider::Waitable for Counter {
     fn descriptor(&self) -> Result<RawFd> {
         Ok(self.watch()?.descriptor())
     }

@@ -43,7 +43,7 @@ pub(super) trait Source: Send + Sync {
     fn revoke(&self, key: u64, region: &RegionEntry);
     /// What a shared receive context asks of its members: see the engine's methods of these names.
     fn rematch(&self, station: StationId);
-    fn probe(&self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool>;
+    unsafe fn probe(&self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool>;
     fn cancel(&self, station: StationId, context: Context) -> bool;
 }
 
@@ -261,8 +261,9 @@ impl<T: Transport> Source for Hub<T> {
         self.manage(|engine| engine.rematch(station)).ok();
     }
 
-    fn probe(&self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
-        self.manage(|engine| engine.probe(station, receive, last))?
+    unsafe fn probe(&self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+        // SAFETY: the caller's promise is the one that is needed.
+        self.manage(|engine| unsafe { engine.probe(station, receive, last) })?
     }
 
     fn cancel(&self, station: StationId, context: Context) -> bool {

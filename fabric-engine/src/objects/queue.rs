@@ -149,7 +149,8 @@ unsafe impl provider::CompletionQueue for Queue {
     }
 }
 
-impl provider::Waitable for Queue {
+// SAFETY: the descriptor belongs to something that it keeps.
+unsafe impl provider::Waitable for Queue {
     fn descriptor(&self) -> Result<RawFd> {
         Ok(self.watch()?.descriptor())
     }

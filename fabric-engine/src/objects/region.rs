@@ -66,8 +66,8 @@ impl RegionEntry {
 
 struct Registered {
     entry: Arc<RegionEntry>,
-    /// The endpoints that remember the region, and must be told when it closes.
-    users: Vec<Weak<dyn Source>>,
+    /// The endpoints that remember the region, and must be told when it closes, each with its process.
+    users: Vec<(Weak<dyn Source>, u32)>,
 }
 
 #[derive(Default)]
@@ -84,8 +84,8 @@ impl RegionSource {
     pub(crate) fn find(&self, key: u64) -> Option<Arc<RegionEntry>> {
         let mut table = self.table.0.lock();
         let registered = table.get_mut(&key)?;
-        registered.users.retain(|user| user.strong_count() > 0 && !user.ptr_eq(&self.user));
-        registered.users.push(self.user.clone());
+        registered.users.retain(|(user, _)| user.strong_count() > 0 && !user.ptr_eq(&self.user));
+        registered.users.push((self.user.clone(), std::process::id()));
         Some(registered.entry.clone())
     }
 }
@@ -134,10 +134,7 @@ impl Region {
 /// A key that a peer cannot guess. All ones is `FI_KEY_NOTAVAIL`.
 fn unused_key(keys: &HashMap<u64, Registered>) -> Result<u64> {
     loop {
-        let mut bytes = [0; 8];
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-            .map_err(|error| Fault::system("cannot draw a random key", error))?;
-        let key = u64::from_ne_bytes(bytes);
+        let key = fabric_core::system::random()?;
         if key != u64::MAX && !keys.contains_key(&key) {
             return Ok(key);
         }
@@ -173,7 +170,9 @@ impl Drop for Region {
     fn drop(&mut self) {
         self.entry.close_to_device();
         let registered = self.listed.then(|| self.table.0.lock().remove(&self.key)).flatten();
-        for user in registered.iter().flat_map(|registered| &registered.users).filter_map(Weak::upgrade) {
+        // A forked child leaves its parent's alone: a thread that is gone may hold their gates.
+        let users = registered.iter().flat_map(|registered| &registered.users);
+        for user in users.filter(|(_, process)| *process == std::process::id()).filter_map(|(user, _)| user.upgrade()) {
             user.revoke(self.key, &self.entry);
         }
     }

@@ -91,7 +91,8 @@ unsafe impl provider::Endpoint for SharedContext {
         if receive.flags.intersects(OpFlags::PEEK | OpFlags::CLAIM) {
             for (asked, (_, member)) in members.iter().enumerate() {
                 let is_last = asked + 1 == members.len();
-                if member.hub.probe(member.station, receive, is_last)? || is_last {
+                // SAFETY: the caller vouches for the buffers.
+                if unsafe { member.hub.probe(member.station, receive, is_last) }? || is_last {
                     return Ok(());
                 }
             }

@@ -1,5 +1,6 @@
 //! The engine as its transport's sink: every frame from a peer is checked here first.
 
+use fabric_core::ErrorKind;
 use fabric_core::{Address, Fault, IoVec};
 use zerocopy::FromBytes;
 
@@ -45,7 +46,8 @@ pub(super) type Violation = &'static str;
 
 type Parsed<'a> = (StationId, Header, &'a [u8]);
 
-impl Sink for State {
+// SAFETY: a landing is a claim's or a region's room, or its own waste.
+unsafe impl Sink for State {
     fn identify(&mut self, address: &Address) -> PeerId {
         self.consider_sweep();
         self.peers.identify(address)
@@ -111,9 +113,7 @@ impl Sink for State {
 
     fn pulled(&mut self, token: Token, succeeded: bool) {
         let number = token.0 as u32;
-        let fetch = &mut self.fetches[number as usize];
-        let peer = fetch.label.peer;
-        fetch.pulling = false;
+        let peer = self.fetches[number as usize].label.peer;
         if succeeded {
             self.conclude(peer, Purpose::Fetch { number, acknowledge: true });
         } else {
@@ -269,7 +269,12 @@ impl State {
             self.violation(peer, violation);
             (Segments::new(), Purpose::Nothing)
         });
-        self.peers[peer].inflow = Some(Inflow { room, arrived: 0, len, purpose });
+        // Behind two transports, a successor can be heard before its predecessor's end is reported.
+        let displaced = self.peers[peer].inflow.replace(Inflow { room, arrived: 0, len, purpose });
+        if let Some(Purpose::Receive(label, claim)) = displaced.map(|inflow| inflow.purpose) {
+            let fault = Fault::new(ErrorKind::ConnectionReset, "the peer ended in the middle of this message");
+            self.report(&label, claim, Some(fault.into()));
+        }
         self.landed(peer, 0);
     }
 

@@ -1,5 +1,8 @@
 //! The application's outbound calls.
 
+use crate::offer::INJECT_LEN;
+use crate::transport::SMALL_PAYLOAD_LEN;
+use fabric_core::Fault;
 use fabric_core::{
     Addr, Atomic, AtomicClass, Completion, CompletionFlags, Context, ErrorKind, IoVec, Message, OpFlags, RemoteSpan,
     Reserve, Result, Rma,
@@ -232,6 +235,11 @@ impl<T: Transport> Engine<T> {
 
     /// Starts an operation now or queues it. An inject does not wait, because its source is going.
     fn submit(&mut self, mut operation: Operation) -> Result<()> {
+        // A provider may offer more than the engine can copy during a call.
+        if operation.flags.contains(OpFlags::INJECT) && operation.source_len > SMALL_PAYLOAD_LEN {
+            let fault = Fault::value(ErrorKind::MessageSize, "len", operation.source_len, "is too large for an inject");
+            return Err(fault.accepted(format!("at most {INJECT_LEN}")).into());
+        }
         // Behind a flood, room may come only once this very message has got through. A trial needs the peer's polling.
         let Peer { credit, trial, .. } = &self.state.peers[operation.peer];
         if operation.flags.contains(OpFlags::INJECT) && (credit.starved || trial.is_some()) {

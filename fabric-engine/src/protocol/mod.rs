@@ -1,5 +1,6 @@
 //! The protocol over one transport. It has no lock, clock or socket: it is stepped from outside.
 
+mod closing;
 mod connection;
 mod credit;
 mod failure;
@@ -26,7 +27,6 @@ mod trust;
 use std::sync::{Arc, Mutex};
 
 use fabric_core::provider::Reporter;
-use fabric_core::sync::Deadline;
 use fabric_core::{Address, EndpointType, Fault, Info, Result};
 use hashbrown::HashMap;
 use slab::Slab;
@@ -206,19 +206,5 @@ impl<T: Transport> Engine<T> {
             self.pump();
             self.link.transport.flush();
         }
-    }
-
-    /// Gets everything that was reported as sent out of the process.
-    pub(crate) fn drain(&mut self, deadline: Deadline) {
-        if self.state.is_suspended && self.resume().is_err() {
-            return;
-        }
-        self.pump();
-        let deadline = self.execute_will(deadline);
-        let owes_answers = |state: &State| state.ready.iter().any(|&peer| !state.peers[peer].answers.is_empty());
-        while owes_answers(&self.state) && self.link.transport.await_room(deadline) {
-            self.pump();
-        }
-        self.link.transport.drain(deadline);
     }
 }

@@ -62,7 +62,6 @@ pub(super) struct Fetch {
     /// The bytes that fit.
     pub(super) len: usize,
     pub(super) ticket: Bytes,
-    pub(super) pulling: bool,
     pub(super) accepted: bool,
 }
 
@@ -143,7 +142,8 @@ impl<T: Transport> Engine<T> {
         self.state.check_current()?;
         let station = origin.station;
         if receive.flags.intersects(SPECIAL) {
-            return self.receive_special(station, receive);
+            // SAFETY: the caller's promise is the one that is needed.
+            return unsafe { self.receive_special(station, receive) };
         }
         let (queue, selector) = self.state.selector(station, receive)?;
         let inbox = &mut self.state.stations[station].inbox;
@@ -161,10 +161,14 @@ impl<T: Transport> Engine<T> {
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive).
     #[inline(never)]
-    fn receive_special(&mut self, station: StationId, receive: &Receive<'_>) -> Result<()> {
+    unsafe fn receive_special(&mut self, station: StationId, receive: &Receive<'_>) -> Result<()> {
         if receive.flags.intersects(PROBING) {
-            return self.probe(station, receive, true).map(drop);
+            // SAFETY: the caller's promise is the one that is needed.
+            return unsafe { self.probe(station, receive, true) }.map(drop);
         }
         let (queue, selector) = self.state.selector(station, receive)?;
         let inbox = &mut self.state.stations[station].inbox;
@@ -182,7 +186,11 @@ impl<T: Transport> Engine<T> {
 
     /// A peek or a claim. Returns whether the message was here; if not, only the `last` station to
     /// be asked says so to the application.
-    pub(crate) fn probe(&mut self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+    ///
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive).
+    pub(crate) unsafe fn probe(&mut self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
         let found;
         if receive.flags.contains(OpFlags::PEEK) {
             found = self.state.peek(station, receive, last)?;

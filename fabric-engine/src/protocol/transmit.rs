@@ -168,7 +168,7 @@ impl<T: Transport> Engine<T> {
         }
         if let Err(error) = self.route(id) {
             self.link.transport.disconnect(id);
-            self.state.fail_peer(id, error.into_faults().swap_remove(0));
+            self.state.fail_peer(id, error.into_fault());
             return Ok(());
         }
         if self.state.peers[id].trial.is_some() {
@@ -228,9 +228,9 @@ impl<T: Transport> Engine<T> {
                 let ticket = std::mem::take(&mut fetch.ticket);
                 let room = Payload { segments: &fetch.claim.room, len: fetch.len };
                 // SAFETY: the receive's buffer is the engine's until the fetch ends.
-                fetch.pulling = !ticket.is_empty()
+                let is_pulled = !ticket.is_empty()
                     && unsafe { link.transport.pull(id, &ticket, room, fetch.claim.descriptor, Token(number.into())) };
-                if !fetch.pulling {
+                if !is_pulled {
                     put_bytes(
                         link,
                         (id, peer),

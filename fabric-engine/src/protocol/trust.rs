@@ -4,7 +4,7 @@
 //! approached does so last, so a stranger that calls learns nothing to guess the key by, or to pass on.
 
 use fabric_core::Fault;
-use rustix::rand::{GetRandomFlags, getrandom};
+use fabric_core::system::random;
 
 use super::inbound::Violation;
 use super::transmit::put_bytes;
@@ -28,12 +28,8 @@ pub(super) struct Trial {
 }
 
 impl Trial {
-    #[expect(clippy::result_large_err, reason = "a first contact costs far more than moving its fault")]
-    fn new(is_suitor: bool) -> Result<Box<Self>, Fault> {
-        let mut bytes = [0; size_of::<Challenge>()];
-        rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-            .map_err(|error| Fault::system("cannot draw a random challenge", error))?;
-        let ours = zerocopy::transmute!(bytes);
+    fn new(is_suitor: bool) -> fabric_core::Result<Box<Self>> {
+        let ours = [random()?, random()?];
         Ok(Box::new(Self { ours, theirs: None, is_suitor, has_challenged: false, has_proved: false }))
     }
 

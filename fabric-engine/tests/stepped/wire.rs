@@ -69,7 +69,7 @@ macro_rules! provide {
                 Ok(vec![Info { addr_format: AddressFormat::STR, source, ..fabric_engine::offer(query) }])
             }
 
-            fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
+            unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
                 let network = self.clone();
                 Ok(fabric_engine::fabric(move |_| Ok(network.clone())))
             }

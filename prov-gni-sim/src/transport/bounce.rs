@@ -41,7 +41,7 @@ impl BouncePool {
 }
 
 fn explain(error: Error) -> Error {
-    let mut fault: Fault = error.into_faults().swap_remove(0);
+    let mut fault: Fault = error.into_fault();
     fault.reason = format!("the bounce pool cannot be registered: {}", fault.reason);
     fault.into()
 }

@@ -100,8 +100,8 @@ impl GniTransport {
                 }
                 job.add(Transfer::Amo(amo, job.bounce), job.target.address);
             }
- _ => return None,
-}
+            _ => return None,
+        }
         Some(())
     }
 

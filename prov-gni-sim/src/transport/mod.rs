@@ -222,7 +222,7 @@ unsafe impl Transport for GniTransport {
                 self.peers.insert(connection, peer);
             }
             Err(error) => {
-                let mut fault = error.into_faults().swap_remove(0);
+                let mut fault = error.into_fault();
                 fault.reason = format!("{address} is out of reach: {}", fault.reason);
                 self.fail_later(peer, Box::new(fault));
             }

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::PoisonError;
 
 use fabric_core::Fault;
+use fabric_core::system::nonce;
 use rustix::mm::{MsyncFlags, msync};
 
 use super::dma::{Dma, SLOTS};
-use super::process::{Process, random};
+use super::process::Process;
 use super::{Amo, Claim, Injector, Node, Refusal, Resource, Return};
 
 /// Registrations are rounded out to pages of this size.
@@ -139,7 +140,7 @@ impl Table {
         let index = self.descriptors.iter().position(Option::is_none).ok_or_else(|| {
             Return::ErrorResource.because(format_args!("this process has {SLOTS} registrations, over all its nodes"))
         })?;
-        let handle = MemoryHandle(random() / SLOTS as u64 * SLOTS as u64 + index as u64);
+        let handle = MemoryHandle(nonce() / SLOTS as u64 * SLOTS as u64 + index as u64);
         let pinned = self.dma.as_ref().is_some_and(|dma| dma.pin(index as u16, &pages));
         self.unpinned += u64::from(!pinned);
         self.descriptors[index] = Some(Descriptor { handle, ptag, pages, rights, pinned });

@@ -8,11 +8,12 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use fabric_core::system::nonce;
 use fabric_core::{ErrorKind, Fault};
 use hashbrown::HashMap;
 
 use super::Refusal;
-use super::process::{Process, random};
+use super::process::Process;
 
 const LEDGER: &str = "/proc/self/ns/net";
 
@@ -167,7 +168,7 @@ impl Node {
                 return Ok(Claim { process, node: self.id, resource, amount: wanted });
             }
             seat.hold(resource, held).map_err(unusable)?;
-            std::thread::sleep(std::time::Duration::from_micros(random() % 200));
+            std::thread::sleep(std::time::Duration::from_micros(nonce() % 200));
         }
     }
 
@@ -235,7 +236,7 @@ struct Seat {
 impl Seat {
     fn take(file: &Arc<File>, node: u16) -> io::Result<Self> {
         for _ in 0..100 {
-            let seat = Self { file: file.clone(), node, number: (random() % (1 << SEAT_BITS)) as i64, held: [0; 3] };
+            let seat = Self { file: file.clone(), node, number: (nonce() % (1 << SEAT_BITS)) as i64, held: [0; 3] };
             let mark = seat.place(SEATS);
             seat.lock(libc::F_SETLK, libc::F_RDLCK, mark, 1)?;
             if seat.other_lock(mark, mark + 1)?.is_none() {

@@ -48,9 +48,3 @@ pub fn is_open() -> bool {
     let has_pipe = Process::current().memory.lock().is_open();
     has_pipe || Process::current().ledger.lock().is_open()
 }
-
-pub(super) fn random() -> u64 {
-    use std::hash::BuildHasher;
-    // The keys alone would repeat in a forked child.
-    std::hash::RandomState::new().hash_one((std::process::id(), super::timing::now()))
-}

@@ -2,9 +2,10 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use fabric_core::sync::Unshared;
+use fabric_core::system::Credentials;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
@@ -76,14 +77,7 @@ impl Socket {
 
     /// Refuses another user's process, and makes room for a window of packets.
     fn vetted(self) -> Result<Self, Errno> {
-        // rustix's type for this cannot hold the id of a process in another namespace.
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let room = (&raw mut peer).cast();
-        // SAFETY: `room` has `len` bytes.
-        let status =
-            unsafe { libc::getsockopt(self.as_fd().as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len) };
-        if status != 0 || peer.uid != rustix::process::geteuid().as_raw() {
+        if !Credentials::of(self.as_fd()).is_ok_and(|peer| peer.foreign_user().is_none()) {
             return Err(Errno::ACCESS);
         }
         net::sockopt::set_socket_send_buffer_size(&self, 2 * WINDOW)?;

@@ -183,3 +183,27 @@ fn loans_end_with_their_operations() {
         }
     });
 }
+
+#[test]
+fn a_library_is_given_no_object_that_it_would_misread() {
+    let (Some(newest), Some(system)) = (crate::libraries::newest(), crate::libraries::system()) else { return };
+    test_support::run_isolated(60, || {
+        let open = |path, provider: &str| {
+            let (registry, mut hints) = (crate::libraries::registry(path), Info::default());
+            (hints.fabric.prov_name, hints.endpoint.kind) = (Some(provider.into()), fabric_core::EndpointType::MSG);
+            let info = registry.discover(&Query::from_hints(&hints)).unwrap().remove(0);
+            let fabric = registry.open_fabric(&info.fabric).unwrap();
+            (fabric.open_domain(&info).unwrap(), fabric.open_listener(&info).unwrap(), info)
+        };
+        let [(domain, _, info), (_, of_a_library, _), (sockets, of_a_provider, shared)] =
+            [open(&system, "tcp"), open(&newest, "tcp"), open(&system, "sockets")];
+        for listener in [of_a_library, of_a_provider] {
+            let error = domain.open_from_listener(&info, &listener).err().unwrap();
+            assert_eq!(error.kind(), fabric_core::ErrorKind::WrongDomain, "{error}");
+        }
+        let context = sockets.open_shared_transmit_context(Some(&shared.tx)).unwrap();
+        for error in [context.peer().unwrap_err(), context.shutdown().unwrap_err()] {
+            assert!(error.to_string().contains("has no connection"), "{error}");
+        }
+    });
+}

@@ -26,7 +26,7 @@ use crate::greeting::{Canonical, Identity};
 use crate::lane::{Deed, Lane, Lanes};
 use crate::outbound::Outbound;
 use crate::switchboard::{Line, Switchboard};
-use crate::{name, sync};
+use crate::sync;
 use inbounds::{HOT_LANES, Inbounds};
 
 pub(crate) static DISABLE_CMA: Setting = Setting::new(
@@ -109,12 +109,8 @@ pub struct ShmTransport {
 impl ShmTransport {
     /// Opens a transport that peers reach by `address`, which may belong to another transport.
     /// `canonical` checks the addresses that callers give as theirs.
-    pub fn open(address: Address, canonical: Canonical, alarm: Alarm) -> Result<Self> {
-        Self::open_with_key(address, None, canonical, alarm)
-    }
-
-    /// As [`open`](Self::open), for a transport that exchanges lanes only with those that have the same key.
-    pub fn open_with_key(address: Address, key: Option<Key>, canonical: Canonical, alarm: Alarm) -> Result<Self> {
+    /// It exchanges lanes only with those that have the same `key`.
+    pub fn open(address: Address, key: Option<Key>, canonical: Canonical, alarm: Alarm) -> Result<Self> {
         Ok(Self {
             links: Vec::new(),
             inbound: Inbounds::default(),
@@ -124,7 +120,7 @@ impl ShmTransport {
             reports: VecDeque::new(),
             pulls: VecDeque::new(),
             reads_directly: DISABLE_CMA.boolean()? != Some(true),
-            last_seal: name::random()? >> 1,
+            last_seal: fabric_core::system::random()? >> 1,
             upkeep: upkeep::Upkeep::new(alarm.sibling()),
             lanes: Lanes::default(),
             switchboard: Switchboard::new(Identity { address, key, canonical }, alarm)?,
@@ -361,6 +357,10 @@ unsafe impl Transport for ShmTransport {
         self.pulls.push_back(pull);
         self.stir();
         true
+    }
+
+    fn abandon_pulls(&mut self) {
+        self.pulls.clear();
     }
 
     #[inline(always)]

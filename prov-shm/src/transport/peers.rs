@@ -203,7 +203,7 @@ impl ShmTransport {
             }
         }
         self.forget(peer);
-        sink.failed(peer, error.into_faults().swap_remove(0));
+        sink.failed(peer, error.into_fault());
     }
 
     pub(super) fn forget(&mut self, peer: PeerId) {

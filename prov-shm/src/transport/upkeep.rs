@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use fabric_core::sync::Deadline;
+use fabric_core::system::tick;
 use fabric_engine::Alarm;
 use fabric_engine::transport::{PeerId, Sink};
-use rustix::time::{ClockId, Nsecs, clock_gettime};
 
 use super::delivery::CALL_PERIOD;
 use super::{Link, ShmTransport, announce};
@@ -26,7 +26,7 @@ pub(super) const RETRY_PERIOD: Duration = Duration::from_millis(10);
 pub(super) struct Upkeep {
     idle_polls: u32,
     busy_polls: u32,
-    tick: Nsecs,
+    tick: i64,
     awaits_alarm: bool,
     alarm: Alarm,
     /// Whether there has been a sleep since the last tick.
@@ -89,13 +89,6 @@ impl Upkeep {
     pub fn alarm_has_gone_off(&self) -> bool {
         self.awaits_alarm && !self.alarm.is_set()
     }
-}
-
-/// A number that changes every few milliseconds, and takes no system call to read.
-#[inline(always)]
-fn tick() -> Nsecs {
-    let now = clock_gettime(ClockId::MonotonicCoarse);
-    now.tv_nsec ^ now.tv_sec as Nsecs
 }
 
 pub(super) fn each(links: &mut [Option<Box<Link>>]) -> impl Iterator<Item = &mut Link> {

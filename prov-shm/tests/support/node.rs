@@ -31,7 +31,8 @@ pub struct Log {
     pub failed: Vec<(PeerId, Fault, usize)>,
 }
 
-impl Sink for Log {
+// SAFETY: it gives no landing but its own memory.
+unsafe impl Sink for Log {
     fn identify(&mut self, address: &Address) -> PeerId {
         let index = self.addresses.iter().position(|known| known == address).unwrap_or_else(|| {
             self.addresses.push(address.clone());

@@ -77,7 +77,8 @@ static ALLOCATOR: Counting = Counting;
 /// Counts frames, and expects nothing else.
 struct Tally(usize);
 
-impl Sink for Tally {
+// SAFETY: it gives no landing but its own memory.
+unsafe impl Sink for Tally {
     fn deliver(&mut self, _: PeerId, _: &[u8], _: &[u8]) {
         self.0 += 1;
     }

@@ -6,10 +6,11 @@ pub(crate) mod resolve;
 use std::net::SocketAddr;
 
 use fabric_core::settings::NameFilter;
+use fabric_core::system::route_to;
 use fabric_core::{Address, Caps, ErrorKind, Fault, Info, InfoFlags, Protocol, Query, Result};
 pub use interfaces::leads_to_guests;
 
-use crate::{settings, socket};
+use crate::settings;
 use interfaces::Interface;
 use resolve::Ends;
 
@@ -45,7 +46,7 @@ struct Wishes<'a> {
 impl Wishes<'_> {
     fn offers(&self, host: &[Interface]) -> Vec<Info> {
         let mut usable: Vec<_> = host.iter().filter(|it| self.is_allowed(it) && self.is_wanted(it, host)).collect();
-        let routed = self.ends.destinations.iter().filter(|_| usable.len() > 1).find_map(|&to| socket::route_to(to));
+        let routed = self.ends.destinations.iter().filter(|_| usable.len() > 1).find_map(|&to| route_to(to));
         interfaces::rank(&mut usable, routed);
         let offer = |interface: &Interface| {
             let source = Address::from(self.source(interface)?);
@@ -86,7 +87,7 @@ impl Wishes<'_> {
             return interface.is_up || by_name() || by_address();
         }
         let has_no_other = || host.iter().all(|other| other.name != interface.name || other.is_link_local());
-        let leads_there = |&to: &SocketAddr| socket::route_to(to).is_some_and(|routed| interface.has(routed));
+        let leads_there = |&to: &SocketAddr| route_to(to).is_some_and(|routed| interface.has(routed));
         by_address() || by_name() && has_no_other() || self.ends.destinations.iter().any(leads_there)
     }
 

@@ -13,20 +13,7 @@ pub(super) struct Ends {
 }
 
 pub(super) fn ends(query: &Query<'_>) -> Result<Ends> {
-    let [node, service] = [query.node, query.service].map(|text| text.map(str::trim).filter(|text| !text.is_empty()));
-    let is_named = node.is_some() || service.is_some();
-    let source = || hinted("src_addr", query.hints.and_then(|hints| hints.source.as_ref()));
-    let destination = || hinted("dest_addr", query.hints.and_then(|hints| hints.destination.as_ref()));
-    let named = || resolve(node, service, query.flags);
-    let (sources, destinations) = match (query.flags.contains(InfoFlags::SOURCE), is_named) {
-        (true, true) => (named()?, destination()?),
-        (false, true) => (source()?, named()?),
-        (false, false) => (source()?, destination()?),
-        (true, false) => {
-            let fault = Fault::flags(ErrorKind::NoData, "flag", InfoFlags::SOURCE, "needs a node or a service");
-            return Err(fault.into());
-        }
-    };
+    let (sources, destinations) = query.ends(|node, service| resolve(node, service, query.flags), hinted)?;
     Ok(Ends { sources, destinations })
 }
 

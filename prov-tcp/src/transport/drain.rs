@@ -86,7 +86,8 @@ struct Discard {
     scratch: Vec<u8>,
 }
 
-impl Sink for Discard {
+// SAFETY: a landing is its own scratch.
+unsafe impl Sink for Discard {
     fn identify(&mut self, address: &Address) -> PeerId {
         let number = *self.numbers.entry(address.clone()).or_insert(self.unused);
         self.unused.0 += u32::from(number == self.unused);

@@ -11,7 +11,6 @@ use fabric_engine::checkpoint::{Absence, Acquaintance, Lineage};
 use fabric_engine::transport::PeerId;
 use smallvec::SmallVec;
 
-use crate::socket;
 use crate::stream::{Burst, Inbound, Outbound};
 use crate::wire::{Hello, Role};
 
@@ -127,7 +126,7 @@ impl Session {
             writer: None,
             address,
             known_as,
-            nonce: socket::random(),
+            nonce: fabric_core::system::nonce(),
             peer_nonce: 0,
             generation: 0,
             unanswered_calls: 0,

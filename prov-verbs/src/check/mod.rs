@@ -25,7 +25,7 @@ mod values;
 use std::fmt::Display;
 use std::io;
 
-use fabric_core::{Error, ErrorKind, Fault, Faults, Rejected, Result};
+use fabric_core::{Error, ErrorKind, Fault, Faults, Result};
 pub use foreign::modify_qp;
 pub use route::address;
 pub use values::Field;
@@ -103,11 +103,4 @@ pub fn pairing(port: &Port, peer: impl Display, link_layer: LinkLayer, mtu: Mtu)
 
 fn invalid(field: impl Display, value: impl Display, reason: impl Display) -> Fault {
     Fault::value(ErrorKind::Invalid, field, value, reason)
-}
-
-pub(crate) fn words(rejected: Rejected) -> String {
-    match rejected {
-        Rejected::Flags { names: text, .. } | Rejected::Value(text) => text,
-        _ => String::new(),
-    }
 }

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fabric_core::system::random;
 use fabric_core::{Address, ErrorKind, IoVec, Result};
 use fabric_engine::transport::Payload;
 use hashbrown::HashMap;
@@ -15,7 +16,7 @@ use super::{Call, Event, Hello, Path, Refusal, Switchboard, closed};
 use crate::datagram::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
 use crate::site::Site;
-use crate::{Mtu, Port, announce, random};
+use crate::{Mtu, Port, announce};
 
 const QKEY: u32 = 0x7266_6301;
 

@@ -1,6 +1,6 @@
 //! The source and the destination that a search names.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use fabric_core::{Address, AddressFormat, ErrorKind, Fault, InfoFlags, Query, Result};
 
@@ -21,21 +21,10 @@ pub(super) struct Ends {
 
 impl Ends {
     pub fn of(query: &Query<'_>) -> Result<Self> {
-        let [node, service] =
-            [query.node, query.service].map(|text| text.map(str::trim).filter(|text| !text.is_empty()));
-        let source = || hinted_source("src_addr", query.hints.and_then(|hints| hints.source.as_ref()));
-        let destination = || hinted("dest_addr", query.hints.and_then(|hints| hints.destination.as_ref()));
-        let named = || resolve(node, service, query.flags);
-        let (source, destination) = match (query.flags.contains(InfoFlags::SOURCE), node.or(service)) {
-            (true, Some(_)) => (named()?, destination()?),
-            (false, Some(_)) => (source()?, named()?),
-            (false, None) => (source()?, destination()?),
-            (true, None) => {
-                return Err(
-                    Fault::flags(ErrorKind::NoData, "flag", InfoFlags::SOURCE, "needs a node or a service").into()
-                );
-            }
-        };
+        let (source, destination) = query.ends(
+            |node, service| resolve(node, service, query.flags),
+            |field, address| if field == "src_addr" { hinted_source(field, address) } else { hinted(field, address) },
+        )?;
         Ok(Self { source, destination })
     }
 }
@@ -53,13 +42,6 @@ impl End {
             }
         }
     }
-}
-
-/// The source address that the kernel would use towards `destination`. Nothing is sent.
-pub(super) fn route_to(destination: IpAddr) -> Option<IpAddr> {
-    let any: IpAddr = if destination.is_ipv4() { [0u8; 4].into() } else { [0u8; 16].into() };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect((destination, 9)).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
 }
 
 fn hinted(field: &str, address: Option<&Address>) -> Result<End> {

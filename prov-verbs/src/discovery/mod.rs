@@ -5,7 +5,8 @@ mod host;
 
 use std::net::{IpAddr, SocketAddr};
 
-use ends::{End, Ends, route_to};
+use ends::{End, Ends};
+use fabric_core::system::route_to;
 use fabric_core::{
     Address, AddressFormat, Caps, EndpointType, Error, ErrorKind, Fault, Info, MrMode, Protocol, Query, Result,
 };
@@ -87,8 +88,9 @@ fn addressed(template: &Info, own: IpAddr, ends: &Ends, names_a_domain: bool) ->
     let source = ends.source.seen_from(own, |ip| ip == own)?;
     // Whoever has chosen no port wants one that the destination is routed through.
     let is_chosen = source.is_some() || names_a_domain;
-    let destination =
-        ends.destination.seen_from(own, |ip| !ip.is_loopback() && (is_chosen || route_to(ip) == Some(own)))?;
+    let destination = ends.destination.seen_from(own, |ip| {
+        !ip.is_loopback() && (is_chosen || route_to((ip, 0).into()).is_some_and(|from| from.ip() == own))
+    })?;
     let source = Address::from(source.unwrap_or(SocketAddr::new(own, 0)));
     let (addr_format, destination) = (source.format(), destination.map(Address::from));
     Some(Info { addr_format, source: Some(source), destination, ..template.clone() })

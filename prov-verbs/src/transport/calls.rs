@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::time::Instant;
 
+use fabric_core::system::random;
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use fabric_engine::Key;
 use zerocopy::FromZeros;
@@ -13,7 +14,7 @@ use super::wire::LaneEnd;
 use super::{Report, VerbsTransport};
 use crate::connect::{Call, Event, Hello, Objection, Occasion, Path, Refusal};
 use crate::device::{QueuePair, Shape};
-use crate::{LinkLayer, Mtu, announce, check, name, one_fault, random};
+use crate::{LinkLayer, Mtu, announce, check, name};
 
 const MAX_REDIALS: u8 = 4;
 
@@ -116,7 +117,7 @@ impl VerbsTransport {
             (Event::Ended(fault), _) => return self.lose(id, fault),
             _ => Ok(()),
         };
-        outcome.unwrap_or_else(|error| self.fail(id, one_fault(error)));
+        outcome.unwrap_or_else(|error| self.fail(id, error.into_fault()));
     }
 
     fn take_answer(&mut self, id: LinkId, call: Call, hello: Hello, path: Path) -> Result<()> {
@@ -182,7 +183,7 @@ impl VerbsTransport {
             }
             Err(error) => {
                 self.switchboard.refuse(call, refusal(&error));
-                self.fail(id, one_fault(error));
+                self.fail(id, error.into_fault());
             }
         }
     }

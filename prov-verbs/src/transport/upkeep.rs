@@ -7,7 +7,7 @@ use fabric_core::{ErrorKind, Fault};
 use super::VerbsTransport;
 use super::link::{LinkId, Stage};
 use crate::attention::Notice;
-use crate::{announce, name, one_fault};
+use crate::{announce, name};
 
 /// How soon a copied frame that found no room is tried again, if the application makes no call.
 const STALL_RETRY: Duration = Duration::from_millis(5);
@@ -70,7 +70,7 @@ impl VerbsTransport {
             }
             Notice::PortChanged(port) if port == self.port.number && !self.is_broken => match self.site.port() {
                 Ok(port) => (self.port, self.outage) = (port, None),
-                Err(error) => self.fail_all(one_fault(error)),
+                Err(error) => self.fail_all(error.into_fault()),
             },
             Notice::PairBroken(number, event) => {
                 let is_main = |&&id: &&usize| self.links[id].main.as_ref().is_some_and(|it| it.pair.number == number);

@@ -105,7 +105,7 @@ pub fn connected_endpoints(near: &Place, far: &Place) {
     caller.endpoint.connect(Some(&listener.address().unwrap()), b"may I?").unwrap();
     let Event::Requested { request, data, .. } = next(&events) else { panic!("no request") };
     assert_eq!((&data[..], request.info().destination.clone()), (&b"may I?"[..], Some(caller.address())));
-    let mut called = ready(domain.open_accepting(request.info(), &request), &events);
+    let mut called = ready(domain.open_from_request(request.info(), &request), &events);
     called.endpoint.accept(b"yes").unwrap();
     assert!(matches!(next(&caller_events), Event::Connected { data, .. } if data == b"yes"));
     assert!(matches!(next(&events), Event::Connected { .. }));

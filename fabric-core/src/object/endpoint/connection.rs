@@ -24,24 +24,28 @@ impl Endpoint {
         connect().map_err(self.0.node.in_call("fi_connect"))
     }
 
-    /// Grants the request that it was [opened from](Domain::open_accepting). It enables the endpoint.
+    /// Grants the request that it was [opened from](Domain::open_from_request). It enables the endpoint.
     pub fn accept(&self, data: &[u8]) -> Result<()> {
         self.prepare_to_greet(data).and_then(|()| self.0.inner.accept(data)).map_err(self.0.node.in_call("fi_accept"))
     }
 
     /// Ends the connection. What has not completed is cancelled.
     pub fn shutdown(&self) -> Result<()> {
-        check_connected(&self.0.info).and_then(|()| self.0.inner.shutdown()).map_err(self.0.node.in_call("fi_shutdown"))
+        self.check_has_connection().and_then(|()| self.0.inner.shutdown()).map_err(self.0.node.in_call("fi_shutdown"))
     }
 
     /// The other end of the connection.
     pub fn peer(&self) -> Result<Address> {
-        check_connected(&self.0.info).and_then(|()| self.0.inner.peer()).map_err(self.0.node.in_call("fi_getpeer"))
+        self.check_has_connection().and_then(|()| self.0.inner.peer()).map_err(self.0.node.in_call("fi_getpeer"))
+    }
+
+    fn check_has_connection(&self) -> Result<()> {
+        self.check_role("has no connection", &[Role::Plain])?;
+        check_connected(&self.0.info)
     }
 
     fn prepare_to_greet(&self, data: &[u8]) -> Result<()> {
-        self.check_role("has no connection", &[Role::Plain])?;
-        check_connected(&self.0.info)?;
+        self.check_has_connection()?;
         check_data(data, self.0.inner.option(EndpointOption::CM_DATA_SIZE)?.unwrap_or(0))?;
         self.enable()
     }

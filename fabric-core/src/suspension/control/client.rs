@@ -7,10 +7,11 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
+use crate::system::Credentials;
 use rustix::net::SendFlags;
 use serde_json::Value;
 
-use super::{ENABLED, NAME_PREFIX, credentials};
+use super::{ENABLED, NAME_PREFIX};
 use crate::{Error, ErrorKind, Fault, Rejected, Result};
 
 /// How long an answer may take, beyond the time that its order allows.
@@ -80,7 +81,9 @@ impl Controlled {
         for name in names {
             match SocketAddr::from_abstract_name(name).and_then(|address| UnixStream::connect_addr(&address)) {
                 // A forked child also holds its parent's socket.
-                Ok(socket) if credentials(socket.as_fd())?.0 == self.0 => return Ok(socket),
+                Ok(socket) if Credentials::of(socket.as_fd())?.process == Some(self.0 as libc::pid_t) => {
+                    return Ok(socket);
+                }
                 Ok(_) => {}
                 Err(error) => unreachable = Some(error),
             }

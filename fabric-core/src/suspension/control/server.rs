@@ -1,16 +1,16 @@
 //! The thread that takes orders.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
+use crate::system::{Credentials, nonce};
 use rustix::net::SendFlags;
 use serde_json::{Value, json};
 
-use super::{ENABLED, NAME_PREFIX, credentials};
+use super::{ENABLED, NAME_PREFIX};
 use crate::suspension::process::{Process, lock};
 use crate::suspension::{resume, status, suspend_for};
 use crate::sync::spawn_quietly;
@@ -28,7 +28,7 @@ pub(crate) fn start_if_asked() -> Result<()> {
     }
     let mut is_controlled = lock(&Process::current().is_controlled);
     if !*is_controlled {
-        let name = format!("{NAME_PREFIX}{:016x}", RandomState::new().hash_one(std::process::id()));
+        let name = format!("{NAME_PREFIX}{:016x}", nonce());
         SocketAddr::from_abstract_name(name)
             .and_then(|address| UnixListener::bind_addr(&address))
             .and_then(|listener| spawn_quietly("rfabric-control", move || serve(&listener)))
@@ -74,14 +74,7 @@ fn portable(fault: &Fault) -> Value {
 }
 
 fn check_user(caller: &UnixStream) -> Result<()> {
-    /// What the kernel calls every user who has no number in this user namespace.
-    const UNMAPPED: u32 = 65534;
-    let ((process, user), own) = (credentials(caller.as_fd())?, rustix::process::geteuid().as_raw());
-    let may_signal = |process| rustix::process::test_kill_process(process).is_ok();
-    if user == own && (user != UNMAPPED || rustix::process::Pid::from_raw(process as i32).is_some_and(may_signal)) {
-        return Ok(());
-    }
-    Err(Fault::value(ErrorKind::AccessDenied, "user", user, "is not the process's own").accepted(own).into())
+    Credentials::of(caller.as_fd())?.foreign_user().map_or(Ok(()), |fault| Err(fault.into()))
 }
 
 fn read_order(caller: &UnixStream) -> Result<String> {

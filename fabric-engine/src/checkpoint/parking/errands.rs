@@ -84,7 +84,7 @@ impl<T: Transport> Parking<T> {
                 if let Phase::Parted { said, .. } = &mut berth.phase {
                     *said = true;
                 }
-                return self.harbour.doomed.push((peer, error.into_faults().swap_remove(0)));
+                return self.harbour.doomed.push((peer, error.into_fault()));
             }
             let Some(inner) = &mut self.inner else { return };
             // SAFETY: there is no payload.

@@ -103,7 +103,8 @@ struct Witness {
     is_outdated: bool,
 }
 
-impl Sink for Witness {
+// SAFETY: it gives no landing but its own memory.
+unsafe impl Sink for Witness {
     fn identify(&mut self, address: &Address) -> PeerId {
         PeerId(address.as_bytes()[0].into())
     }

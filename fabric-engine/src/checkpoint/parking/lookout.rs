@@ -119,8 +119,9 @@ impl<S: Sink> Lookout<'_, S> {
     }
 }
 
+// SAFETY: a landing is the inner sink's, or the harbour's waste.
 #[warn(clippy::missing_trait_methods)]
-impl<S: Sink> Sink for Lookout<'_, S> {
+unsafe impl<S: Sink> Sink for Lookout<'_, S> {
     fn identify(&mut self, address: &Address) -> PeerId {
         let peer = match &mut self.sink {
             Some(sink) => sink.identify(address),

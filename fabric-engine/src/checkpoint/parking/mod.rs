@@ -255,6 +255,10 @@ unsafe impl<T: Transport> Transport for Parking<T> {
         self.inner.iter_mut().for_each(|inner| inner.drain(deadline));
     }
 
+    fn abandon_pulls(&mut self) {
+        self.inner.iter_mut().for_each(T::abandon_pulls);
+    }
+
     fn catch_up(&mut self) {
         self.inner.iter_mut().for_each(T::catch_up);
     }

@@ -114,7 +114,7 @@ impl State {
             return self.acknowledge(&label);
         }
         claim.room = memory::prefix(&claim.room, len);
-        let fetch = Fetch { label, claim, op: label.header.op.get(), len, ticket, pulling: false, accepted: false };
+        let fetch = Fetch { label, claim, op: label.header.op.get(), len, ticket, accepted: false };
         let number = self.fetches.insert(fetch);
         self.answer(label.peer, Answer::Fetch(number as u32));
     }
