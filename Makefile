@@ -38,6 +38,7 @@ lint: prerequisites
 	for crate in $(OUTSIDE); do cargo fmt --check --manifest-path $$crate/Cargo.toml || exit; done
 	cargo clippy --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --no-deps --quiet
+	api/check.py $(or $(CARGO_TARGET_DIR),target)/doc
 	shellcheck $(SCRIPTS)
 	flake8 --max-line-length 130 $(PYTHON)
 	mypy --strict --cache-dir target/mypy $(PYTHON)

@@ -85,7 +85,7 @@ impl fmt::Debug for Failed {
 
 impl std::error::Error for Failed {}
 
-/// What [`Endpoint::poll`] reports.
+/// What [`Endpoint::poll`](crate::Endpoint::poll) reports.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {

@@ -1,11 +1,8 @@
 //! The application's outbound calls.
 
-use crate::offer::INJECT_LEN;
-use crate::transport::SMALL_PAYLOAD_LEN;
-use fabric_core::Fault;
 use fabric_core::{
-    Addr, Atomic, AtomicClass, Completion, CompletionFlags, Context, ErrorKind, IoVec, Message, OpFlags, RemoteSpan,
-    Reserve, Result, Rma,
+    Addr, Atomic, AtomicClass, Completion, CompletionFlags, Context, ErrorKind, Fault, IoVec, Message, OpFlags,
+    RemoteSpan, Reserve, Result, Rma,
 };
 use zerocopy::IntoBytes;
 
@@ -13,7 +10,8 @@ use super::operation::{Awaits, Operation};
 use super::peers::Peer;
 use super::{Engine, Origin, State, StationId};
 use crate::memory;
-use crate::transport::{BRIEF_PAYLOAD_LEN, Brief, MAX_SEGMENTS, Payload, PeerId, Transport};
+use crate::offer::INJECT_LEN;
+use crate::transport::{BRIEF_PAYLOAD_LEN, Brief, MAX_SEGMENTS, Payload, PeerId, SMALL_PAYLOAD_LEN, Transport};
 use crate::wire::{AtomicRequest, Header, OPERATION_BITS, Plain, Spans, flag, kind};
 
 /// The completion levels that only the peer can vouch for.
