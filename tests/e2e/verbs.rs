@@ -129,9 +129,12 @@ fn bad_settings_are_refused_by_name() {
 #[test]
 fn the_command_shows_ports_and_what_is_wrong_with_them() {
     let script = r#""$1" info -p verbs; "$1" doctor -p verbs --timeout 15; "$1" bench -p verbs -s 8 -t 0.01
+        refuses() { status=0; "$@" || status=$?; test $status = 1; }
+        (ulimit -l 64; refuses setpriv --bounding-set -ipc_lock "$1" doctor -p verbs)
+        # The two ports share a cable, and the far one notices a little later.
         ip link set "$(cat /sys/class/infiniband/rxe1/parent)" down
-        until grep -q DOWN /sys/class/infiniband/rxe1/ports/1/state; do sleep 0.1; done
-        "$1" info -p verbs; ulimit -l 64; ! setpriv --bounding-set -ipc_lock "$1" doctor -p verbs"#;
+        while grep -qv DOWN /sys/class/infiniband/rxe?/ports/1/state; do sleep 0.1; done
+        refuses "$1" info -p verbs; refuses "$1" doctor -p verbs"#;
     let Some((said, _)) = in_guest(&scratch(), script, &[&release("rfabric")]) else { return };
     let said = Vec::from_iter(said.split_whitespace()).join(" ");
     for part in [

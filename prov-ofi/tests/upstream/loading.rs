@@ -195,8 +195,9 @@ fn a_library_is_given_no_object_that_it_would_misread() {
             let fabric = registry.open_fabric(&info.fabric).unwrap();
             (fabric.open_domain(&info).unwrap(), fabric.open_listener(&info).unwrap(), info)
         };
-        let [(domain, _, info), (_, of_a_library, _), (sockets, of_a_provider, shared)] =
-            [open(&system, "tcp"), open(&newest, "tcp"), open(&system, "sockets")];
+        // The two share the rdma-core that is loaded first, and only the newer one serves both.
+        let [(_, of_a_library, _), (domain, _, info), (sockets, of_a_provider, shared)] =
+            [open(&newest, "tcp"), open(&system, "tcp"), open(&system, "sockets")];
         for listener in [of_a_library, of_a_provider] {
             let error = domain.open_from_listener(&info, &listener).err().unwrap();
             assert_eq!(error.kind(), fabric_core::ErrorKind::WrongDomain, "{error}");
