@@ -63,12 +63,12 @@ impl Credentials {
         Ok(Self { process: (peer.pid > 0).then_some(peer.pid), user: peer.uid })
     }
 
-    /// The fault of a peer that is not known to be of this process's user.
-    pub fn foreign_user(&self) -> Option<Fault> {
-        let refusal = |reason| Fault::value(ErrorKind::AccessDenied, "the peer's user", self.user, reason);
+    /// The fault, under the name `field`, of a peer that is not known to be of this process's user.
+    pub fn foreign_user(&self, field: &'static str) -> Option<Fault> {
+        let refusal = |reason| Fault::value(ErrorKind::AccessDenied, field, self.user, reason);
         let own = geteuid().as_raw();
         if self.user != own {
-            return Some(refusal("is not this process's").accepted(own));
+            return Some(refusal("is not the process's own").accepted(own));
         }
         let maps_everyone = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
         let is_ambiguous =

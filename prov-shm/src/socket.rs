@@ -89,7 +89,7 @@ pub(crate) fn connect(address: &Address) -> Result<Unshared, Errno> {
 pub(crate) fn check_owner(socket: &OwnedFd) -> Result<Option<libc::pid_t>> {
     let peer = Credentials::of(socket.as_fd())?;
     let refuse = |fault: Fault| Err(fault.remedy("use the tcp or auto provider between users").into());
-    peer.foreign_user().map_or(Ok(peer.process), refuse)
+    peer.foreign_user("the peer's user").map_or(Ok(peer.process), refuse)
 }
 
 /// The kernel keeps the lane for the receiver from now on, whatever becomes of this process.

@@ -77,7 +77,7 @@ impl Socket {
 
     /// Refuses another user's process, and makes room for a window of packets.
     fn vetted(self) -> Result<Self, Errno> {
-        if !Credentials::of(self.as_fd()).is_ok_and(|peer| peer.foreign_user().is_none()) {
+        if !Credentials::of(self.as_fd()).is_ok_and(|peer| peer.foreign_user("user").is_none()) {
             return Err(Errno::ACCESS);
         }
         net::sockopt::set_socket_send_buffer_size(&self, 2 * WINDOW)?;

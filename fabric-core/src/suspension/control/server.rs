@@ -74,7 +74,7 @@ fn portable(fault: &Fault) -> Value {
 }
 
 fn check_user(caller: &UnixStream) -> Result<()> {
-    Credentials::of(caller.as_fd())?.foreign_user().map_or(Ok(()), |fault| Err(fault.into()))
+    Credentials::of(caller.as_fd())?.foreign_user("user").map_or(Ok(()), |fault| Err(fault.into()))
 }
 
 fn read_order(caller: &UnixStream) -> Result<String> {
