@@ -9,7 +9,8 @@ all:
 	cargo build --release --locked
 
 # A build under sudo would leave root's files in the checkout, and root seldom has cargo.
-built: $(if $(or $(BUILD),$(SUDO_USER)),,$(if $(shell command -v cargo),all))
+IS_BUILT := $(wildcard $(or $(CARGO_TARGET_DIR),target)/release/libfabric.so)
+built: $(if $(or $(BUILD),$(SUDO_USER)),,$(if $(IS_BUILT),$(if $(shell command -v cargo),all),all))
 
 # scripts/install explains PREFIX, DESTDIR, BUILD and SHADOW.
 install: built
