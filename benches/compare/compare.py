@@ -27,7 +27,8 @@ UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
              "brief": "brief burst", "read": "read", "start": "start-up"}
 MPI_WORKLOADS = {"pingpong": "ping-pong", "rate": "message rate", "both": "both directions", "fresh": "fresh 1 MiB",
-                 "allreduce": "allreduce", "put": "put and flush", "halo": "halo exchange"}
+                 "allreduce": "allreduce", "put": "put and flush", "bulk": "put and flush, 8 KiB",
+                 "halo": "halo exchange"}
 
 # The least speed-up that each row aims for. Upstream's tcp is level with a bare socket at 1 MiB, and 0.9 is the noise.
 TARGETS = {
@@ -113,12 +114,15 @@ def hidden_rows(rig: Rig) -> Iterator[Row]:
             yield Row(f"{provider} {MPI_WORKLOADS[test]}, 8 ranks on 2 cores", commands, (UPSTREAM,), 1)
 
 
-def time_once(command: Command) -> float:
+def time_once(who: str, command: Command) -> float:
+    """A failure of ours ends the comparison. A rival's is told, and it may try again."""
     words = [str(word) for word in [SCRIPTS / "isolated", 60, "env", *command]]
-    done = subprocess.run(words, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}")
-    return float(done.stdout.split()[-1])
+    for _ in range(1 if who in (OURS, ONE_THREAD) else 5):
+        done = subprocess.run(words, capture_output=True, text=True)
+        if not done.returncode:
+            return float(done.stdout.split()[-1])
+        print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
+    sys.exit(2)
 
 
 def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
@@ -126,7 +130,7 @@ def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
     columns = [who for who in (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD) if any(who in row.commands for row in rows)]
     print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
     for row in rows:
-        times = [{who: time_once(command) for who, command in row.commands.items()} for _ in range(runs)]
+        times = [{who: time_once(who, command) for who, command in row.commands.items()} for _ in range(runs)]
         medians = {who: statistics.median(run[who] for run in times) for who in row.commands}
         best = min((who for who in row.rivals if who in medians), key=medians.__getitem__)
         speedup = statistics.median(run[best] / run[OURS] for run in times)

@@ -6,6 +6,7 @@
  *   fresh      one way, 1 MiB that the sender has just written and the receiver then reads
  *   allreduce  a sum of 8 bytes
  *   put        8 bytes, and a flush
+ *   bulk       the same with 8 KiB, which no library injects
  *   halo       a step of a stencil, whose interior is computed while its edges of 32 KiB travel */
 #include <mpi.h>
 #include <stdint.h>
@@ -20,7 +21,7 @@
 	} \
 } while (0)
 
-enum { WINDOW = 64, WORDS = (1 << 20) / 8, COLUMNS = 4096, ROWS = 8 };
+enum { WINDOW = 64, WORDS = (1 << 20) / 8, COLUMNS = 4096, ROWS = 8, EXPOSED = 8192 };
 static const double WARM_S = 0.05, MEASURE_S = 0.2;
 
 static int rank, ranks, peer;
@@ -93,15 +94,18 @@ static int allreduce(void)
 	return 1;
 }
 
-static int put(void)
+static int put_words(int words)
 {
 	tx[0] = ++turn;
 	if (rank % 2 == 0) {
-		MPI_Put(tx, 1, MPI_UINT64_T, peer, 0, 1, MPI_UINT64_T, window);
+		MPI_Put(tx, words, MPI_UINT64_T, peer, 0, words, MPI_UINT64_T, window);
 		MPI_Win_flush(peer, window);
 	}
 	return 1;
 }
+
+static int put(void) { return put_words(1); }
+static int bulk(void) { return put_words(EXPOSED / 8); }
 
 typedef double Row[COLUMNS];
 
@@ -152,11 +156,11 @@ static double measure(int (*round)(void))
 }
 
 /* An open window makes some libraries poll more, so only this test has one. */
-static double measure_put(void)
+static double measure_put(int (*round)(void))
 {
-	MPI_Win_create(exposed, 4096, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+	MPI_Win_create(exposed, EXPOSED, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
 	MPI_Win_lock_all(0, window);
-	double figure = measure(put);
+	double figure = measure(round);
 	MPI_Win_unlock_all(window);
 	MPI_Win_free(&window);
 	CHECK(rank % 2 == 0 || exposed[0] == turn);
@@ -167,19 +171,20 @@ int main(int argc, char **argv)
 {
 	static const struct { const char *name; int (*round)(void); } tests[] = {
 		{ "pingpong", pingpong }, { "rate", rate }, { "both", both }, { "fresh", fresh },
-		{ "allreduce", allreduce }, { "put", put }, { "halo", halo }, { NULL, NULL },
+		{ "allreduce", allreduce }, { "put", put }, { "bulk", bulk }, { "halo", halo }, { NULL, NULL },
 	};
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 	peer = rank ^ 1;
-	tx = aligned_alloc(4096, 8 * WORDS), rx = aligned_alloc(4096, 8 * WORDS), exposed = aligned_alloc(4096, 4096);
+	tx = aligned_alloc(4096, 8 * WORDS), rx = aligned_alloc(4096, 8 * WORDS), exposed = aligned_alloc(4096, EXPOSED);
 	CHECK(ranks % 2 == 0 && tx && rx && exposed);
-	memset(tx, 1, 8 * WORDS), memset(rx, 2, 8 * WORDS), memset(exposed, 3, 4096);
+	memset(tx, 1, 8 * WORDS), memset(rx, 2, 8 * WORDS), memset(exposed, 3, EXPOSED);
 	for (int i = 1, test; i < argc; i++) {
 		for (test = 0; tests[test].name && strcmp(tests[test].name, argv[i]); test++);
 		CHECK(tests[test].name);
-		double figure = tests[test].round == put ? measure_put() : measure(tests[test].round);
+		int (*round)(void) = tests[test].round;
+		double figure = round == put || round == bulk ? measure_put(round) : measure(round);
 		if (!rank)
 			printf("%s %.1f\n", argv[i], figure);
 	}

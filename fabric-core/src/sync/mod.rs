@@ -2,11 +2,14 @@
 
 mod bell;
 mod gate;
+mod spin;
 mod thread;
 mod unshared;
 
 pub use bell::{Bell, Deadline, wait_readable};
 pub use gate::{Gate, GateGuard};
+#[doc(hidden)]
+pub use spin::spin_for;
 #[doc(hidden)]
 pub use thread::spawn_quietly;
 #[doc(hidden)]

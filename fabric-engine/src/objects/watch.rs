@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 
-use fabric_core::sync::{Bell, Deadline, wait_readable};
+use fabric_core::sync::{Bell, Deadline, spin_for, wait_readable};
 use fabric_core::{Fault, Result};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -115,6 +115,9 @@ impl Watch {
         mut check: impl FnMut() -> Option<T>,
         mut is_idle: impl FnMut() -> bool,
     ) -> Option<T> {
+        if let Some(value) = spin_for(deadline, &mut check) {
+            return Some(value);
+        }
         loop {
             let round = self.turns.lock().round;
             if let Some(value) = check() {
