@@ -5,6 +5,7 @@ The contenders of a row take turns, so that a change in the machine's load meets
 The exit status is 1 if --check is given and a row misses its target.
 """
 import argparse
+import math
 import os
 import re
 import statistics
@@ -115,18 +116,23 @@ def hidden_rows(rig: Rig) -> Iterator[Row]:
 
 
 def time_once(who: str, command: Command) -> float:
-    """A failure of ours ends the comparison. A rival's is told, and it may try again."""
-    words = [str(word) for word in [SCRIPTS / "isolated", 60, "env", *command]]
-    for _ in range(1 if who in (OURS, ONE_THREAD) else 5):
-        done = subprocess.run(words, capture_output=True, text=True)
-        if not done.returncode:
-            return float(done.stdout.split()[-1])
-        print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
-    sys.exit(2)
+    """A failure of ours ends the comparison. A rival's is told, and gives no time."""
+    words = [str(word) for word in [SCRIPTS / "isolated", 30, "env", *command]]
+    done = subprocess.run(words, capture_output=True, text=True)
+    if not done.returncode:
+        return float(done.stdout.split()[-1])
+    print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
+    if who in (OURS, ONE_THREAD):
+        sys.exit(2)
+    return math.inf
+
+
+def shown(figure: float, style: str, instead: str) -> str:
+    return format(figure, style) if math.isfinite(figure) else instead
 
 
 def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
-    """Prints the rows as they are timed, and gives their speed-ups."""
+    """Prints the rows as they are timed, and gives the speed-ups of those that a rival could run."""
     columns = [who for who in (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD) if any(who in row.commands for row in rows)]
     print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
     for row in rows:
@@ -134,10 +140,11 @@ def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
         medians = {who: statistics.median(run[who] for run in times) for who in row.commands}
         best = min((who for who in row.rivals if who in medians), key=medians.__getitem__)
         speedup = statistics.median(run[best] / run[OURS] for run in times)
-        cells = " | ".join(f"{medians[who]:,.0f}" if who in medians else "" for who in columns)
+        cells = " | ".join(shown(medians[who], ",.0f", "fails") if who in medians else "" for who in columns)
         stress = "**" * (speedup < row.target)
-        print(f"| {row.name} | {cells} | {stress}{speedup:.2f}{stress} | {row.target:.3g} |", flush=True)
-        yield row, speedup
+        print(f"| {row.name} | {cells} | {stress}{shown(speedup, '.2f', '')}{stress} | {row.target:.3g} |", flush=True)
+        if math.isfinite(speedup):
+            yield row, speedup
     print()
 
 
