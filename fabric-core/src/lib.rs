@@ -18,6 +18,8 @@ mod lifecycle;
 pub mod log;
 mod negotiate;
 mod object;
+#[doc(hidden)]
+pub mod parcel;
 pub mod provider;
 mod registry;
 mod reserve;

@@ -10,7 +10,7 @@ use fabric_core::provider::{self, Origin, Reporter};
 use fabric_core::{Address, AddressFormat, EndpointOption, ErrorKind, Fault, Info, Result};
 use parking_lot::Mutex;
 
-use crate::address_vector;
+use crate::address_room;
 use crate::api::InfoList;
 use crate::domain::OpenFabric;
 use crate::events::Events;
@@ -70,14 +70,14 @@ impl Passive {
 
 impl provider::Listener for Listener {
     fn address(&self) -> Result<Address> {
-        address_vector::fetch(self.0.format, |room, len| {
+        address_room::fetch(self.0.format, |room, len| {
             // SAFETY: the endpoint is open, and `len` is the size of the room.
             self.0.call("fi_getname", |pep| unsafe { call!((*pep).cm, getname(pep.cast(), room, len)) })
         })
     }
 
     fn rename(&self, address: &Address) -> Result<()> {
-        address_vector::lend(address, |name| {
+        address_room::lend(address, |name| {
             // SAFETY: the endpoint is open, and the name has that length.
             self.0
                 .call("fi_setname", |pep| unsafe {

@@ -16,6 +16,7 @@
 #[macro_use]
 mod object;
 
+mod address_room;
 mod address_vector;
 mod api;
 mod connection;

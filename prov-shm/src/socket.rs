@@ -3,18 +3,14 @@
 //! Their names are abstract, so there is no file to leave behind. Each side of a connection sends
 //! at most one *greeting*, with its address and its lane, and any number of one-byte wake-ups.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::IoSlice;
 use std::os::fd::{AsFd, OwnedFd};
 
 use fabric_core::sync::Unshared;
 use fabric_core::system::Credentials;
-use fabric_core::{Address, Error, ErrorKind, Fault, Result};
+use fabric_core::{Address, Error, ErrorKind, Fault, Result, parcel};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::greeting::{self, Greeting, Identity};
 use crate::lane::Deed;
@@ -94,11 +90,7 @@ pub(crate) fn check_owner(socket: &OwnedFd) -> Result<Option<libc::pid_t>> {
 
 /// The kernel keeps the lane for the receiver from now on, whatever becomes of this process.
 pub(crate) fn greet(socket: &OwnedFd, greeting: &[u8], deed: Option<&Deed>) -> Result<(), Errno> {
-    let file = deed.map(|deed| deed.file.as_fd());
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-    net::sendmsg(socket, &[IoSlice::new(greeting)], &mut control, SendFlags::NOSIGNAL).map(drop)
+    parcel::send(socket, &[IoSlice::new(greeting)], deed.map(|deed| deed.file.as_fd()))
 }
 
 /// Keeps the peer from taking this side for an idle stranger.
@@ -129,27 +121,21 @@ pub(crate) enum Heard {
 pub(crate) fn hear(socket: &OwnedFd, reader: Option<&Identity>) -> Result<Heard> {
     // The byte to spare makes a message that was cut short too long for a greeting.
     let mut bytes = [0; greeting::MAX_LEN + 1];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(if reader.is_some() { &mut space } else { &mut [] });
     // A lane that cannot be taken now is lost, unless the message was only peeked at.
-    let flags = if reader.is_some() { RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC } else { RecvFlags::empty() };
-    let message = match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
-        Ok(message) if message.bytes == 0 => return Ok(Heard::HangUp),
+    let flags = if reader.is_some() { RecvFlags::PEEK } else { RecvFlags::empty() };
+    let message = match parcel::receive(socket, &mut bytes, flags) {
+        Ok(message) if message.len == 0 => return Ok(Heard::HangUp),
         Ok(message) => message,
         Err(Errno::AGAIN) => return Ok(Heard::Nothing),
         // A reset is reported once, ahead of the messages that came before it.
         Err(Errno::CONNRESET | Errno::INTR) => return Ok(Heard::Interruption),
         Err(error) => return Err(Fault::system("cannot read from the peer's socket", error).into()),
     };
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    let is_cut = reader.is_some() && file.is_none() && message.flags.contains(ReturnFlags::CTRUNC);
-    if is_cut {
-        return Ok(Heard::Shortage(Fault::system("cannot take the peer's shared memory", Errno::MFILE).into()));
-    }
-    let heard = match (&bytes[..message.bytes], reader) {
+    let file = match message.file.filter(|_| reader.is_some()).transpose() {
+        Ok(file) => file,
+        Err(error) => return Ok(Heard::Shortage(Fault::system("cannot take the peer's shared memory", error).into())),
+    };
+    let heard = match (&bytes[..message.len], reader) {
         ([WAKE_UP], _) => Ok(Heard::WakeUp),
         ([EXCUSE], _) => Ok(Heard::Excuse),
         (bytes, Some(reader)) => match reader.read(bytes, file.as_ref().map(AsFd::as_fd)) {

@@ -1,17 +1,14 @@
 //! The Unix sockets that stand for the wire. Their names are abstract, so they leave nothing behind.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use fabric_core::parcel;
 use fabric_core::sync::Unshared;
 use fabric_core::system::Credentials;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Name;
 use super::packet::WINDOW;
@@ -85,12 +82,7 @@ impl Socket {
     }
 
     pub fn send(&self, head: &[u8], body: &[u8], file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if file.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-        }
-        net::sendmsg(self, &[IoSlice::new(head), IoSlice::new(body)], &mut control, SendFlags::NOSIGNAL).map(drop)
+        parcel::send(self, &[IoSlice::new(head), IoSlice::new(body)], file)
     }
 
     /// Sends a packet of one byte.
@@ -109,25 +101,15 @@ impl Socket {
     }
 
     fn receive(&self, room: &mut [u8], flags: RecvFlags) -> Heard {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let packet = loop {
-            match net::recvmsg(self, &mut [IoSliceMut::new(room)], &mut control, flags | RecvFlags::CMSG_CLOEXEC) {
-                Ok(packet) if packet.bytes > 0 => break packet,
+        loop {
+            match parcel::receive(self, room, flags) {
+                Ok(packet) if packet.len > 0 => return Heard::Packet(packet.len, packet.file),
                 Err(Errno::AGAIN) => return Heard::Nothing,
                 // A reset is reported once, ahead of the packets that came before it.
                 Err(Errno::CONNRESET | Errno::INTR) => {}
                 _ => return Heard::HangUp,
             }
-        };
-        let file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
-        Heard::Packet(
-            packet.bytes,
-            file.map(Ok).or(packet.flags.contains(ReturnFlags::CTRUNC).then_some(Err(Errno::MFILE))),
-        )
+        }
     }
 
     pub fn has_hung_up(&self) -> bool {

@@ -17,7 +17,7 @@ use crate::api::{self, InfoList};
 use crate::events::Events;
 use crate::loans::{Borrower, Loans};
 use crate::queue::Queue;
-use crate::{address_vector, deferred, transfer};
+use crate::{address_room, deferred, transfer};
 use setup::Bindable;
 
 /// The object comes first, so that it closes before what it uses.
@@ -142,7 +142,7 @@ impl Endpoint {
 // promises. Dropping it is `fi_close`; if that fails, the process ends.
 unsafe impl provider::Endpoint for Endpoint {
     fn address(&self) -> Result<Address> {
-        address_vector::fetch(self.format, |room, len| {
+        address_room::fetch(self.format, |room, len| {
             // SAFETY: the endpoint is open, and `len` is the size of the room.
             self.object.call("fi_getname", |ep| unsafe { call!((*ep).cm, getname(ep.cast(), room, len)) })
         })
@@ -157,7 +157,7 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn rename(&self, address: &Address) -> Result<()> {
-        address_vector::lend(address, |name| {
+        address_room::lend(address, |name| {
             // SAFETY: the endpoint is open, and the name has that length.
             self.object
                 .call("fi_setname", |ep| unsafe { call!((*ep).cm, setname(ep.cast(), name, address.as_bytes().len())) })
@@ -166,7 +166,7 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
-        address_vector::lend(address, |to| {
+        address_room::lend(address, |to| {
             // SAFETY: the endpoint is open, the room is as long as any address, and the data has that length.
             self.change_connection("fi_connect", |ep| unsafe {
                 call!((*ep).cm, connect(ep, to, data.as_ptr().cast(), data.len()))
@@ -187,7 +187,7 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn peer(&self) -> Result<Address> {
-        address_vector::fetch(self.format, |room, len| {
+        address_room::fetch(self.format, |room, len| {
             // SAFETY: the endpoint is open, and `len` is the size of the room.
             self.object.call("fi_getpeer", |ep| unsafe { call!((*ep).cm, getpeer(ep, room, len)) })
         })
