@@ -111,7 +111,7 @@ def hidden_rows(rig: Rig) -> Iterator[Row]:
         yield Row(f"{provider} latency in fi_cq_sread", rig.fabric(provider, "lat", 8, "sleep"), (UPSTREAM,), 1)
         for test in ("allreduce", "halo"):
             commands = rig.mpi(provider, test, ["taskset", "-c", two_cores, rig.peers / "bin/mpiexec", "-n", 8])
-            commands = {who: commands[who] for who in (OURS, UPSTREAM)}
+            commands = {who: commands[who] for who in (OURS, UPSTREAM, UCX)}
             yield Row(f"{provider} {MPI_WORKLOADS[test]}, 8 ranks on 2 cores", commands, (UPSTREAM,), 1)
 
 
