@@ -42,3 +42,39 @@ pub(crate) unsafe fn copy_to_ring(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller vouches for both.
     unsafe { to.copy_from_nonoverlapping(from, len) }
 }
+
+/// Whether [`stream_to_ring`] differs from [`copy_to_ring`].
+pub(crate) const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
+
+/// Copies whole lines to memory, past every cache, and orders that before any later store.
+///
+/// # Safety
+///
+/// As for [`copy_to_ring`].
+pub(crate) unsafe fn stream_to_ring(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the three parts cover `len` bytes of both, and the streamed one is aligned to lines. Every x86-64
+    // has these instructions. Nothing touches the streamed lines before the fence.
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+        use crate::record::LINE;
+
+        let start = (to.addr().wrapping_neg() % LINE).min(len);
+        let end = len - (len - start) % LINE;
+        to.copy_from_nonoverlapping(from, start);
+        to.add(end).copy_from_nonoverlapping(from.add(end), len - end);
+        for line in (start..end).step_by(LINE) {
+            let parts = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(line).cast::<__m128i>().add(part)));
+            for (index, part) in parts.into_iter().enumerate() {
+                _mm_stream_si128(to.add(line).cast::<__m128i>().add(index), part);
+            }
+        }
+        _mm_sfence();
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        copy_to_ring(from, to, len);
+    }
+}

@@ -4,6 +4,7 @@
 //! through a Unix socket. After that the socket only wakes a sleeper and tells of a peer's end.
 //! `docs/shm.md` has the whole picture.
 
+mod copier;
 mod cpu;
 mod direct;
 mod doorbell;

@@ -6,6 +6,7 @@ use fabric_core::IoVec;
 use fabric_engine::transport::{Brief, Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
 use smallvec::SmallVec;
 
+use crate::copier::Copier;
 use crate::cpu;
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
@@ -53,6 +54,7 @@ pub(crate) struct Outbound {
     grown: bool,
     lines_at_sweep: u64,
     pulse: u64,
+    copier: Copier,
 }
 
 impl Outbound {
@@ -71,6 +73,7 @@ impl Outbound {
             grown: false,
             lines_at_sweep: 0,
             pulse: 0,
+            copier: Copier::default(),
         }
     }
 
@@ -160,8 +163,9 @@ impl Outbound {
         while loan.len > stop_at {
             let record = Record { kind: CHUNK, header_len: 0, body_len: loan.len.min(loan.chunk).min(self.window / 4) };
             let Ok(line) = self.place(record) else { break };
+            let start = self.ring.memory().line(line);
             // SAFETY: the record was placed, and the lender vouched for the segments.
-            unsafe { loan.copy_to(self.ring.memory().line(line).add(record.body_offset()), record.body_len) };
+            unsafe { loan.copy_to(start.add(record.body_offset()), record.body_len, &mut self.copier) };
             self.ring.commit(record.lines(), record.label());
             wrote(&self.lane);
         }
@@ -178,7 +182,7 @@ impl Outbound {
         let len = loan.len;
         let mut copy = vec![0; len];
         // SAFETY: the copy has that length, and the segments are still lent.
-        unsafe { loan.copy_to(copy.as_mut_ptr(), len) };
+        unsafe { loan.copy_to(copy.as_mut_ptr(), len, &mut Copier::default()) };
         let segments = [copy[..].into()].into_iter().collect();
         *loan = Loan { segments, len, chunk: loan.chunk, token: None, _copy: copy };
     }
@@ -326,7 +330,7 @@ impl Outbound {
         unsafe {
             match payload.segments {
                 [only] if payload.len > LINE => {
-                    cpu::copy_to_ring(only.base, start.add(record.body_offset()), payload.len)
+                    self.copier.copy(only.base, start.add(record.body_offset()), payload.len)
                 }
                 _ => payload.copy_to(start.add(record.body_offset())),
             }
@@ -352,13 +356,13 @@ impl Loan {
     /// # Safety
     ///
     /// The segments can be read, and `destination` can be written for `len` bytes.
-    unsafe fn copy_to(&mut self, mut destination: *mut u8, mut len: usize) {
+    unsafe fn copy_to(&mut self, mut destination: *mut u8, mut len: usize, copier: &mut Copier) {
         self.len -= len;
         while let Some(segment) = self.segments.last_mut().filter(|_| len > 0) {
             let taken = segment.len.min(len);
             // SAFETY: `taken` is within both.
             unsafe {
-                cpu::copy_to_ring(segment.base, destination, taken);
+                copier.copy(segment.base, destination, taken);
                 (destination, segment.base) = (destination.add(taken), segment.base.add(taken));
             }
             (len, segment.len) = (len - taken, segment.len - taken);
