@@ -73,19 +73,19 @@ fn add_addresses(rig: Rig, count: u32) {
 const CLIENTS: usize = 600;
 
 fn reliable_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints(), CLIENTS);
+    serve_by_address(rig.plain_hints(), CLIENTS, remembered(rig, CLIENTS));
 }
 
 fn ten_thousand_reliable_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints(), 10_000);
+    serve_by_address(rig.plain_hints(), 10_000, remembered(rig, 10_000));
 }
 
 fn datagram_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints().datagrams(), CLIENTS);
+    serve_by_address(rig.plain_hints().datagrams(), CLIENTS, 0);
 }
 
 fn ten_thousand_datagram_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints().datagrams(), 10_000);
+    serve_by_address(rig.plain_hints().datagrams(), 10_000, 0);
 }
 
 fn connected_clients_leave_nothing(rig: Rig) {
@@ -96,7 +96,12 @@ fn ten_thousand_connected_clients_leave_nothing(rig: Rig) {
     serve_connections(rig, 10_000);
 }
 
-fn serve_by_address(hints: rfabric::Hints, clients: usize) {
+/// The bytes in which tcp remembers the last 4,096 sessions, so that their stragglers start no others.
+fn remembered(rig: Rig, clients: usize) -> usize {
+    if rig.to_string() == "tcp" { clients.min(4096) * size_of::<u64>() } else { 0 }
+}
+
+fn serve_by_address(hints: rfabric::Hints, clients: usize, remembered: usize) {
     let visitors = program(|address| {
         let domain = Domain::open(&hints).unwrap();
         for _ in 0..clients {
@@ -114,7 +119,7 @@ fn serve_by_address(hints: rfabric::Hints, clients: usize) {
         send_numbered(&server, client, 1, 1000);
         server.remove_peer(client).unwrap();
     };
-    expect_no_growth(clients, serve, |holds| idle_until(&server, holds));
+    expect_no_growth(clients, remembered, serve, |holds| idle_until(&server, holds));
     assert!(visitors.wait().success());
 }
 
@@ -134,12 +139,19 @@ fn serve_connections(rig: Rig, clients: usize) {
         assert!(connection.ends_within(PATIENCE));
     };
     let step = PATIENCE / 10_000;
-    expect_no_growth(clients, serve, |holds| (0..10_000).any(|_| listener.wait_caller(step).is_err() && holds()));
+    expect_no_growth(clients, remembered(rig, clients), serve, |holds| {
+        (0..10_000).any(|_| listener.wait_caller(step).is_err() && holds())
+    });
     assert!(visitors.wait().success());
 }
 
 /// Serves the clients, and compares what the process holds early on and at the end.
-fn expect_no_growth(clients: usize, serve: impl Fn(), settle: impl FnOnce(&mut dyn FnMut() -> bool) -> bool) {
+fn expect_no_growth(
+    clients: usize,
+    remembered: usize,
+    serve: impl Fn(),
+    settle: impl FnOnce(&mut dyn FnMut() -> bool) -> bool,
+) {
     // The heap rises and falls as departed peers are swept, so each figure is the least of a stretch.
     const STRETCH: usize = 150;
     let serve_many = |count| (0..count).map(|_| serve()).map(|()| heap()).min().unwrap();
@@ -149,7 +161,7 @@ fn expect_no_growth(clients: usize, serve: impl Fn(), settle: impl FnOnce(&mut d
     let late = serve_many(STRETCH);
     println!("the heap went from {early} to {late} bytes");
     // A hash table that entries pass through may double once more, however many follow.
-    assert!(late < early + (24 << 10));
+    assert!(late < early + remembered + (24 << 10));
     // A block of lanes, or a timer, may have been made since.
     let is_back = settle(&mut || descriptors() <= held[0] + 2 && shared_mappings() <= held[1] + 1);
     assert!(is_back, "{held:?} became {:?}", [descriptors(), shared_mappings()]);
