@@ -209,6 +209,12 @@ pub(crate) enum Kind {
     Goodbye = 4,
 }
 
+/// An acknowledgement of nothing, which goes before a large frame to move its payload along.
+///
+/// Some AMD processors copy several times slower between addresses that lie 1 to 31 bytes apart within their pages.
+/// The kernel often starts a write on a fresh page, and a caller's large buffer starts 0 or 16 bytes into one.
+pub(crate) static SPACER: [u8; PREFIX_LEN] = (Kind::Ack as u128).to_le_bytes();
+
 /// What precedes the header and the payload of each frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Prefix {
@@ -242,5 +248,15 @@ impl Prefix {
             (header_len @ ..=MAX_HEADER_LEN, Ok(payload_len)) => Ok(Self { kind, header_len, payload_len, ack }),
             _ => Err(Violation::Malformed("a frame that is too long")),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spacer_acknowledges_nothing() {
+        assert_eq!(Prefix::decode(&SPACER), Ok(Prefix { kind: Kind::Ack, header_len: 0, payload_len: 0, ack: 0 }));
     }
 }

@@ -17,6 +17,9 @@ use crate::wire::{Kind, Violation};
 
 const READ_LEN: usize = 128 << 10;
 
+/// Keeps the kernel's copy out of the slow case that [`SPACER`](crate::wire::SPACER) describes.
+const READ_ALIGNMENT: usize = 64;
+
 /// Enough for what precedes a large payload, which can then land in place.
 const GLANCE_LEN: usize = 512;
 
@@ -87,11 +90,12 @@ impl TcpTransport {
             return Turn::Nothing;
         };
         if self.buffer.is_empty() {
-            self.buffer = vec![0; MAX_STASH_LEN + READ_LEN];
+            self.buffer = vec![0; READ_ALIGNMENT + MAX_STASH_LEN + READ_LEN];
         }
+        let start = self.buffer.as_ptr().addr().wrapping_neg() % READ_ALIGNMENT;
         let mut turn = Turn::Nothing;
         for _ in 0..READS_PER_TURN {
-            match read_once(link, peer, session, &mut self.buffer, sink) {
+            match read_once(link, peer, session, &mut self.buffer[start..], sink) {
                 Ok(_) if session.inbound.has_ended() => {
                     self.see_off(peer, sink);
                     return Turn::Some;

@@ -10,7 +10,7 @@ use super::TcpTransport;
 use super::session::{Belief, LinkKey};
 use crate::socket;
 use crate::stream::Segments;
-use crate::wire::{Kind, Prefix};
+use crate::wire::{Kind, Prefix, SPACER};
 
 /// The longest that a frame waits for the rest of its burst, and the most that waits.
 const HOLD: Duration = Duration::from_micros(150);
@@ -44,7 +44,8 @@ impl TcpTransport {
             && waiting == 0
             && let Some(link) = session.writer.map(|key| &self.links[key]).filter(|link| link.greeting.is_empty())
         {
-            let mut segments = Segments::from_slice(&[IoVec::from(&prefix[..]), IoVec::from(header)]);
+            session.outbound.open_frame(&SPACER, &[], &mut self.pool);
+            let mut segments = Segments::from_slice(&[&SPACER, &prefix, header].map(IoVec::from));
             segments.extend_from_slice(payload.segments);
             // SAFETY: the caller vouches for the payload. The write that follows an error fails too.
             written = unsafe { socket::write_from(&link.socket, &segments) }.unwrap_or(0);
@@ -71,6 +72,7 @@ impl TcpTransport {
         let session = self.peers.get(peer).filter(|session| session.outbound.has_room()).ok_or(Full)?;
         let ack = session.inbound.tell();
         let prefix = Prefix { kind: Kind::Lent, header_len: header.len(), payload_len: payload.len, ack };
+        session.outbound.open_frame(&SPACER, &[], &mut self.pool);
         session.outbound.open_frame(&prefix.encode(), header, &mut self.pool);
         // SAFETY: the caller vouches for the payload, and a failure drops the session.
         unsafe { session.outbound.lend(payload, token) };
