@@ -61,14 +61,19 @@ impl CmSwitchboard {
     fn take_request(&mut self, call: Call, id: Id, private_data: &[u8], port: &Port) -> Option<Event> {
         let ip = id.ends().ok()?[1]?.ip();
         let request = Hello::read_request(private_data, ip).ok_or_else(|| format!("it {}", Objection::Foreign.words()));
-        let path = path(&id, port).map_err(|error| format!("rdma_cm gives no path to it: {error}"));
+        let path = path(&id, port);
+        // The kernel has no path for a request that its caller has withdrawn, as one does when two calls cross.
+        let is_withdrawn = request.is_ok() && path.as_ref().is_err_and(|it| it.raw_os_error() == Some(libc::EINVAL));
+        let path = path.map_err(|error| format!("rdma_cm gives no path to it: {error}"));
         match request.and_then(|(from, hello)| Ok(Event::Called(from, hello, path?))) {
             Ok(request) => {
                 self.calls.insert(call, (id, None));
                 Some(request)
             }
             Err(reason) => {
-                announce(format_args!("refuses a caller from {ip}: {reason}"));
+                if !is_withdrawn {
+                    announce(format_args!("refuses a caller from {ip}: {reason}"));
+                }
                 id.reject(&Refusal::Because(reason).to_bytes());
                 None
             }
