@@ -1,16 +1,20 @@
 //! Links the library as `libfabric.so.1`, with libfabric's symbol versions.
+//!
+//! A crate outside the workspace may name this as its own build script: see `docs/providers.md`.
 
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/exports/variadic.c");
-    println!("cargo::rerun-if-changed=src/exports/versions.map");
-    cc::Build::new().file("src/exports/variadic.c").warnings_into_errors(true).compile("rfabric_variadic");
+    // Cargo runs this again when it is rebuilt, which a change to an included file causes too.
+    println!("cargo::rerun-if-env-changed=CC");
+    println!(r#"cargo::rustc-check-cfg=cfg(feature, values("own-providers"))"#);
+    let variadic = write_out("variadic.c", include_str!("src/exports/variadic.c"));
+    cc::Build::new().file(variadic).warnings_into_errors(true).compile("rfabric_variadic");
 
-    let root = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").expect("cargo sets it"));
-    link(format!("-Wl,--version-script={}", root.join("src/exports/versions.map").display()));
+    let versions = write_out("versions.map", include_str!("src/exports/versions.map"));
+    link(format!("-Wl,--version-script={}", versions.display()));
     link("-Wl,-soname,libfabric.so.1");
     // MPIs unload their plug-ins, and the background thread and the exit hook must outlive that.
     link("-Wl,-z,nodelete");
@@ -20,6 +24,13 @@ fn main() {
         link(format!("-B{}", bundled_linkers().display()));
         link("-fuse-ld=lld");
     }
+}
+
+/// Sources are included and written out, because the package's directory need not be this file's.
+fn write_out(name: &str, text: &str) -> PathBuf {
+    let path = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join(name);
+    std::fs::write(&path, text).expect("the build's directory is writable");
+    path
 }
 
 fn link(argument: impl AsRef<str>) {

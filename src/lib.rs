@@ -19,6 +19,7 @@ mod fabric;
 mod gni;
 mod handle;
 mod listener;
+mod providers;
 mod region;
 mod sets;
 mod text;

@@ -2,11 +2,15 @@
 
 mod mouthpiece;
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use fabric_core::*;
 
-use crate::transport::MAX_HEADER_LEN;
+use crate::Simulation;
+use crate::carrier::MAX_HEADER_LEN;
 use mouthpiece::{Mouthpiece, Utterance};
 
 const GUARD: u8 = 0x5a;
@@ -36,10 +40,30 @@ impl Guarded {
     }
 }
 
+/// Time passes only in waits, and no thread acts by itself.
+struct Clock(Cell<(Instant, u64)>);
+
+impl Simulation for Clock {
+    fn now(&self) -> Instant {
+        self.0.get().0
+    }
+
+    fn nonce(&self) -> u64 {
+        self.0.update(|(now, count)| (now, count + 1));
+        self.0.get().1 << 32
+    }
+
+    fn wait(&self) {
+        self.0.update(|(now, count)| (now + Duration::from_secs(4000), count));
+    }
+}
+
 /// Two peers say what the input tells them, while the application posts what it tells it. Nothing
 /// is touched that was not offered, and once the peers have failed every operation has ended, once.
 pub fn frames(input: &[u8]) {
     let Some((&mode, mut script)) = input.split_first() else { return };
+    let clock = Rc::new(Clock(Cell::new((Instant::now(), 0))));
+    crate::simulate(Some(clock.clone()));
     let (mouthpiece, has_key) = (Mouthpiece::default(), mode % 16 == 0);
     let registry: Registry = [Arc::new(mouthpiece.clone()) as _].into_iter().collect();
     let mut hints =
@@ -67,17 +91,26 @@ pub fn frames(input: &[u8]) {
     let _read_only = register(&mut readable, Access::REMOTE_READ, 2).unwrap();
 
     let mut has_ended = Vec::new();
-    let read_queue = |has_ended: &mut Vec<bool>| loop {
-        let mut room = [Completion::default()];
-        let (completion, has_succeeded) = match queue.read(&mut Entries::new(&mut room)).map_err(|error| error.kind()) {
-            Ok(()) => (room[0], true),
-            Err(ErrorKind::Again) => break,
-            Err(_) => (queue.read_failure().unwrap().completion, false),
-        };
-        assert!(!(has_key && has_succeeded), "a peer without the key was taken");
-        // A write with CQ data belongs to no operation.
-        if let Some(index) = completion.context.0.checked_sub(1) {
-            assert!(!std::mem::replace(&mut has_ended[index], true), "an operation ended twice");
+    let read_queue = |has_ended: &mut Vec<bool>| {
+        let mut quiet_polls = 0;
+        loop {
+            let mut room = [Completion::default()];
+            let (completion, has_succeeded) =
+                match queue.read(&mut Entries::new(&mut room)).map_err(|error| error.kind()) {
+                    Ok(()) => (room[0], true),
+                    // A handshake takes a few polls.
+                    Err(ErrorKind::Again) if quiet_polls < 4 => {
+                        quiet_polls += 1;
+                        continue;
+                    }
+                    Err(ErrorKind::Again) => break,
+                    Err(_) => (queue.read_failure().unwrap().completion, false),
+                };
+            assert!(!(has_key && has_succeeded), "a peer without the key was taken");
+            // A write with CQ data belongs to no operation.
+            if let Some(index) = completion.context.0.checked_sub(1) {
+                assert!(!std::mem::replace(&mut has_ended[index], true), "an operation ended twice");
+            }
         }
     };
     while let Some((&[action, shape, detail], rest)) = script.split_first_chunk() {
@@ -92,7 +125,19 @@ pub fn frames(input: &[u8]) {
                 buffers.push(buffer);
                 has_ended.push(posted.is_err());
             }
-            5 => mouthpiece.say(peer, Utterance::Failure),
+            5 => {
+                let (numbers, rest) = script.split_at(script.len().min(if shape % 4 == 3 { 6 } else { 0 }));
+                script = rest;
+                mouthpiece.say(
+                    peer,
+                    match shape % 4 {
+                        0 => Utterance::Failure,
+                        1 => Utterance::Reset,
+                        2 => Utterance::Call,
+                        _ => Utterance::Hello(detail, numbers.to_vec()),
+                    },
+                );
+            }
             6 => drop(region.take()),
             7 => mouthpiece.say(peer, Utterance::Rest(usize::from(detail) << 7)),
             kind => {
@@ -106,8 +151,13 @@ pub fn frames(input: &[u8]) {
         }
         read_queue(&mut has_ended);
     }
-    (0..2).for_each(|peer| mouthpiece.say(peer, Utterance::Failure));
-    read_queue(&mut has_ended);
+    // A peer that has said that it is suspended is called again only after a while.
+    for _ in 0..8 {
+        (0..2).for_each(|peer| mouthpiece.say(peer, Utterance::Failure));
+        read_queue(&mut has_ended);
+        clock.wait();
+        read_queue(&mut has_ended);
+    }
     (1..=buffers.len()).for_each(|context| endpoint.cancel(Context(context)).unwrap());
     read_queue(&mut has_ended);
     drop((endpoint, region));

@@ -11,21 +11,17 @@ use sha2::Sha256;
 pub(crate) const MAX_KEY_LEN: usize = 4096;
 
 /// The length of a [`Key::seal`].
-pub const SEAL_LEN: usize = 32;
-
-/// The shortest start of a seal that [`Key::has_sealed`] accepts.
-const MIN_SEAL_LEN: usize = 8;
+pub(crate) const SEAL_LEN: usize = 32;
 
 /// An endpoint's `auth_key`, ready for HMAC-SHA-256.
 ///
-/// With one, the engine challenges each peer before it takes or sends anything else. A transport
-/// also seals what opens a connection, so that a stranger cannot take the place of a peer.
+/// With one, every hello is sealed, and each side's seal covers a fresh nonce of the other's.
 #[derive(Clone)]
-pub struct Key(Hmac<Sha256>);
+pub(crate) struct Key(Hmac<Sha256>);
 
 impl Key {
     /// The endpoint's key, or else its domain's, or else that of `FI_RFABRIC_KEY`.
-    pub fn of(info: &Info) -> Result<Option<Self>> {
+    pub(crate) fn of(info: &Info) -> Result<Option<Self>> {
         let attributes = [("ep_attr", &info.endpoint.auth_key), ("domain_attr", &info.domain.auth_key)];
         let given = attributes.into_iter().find(|(_, key)| !key.is_empty());
         let given = given.map(|(part, key)| (format!("{part}.auth_key"), key.clone()));
@@ -54,27 +50,29 @@ impl Key {
             return Err(refusal("an auth_key").into());
         }
         // The variable may be meant for the program's other endpoints.
-        KEY.bytes().inspect(|_| log::announce_once(&refusal(KEY.name).into()));
+        if KEY.bytes().is_some() {
+            log::announce_once(&refusal(KEY.name).into());
+        }
         Ok(())
     }
 
     /// The key that has these bytes.
-    pub fn new(bytes: &[u8]) -> Self {
+    pub(crate) fn new(bytes: &[u8]) -> Self {
         Self(Hmac::new_from_slice(bytes).expect("HMAC takes a key of any length"))
     }
 
     /// What only a holder of the key can say of `bytes`. It is worthless for another `purpose`.
-    pub fn seal(&self, purpose: &str, bytes: &[u8]) -> [u8; SEAL_LEN] {
+    pub(crate) fn seal(&self, purpose: &str, bytes: &[u8]) -> [u8; SEAL_LEN] {
         self.digest(purpose, bytes).finalize().into_bytes().into()
     }
 
-    /// Whether `seal` is that of `bytes`, or at least 8 bytes from its start. The time taken tells nothing.
-    pub fn has_sealed(&self, purpose: &str, bytes: &[u8], seal: &[u8]) -> bool {
-        seal.len() >= MIN_SEAL_LEN && self.digest(purpose, bytes).verify_truncated_left(seal).is_ok()
+    /// Whether `seal` is that of `bytes`. The time taken tells nothing.
+    pub(crate) fn has_sealed(&self, purpose: &str, bytes: &[u8], seal: &[u8]) -> bool {
+        self.digest(purpose, bytes).verify_slice(seal).is_ok()
     }
 
     /// What ends the operations bound for a peer whose key differs, or that has none.
-    pub fn mismatch(peer: impl fmt::Display) -> Fault {
+    pub(crate) fn mismatch(peer: impl fmt::Display) -> Fault {
         Fault::new(ErrorKind::AccessDenied, format!("the peer at {peer} does not have the same key as this endpoint"))
             .remedy(format!("give both the same auth_key or {}, or neither any", KEY.name))
     }
@@ -104,9 +102,9 @@ mod tests {
     fn a_seal_holds_only_for_its_key_purpose_and_bytes() {
         let (key, other) = (Key::new(b"one"), Key::new(b"two"));
         let seal = key.seal("hello", b"bytes");
-        assert!(key.has_sealed("hello", b"bytes", &seal) && key.has_sealed("hello", b"bytes", &seal[..8]));
+        assert!(key.has_sealed("hello", b"bytes", &seal));
         assert!(!other.has_sealed("hello", b"bytes", &seal));
         assert!(!key.has_sealed("hell", b"obytes", &seal) && !key.has_sealed("hello", b"bytez", &seal));
-        assert!(!key.has_sealed("hello", b"bytes", &seal[..7]) && !key.has_sealed("hello", b"bytes", &[]));
+        assert!(!key.has_sealed("hello", b"bytes", &seal[..31]) && !key.has_sealed("hello", b"bytes", &[]));
     }
 }

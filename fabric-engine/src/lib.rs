@@ -1,34 +1,38 @@
-//! The one protocol under rfabric's providers: matching, eager and rendezvous messages, credits,
-//! RMA and atomics, with the queues, counters and tables that go with them.
+//! The one protocol under rfabric's providers: peers and their sessions, matching, eager and rendezvous
+//! messages, credits, RMA and atomics, with the queues, counters and tables that go with them.
 //!
-//! A provider implements [`Network`] and [`Transport`], describes itself starting from [`offer`],
+//! A provider implements [`Network`] and [`Carrier`], describes itself starting from [`offer`],
 //! and gets every object from [`fabric`].
 
+mod address_table;
 mod atomic;
-mod attendant;
-pub mod checkpoint;
+pub mod carrier;
 mod datagram;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod host;
 mod key;
 mod matching;
 mod memory;
-pub mod native;
+mod network;
 mod objects;
 mod offer;
+mod peer;
+mod progress;
 mod protocol;
-pub mod transport;
 mod wire;
 
-pub use attendant::Alarm;
+pub use carrier::Carrier;
 pub use datagram::DatagramSocket;
-pub use key::{Key, SEAL_LEN};
+#[cfg(feature = "test-hooks")]
+pub use host::{Simulation, simulate};
+pub use network::Network;
+#[cfg(feature = "test-hooks")]
+pub use objects::endpoint_at;
 pub use objects::fabric;
 pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, with_every_kind};
+pub use progress::{Timer, Watcher};
+pub use protocol::Routes;
 #[cfg(feature = "test-hooks")]
 pub use protocol::Thresholds;
-pub use transport::{Network, Transport};
-
-/// How long closing an endpoint, or exiting, waits for peers to take what was sent.
-pub const LINGER: std::time::Duration = std::time::Duration::from_secs(2);

@@ -3,7 +3,8 @@
 use fabric_core::IoVec;
 use smallvec::SmallVec;
 
-use crate::transport::BRIEF_PAYLOAD_LEN;
+/// The most that [`copy_short`] takes.
+pub(crate) const SHORT_LEN: usize = 32;
 
 /// A list of stretches that the engine keeps beyond a call.
 pub(crate) type Segments = SmallVec<[IoVec; 2]>;
@@ -16,16 +17,16 @@ pub(crate) type Segments = SmallVec<[IoVec; 2]>;
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the one that is needed.
-    unsafe { if len <= BRIEF_PAYLOAD_LEN { copy_brief(from, to, len) } else { to.copy_from(from, len) } }
+    unsafe { if len <= SHORT_LEN { copy_short(from, to, len) } else { to.copy_from(from, len) } }
 }
 
 /// Copies with no call.
 ///
 /// # Safety
 ///
-/// As for [`copy`], and `len` is at most [`BRIEF_PAYLOAD_LEN`].
+/// As for [`copy`], and `len` is at most [`SHORT_LEN`].
 #[inline(always)]
-pub(crate) unsafe fn copy_brief(from: *const u8, to: *mut u8, len: usize) {
+pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     #[inline(always)]
     unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
         let last = len - size_of::<T>();
@@ -66,6 +67,16 @@ pub(crate) fn prefix(segments: &[IoVec], mut len: usize) -> Segments {
         let taken = segment.len.min(len);
         len -= taken;
         (taken > 0).then_some(IoVec { base: segment.base, len: taken })
+    };
+    segments.iter().filter_map(cut).collect()
+}
+
+/// What is left of `segments` after their first `len` bytes.
+pub(crate) fn suffix(segments: &[IoVec], mut len: usize) -> Segments {
+    let cut = |segment: &IoVec| {
+        let skipped = segment.len.min(len);
+        len -= skipped;
+        (skipped < segment.len).then(|| IoVec { base: segment.base.wrapping_add(skipped), len: segment.len - skipped })
     };
     segments.iter().filter_map(cut).collect()
 }

@@ -6,8 +6,8 @@ use fabric_core::{
     TxAttr,
 };
 
+use crate::carrier::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
 use crate::key::MAX_KEY_LEN;
-use crate::transport::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
 
 /// The most bytes that can be injected, and the most operand bytes in an atomic operation.
 pub(crate) const INJECT_LEN: usize = SMALL_PAYLOAD_LEN / 2;

@@ -5,14 +5,14 @@ use smallvec::SmallVec;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::carrier::MAX_HEADER_LEN;
 use crate::offer::MAX_SPANS;
-use crate::transport::MAX_HEADER_LEN;
 
 /// The kinds of frame, and what each keeps in the fields of its [`Header`].
 pub(crate) mod kind {
     /// An eager message. `a` is the tag and `b` the CQ data.
     pub(crate) const MESSAGE: u8 = 1;
-    /// A message that waits at its sender. As above; then its length, then a ticket or nothing.
+    /// A message that waits at its sender. As above; then its length, then a rkey or nothing.
     pub(crate) const OFFER: u8 = 2;
     /// Asks for `a` bytes of the offer `op`, under the receiver's number `b`.
     pub(crate) const ACCEPT: u8 = 3;
@@ -28,7 +28,7 @@ pub(crate) mod kind {
     pub(crate) const ATOMIC: u8 = 8;
     /// The bytes that the read or the fetching atomic `op` asked for.
     pub(crate) const REPLY: u8 = 9;
-    /// Carries only credit, and in `a` whether some is being withheld.
+    /// Carries only credit, and in `a` whether some is being withheld. With `b` it asks for an advance instead.
     pub(crate) const CREDIT: u8 = 10;
     /// Asks what the key `a` stands for to the device.
     pub(crate) const RESOLVE: u8 = 11;
@@ -43,12 +43,8 @@ pub(crate) mod kind {
     pub(crate) const DENY: u8 = 15;
     /// The connection has ended. The receiver drops the sender, which is its answer.
     pub(crate) const FAREWELL: u8 = 16;
-    /// The first frame of an endpoint that has a key. `a` and `b` are random.
-    pub(crate) const CHALLENGE: u8 = 17;
-    /// Its second frame. The payload is the key's seal of both challenges.
-    pub(crate) const PROOF: u8 = 18;
-    /// The bytes of the offer `op`, unasked, because their sender is closing.
-    pub(crate) const LEGACY: u8 = 19;
+    /// The receiver has given up the offer `op`, which it had accepted under its number `b`.
+    pub(crate) const ABANDON: u8 = 17;
 
     /// Whether the frame starts an operation, and so names a receive context in the top byte of `op`.
     pub(crate) fn is_request(kind: u8) -> bool {
@@ -111,6 +107,21 @@ impl Header {
         let op = self.op.get();
         self.op = (op & ((1 << OPERATION_BITS) - 1)).into();
         op >> OPERATION_BITS
+    }
+
+    /// Whether `bytes` are the header of an eager message that completes when it has left.
+    pub(crate) fn is_unanswered_message(bytes: &[u8]) -> bool {
+        Self::is_unanswered(bytes, kind::MESSAGE)
+    }
+
+    /// The same for the data of a rendezvous.
+    pub(crate) fn is_unanswered_data(bytes: &[u8]) -> bool {
+        Self::is_unanswered(bytes, kind::DATA)
+    }
+
+    fn is_unanswered(bytes: &[u8], kind: u8) -> bool {
+        Self::read_from_bytes(bytes)
+            .is_ok_and(|header| header.kind == kind && !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH))
     }
 
     pub(crate) fn ack(op: u32) -> Self {

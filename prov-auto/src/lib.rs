@@ -5,10 +5,7 @@
 //! with verbs ahead of tcp where the host has an active port.
 
 mod network;
-mod preferred;
-mod routes;
-mod transport;
-mod verbs_first;
+mod verbs;
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
@@ -16,13 +13,8 @@ use fabric_core::{Address, FabricAttr, Info, Query, Result};
 use prov_shm::Shm;
 use prov_tcp::{Tcp, TcpNetwork};
 use prov_verbs::Verbs;
-use verbs_first::VerbsFirst;
 
 pub use network::AutoNetwork;
-#[doc(hidden)]
-pub use preferred::Preferred;
-#[doc(hidden)]
-pub use transport::AutoTransport;
 
 const NAME: &str = "auto";
 
@@ -36,11 +28,11 @@ impl Provider for Auto {
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
-        [Shm.settings(), Tcp.settings(), Verbs::default().settings(), vec![&verbs_first::TIMEOUT]].concat()
+        [Shm.settings(), Tcp.settings(), Verbs::default().settings(), vec![&verbs::TIMEOUT]].concat()
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        let (mut offers, fast) = (Tcp.offers(query)?, verbs_first::addresses()?);
+        let (mut offers, fast) = (Tcp.offers(query)?, verbs::addresses()?);
         // The route to a destination has already chosen the interface.
         offers.sort_by_key(|offer| {
             let source = offer.source.as_ref().and_then(Address::as_socket);
@@ -50,10 +42,7 @@ impl Provider for Auto {
     }
 
     unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
-        // A host with no port pays nothing for the choice.
-        Ok(match !verbs_first::addresses()?.is_empty() {
-            true => fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(VerbsFirst).map(AutoNetwork::new)),
-            false => fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(AutoNetwork::new)),
-        })
+        let has_verbs = !verbs::addresses()?.is_empty();
+        Ok(fabric_engine::fabric(move |info: &Info| Ok(AutoNetwork { remote: TcpNetwork::new(info)?, has_verbs })))
     }
 }

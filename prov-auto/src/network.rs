@@ -1,82 +1,87 @@
-//! Opening the two transports of an endpoint under one address.
+//! An endpoint's list of routes, all under one address.
 
 use std::any::Any;
-use std::sync::Arc;
 
 use fabric_core::log::{self, Level, Subsystem};
-use fabric_core::{Address, ErrorKind, Info, RegionAttr, Result};
-use fabric_engine::checkpoint::Condition;
-use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, DatagramSocket, Key, Network, Transport};
-use prov_shm::ShmTransport;
+use fabric_core::{Address, Error, ErrorKind, Info, RegionAttr, Result};
+use fabric_engine::carrier::{Blockers, DeviceRegion};
+use fabric_engine::{DatagramSocket, Network, Routes, Timer};
+use prov_shm::ShmCarrier;
 
-use crate::{AutoTransport, NAME};
+use crate::{NAME, verbs};
 
 /// Adds shared memory to the network `R`, whose addresses it keeps.
 #[derive(Debug)]
-pub struct AutoNetwork<R>(Arc<R>);
+pub struct AutoNetwork<R> {
+    pub(crate) remote: R,
+    /// Whether verbs comes between the two.
+    pub(crate) has_verbs: bool,
+}
 
 impl<R: Network> AutoNetwork<R> {
     /// Uses `remote` for the peers that shared memory does not reach.
     pub fn new(remote: R) -> Self {
-        Self(Arc::new(remote))
+        Self { remote, has_verbs: false }
     }
+}
+
+fn go_without(route: &str, own: &Address, error: &Error) {
+    log::write(NAME, Level::Warn, Subsystem::EndpointControl, format_args!("{own} goes without {route}: {error}"));
 }
 
 #[warn(clippy::missing_trait_methods)]
 impl<R: Network> Network for AutoNetwork<R> {
-    type Transport = AutoTransport<R::Transport>;
-
     const PINS: bool = R::PINS;
 
-    fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport> {
-        let local_alarm = alarm.sibling();
-        let remote = self.0.open(info, alarm)?;
-        let network = self.0.clone();
-        let canonical = Box::new(move |address: &Address| network.canonical(address));
-        let local = match ShmTransport::open(remote.address(), Key::of(info)?, canonical, local_alarm) {
-            Ok(local) => Some(local),
+    fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
+        let mut routes = self.remote.open(info, timer.sibling())?;
+        let own = routes.address();
+        if self.has_verbs {
+            match verbs::open(info, &own, timer.sibling()) {
+                Ok(Some(verbs)) => routes = routes.prefer(verbs),
+                Ok(None) => {}
+                Err(error) => go_without("verbs", &own, &error),
+            }
+        }
+        match ShmCarrier::open(own.clone(), timer) {
+            Ok(shm) => routes = routes.prefer(shm),
             // The user can mend these, and would rather know than run slowly.
             Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::TooManyFiles) => return Err(error),
-            Err(error) => {
-                let message = format_args!("{} goes without shared memory: {error}", remote.address());
-                log::write(NAME, Level::Warn, Subsystem::EndpointControl, message);
-                None
-            }
-        };
-        AutoTransport::new(local, remote)
+            Err(error) => go_without("shared memory", &own, &error),
+        }
+        Ok(routes)
     }
 
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
-        self.0.open_datagram(info)
+        self.remote.open_datagram(info)
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
-        self.0.canonical(address)
+        self.remote.canonical(address)
     }
 
     fn address_len(&self) -> Option<usize> {
-        self.0.address_len()
+        self.remote.address_len()
     }
 
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.register(attr) }
+        unsafe { self.remote.register(attr) }
     }
 
     fn suspend(&self) -> Result<()> {
-        self.0.suspend()
+        self.remote.suspend()
     }
 
     fn resume(&self) -> Result<()> {
-        self.0.resume()
+        self.remote.resume()
     }
 
-    fn describe(&self, condition: &mut Condition) {
-        self.0.describe(condition);
+    fn describe(&self, blockers: &mut Blockers) {
+        self.remote.describe(blockers);
     }
 
     fn extension(&self) -> Option<&dyn Any> {
-        self.0.extension()
+        self.remote.extension()
     }
 }

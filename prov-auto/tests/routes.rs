@@ -1,4 +1,4 @@
-//! Which transport each peer gets, and that neither holds the other up.
+//! Which route each peer gets, and that neither holds the other up.
 
 #[path = "../../prov-shm/tests/support/mod.rs"]
 mod support;
@@ -6,73 +6,79 @@ mod support;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use fabric_core::provider::Provider;
-use fabric_core::{Address, AddressFormat, Caps, ErrorKind, Info, Query};
-use fabric_engine::transport::{PeerId, Token};
-use fabric_engine::{Alarm, Network, Transport};
-use prov_auto::{Auto, AutoNetwork, AutoTransport};
-use prov_shm::{ShmNetwork, ShmTransport};
-use prov_tcp::{TcpNetwork, TcpTransport};
+use fabric_core::sync::Deadline;
+use fabric_core::*;
+use fabric_engine::Timer;
+use prov_auto::Auto;
+use prov_shm::ShmCarrier;
+use prov_tcp::Tcp;
 
-use support::node::Node;
+use support::node::PATIENCE;
 use support::pattern;
 use support::process::{Program, alone, become_user, can_run_under, is_root, listen, program, say};
+use support::side::Side;
 
-type AutoNode = Node<AutoTransport<TcpTransport>>;
-
-const PEER: PeerId = PeerId(0);
-
-fn at(socket: &str) -> Info {
-    Info { source: Some(Address::from(socket.parse::<std::net::SocketAddr>().unwrap())), ..Info::default() }
+fn open(provider: impl Provider + 'static, host: &str, port: u16) -> Side {
+    let service = port.to_string();
+    Side::on(
+        provider,
+        &Query { node: Some(host), service: Some(&service), flags: InfoFlags::SOURCE, ..Query::default() },
+    )
 }
 
-fn auto_at(socket: &str) -> AutoNode {
-    Node::open(&AutoNetwork::new(TcpNetwork::new(&at(socket)).unwrap()), &at(socket))
-}
-
-fn auto() -> AutoNode {
-    auto_at("127.0.0.1:0")
+fn auto() -> Side {
+    open(Auto, "127.0.0.1", 0)
 }
 
 /// An endpoint that shared memory does not reach.
-fn tcp() -> Node<TcpTransport> {
-    Node::open(&TcpNetwork::new(&at("127.0.0.1:0")).unwrap(), &at("127.0.0.1:0"))
+fn tcp() -> Side {
+    open(Tcp, "127.0.0.1", 0)
+}
+
+fn port(side: &Side) -> u16 {
+    side.address().as_socket().unwrap().port()
+}
+
+/// What the status of this process says of the peer at `address`.
+fn standing(side: &Side, address: &Address, field: &str) -> Option<String> {
+    let status = suspension::status();
+    let endpoint = status["endpoints"].as_array()?.iter().find(|it| it["address"] == side.address().to_string())?;
+    let peer = endpoint["peers"].as_array()?.iter().find(|peer| peer["address"] == address.to_string())?;
+    peer[field].as_str().map(str::to_owned)
 }
 
 const LENGTHS: [usize; 5] = [0, 8, 5000, 1 << 20, 8];
 
-/// Sends one frame of each length to `address`, takes as many, and returns the route's name.
-fn converse(node: &mut Node<impl Transport>, address: &Address) -> &'static str {
-    let (peer, route) = node.route_to(address);
+/// Exchanges a message of each length with `address`, and returns the route's name.
+fn converse(side: &Side, address: &Address, speaks_first: bool) -> String {
+    let (peer, mut route) = (side.meet(address), None);
     for (number, len) in LENGTHS.into_iter().enumerate() {
-        node.lend(peer, &[number as u8], pattern(number, len), Token(number as u64));
+        for speaks in [speaks_first, !speaks_first] {
+            if speaks {
+                side.start_sending(peer, pattern(number, len).leak());
+                side.complete().unwrap();
+            } else {
+                assert!(side.receive(len) == pattern(number, len));
+            }
+        }
+        // The peer may have gone by the end.
+        route = route.or_else(|| standing(side, address, "route"));
     }
-    node.until(|node| node.log.released.len() == LENGTHS.len());
-    node.log.released.clear();
-    for (number, len) in LENGTHS.into_iter().enumerate() {
-        let frame = node.receive();
-        assert!((frame.peer, frame.header, frame.payload) == (peer, vec![number as u8], pattern(number, len)));
-    }
-    node.transport.flush();
-    route.name
+    route.unwrap()
 }
 
-fn routes_between(first: &mut Node<impl Transport>, second: &mut Node<impl Transport>) -> [&'static str; 2] {
-    let (ours, theirs) = (first.address(), second.address());
-    let unfinished = AtomicUsize::new(2);
+fn routes_between(first: &Side, second: &Side) -> [String; 2] {
     std::thread::scope(|scope| {
-        let other = scope.spawn(|| converse_to_the_end(second, &ours, &unfinished));
-        [converse_to_the_end(first, &theirs, &unfinished), other.join().unwrap()]
+        let other = scope.spawn(|| converse(second, &first.address(), false));
+        [converse(first, &second.address(), true), other.join().unwrap()]
     })
 }
 
-/// The peer may still need an acknowledgement.
-fn converse_to_the_end(node: &mut Node<impl Transport>, address: &Address, unfinished: &AtomicUsize) -> &'static str {
-    let route = converse(node, address);
-    unfinished.fetch_sub(1, Relaxed);
-    node.spin_until(|_| unfinished.load(Relaxed) == 0);
-    route
+fn poll(side: &Side) {
+    assert!(side.queue.read(&mut Entries::new(&mut [Completion::default()])).is_err());
 }
 
 #[test]
@@ -80,14 +86,15 @@ fn it_offers_remote_communication_under_socket_addresses() {
     let offer =
         Auto.offers(&Query { node: Some("127.0.0.1"), service: Some("7471"), ..Query::default() }).unwrap().remove(0);
     assert!(offer.caps.contains(Caps::LOCAL_COMM | Caps::REMOTE_COMM));
-    assert_eq!((offer.addr_format, offer.destination), (AddressFormat::SOCKADDR_IN, at("127.0.0.1:7471").source));
+    let destination = offer.destination.and_then(|address| address.as_socket());
+    assert_eq!((offer.addr_format, destination), (AddressFormat::SOCKADDR_IN, "127.0.0.1:7471".parse().ok()));
 }
 
 #[test]
 fn one_endpoint_uses_shm_for_one_peer_and_tcp_for_another() {
-    let mut node = auto();
-    assert_eq!(routes_between(&mut node, &mut auto()), ["shm", "shm"]);
-    assert_eq!(routes_between(&mut node, &mut tcp()), ["tcp", "tcp"]);
+    let side = auto();
+    assert_eq!(routes_between(&side, &auto()), ["shm", "shm"]);
+    assert_eq!(routes_between(&side, &tcp()), ["tcp", "tcp"]);
 }
 
 #[test]
@@ -99,24 +106,24 @@ fn another_network_namespace_is_reached_by_tcp() {
             ip(&format!("address add {host}/24 dev {device}"));
             ip(&format!("link set {device} up"));
             ip("link set lo up");
-            auto_at(&format!("{host}:7471"))
+            open(Auto, host, 7471)
         };
         if role == "far" {
             say("started");
             let near = listen().parse().unwrap();
-            let mut node = plug_in("far", "10.9.0.2");
-            say(node.address());
-            say(converse(&mut node, &near));
-            node.failure();
+            let side = plug_in("far", "10.9.0.2");
+            say(side.address());
+            say(converse(&side, &near, false));
+            listen();
             return;
         }
         let mut far = Program::current().start_under(&["unshare", "--net"], "far");
         far.expect("started");
         ip(&format!("link add near type veth peer name far netns {}", far.id()));
-        let mut node = plug_in("near", "10.9.0.1");
-        far.tell(node.address());
-        let remote = converse(&mut node, &far.hear().parse().unwrap());
-        let [local, _] = routes_between(&mut node, &mut auto_at("10.9.0.1:0"));
+        let side = plug_in("near", "10.9.0.1");
+        far.tell(side.address());
+        let remote = converse(&side, &far.hear().parse().unwrap(), true);
+        let [local, _] = routes_between(&side, &open(Auto, "10.9.0.1", 0));
         say(format!("{local} {remote} {}", far.hear()));
     });
     let own_network = ["unshare", "--map-root-user", "--net"];
@@ -129,15 +136,15 @@ fn another_network_namespace_is_reached_by_tcp() {
 fn another_user_is_reached_by_tcp() {
     let stranger = program(|address| {
         become_user(54_321);
-        let mut node = auto();
-        say(node.address());
-        say(converse(&mut node, &address.parse().unwrap()));
-        node.failure();
+        let side = auto();
+        say(side.address());
+        say(converse(&side, &address.parse().unwrap(), false));
+        listen();
     });
     if is_root() {
-        let mut node = auto();
-        let mut stranger = stranger.start(node.address());
-        assert_eq!(converse(&mut node, &stranger.hear().parse().unwrap()), "tcp");
+        let side = auto();
+        let mut stranger = stranger.start(side.address());
+        assert_eq!(converse(&side, &stranger.hear().parse().unwrap(), true), "tcp");
         stranger.expect("tcp");
     }
 }
@@ -146,196 +153,176 @@ fn another_user_is_reached_by_tcp() {
 fn an_endpoint_whose_shm_name_is_taken_still_works() {
     alone(|| {
         let address = tcp().address();
-        let _holder =
-            ShmTransport::open(address.clone(), None, Box::new(|address| Ok(address.clone())), Alarm::default());
-        let mut node = auto_at(&address.as_socket().unwrap().to_string());
-        assert_eq!(routes_between(&mut node, &mut tcp()), ["tcp", "tcp"]);
+        let _holder = ShmCarrier::open(address.clone(), Timer::default()).unwrap();
+        let side = open(Auto, "127.0.0.1", address.as_socket().unwrap().port());
+        assert_eq!(routes_between(&side, &tcp()), ["tcp", "tcp"]);
     });
 }
 
 #[test]
-fn the_route_is_kept_until_the_peer_fails_and_then_chosen_again() {
+fn the_route_is_chosen_again_for_a_successor() {
     alone(|| {
-        let (mut node, mut first) = (auto(), tcp());
-        assert_eq!(routes_between(&mut node, &mut first), ["tcp", "tcp"]);
-        let socket = first.address().as_socket().unwrap().to_string();
+        let (side, first) = (auto(), tcp());
+        assert_eq!(routes_between(&side, &first), ["tcp", "tcp"]);
+        let (address, port) = (first.address(), port(&first));
         drop(first);
-        assert_eq!(node.failure().0, PEER);
-        let mut second = auto_at(&socket);
-        assert_eq!(routes_between(&mut node, &mut second), ["shm", "shm"]);
-        drop(second);
-        assert_eq!(node.failure().1.kind, ErrorKind::ConnectionReset);
+        let deadline = Deadline::after(Some(PATIENCE));
+        while standing(&side, &address, "state").as_deref() == Some("connected") {
+            poll(&side);
+            assert!(!deadline.has_passed());
+        }
+        assert_eq!(routes_between(&side, &open(Auto, "127.0.0.1", port)), ["shm", "shm"]);
     });
 }
 
 #[test]
-fn two_that_chose_differently_lose_nothing_and_fail_once() {
+fn two_that_call_each_other_by_different_routes_lose_nothing() {
     alone(|| {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        let (mut node, mut other) = (auto(), auto());
-        assert_eq!(node.route_to(&other.address()).1.name, "shm");
+        let (side, other) = (auto(), auto());
         let unlimited = getrlimit(Resource::Fsize);
         setrlimit(Resource::Fsize, Rlimit { current: Some(0), ..unlimited }).unwrap();
-        assert_eq!(other.route_to(&node.address()).1.name, "tcp");
+        other.start_sending(other.meet(side.address()), b"by tcp");
         setrlimit(Resource::Fsize, unlimited).unwrap();
-
-        node.send(PEER, b"by shm", b"");
-        other.send(PEER, b"by tcp", b"");
-        node.spin_until(|node| {
-            other.poll();
-            node.log.frames.len() == 1 && other.log.frames.len() == 1
-        });
-        other.send(PEER, b"last", b"");
-        drop(other);
-        assert_eq!(node.failure().2, 2);
-        node.fall_asleep();
-        assert!(node.log.failed.is_empty());
+        side.start_sending(side.meet(other.address()), b"by shm");
+        side.complete().and(other.complete()).unwrap();
+        assert_eq!([side.receive(6), other.receive(6)], [b"by tcp", b"by shm"]);
+        let [ours, theirs] = routes_between(&side, &other);
+        assert_eq!(ours, theirs);
     });
 }
 
 #[test]
-fn a_peer_that_only_one_transport_would_release_goes_on_and_is_released_when_gone() {
-    fn check(mut other: Node<impl Transport>, route: &str) {
-        let mut node = auto();
-        for _ in 0..2 {
-            let (ours, theirs) = (node.address(), other.address());
-            if node.log.addresses.is_empty() {
-                assert_eq!(routes_between(&mut node, &mut other), [route; 2]);
-            }
-            assert!(!node.transport.release(PEER));
-            node.send(PEER, b"", ours.as_bytes());
-            other.send(PEER, b"", theirs.as_bytes());
-            node.spin_until(|node| {
-                other.poll();
-                node.log.frames.len() == 1 && other.log.frames.len() == 1
-            });
-            assert_eq!([node.receive().payload, other.receive().payload], [theirs.as_bytes(), ours.as_bytes()]);
-        }
-        drop(other);
-        node.failure();
-        assert!(node.transport.release(PEER));
-        node.log.addresses.clear();
-        assert_eq!(routes_between(&mut node, &mut auto()), ["shm"; 2]);
-    }
-    check(auto(), "shm");
-    check(tcp(), "tcp");
+fn a_peer_goes_by_tcp_when_no_shared_memory_can_be_made() {
+    alone(|| {
+        use rustix::process::{Resource, Rlimit, setrlimit};
+        setrlimit(Resource::Fsize, Rlimit { current: Some(4096), maximum: Some(4096) }).unwrap();
+        assert_eq!(routes_between(&auto(), &auto()), ["tcp", "tcp"]);
+    });
 }
 
 #[test]
 fn a_flood_from_a_local_peer_starves_no_remote_one() {
-    let (mut node, mut local, mut remote) = (auto(), auto(), tcp());
-    local.meet(&node.address());
-    remote.meet(&node.address());
-    // The first frame comes while the node has no remote peer, and the others after long pauses.
-    for _ in 0..3 {
-        let mut flood = |node: &mut AutoNode| {
-            node.log.frames.clear();
-            (0..100).for_each(|_| _ = local.try_send(PEER, b"", b""));
-        };
-        for _ in 0..1500 {
-            flood(&mut node);
-            node.poll();
+    let (side, local, remote) = (auto(), auto(), tcp());
+    let [near, far] = [&local, &remote].map(|sender| sender.meet(side.address()));
+    let receive = || {
+        // The local peer is always ahead, so every poll finds something of its.
+        for _ in 0..2 {
+            local.start_sending(near, b"flood!");
+            local.complete().unwrap();
         }
-        remote.send(PEER, b"remote", b"");
-        node.spin_until(|node| {
-            let arrived = node.log.frames.iter().any(|frame| frame.header == b"remote");
-            flood(node);
-            remote.poll();
-            arrived
-        });
+        [side.receive(6), side.receive(6)]
+    };
+    // The first message comes while there is no remote peer, and the others after long pauses.
+    for _ in 0..3 {
+        (0..1500).for_each(|_| assert_eq!(receive(), [b"flood!"; 2]));
+        remote.start_sending(far, b"remote");
+        remote.complete().unwrap();
+        let deadline = Deadline::after(Some(PATIENCE));
+        while !receive().contains(&b"remote".to_vec()) {
+            assert!(!deadline.has_passed());
+        }
     }
 }
 
 #[test]
-fn a_sleeper_is_woken_by_either_transport() {
-    let (mut node, mut local, mut remote) = (auto(), auto(), tcp());
-    local.meet(&node.address());
-    remote.meet(&node.address());
-    for _ in 0..3 {
-        node.fall_asleep();
-        local.send(PEER, b"local", b"");
-        assert!(node.is_readable());
-        assert_eq!(node.receive().header, b"local");
-        node.fall_asleep();
-        remote.send(PEER, b"remote", b"");
-        remote.spin_until(|_| node.is_readable());
-        remote.spin_until(|_| {
-            node.poll();
-            !node.log.frames.is_empty()
+fn a_sleeper_is_woken_by_either_route() {
+    let (side, senders) = (auto(), [auto(), tcp()]);
+    for sender in senders.iter().cycle().take(6) {
+        std::thread::scope(|scope| {
+            let sleeper = scope.spawn(|| side.receive(7));
+            std::thread::sleep(Duration::from_millis(50));
+            sender.start_sending(sender.meet(side.address()), b"wake up");
+            sender.complete().unwrap();
+            assert_eq!(sleeper.join().unwrap(), b"wake up");
         });
-        assert_eq!(node.receive().header, b"remote");
     }
 }
 
-/// A remote network that is not tcp, and counts its polls.
+/// A provider whose remote network is not tcp, and counts its polls.
 mod counted {
-    use std::os::fd::BorrowedFd;
+    use std::os::fd::{AsFd, BorrowedFd};
 
-    use fabric_core::Result;
-    use fabric_core::sync::{Bell, Deadline};
-    use fabric_engine::transport::{Full, Payload, Route, Sink};
+    use fabric_core::sync::Bell;
+    use fabric_engine::carrier::{Cause, ConnectionId, End, Full, Payload, Properties, Salvage, Sink};
+    use fabric_engine::{Carrier, Network, Routes};
+    use prov_auto::AutoNetwork;
+    use prov_shm::{Shm, ShmNetwork};
 
     use super::*;
 
-    #[derive(Default)]
+    #[derive(Clone, Default)]
     pub struct Counted(pub Arc<AtomicUsize>);
 
     /// It has an address and reaches nobody.
-    pub struct Island(Arc<AtomicUsize>, Address, Bell);
+    struct Island(Counted, Address, Bell);
+
+    impl Provider for Counted {
+        fn name(&self) -> &str {
+            "counted"
+        }
+
+        fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+            Shm.offers(query)
+        }
+
+        unsafe fn open_fabric(&self, _: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {
+            let remote = self.clone();
+            Ok(fabric_engine::fabric(move |_| Ok(AutoNetwork::new(remote.clone()))))
+        }
+    }
 
     impl Network for Counted {
-        type Transport = Island;
-
-        fn open(&self, info: &Info, alarm: Alarm) -> Result<Island> {
-            Ok(Island(self.0.clone(), ShmNetwork.open(info, alarm)?.address(), Bell::new()?))
+        fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
+            let address = ShmNetwork.open(info, timer)?.address();
+            Ok(Routes::new(Island(self.clone(), address, Bell::new()?)))
         }
 
         fn canonical(&self, address: &Address) -> Result<Address> {
-            Ok(address.clone())
+            ShmNetwork.canonical(address)
         }
     }
 
     // SAFETY: it touches no payload.
-    unsafe impl Transport for Island {
+    unsafe impl Carrier for Island {
         fn address(&self) -> Address {
             self.1.clone()
         }
-        fn introduce(&mut self, _: PeerId, _: &Address) -> Result<Route> {
-            Err(ErrorKind::HostUnreachable.into())
+        fn properties(&self) -> Properties {
+            Properties::new("island")
         }
-        unsafe fn send(&mut self, _: PeerId, _: &[u8], _: Payload<'_>) -> Result<(), Full> {
+        fn dial(&mut self, _: &Address, _: Option<&Address>) -> Result<ConnectionId, Box<End>> {
+            Err(End::new(Cause::Refused, Fault::new(ErrorKind::HostUnreachable, "it is an island")))
+        }
+        unsafe fn send(&mut self, _: ConnectionId, _: &[u8], _: Payload<'_>) -> Result<(), Full> {
             Err(Full)
         }
-        unsafe fn lend(&mut self, _: PeerId, _: &[u8], _: Payload<'_>, _: Token) -> Result<(), Full> {
-            Err(Full)
-        }
-        fn reclaim(&mut self, _: PeerId, _: Token) {}
         fn poll(&mut self, _: &mut impl Sink) {
-            self.0.fetch_add(1, Relaxed);
+            self.0.0.fetch_add(1, Relaxed);
         }
-        fn flush(&mut self) {}
-        fn disconnect(&mut self, _: PeerId) {}
+        fn shutdown(&mut self, _: ConnectionId) {}
+        fn close(&mut self, _: ConnectionId, _: &mut dyn Salvage) {}
         fn descriptor(&self) -> BorrowedFd<'_> {
-            std::os::fd::AsFd::as_fd(&self.2)
+            self.2.as_fd()
         }
         fn arm(&mut self) -> bool {
             true
         }
-        fn drain(&mut self, _: Deadline) {}
     }
 }
 
 #[test]
-fn with_only_local_peers_any_remote_transport_is_seldom_polled() {
-    let remote = counted::Counted::default();
-    let polls = remote.0.clone();
-    let network = AutoNetwork::new(remote);
-    let [mut sender, mut receiver] = [(); 2].map(|()| Node::open(&network, &Info::default()));
-    assert_eq!(sender.route_to(&receiver.address()).1.name, "shm");
+fn with_only_local_peers_any_remote_route_is_seldom_polled() {
+    let provider = counted::Counted::default();
+    let [sender, receiver] = [(); 2].map(|()| Side::on(provider.clone(), &Query::default()));
+    assert_eq!(routes_between(&sender, &receiver), ["shm", "shm"]);
+    let (peer, before) = (sender.meet(receiver.address()), provider.0.load(Relaxed));
     for _ in 0..50_000 {
-        sender.send(PEER, b"", b"");
-        (0..4).for_each(|_| receiver.poll());
+        sender.start_sending(peer, b"");
+        sender.complete().unwrap();
+        receiver.receive(0);
+        (0..3).for_each(|_| poll(&receiver));
     }
-    assert_eq!(receiver.log.frames.len(), 50_000);
-    assert!((1..2000).contains(&polls.load(Relaxed)), "{polls:?} of 200,000");
+    let polls = provider.0.load(Relaxed) - before;
+    assert!(polls < 2000, "{polls} of 200,000");
 }

@@ -1,11 +1,11 @@
 //! What the fuzz target does with an input. Each function panics where a parser is at fault.
 
 use fabric_core::{Address, AddressFormat, Query};
-use fabric_engine::transport::{MAX_HEADER_LEN, SMALL_PAYLOAD_LEN};
+use fabric_engine::carrier::{MAX_HEADER_LEN, SMALL_PAYLOAD_LEN};
 
 use crate::address::{GniAddress, resolve};
+use crate::carrier::frames::Part;
 use crate::config::{MAX_SLOWDOWN, parse_rate, parse_slowdown};
-use crate::transport::frames::Part;
 use crate::ugni::fuzzing::{greetings, mailboxes, replies, requests};
 use crate::{CachePolicy, Config};
 
@@ -74,14 +74,14 @@ mod tests {
     fn the_parsers_accept_the_usual_inputs() {
         let put = [&[1, 0, 2, 0, 2, 0, 0, 0][..], &[0; 8], &4096u64.to_ne_bytes(), &[0; 16], b"ab"].concat();
         let address = b"gni;NONE;NONE;0001;0x1;0x2;02;0x2;0x44710000;00";
-        for input in [&b""[..], b"rfabgni\x01", &[0; 12], &[0xff; 400], b"5 %", b"nid7/9\n", &put, address] {
+        for input in [&b""[..], b"rfabgni\x02", &[0; 12], &[0xff; 400], b"5 %", b"nid7/9\n", &put, address] {
             PARSERS.iter().for_each(|parser| parser(input));
         }
     }
 
     #[test]
-    fn no_bit_of_a_sealed_greeting_can_be_changed() {
-        (0..8 * 64).for_each(|bit| greetings(&[vec![0; bit / 8], vec![1 << (bit % 8)]].concat()));
+    fn no_bit_of_a_greeting_is_ignored() {
+        (0..8 * 28).for_each(|bit| greetings(&[vec![0; bit / 8], vec![1 << (bit % 8)]].concat()));
     }
 
     #[test]

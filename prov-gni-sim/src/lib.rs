@@ -5,6 +5,7 @@
 //! cache. `docs/gni-sim.md` has the settings, and where it departs from the hardware.
 
 mod address;
+mod carrier;
 mod config;
 mod described;
 mod domain;
@@ -14,7 +15,6 @@ pub mod fuzzing;
 mod memory;
 mod network;
 mod provider;
-mod transport;
 mod tuning;
 pub mod ugni;
 
@@ -24,9 +24,3 @@ pub use provider::GniSim;
 pub use tuning::{Knob, Tuning};
 
 const NAME: &str = "gni-sim";
-
-/// Says what no call can return, such as a stranger's visit, without flooding.
-fn announce(at: ugni::Name, message: impl std::fmt::Display) {
-    static LINES: fabric_core::log::Throttle = fabric_core::log::Throttle::new();
-    LINES.announce(format_args!("{NAME}, at CDM id {} on node {}, {message}", at.cdm_id, at.node));
-}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fabric_core::cache::{self, Device, Exhaustion, ProtectionDomain};
 use fabric_core::{Access, Descriptor, ErrorKind, Fault, Faults, IoVec, RegionAttr, Result};
-use fabric_engine::native::{DeviceHandle, DeviceRegion};
+use fabric_engine::carrier::{DeviceHandle, DeviceRegion};
 
 use crate::described::Description;
 use crate::ugni::{Injector, Node, Refusal, Registration, Rights};
@@ -109,7 +109,9 @@ impl DeviceRegion for Region {
 
     fn suspend(&mut self) {
         self.leases.clear();
-        self.description.iter().for_each(|description| description.set_lease(None));
+        if let Some(description) = &self.description {
+            description.set_lease(None);
+        }
     }
 
     fn resume(&mut self) -> Result<()> {
@@ -119,7 +121,9 @@ impl DeviceRegion for Region {
                 self.domain.lease(segment.clone(), self.access, self.access.intersects(REMOTE))
             };
             self.leases = self.segments.iter().map(lease).collect::<Result<_>>()?;
-            self.description.iter().for_each(|description| description.set_lease(self.leases.first().cloned()));
+            if let Some(description) = &self.description {
+                description.set_lease(self.leases.first().cloned());
+            }
         }
         Ok(())
     }

@@ -1,18 +1,16 @@
 //! A domain as the engine sees it.
 
-use crate::Config;
-use crate::DomainOps;
-use crate::address::{self, GniAddress};
-use crate::memory::Region;
-use crate::transport::GniTransport;
-use crate::ugni::{self};
-use fabric_core::cache::{self};
-use fabric_core::{Address, AddressFormat, Info, RegionAttr, Result};
-use fabric_engine::checkpoint::{Condition, Parking};
-use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, Key, Network};
 use std::any::Any;
 use std::sync::Arc;
+
+use fabric_core::{Address, AddressFormat, Info, RegionAttr, Result, cache};
+use fabric_engine::carrier::{Blockers, DeviceRegion};
+use fabric_engine::{Network, Routes, Timer};
+
+use crate::address::{self, GniAddress};
+use crate::carrier::GniCarrier;
+use crate::memory::Region;
+use crate::{Config, DomainOps, ugni};
 
 pub(crate) struct GniNetwork {
     domain: Arc<DomainOps>,
@@ -26,20 +24,10 @@ impl GniNetwork {
 }
 
 impl Network for GniNetwork {
-    type Transport = Parking<GniTransport>;
-
     const PINS: bool = true;
 
-    fn open(&self, info: &Info, _alarm: Alarm) -> Result<Self::Transport> {
-        let source = info.source.as_ref().map(|source| GniAddress::read("src_addr", source)).transpose()?;
-        let cdm_id = source.map(|source| source.name.cdm_id).filter(|&id| id != 0);
-        let (domain, format, key) = (self.domain.clone(), self.format, Key::of(info)?);
-        let transport = GniTransport::open(domain.clone(), cdm_id, domain.config().tuning, format, key.clone())?;
-        let tuning = transport.tuning();
-        Parking::new(transport, move |own| {
-            let cdm_id = GniAddress::read("address", own)?.name.cdm_id;
-            GniTransport::open(domain.clone(), Some(cdm_id), tuning, format, key.clone())
-        })
+    fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
+        GniCarrier::open(self.domain.clone(), info.source.as_ref(), self.format, timer.watcher()).map(Routes::new)
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
@@ -63,8 +51,8 @@ impl Network for GniNetwork {
         Ok(())
     }
 
-    fn describe(&self, condition: &mut Condition) {
-        condition.blockers.extend(ugni::is_open().then(|| "gni-sim's io_uring and the locks of its ledger".to_owned()));
+    fn describe(&self, blockers: &mut Blockers) {
+        blockers.0.extend(ugni::is_open().then(|| "gni-sim's io_uring and the locks of its ledger".to_owned()));
     }
 
     fn extension(&self) -> Option<&dyn Any> {

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use fabric_core::{ErrorKind, Fault, Result};
-use fabric_engine::transport::{MAX_EAGER_LEN, SMALL_PAYLOAD_LEN};
+use fabric_engine::carrier::{MAX_EAGER_LEN, SMALL_PAYLOAD_LEN};
 
-use crate::transport::FRAMING_LEN;
+use crate::carrier::FRAMING_LEN;
 use crate::ugni::{Limits, MAX_CREDITS, MAX_SMSG_LEN};
 
 macro_rules! knobs {

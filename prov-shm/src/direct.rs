@@ -1,6 +1,6 @@
 //! Reading a large message straight from its sender, for when the sender is not there to copy it.
 //!
-//! A ticket names the message and a *seal*: a word in the sender that holds a random number for as
+//! An rkey names the message and a *seal*: a word in the sender that holds a random number for as
 //! long as the message is exposed. Every read ends with the seal. That proves that the process id
 //! still meant the sender, and that the sender had not taken its memory back.
 
@@ -9,14 +9,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
-use fabric_engine::transport::{MAX_SEGMENTS, MAX_TICKET_LEN, Payload, PeerId, Ticket, Token};
+use fabric_engine::carrier::{ConnectionId, MAX_RKEY_LEN, MAX_SEGMENTS, Payload, Rkey, Token};
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The most that one step reads.
 const STEP: usize = 1 << 20;
 
-/// A stretch of some process's memory. In the first of a ticket, `len` is the seal's value.
+/// A stretch of some process's memory. In the first of an rkey, `len` is the seal's value.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C, packed)]
 struct Span {
@@ -31,17 +31,17 @@ fn spans(payload: Payload<'_>) -> Spans {
     filled.map(|segment| Span { address: segment.base.expose_provenance() as u64, len: segment.len as u64 }).collect()
 }
 
-/// Vouches for a ticket until it is dropped.
+/// Vouches for an rkey until it is dropped.
 pub(crate) struct Seal(Box<AtomicU64>);
 
 impl Seal {
     /// `value` is not 0, and no other seal anywhere has it. Declines a payload in too many parts.
-    pub fn issue(payload: Payload<'_>, value: u64) -> Option<(Self, Ticket)> {
+    pub fn issue(payload: Payload<'_>, value: u64) -> Option<(Self, Rkey)> {
         let seal = Self(Box::new(value.into()));
         let first = Span { address: seal.0.as_ptr().expose_provenance() as u64, len: value };
-        let mut ticket = Ticket::from_slice(first.as_bytes());
-        ticket.extend_from_slice(spans(payload).as_bytes());
-        (ticket.len() <= MAX_TICKET_LEN).then_some((seal, ticket))
+        let mut rkey = Rkey::from_slice(first.as_bytes());
+        rkey.extend_from_slice(spans(payload).as_bytes());
+        (rkey.len() <= MAX_RKEY_LEN).then_some((seal, rkey))
     }
 }
 
@@ -62,7 +62,7 @@ pub(crate) enum Step {
 
 /// A message that is to be read, unless its sender turns out to be polling.
 pub(crate) struct Pull {
-    pub peer: PeerId,
+    pub connection: ConnectionId,
     pub token: Token,
     /// The sender's pulse when the pull was asked for.
     pub pulse: u64,
@@ -76,14 +76,20 @@ pub(crate) struct Pull {
 }
 
 impl Pull {
-    /// Declines a ticket that is malformed or covers less than `room`.
+    /// Declines an rkey that is malformed or covers less than `room`.
     ///
     /// # Safety
     ///
     /// `room` can be written for as long as the pull is stepped.
-    pub unsafe fn new(peer: PeerId, token: Token, pulse: u64, ticket: &[u8], room: Payload<'_>) -> Option<Self> {
+    pub unsafe fn new(
+        connection: ConnectionId,
+        token: Token,
+        pulse: u64,
+        rkey: &[u8],
+        room: Payload<'_>,
+    ) -> Option<Self> {
         let (&seal, source) =
-            <[Span]>::ref_from_bytes(ticket).ok().filter(|_| ticket.len() <= MAX_TICKET_LEN)?.split_first()?;
+            <[Span]>::ref_from_bytes(rkey).ok().filter(|_| rkey.len() <= MAX_RKEY_LEN)?.split_first()?;
         let exposed = source
             .iter()
             .try_fold(0u64, |sum, span| span.address.checked_add(span.len).and(sum.checked_add(span.len)))?;
@@ -91,7 +97,7 @@ impl Pull {
         let patience = Instant::now() + Duration::from_nanos((room.len as u64 / 32).clamp(5_000, 100_000));
         let (source, len) = (source.into(), room.len);
         (exposed >= len as u64).then(|| Self {
-            peer,
+            connection,
             token,
             pulse,
             patience,

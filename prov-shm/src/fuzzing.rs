@@ -5,22 +5,23 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fabric_core::{Address, AddressFormat, ErrorKind, Fault, InfoFlags, IoVec, Query};
-use fabric_engine::Key;
-use fabric_engine::transport::{MAX_HEADER_LEN, Payload, PeerId, SMALL_PAYLOAD_LEN, Sink, Token};
+use fabric_core::{Address, AddressFormat, ErrorKind, InfoFlags, IoVec, Query};
+use fabric_engine::carrier::{
+    ConnectionId, DeviceOutcome, End, MAX_HEADER_LEN, Payload, SMALL_PAYLOAD_LEN, Salvage, Sink, SocketPair, Token,
+};
 
 use crate::direct::{Pull, Seal, Step};
-use crate::greeting::{self, Identity, Terms};
+use crate::greeting::{self, GREETING};
 use crate::inbound::Inbound;
-use crate::lane::{Lane, Lanes};
+use crate::lane::Lane;
 use crate::name;
 use crate::outbound::Outbound;
 use crate::ring::Memory;
 use crate::socket::MAX_ADDRESS_LEN;
 
-const PEER: PeerId = PeerId(0);
+const CONNECTION: ConnectionId = ConnectionId(0);
 
-const PARSERS: [fn(&[u8]); 5] = [records, receipts, greetings, tickets, names];
+const PARSERS: [fn(&[u8]); 5] = [records, receipts, greetings, rkeys, names];
 
 /// The first byte picks a parser, which gets the rest.
 pub fn rings(input: &[u8]) {
@@ -29,7 +30,7 @@ pub fn rings(input: &[u8]) {
     }
 }
 
-/// Holds a lane's reader to the contract of a transport.
+/// Holds a lane's reader to the contract of a carrier.
 struct Checker {
     rings: [Range<*const u8>; 2],
     due: usize,
@@ -57,57 +58,90 @@ impl Checker {
 
 // SAFETY: it gives no landing but its own memory.
 unsafe impl Sink for Checker {
-    fn deliver(&mut self, _peer: PeerId, header: &[u8], payload: &[u8]) {
+    fn deliver(&mut self, _: ConnectionId, header: &[u8], payload: &[u8]) {
         self.check(payload);
         self.start(header, payload);
     }
 
-    fn begin(&mut self, _peer: PeerId, header: &[u8], len: usize) {
+    fn begin(&mut self, _: ConnectionId, header: &[u8], len: usize) {
         assert!(len > SMALL_PAYLOAD_LEN);
         self.start(header, &[]);
         self.due = len;
     }
 
-    fn absorb(&mut self, _peer: PeerId, bytes: &[u8]) {
+    fn absorb(&mut self, _: ConnectionId, bytes: &[u8]) {
         assert!((1..=self.due).contains(&bytes.len()));
         self.check(bytes);
         self.due -= bytes.len();
         self.frames.back_mut().expect("a frame has begun").1.extend_from_slice(bytes);
     }
 
-    fn identify(&mut self, _address: &Address) -> PeerId {
+    fn accepted(&mut self, _: ConnectionId, _: Option<SocketPair>) {
         unreachable!("a lane only delivers")
     }
 
-    fn landing(&mut self, _peer: PeerId) -> IoVec {
+    fn opened(&mut self, _: ConnectionId) {
         unreachable!("a lane only delivers")
     }
 
-    fn landed(&mut self, _peer: PeerId, _len: usize) {
+    fn landing(&mut self, _: ConnectionId) -> IoVec {
         unreachable!("a lane only delivers")
     }
 
-    fn released(&mut self, _token: Token) {
+    fn landed(&mut self, _: ConnectionId, _: usize) {
         unreachable!("a lane only delivers")
     }
 
-    fn pulled(&mut self, _token: Token, _succeeded: bool) {
+    fn released(&mut self, _: ConnectionId, _: Token) {
         unreachable!("a lane only delivers")
     }
 
-    fn connected(&mut self, _peer: PeerId) {
+    fn pulled(&mut self, _: Token, _: bool) {
         unreachable!("a lane only delivers")
     }
 
-    fn failed(&mut self, _peer: PeerId, _fault: Fault) {
+    fn transacted(&mut self, _: Token, _: DeviceOutcome) {
+        unreachable!("a lane only delivers")
+    }
+
+    fn ended(&mut self, _: ConnectionId, _: Box<End>) {
         unreachable!("a lane only delivers")
     }
 }
 
+/// What a salvage gave: the frames that begin in it, and whether it ended with a loan.
+struct Salvaged(Checker, bool);
+
+impl Salvage for Salvaged {
+    fn begin(&mut self, header: &[u8], len: usize) {
+        self.0.start(header, &[]);
+        self.0.due = len;
+    }
+
+    fn absorb(&mut self, bytes: &[u8]) {
+        self.0.check(bytes);
+        if let Some((_, payload)) = self.0.frames.back_mut() {
+            self.0.due = self.0.due.checked_sub(bytes.len()).expect("a payload is no longer than it said");
+            payload.extend_from_slice(bytes);
+        }
+    }
+
+    fn lent(&mut self, _: Token) {
+        if self.0.due > 0 {
+            self.0.frames.pop_back();
+        }
+        self.1 = true;
+    }
+}
+
+fn lane() -> Lane {
+    Lane::create().expect("there is memory").0
+}
+
 /// Whatever records a sender stamps, the receiver stays in its rings and delivers only well-formed frames.
 fn records(input: &[u8]) {
-    let lane = Lane::private().expect("there is memory");
-    let (mut inbound, mut checker) = (Inbound::new(PEER, lane.clone(), 1, None, None), Checker::new(&lane));
+    let lane = lane();
+    let (mut inbound, mut checker) = (Inbound::new(CONNECTION, lane.clone(), None), Checker::new(&lane));
     for &[place, a, b, c, d, word @ ..] in input.as_chunks::<13>().0 {
         let ring = &lane.rings()[usize::from(place & 1)];
         let position = ring.head().load(Relaxed) + u64::from(place >> 2);
@@ -124,12 +158,13 @@ fn records(input: &[u8]) {
     }
 }
 
-/// A sender's frames arrive as they were sent until its receiver lies, and after that it stays in its rings.
+/// A sender's frames arrive, and are salvaged, as they were sent until its receiver lies. After that it
+/// stays in its rings.
 fn receipts(input: &[u8]) {
     static BYTES: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| (0..=250).cycle().take(1 << 19).collect());
-    let lane = Lane::private().expect("there is memory");
+    let lane = lane();
     let (mut outbound, mut checker) = (Outbound::new(lane.clone()), Checker::new(&lane));
-    let mut inbound = Inbound::new(PEER, lane.clone(), 1, None, None);
+    let mut inbound = Inbound::new(CONNECTION, lane.clone(), None);
     let (mut sent, mut has_lied) = (VecDeque::new(), false);
     let mut receive = |sent: &mut VecDeque<(usize, &[u8])>, has_lied: bool| {
         assert!(inbound.receive(&mut checker).is_ok() || has_lied);
@@ -156,46 +191,44 @@ fn receipts(input: &[u8]) {
                 let change = (i64::from(number as i16) << (small >> 2)) as u64;
                 lane.rings()[usize::from(small & 1)].head().fetch_add(change, Relaxed);
                 has_lied = true;
-                _ = outbound.still_lacks_room() | outbound.is_unread();
+                _ = outbound.still_lacks_room() | (outbound.unread_lines() > 0);
             }
         }
         assert!(has_lied || outbound.corrupt().is_none());
+    }
+    let mut salvaged = Salvaged(Checker::new(&lane), false);
+    outbound.salvage(&mut salvaged, |_| None);
+    let Salvaged(Checker { frames, .. }, has_loan) = salvaged;
+    assert_eq!(has_loan, outbound.has_loan());
+    if !has_lied {
+        // Only the first frame, if the receiver is part of the way through it, and a loan are not given whole.
+        let whole = sent.len() - usize::from(has_loan);
+        assert!(frames.len() == whole || frames.len() + 1 == whole && sent[0].1.len() > SMALL_PAYLOAD_LEN);
+        let given = frames.iter().map(|(header_len, payload)| (*header_len, &payload[..]));
+        assert!(given.eq(sent.range(whole - frames.len()..whole).copied()));
     }
     for _ in 0..if has_lied { 0 } else { 64 } {
         outbound.push(|_| {});
         receive(&mut sent, false);
     }
     assert!(has_lied || sent.is_empty());
-    let small = &lane.rings()[0];
-    // SAFETY: a private lane has a whole page, of which its slot is the start.
-    assert_eq!(unsafe { small.line(small.lines()).cast::<[u8; 1024]>().read() }, [0; 1024]);
+    let controls = std::ptr::from_ref(lane.opposite().controls());
+    // SAFETY: the other lane's slot has this size, and follows the small ring in the memory that `lane` keeps.
+    assert_eq!(unsafe { controls.cast::<[u8; 2048]>().read() }, [0; 2048]);
 }
 
-/// A greeting is taken only if it is one that could have been written, and with a key only if it was.
+/// Only the one greeting is taken, and only with memory.
 fn greetings(input: &[u8]) {
-    let identity = |name: &str, key: Option<&[u8]>| Identity {
-        address: Address::from_text(name),
-        key: key.map(Key::new),
-        canonical: Box::new(name::canonical),
-    };
-    let (plain, keyed) = (identity("fi_shm://to", None), identity("fi_shm://to", Some(b"key")));
-    let (_, deed) = Lanes::default().allocate().expect("there is memory");
-    let (file, input) = (Some(deed.file.as_fd()), &input[..input.len().min(greeting::MAX_LEN + 1)]);
-    for (reader, file) in [(&plain, file), (&plain, None), (&keyed, file)] {
-        match reader.read(input, file) {
-            Ok(greeting) => {
-                assert!(reader.key.is_none() && file.is_some() && input.starts_with(b"rfabshm\x01"));
-                check_name(&greeting.from);
-            }
+    let (_, memory) = Lane::create().expect("there is memory");
+    for file in [Some(memory.as_fd()), None] {
+        match greeting::read(input, file, None) {
+            Ok(_) => assert!(file.is_some() && input == GREETING),
             Err(error) => {
-                assert!(matches!(error.kind(), ErrorKind::Protocol | ErrorKind::AccessDenied), "{error}");
-                assert!(error.to_string().lines().count() <= 3, "{error}");
+                assert!(error.kind() == ErrorKind::Protocol && error.to_string().lines().count() <= 3, "{error}");
+                assert!(file.is_none() || input != GREETING, "{error}");
             }
         }
     }
-    let sealed = identity("fi_shm://from", Some(b"key")).compose(&keyed.address, Some(&deed), Terms::default());
-    let changed = changed(&sealed, input);
-    assert_eq!(keyed.read(&changed, file).is_ok(), changed == sealed);
 }
 
 /// `original` with the bits of `input` flipped, and as long as the longer.
@@ -205,27 +238,29 @@ fn changed(original: &[u8], input: &[u8]) -> Vec<u8> {
 }
 
 /// A pull writes only to its room, and succeeds only with the seal's value.
-fn tickets(input: &[u8]) {
+fn rkeys(input: &[u8]) {
     const GUARD: usize = 64;
     let Some((&[len, cut], input)) = input.split_first_chunk() else { return };
     let message: Vec<u8> = (0..=255).collect();
     let parts = <[_; 2]>::from(message.split_at(cut.into())).map(IoVec::from);
     let (_seal, issued) = Seal::issue(Payload { segments: &parts, len: 256 }, 0x5ea1).expect("two parts fit");
-    let (ticket, len) = (changed(&issued, input), usize::from(len));
+    let (rkey, len) = (changed(&issued, input), usize::from(len));
     let mut memory = vec![0xee; len + 2 * GUARD];
     let room = <[_; 2]>::from(memory[GUARD..][..len].split_at_mut(len / 2)).map(IoVec::from);
     // SAFETY: the room outlasts the pull.
-    let pull = unsafe { Pull::new(PEER, Token(0), 0, &ticket, Payload { segments: &room, len }) };
+    let pull = unsafe { Pull::new(CONNECTION, Token(0), 0, &rkey, Payload { segments: &room, len }) };
     let finished = pull.is_some_and(|mut pull| matches!(pull.step(std::process::id() as _), Step::Finished));
     assert!(memory[..GUARD] == [0xee; GUARD] && memory[GUARD + len..] == [0xee; GUARD]);
-    assert!(ticket != issued[..] || finished && memory[GUARD..][..len] == message[..len]);
-    assert!(!finished || ticket[..8] != issued[..8] || ticket[8..16] == issued[8..16]);
+    assert!(rkey != issued[..] || finished && memory[GUARD..][..len] == message[..len]);
+    assert!(!finished || rkey[..8] != issued[..8] || rkey[8..16] == issued[8..16]);
 }
 
-/// Whatever becomes an address has one spelling, and fits a greeting and the name of a socket.
+/// Whatever becomes an address has one spelling, and fits the name of a socket.
 fn names(input: &[u8]) {
     let Some((&format, bytes)) = input.split_first() else { return };
-    name::canonical(&Address::new(AddressFormat(format.into()), bytes)).iter().for_each(check_name);
+    if let Ok(address) = name::canonical(&Address::new(AddressFormat(format.into()), bytes)) {
+        check_name(&address);
+    }
     let text = String::from_utf8_lossy(bytes);
     let (node, service) = text.split_once('|').map_or((&*text, None), |(node, service)| (node, Some(service)));
     let flags = if format & 1 == 0 { InfoFlags::SOURCE } else { InfoFlags::empty() };
@@ -249,14 +284,13 @@ mod tests {
 
     #[test]
     fn each_parser_takes_usual_and_random_inputs() {
-        let greeting = [&b"rfabshm\x01\0\0\0\0"[..], &AddressFormat::STR.0.to_ne_bytes(), &[0; 40], b"fi_shm://a\0"];
         let mut state = 1u64;
         let mut random = || {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
             (state >> 56) as u8
         };
         let noise = (0..100).map(|len| (0..len * 4).map(|_| random()).collect());
-        for input in noise.chain([greeting.concat(), vec![0; 40], b"\x01host|7471".to_vec()]) {
+        for input in noise.chain([GREETING.to_vec(), vec![0; 40], b"\x01host|7471".to_vec()]) {
             (0..PARSERS.len() as u8).for_each(|parser| rings(&[&[parser], &input[..]].concat()));
         }
     }

@@ -3,36 +3,31 @@
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fabric_engine::transport::{MAX_HEADER_LEN, PeerId, SMALL_PAYLOAD_LEN, Sink};
+use fabric_engine::carrier::{ConnectionId, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN, Sink};
 
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
 use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, Record, SWITCH};
 use crate::ring::{Corrupt, Reader};
-use crate::switchboard::Line;
 
 /// One turn takes at most this many records, and stops once it has taken this many lines.
 const TURN_RECORDS: usize = 32;
 const TURN_LINES: usize = LARGE_LEN / LINE;
 
 /// Enough turns to take everything that a lane can hold.
-const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / TURN_RECORDS + 2;
+const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / TURN_RECORDS + 3;
 
 /// A record of this many lines is given back without waiting for the end of the turn.
 const PROMPT_LINES: usize = 32;
 
 pub(crate) struct Inbound {
     ring: Reader<Ring>,
-    pub peer: PeerId,
+    pub connection: ConnectionId,
     /// What is still to come of a frame that has begun.
     due: usize,
     lane: Lane,
     other_ring: Reader<Ring>,
     data: Watch,
-    /// The connection that brought the lane, while that lasts.
-    pub line: Option<Line>,
-    /// The sender's name for the records, which stays when they move to another lane.
-    pub stream: u64,
     /// The sender's process, while its memory may be readable.
     pub process: Option<libc::pid_t>,
     /// Whether it has had a turn since lanes last dozed off.
@@ -40,30 +35,20 @@ pub(crate) struct Inbound {
 }
 
 impl Inbound {
-    pub fn new(peer: PeerId, lane: Lane, stream: u64, line: Option<Line>, process: Option<libc::pid_t>) -> Self {
+    pub fn new(connection: ConnectionId, lane: Lane, process: Option<libc::pid_t>) -> Self {
         let [ring, other_ring] = lane.rings().map(Reader::new);
-        Self { ring, peer, due: 0, lane, other_ring, data: Watch::default(), line, stream, process, was_heard: true }
-    }
-
-    /// Goes on at the same place in `lane`, and says there how far it has come.
-    pub fn rehome(&mut self, lane: Lane, line: Option<Line>, process: Option<libc::pid_t>) {
-        let [ring, other_ring] = lane.rings_from(self.ring.memory());
-        for (reader, memory) in [(&mut self.ring, ring), (&mut self.other_ring, other_ring)] {
-            reader.rehome(memory);
-            reader.release();
-        }
-        (self.lane, self.data, self.line, self.process) = (lane, Watch::default(), line, process);
-    }
-
-    /// Whether a later state of this process has read further in `lane`.
-    pub fn is_behind(&self, lane: &Lane) -> bool {
-        let [ring, other_ring] = lane.rings_from(self.ring.memory());
-        self.ring.is_behind(&ring) || self.other_ring.is_behind(&other_ring)
+        Self { ring, connection, due: 0, lane, other_ring, data: Watch::default(), process, was_heard: true }
     }
 
     /// Delivers all that the lane holds.
     pub fn receive_remains(&mut self, sink: &mut impl Sink) -> Result<(), Corrupt> {
-        (0..TURNS_TO_EMPTY).try_for_each(|_| self.receive(sink))
+        for _ in 0..TURNS_TO_EMPTY {
+            if !self.is_ready() {
+                break;
+            }
+            self.receive(sink)?;
+        }
+        Ok(())
     }
 
     pub fn lane(&self) -> &Lane {
@@ -81,7 +66,7 @@ impl Inbound {
         let (mut records_left, mut lines_left) = (TURN_RECORDS, TURN_LINES);
         while records_left > 0 {
             if self.due == 0 {
-                records_left -= self.receive_brief(records_left, sink);
+                records_left -= self.receive_inline(records_left, sink);
             }
             let Some(label) = self.ring.peek().filter(|_| records_left > 0) else { break };
             records_left -= 1;
@@ -100,16 +85,16 @@ impl Inbound {
     /// Here the place of the next record does not depend on this one's label, so the processor
     /// can fetch several at once.
     #[inline(always)]
-    fn receive_brief(&mut self, most: usize, sink: &mut impl Sink) -> usize {
-        let peer = self.peer;
+    fn receive_inline(&mut self, most: usize, sink: &mut impl Sink) -> usize {
+        let connection = self.connection;
         self.ring.take_lines(
             most,
             #[inline(always)]
             |ring, line, label| {
-                let Some(record) = Record::if_brief(label) else { return false };
-                // SAFETY: a brief record has one line.
+                let Some(record) = Record::if_inline(label) else { return false };
+                // SAFETY: an inline record has one line.
                 let (header, body) = unsafe { parts(ring, line, record) };
-                sink.deliver(peer, header, body);
+                sink.deliver(connection, header, body);
                 true
             },
         )
@@ -122,15 +107,14 @@ impl Inbound {
         let (header, body) = unsafe { parts(self.ring.memory(), self.ring.locate(record.lines())?, record) };
         let may_start = self.due == 0 && header.len() <= MAX_HEADER_LEN;
         match record.kind {
-            FRAME if may_start && body.len() <= SMALL_PAYLOAD_LEN => sink.deliver(self.peer, header, body),
+            FRAME if may_start && body.len() <= SMALL_PAYLOAD_LEN => sink.deliver(self.connection, header, body),
             BEGIN if may_start => {
-                let len = body.try_into().map(u64::from_ne_bytes).ok().and_then(|len| usize::try_from(len).ok());
-                let len = len.filter(|&len| len > SMALL_PAYLOAD_LEN).ok_or(Corrupt("a frame had a bad length"))?;
-                sink.begin(self.peer, header, len);
+                let len = announced_len(body)?;
+                sink.begin(self.connection, header, len);
                 self.due = len;
             }
             CHUNK if (1..=self.due).contains(&body.len()) => {
-                sink.absorb(self.peer, body);
+                sink.absorb(self.connection, body);
                 self.due -= record.body_len;
             }
             SWITCH if label == SWITCH => {
@@ -163,13 +147,19 @@ impl Inbound {
     }
 }
 
+/// The length of the payload that the body of a `BEGIN` record announces.
+pub(crate) fn announced_len(body: &[u8]) -> Result<usize, Corrupt> {
+    let len = body.try_into().map(u64::from_ne_bytes).ok().and_then(|len| usize::try_from(len).ok());
+    len.filter(|&len| len > SMALL_PAYLOAD_LEN).ok_or(Corrupt("a frame had a bad length"))
+}
+
 /// The header and the body of a record.
 ///
 /// # Safety
 ///
 /// The record's lines, from `line` on, lie in the ring.
 #[inline(always)]
-unsafe fn parts(ring: &Ring, line: usize, record: Record) -> (&[u8], &[u8]) {
+pub(crate) unsafe fn parts(ring: &Ring, line: usize, record: Record) -> (&[u8], &[u8]) {
     let start = ring.line(line);
     // SAFETY: the lines cover both parts. An honest sender leaves them alone until they are
     // released, and a sink expects no more of any other.

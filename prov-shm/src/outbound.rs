@@ -1,9 +1,11 @@
 //! The sending side of a lane.
 
+mod salvage;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use fabric_core::IoVec;
-use fabric_engine::transport::{Brief, Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
+use fabric_engine::carrier::{Full, Inline, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
 use smallvec::SmallVec;
 
 use crate::copier::Copier;
@@ -34,13 +36,21 @@ struct Loan {
     segments: SmallVec<[IoVec; MAX_SEGMENTS]>,
     len: usize,
     chunk: usize,
-    token: Option<Token>,
-    /// Holds what is left once the payload has been reclaimed.
-    _copy: Vec<u8>,
+    token: Token,
+}
+
+/// The end of a record in a lane.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Mark {
+    is_large: bool,
+    end: u64,
 }
 
 pub(crate) struct Outbound {
     ring: Writer<Ring>,
+    /// Whether it has a loan or is stopped, so that the short paths need only one test.
+    is_blocked: bool,
+    is_stopped: bool,
     loan: Option<Box<Loan>>,
     position_when_heard: u64,
     lane: Lane,
@@ -62,6 +72,8 @@ impl Outbound {
         let [ring, other_ring] = lane.rings().map(Writer::new);
         Self {
             ring,
+            is_blocked: false,
+            is_stopped: false,
             loan: None,
             position_when_heard: 0,
             lane,
@@ -81,19 +93,15 @@ impl Outbound {
         &self.lane
     }
 
-    /// Moves into `lane`, which is empty, with all that the receiver may still lack.
-    pub fn transplant(&mut self, lane: Lane) {
-        lane.copy_from(&self.lane, self.grown);
-        let [ring, other_ring] = lane.rings_from(self.ring.memory());
-        self.ring.rehome(ring);
-        self.other_ring.rehome(other_ring);
-        (self.lane, self.room) = (lane, Watch::default());
+    /// The end of the last record.
+    pub fn mark(&self) -> Mark {
+        Mark { is_large: self.ring.memory().is_large(), end: self.ring.position() }
     }
 
-    /// Whether the receiver is not known to have had everything.
-    pub fn is_unread(&mut self) -> bool {
+    /// How many lines the receiver has not finished with.
+    pub fn unread_lines(&mut self) -> usize {
         self.refresh();
-        self.is_held_up() || !self.ring.is_drained() || !self.other_ring.is_drained()
+        self.ring.unread_lines() + self.other_ring.unread_lines()
     }
 
     /// Writes a frame if that takes no decision.
@@ -104,20 +112,20 @@ impl Outbound {
     #[inline(always)]
     pub unsafe fn send_at_once(&mut self, header: &[u8], payload: Payload<'_>) -> bool {
         let record = frame(header, payload);
-        let Some(line) = self.ring.place(record.lines()).filter(|_| self.loan.is_none()) else { return false };
+        let Some(line) = self.ring.place(record.lines()).filter(|_| !self.is_blocked) else { return false };
         // SAFETY: the record was placed, and the caller vouches for the payload.
         unsafe { self.write(line, record, header, payload) };
         true
     }
 
-    /// Writes a brief frame if that takes no decision.
+    /// Writes an inline frame if that takes no decision.
     #[inline(always)]
-    pub fn send_brief(&mut self, frame: Brief<'_>) -> bool {
-        let Some(line) = self.ring.place_line().filter(|_| self.loan.is_none()) else { return false };
+    pub fn send_inline(&mut self, frame: Inline<'_>) -> bool {
+        let Some(line) = self.ring.place_line().filter(|_| !self.is_blocked) else { return false };
         let start = self.ring.memory().line(line);
-        // SAFETY: the line was placed, and a brief frame fits behind its stamp.
+        // SAFETY: the line was placed, and an inline frame fits behind its stamp.
         unsafe { frame.copy_to(start.add(HEADER_OFFSET)) };
-        self.ring.commit_line(Record::brief(frame.payload_len()).label());
+        self.ring.commit_line(Record::inline(frame.payload_len()).label());
         if self.ring.clear_lines() > CLAIM_AHEAD {
             cpu::prefetch_to_write(start.wrapping_add(CLAIM_AHEAD * LINE));
         }
@@ -149,16 +157,16 @@ impl Outbound {
         let line = self.place_frame(record)?;
         // SAFETY: the record was placed, and its body is `len`.
         unsafe { self.write(line, record, header, Payload { segments: &[len[..].into()], len: len.len() }) };
-        let segments = payload.segments.iter().rev().filter(|segment| segment.len > 0).copied().collect();
         let chunk = (payload.len / 8).next_multiple_of(LINE).clamp(MIN_CHUNK, MAX_CHUNK);
-        self.loan = Some(Box::new(Loan { segments, len: payload.len, chunk, token: Some(token), _copy: Vec::new() }));
+        let segments = last_segments(payload, payload.len);
+        (self.loan, self.is_blocked) = (Some(Box::new(Loan { segments, len: payload.len, chunk, token })), true);
         Ok(())
     }
 
     /// Writes up to a ring's worth of the loan, and calls `wrote` after each part. Returns the
     /// loan's token when it is finished.
     pub fn push(&mut self, mut wrote: impl FnMut(&Lane)) -> Option<Token> {
-        let mut loan = self.loan.take()?;
+        let mut loan = self.loan.take_if(|_| !self.is_stopped)?;
         let stop_at = loan.len.saturating_sub(LARGE_LEN);
         while loan.len > stop_at {
             let record = Record { kind: CHUNK, header_len: 0, body_len: loan.len.min(loan.chunk).min(self.window / 4) };
@@ -170,26 +178,27 @@ impl Outbound {
             wrote(&self.lane);
         }
         if loan.len == 0 {
-            return loan.token;
+            self.is_blocked = false;
+            return Some(loan.token);
         }
         self.loan = Some(loan);
         None
     }
 
-    /// Copies what is left of the loan, if it is that one.
-    pub fn reclaim(&mut self, token: Token) {
-        let Some(loan) = self.loan.as_deref_mut().filter(|loan| loan.token == Some(token)) else { return };
-        let len = loan.len;
-        let mut copy = vec![0; len];
-        // SAFETY: the copy has that length, and the segments are still lent.
-        unsafe { loan.copy_to(copy.as_mut_ptr(), len, &mut Copier::default()) };
-        let segments = [copy[..].into()].into_iter().collect();
-        *loan = Loan { segments, len, chunk: loan.chunk, token: None, _copy: copy };
+    /// Takes what is left of the loan, if it is that one, from `copy`, which lasts as long as the loan.
+    pub fn reclaim(&mut self, token: Token, copy: Payload<'_>) {
+        if let Some(loan) = self.loan.as_deref_mut().filter(|loan| loan.token == token) {
+            loan.segments = last_segments(copy, loan.len);
+        }
     }
 
-    /// Stops waiting for a receiver that will read no more.
-    pub fn give_up(&mut self) {
-        (self.loan, self.refused, self.corrupt) = (None, None, None);
+    /// Writes nothing more. An unfinished loan stays, to be salvaged.
+    pub fn stop(&mut self) {
+        (self.is_stopped, self.is_blocked) = (true, true);
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
     }
 
     pub fn has_loan(&self) -> bool {
@@ -198,7 +207,7 @@ impl Outbound {
 
     /// Whether it has something to write or has refused something.
     pub fn is_held_up(&self) -> bool {
-        self.loan.is_some() || self.refused.is_some() || self.corrupt.is_some()
+        !self.is_stopped && (self.loan.is_some() || self.refused.is_some() || self.corrupt.is_some())
     }
 
     pub fn corrupt(&self) -> Option<Corrupt> {
@@ -267,7 +276,7 @@ impl Outbound {
     pub fn sweep(&mut self) -> bool {
         let was_busy = self.is_busy();
         self.lines_at_sweep = self.lines_written();
-        if !self.grown || was_busy || self.is_held_up() {
+        if !self.grown || was_busy || self.is_stopped || self.is_held_up() {
             return false;
         }
         self.refresh();
@@ -294,7 +303,7 @@ impl Outbound {
     }
 
     fn place_frame(&mut self, record: Record) -> Result<usize, Full> {
-        if self.loan.is_some() { Err(Full) } else { self.place(record) }
+        if self.is_blocked { Err(Full) } else { self.place(record) }
     }
 
     fn place(&mut self, record: Record) -> Result<usize, Full> {
@@ -316,6 +325,7 @@ impl Outbound {
         std::mem::swap(&mut self.ring, &mut self.other_ring);
     }
 
+    /// The newer ring comes first, so that the two heads never leave a gap between what is unread.
     fn refresh(&mut self) {
         self.corrupt = self.corrupt.or(self.ring.refresh().and(self.other_ring.refresh()).err());
     }
@@ -348,6 +358,16 @@ fn large<'a>(one: &'a mut Writer<Ring>, other: &'a mut Writer<Ring>) -> &'a mut 
 fn frame(header: &[u8], payload: Payload<'_>) -> Record {
     assert!(header.len() <= MAX_HEADER_LEN && payload.len <= SMALL_PAYLOAD_LEN);
     Record { kind: FRAME, header_len: header.len(), body_len: payload.len }
+}
+
+/// The segments of the last `len` bytes of `payload`, last first.
+fn last_segments(payload: Payload<'_>, mut len: usize) -> SmallVec<[IoVec; MAX_SEGMENTS]> {
+    let tail = |segment: &IoVec| {
+        let taken = segment.len.min(len);
+        len -= taken;
+        (taken > 0).then(|| IoVec { base: segment.base.wrapping_add(segment.len - taken), len: taken })
+    };
+    payload.segments.iter().rev().filter_map(tail).collect()
 }
 
 impl Loan {

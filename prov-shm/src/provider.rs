@@ -3,10 +3,10 @@
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::{Kind, Setting};
 use fabric_core::{Address, AddressFormat, Caps, EndpointType, FabricAttr, Info, Protocol, Query, Result};
-use fabric_engine::{Alarm, Key, Network};
+use fabric_engine::{Network, Routes, Timer};
 
-use crate::transport::DISABLE_CMA;
-use crate::{NAME, ShmTransport, name};
+use crate::carrier::DISABLE_CMA;
+use crate::{NAME, ShmCarrier, name};
 
 static TX_SIZE: Setting = Setting::new("FI_SHM_TX_SIZE", Kind::Size, fabric_engine::TX_SIZE_HELP);
 static RX_SIZE: Setting = Setting::new("FI_SHM_RX_SIZE", Kind::Size, fabric_engine::RX_SIZE_HELP);
@@ -46,16 +46,13 @@ impl Provider for Shm {
     }
 }
 
-/// The source of [`ShmTransport`]s that have `fi_shm://` addresses.
+/// The network of endpoints that have `fi_shm://` addresses.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ShmNetwork;
 
 impl Network for ShmNetwork {
-    type Transport = ShmTransport;
-
-    fn open(&self, info: &Info, alarm: Alarm) -> Result<ShmTransport> {
-        let address = name::choose(info.source.as_ref())?;
-        ShmTransport::open(address, Key::of(info)?, Box::new(name::canonical), alarm)
+    fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
+        ShmCarrier::open(name::choose(info.source.as_ref())?, timer).map(Routes::new)
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

@@ -1,6 +1,6 @@
 //! What the records of a ring say.
 
-use fabric_engine::transport::{BRIEF_HEADER_LEN, BRIEF_PAYLOAD_LEN, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN};
+use fabric_engine::carrier::{INLINE_HEADER_LEN, INLINE_PAYLOAD_LEN, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN};
 
 /// The size of a cache line, and the unit of a ring.
 pub(crate) const LINE: usize = 64;
@@ -28,7 +28,7 @@ pub(crate) struct Record {
     pub body_len: usize,
 }
 
-const _: () = assert!(HEADER_OFFSET + BRIEF_HEADER_LEN + BRIEF_PAYLOAD_LEN <= LINE);
+const _: () = assert!(HEADER_OFFSET + INLINE_HEADER_LEN + INLINE_PAYLOAD_LEN <= LINE);
 const _: () = assert!(MAX_HEADER_LEN < 1 << 8 && SMALL_PAYLOAD_LEN < 1 << 20);
 
 impl Record {
@@ -50,15 +50,15 @@ impl Record {
 
     /// A frame with a plain message's header that fits one line.
     #[inline(always)]
-    pub fn brief(body_len: usize) -> Self {
-        Self { kind: FRAME, header_len: BRIEF_HEADER_LEN, body_len }
+    pub fn inline(body_len: usize) -> Self {
+        Self { kind: FRAME, header_len: INLINE_HEADER_LEN, body_len }
     }
 
-    /// The record of `label`, if that is [`brief`](Self::brief).
+    /// The record of `label`, if that is [`inline`](Self::inline).
     #[inline(always)]
-    pub fn if_brief(label: u64) -> Option<Self> {
-        let body_len = (label ^ u64::from(Self::brief(0).label())).rotate_right(12);
-        (body_len <= BRIEF_PAYLOAD_LEN as u64).then_some(Self::brief(body_len as usize))
+    pub fn if_inline(label: u64) -> Option<Self> {
+        let body_len = (label ^ u64::from(Self::inline(0).label())).rotate_right(12);
+        (body_len <= INLINE_PAYLOAD_LEN as u64).then_some(Self::inline(body_len as usize))
     }
 
     #[inline(always)]

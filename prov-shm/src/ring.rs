@@ -54,11 +54,6 @@ impl<M: Memory> Writer<M> {
         &self.memory
     }
 
-    /// Goes on in a copy of its memory.
-    pub fn rehome(&mut self, memory: M) {
-        self.memory = memory;
-    }
-
     /// Where the next record starts, unless it wraps.
     #[inline(always)]
     pub fn next_line(&self) -> usize {
@@ -73,6 +68,20 @@ impl<M: Memory> Writer<M> {
     /// Whether the reader had finished with everything at the last [`refresh`](Self::refresh).
     pub fn is_drained(&self) -> bool {
         self.head == self.position
+    }
+
+    /// How many lines the reader had not finished with at the last [`refresh`](Self::refresh).
+    pub fn unread_lines(&self) -> usize {
+        (self.position - self.head) as usize
+    }
+
+    /// A reader of those lines, which must release none.
+    pub fn unread(&self) -> Reader<M>
+    where
+        M: Clone,
+    {
+        let line = (self.head % self.memory.lines() as u64) as usize;
+        Reader { memory: self.memory.clone(), line, position: self.head }
     }
 
     /// Uses only the first `lines`, so that the rest is never touched. An empty ring then has room
@@ -174,14 +183,9 @@ impl<M: Memory> Reader<M> {
         &self.memory
     }
 
-    /// Goes on at the same place in other memory.
-    pub fn rehome(&mut self, memory: M) {
-        self.memory = memory;
-    }
-
-    /// Whether `memory` has been read further than this has come.
-    pub fn is_behind(&self, memory: &M) -> bool {
-        memory.head().load(Relaxed) > self.position
+    /// The number of lines read so far.
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
     /// Steps over up to `most` records for as long as `take` knows each for one of one line, and

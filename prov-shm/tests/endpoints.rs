@@ -1,71 +1,19 @@
 //! The provider under the engine, with its background thread.
 
+#[path = "carrier/mock.rs"]
+#[allow(dead_code, reason = "only strangers are played here")]
+mod mock;
 mod support;
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_core::provider::Provider;
 use fabric_core::sync::Deadline;
 use fabric_core::*;
-use prov_shm::Shm;
 
 use support::node::PATIENCE;
-use support::process::{alone, can_run_under, kibibytes, limit_descriptors, listen, program, say};
+use support::process::{Complaints, alone, can_run_under, kibibytes, limit_descriptors, listen, program, say};
+use support::side::Side;
 use support::{pattern, seccomp};
-
-struct Side {
-    endpoint: Endpoint,
-    queue: CompletionQueue,
-    vector: AddressVector,
-}
-
-impl Side {
-    fn open() -> Self {
-        let registry = Registry::from_iter([Arc::new(Shm) as Arc<dyn Provider>]);
-        let info = registry.discover(&Query::default()).unwrap().remove(0);
-        let domain = registry.open_fabric(&info.fabric).unwrap().open_domain(&info).unwrap();
-        let vector = domain.open_address_vector(&AvAttr::default()).unwrap();
-        let queue = domain.open_completion_queue(&CqAttr { wait: WaitObject::FD, ..CqAttr::default() }).unwrap();
-        let endpoint = domain.open_endpoint(&info).unwrap();
-        endpoint.bind_address_vector(&vector, BindFlags::empty()).unwrap();
-        endpoint.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV).unwrap();
-        endpoint.enable().unwrap();
-        Self { endpoint, queue, vector }
-    }
-
-    fn address(&self) -> Address {
-        self.endpoint.address().unwrap()
-    }
-
-    fn meet(&self, address: impl ToString) -> Addr {
-        self.vector.insert(&address.to_string().parse().unwrap()).unwrap()
-    }
-
-    fn start_sending(&self, peer: Addr, bytes: &'static [u8]) {
-        let (segments, context, flags) = ([bytes.into()], Context(0), OpFlags::COMPLETION);
-        let message = Message { buffers: Buffers::new(&segments), peer, tag: None, data: 0, context, flags };
-        // SAFETY: the bytes never change.
-        unsafe { self.endpoint.send(message) }.unwrap();
-    }
-
-    fn complete(&self) -> Result<Completion> {
-        let mut done = [Completion::default()];
-        self.queue.read_blocking(&mut Entries::new(&mut done), Some(PATIENCE)).map(|()| done[0])
-    }
-
-    /// No send may be under way.
-    fn receive(&self, len: usize) -> Vec<u8> {
-        let mut room = vec![0; len];
-        let (segments, context, flags) = ([IoVec::from(&mut room[..])], Context(1), OpFlags::COMPLETION);
-        let buffers = Buffers::new(&segments);
-        // SAFETY: the room is left alone until the receive has completed.
-        unsafe { self.endpoint.receive(Receive { buffers, peer: Addr::UNSPEC, tag: None, ignore: 0, context, flags }) }
-            .unwrap();
-        assert_eq!(self.complete().map(|done| (done.context, done.len)).unwrap(), (context, len));
-        room
-    }
-}
 
 /// Waits, with no call on any endpoint.
 fn eventually(mut holds: impl FnMut() -> bool) -> bool {
@@ -96,7 +44,7 @@ fn each_of_256_endpoints_that_have_all_talked_to_all_keeps_under_2_mib() {
         say(resident() - before);
         listen();
         // This one takes every lane to its large ring, which is freed once the receiver has polled.
-        talk(&[2; 1000]);
+        talk(&[2; 2000]);
         let quiet = (RANKS + RANKS / 4) * 4;
         let (deadline, mut said) = (Deadline::after(Some(PATIENCE)), false);
         while !deadline.has_passed() {
@@ -175,10 +123,13 @@ fn a_send_to_a_killed_peer_completes_with_an_error() {
         listen();
     });
     let (side, mut victim) = (Side::open(), victim.start(""));
-    side.start_sending(side.meet(victim.hear()), pattern(0, 1 << 20).leak());
+    let peer = side.meet(victim.hear());
+    // One that dies before it has answered counts as never having been there.
+    side.start_sending(peer, b"hello");
+    side.complete().unwrap();
+    side.start_sending(peer, pattern(0, 1 << 20).leak());
     drop(victim);
-    assert_eq!(side.complete().unwrap_err().kind(), ErrorKind::FailureAvailable);
-    assert_eq!(side.queue.read_failure().unwrap().error.kind(), ErrorKind::ConnectionReset);
+    assert_eq!(side.complete().unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 
 #[test]
@@ -193,4 +144,66 @@ fn a_caller_behind_a_full_backlog_gets_through_with_no_further_call() {
     if can_run_under(&own_network) {
         test.start_under(&own_network, "").expect("6");
     }
+}
+
+fn talk(sender: &Side, receiver: &Side, message: &'static [u8]) {
+    sender.start_sending(sender.meet(receiver.address()), message);
+    sender.complete().unwrap();
+    assert_eq!(receiver.receive(message.len()), message);
+}
+
+#[test]
+fn a_stranger_is_dropped_with_one_line_although_the_application_makes_no_call() {
+    alone(|| {
+        let (sender, receiver, mut complaints) = (Side::open(), Side::open(), Complaints::capture());
+        let (foreign, silent) = (mock::greet(&receiver.address(), b"GET /", None), mock::dial(&receiver.address()));
+        assert!(eventually(|| mock::is_hung_up(&foreign) && mock::is_hung_up(&silent)));
+        talk(&sender, &receiver, b"undisturbed");
+        complaints.expect(&["does not speak rfabric's shm protocol", "5 s"]);
+    });
+}
+
+#[test]
+fn a_crowd_of_strangers_does_not_fill_the_log() {
+    alone(|| {
+        let (receiver, mut complaints, start) = (Side::open(), Complaints::capture(), std::time::Instant::now());
+        let crowd = [(); 100].map(|()| mock::greet(&receiver.address(), mock::GREETING, None));
+        assert!(eventually(|| crowd.iter().all(mock::is_hung_up)));
+        drop(receiver);
+        assert!((10..=11 + start.elapsed().as_secs() as usize).contains(&complaints.take().len()));
+    });
+}
+
+#[test]
+fn what_a_departed_sender_sent_arrives_although_a_send_to_it_fails() {
+    alone(|| {
+        let (sender, receiver) = (Side::open(), Side::open());
+        let peer = receiver.meet(sender.address());
+        sender.start_sending(sender.meet(receiver.address()), b"last words");
+        sender.complete().unwrap();
+        drop(sender);
+        receiver.start_sending(peer, b"too late");
+        assert!(matches!(
+            receiver.complete().unwrap_err().kind(),
+            ErrorKind::ConnectionReset | ErrorKind::ConnectionRefused
+        ));
+        assert_eq!(receiver.receive(10), b"last words");
+    });
+}
+
+#[test]
+fn a_forked_child_that_closes_its_copy_ends_nothing() {
+    alone(|| {
+        let (first, second) = (Side::open(), Side::open());
+        talk(&first, &second, b"before");
+        // SAFETY: the child only closes what it has inherited.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop(first);
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit(0) }
+        }
+        rustix::process::waitpid(rustix::process::Pid::from_raw(child), rustix::process::WaitOptions::empty()).unwrap();
+        talk(&first, &second, b"still here");
+    });
 }

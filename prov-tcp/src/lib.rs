@@ -1,8 +1,9 @@
-//! The `tcp` provider: the engine's frames over TCP connections that can be replaced.
+//! The `tcp` provider: the engine's frames over TCP connections.
 //!
 //! [`Tcp`] is the provider. One that wraps it starts from [`offers`], [`TcpNetwork`] and
-//! [`TcpTransport`]. `docs/tcp.md` describes the protocol.
+//! [`TcpCarrier`]. `docs/tcp.md` describes the protocol.
 
+mod carrier;
 mod discovery;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
@@ -13,7 +14,6 @@ mod recorder;
 mod settings;
 mod socket;
 mod stream;
-mod transport;
 mod udp;
 mod wire;
 
@@ -21,10 +21,10 @@ use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
 use fabric_core::{EndpointType, FabricAttr, Info, Protocol, Query, Result};
 
+pub use carrier::TcpCarrier;
 #[doc(hidden)]
 pub use discovery::{leads_to_guests, offers};
 pub use network::TcpNetwork;
-pub use transport::TcpTransport;
 pub use udp::Udp;
 
 const NAME: &str = "tcp";

@@ -6,17 +6,17 @@ use std::os::fd::OwnedFd;
 
 use fabric_core::sync::Unshared;
 use fabric_core::{Address, ErrorKind, Fault, Info, Result};
-use fabric_engine::{Alarm, DatagramSocket, Key, Network};
+use fabric_engine::{DatagramSocket, Network, Routes, Timer};
 use rustix::io::Errno;
 
 use crate::discovery::interfaces;
 use crate::discovery::resolve::socket_address;
 use crate::udp::UdpSocket;
-use crate::{TcpTransport, settings, socket};
+use crate::{TcpCarrier, settings, socket};
 
 type Bind = fn(SocketAddr) -> Result<OwnedFd, Errno>;
 
-/// One interface address, as the source of a domain's transports.
+/// One interface address, as the source of a domain's carriers.
 #[derive(Debug)]
 pub struct TcpNetwork {
     /// Its port is 0.
@@ -31,6 +31,12 @@ impl TcpNetwork {
         let mut interface = source.map_or_else(|| interface_named_in(info), Ok)?;
         interface.set_port(0);
         Ok(Self { interface, ports: settings::port_range()? })
+    }
+
+    /// Opens an endpoint's carrier, which listens from now on.
+    pub fn carrier(&self, info: &Info, timer: Timer) -> Result<TcpCarrier> {
+        let (listener, name) = self.open_socket(info, socket::listen)?;
+        TcpCarrier::new(listener, name, timer)
     }
 
     /// An endpoint's socket from `bind`, and the name that peers reach it by.
@@ -66,11 +72,8 @@ impl TcpNetwork {
 }
 
 impl Network for TcpNetwork {
-    type Transport = TcpTransport;
-
-    fn open(&self, info: &Info, alarm: Alarm) -> Result<TcpTransport> {
-        let (listener, name) = self.open_socket(info, socket::listen)?;
-        TcpTransport::new(listener, name, Key::of(info)?, alarm)
+    fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
+        self.carrier(info, timer).map(Routes::new)
     }
 
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {

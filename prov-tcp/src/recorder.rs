@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use fabric_core::{Address, Fault, IoVec};
-use fabric_engine::transport::{PeerId, SMALL_PAYLOAD_LEN, Sink, Token};
+use fabric_core::IoVec;
+use fabric_engine::carrier::{ConnectionId, DeviceOutcome, End, SMALL_PAYLOAD_LEN, Salvage, Sink, SocketPair, Token};
 
 /// Odd, so that a payload lands in several stretches that end nowhere special.
 const LANDING_LEN: usize = 100_003;
@@ -36,14 +36,14 @@ impl std::fmt::Debug for Frame {
 
 #[derive(Default)]
 pub(crate) struct Recorder {
-    pub addresses: Vec<Address>,
+    pub accepted: Vec<(ConnectionId, SocketPair)>,
+    pub opened: Vec<ConnectionId>,
     pub frames: Vec<Frame>,
     pub released: Vec<Token>,
-    pub connected: Vec<PeerId>,
     /// Each with the number of frames that came before it.
-    pub failures: Vec<(PeerId, Fault, usize)>,
+    pub ends: Vec<(ConnectionId, Box<End>, usize)>,
     pub landed_len: usize,
-    open: HashMap<PeerId, Begun>,
+    open: HashMap<ConnectionId, Begun>,
 }
 
 /// Its payload grows as it comes, since a length that is invented never gets its bytes.
@@ -54,22 +54,23 @@ struct Begun {
 }
 
 impl Recorder {
-    /// Forgets the frame that a peer had begun.
-    pub fn abandon(&mut self, peer: PeerId) {
-        self.open.remove(&peer);
+    /// Forgets the frame that was under way on a connection that has been closed.
+    pub fn abandon(&mut self, connection: ConnectionId) {
+        self.open.remove(&connection);
     }
-    fn fill(&mut self, peer: PeerId, len: usize) {
-        let begun = self.open.get_mut(&peer).expect("a frame has begun");
+
+    fn fill(&mut self, connection: ConnectionId, len: usize) {
+        let begun = self.open.get_mut(&connection).expect("a frame has begun");
         begun.filled += len;
         assert!(len > 0 && begun.filled <= begun.len);
         if begun.filled == begun.len {
-            self.frames.extend(self.open.remove(&peer).map(|begun| begun.frame));
+            self.frames.extend(self.open.remove(&connection).map(|begun| begun.frame));
         }
     }
 
     /// Where up to `most` of the next bytes go.
-    fn room(&mut self, peer: PeerId, most: usize) -> &mut [u8] {
-        let Begun { frame, len, filled } = self.open.get_mut(&peer).expect("a frame has begun");
+    fn room(&mut self, connection: ConnectionId, most: usize) -> &mut [u8] {
+        let Begun { frame, len, filled } = self.open.get_mut(&connection).expect("a frame has begun");
         let end = (*filled + most).min(*len);
         frame.payload.extend_from_slice(&vec![0; end.saturating_sub(frame.payload.len())]);
         &mut frame.payload[*filled..end]
@@ -78,39 +79,40 @@ impl Recorder {
 
 // SAFETY: it gives no landing but its own memory.
 unsafe impl Sink for Recorder {
-    fn identify(&mut self, address: &Address) -> PeerId {
-        if !self.addresses.contains(address) {
-            self.addresses.push(address.clone());
-        }
-        PeerId(self.addresses.iter().position(|known| known == address).unwrap() as u32)
+    fn accepted(&mut self, connection: ConnectionId, sockets: Option<SocketPair>) {
+        self.accepted.push((connection, sockets.expect("tcp knows both ends")));
     }
 
-    fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        assert!(!self.open.contains_key(&peer));
+    fn opened(&mut self, connection: ConnectionId) {
+        self.opened.push(connection);
+    }
+
+    fn deliver(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) {
+        assert!(!self.open.contains_key(&connection));
         self.frames.push(Frame { header: header.into(), payload: payload.into() });
     }
 
-    fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
+    fn begin(&mut self, connection: ConnectionId, header: &[u8], len: usize) {
         assert!(len > SMALL_PAYLOAD_LEN);
         let frame = Frame { header: header.into(), payload: Vec::new() };
-        assert!(self.open.insert(peer, Begun { frame, len, filled: 0 }).is_none());
+        assert!(self.open.insert(connection, Begun { frame, len, filled: 0 }).is_none());
     }
 
-    fn absorb(&mut self, peer: PeerId, bytes: &[u8]) {
-        self.room(peer, bytes.len()).copy_from_slice(bytes);
-        self.fill(peer, bytes.len());
+    fn absorb(&mut self, connection: ConnectionId, bytes: &[u8]) {
+        self.room(connection, bytes.len()).copy_from_slice(bytes);
+        self.fill(connection, bytes.len());
     }
 
-    fn landing(&mut self, peer: PeerId) -> IoVec {
-        self.room(peer, LANDING_LEN).into()
+    fn landing(&mut self, connection: ConnectionId) -> IoVec {
+        self.room(connection, LANDING_LEN).into()
     }
 
-    fn landed(&mut self, peer: PeerId, len: usize) {
+    fn landed(&mut self, connection: ConnectionId, len: usize) {
         self.landed_len += len;
-        self.fill(peer, len);
+        self.fill(connection, len);
     }
 
-    fn released(&mut self, token: Token) {
+    fn released(&mut self, _connection: ConnectionId, token: Token) {
         self.released.push(token);
     }
 
@@ -118,12 +120,37 @@ unsafe impl Sink for Recorder {
         unreachable!("tcp declines every pull");
     }
 
-    fn connected(&mut self, peer: PeerId) {
-        self.connected.push(peer);
+    fn transacted(&mut self, _token: Token, _outcome: DeviceOutcome) {
+        unreachable!("tcp declines every access");
     }
 
-    fn failed(&mut self, peer: PeerId, fault: Fault) {
-        self.abandon(peer);
-        self.failures.push((peer, fault, self.frames.len()));
+    fn ended(&mut self, connection: ConnectionId, end: Box<End>) {
+        self.abandon(connection);
+        self.ends.push((connection, end, self.frames.len()));
+    }
+}
+
+/// One of the things that closing a connection gives back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Salvaged {
+    Copied(Frame),
+    Lent(Token),
+}
+
+#[derive(Default)]
+pub(crate) struct Remains(pub Vec<Salvaged>);
+
+impl Salvage for Remains {
+    fn begin(&mut self, header: &[u8], _len: usize) {
+        self.0.push(Salvaged::Copied(Frame { header: header.into(), payload: Vec::new() }));
+    }
+
+    fn absorb(&mut self, bytes: &[u8]) {
+        let Some(Salvaged::Copied(frame)) = self.0.last_mut() else { panic!("no frame has begun") };
+        frame.payload.extend_from_slice(bytes);
+    }
+
+    fn lent(&mut self, token: Token) {
+        self.0.push(Salvaged::Lent(token));
     }
 }

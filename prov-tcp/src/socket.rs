@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use fabric_core::IoVec;
 use fabric_core::sync::Unshared;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
@@ -14,27 +15,41 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// What a peer's host takes on a connection that nobody reads: all that a sender may report as sent.
 const RECEIVE_ROOM: libc::c_int = 4 << 20;
 
+/// Options that not every libc names. The second came with Linux 6.15.
+const SO_MEMINFO: Name = (libc::SOL_SOCKET, 55);
+const TCP_RTO_MAX_MS: Name = (libc::IPPROTO_TCP, 44);
+
+/// An option's level and number.
+type Name = (libc::c_int, libc::c_int);
+
 fn open(address: SocketAddr, kind: SocketType) -> Result<OwnedFd> {
     net::socket_with(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }, kind, FLAGS, None)
 }
 
-/// Accepted sockets inherit these options from their listener.
 fn open_stream(address: SocketAddr) -> Result<OwnedFd> {
     let socket = open(address, SocketType::STREAM)?;
-    sockopt::set_tcp_nodelay(&socket, true)?;
     // What lingers of a closed connection must not keep a restarted endpoint from its port.
     sockopt::set_socket_reuseaddr(&socket, true)?;
+    tune(&socket).map(|()| socket)
+}
+
+/// Accepted sockets inherit these options from their listener.
+pub(crate) fn tune(socket: &OwnedFd) -> Result<()> {
+    sockopt::set_tcp_nodelay(socket, true)?;
+    // The send buffer alone must decide how much a write takes, whatever the system's default.
+    let _ = set_option(socket, (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT), libc::c_int::MAX);
     // `SO_RCVBUF` is capped far lower, and would turn tuning off. This raises only the limit, up to
     // that of `tcp_rmem`, and the limit stays.
     for mark in [RECEIVE_ROOM, 1] {
-        // SAFETY: the option takes an integer.
-        unsafe { set_option(&socket, (libc::SOL_SOCKET, libc::SO_RCVLOWAT), &mark) }?;
+        set_option(socket, (libc::SOL_SOCKET, libc::SO_RCVLOWAT), mark)?;
     }
-    Ok(socket)
+    Ok(())
 }
 
 /// Has the kernel end a quiet connection whose other host has been silent for `timeout`, of at least 2 s.
 pub(crate) fn keep_alive(socket: &OwnedFd, timeout: Duration) -> Result<()> {
+    // A path that has healed is then tried soon, and the kernel's 15 tries still outlast the timeout.
+    let _ = set_option(socket, TCP_RTO_MAX_MS, (timeout.as_millis() / 10).clamp(1000, 120_000) as libc::c_int);
     let seconds = timeout.as_secs();
     let interval = (seconds / 16).max(1);
     let probes = (seconds - seconds.div_ceil(4)) / interval;
@@ -65,10 +80,10 @@ pub(crate) fn bind_datagram(address: SocketAddr) -> Result<OwnedFd> {
     net::bind(&socket, &address).map(|()| socket)
 }
 
-pub(crate) fn accept(listener: &OwnedFd, name: SocketAddr) -> Result<(Unshared, Option<SocketAddr>)> {
+pub(crate) fn accept(listener: &OwnedFd, name: SocketAddr) -> Result<(Unshared, SocketAddr)> {
     let (socket, from) = retry_on_intr(|| net::acceptfrom_with(listener, FLAGS))?;
-    let (socket, from) = (Unshared::new(socket), from.and_then(|from| from.try_into().ok()));
-    from.inspect(|&from| unpace_within_host(&socket, name, from));
+    let (socket, from) = (Unshared::new(socket), from.ok_or(Errno::CONNABORTED)?.try_into()?);
+    unpace_within_host(&socket, name, from);
     Ok((socket, from))
 }
 
@@ -80,57 +95,66 @@ fn unpace_within_host(socket: &OwnedFd, ours: SocketAddr, theirs: SocketAddr) {
     }
 }
 
-/// Starts to connect. The first write tells how it went.
-pub(crate) fn dial(mut from: SocketAddr, to: SocketAddr, timeout: Duration) -> Result<Unshared> {
+/// A socket that will connect from `address`.
+pub(crate) fn bind_source(address: SocketAddr) -> Result<Unshared> {
+    let socket = Unshared::new(open_stream(address)?);
+    net::bind(&socket, &address).map(|()| socket)
+}
+
+/// A socket that will connect to `to`, from any port, and from the host address of `from` if it has that.
+pub(crate) fn open_toward(to: SocketAddr, from: Option<SocketAddr>) -> Result<Unshared> {
     let socket = Unshared::new(open_stream(to)?);
+    if let Some(mut from) = from.filter(|from| from.is_ipv4() == to.is_ipv4()) {
+        from.set_port(0);
+        // A port that `bind` chooses serves one connection, and one that `connect` chooses serves many.
+        let deferred = set_option(&socket, (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT), 1);
+        let _ = deferred.and_then(|()| net::bind(&socket, &from));
+    }
+    Ok(socket)
+}
+
+/// Starts to connect. A write, even of nothing, tells how it went.
+pub(crate) fn connect(socket: Unshared, from: SocketAddr, to: SocketAddr, timeout: Duration) -> Result<Unshared> {
     keep_alive(&socket, timeout)?;
     unpace_within_host(&socket, from, to);
-    if from.is_ipv4() == to.is_ipv4() && !from.ip().is_loopback() && !to.ip().is_loopback() {
-        // Rules that route by source then choose the endpoint's interface. Without them nothing is lost.
-        from.set_port(0);
-        let _ = defer_choice_of_port(&socket).and_then(|()| net::bind(&socket, &from));
-    }
     match net::connect(&socket, &to) {
         Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
         Err(errno) => Err(errno),
     }
 }
 
-/// A port that `bind` chooses serves one connection, and one that `connect` chooses serves many.
-fn defer_choice_of_port(socket: &OwnedFd) -> Result<()> {
-    // SAFETY: the option takes an integer.
-    unsafe { set_option::<libc::c_int>(socket, (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT), &1) }
+/// Has the kernel drop the packets for `socket` in silence, or take them again. It asks for a hop limit that
+/// hosts do not send with, because a socket filter would need privilege.
+pub(crate) fn set_deaf(socket: &OwnedFd, is_deaf: bool) -> Result<()> {
+    let name = match sockopt::socket_domain(socket)? {
+        AddressFamily::INET => (libc::IPPROTO_IP, libc::IP_MINTTL),
+        _ => (libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT),
+    };
+    set_option(socket, name, if is_deaf { 255 } else { 0 })
 }
 
-/// Has the kernel drop every packet for `socket`, unacknowledged, as if the network had lost it.
-pub(crate) fn deafen(socket: &OwnedFd) -> Result<()> {
-    let mut drop_all = libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: 0 };
-    // SAFETY: the program has one instruction, which outlives the call.
-    unsafe {
-        set_option(
-            socket,
-            (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER),
-            &libc::sock_fprog { len: 1, filter: &raw mut drop_all },
-        )
-    }
+fn set_option(socket: &OwnedFd, (level, option): Name, value: libc::c_int) -> Result<()> {
+    let len = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: the kernel reads `len` bytes, and each option that is set here takes an integer.
+    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const value).cast(), len) }.into())
+        .map(drop)
 }
 
-/// Undoes [`deafen`].
-pub(crate) fn undeafen(socket: &OwnedFd) -> Result<()> {
-    // SAFETY: the value is an integer, which is ignored.
-    match unsafe { set_option(socket, (libc::SOL_SOCKET, libc::SO_DETACH_FILTER), &0) } {
-        Err(Errno::NOENT) => Ok(()),
-        outcome => outcome,
-    }
+/// The first words of an option.
+fn get_option<const WORDS: usize>(socket: &OwnedFd, (level, option): Name) -> Result<[u32; WORDS]> {
+    let mut words = [0; WORDS];
+    let mut len = size_of_val(&words) as libc::socklen_t;
+    // SAFETY: the kernel writes no more than `len` bytes.
+    let returned =
+        unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, words.as_mut_ptr().cast(), &raw mut len) };
+    outcome(returned.into()).map(|_| words)
 }
 
-/// # Safety
-///
-/// `value` is of the option's type, and what it points to can be read.
-unsafe fn set_option<T>(socket: &OwnedFd, (level, option): (libc::c_int, libc::c_int), value: &T) -> Result<()> {
-    let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the caller vouches for the value.
-    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, len) }.into()).map(drop)
+/// Whether it has input, has been hung up on, or has failed.
+pub(crate) fn events(socket: &OwnedFd) -> PollFlags {
+    let mut entry = [PollFd::new(socket, PollFlags::IN | PollFlags::RDHUP)];
+    let _ = retry_on_intr(|| rustix::event::poll(&mut entry, Some(&Timespec::default())));
+    entry[0].revents()
 }
 
 pub(crate) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
@@ -140,6 +164,11 @@ pub(crate) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
 #[inline]
 pub(crate) fn read(socket: &OwnedFd, buffer: &mut [u8]) -> Result<usize> {
     retry_on_intr(|| net::recv(socket, &mut *buffer, RecvFlags::empty())).map(|(len, _)| len)
+}
+
+pub(crate) fn peek<'a>(socket: &OwnedFd, buffer: &'a mut [u8]) -> &'a [u8] {
+    let len = net::recv(socket, &mut *buffer, RecvFlags::PEEK).map_or(0, |(len, _)| len);
+    &buffer[..len]
 }
 
 /// # Safety
@@ -187,16 +216,20 @@ pub(crate) fn undelivered(socket: &OwnedFd) -> Result<usize> {
     outcome(len.into())
 }
 
-/// How many packets have come, acknowledgements and keepalives too; 0 if the kernel does not say.
-pub(crate) fn packets_received(socket: &OwnedFd) -> u32 {
-    // The start of `struct tcp_info`, whose last word here is `tcpi_segs_in`. Not every libc has it.
-    let mut info = [0u32; 36];
-    let mut len = size_of_val(&info) as libc::socklen_t;
-    // SAFETY: the kernel writes no more than `len` bytes.
-    unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &raw mut len)
-    };
-    info[35]
+/// The send buffer's size and how much of it is taken, both with the kernel's overhead.
+pub(crate) fn send_buffer(socket: &OwnedFd) -> Result<(usize, usize)> {
+    let [_, _, _, size, _, taken] = get_option(socket, SO_MEMINFO)?;
+    Ok((size as usize, taken as usize))
+}
+
+/// How long ago the other host was last heard, and whether it has left a retransmission or probes unanswered.
+pub(crate) fn silence(socket: &OwnedFd) -> (Duration, bool) {
+    // The start of `struct tcp_info`, which not every libc has.
+    let info: [u32; 15] = get_option(socket, (libc::IPPROTO_TCP, libc::TCP_INFO)).unwrap_or_default();
+    let [first, .., last_data_recv, last_ack_recv] = info;
+    let [_, _, retransmits, probes] = first.to_ne_bytes();
+    // The answer to one probe may be on its way.
+    (Duration::from_millis(last_data_recv.min(last_ack_recv).into()), retransmits > 0 || probes > 1)
 }
 
 fn outcome(returned: libc::c_long) -> Result<usize> {

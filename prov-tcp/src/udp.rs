@@ -10,7 +10,7 @@ use fabric_core::settings::Setting;
 use fabric_core::sync::Unshared;
 use fabric_core::{Address, EndpointType, FabricAttr, Info, Protocol, Query, Result};
 use fabric_engine::DatagramSocket;
-use fabric_engine::transport::Full;
+use fabric_engine::carrier::Full;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags};
 

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use fabric_core::*;
-use fabric_engine::{Alarm, Network, Transport};
-use prov_tcp::{TcpNetwork, TcpTransport, offers};
+use fabric_engine::{Carrier, Timer};
+use prov_tcp::{TcpCarrier, TcpNetwork, offers};
 
 const HOST: &str = "
     ip link add docker0 type veth peer name down0
@@ -50,9 +50,9 @@ fn assert_refused(query: &Query<'_>, words: &str) {
     assert!(error.contains(words), "{error}");
 }
 
-fn open(query: &Query<'_>) -> Result<TcpTransport> {
+fn open(query: &Query<'_>) -> Result<TcpCarrier> {
     let info = offers(query)?.remove(0);
-    TcpNetwork::new(&info)?.open(&info, Alarm::default())
+    TcpNetwork::new(&info)?.carrier(&info, Timer::default())
 }
 
 #[test]
@@ -146,9 +146,9 @@ fn an_unknown_interface_is_refused_with_the_known_ones() {
 #[test]
 fn endpoints_keep_to_the_port_range_unless_they_name_a_port() {
     on_host(&[("FI_TCP_PORT_LOW_RANGE", "7000"), ("FI_TCP_PORT_HIGH_RANGE", "7002")], || {
-        let port = |transport: &TcpTransport| transport.address().as_socket().unwrap().port();
-        let transports = [(); 3].map(|()| open(&Query::default()).unwrap());
-        let mut ports = transports.each_ref().map(port);
+        let port = |carrier: &TcpCarrier| carrier.address().as_socket().unwrap().port();
+        let carriers = [(); 3].map(|()| open(&Query::default()).unwrap());
+        let mut ports = carriers.each_ref().map(port);
         ports.sort_unstable();
         assert_eq!(ports, [7000, 7001, 7002]);
         let error = open(&Query::default()).err().unwrap();

@@ -1,47 +1,25 @@
 //! What the fuzz target does with an input. Each function panics where a parser is at fault.
 
-use std::net::SocketAddr;
-
 use fabric_core::{Address, AddressFormat, Error, ErrorKind};
-use fabric_engine::Key;
-use fabric_engine::transport::{MAX_HEADER_LEN, SMALL_PAYLOAD_LEN};
+use fabric_engine::carrier::{Cause, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::connect::{Call, Envelope, Event, Hello, Membership, Occasion, Refusal, read_event, rejection};
+use crate::carrier::wire::{Part, Stamp};
+use crate::connect::{CmId, Envelope, Event, Rejection, Setup, read_event, rejection};
 use crate::name::{self, PairName};
 use crate::sys::rdma_ucm_event_resp;
-use crate::transport::wire::{Part, Stamp};
 
 /// Each parser's function.
 pub const PARSERS: [fn(&[u8]); 5] = [requests, datagrams, messages, names, events];
 
-fn ends() -> [SocketAddr; 2] {
-    [([192, 0, 2, 1], 7).into(), ([192, 0, 2, 2], 9).into()]
-}
-
-/// Without the key no request is taken, nor a sealed one that was changed or is meant for another.
+/// A request is taken only by its like, and only an endpoint that has another route is sent there.
 fn requests(input: &[u8]) {
-    let ([caller, _], [from, to]) = (ends(), ends().map(Address::from));
-    let keyed = Membership { is_beside_another: false, key: Some(Key::new(b"secret")) };
-    let (open, occasion) = (Membership { key: None, ..keyed }, Occasion { from: &from, to: &to, answers: None });
-    let is_taken = |by: &Membership, bytes: &[u8]| {
-        Hello::read_request(bytes, caller.ip()).is_some_and(|(from, hello)| {
-            assert_eq!(from.as_socket().map(|from| from.ip()), Some(caller.ip()));
-            by.vet(&hello, Occasion { from: &from, ..occasion }).is_ok()
-        })
-    };
-    // A fuzzer learns whatever is compared, so this key seals nothing.
-    assert!(!is_taken(&Membership { key: Some(Key::new(b"unused")), ..keyed }, input));
-    assert!(!is_taken(&open, input) || input.starts_with(b"rfv1"));
-
-    let Ok((hello, changes)) = Hello::read_from_prefix(input) else { return };
-    let sealed = keyed.sign(hello, occasion);
-    assert!(is_taken(&open, open.sign(hello, occasion).as_bytes()) && !is_taken(&open, sealed.as_bytes()));
-    let mut changed = sealed;
-    changed.as_mut_bytes().iter_mut().zip(changes).for_each(|(byte, change)| *byte ^= change);
-    assert_eq!(is_taken(&keyed, changed.as_bytes()), changed.as_bytes() == sealed.as_bytes());
-    let elsewhere = [Occasion { answers: Some(0), ..occasion }, Occasion { from: &to, to: &from, answers: None }];
-    assert!(elsewhere.into_iter().all(|occasion| keyed.vet(&sealed, occasion).is_err()));
+    let Ok((setup, _)) = Setup::read_from_prefix(input) else { return };
+    for own in [false, true].map(Setup::protocol) {
+        let cause = setup.objection(own).map(|(cause, _)| cause);
+        assert_eq!(cause.is_none(), input.starts_with(&own));
+        assert!(cause != Some(Cause::Refused) || input.starts_with(&Setup::protocol(true)));
+    }
 }
 
 /// A datagram that is opened is short, and has a sender that can be answered.
@@ -79,7 +57,7 @@ fn names(input: &[u8]) {
     let input = &input[..input.len().min(Address::MAX_LEN)];
     for format in [AddressFormat::IB_UD, AddressFormat::SOCKADDR, AddressFormat::STR] {
         let address = Address::new(format, input);
-        assert!(!(name::describe(&address) + &name::place(&address)).contains(char::is_control));
+        assert!(!name::describe(&address).contains(char::is_control));
         if let Ok(name) = PairName::read(ErrorKind::Invalid, "address", &address) {
             assert!(name.address() == address && PairName::read_port(&address).is_none());
         }
@@ -93,12 +71,12 @@ fn names(input: &[u8]) {
 fn events(input: &[u8]) {
     let mut response = rdma_ucm_event_resp::new_zeroed();
     response.as_mut_bytes().iter_mut().zip(input).for_each(|(byte, given)| *byte = *given);
-    let (event, newcomer) = read_event(&response, Call(!response.uid));
+    let (event, newcomer) = read_event(&response, CmId(!response.uid));
     assert_eq!(event.private_data.len(), usize::from(response.param.private_data_len));
-    assert_eq!(event.call == Call(response.uid), newcomer.is_none());
-    let refusal = Refusal::Because(String::from_utf8_lossy(input).into_owned()).to_bytes();
+    assert_eq!(event.cm_id == CmId(response.uid), newcomer.is_none());
+    let refusal = Rejection { cause: Cause::Fatal, reason: String::from_utf8_lossy(input).into_owned() }.to_bytes();
     for bytes in [&event.private_data, &refusal] {
-        if let Event::Ended(fault) = rejection(event.status, bytes) {
+        if let Event::Ended(_, fault) = rejection(event.status, bytes) {
             let text = Error::from(fault).to_string();
             assert!(text.len() < 2048 && !text.replacen('\n', "", 1).contains(char::is_control), "{text:?}");
         }
@@ -112,27 +90,18 @@ mod tests {
     #[test]
     fn the_parsers_accept_the_usual_inputs() {
         let begin = [&1u32.to_be_bytes()[..], &[9, 0], &9000u64.to_le_bytes(), &[7]].concat();
-        for input in [&b""[..], b"rfv1", &[1; 105], &[b'R'; 400], b"\n\x1b[2J", &begin] {
+        for input in
+            [&b""[..], b"rfv2 and its terms", b"rfa2 and its terms", &[1; 65], &[b'R'; 400], b"\n\x1b[2J", &begin]
+        {
             PARSERS.iter().for_each(|parser| parser(input));
         }
     }
 
     #[test]
-    fn no_bit_of_a_sealed_request_can_be_changed() {
-        for bit in 0..8 * size_of::<Hello>() {
-            let mut input = [0; 2 * size_of::<Hello>()];
-            input[size_of::<Hello>() + bit / 8] = 1 << (bit % 8);
-            requests(&input);
-        }
-    }
-
-    #[test]
-    fn without_a_key_a_request_has_the_released_form() {
-        let [from, to] = ends().map(Address::from);
-        for (is_beside_another, protocol) in [(false, b"rfv1"), (true, b"rfa1")] {
-            let occasion = Occasion { from: &from, to: &to, answers: None };
-            let hello = Membership { is_beside_another, key: None }.sign(Hello::new_zeroed(), occasion);
-            assert_eq!(hello.as_bytes(), [protocol, &[0; 20][..], from.as_bytes(), &[0; 16]].concat());
+    fn a_rejection_carries_its_cause() {
+        for cause in [Cause::Refused, Cause::Unreachable, Cause::Shortage, Cause::Fatal] {
+            let event = rejection(28, &Rejection { cause, reason: "why".into() }.to_bytes());
+            assert!(matches!(event, Event::Ended(read, _) if read == cause));
         }
     }
 }

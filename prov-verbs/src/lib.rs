@@ -3,7 +3,7 @@
 //! [`Verbs`] is the provider. [`check`] explains why a queue pair will not connect, and serves any
 //! verbs program. libibverbs is loaded on first use. `docs/verbs.md` is the manual.
 
-mod attention;
+mod carrier;
 pub mod check;
 mod config;
 mod connect;
@@ -21,9 +21,9 @@ mod provider;
 mod region;
 mod site;
 pub mod sys;
-mod transport;
-mod watcher;
 
+#[doc(hidden)]
+pub use carrier::VerbsCarrier;
 pub use config::Config;
 #[doc(hidden)]
 pub use device::lock_limit;
@@ -33,8 +33,6 @@ pub use discovery::LEAST_LOCK_LIMIT;
 pub use network::VerbsNetwork;
 pub use port::{Gid, GidKind, Limits, LinkLayer, Mtu, Port};
 pub use provider::Verbs;
-#[doc(hidden)]
-pub use transport::{Outgoing, Unreached, VerbsTransport};
 
 const NAME: &str = "verbs";
 

@@ -96,15 +96,13 @@ pub(crate) fn socket(kind: ErrorKind, field: &str, address: &Address) -> Result<
     Ok(SocketAddr::new(socket.ip().to_canonical(), socket.port()))
 }
 
-/// Where an endpoint is, in words.
-pub(crate) fn place(address: &Address) -> String {
-    PairName::read(ErrorKind::Invalid, "", address).map_or_else(|_| address.to_string(), |name| name.to_string())
-}
-
 /// A peer, for an error.
 pub(crate) fn describe(address: &Address) -> String {
     match PairName::read(ErrorKind::Invalid, "", address) {
         Ok(name) => format!("the peer at {name}"),
-        Err(_) => address.to_string(),
+        Err(_) => match address.as_socket() {
+            Some(socket) if socket.port() == 0 => format!("the peer at {}", socket.ip()),
+            _ => address.to_string(),
+        },
     }
 }

@@ -5,19 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_core::{Address, ErrorKind, Fault, Info, RegionAttr, Result};
-use fabric_engine::checkpoint::{Condition, Parking};
-use fabric_engine::native::DeviceRegion;
-use fabric_engine::{Alarm, DatagramSocket, Key, Network};
+use fabric_engine::carrier::{Blockers, DeviceRegion};
+use fabric_engine::{DatagramSocket, Network, Routes, Timer};
 
-use crate::connect::{CmSwitchboard, NumberedSwitchboard, Switchboard};
 use crate::datagram::Socket;
 use crate::discovery::Host;
 use crate::name::{self, PairName};
 use crate::region::Region;
 use crate::site::Tenancy;
-use crate::{Port, VerbsTransport, check, watcher};
+use crate::{Port, VerbsCarrier, check};
 
-/// One port, as the source of a domain's transports.
+/// One port, as the source of a domain's carriers.
 pub struct VerbsNetwork {
     tenancy: Arc<Tenancy>,
     /// `None` connects by queue-pair numbers.
@@ -30,17 +28,10 @@ impl VerbsNetwork {
         tenancy.hold().map(|()| Self { tenancy, cm: address })
     }
 
-    /// Opens a transport under the IP port of another one, which carries what this one does not reach
-    /// within `patience`: see [`VerbsTransport::take_unreached`]. It pairs only with its like, and
-    /// keeps the device open by itself. Its key is that of the endpoint that `info` describes.
-    pub fn open_beside(
-        self,
-        info: &Info,
-        port: u16,
-        patience: Duration,
-        alarm: Alarm,
-    ) -> Result<Parking<VerbsTransport>> {
-        self.transport(info, port, Some(patience), alarm).inspect(|_| self.tenancy.let_go())
+    /// Opens a carrier under the IP port of another route, which takes the peers that this one does not
+    /// reach within `patience`. It pairs only with its like, and keeps the device open by itself.
+    pub fn open_beside(self, _info: &Info, port: u16, patience: Duration, timer: Timer) -> Result<VerbsCarrier> {
+        self.carrier(port, Some(patience), timer).inspect(|_| self.tenancy.let_go())
     }
 
     fn check_unnamed(&self, info: &Info) -> Result<()> {
@@ -62,39 +53,15 @@ impl VerbsNetwork {
         Err(fault.remedy("give none, and ask fi_getname").into())
     }
 
-    fn transport(
-        &self,
-        info: &Info,
-        service: u16,
-        patience: Option<Duration>,
-        alarm: Alarm,
-    ) -> Result<Parking<VerbsTransport>> {
-        let (tenancy, cm, key) = (self.tenancy.clone(), self.cm, Key::of(info)?);
-        let open = move |service| {
-            let site = tenancy.site()?;
-            VerbsTransport::open(
-                site.clone(),
-                key.clone(),
-                patience,
-                alarm.sibling(),
-                |port| -> Result<Box<dyn Switchboard>> {
-                    Ok(match cm {
-                        Some(ip) => Box::new(CmSwitchboard::listen(SocketAddr::new(ip, service))?),
-                        None => Box::new(NumberedSwitchboard::open(&site, port)?),
-                    })
-                },
-            )
-        };
-        Parking::new(open(service)?, move |own| open(name::socket(ErrorKind::Invalid, "address", own)?.port()))
+    fn carrier(&self, service: u16, patience: Option<Duration>, timer: Timer) -> Result<VerbsCarrier> {
+        VerbsCarrier::open(self.tenancy.clone(), self.cm.map(|ip| SocketAddr::new(ip, service)), patience, timer)
     }
 }
 
 impl Network for VerbsNetwork {
-    type Transport = Parking<VerbsTransport>;
-
     const PINS: bool = true;
 
-    fn open(&self, info: &Info, alarm: Alarm) -> Result<Self::Transport> {
+    fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
         self.check_unnamed(info)?;
         let source = info.source.as_ref().and_then(Address::as_socket);
         if let Some((source, own)) =
@@ -103,7 +70,7 @@ impl Network for VerbsNetwork {
             let fault = Fault::value(ErrorKind::Invalid, "src_addr", source.ip(), "is not the domain's address");
             return Err(fault.accepted(own).into());
         }
-        self.transport(info, source.map_or(0, |source| source.port()), None, alarm)
+        self.carrier(source.map_or(0, |source| source.port()), None, timer).map(Routes::new)
     }
 
     /// A datagram queue pair has no IP port, so under one the messages go by reliable pairs.
@@ -137,7 +104,6 @@ impl Network for VerbsNetwork {
 
     fn suspend(&self) -> Result<()> {
         self.tenancy.let_go();
-        watcher::await_listeners();
         Ok(())
     }
 
@@ -145,8 +111,8 @@ impl Network for VerbsNetwork {
         self.tenancy.hold()
     }
 
-    fn describe(&self, condition: &mut Condition) {
+    fn describe(&self, blockers: &mut Blockers) {
         let device = &self.tenancy.port.device;
-        condition.blockers.extend(self.tenancy.is_held().then(|| format!("the open RDMA device {device}")));
+        blockers.0.extend(self.tenancy.is_held().then(|| format!("the open RDMA device {device}")));
     }
 }

@@ -12,7 +12,7 @@ use fabric_core::{
 use crate::device::Context;
 use crate::discovery::{Host, Tables, check_usable};
 use crate::sys::VerbsTable;
-use crate::{Config, Gid, NAME, Port, VerbsNetwork, config, lock, name, watcher};
+use crate::{Config, Gid, NAME, Port, VerbsNetwork, config, lock, name};
 
 /// Upstream's name for reliable connectionless endpoints over verbs.
 const LAYERED: &str = "verbs;ofi_rxm";
@@ -85,12 +85,6 @@ impl Verbs {
         let fault = || Fault::value(ErrorKind::NoDevice, "src_addr", address, "is no address of an active port");
         let usable = host.ports.iter().find(|usable| usable.addresses.contains(&address)).ok_or_else(fault)?;
         VerbsNetwork::new(&host, &usable.port, Some(address))
-    }
-
-    /// Returns once every device that has lost its last user is closed, which another thread may be doing.
-    #[doc(hidden)]
-    pub fn await_closings() {
-        watcher::await_listeners();
     }
 
     fn network(&self, info: &Info) -> Result<VerbsNetwork> {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Once};
 
 use fabric_core::{Access, Descriptor, Error, ErrorKind, Fault, IoVec, RegionAttr, Result, log};
-use fabric_engine::native::{DeviceHandle, DeviceRegion};
+use fabric_engine::carrier::{DeviceHandle, DeviceRegion};
 use slab::Slab;
 
 use crate::device::{LOCAL_READ, LOCAL_WRITE, Lease};

@@ -26,3 +26,17 @@ fn rpc() {
 fn key_value() {
     assert_eq!(output_of("key_value"), "20 values are whole, and key 7 has None\n");
 }
+
+#[test]
+fn the_outside_provider_conforms() {
+    const EXAMPLE: &str = "examples/outside-provider";
+    let program = test_support::build_outside(EXAMPLE, |cargo| _ = cargo.arg("--all-targets"));
+    // As `build_outside` has it, so that nothing is built again.
+    let mut cargo = test_support::isolated(600);
+    cargo.args([env!("CARGO"), "test", "--offline", "--test", "conformance", "--", "--nocapture"]);
+    cargo.current_dir(test_support::workspace_root().join(EXAMPLE));
+    cargo.env("CARGO_TARGET_DIR", program.ancestors().nth(2).unwrap()).env("CARGO_PROFILE_DEV_DEBUG", "0");
+    cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings");
+    let (said, _) = test_support::succeeds(&mut cargo);
+    assert!(said.contains("test result: ok. 1 passed"), "{said}");
+}

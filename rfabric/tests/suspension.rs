@@ -47,6 +47,29 @@ fn futures_on_a_connection_last_through_another_threads_suspensions() {
 }
 
 #[test]
+fn both_ends_of_a_connection_are_suspended_together_after_the_listener_has_closed() {
+    run_isolated(120, || {
+        for provider in ["tcp", "shm", "auto", "gni-sim"] {
+            let domain = Domain::open(&hints(provider).connected()).unwrap();
+            let listener = domain.listen().unwrap();
+            let address = listener.address().unwrap();
+            let calling = domain.connect(&address, b"").unwrap();
+            let server = listener.wait_caller(PATIENCE).unwrap().accept(b"").unwrap().wait(PATIENCE).unwrap();
+            let client = calling.wait(PATIENCE).unwrap();
+            drop(listener);
+            for (from, to) in [(&client, &server), (&server, &client)] {
+                let sending = from.send(from.peer(), from.buffer_from(*b"kept").unwrap()).start().unwrap();
+                cycle();
+                assert_eq!(&to.receive(to.buffer(8).unwrap()).wait(PATIENCE).unwrap().buffer[..], b"kept");
+                sending.wait(PATIENCE).unwrap();
+            }
+            let refused = domain.connect(&address, b"").unwrap().wait(PATIENCE).unwrap_err();
+            assert_eq!(refused.error.kind(), ErrorKind::ConnectionRefused, "{provider}: {refused}");
+        }
+    });
+}
+
+#[test]
 fn a_datagram_endpoint_keeps_its_address() {
     run_isolated(60, || {
         for provider in ["udp", "shm", "gni-sim"] {

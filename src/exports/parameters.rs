@@ -21,7 +21,7 @@ fn defined() -> MutexGuard<'static, Vec<&'static Setting>> {
 }
 
 fn all() -> Vec<&'static Setting> {
-    [rfabric::registry().settings(), defined().clone()].concat()
+    [crate::providers::registry().settings(), defined().clone()].concat()
 }
 
 /// # Safety

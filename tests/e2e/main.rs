@@ -6,6 +6,7 @@ mod clients;
 mod exports;
 mod mpi;
 mod open_mpi;
+mod own_provider;
 mod packaging;
 mod run;
 mod settings_page;

@@ -114,3 +114,26 @@ fn four_ranks_across_two_namespaces_use_both_routes_of_auto() {
     let Some(routes) = across_namespaces("auto") else { return };
     assert!(routes.iter().all(|route| route.len() == 4 && !route.contains(&0)), "{routes:?}");
 }
+
+/// Drops every packet between two namespaces for longer than the peer timeout.
+fn through_outage(provider: &str, peer_timeout: u32, outage: u32) {
+    if Command::new("nft").arg("--version").output().is_err() {
+        return test_support::skip("needs nftables");
+    }
+    let (Some(mpich), mut command) = (peer("pip-mpich"), preloaded(outage + 60)) else { return };
+    over(provider, &mpich, command.env("FI_RFABRIC_PEER_TIMEOUT", peer_timeout.to_string()));
+    let tests = workspace_root().join("tests/mpi");
+    command.arg(tests.join("two-namespaces")).args(["python", "-m", "mpi4py"]).arg(tests.join("outage.py"));
+    assert_eq!(succeeds(command.arg(outage.to_string())), ("1, 2 and 3 have arrived\n".to_owned(), String::new()));
+}
+
+#[test]
+fn an_outage_leaves_no_gap() {
+    through_outage("auto", 2, 4);
+}
+
+#[test]
+#[ignore = "takes 70 s; make test-full runs it"]
+fn an_outage_of_70_s_leaves_no_gap() {
+    through_outage("tcp", 60, 70);
+}

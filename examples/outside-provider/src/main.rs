@@ -1,29 +1,39 @@
-//! Registers a provider of its own, and uses it as it would any other.
+//! Registers a provider of its own, and uses it between two processes as it would any other.
 
-mod letterbox;
-
+use std::process::Command;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rfabric::{AtomicOp, Endpoint, Hints, Result, Rights};
+use rfabric::{AtomicOp, Endpoint, Hints, RemoteKey, Rights};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-fn main() -> Result<()> {
-    rfabric::register(letterbox::Letterbox)?;
-    let hints = Hints::new().provider("letterbox").atomics().automatic_progress();
-    let (alice, bob) = (Endpoint::open(&hints)?, Endpoint::open(&hints)?);
-    let to_bob = alice.add_peer(bob.address())?;
+type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
-    let receiving = bob.receive(bob.buffer(1 << 20)?).start()?;
-    alice.send(to_bob, alice.buffer(1_000_000)?).wait(PATIENCE)?;
-    let len = receiving.wait(PATIENCE)?.len;
+fn main() -> Result {
+    outside_provider::register()?;
+    let endpoint = Endpoint::open(&Hints::new().provider("letterbox").atomics())?;
+    match &std::env::args().collect::<Vec<_>>()[..] {
+        [_, address, key] => child(&endpoint, address, key),
+        _ => parent(&endpoint),
+    }
+}
 
-    let counter = bob.expose(8, Rights::ReadWrite)?;
+fn parent(endpoint: &Endpoint) -> Result {
+    let counter = endpoint.expose(8, Rights::ReadWrite)?;
     counter.words()[0].store(40, Ordering::SeqCst);
-    let before: u64 = alice.fetch(to_bob, counter.key(), AtomicOp::SUM, &[2u64])?.wait(PATIENCE)?.value();
-    let (provider, after) =
-        (alice.info().fabric.prov_name.as_deref().unwrap_or_default(), counter.words()[0].load(Ordering::SeqCst));
-    println!("over {provider}: a message of {len} bytes, and {before} + 2 = {after}");
+    let arguments = [endpoint.address().to_string(), counter.key().to_string()];
+    let mut child = Command::new(std::env::current_exe()?).args(arguments).spawn()?;
+
+    let len = endpoint.receive(endpoint.buffer(1 << 20)?).wait(PATIENCE)?.len;
+    let sum = counter.words()[0].load(Ordering::SeqCst);
+    println!("over letterbox: a message of {len} bytes, and 40 + 2 = {sum}");
+    if child.wait()?.success() { Ok(()) } else { Err("the child has failed".into()) }
+}
+
+fn child(endpoint: &Endpoint, address: &str, key: &str) -> Result {
+    let (parent, key): (_, RemoteKey) = (endpoint.add_peer(&address.parse()?)?, key.parse()?);
+    endpoint.fetch(parent, key, AtomicOp::SUM, &[2u64])?.wait(PATIENCE)?;
+    endpoint.send(parent, endpoint.buffer(1_000_000)?).wait(PATIENCE)?;
     Ok(())
 }

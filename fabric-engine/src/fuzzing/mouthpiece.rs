@@ -1,15 +1,16 @@
-//! A transport whose peers say what they are told to, and whose own frames go nowhere.
+//! A carrier whose peers say what they are told to. They finish a handshake by themselves, unless that is told too.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, LazyLock};
 
 use fabric_core::provider::{Fabric, Provider};
-use fabric_core::sync::{Bell, Deadline};
+use fabric_core::sync::Bell;
 use fabric_core::{Address, AddressFormat, ErrorKind, FabricAttr, Fault, Info, Query, Result};
 use parking_lot::Mutex;
 
-use crate::transport::{Full, Payload, PeerId, Route, SMALL_PAYLOAD_LEN, Sink, Token};
-use crate::{Alarm, Network, Transport};
+use crate::carrier::{Cause, ConnectionId, End, Full, Payload, Properties, SMALL_PAYLOAD_LEN, Salvage, Sink, Token};
+use crate::peer::{Control, Hello};
+use crate::{Carrier, Network, Routes, Timer};
 
 static PAYLOAD: [u8; 1 << 15] = [0x11; 1 << 15];
 
@@ -21,6 +22,11 @@ pub(super) enum Utterance {
     },
     /// Up to this much more of the payload that has begun.
     Rest(usize),
+    /// A connection of its own, on which the next frames come in place of a handshake.
+    Call,
+    /// A well-formed hello of this kind, with these bytes laid over its numbers.
+    Hello(u8, Vec<u8>),
+    Reset,
     Failure,
 }
 
@@ -54,10 +60,8 @@ impl Provider for Mouthpiece {
 }
 
 impl Network for Mouthpiece {
-    type Transport = Ear;
-
-    fn open(&self, _info: &Info, _alarm: Alarm) -> Result<Ear> {
-        Ok(Ear { mouthpiece: self.clone(), due: Vec::new(), loans: Vec::new() })
+    fn open(&self, _info: &Info, _timer: Timer) -> Result<Routes> {
+        Ok(Routes::new(Ear { mouthpiece: self.clone(), lines: slab::Slab::new(), calls: 0 }))
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
@@ -65,78 +69,125 @@ impl Network for Mouthpiece {
     }
 }
 
-pub(super) struct Ear {
+struct Ear {
     mouthpiece: Mouthpiece,
-    /// What is missing of each payload that has begun.
-    due: Vec<(PeerId, usize)>,
-    loans: Vec<(PeerId, Token)>,
+    lines: slab::Slab<Line>,
+    calls: u64,
+}
+
+#[derive(Default)]
+struct Line {
+    peer: u8,
+    /// Tells the latest connection.
+    serial: u64,
+    /// The answers to the engine's hellos.
+    replies: Vec<Vec<u8>>,
+    /// What is missing of a payload that has begun.
+    due: usize,
+    loans: Vec<Token>,
+    end: Option<Cause>,
+    is_reported: bool,
+}
+
+impl Line {
+    fn go_on(&mut self, id: ConnectionId, most: usize, sink: &mut impl Sink) {
+        let len = most.min(self.due);
+        if len > 0 {
+            sink.absorb(id, &PAYLOAD[..len]);
+            self.due -= len;
+        }
+    }
 }
 
 impl Ear {
-    fn go_on(&mut self, peer: PeerId, most: usize, sink: &mut impl Sink) {
-        for (_, due) in self.due.iter_mut().filter(|(of, due)| *of == peer && most.min(*due) > 0) {
-            sink.absorb(peer, &PAYLOAD[..most.min(*due)]);
-            *due -= most.min(*due);
+    fn open(&mut self, peer: u8) -> ConnectionId {
+        self.calls += 1;
+        ConnectionId(self.lines.insert(Line { peer, serial: self.calls, ..Line::default() }) as u32)
+    }
+
+    fn hear(&mut self, peer: u8, utterance: Utterance, sink: &mut impl Sink) {
+        if matches!(utterance, Utterance::Call) {
+            return sink.accepted(self.open(peer), None);
+        }
+        let mut lines: Vec<_> =
+            self.lines.iter_mut().filter(|(_, line)| line.peer == peer && line.end.is_none()).collect();
+        if matches!(utterance, Utterance::Failure) {
+            return lines.iter_mut().for_each(|(_, line)| line.end = Some(Cause::Fatal));
+        }
+        let Some((id, line)) = lines.into_iter().max_by_key(|(_, line)| line.serial) else { return };
+        let id = ConnectionId(id as u32);
+        line.go_on(id, if let Utterance::Rest(len) = utterance { len } else { usize::MAX }, sink);
+        match utterance {
+            Utterance::Frame { header, len, is_whole } if is_whole || len <= SMALL_PAYLOAD_LEN => {
+                sink.deliver(id, &header, &PAYLOAD[..len])
+            }
+            Utterance::Frame { header, len, .. } => {
+                sink.begin(id, &header, len);
+                line.due = len;
+            }
+            Utterance::Hello(kind, bytes) => {
+                sink.deliver(id, &Control::HELLO, &Hello::forge(kind, address_of(peer), &bytes))
+            }
+            Utterance::Rest(_) => line.loans.drain(..).for_each(|token| sink.released(id, token)),
+            _ => line.end = Some(Cause::Closed),
         }
     }
 }
 
 // SAFETY: it reads a payload only during the call, and writes only through the sink.
-unsafe impl Transport for Ear {
+unsafe impl Carrier for Ear {
     fn address(&self) -> Address {
         address_of(2)
     }
 
-    fn introduce(&mut self, _peer: PeerId, _address: &Address) -> Result<Route> {
-        Ok(Route { name: "mouthpiece", copy_max: SMALL_PAYLOAD_LEN, eager_max: 10_000, connected: true })
+    fn properties(&self) -> Properties {
+        Properties { copy_max: SMALL_PAYLOAD_LEN, eager_max: 10_000, ..Properties::new("mouthpiece") }
     }
 
-    unsafe fn send(&mut self, _peer: PeerId, _header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+    fn dial(&mut self, to: &Address, _from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
+        Ok(self.open(u8::from(*to == address_of(1))))
+    }
+
+    unsafe fn send(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         // SAFETY: the caller vouches for it, and the sanitizer holds it to that.
-        unsafe { crate::memory::gather(payload.segments, std::hint::black_box(&mut Vec::new())) };
+        let (bytes, line) = (unsafe { payload.to_vec() }, &mut self.lines[id.index()]);
+        if header == Control::HELLO {
+            line.replies.extend(Hello::oblige(&bytes, u64::from(line.peer) + 1));
+        }
         Ok(())
     }
 
-    unsafe fn lend(&mut self, peer: PeerId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
-        self.loans.push((peer, token));
+    unsafe fn lend(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
+        self.lines[id.index()].loans.push(token);
         // SAFETY: the caller's promise includes the one that is needed.
-        unsafe { self.send(peer, header, payload) }
-    }
-
-    fn reclaim(&mut self, peer: PeerId, token: Token) {
-        self.loans.retain(|&loan| loan != (peer, token));
+        unsafe { self.send(id, header, payload) }
     }
 
     fn poll(&mut self, sink: &mut impl Sink) {
-        for (number, utterance) in std::mem::take(&mut *self.mouthpiece.clone().0.lock()) {
-            let peer = sink.identify(&address_of(number));
-            match utterance {
-                Utterance::Frame { header, len, is_whole } => {
-                    self.go_on(peer, usize::MAX, sink);
-                    if is_whole || len <= SMALL_PAYLOAD_LEN {
-                        sink.deliver(peer, &header, &PAYLOAD[..len]);
-                    } else {
-                        sink.begin(peer, &header, len);
-                        self.due.push((peer, len));
-                    }
-                }
-                Utterance::Rest(len) => {
-                    self.go_on(peer, len, sink);
-                    self.loans.extract_if(.., |loan| loan.0 == peer).for_each(|(_, token)| sink.released(token));
-                }
-                Utterance::Failure => {
-                    self.disconnect(peer);
-                    sink.failed(peer, Fault::new(ErrorKind::ConnectionReset, "it was told to fail"));
-                }
+        for (id, line) in self.lines.iter_mut().filter(|(_, line)| line.end.is_none() && line.due == 0) {
+            for reply in line.replies.drain(..) {
+                sink.deliver(ConnectionId(id as u32), &Control::HELLO, &reply);
+            }
+        }
+        for (peer, utterance) in std::mem::take(&mut *self.mouthpiece.clone().0.lock()) {
+            self.hear(peer, utterance, sink);
+        }
+        for (id, line) in &mut self.lines {
+            if let Some(cause) = line.end.filter(|_| !std::mem::replace(&mut line.is_reported, true)) {
+                sink.ended(
+                    ConnectionId(id as u32),
+                    End::new(cause, Fault::new(ErrorKind::AccessDenied, "it was told to end")),
+                );
             }
         }
     }
 
-    fn flush(&mut self) {}
+    fn shutdown(&mut self, id: ConnectionId) {
+        self.lines[id.index()].end.get_or_insert(Cause::Closed);
+    }
 
-    fn disconnect(&mut self, peer: PeerId) {
-        self.due.retain(|(of, _)| *of != peer);
-        self.loans.retain(|(of, _)| *of != peer);
+    fn close(&mut self, id: ConnectionId, _salvage: &mut dyn Salvage) {
+        self.lines.remove(id.index());
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -147,6 +198,4 @@ unsafe impl Transport for Ear {
     fn arm(&mut self) -> bool {
         false
     }
-
-    fn drain(&mut self, _deadline: Deadline) {}
 }

@@ -108,6 +108,11 @@ impl<T> List<T> {
         Some((self.oldest, self.nodes.get(self.oldest as usize)?.value.as_ref()?))
     }
 
+    /// In no order.
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.nodes.iter_mut().filter_map(|node| node.value.as_mut())
+    }
+
     /// Whether the entry of this age is still in `slot`.
     #[inline]
     pub(super) fn holds(&self, slot: Slot, age: u64) -> bool {

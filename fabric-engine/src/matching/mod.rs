@@ -12,7 +12,7 @@ use index::{Index, Key};
 use list::List;
 pub(crate) use list::Slot;
 
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// Up to this length, walking a queue beats hashing.
 const SHORT: usize = 8;
@@ -130,6 +130,14 @@ impl<T> Receives<T> {
         self.list.since(0).map(|(_, _, (selector, _))| selector.source)
     }
 
+    /// Has the receives that name `from` name `into`.
+    pub(crate) fn rename(&mut self, from: PeerId, into: PeerId) {
+        for (selector, _) in self.list.values_mut().filter(|(selector, _)| selector.source == Some(from)) {
+            selector.source = Some(into);
+        }
+        (self.shapes, self.index) = Default::default();
+    }
+
     /// The oldest receive that is `wanted`.
     pub(crate) fn scan(&self, wanted: impl Fn(&T) -> bool) -> Option<Slot> {
         self.list.scan(|(_, receive)| wanted(receive))
@@ -210,8 +218,16 @@ impl<T> Arrivals<T> {
         self.list.len()
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.list.since(0).map(|(_, _, (_, message))| message)
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &(Envelope, T)> {
+        self.list.since(0).map(|(_, _, entry)| entry)
+    }
+
+    /// Has the messages from `from` count as those of `into`.
+    pub(crate) fn rename(&mut self, from: PeerId, into: PeerId) {
+        for (envelope, _) in self.list.values_mut().filter(|(envelope, _)| envelope.source == from) {
+            envelope.source = into;
+        }
+        (self.shapes, self.indexes) = Default::default();
     }
 
     pub(crate) fn push(&mut self, envelope: Envelope, message: T) {

@@ -9,10 +9,11 @@ use std::time::Duration;
 use fabric_core::sync::{Deadline, Gate};
 use fabric_core::{CounterAttr, CounterChange, CounterEvents, ErrorKind, Result, WaitObject, provider};
 
-use super::hub::Source;
+use super::hub::Hub;
 use super::roster::leaves;
 use super::triggers::Triggers;
 use super::watch::Watch;
+use crate::protocol::Count;
 
 pub(crate) struct Counter {
     successes: AtomicU64,
@@ -20,7 +21,7 @@ pub(crate) struct Counter {
     /// What the application last read of each, for `fi_trywait` to compare with.
     seen: [AtomicU64; 2],
     counts_bytes: bool,
-    sources: Gate<Vec<(Arc<dyn Source>, usize)>>,
+    sources: Gate<Vec<(Arc<Hub>, usize)>>,
     watch: Option<Arc<Watch>>,
     pub(super) triggers: Arc<Triggers>,
 }
@@ -39,17 +40,6 @@ impl Counter {
         }))
     }
 
-    /// Counts an operation that moved `len` bytes.
-    pub(crate) fn count(&self, len: usize) {
-        self.successes.fetch_add(if self.counts_bytes { len as u64 } else { 1 }, SeqCst);
-        self.changed();
-    }
-
-    pub(crate) fn count_failure(&self) {
-        self.failures.fetch_add(1, SeqCst);
-        self.changed();
-    }
-
     /// The successes and the failures.
     pub(super) fn values(&self) -> [u64; 2] {
         [self.successes.load(SeqCst), self.failures.load(SeqCst)]
@@ -65,7 +55,7 @@ impl Counter {
     }
 
     /// Makes reading the counter move `source` along, until as many detaches.
-    pub(super) fn attach(&self, source: &Arc<dyn Source>) -> Result<()> {
+    pub(super) fn attach(&self, source: &Arc<Hub>) -> Result<()> {
         let mut sources = self.sources.visit();
         match sources.iter_mut().find(|(known, _)| Arc::ptr_eq(known, source)) {
             Some((_, users)) => *users += 1,
@@ -77,7 +67,7 @@ impl Counter {
         Ok(())
     }
 
-    pub(super) fn detach(&self, source: &Arc<dyn Source>) {
+    pub(super) fn detach(&self, source: &Arc<Hub>) {
         for (source, _) in
             self.sources.visit().extract_if(.., |(known, users)| Arc::ptr_eq(known, source) && leaves(users))
         {
@@ -191,5 +181,17 @@ unsafe impl provider::Waitable for Counter {
         } else {
             Err(ErrorKind::Again.into())
         }
+    }
+}
+
+impl Count for Counter {
+    fn count(&self, len: usize) {
+        self.successes.fetch_add(if self.counts_bytes { len as u64 } else { 1 }, SeqCst);
+        self.changed();
+    }
+
+    fn count_failure(&self) {
+        self.failures.fetch_add(1, SeqCst);
+        self.changed();
     }
 }

@@ -8,9 +8,9 @@ use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::suspension::{self, Admission, Member, Stage, Status};
 use parking_lot::Mutex;
 
-use super::region::RegionEntry;
 use crate::Network;
-use crate::checkpoint::Condition;
+use crate::carrier::Blockers;
+use crate::protocol::RegionEntry;
 
 pub(super) struct Device<N> {
     network: N,
@@ -65,9 +65,9 @@ impl<N: Network> Member for Device<N> {
     }
 
     fn describe(&self, status: &mut Status) {
-        let mut condition = Condition::default();
-        self.network.describe(&mut condition);
-        condition.blockers.retain(|blocker| !status.blockers.contains(blocker));
-        status.blockers.append(&mut condition.blockers);
+        let mut blockers = Blockers::default();
+        self.network.describe(&mut blockers);
+        blockers.0.retain(|blocker| !status.blockers.contains(blocker));
+        status.blockers.append(&mut blockers.0);
     }
 }

@@ -1,12 +1,12 @@
 //! The fabric and the domain.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use fabric_core::provider::{Origin, Trigger};
 use fabric_core::{
-    Address, AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction,
-    EndpointType, ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider, suspension,
+    AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction, EndpointType,
+    ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider, suspension,
 };
 use parking_lot::Mutex;
 
@@ -14,19 +14,20 @@ use super::address_vector::AddressVector;
 use super::counter::Counter;
 use super::device::Device;
 use super::endpoint::Endpoint;
-use super::hub::Hub;
+
 use super::listener::{Listener, Request};
 use super::queue::Queue;
-use super::region::{Region, RegionSource, RegionTable};
+use super::region::{Region, RegionTable};
 use super::roster::Roster;
 use super::scalable::Scalable;
 use super::shared::SharedContext;
 use super::site::Site;
 use super::triggers::{Action, Pending, Triggers};
+use crate::Network;
 use crate::atomic::Arithmetic;
-use crate::datagram::Datagrams;
-use crate::protocol::{Station, StationId};
-use crate::{Key, Network, Transport};
+use crate::key::Key;
+use crate::peer::Canonical;
+use crate::protocol::{Engine, Medium, Station, StationId};
 
 /// A fabric whose every object is the engine's. `open_network` is called for each domain and each listener.
 pub fn fabric<N: Network>(
@@ -40,8 +41,7 @@ struct Fabric<F>(F);
 impl<N: Network, F: Fn(&Info) -> Result<N> + Send + Sync> provider::Fabric for Fabric<F> {
     fn open_domain(&self, info: &Info) -> Result<Box<dyn provider::Domain>> {
         let network = Device::open(|| (self.0)(info))?;
-        let speller = network.clone();
-        let canonical = Box::new(move |address: &Address| speller.canonical(address));
+        let canonical = canonical(network.clone());
         let common = Arc::new(Common { regions: Arc::default(), roster: Arc::default(), canonical });
         let name = format!("{} {}", info.addr_format, info.domain.name.as_deref().unwrap_or_default());
         Ok(Box::new(Domain {
@@ -50,15 +50,23 @@ impl<N: Network, F: Fn(&Info) -> Result<N> + Send + Sync> provider::Fabric for F
             common,
             name,
             auth_key: info.domain.auth_key.clone(),
+            dialling: Mutex::default(),
         }))
     }
 
     fn open_listener(&self, info: &Info) -> Result<Box<dyn provider::Listener>> {
         let network = Device::open(|| (self.0)(info))?;
-        Ok(Box::new(Listener(Site::open(info, Key::of(info)?, Arc::default(), move |info, alarm| {
-            network.open(info, alarm)
-        })?)))
+        Ok(Box::new(Listener(open_site(network, info, Arc::default())?)))
     }
+}
+
+fn open_site<N: Network>(network: Arc<Device<N>>, info: &Info, regions: Arc<RegionTable>) -> Result<Arc<Site>> {
+    let checks = (Key::of(info)?, canonical(network.clone()));
+    Site::open(info, checks, regions, move |info, timer| network.open(info, timer).map(Medium::Routes))
+}
+
+fn canonical<N: Network>(network: Arc<Device<N>>) -> Canonical {
+    Box::new(move |address| network.canonical(address))
 }
 
 struct Domain<N> {
@@ -69,22 +77,21 @@ struct Domain<N> {
     name: String,
     /// For the endpoints that have none of their own.
     auth_key: Vec<u8>,
+    /// What the connected endpoints that call share: one for each key.
+    dialling: Mutex<Vec<Weak<Site>>>,
 }
-
-/// Gives an address the one spelling that its network uses.
-type Canonical = dyn Fn(&Address) -> Result<Address> + Send + Sync;
 
 /// The part of a domain that its objects keep.
 pub(super) struct Common {
     regions: Arc<RegionTable>,
     pub(super) roster: Arc<Roster>,
-    pub(super) canonical: Box<Canonical>,
+    pub(super) canonical: Canonical,
 }
 
 impl Common {
     /// A station of this domain, for `site`.
-    pub(super) fn station<T: Transport>(&self, site: &Site<T>, info: &Info) -> Station {
-        Station::new(info, RegionSource { table: self.regions.clone(), user: Arc::<Hub<T>>::downgrade(&site.hub) })
+    pub(super) fn station(&self, site: &Site, info: &Info) -> Station {
+        Station::new(info, self.regions.clone().source(Arc::downgrade(&site.hub)))
     }
 }
 
@@ -97,25 +104,47 @@ impl<N: Network> Domain<N> {
         info
     }
 
-    fn open_site(&self, info: &Info) -> Result<Arc<Site<N::Transport>>> {
-        let (network, info) = (self.network.clone(), &self.with_own_key(info));
-        Site::open(info, Key::of(info)?, self.common.regions.clone(), move |info, alarm| network.open(info, alarm))
+    fn open_site(&self, info: &Info) -> Result<Arc<Site>> {
+        open_site(self.network.clone(), &self.with_own_key(info), self.common.regions.clone())
+    }
+
+    /// A site that takes no calls.
+    fn open_dialling_site(&self, info: &Info) -> Result<Arc<Site>> {
+        let site = self.open_site(info)?;
+        site.hub.manage(Engine::stop_listening).map(|()| site)
+    }
+
+    /// A connected endpoint that is going to call. It costs one connection, and a poll of its queue nothing.
+    fn open_client(&self, info: &Info) -> Result<Endpoint> {
+        let (key, mut sites) = (Key::of(&self.with_own_key(info))?, self.dialling.lock());
+        sites.retain(|site| site.strong_count() > 0);
+        let shared = match sites.iter().filter_map(Weak::upgrade).find(|site| site.key == key && !site.is_inherited()) {
+            Some(site) => site,
+            None => self
+                .open_dialling_site(&Info { source: None, ..info.clone() })
+                .inspect(|site| sites.push(Arc::downgrade(site)))?,
+        };
+        drop(sites);
+        match shared.hub.manage(|engine| engine.reserve(info.source.as_ref()))?? {
+            Some(name) => Ok(self.settle_at(shared, info)?.0.named(name)),
+            None => Ok(self.settle_at(self.open_dialling_site(info)?, info)?.0),
+        }
     }
 
     /// A site on the network's own datagrams, if it has any.
-    fn open_datagram_site(&self, info: &Info) -> Result<Option<Arc<Site<Datagrams>>>> {
+    fn open_datagram_site(&self, info: &Info) -> Result<Option<Arc<Site>>> {
         let Some(first) = self.network.open_datagram(info)? else { return Ok(None) };
         Key::check_absent(&self.with_own_key(info), first.name())?;
         let (network, first) = (self.network.clone(), Mutex::new(Some(first)));
         let open = move |info: &Info, _| {
             let socket = first.lock().take().map_or_else(|| network.open_datagram(info), |first| Ok(Some(first)))?;
-            Ok(Datagrams::new(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))
+            Ok(Medium::Datagrams(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))
         };
-        Site::open(info, None, self.common.regions.clone(), open).map(Some)
+        Site::open(info, (None, canonical(self.network.clone())), self.common.regions.clone(), open).map(Some)
     }
 
     /// An endpoint on a new station of `site`.
-    fn settle_at(&self, site: Arc<Site<N::Transport>>, info: &Info) -> Result<(Endpoint<N::Transport>, StationId)> {
+    fn settle_at(&self, site: Arc<Site>, info: &Info) -> Result<(Endpoint, StationId)> {
         let keyed = self.with_own_key(info);
         if Key::is_given(&keyed) && Key::of(&keyed)? != site.key {
             let fault = Fault::new(
@@ -155,11 +184,9 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
         {
             return Ok(Box::new(Endpoint::new(site, StationId::HOME, self.common.clone(), None)));
         }
-        let site = self.open_site(info)?;
         Ok(Box::new(match info.endpoint.kind {
-            // The shortcuts of the home station would take a stranger's messages.
-            EndpointType::MSG => self.settle_at(site, info)?.0,
-            _ => Endpoint::new(site, StationId::HOME, self.common.clone(), None),
+            EndpointType::MSG => self.open_client(info)?,
+            _ => Endpoint::new(self.open_site(info)?, StationId::HOME, self.common.clone(), None),
         }))
     }
 
@@ -223,7 +250,9 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
         // SAFETY: the caller's promise is the one that is needed, and the region drops the result.
         let device = unsafe { self.network.register(attr) }?;
         let region = Region::new(&self.common.regions, &self.common.roster, self.mr_mode, attr, device)?;
-        admission.inspect(|admission| self.network.note_pinned(admission, &region.entry));
+        if let Some(admission) = admission {
+            self.network.note_pinned(&admission, &region.entry);
+        }
         Ok(Box::new(region))
     }
 

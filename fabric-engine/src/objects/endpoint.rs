@@ -2,37 +2,37 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fabric_core::provider::{self, Bindings, QueueBinding, Trigger};
-use fabric_core::sync::Deadline;
+
 use fabric_core::{
-    Address, Atomic, Context, EndpointOption, ErrorKind, Message, OpFlags, Receive, Result, Rma, Transfer, suspension,
+    Address, Atomic, Context, EndpointOption, ErrorKind, Fault, Message, OpFlags, Receive, Result, Rma, Transfer,
+    suspension,
 };
 use parking_lot::Mutex;
 
-use super::address_vector::{AddressTable, AddressVector};
+use super::address_vector::AddressVector;
 use super::counter::Counter;
 use super::domain::{Common, ours};
-use super::hub::{Hub, Source};
+use super::hub::Hub;
 use super::queue::Queue;
 use super::scalable::Lease;
 use super::shared::{SharedContext, Sharing};
 use super::site::Site;
 use super::triggers::{Action, Kept, Launcher, Pending};
+use crate::address_table::AddressTable;
+use crate::host;
 use crate::offer::CONNECTION_DATA_LEN;
-use crate::protocol::{Reports, StationId, Tally};
-use crate::{LINGER, Transport};
+use crate::protocol::{COURTESY, Reports, StationId, Tally};
 
-/// How often a station that is closing looks whether its peers have let go.
-const CLOSING_TICK: Duration = Duration::from_micros(100);
-
-pub(super) struct Endpoint<T: Transport> {
-    hub: Arc<Hub<T>>,
+pub(super) struct Endpoint {
+    hub: Arc<Hub>,
     station: StationId,
-    site: Arc<Site<T>>,
+    site: Arc<Site>,
     common: Arc<Common>,
     attached: Mutex<Attached>,
+    /// What a connected endpoint calls from, where its site is shared with others that call.
+    name: Mutex<Option<Address>>,
     _lease: Option<Lease>,
 }
 
@@ -50,13 +50,26 @@ pub(super) fn table_of(bindings: &Bindings) -> Result<Option<Arc<AddressTable>>>
     bindings.address_vector.clone().map(|vector| Ok(ours::<AddressVector>(vector)?.table.clone())).transpose()
 }
 
-impl<T: Transport> Endpoint<T> {
-    pub(super) fn new(site: Arc<Site<T>>, station: StationId, common: Arc<Common>, lease: Option<Lease>) -> Self {
-        Self { hub: site.hub.clone(), station, site, common, attached: Mutex::default(), _lease: lease }
+impl Endpoint {
+    pub(super) fn new(site: Arc<Site>, station: StationId, common: Arc<Common>, lease: Option<Lease>) -> Self {
+        Self {
+            hub: site.hub.clone(),
+            station,
+            site,
+            common,
+            attached: Mutex::default(),
+            name: Mutex::default(),
+            _lease: lease,
+        }
+    }
+
+    pub(super) fn named(self, name: Address) -> Self {
+        *self.name.lock() = Some(name);
+        self
     }
 
     fn attach(&self, bindings: &Bindings, attached: &mut Attached) -> Result<()> {
-        let (source, table): (Arc<dyn Source>, _) = (self.hub.clone(), table_of(bindings)?);
+        let (source, table): (Arc<Hub>, _) = (self.hub.clone(), table_of(bindings)?);
         let mut lane_of = |binding: &Option<QueueBinding>| -> Result<_> {
             let Some(binding) = binding else { return Ok(None) };
             let queue = ours::<Queue>(binding.queue.clone())?;
@@ -70,7 +83,7 @@ impl<T: Transport> Endpoint<T> {
             let counter = ours::<Counter>(counter.clone())?;
             counter.attach(&source)?;
             attached.counters.push(counter.clone());
-            counters.push((counter, *flags));
+            counters.push((counter as _, *flags));
         }
         self.common.roster.add_hub(&source)?;
         attached.is_on_roster = true;
@@ -93,7 +106,7 @@ impl<T: Transport> Endpoint<T> {
     }
 
     fn detach(&self, attached: &mut Attached) {
-        let source: Arc<dyn Source> = self.hub.clone();
+        let source: Arc<Hub> = self.hub.clone();
         if let Some((sharing, number)) = attached.sharing.take() {
             sharing.leave(number);
         }
@@ -115,10 +128,10 @@ impl<T: Transport> Endpoint<T> {
 
     /// Ends all that the station has under way, while its site goes on.
     fn wind_down(&self) -> Result<()> {
-        let deadline = Deadline::after(Some(LINGER));
+        let deadline = host::now() + COURTESY;
         self.hub.manage(|engine| engine.halt(self.station))?;
-        while self.hub.manage(|engine| engine.is_busy(self.station))? && !deadline.has_passed() {
-            std::thread::sleep(CLOSING_TICK);
+        while self.hub.manage(|engine| engine.is_busy(self.station))? && host::now() < deadline {
+            host::nap(None);
             self.hub.progress();
         }
         self.hub.manage(|engine| engine.cut_off(self.station))
@@ -134,19 +147,30 @@ impl<T: Transport> Endpoint<T> {
             self.wind_down()?;
         }
         self.detach(&mut attached);
-        if Arc::strong_count(&self.site) == 1 {
+        let name = self.name.lock().take();
+        if Arc::strong_count(&self.site) == 1 && name.is_none() {
             self.hub.manage(|engine| engine.hang_up(self.station))?;
             // Not left to the site's drop: a request that is being answered may hold the site for a moment.
-            self.hub.close(Deadline::after(Some(LINGER)));
+            self.hub.close();
             return Ok(());
         }
         self.hub.manage(|engine| engine.orphan(self.station))?;
         self.wind_down()?;
-        self.hub.manage(|engine| engine.remove_station(self.station))
+        let mut linger = self.hub.manage(|engine| engine.linger_at(self.station))?;
+        while self.hub.manage(|engine| engine.linger(&mut linger))? {
+            host::nap(None);
+        }
+        self.hub.manage(|engine| {
+            engine.disconnect(self.station);
+            engine.remove_station(self.station);
+            if let Some(name) = name {
+                engine.unreserve(&name);
+            }
+        })
     }
 }
 
-impl<T: Transport> Drop for Endpoint<T> {
+impl Drop for Endpoint {
     fn drop(&mut self) {
         if !self.site.is_inherited() && self.close().is_err() {
             // The process is exiting, and the engine has gone already.
@@ -156,13 +180,25 @@ impl<T: Transport> Drop for Endpoint<T> {
 }
 
 // SAFETY: the engine keeps to the contract, and the drop ends the station's operations or the engine.
-unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
+unsafe impl provider::Endpoint for Endpoint {
     fn address(&self) -> Result<Address> {
-        self.site.address()
+        self.name.lock().clone().map_or_else(|| self.site.address(), Ok)
     }
 
     fn rename(&self, address: &Address) -> Result<()> {
-        self.site.rename(address)
+        let (_admission, mut name) = (suspension::admit()?, self.name.lock());
+        let Some(name) = name.as_mut() else { return self.site.rename(address) };
+        if name != address {
+            let reserved =
+                if self.peer().is_ok() { None } else { self.hub.manage(|engine| engine.reserve(Some(address)))?? };
+            let fault = || Fault::value(ErrorKind::BadState, "addr", address, "cannot replace the endpoint's address");
+            let former = std::mem::replace(
+                name,
+                reserved.ok_or_else(|| fault().remedy("give it as src_addr when the endpoint is opened"))?,
+            );
+            self.hub.manage(|engine| engine.unreserve(&former))?;
+        }
+        Ok(())
     }
 
     fn enable(&self, bindings: &Bindings) -> Result<()> {
@@ -187,7 +223,8 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
         let (address, _admission) = ((self.common.canonical)(address)?, suspension::admit()?);
-        self.hub.manage(|engine| engine.connect(self.station, &address, data))?
+        let own = self.address()?;
+        self.hub.manage(|engine| engine.connect(self.station, own, &address, data))?
     }
 
     fn accept(&self, data: &[u8]) -> Result<()> {
@@ -216,7 +253,7 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
             tallied.push(counter.clone());
         }
         let is_shared = transfer.flags().contains(OpFlags::COMPLETION);
-        let tally = work.is_some().then_some(Tally { counter: completion, is_shared });
+        let tally = work.is_some().then_some(Tally { counter: completion.map(|counter| counter as _), is_shared });
         // SAFETY: the caller's promise is the one that is needed, and closing withdraws the transfer.
         let kept = Box::new(unsafe { Kept::new(transfer) });
         let action = Action::Transfer(Launcher(self.hub.clone(), self.station), kept, tally);
@@ -229,7 +266,7 @@ unsafe impl<T: Transport> provider::Endpoint for Endpoint<T> {
         unsafe {
             let done = self.hub.shortcut(
                 #[inline(always)]
-                |engine| engine.send_brief(self.station, message),
+                |engine| engine.send_inline(self.station, message),
             );
             if done { Ok(()) } else { self.hub.call(|engine| engine.send(self.station.into(), message)) }
         }

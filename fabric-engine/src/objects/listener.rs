@@ -3,16 +3,15 @@
 use std::sync::{Arc, Weak};
 
 use fabric_core::provider::{self, Reporter};
-use fabric_core::{Address, Info, Result};
+use fabric_core::{Address, Info, Result, suspension};
 
 use super::site::Site;
-use crate::Transport;
 use crate::offer::CONNECTION_DATA_LEN;
 use crate::protocol::{Announcer, Caller};
 
-pub(super) struct Listener<T: Transport>(pub(super) Arc<Site<T>>);
+pub(super) struct Listener(pub(super) Arc<Site>);
 
-impl<T: Transport> provider::Listener for Listener<T> {
+impl provider::Listener for Listener {
     fn address(&self) -> Result<Address> {
         self.0.address()
     }
@@ -41,20 +40,27 @@ impl<T: Transport> provider::Listener for Listener<T> {
     }
 }
 
-impl<T: Transport> Drop for Listener<T> {
+impl Drop for Listener {
     fn drop(&mut self) {
         if !self.0.is_inherited() {
-            self.0.hub.manage(|engine| engine.listen(None)).ok();
+            let _admission = suspension::admit_closing();
+            self.0
+                .hub
+                .manage(|engine| {
+                    engine.listen(None);
+                    engine.stop_listening();
+                })
+                .ok();
         }
     }
 }
 
-pub(super) struct Request<T: Transport> {
-    pub(super) site: Weak<Site<T>>,
+pub(super) struct Request {
+    pub(super) site: Weak<Site>,
     pub(super) caller: Caller,
 }
 
-impl<T: Transport> Request<T> {
+impl Request {
     /// A listener that has closed has refused its callers.
     fn deny(&self, data: &[u8], insisting: bool) -> Result<()> {
         let site = self.site.upgrade().filter(|site| !site.is_inherited());
@@ -62,13 +68,13 @@ impl<T: Transport> Request<T> {
     }
 }
 
-impl<T: Transport> provider::Request for Request<T> {
+impl provider::Request for Request {
     fn reject(&self, data: &[u8]) -> Result<()> {
         self.deny(data, true)
     }
 }
 
-impl<T: Transport> Drop for Request<T> {
+impl Drop for Request {
     fn drop(&mut self) {
         // It fails for a caller that needs no answer any more.
         let _ = self.deny(&[], false);

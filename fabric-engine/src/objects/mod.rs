@@ -1,4 +1,4 @@
-//! The provider objects that every transport gets.
+//! The provider objects that every carrier gets.
 //!
 //! Locks are taken in this order: a domain's roster, a counter's triggers or a shared context's
 //! members, a queue's or counter's gate, a hub's gate, then a pool of receives, an event queue, an
@@ -20,9 +20,6 @@ mod site;
 mod triggers;
 mod watch;
 
-pub(crate) use address_vector::AddressTable;
-pub(crate) use counter::Counter;
 pub use domain::fabric;
 #[cfg(feature = "test-hooks")]
 pub use hub::endpoint_at;
-pub(crate) use region::{RegionEntry, RegionSource};

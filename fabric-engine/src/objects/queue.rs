@@ -9,7 +9,7 @@ use std::time::Duration;
 use fabric_core::sync::{Deadline, Gate};
 use fabric_core::{Addr, CqAttr, Entries, ErrorKind, Failure, Result, WaitObject, provider};
 
-use super::hub::Source;
+use super::hub::Hub;
 use super::roster::leaves;
 use super::watch::Watch;
 use crate::protocol::{Lane, LaneId, LaneState};
@@ -27,7 +27,7 @@ pub(super) struct Queue {
 #[derive(Default)]
 struct Lanes {
     /// Each hub, its lane, and how many of its stations report here.
-    sources: Vec<(Arc<dyn Source>, LaneId, usize)>,
+    sources: Vec<(Arc<Hub>, LaneId, usize)>,
     /// What endpoints had not yet handed over when they closed.
     orphans: Lane<Addr>,
     /// How many reads have let other endpoints' completions pass the failure that is due.
@@ -41,7 +41,7 @@ impl Queue {
     }
 
     /// The lane of `source` that this queue collects, until as many detaches.
-    pub(super) fn attach(&self, source: &Arc<dyn Source>) -> Result<LaneId> {
+    pub(super) fn attach(&self, source: &Arc<Hub>) -> Result<LaneId> {
         let Lanes { sources, orphans, .. } = &mut *self.lanes.visit();
         if let Some((_, lane, users)) = sources.iter_mut().find(|(known, ..)| Arc::ptr_eq(known, source)) {
             *users += 1;
@@ -54,9 +54,9 @@ impl Queue {
         Ok(lane)
     }
 
-    pub(super) fn detach(&self, source: &Arc<dyn Source>) {
+    pub(super) fn detach(&self, source: &Arc<Hub>) {
         let Lanes { sources, orphans, .. } = &mut *self.lanes.visit();
-        let is_last = |(known, _, users): &mut (Arc<dyn Source>, _, usize)| Arc::ptr_eq(known, source) && leaves(users);
+        let is_last = |(known, _, users): &mut (Arc<Hub>, _, usize)| Arc::ptr_eq(known, source) && leaves(users);
         for (_, lane, _) in sources.extract_if(.., is_last) {
             self.watch.iter().for_each(|watch| source.unwatch(watch));
             source.close_lane(lane, orphans);

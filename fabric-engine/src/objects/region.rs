@@ -2,91 +2,37 @@
 //! the network has a device that does.
 
 use std::any::Any;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
-use fabric_core::{Access, Descriptor, ErrorKind, Fault, IoVec, MrMode, RegionAttr, Reserve, Result, provider};
+use fabric_core::{Access, Descriptor, ErrorKind, Fault, MrMode, RegionAttr, Reserve, Result, provider};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::counter::Counter;
-use super::hub::Source;
+use super::hub::Hub;
 use super::roster::Roster;
-use crate::memory::{self, Segments};
-use crate::native::{DeviceHandle, DeviceRegion};
-
-pub(crate) struct RegionEntry {
-    pub(crate) access: Access,
-    segments: Segments,
-    /// What peers call the first byte.
-    pub(crate) base: u64,
-    pub(crate) len: u64,
-    counter: OnceLock<Arc<Counter>>,
-    device: Mutex<Option<Box<dyn DeviceRegion>>>,
-}
-
-impl RegionEntry {
-    /// Appends the memory of `len` bytes at a peer's `address`, if all of it is in the region.
-    pub(crate) fn locate(&self, address: u64, mut len: usize, found: &mut Segments) -> Option<()> {
-        let offset = address.checked_sub(self.base)?;
-        let mut offset = (offset.checked_add(len as u64)? <= self.len).then_some(offset as usize)?;
-        while len > 0 {
-            let rest = memory::from_offset(&self.segments, offset)?;
-            let taken = rest.len.min(len);
-            found.push(IoVec { base: rest.base, len: taken });
-            (offset, len) = (offset + taken, len - taken);
-        }
-        Some(())
-    }
-
-    pub(crate) fn device_handle(&self) -> Option<DeviceHandle> {
-        self.device.lock().as_ref()?.handle()
-    }
-
-    pub(super) fn unpin(&self) {
-        self.device.lock().iter_mut().for_each(|device| device.suspend());
-    }
-
-    /// If this fails, peers still reach the region by frames.
-    pub(super) fn pin_again(&self) -> Result<()> {
-        self.device.lock().iter_mut().try_for_each(|device| device.resume())
-    }
-
-    /// Leaves peers only the way by frames.
-    fn close_to_device(&self) {
-        let device = self.device.lock().take();
-        drop(device);
-    }
-
-    pub(crate) fn count_write(&self, len: impl FnOnce() -> usize) {
-        if let Some(counter) = self.counter.get() {
-            counter.count(len());
-        }
-    }
-}
+use crate::carrier::DeviceRegion;
+use crate::protocol::{RegionEntry, RegionSource};
 
 struct Registered {
     entry: Arc<RegionEntry>,
     /// The endpoints that remember the region, and must be told when it closes, each with its process.
-    users: Vec<(Weak<dyn Source>, u32)>,
+    users: Vec<(Weak<Hub>, u32)>,
 }
 
 #[derive(Default)]
 pub(super) struct RegionTable(Mutex<HashMap<u64, Registered>>);
 
-/// One endpoint's way into its domain's table.
-pub(crate) struct RegionSource {
-    pub(super) table: Arc<RegionTable>,
-    pub(super) user: Weak<dyn Source>,
-}
-
-impl RegionSource {
-    /// The region of `key`, which the endpoint may use until it is revoked.
-    pub(crate) fn find(&self, key: u64) -> Option<Arc<RegionEntry>> {
-        let mut table = self.table.0.lock();
-        let registered = table.get_mut(&key)?;
-        registered.users.retain(|(user, _)| user.strong_count() > 0 && !user.ptr_eq(&self.user));
-        registered.users.push((self.user.clone(), std::process::id()));
-        Some(registered.entry.clone())
+impl RegionTable {
+    /// One endpoint's way into the table.
+    pub(super) fn source(self: Arc<Self>, user: Weak<Hub>) -> RegionSource {
+        Box::new(move |key| {
+            let mut table = self.0.lock();
+            let registered = table.get_mut(&key)?;
+            registered.users.retain(|(known, _)| known.strong_count() > 0 && !known.ptr_eq(&user));
+            registered.users.push((user.clone(), std::process::id()));
+            Some(registered.entry.clone())
+        })
     }
 }
 
@@ -110,14 +56,7 @@ impl Region {
     ) -> Result<Self> {
         let first = attr.segments.first().map_or(0, |first| first.base.addr() as u64);
         let descriptor = device.as_ref().map_or(Descriptor::default(), |device| device.descriptor());
-        let entry = Arc::new(RegionEntry {
-            access: attr.access,
-            segments: memory::keep(attr.segments),
-            base: if mode.contains(MrMode::VIRT_ADDR) { first } else { 0 },
-            len: attr.segments.iter().fold(0, |sum: u64, segment| sum.saturating_add(segment.len as u64)),
-            counter: OnceLock::new(),
-            device: Mutex::new(device),
-        });
+        let entry = Arc::new(RegionEntry::new(attr, if mode.contains(MrMode::VIRT_ADDR) { first } else { 0 }, device));
         let mut keys = table.0.lock();
         Reserve::check()?;
         keys.try_reserve(1).map_err(|_| Reserve::refusal("another region"))?;

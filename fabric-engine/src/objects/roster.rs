@@ -6,7 +6,7 @@ use fabric_core::Result;
 use parking_lot::Mutex;
 
 use super::counter::Counter;
-use super::hub::Source;
+use super::hub::Hub;
 use super::triggers::Triggers;
 
 /// Pairs a domain's hubs with the counters that any of them may change: those of regions and of
@@ -17,7 +17,7 @@ pub(super) struct Roster(Mutex<Members>);
 #[derive(Default)]
 struct Members {
     /// Each with the number of its stations that are in this domain.
-    hubs: Vec<(Arc<dyn Source>, usize)>,
+    hubs: Vec<(Arc<Hub>, usize)>,
     counters: Vec<Weak<Counter>>,
     /// Those of the counters that something has waited for. They can be reached while a counter closes.
     triggering: Vec<Weak<Triggers>>,
@@ -30,7 +30,7 @@ pub(super) fn leaves(users: &mut usize) -> bool {
 }
 
 impl Roster {
-    pub(super) fn add_hub(&self, hub: &Arc<dyn Source>) -> Result<()> {
+    pub(super) fn add_hub(&self, hub: &Arc<Hub>) -> Result<()> {
         let mut members = self.0.lock();
         if let Some((_, users)) = members.hubs.iter_mut().find(|(known, _)| Arc::ptr_eq(known, hub)) {
             *users += 1;
@@ -42,7 +42,7 @@ impl Roster {
         Ok(())
     }
 
-    pub(super) fn remove_hub(&self, hub: &Arc<dyn Source>) {
+    pub(super) fn remove_hub(&self, hub: &Arc<Hub>) {
         let mut members = self.0.lock();
         if members.hubs.extract_if(.., |(known, users)| Arc::ptr_eq(known, hub) && leaves(users)).count() > 0 {
             members.counters.iter().filter_map(Weak::upgrade).for_each(|counter| counter.detach(hub));
@@ -77,7 +77,7 @@ fn lists<T>(list: &mut Vec<Weak<T>>, wanted: &Arc<T>) -> bool {
 }
 
 /// Attaches every pair, or none.
-fn pair_all(pairs: &[(&Arc<Counter>, &Arc<dyn Source>)]) -> Result<()> {
+fn pair_all(pairs: &[(&Arc<Counter>, &Arc<Hub>)]) -> Result<()> {
     pairs.iter().enumerate().try_for_each(|(done, (counter, hub))| {
         counter.attach(hub).inspect_err(|_| pairs[..done].iter().for_each(|(counter, hub)| counter.detach(hub)))
     })

@@ -9,11 +9,10 @@ use parking_lot::Mutex;
 use super::domain::Common;
 use super::endpoint::{Endpoint, table_of};
 use super::site::Site;
-use crate::Transport;
 use crate::protocol::StationId;
 
-pub(super) struct Scalable<T: Transport> {
-    site: Arc<Site<T>>,
+pub(super) struct Scalable {
+    site: Arc<Site>,
     common: Arc<Common>,
     receive_contexts: u32,
     open: Arc<Mutex<Vec<(Direction, usize)>>>,
@@ -31,9 +30,9 @@ impl Drop for Lease {
     }
 }
 
-impl<T: Transport> Scalable<T> {
+impl Scalable {
     /// The receive contexts are there from the start, to keep what comes before they are opened.
-    pub(super) fn new(site: Arc<Site<T>>, common: Arc<Common>, info: &Info) -> Result<Self> {
+    pub(super) fn new(site: Arc<Site>, common: Arc<Common>, info: &Info) -> Result<Self> {
         let receive_contexts = info.endpoint.rx_ctx_cnt as u32;
         site.hub.manage(|engine| {
             (1..receive_contexts).for_each(|_| engine.add_receive_context(common.station(&site, info)))
@@ -43,7 +42,7 @@ impl<T: Transport> Scalable<T> {
 }
 
 // SAFETY: it takes no buffer.
-unsafe impl<T: Transport> provider::Endpoint for Scalable<T> {
+unsafe impl provider::Endpoint for Scalable {
     fn address(&self) -> Result<Address> {
         self.site.address()
     }

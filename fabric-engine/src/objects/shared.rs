@@ -9,8 +9,8 @@ use fabric_core::{
 use parking_lot::RwLock;
 use slab::Slab;
 
-use super::address_vector::AddressTable;
-use super::hub::Source;
+use super::hub::Hub;
+use crate::address_table::AddressTable;
 use crate::protocol::{Membership, Pool, StationId};
 
 /// A shared context. One for transmitting is never called: each endpoint's queue grows as needed, so
@@ -23,7 +23,7 @@ pub(super) struct Sharing {
 }
 
 struct Member {
-    hub: Arc<dyn Source>,
+    hub: Arc<Hub>,
     station: StationId,
     table: Option<Arc<AddressTable>>,
 }
@@ -39,7 +39,7 @@ impl Sharing {
     /// Adds a member, and returns its number.
     pub(super) fn join(
         &self,
-        (hub, station): (&Arc<dyn Source>, StationId),
+        (hub, station): (&Arc<Hub>, StationId),
         table: Option<Arc<AddressTable>>,
         reports_all: bool,
     ) -> Result<(usize, Membership)> {

@@ -2,48 +2,54 @@
 
 use std::sync::{Arc, Weak};
 
-use fabric_core::sync::Deadline;
 use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, suspension};
 use parking_lot::Mutex;
 
 use super::hub::Hub;
-use super::region::{RegionSource, RegionTable};
-use crate::protocol::Engine;
-use crate::{Alarm, Key, LINGER, Transport, attendant};
+use super::region::RegionTable;
+use crate::key::Key;
+use crate::peer::Canonical;
+use crate::progress::{self, Timer};
+use crate::protocol::{Engine, Medium};
 
-type Opener<T> = dyn Fn(&Info, Alarm) -> Result<T> + Send + Sync;
+type Opener = dyn Fn(&Info, Timer) -> Result<Medium> + Send + Sync;
 
-pub(super) struct Site<T: Transport> {
-    pub(super) hub: Arc<Hub<T>>,
+pub(super) struct Site {
+    pub(super) hub: Arc<Hub>,
     pub(super) key: Option<Key>,
     /// What it was opened with. The source is its address.
     info: Mutex<Info>,
-    open_transport: Box<Opener<T>>,
-    alarm: Alarm,
+    open_medium: Box<Opener>,
+    timer: Timer,
     process: u32,
 }
 
-impl<T: Transport> Site<T> {
+impl Site {
     pub(super) fn open(
         info: &Info,
-        key: Option<Key>,
+        (key, canonical): (Option<Key>, Canonical),
         regions: Arc<RegionTable>,
-        open_transport: impl Fn(&Info, Alarm) -> Result<T> + Send + Sync + 'static,
+        open_medium: impl Fn(&Info, Timer) -> Result<Medium> + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
         Reserve::check()?;
-        let (admission, alarm, open_transport) = (suspension::admit()?, Alarm::default(), Box::new(open_transport));
-        let transport = open_transport(info, alarm.sibling())?;
-        let described = Mutex::new(Info { source: Some(transport.address()), ..info.clone() });
+        let (admission, timer, open_medium) = (suspension::admit()?, Timer::default(), Box::new(open_medium));
+        let medium = open_medium(info, timer.sibling())?;
+        let described = Mutex::new(Info { source: Some(medium.address()), ..info.clone() });
         // Connections come and go while the application reads no completion queue.
         let is_automatic = info.domain.data_progress == Progress::AUTO || info.endpoint.kind == EndpointType::MSG;
-        let hub = Arc::new_cyclic(|hub: &Weak<Hub<T>>| {
-            alarm.assign(hub.clone());
-            let engine = Engine::new(transport, info, key.clone(), RegionSource { table: regions, user: hub.clone() });
-            Hub::new(engine, is_automatic.then(|| alarm.sibling()), info.fabric.prov_name.clone().unwrap_or_default())
-        });
+        let hub = Arc::new(Hub::new(timer.watcher(), is_automatic, info.fabric.prov_name.clone().unwrap_or_default()));
+        let weak: Weak<Hub> = Arc::downgrade(&hub);
+        hub.install(Engine::new(
+            medium,
+            info,
+            (key.clone(), canonical),
+            regions.source(weak.clone()),
+            timer.watcher(),
+        )?);
+        timer.assign(weak);
         super::hub::enrol(&hub, &admission);
-        attendant::drain_at_exit(Arc::<Hub<T>>::downgrade(&hub));
-        Ok(Arc::new(Self { hub, key, info: described, open_transport, alarm, process: std::process::id() }))
+        progress::drain_at_exit(Arc::<Hub>::downgrade(&hub));
+        Ok(Arc::new(Self { hub, key, info: described, open_medium, timer, process: std::process::id() }))
     }
 
     pub(super) fn info(&self) -> Info {
@@ -65,16 +71,15 @@ impl<T: Transport> Site<T> {
             let fault = Fault::value(ErrorKind::BadState, "addr", address, "cannot replace an address that is in use");
             return Err(fault.remedy("name an endpoint before anything is opened from it").into());
         }
-        let transport =
-            (self.open_transport)(&Info { source: Some(address.clone()), ..info.clone() }, self.alarm.sibling())?;
-        info.source = Some(transport.address());
-        self.hub.manage(|engine| engine.replace_transport(transport))
+        let medium = (self.open_medium)(&Info { source: Some(address.clone()), ..info.clone() }, self.timer.sibling())?;
+        info.source = Some(medium.address());
+        self.hub.manage(|engine| engine.replace_medium(medium))?
     }
 
-    /// Gets the transport ready. It can be called again, whether or not it succeeded.
+    /// Gets the carriers ready. It can be called again, whether or not it succeeded.
     pub(super) fn prepare(&self) -> Result<()> {
         let _admission = suspension::admit()?;
-        if self.hub.is_enabled() { Ok(()) } else { self.hub.manage(|engine| engine.transport().enable())? }
+        if self.hub.is_enabled() { Ok(()) } else { self.hub.manage(|engine| engine.enable())? }
     }
 
     pub(super) fn enable(&self) -> Result<()> {
@@ -91,13 +96,13 @@ impl<T: Transport> Site<T> {
     }
 }
 
-impl<T: Transport> Drop for Site<T> {
+impl Drop for Site {
     fn drop(&mut self) {
         if self.is_inherited() {
             // Saying goodbye would end the parent's connections.
             return std::mem::forget(self.hub.clone());
         }
         let _admission = suspension::admit_closing();
-        self.hub.close(Deadline::after(Some(LINGER)));
+        self.hub.close();
     }
 }

@@ -1,7 +1,7 @@
 //! What waits for a counter.
 //!
 //! Counters mostly change inside a hub's gate, where nothing can be started. So a change only sets an
-//! alarm, and whoever comes first starts the work: the application in its next call on the counter,
+//! timer, and whoever comes first starts the work: the application in its next call on the counter,
 //! or the attendant.
 
 use std::collections::BTreeMap;
@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 
 use super::counter::Counter;
 use super::hub::Hub;
-use crate::attendant::Attended;
+use crate::Timer;
+use crate::progress::Attended;
 use crate::protocol::{StationId, Tally};
-use crate::{Alarm, Transport};
 
 /// The most that can wait for one counter.
 const MAX_PENDING: usize = 1 << 24;
@@ -35,7 +35,7 @@ pub(super) struct Triggers {
     waiting: Mutex<Waiting>,
     /// The lowest threshold of each list.
     earliest: [AtomicU64; 2],
-    alarm: Alarm,
+    timer: Timer,
 }
 
 /// Triggered operations, which count successes, and deferred work, which counts failures too. Both
@@ -60,23 +60,7 @@ pub(super) enum Action {
 
 /// The station that starts a transfer.
 #[derive(Clone)]
-pub(super) struct Launcher(pub(super) Arc<dyn Launch>, pub(super) StationId);
-
-pub(super) trait Launch: Send + Sync {
-    /// Starts a transfer or, given an `error`, reports that in its place. Any refusal is reported
-    /// too, except [`ErrorKind::Again`], for which it returns `false`.
-    ///
-    /// # Safety
-    ///
-    /// As for the transfer's own call.
-    unsafe fn launch(
-        &self,
-        station: StationId,
-        transfer: &Transfer<'_>,
-        tally: Option<Tally>,
-        error: Option<Error>,
-    ) -> bool;
-}
+pub(super) struct Launcher(pub(super) Arc<Hub>, pub(super) StationId);
 
 /// A transfer with its own copy of the lists that last only for a call.
 pub(super) struct Kept {
@@ -164,7 +148,13 @@ fn completion_of(transfer: &Transfer<'_>) -> Completion {
     Completion { context, flags, ..Completion::default() }
 }
 
-impl<T: Transport> Launch for Hub<T> {
+impl Hub {
+    /// Starts a transfer or, given an `error`, reports that in its place. Any refusal is reported
+    /// too, except [`ErrorKind::Again`], for which it returns `false`.
+    ///
+    /// # Safety
+    ///
+    /// As for the transfer's own call.
     unsafe fn launch(
         &self,
         station: StationId,
@@ -212,9 +202,9 @@ impl Pending {
 
 impl Triggers {
     pub(super) fn new(counter: Weak<Counter>) -> Self {
-        let alarm = Alarm::default();
-        alarm.assign(counter);
-        Self { waiting: Mutex::default(), earliest: [NEVER.into(), NEVER.into()], alarm }
+        let timer = Timer::default();
+        timer.assign(counter);
+        Self { waiting: Mutex::default(), earliest: [NEVER.into(), NEVER.into()], timer }
     }
 
     /// The counter has these successes and failures now.
@@ -222,7 +212,7 @@ impl Triggers {
     pub(super) fn notice(&self, values: [u64; 2]) {
         if self.due(values).is_some() {
             // Without an attendant, the next call on the counter does it.
-            _ = self.alarm.set(Duration::ZERO);
+            _ = self.timer.set(Duration::ZERO);
         }
     }
 
@@ -297,7 +287,7 @@ impl Counter {
                 Action::Transfer(Launcher(hub, station), kept, tally) => {
                     // SAFETY: whoever kept the transfer vouched for its buffers.
                     if !unsafe { hub.launch(*station, &kept.transfer(), tally.clone(), None) } {
-                        _ = self.triggers.alarm.set(RETRY);
+                        _ = self.triggers.timer.set(RETRY);
                         break;
                     }
                 }

@@ -1,99 +1,169 @@
-//! Getting everything that was reported as sent out of an endpoint that closes.
+//! Getting everything that was reported as sent to its peers' hosts, before an endpoint closes.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use fabric_core::{ErrorKind, Fault, log};
 
 use super::inbound::Purpose;
 use super::transmit::Answer;
 use super::{Engine, State};
-use crate::LINGER;
-use crate::checkpoint::Condition;
-use crate::transport::{PeerId, Transport};
-use fabric_core::log;
-use fabric_core::sync::{Deadline, wait_readable};
-use std::time::Duration;
+use crate::host;
+use crate::peer::{Hello, PeerId};
 
-/// The longest that a closing endpoint sleeps between two looks at its peers.
-const NAP: Duration = Duration::from_millis(10);
+/// How long closing waits for what was never reported as sent, such as a transfer whose completion nobody awaited.
+pub(crate) const COURTESY: Duration = Duration::from_secs(2);
+/// How long a peer may take nothing before its progress thread is woken.
+const KNOCK_PERIOD: Duration = Duration::from_millis(20);
+
+/// The wait of an endpoint that closes.
+pub(crate) struct Linger {
+    peers: Vec<Awaited>,
+    courtesy_ends: Instant,
+}
+
+struct Awaited {
+    peer: PeerId,
+    epoch: u32,
+    /// What it lacked at the last look, and since when that has not changed.
+    lacks: [usize; 3],
+    since: Instant,
+    knock_at: Instant,
+}
 
 impl State {
     /// From now on no frame touches the application's memory, which a process that exits may have freed.
     fn stop_receiving(&mut self) {
         self.is_closing = true;
         self.stations.home.inbox.forget_receives();
-        for inflow in self.peers.iter_mut().filter_map(|peer| peer.inflow.as_mut()) {
-            inflow.room.clear();
-            inflow.purpose = Purpose::Nothing;
+        for peer in self.peers.iter_mut() {
+            if let Some(inflow) = &mut peer.inflow {
+                inflow.room.clear();
+                inflow.purpose = Purpose::Nothing;
+            }
         }
         for (_, fetch) in &mut self.fetches {
             fetch.claim.room.clear();
-            fetch.ticket.clear();
+            fetch.rkey.clear();
         }
-    }
-
-    /// How many of the answers that wait for `peer` carry an inject.
-    fn bequests(&self, peer: PeerId) -> usize {
-        let is_bequest = |answer: &&Answer| match answer {
-            Answer::Inject(_) | Answer::Legacy(..) => true,
-            Answer::Data { op, .. } => {
-                let operation = &self.operations[*op as usize];
-                operation.is_held_inject && !operation.is_bequeathed
-            }
-            _ => false,
-        };
-        self.peers[peer].answers.iter().filter(is_bequest).count()
     }
 }
 
-impl<T: Transport> Engine<T> {
-    /// Gets everything that was reported as sent out of the process.
-    pub(crate) fn drain(&mut self, deadline: Deadline) {
+impl Engine {
+    /// Starts to close the whole endpoint.
+    pub(crate) fn begin_closing(&mut self) -> Linger {
         if self.state.is_suspended && self.resume().is_err() {
-            return;
+            return self.linger_for(Vec::new());
         }
         self.pump();
-        let deadline = self.execute_will(deadline);
-        let owes_answers = |state: &State| state.ready.iter().any(|&peer| !state.peers[peer].answers.is_empty());
-        while owes_answers(&self.state) && self.link.transport.await_room(deadline) {
-            self.pump();
+        let peers = self.state.peers.sessions.directory.ids();
+        for &peer in &peers {
+            // They would arrive after injects that were called later.
+            self.state.fail_requests(peer, &ErrorKind::Canceled.into(), |operation| !operation.is_first_inject);
         }
-        self.link.transport.drain(deadline);
+        self.state.stop_receiving();
+        for route in &mut self.link.routes.list {
+            if let Some(memory) = route.carrier.remote_memory() {
+                memory.abandon_pulls();
+            }
+        }
+        self.pump();
+        self.flush();
+        self.linger_for(peers)
     }
 
-    /// Gives the transport every waiting inject, for as long as their peers take them. Returns the
-    /// deadline for the rest of the closing.
-    fn execute_will(&mut self, mut deadline: Deadline) -> Deadline {
-        self.state.bequeath(None);
-        let mut heirs: Vec<_> = self.state.peers.ids().collect();
-        let mut owed = usize::MAX;
-        loop {
-            self.pump();
-            self.link.transport.flush();
-            heirs.retain(|&peer| self.state.peers.has(peer) && self.state.bequests(peer) > 0);
-            let left = heirs.iter().map(|&peer| self.state.peers[peer].answers.len()).sum();
-            if owed != usize::MAX && (left < owed || self.is_any_suspended(&heirs)) {
-                deadline = Deadline::after(Some(LINGER));
-            }
-            if heirs.is_empty() || deadline.has_passed() {
-                break;
-            }
-            if std::mem::replace(&mut owed, left) == usize::MAX {
-                self.state.stop_receiving();
-                self.link.transport.abandon_pulls();
-            }
-            if self.link.transport.arm() {
-                let nap = deadline.remaining().map_or(NAP, |left| left.min(NAP));
-                wait_readable(self.link.transport.descriptor(), Deadline::after(Some(nap)));
-            }
-            self.link.transport.poll(&mut self.state);
-        }
-        for peer in heirs {
-            let (own, heir, count) = (self.address(), &self.state.peers[peer].address, self.state.bequests(peer));
-            log::announce(format_args!("{own} closed before {heir} had taken {count} of its injects"));
-        }
-        deadline
+    pub(super) fn linger_for(&self, peers: Vec<PeerId>) -> Linger {
+        let now = host::now();
+        let epoch = |peer| self.state.peers[peer].epoch;
+        let awaited =
+            |peer| Awaited { peer, epoch: epoch(peer), lacks: [0; 3], since: now, knock_at: now + KNOCK_PERIOD };
+        Linger { peers: peers.into_iter().map(awaited).collect(), courtesy_ends: now + COURTESY }
     }
 
-    fn is_any_suspended(&self, peers: &[PeerId]) -> bool {
-        let mut condition = Condition::default();
-        self.link.transport.describe(&mut condition);
-        peers.iter().any(|peer| condition.absent.contains(peer))
+    /// Takes a step of the wait, and says whether it goes on. A peer is waited for while it takes
+    /// something, and then for the peer timeout.
+    pub(crate) fn linger(&mut self, linger: &mut Linger) -> bool {
+        let now = host::now();
+        // What waited for an address now waits for the peer that it leads to.
+        let merged = std::mem::take(&mut self.state.peers.merged_into);
+        let merged = self.linger_for(merged);
+        let is_new = |new: &Awaited| linger.peers.iter().all(|it| it.peer != new.peer);
+        let mut merged: Vec<_> = merged.peers.into_iter().filter(is_new).collect();
+        linger.peers.append(&mut merged);
+        linger.peers.retain_mut(|awaited| self.awaits(awaited, now, now < linger.courtesy_ends));
+        if !linger.peers.is_empty() && !self.state.is_suspended {
+            self.tend();
+            self.progress();
+            self.flush();
+        }
+        !linger.peers.is_empty()
+    }
+
+    /// What a closing endpoint can sleep on, unless it has more to do at once.
+    pub(crate) fn prepare_nap(&mut self) -> Option<Option<BorrowedFd<'_>>> {
+        (self.state.is_suspended || host::is_simulated() || self.link.arm()).then(|| self.descriptor())
+    }
+
+    /// Says goodbye to every peer, and lets go of their memory.
+    pub(crate) fn finish_closing(&mut self) {
+        for id in self.state.peers.sessions.directory.ids() {
+            if let Some(connection) = self.state.peers[id].path.connection() {
+                self.send_hello(connection, Hello::goodbye(), Some(id));
+                self.link.unsent.clear();
+                self.state.peers[id].stream.close(self.link.routes.outlet(connection), drop);
+            }
+        }
+    }
+
+    fn awaits(&mut self, awaited: &mut Awaited, now: Instant, is_courteous: bool) -> bool {
+        let (id, was_holding) = (awaited.peer, awaited.lacks[0] > 0);
+        let Some(peer) = self.state.peers.get(id) else { return false };
+        if peer.epoch != awaited.epoch {
+            if let Some(refusal) = peer.refusal.as_ref().filter(|refusal| refusal.is_loss && was_holding) {
+                self.announce_loss(id, &refusal.fault);
+            }
+            return false;
+        }
+        let lacks = self.lacks(id);
+        let (sessions, peer) = (&self.state.peers.sessions, &self.state.peers[id]);
+        if std::mem::replace(&mut awaited.lacks, lacks) != lacks || sessions.may_resume(id) {
+            (awaited.since, awaited.knock_at) = (now, now + KNOCK_PERIOD);
+        }
+        if lacks == [0; 3] {
+            let is_sending = peer.path.connection().is_some() && (peer.stream.has_loans() || !peer.answers.is_empty());
+            return is_courteous && (is_sending || sessions.is_misled(id));
+        }
+        let timeout = sessions.config().peer_timeout;
+        if sessions.is_presumed_dead(id) || now >= awaited.since + timeout {
+            let reason = format!("it has taken nothing for {} s", (now - awaited.since).as_secs());
+            self.announce_loss(id, &Fault::new(ErrorKind::TimedOut, reason));
+            return false;
+        }
+        if now >= awaited.knock_at {
+            awaited.knock_at = now + KNOCK_PERIOD.max((now - awaited.since) / 2);
+            self.state.sessions().knock(id);
+        }
+        true
+    }
+
+    /// What would be lost now: messages and answers in this process, and what a carrier has not delivered.
+    fn lacks(&mut self, id: PeerId) -> [usize; 3] {
+        let peer = &self.state.peers[id];
+        let Some(connection) = peer.path.connection() else {
+            return [self.state.unacknowledged(id, peer.stream.delivered), 0, 0];
+        };
+        let is_awaited =
+            |answer: &&Answer| matches!(answer, Answer::Plain(_) | Answer::Reply { .. } | Answer::Greeting(..));
+        let undelivered = self.link.routes.list[connection.route()].carrier.undelivered(connection.id());
+        [
+            self.state.unacknowledged(id, peer.stream.given()),
+            peer.answers.iter().filter(is_awaited).count(),
+            undelivered,
+        ]
+    }
+
+    fn announce_loss(&self, id: PeerId, why: &Fault) {
+        let (own, peer) = (self.address(), self.state.peers.address(id));
+        log::announce(format_args!("{own} closed before {peer} had taken all that was sent to it: {}", why.reason));
     }
 }

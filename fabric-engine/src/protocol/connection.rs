@@ -4,16 +4,16 @@ use fabric_core::provider::Reporter;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 
 use super::inbound::Violation;
-use super::peers::SELF;
 use super::transmit::Answer;
-use super::{Chore, Engine, State, StationId};
+use super::{Chore, Engine, Linger, State, StationId};
 use crate::offer::CONNECTION_DATA_LEN;
-use crate::transport::{PeerId, Transport};
+use crate::peer::PeerId;
 use crate::wire::{Denial, Header, kind};
 
-/// What a peer is to the connections of this transport.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What a peer is to the connections of this engine.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Standing {
+    #[default]
     Stranger,
     /// It has called, and no endpoint has taken the call.
     Calling,
@@ -29,6 +29,7 @@ pub(super) struct Connection {
     phase: Phase,
     /// The number is the peer's only until the connection has ended.
     peer: Option<(PeerId, Address)>,
+    epoch: u32,
     pub(super) events: Option<Reporter>,
 }
 
@@ -124,7 +125,7 @@ impl State {
         if data.len() > CONNECTION_DATA_LEN {
             return Err("sent too much connection data");
         }
-        let address = self.peers[peer].address.clone();
+        let address = self.peers.address(peer).clone();
         let end = |kind, reason| Chore::Disconnect(peer, Box::new(Fault::new(kind, format!("{address} {reason}"))));
         match (header.kind, self.peers[peer].standing) {
             (kind::CALL, Standing::Stranger) => match &self.reception.announce {
@@ -159,7 +160,7 @@ impl State {
         let (Standing::Pending(station) | Standing::Connected(station)) = self.stand(peer, Standing::Stranger) else {
             return;
         };
-        let address = self.peers[peer].address.clone();
+        let address = self.peers.address(peer).clone();
         let connection = self.connection(station);
         match std::mem::replace(&mut connection.phase, Phase::Ended(Box::new(fault.clone()))) {
             Phase::Called => connection.phase = Phase::Abandoned(Box::new(fault.clone())),
@@ -184,7 +185,6 @@ impl State {
         if matches!(std::mem::replace(&mut connection.phase, ended), Phase::Called) {
             self.deny(peer, Denial::Rejected, &[]);
         } else {
-            self.bequeath(Some(station));
             self.stand(peer, Standing::Parting);
             self.greet(peer, kind::FAREWELL, 0, &[]);
         }
@@ -193,18 +193,20 @@ impl State {
 
     /// The standing of a caller, unless it has gone.
     fn standing_of(&self, caller: &Caller) -> Option<Standing> {
-        let peer = self.peers.has(caller.peer).then(|| &self.peers[caller.peer])?;
+        let peer = self.peers.get(caller.peer)?;
         (peer.epoch == caller.epoch).then_some(peer.standing)
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Starts to take calls, or with `None` stops, and denies those that no endpoint has taken.
     pub(crate) fn listen(&mut self, announce: Option<Announcer>) {
         self.state.reception.announce = announce;
         let peers = self.state.peers.iter().zip(0..);
         let calling: Vec<_> = peers.filter(|(peer, _)| peer.standing == Standing::Calling).map(|(_, id)| id).collect();
-        calling.into_iter().for_each(|id| self.state.deny(PeerId(id), Denial::NotListening, &[]));
+        for id in calling {
+            self.state.deny(PeerId(id), Denial::NotListening, &[]);
+        }
         self.answer();
     }
 
@@ -218,20 +220,53 @@ impl<T: Transport> Engine<T> {
         self.state.reception.backlog = backlog;
     }
 
-    pub(crate) fn connect(&mut self, station: StationId, address: &Address, data: &[u8]) -> Result<()> {
+    /// A name for a connected endpoint that is going to call. `None` if it needs carriers of its own for that.
+    pub(crate) fn reserve(&mut self, source: Option<&Address>) -> Result<Option<Address>> {
+        self.link.routes.list.last_mut().map_or(Ok(None), |route| route.carrier.reserve(source))
+    }
+
+    pub(crate) fn unreserve(&mut self, name: &Address) {
+        if let Some(route) = self.link.routes.list.last_mut() {
+            route.carrier.unreserve(name);
+        }
+    }
+
+    /// The wait for what a station has sent on its connection, once it has been halted.
+    pub(crate) fn linger_at(&mut self, station: StationId) -> Linger {
+        self.linger_for(self.parting_peer(station).into_iter().collect())
+    }
+
+    /// Ends the session of a station that has been halted, without waiting for the peer to do so.
+    pub(crate) fn disconnect(&mut self, station: StationId) {
+        if let Some(peer) = self.parting_peer(station) {
+            self.state.sessions().disconnect(peer, Fault::new(ErrorKind::Shutdown, "it was shut down on this side"));
+            self.do_chores();
+        }
+    }
+
+    fn parting_peer(&self, station: StationId) -> Option<PeerId> {
+        let connection = self.state.stations[station].connection.as_ref()?;
+        let (id, _) = connection.peer.as_ref()?;
+        self.state
+            .peers
+            .get(*id)
+            .is_some_and(|peer| peer.epoch == connection.epoch && peer.standing == Standing::Parting)
+            .then_some(*id)
+    }
+
+    /// Calls `address` under the name `own`.
+    pub(crate) fn connect(&mut self, station: StationId, own: Address, address: &Address, data: &[u8]) -> Result<()> {
         self.state.check_running()?;
         let connection = self.state.connection(station);
         if !matches!(connection.phase, Phase::Unused) {
             let fault = Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");
             return Err(fault.remedy("open another endpoint").into());
         }
-        let peer = self.state.peers.identify(address);
-        if peer == SELF || self.state.peers[peer].standing != Standing::Stranger {
-            let reason = "is this endpoint's own, or has a connection with an endpoint of the same name";
-            return Err(Fault::value(ErrorKind::AddressInUse, "addr", address, reason).into());
-        }
-        self.route(peer)?;
+        let peer = self.state.sessions().open(address.clone(), own);
+        self.state.peers.catch_up();
+        let epoch = self.state.peers[peer].epoch;
         let connection = self.state.connection(station);
+        connection.epoch = epoch;
         (connection.phase, connection.peer) = (Phase::Calling(Vec::new()), Some((peer, address.clone())));
         self.state.stand(peer, Standing::Pending(station));
         self.state.greet(peer, kind::CALL, 0, data);
@@ -253,7 +288,8 @@ impl<T: Transport> Engine<T> {
             }
         };
         let connection = self.state.connection(station);
-        (connection.phase, connection.peer) = (phase, Some((caller.peer, caller.address.clone())));
+        (connection.phase, connection.peer, connection.epoch) =
+            (phase, Some((caller.peer, caller.address.clone())), caller.epoch);
         Ok(())
     }
 

@@ -3,11 +3,15 @@
 //! A sender spends credit on each eager message and waits when it has none. A receiver gives credit
 //! back on arrival, until it holds too much that nobody has asked for. Then it withholds credit and
 //! says so, and the sender offers its messages instead, so that a wanted one still gets through.
+//!
+//! An inject cannot be offered, because it would have to wait in its process. So a sender whose injects
+//! are refused asks for an *advance*, which a receiver gives only while it waits for some message.
 
 use fabric_core::Reserve;
 
 use super::Thresholds;
 use crate::offer::{DEFAULT_QUEUE_SIZE, INJECT_LEN};
+use crate::peer::HEADER_UNITS;
 
 /// The credit that a sender starts with, in bytes.
 const WINDOW: usize = 2 << 20;
@@ -15,9 +19,10 @@ const WINDOW: usize = 2 << 20;
 /// The part of the window that is kept for injects, which do not wait for credit.
 const INJECT_RESERVE: usize = 512 << 10;
 
-/// How far beyond its credit a sender may go with the injects that wait when it closes: a queue's default size of the longest.
-const LEGACY_LIMIT: usize = DEFAULT_QUEUE_SIZE * (INJECT_LEN + Thresholds::USUAL.overhead);
-
+/// What is advanced at a time. It is less than the reserve, so only injects can use it.
+const ADVANCE: usize = INJECT_RESERVE / 2;
+/// The most that is advanced to one peer: a queue's default size of the longest injects.
+const MAX_ADVANCED: usize = DEFAULT_QUEUE_SIZE * (INJECT_LEN + Thresholds::USUAL.overhead);
 /// Credit that has found no frame to ride on by this amount gets a frame of its own.
 const RETURN_BATCH: usize = WINDOW / 4;
 
@@ -31,15 +36,26 @@ pub(super) struct Credit {
     available: usize,
     /// The peer has said that it withholds credit.
     pub(super) starved: bool,
+    /// It has been asked for an advance, and has not answered.
+    pub(super) has_asked: bool,
     owed: usize,
     withheld: usize,
+    advanced: usize,
     /// A credit frame is queued.
     frame_queued: bool,
 }
 
 impl Default for Credit {
     fn default() -> Self {
-        Self { available: WINDOW, starved: false, owed: 0, withheld: 0, frame_queued: false }
+        Self {
+            available: WINDOW,
+            starved: false,
+            has_asked: false,
+            owed: 0,
+            withheld: 0,
+            advanced: 0,
+            frame_queued: false,
+        }
     }
 }
 
@@ -82,6 +98,11 @@ impl Credit {
         self.owed >= RETURN_BATCH && self.queue_frame()
     }
 
+    /// A message was dropped. Its credit rides on a later frame.
+    pub(super) fn forgo(&mut self, len: usize) {
+        self.owed += cost(len);
+    }
+
     /// A message is being kept beyond the limit. Returns whether to queue a credit frame.
     pub(super) fn withhold(&mut self, len: usize) -> bool {
         let first = self.withheld == 0;
@@ -92,14 +113,24 @@ impl Credit {
     /// A message whose credit was withheld has been taken. Returns whether to queue a credit frame.
     pub(super) fn release(&mut self, len: usize) -> bool {
         self.withheld -= cost(len);
-        self.owed += cost(len);
+        let repaid = self.advanced.min(cost(len));
+        (self.advanced, self.owed) = (self.advanced - repaid, self.owed + cost(len) - repaid);
         // A starved sender's injects need every byte as it comes.
         (self.withheld == 0 || self.owed >= RETURN_BATCH / 16) && self.queue_frame()
     }
 
-    /// Whether the peer has sent more than its credit allowed. A process that is out of memory allows no legacies.
+    /// The peer has asked for an advance. Returns whether to queue a credit frame, which answers that either way.
+    pub(super) fn advance(&mut self, is_waiting: bool) -> bool {
+        let amount = ADVANCE.min(self.withheld - self.advanced);
+        if is_waiting && self.advanced + amount <= MAX_ADVANCED && Reserve::check().is_ok() {
+            (self.advanced, self.owed) = (self.advanced + amount, self.owed + amount);
+        }
+        self.queue_frame()
+    }
+
+    /// Whether the peer has sent more than its credit allowed. Its first injects may come on top of that.
     pub(super) fn is_overdrawn(&self) -> bool {
-        self.withheld > WINDOW && (self.withheld > WINDOW + LEGACY_LIMIT || Reserve::check().is_err())
+        self.withheld > WINDOW + self.advanced + Thresholds::get().first_injects / HEADER_UNITS as usize * cost(0)
     }
 
     pub(super) fn is_withholding(&self) -> bool {

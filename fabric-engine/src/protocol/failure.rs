@@ -1,34 +1,27 @@
-//! The end of a peer: everything under way with it fails, once, and the next contact starts afresh.
+//! A peer that cannot be reached, and the end of a session. Everything under way fails, once.
 
 use fabric_core::log::{self, Level, Subsystem, Throttle};
 use fabric_core::{Error, ErrorKind, Fault};
 
 use super::inbound::Purpose;
 use super::operation::Awaits;
-use super::{Chore, State};
-use crate::transport::PeerId;
+use super::peers::Refusal;
+use super::{Chore, Engine, State};
+use crate::carrier::MAX_EAGER_LEN;
+use crate::peer::{Goodbye, PeerId, TAIL};
+use crate::wire::{Header, kind};
 
 impl State {
-    /// Gives up a peer that broke the protocol, once the transport is not calling.
+    /// Gives up a peer that broke the protocol and says why, once no carrier is calling. Its further frames are dropped.
     #[cold]
     pub(super) fn violation(&mut self, peer: PeerId, what: &str) {
-        let reason = format!("{} {what}, and was dropped", self.peers[peer].address);
-        self.expel(peer, Fault::new(ErrorKind::Protocol, reason));
-    }
-
-    /// Gives up a peer and says why, once the transport is not calling. Its further frames are dropped.
-    #[cold]
-    pub(super) fn expel(&mut self, peer: PeerId, fault: Fault) {
         static LINES: Throttle = Throttle::new();
-        if !self.is_expelled(peer) {
+        if !std::mem::replace(&mut self.peers[peer].is_muted, true) {
+            let fault =
+                Fault::new(ErrorKind::Protocol, format!("{} {what}, and was dropped", self.peers.address(peer)));
             LINES.announce(Error::from(fault.clone()));
-            self.peers[peer].is_trusted = false;
             self.chores.push(Chore::Disconnect(peer, Box::new(fault)));
         }
-    }
-
-    pub(super) fn is_expelled(&self, peer: PeerId) -> bool {
-        self.chores.iter().any(|chore| matches!(chore, Chore::Disconnect(known, _) if *known == peer))
     }
 
     /// The unfinished operations to `peer`.
@@ -38,49 +31,140 @@ impl State {
         of_peer.take(count).map(|(id, _)| id as u32).collect()
     }
 
+    /// How many messages were reported as sent to `id`, and are not known to have reached it.
+    pub(super) fn unacknowledged(&self, id: PeerId, beyond: u64) -> usize {
+        let frames = self.peers[id].stream.unacknowledged();
+        let is_message = |header: &[u8]| {
+            header == TAIL || Header::is_unanswered_message(header) || Header::is_unanswered_data(header)
+        };
+        frames.filter(|&(header, end)| end > beyond && is_message(header)).count() + self.held_injects(id)
+    }
+
     #[cold]
-    pub(super) fn fail_peer(&mut self, id: PeerId, fault: Fault) {
-        // The transport may report the end of a peer that was about to be dropped, and knows less of why.
+    pub(super) fn fail_peer(&mut self, id: PeerId, fault: Fault, goodbye: Option<Goodbye>) {
+        // A peer that was about to be dropped may end first, which says less of why.
         let verdict = self.chores.iter().find_map(|chore| match chore {
-            Chore::Disconnect(peer, verdict) if *peer == id && !self.peers[id].is_trusted => Some(&**verdict),
+            Chore::Disconnect(peer, verdict) if *peer == id => Some(&**verdict),
             _ => None,
         });
-        let mut fault = self.outdated.as_deref().or(verdict).cloned().unwrap_or(fault);
-        if let Some(trial) = &self.peers[id].trial {
-            fault = trial.explain(fault);
+        let fault = self.outdated.as_deref().or(verdict).cloned().unwrap_or(fault);
+        if let Some(goodbye) = goodbye {
+            let mut released = Vec::new();
+            self.peers[id].stream.acknowledge(goodbye.received, |token| released.push(token));
+            self.release_all(released);
         }
+        let discarded = goodbye.map_or(0, |goodbye| goodbye.discarded as usize);
+        let lost = if self.is_lossy { 0 } else { self.unacknowledged(id, 0).saturating_add(discarded) };
+        let fault = with_count(fault, lost);
         let error = Error::from(fault.clone());
         log::write(
             "core",
             Level::Info,
             Subsystem::EndpointControl,
-            format_args!("lost {}: {error}", self.peers[id].address),
+            format_args!("lost {}: {error}", self.peers.address(id)),
         );
+
+        let mut is_told = false;
         for operation in self.operations_of(id) {
             let failing = &mut self.operations[operation as usize];
             // A receiver may pull a message, say so and close before the exposure has been ended.
-            // And it needs the sender no more for an offer whose bytes it was left.
-            if failing.awaits != Awaits::CONCEAL && !(failing.is_bequeathed && failing.awaits == Awaits::ACCEPT) {
+            if failing.awaits != Awaits::CONCEAL && !self.peers[id].has_taken(failing.early) {
                 failing.error.get_or_insert_with(|| error.clone());
+                is_told |= !(failing.is_reported || failing.is_first_inject || failing.is_orphan);
             }
             self.finish(operation);
         }
         if let Some(Purpose::Receive(label, claim)) = self.peers[id].inflow.take().map(|inflow| inflow.purpose) {
             self.report(&label, claim, Some(error.clone()));
         }
-        let fetches = self.fetches.iter().filter(|(_, fetch)| fetch.label.peer == id);
-        for number in fetches.map(|(number, _)| number).collect::<Vec<_>>() {
-            let fetch = self.fetches.remove(number);
-            match self.take_legacy(&fetch.label, self.peers[id].epoch) {
-                Some(bytes) => self.fill(&fetch.label, fetch.claim, &bytes),
-                None => self.report(&fetch.label, fetch.claim, Some(error.clone())),
+        for number in self.fetches_from(id) {
+            let fetch = self.fetches.remove(number as usize);
+            if !fetch.is_abandoned {
+                self.report(&fetch.label, fetch.claim, Some(error.clone()));
             }
         }
         self.native.forget(id);
         self.loans.retain(|_, loan| loan.peer != id);
         self.chores.retain(|chore| chore.peer() != Some(id));
+        self.peers[id].refuse_next(&fault, lost > 0 && !is_told);
         self.peers.end_life(id, fault.clone());
         self.lose_connection(id, &fault);
         self.consider_sweep();
+        if self.has_strangers {
+            self.renew_probes(true);
+        } else {
+            for (_, station) in self.stations.iter_mut().filter(|_| self.has_aliases) {
+                station.inbox.probed = [0; 2];
+            }
+        }
     }
+
+    pub(super) fn fetches_from(&self, id: PeerId) -> Vec<u32> {
+        self.fetches.iter().filter(|(_, fetch)| fetch.label.peer == id).map(|(number, _)| number as u32).collect()
+    }
+}
+
+impl Engine {
+    /// Fails the sends whose receives the peer may have given up in an outage, before they can seem to succeed.
+    pub(super) fn abandon_large_sends(&mut self, id: PeerId) {
+        let reason = format!("the peer at {} has given up waiting for this endpoint", self.state.peers.address(id));
+        let (fault, mut copied) = (Fault::new(ErrorKind::TimedOut, reason), 0);
+        for number in self.state.operations_of(id) {
+            let operation = &self.state.operations[number as usize];
+            let is_at_risk = operation.header.kind == kind::MESSAGE
+                && operation.source_len > MAX_EAGER_LEN
+                && !operation.awaits.contains(Awaits::START);
+            if is_at_risk && !self.abandon_operation(number, &fault.clone().into(), &mut copied) {
+                return self.state.sessions().disconnect(id, fault);
+            }
+        }
+    }
+
+    /// Fails what has not completed towards a peer that cannot be reached. The rest is kept for it.
+    #[cold]
+    pub(super) fn stall(&mut self, id: PeerId, fault: Fault) {
+        let directory = &self.state.peers.sessions.directory;
+        if directory.has_session(id) && !directory.is_committed(id) && self.state.held_injects(id) == 0 {
+            return self.state.sessions().disconnect(id, fault);
+        }
+        let fault = with_count(fault, self.state.unacknowledged(id, 0));
+        let (error, mut copied) = (Error::from(fault.clone()), 0);
+        for operation in self.state.operations_of(id) {
+            let is_started = !self.state.operations[operation as usize].awaits.contains(Awaits::START);
+            if is_started && !self.abandon_operation(operation, &error, &mut copied) {
+                return self.state.sessions().disconnect(id, fault);
+            }
+        }
+        self.state.fail_requests(id, &error, |operation| !operation.is_first_inject);
+        // The sender of a shorter one may have been told that it has left, so that receive goes on waiting.
+        for number in self.state.fetches_from(id) {
+            if self.state.fetches[number as usize].len > MAX_EAGER_LEN || self.state.peers.sessions.is_presumed_dead(id)
+            {
+                self.state.abandon_fetch(number, &error);
+            }
+        }
+        self.state.abandon_inflow(id, &error);
+        let peer = &mut self.state.peers[id];
+        peer.refuse_next(&fault, false);
+        peer.last_fault = Some(Box::new(fault));
+    }
+}
+
+impl super::peers::Peer {
+    /// Keeps `fault` for the next operation if it tells of a loss, or for the next inject if one is being retried.
+    fn refuse_next(&mut self, fault: &Fault, is_loss: bool) {
+        let is_awaited = std::mem::take(&mut self.has_refused_inject);
+        if (is_loss || is_awaited) && !self.refusal.as_ref().is_some_and(|refusal| refusal.is_loss) {
+            self.refusal = Some(Box::new(Refusal { fault: fault.clone(), is_loss }));
+        }
+    }
+}
+
+fn with_count(mut fault: Fault, unacknowledged: usize) -> Fault {
+    match unacknowledged {
+        0 => {}
+        1 => fault.reason += "; 1 message was unacknowledged",
+        count => fault.reason += &format!("; {count} messages were unacknowledged"),
+    }
+    fault
 }

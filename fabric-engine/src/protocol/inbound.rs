@@ -1,19 +1,18 @@
-//! The engine as its transport's sink: every frame from a peer is checked here first.
+//! The frames of a peer's stream. Each is checked here first.
 
-use fabric_core::ErrorKind;
-use fabric_core::{Address, Fault, IoVec};
-use zerocopy::FromBytes;
+use fabric_core::{ErrorKind, Fault, IoVec};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::operation::{Awaits, Lender};
-use super::peers::SELF;
 use super::receive::{Bytes, Claim, Label};
 use super::target::Write;
 use super::transmit::Answer;
 use super::{Chore, State, StationId};
 use crate::memory::{self, Segments};
-use crate::native::DeviceOutcome;
+
+use crate::carrier::{MAX_EAGER_LEN, MAX_RKEY_LEN, Token};
 use crate::offer::MAX_MESSAGE_LEN;
-use crate::transport::{MAX_EAGER_LEN, MAX_TICKET_LEN, PeerId, Route, Sink, Token};
+use crate::peer::PeerId;
 use crate::wire::{Header, Plain, Refusal, flag, kind};
 
 /// How much of an unwanted payload is taken in one step.
@@ -46,34 +45,30 @@ pub(super) type Violation = &'static str;
 
 type Parsed<'a> = (StationId, Header, &'a [u8]);
 
-// SAFETY: a landing is a claim's or a region's room, or its own waste.
-unsafe impl Sink for State {
-    fn identify(&mut self, address: &Address) -> PeerId {
-        self.consider_sweep();
-        self.peers.identify(address)
+impl Inflow {
+    pub(super) fn due(&self) -> usize {
+        self.len - self.arrived
     }
+}
 
-    #[inline(always)]
-    fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        if let Some(plain) = Plain::read(header)
-            && payload.len() <= MAX_EAGER_LEN
-            && self.peers[peer].is_trusted
-            && self.arrive_plainly(peer, plain, payload)
-        {
-            return;
+impl State {
+    /// A whole frame that belongs to no stream.
+    pub(super) fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
+        let plain = Plain::read(header).filter(|_| payload.len() <= MAX_EAGER_LEN);
+        if !plain.is_some_and(|plain| self.arrive_plainly(peer, plain, payload)) {
+            self.deliver_in_general(peer, header, payload);
         }
-        self.deliver_in_general(peer, header, payload);
     }
 
-    fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
-        let opened = self.parse(peer, header, &[]).and_then(|frame| match frame {
+    pub(super) fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
+        let opened = self.parse(peer, header).and_then(|frame| match frame {
             Some((station, header, rest)) => self.open(Label { peer, station, header, len }, rest),
             None => Ok((Segments::new(), Purpose::Nothing)),
         });
         self.flow(peer, opened, len);
     }
 
-    fn absorb(&mut self, peer: PeerId, mut bytes: &[u8]) {
+    pub(super) fn absorb(&mut self, peer: PeerId, mut bytes: &[u8]) {
         while !bytes.is_empty() && self.peers[peer].inflow.is_some() {
             let room = self.landing(peer);
             let len = room.len.min(bytes.len());
@@ -84,9 +79,9 @@ unsafe impl Sink for State {
         }
     }
 
-    fn landing(&mut self, peer: PeerId) -> IoVec {
-        let inflow = self.peers[peer].inflow.as_ref();
-        let due = inflow.map_or(WASTE_LEN, |inflow| inflow.len - inflow.arrived);
+    pub(super) fn landing(&mut self, peer: PeerId) -> IoVec {
+        let inflow = self.peers.get_mut(peer).and_then(|peer| peer.inflow.as_ref());
+        let due = inflow.map_or(WASTE_LEN, Inflow::due);
         let room = inflow.and_then(|inflow| memory::from_offset(&inflow.room, inflow.arrived)).unwrap_or_else(|| {
             self.waste.resize(WASTE_LEN, 0);
             IoVec::from(&mut self.waste[..])
@@ -94,7 +89,7 @@ unsafe impl Sink for State {
         IoVec { len: room.len.min(due), ..room }
     }
 
-    fn landed(&mut self, peer: PeerId, len: usize) {
+    pub(super) fn landed(&mut self, peer: PeerId, len: usize) {
         let ended = self.peers[peer].inflow.take_if(|inflow| {
             inflow.arrived += len;
             inflow.arrived >= inflow.len
@@ -104,62 +99,17 @@ unsafe impl Sink for State {
         }
     }
 
-    fn released(&mut self, token: Token) {
+    pub(super) fn released(&mut self, token: Token) {
         match token.into() {
+            _ if token == Token::UNCLAIMED => {}
             Lender::Operation(id) => self.advance(id, Awaits::RELEASE),
             Lender::Region(number) => self.end_loan(number),
         }
     }
 
-    fn pulled(&mut self, token: Token, succeeded: bool) {
-        let number = token.0 as u32;
-        let peer = self.fetches[number as usize].label.peer;
-        if succeeded {
-            self.conclude(peer, Purpose::Fetch { number, acknowledge: true });
-        } else {
-            self.answer(peer, Answer::Fetch(number));
-        }
-    }
-
-    fn transacted(&mut self, token: Token, outcome: DeviceOutcome) {
-        self.device_finished(token.0 as u32, outcome);
-    }
-
-    fn rerouted(&mut self, peer: PeerId, route: Route) {
-        let peer = &mut self.peers[peer];
-        if let Some(known) = peer.route.as_mut().filter(|known| !known.connected) {
-            (*known, peer.traffic.route) = (Route { connected: false, ..route }, route.name);
-        }
-    }
-
-    fn connected(&mut self, peer: PeerId) {
-        let Some(route) = self.peers[peer].route.as_mut().filter(|route| !route.connected) else { return };
-        route.connected = true;
-        self.open_direct_path(peer);
-        for id in self.operations_of(peer) {
-            if self.awaiting(peer, id, Awaits::CONNECTION).is_some() {
-                self.advance(id, Awaits::CONNECTION);
-            }
-        }
-    }
-
-    fn parted(&mut self, peer: PeerId) {
-        self.native.forget(peer);
-    }
-
-    fn outdated(&mut self, peer: PeerId) {
-        self.outdate(peer);
-    }
-
-    fn failed(&mut self, peer: PeerId, fault: Fault) {
-        self.fail_peer(peer, fault);
-    }
-}
-
-impl State {
     #[inline(never)]
-    fn deliver_in_general(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        let handled = self.parse(peer, header, payload).and_then(|frame| {
+    pub(super) fn deliver_in_general(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
+        let handled = self.parse(peer, header).and_then(|frame| {
             let Some((station, header, rest)) = frame else { return Ok(()) };
             let label = Label { peer, station, header, len: payload.len() };
             if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN && rest.is_empty() {
@@ -173,20 +123,12 @@ impl State {
         }
     }
 
-    pub(super) fn open_direct_path(&mut self, id: PeerId) {
-        let peer = &mut self.peers[id];
-        let is_open = id != SELF && peer.trial.is_none() && !self.is_suspended && self.outdated.is_none();
-        if let Some(route) = peer.route.filter(|_| is_open) {
-            peer.direct_below = route.copy_max.min(route.eager_max) + 1;
-        }
-    }
-
     #[inline(never)]
     fn deliver_other(&mut self, label: Label, rest: &[u8], payload: &[u8]) -> Result<(), Violation> {
         let Label { peer, header, .. } = label;
         match header.kind {
             kind::ATOMIC => self.atomic_requested(&label, rest, payload),
-            kind::LEGACY => self.legacy_arrived(label, payload),
+
             kind::CALL | kind::WELCOME | kind::DENY | kind::FAREWELL => self.greeted(peer, &header, payload),
             kind::MESSAGE | kind::DATA | kind::WRITE | kind::REPLY => {
                 self.open(label, rest).map(|(room, purpose)| {
@@ -200,13 +142,26 @@ impl State {
             kind::ACCEPT => self.accepted(peer, &header),
             kind::ACK => self.acknowledged(peer, &header),
             kind::READ => self.read_requested(&label, rest),
+            kind::ABANDON => {
+                self.abandoned(peer, &header);
+                Ok(())
+            }
             kind::RESOLVE => {
                 self.answer(peer, Answer::Grant(header.a.get()));
                 Ok(())
             }
             kind::GRANT => self.granted(peer, &header, rest),
+            kind::CREDIT if header.b.get() != 0 => {
+                let mut is_waiting = std::mem::take(&mut self.has_peeked_in_vain);
+                is_waiting |= self.stations.iter_mut().any(|(_, station)| station.inbox.depths().0 > 0);
+                if self.peers[peer].credit.advance(is_waiting) {
+                    self.answer(peer, Answer::Credit);
+                }
+                Ok(())
+            }
             kind::CREDIT => {
-                self.peers[peer].credit.starved = header.a.get() != 0;
+                let credit = &mut self.peers[peer].credit;
+                (credit.starved, credit.has_asked) = (header.a.get() != 0, false);
                 Ok(())
             }
             _ => Err("sent an unknown kind of frame"),
@@ -214,17 +169,15 @@ impl State {
     }
 
     /// The station of a request, the header, and what follows it. A request that comes after the end
-    /// of its connection gives nothing, and neither does a frame that is dealt with here.
+    /// of its connection gives nothing, and neither does a frame that is dropped.
     #[inline(always)]
-    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8], payload: &[u8]) -> Result<Option<Parsed<'a>>, Violation> {
+    fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<Option<Parsed<'a>>, Violation> {
         let (mut header, rest) = Header::read_from_prefix(bytes).map_err(|_| "sent a header that is too short")?;
         if self.outdated.is_some() {
             return Err("called an outdated endpoint");
         }
-        if !self.peers[peer].is_trusted || matches!(header.kind, kind::CHALLENGE | kind::PROOF) {
-            return if self.is_expelled(peer) { Ok(None) } else { self.examine(peer, &header, payload).map(|()| None) };
-        }
-        if self.is_closing {
+        if self.peers[peer].is_muted | self.is_closing {
+            self.peers[peer].discarded += u64::from(Header::is_unanswered_message(header.as_bytes()));
             return Ok(None);
         }
         self.peers[peer].credit.gain(header.credit.get());
@@ -269,17 +222,18 @@ impl State {
             self.violation(peer, violation);
             (Segments::new(), Purpose::Nothing)
         });
-        // Behind two transports, a successor can be heard before its predecessor's end is reported.
         let displaced = self.peers[peer].inflow.replace(Inflow { room, arrived: 0, len, purpose });
-        if let Some(Purpose::Receive(label, claim)) = displaced.map(|inflow| inflow.purpose) {
-            let fault = Fault::new(ErrorKind::ConnectionReset, "the peer ended in the middle of this message");
-            self.report(&label, claim, Some(fault.into()));
+        if let Some(Inflow { purpose, .. }) = displaced {
+            self.violation(peer, "began a frame in the middle of another");
+            if let Purpose::Receive(label, claim) = purpose {
+                self.report(&label, claim, Some(ErrorKind::Protocol.into()));
+            }
         }
         self.landed(peer, 0);
     }
 
     /// The whole payload is in its room.
-    fn conclude(&mut self, peer: PeerId, purpose: Purpose) {
+    pub(super) fn conclude(&mut self, peer: PeerId, purpose: Purpose) {
         match purpose {
             Purpose::Receive(label, claim) => self.placed(&label, claim),
             Purpose::Unexpected(label, mut bytes) => {
@@ -296,8 +250,9 @@ impl State {
             }
             Purpose::Fetch { number, acknowledge } => {
                 let fetch = self.fetches.remove(number as usize);
-                self.take_legacy(&fetch.label, self.peers[peer].epoch);
-                self.report(&fetch.label, fetch.claim, None);
+                if !fetch.is_abandoned {
+                    self.report(&fetch.label, fetch.claim, None);
+                }
                 if acknowledge {
                     self.acknowledge(&fetch.label);
                 }
@@ -309,22 +264,35 @@ impl State {
     }
 
     fn offer_arrived(&mut self, label: Label, rest: &[u8]) -> Result<(), Violation> {
-        let (len, ticket) = rest.split_first_chunk().ok_or("sent an offer without a length")?;
+        let (len, rkey) = rest.split_first_chunk().ok_or("sent an offer without a length")?;
         let len = usize::try_from(u64::from_le_bytes(*len)).ok().filter(|&len| len <= MAX_MESSAGE_LEN);
-        let len = len.filter(|_| ticket.len() <= MAX_TICKET_LEN).ok_or("sent an offer that is too long")?;
-        // An earlier offer under this number is over.
-        self.take_legacy(&label, self.peers[label.peer].epoch);
-        self.offered(Label { len, ..label }, ticket.into());
+        let len =
+            len.filter(|_| rkey.len() <= MAX_RKEY_LEN + size_of::<u32>()).ok_or("sent an offer that is too long")?;
+
+        self.offered(Label { len, ..label }, rkey.into());
         Ok(())
     }
 
     fn accepted(&mut self, peer: PeerId, header: &Header) -> Result<(), Violation> {
         let (op, len) = (header.op.get(), header.a.get());
         let operation = self.awaiting(peer, op, Awaits::ACCEPT).filter(|operation| len <= operation.source_len as u64);
-        operation.ok_or("asked for data that was not offered")?.awaits |= Awaits::DATA;
-        self.answer(peer, Answer::Data { op, len: len as usize, their_id: header.b.get() as u32 });
+        let operation = operation.ok_or("asked for data that was not offered")?;
+        (operation.awaits, operation.fetch) = (operation.awaits | Awaits::DATA, header.b.get() as u32);
+        self.answer(peer, Answer::Data { op, len: len as usize });
         self.offer_answered(peer, op);
         Ok(())
+    }
+
+    /// The receiver of a rendezvous has given it up. An operation that has ended has nothing left to fail.
+    fn abandoned(&mut self, peer: PeerId, header: &Header) {
+        let operation = self.awaiting(peer, header.op.get(), Awaits::DATA | Awaits::RELEASE | Awaits::ACK);
+        if let Some(operation) =
+            operation.filter(|it| it.header.kind == kind::MESSAGE && u64::from(it.fetch) == header.b.get())
+        {
+            operation.error = Some(
+                Fault::new(ErrorKind::ConnectionAborted, "the receiver gave the message up before it was whole").into(),
+            );
+        }
     }
 
     fn offer_answered(&mut self, peer: PeerId, id: u32) {
@@ -339,7 +307,9 @@ impl State {
         let answered = if refusal.is_some() { Awaits::ACK | Awaits::REPLY } else { Awaits::ACK | Awaits::ACCEPT };
         let operation = self.awaiting(peer, id, answered).filter(|_| refusal.is_some() || header.a.get() == 0);
         let operation = operation.ok_or("acknowledged an operation that is not under way")?;
-        operation.error = refusal.map(|refusal| refusal.explain(&operation.spans).into());
+        if let Some(refusal) = refusal {
+            operation.error = Some(refusal.explain(&operation.spans).into());
+        }
         if operation.awaits.contains(Awaits::ACCEPT) {
             self.offer_answered(peer, id);
         } else {

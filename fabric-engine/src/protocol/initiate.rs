@@ -7,17 +7,20 @@ use fabric_core::{
 use zerocopy::IntoBytes;
 
 use super::operation::{Awaits, Operation};
-use super::peers::Peer;
+use super::peers::{Path, Peer};
+use super::transmit::Answer;
 use super::{Engine, Origin, State, StationId};
+use crate::carrier::{INLINE_PAYLOAD_LEN, Inline, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
 use crate::memory;
 use crate::offer::INJECT_LEN;
-use crate::transport::{BRIEF_PAYLOAD_LEN, Brief, MAX_SEGMENTS, Payload, PeerId, SMALL_PAYLOAD_LEN, Transport};
+use crate::peer::HEADER_UNITS;
+use crate::peer::PeerId;
 use crate::wire::{AtomicRequest, Header, OPERATION_BITS, Plain, Spans, flag, kind};
 
 /// The completion levels that only the peer can vouch for.
 const ARRIVAL: OpFlags = OpFlags::TRANSMIT_COMPLETE.union(OpFlags::DELIVERY_COMPLETE);
 
-/// The flags that make a send more than a copy into the transport.
+/// The flags that make a send more than a copy into a carrier.
 const TRACKED: OpFlags = ARRIVAL.union(OpFlags::MATCH_COMPLETE).union(OpFlags::FENCE);
 
 #[inline(always)]
@@ -74,25 +77,27 @@ impl State {
 }
 
 /// Each method has the contract of its namesake in [`fabric_core::provider::Endpoint`].
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// The usual short [`send`](Self::send), in as few instructions as can be. `false` declines with no effect.
     #[inline(always)]
-    pub(crate) unsafe fn send_brief(&mut self, station: StationId, message: &Message<'_>) -> bool {
-        let (&[IoVec { base, len }], Some((id, peer))) =
+    pub(crate) unsafe fn send_inline(&mut self, station: StationId, message: &Message<'_>) -> bool {
+        let (&[IoVec { base, len }], Some((_, peer))) =
             (message.buffers.segments(), self.state.peers.known(message.peer))
         else {
             return false;
         };
-        if len > BRIEF_PAYLOAD_LEN || base.is_null() || !goes_directly(peer, message.flags, len) {
+        if len > INLINE_PAYLOAD_LEN || base.is_null() || !goes_directly(peer, message.flags, len) {
             return false;
         }
         let (header, _) = describe(message, peer.credit.returnable_kib());
         // SAFETY: the caller vouches for the buffer.
-        let frame = Brief::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
+        let frame = Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
         let Some(frame) = frame else { return false };
-        if !self.link.transport.send_brief(id, frame) {
+        let Path::Open(connection) = peer.path else { return false };
+        if !self.link.routes.send_inline(connection, frame) {
             return false;
         }
+        peer.stream.sent += HEADER_UNITS + len as u64;
         account(peer, header, len);
         if message.flags.contains(OpFlags::COMPLETION) || self.state.stations[station].reports.has_counters() {
             self.report_sent(station.into(), message);
@@ -118,11 +123,17 @@ impl<T: Transport> Engine<T> {
         let (id, context) = self.state.destination(origin.station, message.peer)?;
         let peer = &mut self.state.peers[id];
         let len = message.buffers.len();
-        if context == 0 && goes_directly(peer, message.flags, len) {
+        if let Path::Open(connection) = peer.path
+            && context == 0
+            && goes_directly(peer, message.flags, len)
+        {
             let (header, _) = describe(message, peer.credit.returnable_kib());
-            let payload = Payload { segments: message.buffers.segments(), len };
+            let (payload, outlet) =
+                (Payload { segments: message.buffers.segments(), len }, self.link.routes.outlet(connection));
+            let is_confirmed = !outlet.properties.needs_confirmation
+                || message.flags & (OpFlags::INJECT | OpFlags::COMPLETION) == OpFlags::INJECT;
             // SAFETY: the caller vouches for the buffers.
-            if unsafe { self.link.transport.send(id, header.words().as_bytes(), payload) }.is_ok() {
+            if is_confirmed && unsafe { peer.stream.send(outlet, header.words().as_bytes(), payload) }.is_ok() {
                 account(peer, header, len);
                 self.report_sent(origin, message);
                 return Ok(());
@@ -203,9 +214,12 @@ impl<T: Transport> Engine<T> {
         let is_waiting = |operation: &Operation| {
             (operation.origin.station, operation.context) == (station, context)
                 && operation.awaits.contains(Awaits::START)
+                && !operation.is_first_inject
         };
         let found = self.state.operations.iter().find(|(_, operation)| is_waiting(operation)).map(|(id, _)| id as u32);
-        found.inspect(|&id| self.state.cancel_operation(id));
+        if let Some(id) = found {
+            self.state.cancel_operation(id);
+        }
         self.answer();
         found.is_some()
     }
@@ -227,7 +241,7 @@ impl<T: Transport> Engine<T> {
         if self.state.stations[origin.station].room == 0 || self.state.operations.len() >> OPERATION_BITS > 0 {
             return Err(ErrorKind::Again.into());
         }
-        self.route(peer)?;
+
         Ok(Operation::new(origin, peer, header, what, context, flags))
     }
 
@@ -238,30 +252,62 @@ impl<T: Transport> Engine<T> {
             let fault = Fault::value(ErrorKind::MessageSize, "len", operation.source_len, "is too large for an inject");
             return Err(fault.accepted(format!("at most {INJECT_LEN}")).into());
         }
-        // Behind a flood, room may come only once this very message has got through. A trial needs the peer's polling.
-        let Peer { credit, trial, .. } = &self.state.peers[operation.peer];
-        if operation.flags.contains(OpFlags::INJECT) && (credit.starved || trial.is_some()) {
-            operation.flags -= OpFlags::INJECT;
-            operation.is_held_inject = true;
+        let (peer, station, inject) =
+            (operation.peer, operation.origin.station, operation.flags.contains(OpFlags::INJECT));
+        let mut refusal = None;
+        if self.state.peers[peer].refusal.is_some() {
+            refusal = self.state.take_refusal(peer, inject);
+        }
+        if let Some(refusal) = refusal.take_if(|_| inject) {
+            return Err(refusal.fault.into());
+        }
+        if matches!(self.state.peers[peer].path, Path::None | Path::Draining(_))
+            && !self.open_datagram_path(peer)
+            && inject
+        {
+            self.hold_inject(&mut operation)?;
+        }
+        let needs_confirmation =
+            || self.link.properties(self.state.peers[peer].path).is_some_and(|it| it.needs_confirmation);
+        let is_confirmed = inject && operation.flags.contains(OpFlags::COMPLETION) && needs_confirmation();
+        if is_confirmed {
             // SAFETY: the caller of the inject vouches for its source during the call.
             unsafe { operation.take_copy() };
         }
-        let (peer, inject) = (operation.peer, operation.flags.contains(OpFlags::INJECT));
-        let station = operation.origin.station;
+        let inject = inject && !operation.is_first_inject;
+        let len = operation.source_len;
         let id = self.state.operations.insert(operation) as u32;
         self.state.stations[station].room -= 1;
-        if self.state.peers[peer].requests.is_empty() && self.start(id).is_ok() {
+        if let Some(refusal) = refusal {
+            self.state.fail_unstarted(id, refusal.fault.into());
+        } else if self.is_next(peer) && self.start(id).is_ok() {
             if self.link.has_loopback() {
                 self.pump();
             }
         } else if inject {
             self.state.operations.remove(id as usize);
             self.state.stations[station].room += 1;
+            let credit = &mut self.state.peers[peer].credit;
+            if credit.starved && !credit.covers(len, true) && !std::mem::replace(&mut credit.has_asked, true) {
+                self.state.answer(peer, Answer::Plain(Header::new(kind::CREDIT, 0, 0, 0, 1)));
+            }
             return Err(ErrorKind::Again.into());
         } else {
             self.state.peers[peer].requests.push_back(id);
             self.state.list(peer);
+            if self.state.peers[peer].path == Path::None {
+                self.answer();
+            }
         }
         Ok(())
+    }
+
+    /// Whether nothing that is queued for the peer must go before a new operation.
+    #[inline]
+    fn is_next(&self, id: PeerId) -> bool {
+        let peer = &self.state.peers[id];
+        peer.requests.is_empty()
+            && (peer.direct_below > 0
+                || !peer.stream.has_unsent() && peer.path.connection().is_none_or(|it| !self.link.has_unsent(it)))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use fabric_core::{Addr, Address, Completion, CompletionFlags, Entries, Error, Failure};
 
 use super::Engine;
-use crate::transport::{PeerId, Transport};
+use crate::peer::PeerId;
 
 /// A lane's place among its engine's.
 pub(crate) type LaneId = u32;
@@ -215,7 +215,7 @@ impl<S: Copy> Lane<S> {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub(crate) fn open_lane(&mut self) -> LaneId {
         self.state.free_lanes.pop().unwrap_or_else(|| {
             self.state.lanes.push(Lane::default());

@@ -1,19 +1,26 @@
-//! The protocol over one transport. It has no lock, clock or socket: it is stepped from outside.
+//! The protocol of one endpoint. It has no lock or socket: it is stepped from outside.
 
+mod aliases;
 mod closing;
 mod connection;
 mod credit;
+mod datagrams;
+mod detach;
+mod errands;
 mod failure;
+mod first_injects;
 mod inbound;
 mod initiate;
 mod lane;
-mod legacy;
 mod link;
 mod native;
 mod operation;
 mod peers;
 mod receive;
+mod region;
 mod reports;
+mod route;
+mod sink;
 mod station;
 mod statistics;
 mod status;
@@ -22,47 +29,64 @@ mod sweep;
 mod target;
 mod thresholds;
 mod transmit;
-mod trust;
 
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 use fabric_core::provider::Reporter;
 use fabric_core::{Address, EndpointType, Fault, Info, Result};
-use hashbrown::HashMap;
+use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
+pub(crate) use closing::{COURTESY, Linger};
 use connection::Reception;
 pub(crate) use connection::{Announcer, Caller};
+use errands::{Acknowledgements, Errands};
 pub(crate) use lane::{Lane, LaneId, LaneState};
-use legacy::LegacyKey;
 use link::Link;
+pub(crate) use link::Medium;
 use native::Native;
 use operation::Operation;
 use peers::Peers;
-use receive::{Bytes, Fetch};
+use receive::Fetch;
 pub(crate) use receive::{Membership, Pool};
-pub(crate) use reports::{Origin, Reports, Tally};
+pub(crate) use region::{RegionEntry, RegionSource};
+pub(crate) use reports::{Count, Origin, Reports, Tally};
+pub use route::Routes;
 use station::Stations;
 pub(crate) use station::{Station, StationId};
 use statistics::Totals;
+use suspension::Departure;
 use target::Loan;
 pub use thresholds::Thresholds;
 
-use crate::Key;
-use crate::objects::{AddressTable, RegionSource};
-use crate::transport::{PeerId, Transport};
+use crate::address_table::AddressTable;
+use crate::key::Key;
+use crate::peer::{Canonical, Config, PeerId, Sessions};
+use crate::progress::Watcher;
 
-/// The protocol over one transport.
-pub(crate) struct Engine<T> {
-    link: Link<T>,
+/// The most callers that may be slow to say who they are, and the part of the file descriptors that they may hold.
+const MAX_NEWCOMERS: u64 = 1024;
+const NEWCOMERS_SHARE: u64 = 4;
+
+pub(crate) struct Engine {
+    link: Link,
     state: State,
+    errands: Errands,
+    departure: Departure,
 }
 
-/// All that is not the transport, and so can be its sink.
+/// All that is not a carrier, and so can be a carrier's sink.
 pub(crate) struct State {
     peers: Peers,
-    /// What peers must have, before anything else passes.
-    key: Option<Key>,
+    /// Whether the sessions' machine may have something for the carriers.
+    has_errands: bool,
+    acknowledgements: Acknowledgements,
+    /// Whether a peer may have several addresses, and whether one has called that the address vector did not know.
+    has_aliases: bool,
+    has_strangers: bool,
+    /// Each address is probed once in a round.
+    probe_round: u32,
     /// After how many comings and goings the next sweep is due.
     sweep_after: usize,
     /// What was sent to peers that have been forgotten.
@@ -84,7 +108,9 @@ pub(crate) struct State {
     tallies: Slab<Tally>,
     /// The cost of the unexpected messages.
     kept: usize,
-    legacies: HashMap<LegacyKey, Bytes>,
+
+    /// Whether a peek has found nothing since a peer last asked for an advance of credit.
+    has_peeked_in_vain: bool,
     /// Datagrams are dropped where other messages would wait at their sender.
     is_lossy: bool,
     received: u64,
@@ -94,15 +120,15 @@ pub(crate) struct State {
     chores: Vec<Chore>,
     /// Where the bytes go that nobody wants.
     waste: Vec<u8>,
-    /// The transport is left alone, and what would go to it waits or is refused.
+    /// What would go to a peer waits, or is refused.
     is_suspended: bool,
-    /// It polls only to get its last injects out.
+    /// It polls only to get its last frames out.
     is_closing: bool,
     /// Why every call is refused: a peer has seen a later state of this process.
     outdated: Option<Box<Fault>>,
 }
 
-/// What the sink needs from the transport, and cannot ask for while the transport is calling it.
+/// What the sink needs from a carrier, and cannot ask for while that is calling it.
 enum Chore {
     Conceal(PeerId, u32),
     Disconnect(PeerId, Box<Fault>),
@@ -118,11 +144,33 @@ impl Chore {
     }
 }
 
-impl<T: Transport> Engine<T> {
-    pub(crate) fn new(transport: T, info: &Info, key: Option<Key>, regions: RegionSource) -> Self {
-        let state = State {
-            peers: Peers::new(transport.address(), key.is_none()),
+impl Engine {
+    pub(crate) fn new(
+        medium: Medium,
+        info: &Info,
+        (key, canonical): (Option<Key>, Canonical),
+        regions: RegionSource,
+        watcher: Watcher,
+    ) -> Result<Self> {
+        let (own, mut link) = (medium.address(), Link::new(medium)?);
+        let has_aliases = own.as_socket().is_some() && info.endpoint.kind == EndpointType::RDM;
+        let share = getrlimit(Resource::Nofile).current.map_or(MAX_NEWCOMERS, |limit| limit / NEWCOMERS_SHARE);
+        let config = Config {
             key,
+            canonical,
+            peer_timeout: fabric_core::settings::peer_timeout()?,
+            suspend_limit: fabric_core::suspension::absence_limit()?,
+            is_for_connections: info.endpoint.kind == EndpointType::MSG,
+            routes: link.routes.list.iter().map(|route| route.properties.has_accesses).collect(),
+            max_newcomers: share.clamp(1, MAX_NEWCOMERS) as usize,
+        };
+        let state = State {
+            peers: Peers::new(Sessions::new(own, config)),
+            has_errands: false,
+            acknowledgements: Acknowledgements::default(),
+            has_aliases,
+            has_strangers: false,
+            probe_round: 1,
             sweep_after: 0,
             past_traffic: Totals::default(),
             stations: Stations::new(Station::new(info, regions)),
@@ -132,12 +180,13 @@ impl<T: Transport> Engine<T> {
             fetches: Slab::new(),
             loans: Slab::new(),
             native: Native::default(),
-            atomic_unit: transport.atomic_unit(),
+            atomic_unit: link.routes.list.iter_mut().find_map(|route| route.carrier.remote_memory()?.atomic_unit()),
             lanes: Vec::new(),
             free_lanes: Vec::new(),
             tallies: Slab::new(),
             kept: 0,
-            legacies: HashMap::new(),
+            has_peeked_in_vain: false,
+
             is_lossy: info.endpoint.kind == EndpointType::DGRAM,
             received: 0,
             unexpected: 0,
@@ -148,13 +197,23 @@ impl<T: Transport> Engine<T> {
             is_closing: false,
             outdated: None,
         };
-        Self { link: Link::new(transport), state }
+        Ok(Self { link, state, errands: Errands::new(watcher), departure: Departure::default() })
     }
 
-    /// Replaces a transport that has never been used.
-    pub(crate) fn replace_transport(&mut self, transport: T) {
-        self.state.peers = Peers::new(transport.address(), self.state.key.is_none());
-        self.link.transport = transport;
+    /// Replaces a medium that has never been used.
+    pub(crate) fn replace_medium(&mut self, medium: Medium) -> Result<()> {
+        let (own, link) = (medium.address(), Link::new(medium)?);
+        self.state
+            .peers
+            .sessions
+            .rename(own, link.routes.list.iter().map(|route| route.properties.has_accesses).collect());
+        self.link = link;
+        Ok(())
+    }
+
+    /// Gets what transfers need. It can be called again, whether or not it succeeded.
+    pub(crate) fn enable(&mut self) -> Result<()> {
+        self.link.routes.enable()
     }
 
     pub(crate) fn bind_table(&mut self, table: Arc<AddressTable>) -> Result<()> {
@@ -174,20 +233,20 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    pub(crate) fn address(&self) -> Address {
-        self.link.transport.address()
+    pub(crate) fn address(&self) -> &Address {
+        self.state.peers.address(PeerId::SELF)
     }
 
-    #[inline(always)]
-    pub(crate) fn transport(&mut self) -> &mut T {
-        &mut self.link.transport
+    /// What can be slept on after [`arm`](Self::arm), unless the endpoint is suspended.
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        (!self.state.is_suspended).then(|| self.link.descriptor())
     }
 
     /// Takes in what has arrived, and answers it.
     #[inline(always)]
     pub(crate) fn progress(&mut self) {
         if !self.state.is_suspended {
-            self.link.transport.poll(&mut self.state);
+            self.link.poll(&mut self.state);
             self.answer();
         }
     }
@@ -195,16 +254,17 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub(crate) fn flush(&mut self) {
         if !self.state.is_suspended {
-            self.link.transport.flush();
+            self.link.routes.flush();
         }
     }
 
     /// Sends at once whatever the last step has queued.
     #[inline(always)]
-    fn answer(&mut self) {
-        if !(self.state.ready.is_empty() & self.state.chores.is_empty() || self.state.is_suspended) {
+    pub(crate) fn answer(&mut self) {
+        let state = &self.state;
+        if !(state.ready.is_empty() & state.chores.is_empty() & !state.has_errands || state.is_suspended) {
             self.pump();
-            self.link.transport.flush();
+            self.link.routes.flush();
         }
     }
 }

@@ -1,22 +1,22 @@
-//! Accesses that the transport's device does itself: resolving keys, and keeping order with frames.
+//! Accesses that a carrier's device does itself: resolving keys, and keeping order with frames.
 //!
 //! To one peer, either frames or the device's accesses are under way, never both. An access goes to
 //! the device only when the peer has taken every frame, and no operation follows as a frame until
 //! the device has finished.
 
-use fabric_core::{Access, AtomicClass, AtomicOp, OpFlags, RemoteSpan};
+use fabric_core::{Access, AtomicClass, AtomicOp, ErrorKind, Fault, OpFlags, RemoteSpan};
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::operation::{Awaits, Lender, Operation};
-use super::peers::SELF;
 use super::transmit::{Answer, put, put_bytes};
 use super::{Engine, State, StationId};
+use crate::carrier::{DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome};
+use crate::carrier::{Full, Payload};
 use crate::memory;
-use crate::native::{DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome};
-use crate::transport::{Full, Payload, PeerId, Transport};
+use crate::peer::PeerId;
 use crate::wire::{AtomicRequest, Frame, Header, flag, kind};
 
 /// The most keys of one peer that are remembered. Beyond that, all are resolved afresh.
@@ -64,9 +64,15 @@ impl Native {
         self.targets.get(&peer).is_some_and(|remote| remote.under_way > 0)
     }
 
+    pub(super) fn busy_peer(&self) -> Option<PeerId> {
+        self.targets.iter().filter(|(_, remote)| remote.under_way > 0).map(|(&peer, _)| peer).min()
+    }
+
     pub(super) fn forget(&mut self, peer: PeerId) {
         self.targets.remove(&peer);
-        self.holders.values_mut().for_each(|holders| holders.retain(|holder| *holder != peer));
+        for holders in self.holders.values_mut() {
+            holders.retain(|holder| *holder != peer);
+        }
     }
 }
 
@@ -87,12 +93,13 @@ fn simple_access(operation: &Operation) -> Option<(RemoteSpan, Access)> {
         }
         _ => return None,
     };
-    let plain =
-        !operation.flags.contains(OpFlags::INJECT) && !operation.is_held_inject && !operation.header.has(flag::CQ_DATA);
-    (plain && operation.peer != SELF && span.len == operation.len).then_some((span, rights))
+    let plain = !operation.flags.contains(OpFlags::INJECT)
+        && !operation.is_first_inject
+        && !operation.header.has(flag::CQ_DATA);
+    (plain && operation.peer != PeerId::SELF && span.len == operation.len).then_some((span, rights))
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Gives an operation to the device. `false` leaves it to go as frames now.
     pub(super) fn start_natively(&mut self, id: u32) -> Result<bool, Full> {
         let peer = self.state.operations[id as usize].peer;
@@ -112,7 +119,7 @@ impl<T: Transport> Engine<T> {
 
     /// Where the device would do an operation, if it may do it now. A new key is asked about.
     fn resolve(&mut self, id: u32) -> Result<Option<DeviceHandle>, Full> {
-        let Self { link, state } = self;
+        let Self { link, state, .. } = self;
         let operation = &state.operations[id as usize];
         let Some((span, rights)) = simple_access(operation) else { return Ok(None) };
         let (remote, peer) =
@@ -126,8 +133,9 @@ impl<T: Transport> Engine<T> {
             return Ok(None);
         };
         let fenced = operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0;
+        let has_delivered_all = link.unread(peer) == Some(0);
         let in_order = |handle: &DeviceHandle| match remote.under_way {
-            0 => link.transport.has_delivered_all(operation.peer),
+            0 => has_delivered_all || peer.stream.delivered == peer.stream.sent,
             _ => remote.registration == handle.registration && remote.revoked.is_empty(),
         };
         Ok(grant.and_then(|grant| grant.locate(&span, rights)).filter(|handle| !fenced && in_order(handle)))
@@ -147,21 +155,16 @@ impl<T: Transport> Engine<T> {
             }
             _ => DeviceAccess::Write(operation.source[0]),
         };
+        let Some((memory, connection)) = self.link.remote_memory(self.state.peers[operation.peer].path) else {
+            return false;
+        };
         // SAFETY: the buffers are the engine's until the operation finishes, which waits for the device.
-        unsafe {
-            self.link.transport.access(
-                operation.peer,
-                access,
-                operation.descriptor,
-                handle,
-                Lender::Operation(id).into(),
-            )
-        }
+        unsafe { memory.access(connection, access, operation.descriptor, handle, Lender::Operation(id).into()) }
     }
 
     /// Tells `id` what `key` stands for now.
     pub(super) fn send_grant(&mut self, id: PeerId, key: u64) -> Result<(), Full> {
-        let Self { link, state } = self;
+        let Self { link, state, .. } = self;
         let station = state.station_for(id, 0).ok().flatten();
         let grant = station.and_then(|station| state.stations[station].target.grant(key));
         // What the device does, no counter would see.
@@ -230,8 +233,29 @@ impl State {
             self.peers[peer].requests.push_front(id);
             self.list(peer);
         }
-        if self.peers[peer].route.is_some_and(|route| route.connected) {
-            self.open_direct_path(peer);
+        // That opens its short path again.
+        self.list(peer);
+    }
+
+    /// The peer's connection has closed, and with it all that its device was doing.
+    pub(super) fn end_device_work(&mut self, peer: PeerId) {
+        for number in self.fetches_from(peer) {
+            if std::mem::take(&mut self.fetches[number as usize].is_pulling) {
+                self.answer(peer, Answer::Fetch(number));
+            }
         }
+        if self.native.is_busy(peer) {
+            let fault = Fault::new(
+                ErrorKind::ConnectionReset,
+                "the connection ended during the access, which may have taken effect",
+            );
+            for id in self.operations_of(peer) {
+                if let Some(operation) = self.awaiting(peer, id, Awaits::DEVICE) {
+                    operation.error = Some(fault.clone().into());
+                    self.advance(id, Awaits::DEVICE);
+                }
+            }
+        }
+        self.native.forget(peer);
     }
 }

@@ -3,8 +3,9 @@
 use fabric_core::{Completion, CompletionFlags, Context, Descriptor, Error, ErrorKind, OpFlags};
 
 use super::{Origin, State};
+use crate::carrier::Token;
 use crate::memory::{self, Segments};
-use crate::transport::{PeerId, Token};
+use crate::peer::PeerId;
 use crate::wire::{Header, Spans};
 
 bitflags::bitflags! {
@@ -13,9 +14,8 @@ bitflags::bitflags! {
     pub(super) struct Awaits: u16 {
         /// Its turn to start.
         const START = 1;
-        /// The first contact with the peer.
-        const CONNECTION = 2;
-        /// The transport's release of the lent source.
+
+        /// The release of the lent source.
         const RELEASE = 4;
         /// The receiver's answer to an offer.
         const ACCEPT = 8;
@@ -52,10 +52,14 @@ pub(super) struct Operation {
     pub(super) error: Option<Error>,
     /// Its station has closed, and it needs none of the application's memory.
     pub(super) is_orphan: bool,
-    /// It is an inject that had to wait, and has a copy of its source.
-    pub(super) is_held_inject: bool,
-    /// It is such an inject and its station is closing, so it waits for neither credit nor a receive.
-    pub(super) is_bequeathed: bool,
+    /// Its failure has been reported, but its peer may still answer it.
+    pub(super) is_reported: bool,
+    /// It is an inject that waits for the first contact, and has a copy of its source.
+    pub(super) is_first_inject: bool,
+    /// The nonce and the number under which it has gone ahead of the handshake.
+    pub(super) early: Option<(u64, u32)>,
+    /// The receiver's number for a rendezvous that it has accepted.
+    pub(super) fetch: u32,
 }
 
 /// What the engine has lent, or is pulling into.
@@ -106,8 +110,10 @@ impl Operation {
             kind,
             error: None,
             is_orphan: false,
-            is_held_inject: false,
-            is_bequeathed: false,
+            is_first_inject: false,
+            is_reported: false,
+            early: None,
+            fetch: u32::MAX,
         }
     }
 
@@ -154,37 +160,53 @@ impl State {
         }
     }
 
-    /// Fails an operation that has not started.
+    /// Cancels an operation that has not started.
     pub(super) fn cancel_operation(&mut self, id: u32) {
-        let peer = self.operations[id as usize].peer;
-        let requests = &mut self.peers[peer].requests;
-        requests.iter().position(|&request| request == id).map(|index| requests.remove(index));
-        self.fail_unstarted(id);
+        let requests = &mut self.peers[self.operations[id as usize].peer].requests;
+        if let Some(index) = requests.iter().position(|&request| request == id) {
+            requests.remove(index);
+        }
+        self.fail_unstarted(id, ErrorKind::Canceled.into());
     }
 
-    /// As [`cancel_operation`](Self::cancel_operation), once it is out of its peer's queue.
-    pub(super) fn fail_unstarted(&mut self, id: u32) {
-        self.operations[id as usize].error = Some(ErrorKind::Canceled.into());
+    /// Fails those of a peer's operations that have not started and are `unwanted`.
+    pub(super) fn fail_requests(&mut self, peer: PeerId, error: &Error, unwanted: impl Fn(&Operation) -> bool) {
+        for id in std::mem::take(&mut self.peers[peer].requests) {
+            if unwanted(&self.operations[id as usize]) {
+                self.fail_unstarted(id, error.clone());
+            } else {
+                self.peers[peer].requests.push_back(id);
+            }
+        }
+    }
+
+    /// Fails an operation that is in no queue.
+    pub(super) fn fail_unstarted(&mut self, id: u32, error: Error) {
+        self.operations[id as usize].error = Some(error);
         self.finish(id);
     }
 
     /// Reports an operation and forgets it.
     pub(super) fn finish(&mut self, id: u32) {
-        let operation = self.operations.remove(id as usize);
+        self.report_operation(id);
+        self.operations.remove(id as usize);
+    }
+
+    /// Reports an operation, unless that has been done.
+    #[inline]
+    pub(super) fn report_operation(&mut self, id: u32) {
+        let operation = &mut self.operations[id as usize];
+        if std::mem::replace(&mut operation.is_reported, true) {
+            return;
+        }
+        let (origin, len, wanted) = (operation.origin, operation.len, operation.flags.contains(OpFlags::COMPLETION));
         let completion = Completion { context: operation.context, flags: operation.kind, ..Completion::default() };
-        self.stations[operation.origin.station].room += 1;
-        match &operation.error {
-            None => self.succeed(
-                operation.origin,
-                completion,
-                None,
-                operation.flags.contains(OpFlags::COMPLETION),
-                operation.len,
-            ),
+        self.stations[origin.station].room += 1;
+        match operation.error.take() {
+            None => self.succeed(origin, completion, None, wanted, len),
             Some(error) => {
-                let error =
-                    error.clone().during(operation.call(), format_args!("to {}", self.peers[operation.peer].address));
-                self.fail(operation.origin, completion, None, error.into());
+                let error = error.during(operation.call(), format_args!("to {}", self.peers.address(operation.peer)));
+                self.fail(origin, completion, None, error.into());
             }
         }
     }

@@ -5,110 +5,124 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use fabric_core::{Addr, Address, ErrorKind, Fault, Result};
-use hashbrown::HashMap;
 
 use super::connection::Standing;
 use super::credit::Credit;
+use super::first_injects::FirstInjects;
 use super::inbound::Inflow;
 use super::statistics::Traffic;
 use super::transmit::Answer;
-use super::trust::Trial;
-use crate::objects::AddressTable;
-use crate::transport::{PeerId, Route};
+use crate::address_table::AddressTable;
+use crate::peer::{Connection, EarlyCount, PeerId, Sessions, Stream};
 
-/// The endpoint itself.
-pub(super) const SELF: PeerId = PeerId(0);
+/// Where a peer's frames go.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Path {
+    Open(Connection),
+    /// The connection is about to end, and takes nothing more.
+    Draining(Connection),
+    Loopback,
+    Datagram,
+    #[default]
+    None,
+}
 
-const UNRESOLVED: u32 = u32::MAX;
+/// Why the next operation to a peer fails.
+pub(super) struct Refusal {
+    pub(super) fault: Fault,
+    /// Messages that were reported as sent may not have arrived. Otherwise only an inject is refused,
+    /// which has no other way to hear that its retries are in vain.
+    pub(super) is_loss: bool,
+}
 
+#[derive(Default)]
 pub(super) struct Peer {
-    /// Messages shorter than this can skip every queue; zero until the peer is reached.
+    /// Messages shorter than this can skip every queue; zero unless nothing stands in their way.
     pub(super) direct_below: usize,
-    /// Whether its frames are taken: it has proved that it has the key, or there is none.
-    pub(super) is_trusted: bool,
-    /// While there is one, nothing else is sent.
-    pub(super) trial: Option<Box<Trial>>,
+    pub(super) path: Path,
+    /// It is about to be dropped, and so are its frames.
+    pub(super) is_muted: bool,
     pub(super) credit: Credit,
+    pub(super) stream: Stream,
     pub(super) traffic: Traffic,
-    pub(super) route: Option<Route>,
     /// Operations that have not started, in the order of their calls.
     pub(super) requests: VecDeque<u32>,
     /// What the peer is waiting for. These pass the requests, so that a fence cannot deadlock.
     pub(super) answers: VecDeque<Answer>,
     /// How many operations have started and not finished.
     pub(super) under_way: usize,
-    /// Whether it is in the list of peers with something to send.
+    /// Whether it is in the list of peers with something to send, and in that of those owed an acknowledgement.
     pub(super) listed: bool,
+    pub(super) is_owed_ack: bool,
     pub(super) inflow: Option<Inflow>,
-    /// Changes when it fails or its number passes on, to tell what belongs to an earlier life.
+    /// Changes when its session ends or its number passes on, to tell what belongs to an earlier life.
     pub(super) epoch: u32,
+    /// Marks the rkeys of the present connection.
+    pub(super) term: u32,
     pub(super) last_fault: Option<Box<Fault>>,
-    pub(super) address: Address,
+    pub(super) refusal: Option<Box<Refusal>>,
+    pub(super) has_refused_inject: bool,
+    pub(super) first_injects: Option<Box<FirstInjects>>,
+    pub(super) taken_early: EarlyCount,
+    /// How many of its messages came after this side had begun to close.
+    pub(super) discarded: u64,
+    pub(super) probe_round: u32,
     pub(super) standing: Standing,
     /// What completions call it, if that has been looked up.
-    addr: Addr,
-    /// The number belongs to nobody.
-    is_vacant: bool,
+    addr: Option<Addr>,
+}
+
+impl Path {
+    pub(super) fn connection(self) -> Option<Connection> {
+        match self {
+            Self::Open(connection) | Self::Draining(connection) => Some(connection),
+            _ => None,
+        }
+    }
 }
 
 impl Peer {
-    fn new(address: Address, epoch: u32, is_trusted: bool) -> Self {
-        Self {
-            direct_below: 0,
-            is_trusted,
-            trial: None,
-            is_vacant: false,
-            credit: Credit::default(),
-            traffic: Traffic::default(),
-            route: None,
-            requests: VecDeque::new(),
-            answers: VecDeque::new(),
-            under_way: 0,
-            listed: false,
-            inflow: None,
-            epoch,
-            last_fault: None,
-            address,
-            standing: Standing::Stranger,
-            addr: Addr::UNSPEC,
-        }
+    pub(super) fn set_path(&mut self, path: Path) {
+        (self.path, self.direct_below) = (path, 0);
+    }
+
+    /// Whether the peer has said that it has the first inject that went ahead under this nonce and number.
+    pub(super) fn has_taken(&self, early: Option<(u64, u32)>) -> bool {
+        early.is_some_and(|(nonce, number)| self.taken_early.nonce == nonce && number < self.taken_early.count.get())
     }
 }
 
 pub(super) struct Peers {
     peers: Vec<Peer>,
-    /// The vacant numbers, the lowest last.
-    vacant: Vec<PeerId>,
-    by_address: HashMap<Address, PeerId>,
+    pub(super) sessions: Sessions,
+    /// The peers that others have been merged into, while an endpoint closes.
+    pub(super) merged_into: Vec<PeerId>,
     /// Counts the failures of all peers. No life gets an epoch that its number has had.
     epoch: u32,
-    /// How many peers have come or gone since the last sweep.
-    pub(super) turnover: usize,
-    trusts_all: bool,
-    /// A cache of the address vector, good while its generation stands.
+    /// A cache of the address vector, good while its generation and the directory's stand.
     by_addr: Vec<u32>,
     generation: u64,
+    renamings: u32,
     table: Arc<AddressTable>,
     is_bound: bool,
 }
 
 impl Peers {
-    pub(super) fn new(own: Address, trusts_all: bool) -> Self {
-        let mut peers = Self {
-            peers: Vec::new(),
-            vacant: Vec::new(),
+    pub(super) fn new(sessions: Sessions) -> Self {
+        let mut own = Peer { path: Path::Loopback, ..Peer::default() };
+        own.traffic.route = "self";
+        let (merged_into, by_addr, table) = Default::default();
+        Self {
+            peers: vec![own],
+            sessions,
+            merged_into,
             epoch: 0,
-            turnover: 0,
-            trusts_all,
-            by_address: HashMap::new(),
-            by_addr: Vec::new(),
+            by_addr,
             generation: 0,
-            table: Arc::default(),
+            renamings: 0,
+            table,
             is_bound: false,
-        };
-        peers.identify(&own);
-        peers[SELF].is_trusted = true;
-        peers
+        }
     }
 
     pub(super) fn bind(&mut self, table: Arc<AddressTable>) -> Result<()> {
@@ -120,28 +134,45 @@ impl Peers {
         Ok(())
     }
 
-    pub(super) fn identify(&mut self, address: &Address) -> PeerId {
-        self.by_address.get(address).copied().unwrap_or_else(|| {
-            let peer = Peer::new(address.clone(), self.epoch, self.trusts_all);
-            let id = self.vacant.pop().unwrap_or(PeerId(self.peers.len() as u32));
-            match self.peers.get_mut(id.index()) {
-                Some(place) => *place = peer,
-                None => self.peers.push(peer),
-            }
-            self.by_address.insert(address.clone(), id);
-            self.turnover += 1;
-            id
-        })
+    pub(super) fn table(&self) -> &AddressTable {
+        &self.table
     }
 
-    /// Whoever has the peer's address from now on is another, and must prove itself.
+    pub(super) fn address(&self, id: PeerId) -> &Address {
+        self.sessions.directory.address(id)
+    }
+
+    /// The peer at a canonical address, which may be new.
+    pub(super) fn at(&mut self, address: &Address) -> PeerId {
+        let id = self.sessions.directory.at(address);
+        self.catch_up();
+        id
+    }
+
+    /// Follows the directory, which may have new peers, and other addresses for the old.
+    pub(super) fn catch_up(&mut self) {
+        let (directory, epoch) = (&self.sessions.directory, self.epoch);
+        if self.peers.len() < directory.len() {
+            self.peers.resize_with(directory.len(), || Peer { epoch, ..Peer::default() });
+        }
+        if std::mem::replace(&mut self.renamings, directory.renamings) != directory.renamings {
+            self.forget_addrs();
+        }
+    }
+
+    /// Whoever has the peer's address from now on is another.
     pub(super) fn end_life(&mut self, id: PeerId, fault: Fault) {
-        (self.epoch, self.turnover) = (self.epoch.wrapping_add(1), self.turnover + 1);
-        let peer = &mut self.peers[id.index()];
-        (peer.requests, peer.answers, peer.credit) = (Default::default(), Default::default(), Credit::default());
-        (peer.route, peer.direct_below, peer.under_way) = (None, 0, 0);
-        (peer.is_trusted, peer.trial) = (self.trusts_all || id == SELF, None);
-        (peer.epoch, peer.last_fault) = (self.epoch, Some(Box::new(fault)));
+        self.epoch = self.epoch.wrapping_add(1);
+        let Peer { path, traffic, listed, is_owed_ack, refusal, standing, .. } =
+            std::mem::take(&mut self.peers[id.index()]);
+        // Until the loss has been told, each address must lead to it.
+        if refusal.as_ref().is_none_or(|refusal| !refusal.is_loss) && !self.sessions.directory.has_session(id) {
+            self.sessions.directory.drop_aliases(id);
+        }
+        let (path, epoch, last_fault) =
+            (if id == PeerId::SELF { path } else { Path::None }, self.epoch, Some(Box::new(fault)));
+        self.peers[id.index()] =
+            Peer { path, traffic, listed, is_owed_ack, epoch, last_fault, refusal, standing, ..Peer::default() };
     }
 
     /// How many peers have failed since one got this epoch.
@@ -149,24 +180,28 @@ impl Peers {
         self.epoch.wrapping_sub(epoch)
     }
 
-    /// Whether the number is anybody's.
-    pub(super) fn has(&self, id: PeerId) -> bool {
-        self.peers.get(id.index()).is_some_and(|peer| !peer.is_vacant)
+    /// `None` for a number that is nobody's.
+    pub(super) fn get(&self, id: PeerId) -> Option<&Peer> {
+        self.peers.get(id.index()).filter(|_| self.sessions.directory.has(id))
     }
 
-    /// Frees the numbers of peers that nothing names any more.
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.peers.get_mut(id.index())
+    }
+
+    /// Clears the places of peers that the directory has let go.
     pub(super) fn vacate(&mut self, ids: &[PeerId]) {
         if ids.is_empty() {
             return;
         }
+        self.epoch = self.epoch.wrapping_add(1);
         for id in ids {
-            let vacant = Peer { is_vacant: true, ..Peer::new(Address::from_text(""), self.epoch, false) };
-            self.by_address.remove(&std::mem::replace(&mut self.peers[id.index()], vacant).address);
+            self.peers[id.index()] = Peer { epoch: self.epoch, ..Peer::default() };
         }
-        while self.peers.pop_if(|peer| peer.is_vacant).is_some() {}
-        self.vacant = (0..self.peers.len() as u32).rev().map(PeerId).filter(|&id| !self.has(id)).collect();
+        self.peers.truncate(self.sessions.directory.len());
         self.peers.shrink_to(2 * self.peers.len());
-        self.by_address.shrink_to(2 * self.by_address.len());
+
         self.by_addr.clear();
     }
 
@@ -190,20 +225,22 @@ impl Peers {
     /// What completions call `id`, if it is in the address vector.
     pub(super) fn addr_of(&mut self, id: PeerId) -> Addr {
         self.refresh();
-        let peer = &mut self.peers[id.index()];
-        if peer.addr == Addr::UNSPEC {
-            peer.addr = self.table.source(&peer.address);
+        if self[id].addr.is_none() {
+            self.peers[id.index()].addr = self
+                .sessions
+                .directory
+                .addresses(id)
+                .map(|it| self.table.source(it))
+                .find(|&addr| addr != Addr::UNSPEC);
         }
-        peer.addr
+        let claimed = || self.sessions.directory.claim(id).map_or(Addr::UNSPEC, |claim| self.table.source(claim));
+        self[id].addr.unwrap_or_else(claimed)
     }
 
     /// The number that `id` has in the address vector.
     pub(super) fn number_of(&self, id: PeerId) -> Option<Addr> {
-        self.table.find(&self[id].address)
-    }
-
-    pub(super) fn ids(&self) -> std::vec::IntoIter<PeerId> {
-        (0..self.peers.len() as u32).map(PeerId).filter(|&id| self.has(id)).collect::<Vec<_>>().into_iter()
+        let directory = &self.sessions.directory;
+        directory.addresses(id).chain(directory.claim(id)).find_map(|address| self.table.find(address))
     }
 
     /// By number, and so with the vacant ones, which have nothing under way.
@@ -222,10 +259,10 @@ impl Peers {
             return Ok((id, context));
         }
         self.refresh();
-        let id = self.identify(&self.table.get(addr)?);
+        let id = self.at(&self.table.get(addr)?);
         let index = addr.0 as usize;
         if self.by_addr.len() <= index {
-            self.by_addr.resize(index + 1, UNRESOLVED);
+            self.by_addr.resize(index + 1, PeerId::NOBODY.0);
         }
         self.by_addr[index] = id.0;
         Ok((id, context))
@@ -234,8 +271,14 @@ impl Peers {
     fn refresh(&mut self) {
         let generation = self.table.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
-            self.by_addr.clear();
-            self.peers.iter_mut().for_each(|peer| peer.addr = Addr::UNSPEC);
+            self.forget_addrs();
+        }
+    }
+
+    fn forget_addrs(&mut self) {
+        self.by_addr.clear();
+        for peer in &mut self.peers {
+            peer.addr = None;
         }
     }
 }

@@ -21,7 +21,7 @@ use super::transmit::Answer;
 use super::{Engine, Origin, State, StationId};
 use crate::matching::{Arrivals, Envelope, Receives, Selector};
 use crate::memory;
-use crate::transport::{PeerId, Transport};
+use crate::peer::PeerId;
 use crate::wire::{Header, flag};
 
 const PROBING: OpFlags = OpFlags::PEEK.union(OpFlags::CLAIM);
@@ -40,6 +40,8 @@ pub(super) struct Inbox {
     has_ended: bool,
     /// The shared context that has the receives, in place of `posted`.
     pool: Option<Membership>,
+    /// The senders that older receives name have been probed.
+    pub(super) probed: [u64; 2],
 }
 
 /// What is known of a message apart from its bytes.
@@ -61,8 +63,11 @@ pub(super) struct Fetch {
     pub(super) op: u32,
     /// The bytes that fit.
     pub(super) len: usize,
-    pub(super) ticket: Bytes,
+    pub(super) rkey: Bytes,
     pub(super) accepted: bool,
+    pub(super) is_pulling: bool,
+    /// Its receive has been reported as failed.
+    pub(super) is_abandoned: bool,
 }
 
 impl Label {
@@ -99,6 +104,7 @@ impl Inbox {
             reports_strangers: caps.contains(Caps::SOURCE_ERR),
             has_ended: false,
             pool: None,
+            probed: [0; 2],
         }
     }
 
@@ -110,8 +116,21 @@ impl Inbox {
 
     /// The peer, if any, that each of its own receives and each message names.
     pub(super) fn peers(&self) -> impl Iterator<Item = Option<PeerId>> {
-        let senders = self.arrivals.iter().flat_map(Arrivals::iter).chain(self.reserved.values());
-        self.posted.receives.iter().flat_map(Receives::sources).chain(senders.map(|message| Some(message.label.peer)))
+        let waiting =
+            self.arrivals.iter().flat_map(Arrivals::iter).flat_map(|(envelope, it)| [envelope.source, it.label.peer]);
+        let senders = waiting.chain(self.reserved.values().map(|message| message.label.peer));
+        self.posted.receives.iter().flat_map(Receives::sources).chain(senders.map(Some))
+    }
+
+    /// The senders that receives name which have not been asked for yet, where messages wait.
+    pub(super) fn take_unprobed(&mut self) -> Vec<PeerId> {
+        let mut senders = Vec::new();
+        for queue in (0..2).filter(|&queue| self.directed[queue] && !self.arrivals[queue].is_empty()) {
+            let receives = &self.posted.receives[queue];
+            let since = std::mem::replace(&mut self.probed[queue], receives.next_age());
+            senders.extend(receives.since(since).into_iter().filter_map(|(_, selector)| selector.source));
+        }
+        senders
     }
 
     /// Drops its own receives with no report.
@@ -133,7 +152,7 @@ fn directed(caps: Caps) -> [bool; 2] {
     [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV].map(|cap| caps.intersects(cap))
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// # Safety
     ///
     /// As for [`fabric_core::provider::Endpoint::receive`].
@@ -156,6 +175,9 @@ impl<T: Transport> Engine<T> {
             inbox.posted.push(queue, selector, claim)?;
             if inbox.has_ended {
                 self.state.cancel_receives(station);
+            } else if selector.source.is_some() && !inbox.arrivals[queue].is_empty() && self.state.has_aliases {
+                self.state.probe_senders(station);
+                self.answer();
             }
         }
         Ok(())
@@ -179,6 +201,8 @@ impl<T: Transport> Engine<T> {
         self.state.report_releases(station, release);
         if has_ended {
             self.state.cancel_receives(station);
+        } else if self.state.has_aliases {
+            self.state.probe_senders(station);
         }
         self.answer();
         Ok(())
@@ -236,6 +260,10 @@ impl State {
             return Err(fault.remedy("receive or discard that message first, or use another context").into());
         }
         let Some(slot) = inbox.arrivals[queue].find(&selector) else {
+            if let Some(sender) = selector.source.filter(|_| !inbox.arrivals[queue].is_empty() && self.has_aliases) {
+                self.probe_sender(sender);
+            }
+            self.has_peeked_in_vain = true;
             let (context, flags) = (receive.context, receive_flags(queue));
             let completion = Completion { context, flags, tag: selector.tag, ..Completion::default() };
             if last {
@@ -252,6 +280,27 @@ impl State {
         }
         self.queue(station, label.completion(receive.context), Some(label.peer));
         Ok(true)
+    }
+
+    /// Has a station's receives and messages that name `from` name `into`, and pairs those that now match.
+    pub(super) fn rename_sender(&mut self, station: StationId, from: PeerId, into: PeerId) {
+        let (inbox, mut matches, mut releases) = (&mut self.stations[station].inbox, Vec::new(), Vec::new());
+        for (queue, arrivals) in inbox.arrivals.iter_mut().enumerate() {
+            arrivals.rename(from, into);
+            inbox.posted.receives[queue].rename(from, into);
+            for (slot, selector) in if arrivals.is_empty() { Vec::new() } else { inbox.posted.receives[queue].since(0) }
+            {
+                releases.extend(inbox.posted.serve(queue, slot, &selector, arrivals, &mut matches));
+            }
+        }
+        if let Some(membership) = &mut inbox.pool {
+            membership.seen = [0; 2];
+        }
+        for (message, claim) in matches {
+            self.hand_over(message, Some(claim));
+        }
+        self.report_releases(station, releases);
+        self.match_pool(station, None);
     }
 
     /// The context alone finds the message: Open MPI 4 names no valid source here.
@@ -381,7 +430,7 @@ impl State {
                 .accepted(format!("at least {}", label.len))
                 .into()
         };
-        let sender = &self.peers[label.peer].address;
+        let sender = self.peers.address(label.peer);
         match error.or_else(|| (overflow > 0).then(truncation)) {
             Some(error) => {
                 let error = error.during(["fi_recv", "fi_trecv"][label.queue()], format_args!("from {sender}"));

@@ -7,8 +7,8 @@ use fabric_core::{BindFlags, Caps, Completion, CompletionFlags, Error};
 
 use super::lane::{Detail, Lane, LaneId, Share};
 use super::{Engine, State, StationId};
-use crate::objects::Counter;
-use crate::transport::{PeerId, Transport};
+
+use crate::peer::PeerId;
 
 /// The kinds of operation that have a counter each, by the flag of their completions.
 const COUNTED: CompletionFlags =
@@ -19,11 +19,18 @@ const OUTBOUND: CompletionFlags = CompletionFlags::SEND.union(CompletionFlags::R
 /// No lane has this number, so looking it up is the only test.
 const NO_LANE: LaneId = LaneId::MAX;
 
+/// A counter, as the protocol sees it.
+pub(crate) trait Count: Send + Sync {
+    /// Counts a success of `len` bytes.
+    fn count(&self, len: usize);
+    fn count_failure(&self);
+}
+
 /// Where a station reports.
 pub(crate) struct Reports {
     outbound: LaneId,
     inbound: LaneId,
-    counters: Vec<(Arc<Counter>, BindFlags)>,
+    counters: Vec<(Arc<dyn Count>, BindFlags)>,
 }
 
 /// Whose an operation is.
@@ -37,7 +44,7 @@ pub(crate) struct Origin {
 /// How deferred work is counted.
 #[derive(Clone)]
 pub(crate) struct Tally {
-    pub(crate) counter: Option<Arc<Counter>>,
+    pub(crate) counter: Option<Arc<dyn Count>>,
     /// Whether the station's counters count it too.
     pub(crate) is_shared: bool,
 }
@@ -59,7 +66,7 @@ impl Reports {
     pub(crate) fn new(
         outbound: Option<LaneId>,
         inbound: Option<LaneId>,
-        counters: Vec<(Arc<Counter>, BindFlags)>,
+        counters: Vec<(Arc<dyn Count>, BindFlags)>,
     ) -> Self {
         Self { outbound: outbound.unwrap_or(NO_LANE), inbound: inbound.unwrap_or(NO_LANE), counters }
     }
@@ -73,7 +80,7 @@ impl Reports {
         self.counters_of(CompletionFlags::REMOTE_READ | CompletionFlags::REMOTE_WRITE).next().is_some()
     }
 
-    fn counters_of(&self, flags: CompletionFlags) -> impl Iterator<Item = &Arc<Counter>> {
+    fn counters_of(&self, flags: CompletionFlags) -> impl Iterator<Item = &Arc<dyn Count>> {
         let kind = BindFlags::from_bits_retain((flags & COUNTED).bits());
         self.counters.iter().filter(move |(_, counted)| counted.intersects(kind)).map(|(counter, _)| counter)
     }
@@ -110,7 +117,7 @@ impl State {
         let tally = origin.tally.map(|number| self.tallies.remove(number.get() as usize - 1));
         let Tally { counter: own, is_shared } = tally.unwrap_or(Tally { counter: None, is_shared: true });
         let is_other =
-            |counter: &&Arc<Counter>| is_shared && !own.as_ref().is_some_and(|own| Arc::ptr_eq(own, counter));
+            |counter: &&Arc<dyn Count>| is_shared && !own.as_ref().is_some_and(|own| Arc::ptr_eq(own, counter));
         for counter in self.stations[origin.station].reports.counters_of(flags).filter(is_other).chain(&own) {
             len.map_or_else(|| counter.count_failure(), |len| counter.count(len));
         }
@@ -157,7 +164,7 @@ impl State {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// The origin of one operation, which must end or be [abandoned](Self::abandon).
     pub(crate) fn originate(&mut self, station: StationId, tally: Option<Tally>) -> Origin {
         Origin { station, tally: tally.and_then(|tally| NonZeroU32::new(self.state.tallies.insert(tally) as u32 + 1)) }

@@ -8,7 +8,6 @@ use fabric_core::{Fault, cache, log};
 use serde_json::json;
 
 use super::Engine;
-use crate::transport::Transport;
 
 /// What was initiated towards one peer.
 #[derive(Default)]
@@ -39,7 +38,7 @@ impl Totals {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub(crate) fn record_statistics(&self, provider: &str) {
         let Some(path) = STATISTICS.text() else { return };
         let mut routes = self.state.past_traffic.clone();

@@ -1,13 +1,25 @@
-//! An engine while its transport is suspended, and after its process has turned out to be outdated.
+//! An engine while it is suspended, and after its process has turned out to be outdated.
 
 use fabric_core::{Address, Error, ErrorKind, Fault, Result, log};
 
-use super::peers::SELF;
-use super::{Chore, Engine, State, StationId};
-use crate::checkpoint::Departure;
-use crate::transport::{PeerId, Transport};
+use super::{Chore, Engine, State};
+use crate::carrier::{Calls, Carrier};
+use crate::host;
+use crate::peer::PeerId;
 
-impl<T: Transport> Engine<T> {
+/// How far a suspension has come.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Departure {
+    /// Peers are being told, if it has begun at all.
+    #[default]
+    Telling,
+    /// Calls are deferred, and the last callers are being seen off.
+    Deferring,
+    /// The carriers before this one have been suspended.
+    Suspended(usize),
+}
+
+impl Engine {
     pub(crate) fn is_suspended(&self) -> bool {
         self.state.is_suspended
     }
@@ -15,26 +27,75 @@ impl<T: Transport> Engine<T> {
     /// Takes a step of a suspension. Gives what it waits for, with the peer if that is one.
     pub(crate) fn suspend(&mut self) -> Result<Option<Option<Address>>> {
         if !self.state.is_suspended {
+            self.link.routes.each(|carrier| carrier.check_suspension())?;
             // What can leave now need not wait for the resumption.
+            self.link.routes.rouse();
             self.progress();
             self.state.is_suspended = true;
-            self.state.peers.iter_mut().for_each(|peer| peer.direct_below = 0);
+            self.link.routes.unwatch();
+            for peer in self.state.peers.iter_mut() {
+                peer.direct_below = 0;
+            }
         }
-        Ok(match self.link.transport.suspend(&mut self.state)? {
-            Departure::Done => None,
-            Departure::Awaits(peer) => Some(Some(self.state.peers[peer].address.clone())),
-            Departure::Unfinished => Some(None),
-        })
+        if let Some(datagrams) = &mut self.link.datagrams {
+            return datagrams.socket.suspend().map(|()| None);
+        }
+        if !matches!(self.departure, Departure::Suspended(_))
+            && let Some(awaited) = self.leave()?
+        {
+            return Ok(Some(awaited.map(|peer| self.state.peers.address(peer).clone())));
+        }
+        while let Departure::Suspended(done) = self.departure
+            && let Some(route) = self.link.routes.list.get_mut(done)
+        {
+            route.carrier.suspend()?;
+            self.departure = Departure::Suspended(done + 1);
+        }
+        Ok(None)
+    }
+
+    /// Takes a step towards having no connection.
+    fn leave(&mut self) -> Result<Option<Option<PeerId>>> {
+        self.link.routes.rouse();
+        self.link.poll(&mut self.state);
+        self.state.sessions().handle_timeout(host::now());
+        self.do_chores();
+        // An access cannot be repeated, so it must not be cut short.
+        let awaited = self.state.native.busy_peer().map(Some).or_else(|| self.state.sessions().leave(host::now()));
+        self.do_chores();
+        self.link.routes.flush();
+        match (awaited, self.departure) {
+            (Some(_), _) => {}
+            (None, Departure::Deferring) => self.departure = Departure::Suspended(0),
+            (None, _) => {
+                self.departure = Departure::Deferring;
+                if self.errands.takes_calls {
+                    self.link.routes.each(|carrier| carrier.admit(Calls::Defer))?;
+                }
+                return Ok(Some(None));
+            }
+        }
+        Ok(awaited)
     }
 
     pub(crate) fn resume(&mut self) -> Result<()> {
-        self.link.transport.resume()?;
-        self.state.is_suspended = false;
-        for id in self.state.peers.ids() {
-            if self.state.peers[id].route.is_some_and(|route| route.connected) && !self.state.native.is_busy(id) {
-                self.state.open_direct_path(id);
-            }
+        if let Some(datagrams) = &mut self.link.datagrams {
+            datagrams.socket.resume()?;
         }
+        while let Departure::Suspended(done @ 1..) = self.departure {
+            self.link.routes.list[done - 1].carrier.resume()?;
+            self.departure = Departure::Suspended(done - 1);
+        }
+        if self.departure != Departure::Telling {
+            let calls = if self.errands.takes_calls { Calls::Accept } else { Calls::Refuse };
+            self.link.routes.each(|carrier: &mut dyn Carrier| carrier.admit(calls))?;
+        }
+        (self.departure, self.state.is_suspended) = (Departure::Telling, false);
+        self.state.sessions().come_back(host::now());
+        for id in self.state.peers.sessions.directory.ids() {
+            self.state.list(id);
+        }
+        self.set_attended(false);
         self.pump();
         self.flush();
         Ok(())
@@ -60,18 +121,20 @@ impl State {
         if self.outdated.is_some() {
             return;
         }
-        let (own, witness) = (&self.peers[SELF].address, &self.peers[witness].address);
+        let (own, witness) = (self.peers.address(PeerId::SELF), self.peers.address(witness));
         let reason = format!("the endpoint at {own} was restored to a state older than {witness} has seen");
         let fault = Fault::new(ErrorKind::ConnectionAborted, reason)
             .remedy("restore the whole job from images that were taken together");
         log::announce(Error::from(fault.clone()));
         self.outdated = Some(Box::new(fault.clone()));
-        for id in self.peers.ids() {
+        self.sessions().retire();
+        for id in self.peers.sessions.directory.ids() {
             self.peers[id].direct_below = 0;
             self.chores.push(Chore::Disconnect(id, Box::new(fault.clone())));
         }
-        let stations: Vec<StationId> = self.stations.iter_mut().map(|(id, _)| id).collect();
-        stations.into_iter().for_each(|station| self.refuse_receives(station));
+        for station in self.stations.ids() {
+            self.refuse_receives(station);
+        }
     }
 }
 

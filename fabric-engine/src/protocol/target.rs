@@ -5,17 +5,19 @@ use std::sync::{Arc, Mutex};
 use fabric_core::{Access, AtomicClass, AtomicOp, Caps, Completion, CompletionFlags, IoVec, RemoteSpan};
 use hashbrown::HashMap;
 
+use super::detach::out_of_memory;
 use super::inbound::Purpose;
 use super::native::Grant;
 use super::operation::Lender;
 use super::receive::Label;
+use super::region::{RegionEntry, RegionSource};
 use super::transmit::{Answer, Snapshot};
 use super::{Engine, State, StationId};
 use crate::atomic::Arithmetic;
+use crate::carrier::DeviceHandle;
+use crate::carrier::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
 use crate::memory::{self, Segments};
-use crate::native::DeviceHandle;
-use crate::objects::{RegionEntry, RegionSource};
-use crate::transport::{MAX_SEGMENTS, PeerId, SMALL_PAYLOAD_LEN, Transport};
+use crate::peer::PeerId;
 use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_spans};
 
 pub(super) struct Target {
@@ -32,7 +34,7 @@ pub(super) struct Loan {
     pub(super) op: u32,
     pub(super) segments: Segments,
     pub(super) len: usize,
-    /// Whether the transport has it; otherwise it is among the peer's answers.
+    /// Whether the stream has it; otherwise it is among the peer's answers.
     pub(super) lent: bool,
     spans: Spans,
     /// What `segments` points to, where the regions had too many.
@@ -45,7 +47,14 @@ pub(super) struct Write {
     header: Header,
     spans: Spans,
     len: usize,
-    refusal: Option<Refusal>,
+    pub(super) refusal: Option<Refusal>,
+}
+
+impl Write {
+    /// Its region or its endpoint is closing.
+    pub(super) fn refuse(&mut self) {
+        self.refusal = Some(Refusal { reason: Reason::Closed, key: self.spans.first().map_or(0, |span| span.key) });
+    }
 }
 
 impl Target {
@@ -57,7 +66,7 @@ impl Target {
     fn region(&mut self, key: u64) -> Option<&RegionEntry> {
         Some(match self.regions.entry(key) {
             hashbrown::hash_map::Entry::Occupied(known) => known.into_mut(),
-            hashbrown::hash_map::Entry::Vacant(new) => new.insert(self.source.find(key)?),
+            hashbrown::hash_map::Entry::Vacant(new) => new.insert((self.source)(key)?),
         })
     }
 
@@ -139,7 +148,7 @@ impl State {
             Err(refusal) => Answer::Plain(refusal.to_ack(op)),
             Ok(segments) if len <= SMALL_PAYLOAD_LEN => {
                 let mut bytes = Snapshot::from_elem(0, len);
-                let payload = crate::transport::Payload { segments: &segments, len };
+                let payload = crate::carrier::Payload { segments: &segments, len };
                 // SAFETY: a region in the table is open, and the snapshot has room.
                 unsafe { payload.copy_to(bytes.as_mut_ptr()) };
                 self.accessed((station, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, len);
@@ -236,7 +245,7 @@ impl State {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Stops every use of a region that is closing. Accesses that it cuts short fail at their peers.
     pub(crate) fn revoke(&mut self, key: u64, region: &RegionEntry) {
         let state = &mut self.state;
@@ -260,19 +269,34 @@ impl<T: Transport> Engine<T> {
                 inflow.room.clear();
             }
         }
-        state.loans.retain(|number, loan| {
-            if !uses_region(loan.station, &loan.spans) {
+        self.take_back_loans(|loan| uses_region(loan.station, &loan.spans));
+        self.answer();
+    }
+
+    /// Stops answering the reads that are `unwanted` from their regions.
+    pub(super) fn take_back_loans(&mut self, unwanted: impl Fn(&Loan) -> bool) {
+        let mut dropped = Vec::new();
+        self.state.loans.retain(|number, loan| {
+            if !unwanted(loan) {
                 return true;
             }
-            if loan.lent {
-                self.link.transport.reclaim(loan.peer, Lender::Region(number as u32).into());
+            let peer = &mut self.state.peers[loan.peer];
+            let outlet = peer.path.connection().map(|connection| self.link.routes.outlet(connection));
+            if loan.lent && !peer.stream.reclaim(Lender::Region(number as u32).into(), outlet) {
+                dropped.push(loan.peer);
+                return true;
             }
-            for answer in &mut state.peers[loan.peer].answers {
+            let refusal = Refusal { reason: Reason::Closed, key: loan.spans[0].key };
+            for answer in &mut peer.answers {
                 if matches!(*answer, Answer::Region(queued) if queued as usize == number) {
                     *answer = Answer::Plain(refusal.to_ack(loan.op));
                 }
             }
             false
         });
+        for peer in dropped {
+            self.state.sessions().disconnect(peer, out_of_memory());
+            self.do_chores();
+        }
     }
 }

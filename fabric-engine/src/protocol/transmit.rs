@@ -1,15 +1,17 @@
-//! Turning queued operations and answers into frames, as the transport has room.
+//! Turning queued operations and answers into frames, as carriers have room.
 
-use fabric_core::{AtomicClass, IoVec, OpFlags, Result};
+use fabric_core::{AtomicClass, IoVec, OpFlags};
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
 use super::link::Link;
 use super::operation::{Awaits, Lender};
-use super::peers::{Peer, SELF};
+use super::peers::{Path, Peer};
 use super::{Chore, Engine, State};
+use crate::carrier::{Full, MAX_RKEY_LEN, Payload, Properties, Token};
+use crate::host;
 use crate::memory;
-use crate::transport::{Full, MAX_TICKET_LEN, Payload, PeerId, Route, Token, Transport};
+use crate::peer::PeerId;
 use crate::wire::{AtomicRequest, Frame, Header, flag, kind};
 
 /// A small reply's bytes, copied when it was asked for so that later writes cannot change them.
@@ -21,10 +23,6 @@ pub(super) enum Answer {
     Credit,
     /// A frame that makes or ends a connection, and the application's data.
     Greeting(Header, Box<[u8]>),
-    /// The bytes of an inject that was offered, and whose station is closing.
-    Legacy(Header, Box<[u8]>),
-    /// An inject that has not started, and whose station is closing.
-    Inject(u32),
     Reply {
         op: u32,
         bytes: Snapshot,
@@ -35,11 +33,10 @@ pub(super) enum Answer {
     Region(u32),
     /// An offer that was matched, by its number among the fetches.
     Fetch(u32),
-    /// The first `len` bytes of an offer, which the receiver has asked for under `their_id`.
+    /// The first `len` bytes of an offer, which the receiver has asked for.
     Data {
         op: u32,
         len: usize,
-        their_id: u32,
     },
 }
 
@@ -64,8 +61,8 @@ impl State {
 ///
 /// The payload can be read during the call and, with a `lender`, until it is released.
 #[inline]
-pub(super) unsafe fn put<T: Transport>(
-    link: &mut Link<T>,
+pub(super) unsafe fn put(
+    link: &mut Link,
     (id, peer): (PeerId, &mut Peer),
     mut header: Header,
     extend: impl FnOnce(&mut Frame),
@@ -75,49 +72,22 @@ pub(super) unsafe fn put<T: Transport>(
     header.credit = peer.credit.returnable_kib().into();
     let mut frame = Frame::new(&header);
     extend(&mut frame);
-    let loan = lender.filter(|_| peer.route.is_some_and(|route| payload.len > route.copy_max)).map(Token::from);
+    // What the peer answers needs no other confirmation.
+    let is_reported =
+        matches!(header.kind, kind::MESSAGE | kind::DATA) && !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH);
     // SAFETY: the caller's promise is the one that is needed.
-    unsafe { link.put(id, frame.as_bytes(), payload, loan) }?;
+    let is_lent = unsafe { link.put((id, peer), (frame.as_bytes(), payload), lender.map(Token::from), is_reported) }?;
     peer.credit.returned(header.credit.get());
-    Ok(loan.is_some())
+    Ok(is_lent)
 }
 
-pub(super) fn put_bytes<T: Transport>(
-    link: &mut Link<T>,
-    peer: (PeerId, &mut Peer),
-    header: Header,
-    bytes: &[u8],
-) -> Result<(), Full> {
+pub(super) fn put_bytes(link: &mut Link, peer: (PeerId, &mut Peer), header: Header, bytes: &[u8]) -> Result<(), Full> {
     let payload = Payload { segments: &[IoVec::from(bytes)], len: bytes.len() };
     // SAFETY: the bytes are borrowed for the call, and are not lent.
     unsafe { put(link, peer, header, |_| {}, payload, None) }.map(drop)
 }
 
-impl<T: Transport> Engine<T> {
-    /// How `id` is reached; the transport meets the peer on first use.
-    #[inline]
-    pub(super) fn route(&mut self, id: PeerId) -> Result<Route> {
-        self.state.peers[id].route.map_or_else(|| self.meet(id), Ok)
-    }
-
-    #[cold]
-    fn meet(&mut self, id: PeerId) -> Result<Route> {
-        self.approach(id)?;
-        let peer = &mut self.state.peers[id];
-        let route = self
-            .link
-            .introduce(id, &peer.address)
-            .inspect_err(|_| peer.trial.take_if(|trial| trial.is_unbegun()).map_or((), drop))?;
-        (peer.route, peer.traffic.route) = (Some(route), route.name);
-        if self.continue_trial(id).is_err() {
-            self.state.list(id);
-        }
-        if route.connected {
-            self.state.open_direct_path(id);
-        }
-        Ok(route)
-    }
-
+impl Engine {
     /// Does the chores and sends what is queued, until nothing more can go.
     pub(super) fn pump(&mut self) {
         loop {
@@ -131,52 +101,55 @@ impl<T: Transport> Engine<T> {
                     index += 1;
                 }
             }
-            if !self.link.has_loopback() {
+            if self.link.has_loopback() {
+                self.link.deliver_loopback(&mut self.state);
+            } else if !self.state.peers.sessions.has_actions() {
                 return;
             }
-            self.link.deliver_loopback(&mut self.state);
         }
     }
 
     pub(super) fn do_chores(&mut self) {
-        while let Some(chore) = self.state.chores.pop() {
-            self.do_chore(chore);
+        loop {
+            // First, because the end of a session makes its chores void.
+            if self.state.has_errands {
+                self.run_errands();
+            }
+            match self.state.chores.pop() {
+                None => return,
+                Some(Chore::Conceal(peer, id)) => self.conceal(peer, id),
+                Some(Chore::Disconnect(peer, fault)) => self.state.sessions().disconnect(peer, *fault),
+                Some(Chore::Sweep) => self.sweep(),
+            }
         }
     }
 
-    fn do_chore(&mut self, chore: Chore) {
-        match chore {
-            Chore::Conceal(peer, id) => {
-                self.link.transport.conceal(peer, Lender::Operation(id).into());
-                self.state.advance(id, Awaits::CONCEAL);
+    fn conceal(&mut self, peer: PeerId, id: u32) {
+        if self
+            .state
+            .awaiting(peer, id, Awaits::CONCEAL)
+            .is_some_and(|operation| !operation.awaits.contains(Awaits::ACCEPT))
+        {
+            if let Some((memory, connection)) = self.link.remote_memory(self.state.peers[peer].path) {
+                memory.conceal(connection, Lender::Operation(id).into());
             }
-            Chore::Disconnect(peer, fault) => {
-                if peer != SELF {
-                    self.link.transport.disconnect(peer);
-                }
-                self.state.fail_peer(peer, *fault);
-            }
-            Chore::Sweep => self.sweep(),
+            self.state.advance(id, Awaits::CONCEAL);
         }
     }
 
-    /// Sends what is queued for one peer. Succeeds if that was everything.
+    /// Returns whether the endpoint sends bare datagrams, which need no session.
+    pub(super) fn open_datagram_path(&mut self, id: PeerId) -> bool {
+        let Some(datagrams) = &mut self.link.datagrams else { return false };
+        datagrams.add_receiver(id, self.state.peers.address(id));
+        let peer = &mut self.state.peers[id];
+        (peer.path, peer.traffic.route) = (Path::Datagram, datagrams.properties.name);
+        true
+    }
+
+    /// Sends what is queued for one peer. Succeeds if that was everything, or if the rest waits for a connection.
     fn serve(&mut self, id: PeerId) -> Result<(), Full> {
-        let peer = &self.state.peers[id];
-        if peer.answers.is_empty() && peer.requests.is_empty() && peer.trial.is_none() {
+        if self.state.peers[id].direct_below == 0 && !self.catch_up(id)? {
             return Ok(());
-        }
-        if let Err(error) = self.route(id) {
-            self.link.transport.disconnect(id);
-            self.state.fail_peer(id, error.into_fault());
-            return Ok(());
-        }
-        if self.state.peers[id].trial.is_some() {
-            self.continue_trial(id)?;
-            if self.state.peers[id].trial.is_some() {
-                // Its next frame lists the peer again.
-                return Ok(());
-            }
         }
         while let Some(answer) = self.state.peers[id].answers.pop_front() {
             if let Err(full) = self.send_answer(id, &answer) {
@@ -188,22 +161,59 @@ impl<T: Transport> Engine<T> {
             self.start(request)?;
             self.state.peers[id].requests.pop_front();
         }
+        if self.state.peers[id].direct_below == 0 {
+            self.open_direct_path(id);
+        }
         Ok(())
     }
 
+    /// Sends what must go before anything new. Returns whether the peer has a way that takes more.
+    fn catch_up(&mut self, id: PeerId) -> Result<bool, Full> {
+        let peer = &mut self.state.peers[id];
+        match peer.path {
+            Path::Open(connection) if self.link.has_unsent(connection) => Err(Full),
+            Path::Open(connection) => {
+                let mut released = Vec::new();
+                let outcome = peer.stream.resend(self.link.routes.outlet(connection), |token| released.push(token));
+                self.state.release_all(released);
+                outcome.map(|()| true)
+            }
+            Path::Loopback | Path::Datagram => Ok(true),
+            Path::None | Path::Draining(_) if peer.answers.is_empty() && peer.requests.is_empty() => Ok(false),
+            Path::None | Path::Draining(_) => {
+                // Only what the application waits for keeps a stalled peer's timers running.
+                let is_awaited = |answer: &Answer| matches!(*answer, Answer::Fetch(it) if !self.state.fetches[it as usize].is_abandoned);
+                let is_new_work = !peer.requests.is_empty()
+                    || peer.answers.iter().any(is_awaited)
+                    || !self.state.peers.sessions.directory.has_session(id);
+                if self.open_datagram_path(id) {
+                    return Ok(true);
+                }
+                if is_new_work {
+                    self.state.sessions().want(id, host::now());
+                }
+                self.send_early(id).map(|()| false)
+            }
+        }
+    }
+
+    fn open_direct_path(&mut self, id: PeerId) {
+        let is_open = self.state.outdated.is_none() && !self.state.native.is_busy(id);
+        let peer = &mut self.state.peers[id];
+        peer.first_injects = None;
+        if let (Path::Open(_), Some(properties), None, true) =
+            (peer.path, self.link.properties(peer.path), &peer.refusal, is_open)
+        {
+            peer.direct_below = properties.copy_max.min(properties.eager_max) + 1;
+        }
+    }
+
     fn send_answer(&mut self, id: PeerId, answer: &Answer) -> Result<(), Full> {
-        let Self { link, state } = self;
+        let Self { link, state, .. } = self;
         let peer = &mut state.peers[id];
         match *answer {
             Answer::Plain(header) => put_bytes(link, (id, peer), header, &[])?,
-            Answer::Greeting(header, ref data) | Answer::Legacy(header, ref data) => {
-                put_bytes(link, (id, peer), header, data)?
-            }
-            Answer::Inject(op) => {
-                self.start(op)?;
-                // It has counted as under way since it left the requests.
-                self.state.peers[id].under_way -= 1;
-            }
+            Answer::Greeting(header, ref data) => put_bytes(link, (id, peer), header, data)?,
             Answer::Reply { op, ref bytes } => {
                 put_bytes(link, (id, peer), Header::new(kind::REPLY, 0, op, 0, 0), bytes)?
             }
@@ -225,12 +235,15 @@ impl<T: Transport> Engine<T> {
             }
             Answer::Fetch(number) => {
                 let fetch = &mut state.fetches[number as usize];
-                let ticket = std::mem::take(&mut fetch.ticket);
+                let rkey = std::mem::take(&mut fetch.rkey);
                 let room = Payload { segments: &fetch.claim.room, len: fetch.len };
-                // SAFETY: the receive's buffer is the engine's until the fetch ends.
-                let is_pulled = !ticket.is_empty()
-                    && unsafe { link.transport.pull(id, &ticket, room, fetch.claim.descriptor, Token(number.into())) };
-                if !is_pulled {
+                // An rkey is good only on the connection that it was made for.
+                let (rkey, memory) = (rkey.strip_suffix(&peer.term.to_le_bytes()), link.remote_memory(peer.path));
+                fetch.is_pulling = rkey.zip(memory).is_some_and(|(rkey, (memory, connection))| {
+                    // SAFETY: the receive's buffer is the engine's until the fetch ends.
+                    unsafe { memory.pull(connection, rkey, room, fetch.claim.descriptor, Token(number.into())) }
+                });
+                if !fetch.is_pulling {
                     put_bytes(
                         link,
                         (id, peer),
@@ -240,10 +253,11 @@ impl<T: Transport> Engine<T> {
                     fetch.accepted = true;
                 }
             }
-            Answer::Data { op, len, their_id } => {
+            Answer::Data { op, len } => {
                 let operation = &mut state.operations[op as usize];
                 let wants_ack = operation.header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH);
-                let header = Header::new(kind::DATA, if wants_ack { flag::ACK_ON_ARRIVAL } else { 0 }, their_id, 0, 0);
+                let header =
+                    Header::new(kind::DATA, if wants_ack { flag::ACK_ON_ARRIVAL } else { 0 }, operation.fetch, 0, 0);
                 let payload = Payload { segments: &memory::prefix(&operation.source, len), len };
                 // SAFETY: the source is the engine's until the operation finishes, which a loan delays.
                 let lent = unsafe { put(link, (id, peer), header, |_| {}, payload, Some(Lender::Operation(op))) }?;
@@ -255,20 +269,26 @@ impl<T: Transport> Engine<T> {
         Ok(())
     }
 
-    /// Sends the first frame of an operation whose peer has a route, unless it must wait.
+    /// Sends the first frame of an operation, unless it must wait.
     pub(super) fn start(&mut self, id: u32) -> Result<(), Full> {
-        if self.state.peers[self.state.operations[id as usize].peer].trial.is_some() {
-            return Err(Full);
-        }
-        if T::NATIVE && self.start_natively(id)? {
+        let operation = &self.state.operations[id as usize];
+        let peer = &self.state.peers[operation.peer];
+        let &Properties { eager_max, has_accesses, .. } = self.link.properties(peer.path).ok_or(Full)?;
+        if peer.has_taken(operation.early) {
+            let (peer, len) = (operation.peer, operation.len);
+            self.state.peers[peer].traffic.count(len);
+            self.state.finish(id);
             return Ok(());
         }
-        let Self { link, state } = self;
+        if has_accesses && self.start_natively(id)? {
+            return Ok(());
+        }
+        let Self { link, state, .. } = self;
         let operation = &mut state.operations[id as usize];
         let peer = &mut state.peers[operation.peer];
-        let route = peer.route.ok_or(Full)?;
-        let is_urgent = operation.is_bequeathed;
-        if operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0 && !is_urgent {
+        // It was reported as sent, so it waits for neither credit nor a receive, and at the close for nothing.
+        let is_urgent = operation.is_first_inject;
+        if operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0 && !(is_urgent && state.is_closing) {
             return Err(Full);
         }
         let mut header = Header { op: (operation.header.op.get() | id).into(), ..operation.header };
@@ -278,42 +298,56 @@ impl<T: Transport> Engine<T> {
         let lender = Lender::Operation(id);
 
         let mut awaits = Awaits::empty();
-        if is_message && !is_urgent && !(payload.len <= route.eager_max && peer.credit.covers(payload.len, inject)) {
+        if is_message && !is_urgent && !(payload.len <= eager_max && peer.credit.covers(payload.len, inject)) {
             // Credit that is merely on its way is waited for: an offer would wait for a receive.
-            if inject || payload.len <= route.eager_max && !peer.credit.starved {
+            if inject || payload.len <= eager_max && !peer.credit.starved {
                 return Err(Full);
             }
             header.kind = kind::OFFER;
-            let worth_pulling = operation.peer != SELF && payload.len > route.eager_max;
+            let (path, term) = (peer.path, peer.term);
+            let memory = link.remote_memory(path).filter(|_| payload.len > eager_max);
             // SAFETY: the source is the engine's until the operation finishes, which an exposure delays.
-            let ticket = worth_pulling
-                .then(|| unsafe { link.transport.expose(operation.peer, payload, operation.descriptor, lender.into()) })
-                .flatten();
+            let rkey = memory.and_then(|(memory, connection)| unsafe {
+                memory.expose(connection, payload, operation.descriptor, lender.into())
+            });
             let extend = |frame: &mut Frame| {
                 frame.append((payload.len as u64).to_le().as_bytes());
-                frame.append(ticket.as_deref().filter(|ticket| ticket.len() <= MAX_TICKET_LEN).unwrap_or_default());
+                if let Some(rkey) = rkey.as_deref().filter(|rkey| rkey.len() <= MAX_RKEY_LEN) {
+                    frame.append(rkey);
+                    frame.append(&term.to_le_bytes());
+                }
             };
             // SAFETY: there is no payload.
             let offered = unsafe { put(link, (operation.peer, peer), header, extend, Payload::default(), None) };
-            if offered.is_err() && ticket.is_some() {
-                link.transport.conceal(operation.peer, lender.into());
+            if offered.is_err()
+                && rkey.is_some()
+                && let Some((memory, connection)) = link.remote_memory(path)
+            {
+                memory.conceal(connection, lender.into());
             }
             offered?;
-            awaits = if ticket.is_some() { Awaits::ACCEPT | Awaits::CONCEAL } else { Awaits::ACCEPT };
+            awaits = if rkey.is_some() { Awaits::ACCEPT | Awaits::CONCEAL } else { Awaits::ACCEPT };
         } else {
             let extend = |frame: &mut Frame| frame.append_spans(&operation.spans);
             // SAFETY: the source is the engine's until the operation finishes, which a loan delays.
-            // An inject starts during its call, and is too small to be lent.
-            let lent = unsafe { put(link, (operation.peer, peer), header, extend, payload, Some(lender)) }?;
+            // An inject starts during its call, and is lent only from a copy.
+            let lent = unsafe {
+                put(
+                    link,
+                    (operation.peer, peer),
+                    header,
+                    extend,
+                    payload,
+                    (!inject || !operation.gathered.is_empty()).then_some(lender),
+                )
+            }?;
             awaits.set(Awaits::RELEASE, lent);
             if is_message {
                 peer.credit.overspend(payload.len);
             }
             awaits |= answer_to(&header);
         }
-        if !route.connected && awaits.is_empty() {
-            awaits = Awaits::CONNECTION;
-        }
+
         operation.awaits = awaits;
         peer.under_way += 1;
         peer.traffic.count(operation.len);

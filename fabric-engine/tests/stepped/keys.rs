@@ -1,11 +1,11 @@
-//! The challenge and response, on a transport that itself lets anyone in.
+//! Sealed hellos, on a carrier that itself lets anyone in.
 
 use fabric_core::{ErrorKind, IoVec};
 
 use crate::NONE;
 use crate::node::{Node, all_ended, open_fabric, pattern, settle};
-use crate::wire::{Wire, address_of};
-use crate::world::Body;
+use crate::wire::Wire;
+use crate::world::{Body, Frame, address_of};
 
 const KEY: &[u8] = b"the key of the job";
 
@@ -18,17 +18,23 @@ fn nodes_with<const N: usize>(wire: &Wire, keys: [&[u8]; N]) -> [Node; N] {
     })
 }
 
-/// The headers and payloads that are on their way from one node to another.
-fn on_the_way(wire: &Wire, from: usize, to: usize) -> Vec<(Vec<u8>, Vec<u8>)> {
+type Recording = Vec<(Vec<u8>, Vec<u8>)>;
+
+/// The headers and payloads that one side of a connection has sent.
+fn overhear(wire: &Wire, connection: usize, side: usize) -> Recording {
     let mut world = wire.world();
-    let frames = world.find(from, to).into_iter().flat_map(|connection| {
-        let [_, other] = connection.ends(from);
-        &other.inbound
-    });
-    frames
-        .filter(|frame| matches!(frame.body, Body::Copied(_)))
-        .map(|it| (it.header.clone(), it.bytes(0, it.len)))
-        .collect()
+    let frames = world.connections[connection].iter_mut().flat_map(|connection| &connection.ends[side].frames);
+    frames.map(|frame| (frame.header.clone(), frame.bytes(0, frame.len))).collect()
+}
+
+/// Plays a recording from a third host to the second node, and gives what that says in return.
+fn replay(wire: &Wire, recording: Recording, nodes: &mut [Node]) -> Recording {
+    let connection = wire.world().dial(2, &address_of(1));
+    let frames =
+        recording.into_iter().map(|(header, bytes)| Frame { header, len: bytes.len(), body: Body::Copied(bytes) });
+    wire.world().get(connection).ends[0].frames.extend(frames);
+    (0..100).for_each(|_| nodes[1].step());
+    overhear(wire, connection, 1)
 }
 
 #[test]
@@ -64,44 +70,73 @@ fn two_that_call_each_other_with_different_keys_say_why_they_fail() {
     settle(&mut nodes, all_ended);
     let errors = nodes.each_ref().map(|node| &node.outcomes[&0].as_ref().unwrap_err().error);
     assert!(errors.iter().all(|error| error.to_string().contains("the same key")), "{errors:?}");
-    assert!(errors.iter().any(|error| error.kind() == ErrorKind::AccessDenied));
+    assert!(errors.iter().all(|error| error.kind() == ErrorKind::AccessDenied));
 }
 
 #[test]
 fn what_was_overheard_holds_no_key_and_opens_no_second_connection() {
     let wire = Wire::new(2);
-    let mut nodes = nodes_with(&wire, [KEY, KEY, b""]);
+    let mut nodes = nodes_with(&wire, [KEY, KEY]);
     nodes[1].receive(0, 1, 8);
     nodes[0].send(1, 1, pattern(8, 1), NONE);
-    let mut overheard = Vec::new();
-    while !all_ended(&nodes) {
-        nodes[0].step();
-        overheard
-            .extend(on_the_way(&wire, 0, 1).into_iter().filter(|frame| !overheard.contains(frame)).collect::<Vec<_>>());
-        nodes[1].step();
-    }
-    assert_eq!(overheard.len(), 3, "a challenge, a proof and the message");
+    settle(&mut nodes, all_ended);
+    let overheard = overhear(&wire, 0, 0);
+    assert_eq!(overheard.len(), 3, "a call, a resume and the message");
     assert!(
         overheard.iter().all(|(header, payload)| ![&header[..], payload].concat().windows(8).any(|it| it == &KEY[..8]))
     );
 
-    let replayed = nodes[1].receive(2, 1, 8);
-    for (header, payload) in overheard {
-        wire.forge(2, 1, header, payload);
-        (0..20).for_each(|_| nodes[1].step());
-        // Until a caller has proved itself it gets a challenge, and no proof to pass on.
-        assert!(on_the_way(&wire, 1, 2).iter().all(|(_, payload)| payload.is_empty()));
-    }
-    assert!(!nodes[1].outcomes.contains_key(&replayed));
+    // The listener starts afresh, and so does not merely know the recording for a repetition.
+    let [_, listener] = &mut nodes;
+    let (fabric, info) = open_fabric(wire.clone(), KEY);
+    wire.world().kill(1);
+    let successor = Node::open(&fabric, &fabric_core::Info { source: Some(address_of(1)), ..info });
+    successor.vector.insert(&address_of(0)).unwrap();
+    let _killed = std::mem::replace(listener, successor);
+    let replayed = nodes[1].receive(0, 1, 8);
+    replay(&wire, overheard, &mut nodes);
+    assert!(
+        !nodes[1].outcomes.contains_key(&replayed)
+            && nodes[1].status()["peers"].as_array().unwrap().iter().all(|peer| peer["state"] != "connected")
+    );
 }
 
 #[test]
-fn a_challenge_that_is_sent_back_gets_no_proof() {
+fn a_stranger_gets_no_seal_to_guess_the_key_by() {
+    let wire = Wire::new(4);
+    let mut nodes = nodes_with(&wire, [b"", KEY]);
+    nodes[0].send(1, 1, vec![1], NONE);
+    (0..20).for_each(|_| nodes[0].step());
+    let call = overhear(&wire, 0, 0);
+    let said = replay(&wire, call.clone(), &mut nodes);
+    // A call has two addresses of 16 bytes, and a seal would have as many.
+    assert!(said.len() == 1 && said[0].1.len() + 32 == call[0].1.len(), "{said:?}");
+}
+
+#[test]
+fn a_call_that_is_sent_back_opens_nothing() {
     let wire = Wire::new(3);
     let mut nodes = nodes_with(&wire, [KEY, b""]);
     nodes[0].send(1, 1, vec![1], NONE);
-    let (header, payload) = on_the_way(&wire, 0, 1).remove(0);
-    wire.forge(1, 0, header, payload);
+    (0..20).for_each(|_| nodes[0].step());
+    let (header, payload) = overhear(&wire, 0, 0).remove(0);
+    assert!(wire.forge(1, 0, header, payload));
     settle(&mut nodes[..1], all_ended);
-    assert_eq!(nodes[0].outcomes[&0].as_ref().unwrap_err().error.kind(), ErrorKind::AccessDenied);
+    assert_eq!(nodes[0].outcomes[&0].as_ref().unwrap_err().error.kind(), ErrorKind::Protocol);
+}
+
+#[test]
+fn knowing_an_identity_displaces_nobody() {
+    let wire = Wire::new(6);
+    let mut nodes = nodes_with(&wire, [b"", b""]);
+    nodes[0].send(1, 1, vec![1], crate::LEVELS[2]);
+    settle(&mut nodes, all_ended);
+    // An impostor can learn all of a resume but the names of the streams, which follow three other numbers.
+    let mut forged = overhear(&wire, 0, 0)[..2].to_vec();
+    forged[1].1[17..33].fill(0x55);
+    replay(&wire, forged, &mut nodes);
+    assert_eq!(wire.world().between(0, 1), [(0, 0)]);
+    let sent = nodes[0].send(1, 1, vec![2], crate::LEVELS[2]);
+    settle(&mut nodes, all_ended);
+    assert!(nodes[0].outcomes[&sent].is_ok());
 }

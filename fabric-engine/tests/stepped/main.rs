@@ -8,10 +8,10 @@ mod turnover;
 mod wire;
 mod world;
 
-use fabric_core::{Context, ErrorKind, IoVec, OpFlags};
-use node::{Node, all_ended, network, pattern, settle};
-use wire::{COPY_MAX, EAGER_MAX};
-use world::Random;
+use fabric_core::{CompletionFlags, Context, ErrorKind, Info, IoVec, OpFlags};
+use node::{Node, all_ended, network, open_fabric, pattern, settle};
+use wire::{COPY_MAX, EAGER_MAX, Wire};
+use world::{Random, address_of};
 
 const SIZES: [usize; 10] = [0, 1, 8, 4096, 8192, COPY_MAX, COPY_MAX + 1, EAGER_MAX, EAGER_MAX + 1, 90_000];
 const NONE: OpFlags = OpFlags::empty();
@@ -102,29 +102,53 @@ fn start_everything(nodes: &mut [Node]) {
 }
 
 #[test]
-fn a_failure_at_any_step_ends_each_operation_once_and_the_pair_recovers() {
-    for_seeds(240, |seed| {
+fn a_reset_at_any_step_fails_nothing() {
+    for_seeds(320, |seed| {
         let mut memory = vec![0; 90_000];
-        let (wire, mut nodes) = network::<2>(seed / 60);
+        let (wire, mut nodes) = network::<2>(seed / 80);
         let _regions = nodes.each_ref().map(|node| node.register(IoVec::from(&mut memory[..]), 7));
         start_everything(&mut nodes);
-        (0..seed % 60).for_each(|step| nodes[step as usize % 2].step());
-        wire.world().reset(0, 1, true);
-        (0..200).for_each(|step| nodes[step % 2].step());
-
-        // Only a receive that no message had reached may still be waiting.
-        for node in &mut nodes {
-            (1..=node.buffers.len()).for_each(|context| node.endpoint.cancel(Context(context)).unwrap());
-        }
+        (0..seed % 80).for_each(|step| nodes[step as usize % 2].step());
+        wire.world().reset(0, 1);
         settle(&mut nodes, all_ended);
-        let failures =
-            nodes.iter().flat_map(|node| node.outcomes.values()).filter_map(|outcome| outcome.as_ref().err());
-        for failure in failures {
-            let was_waiting = failure.error.kind() == ErrorKind::Canceled
-                && failure.completion.flags.contains(fabric_core::CompletionFlags::RECV);
-            assert!(was_waiting || failure.error.to_string().contains("the wire was cut"), "{}", failure.error);
+        for node in &nodes {
+            for (operation, outcome) in &node.outcomes {
+                let completion = outcome.as_ref().unwrap();
+                assert!(
+                    !completion.flags.contains(CompletionFlags::RECV)
+                        || node.buffers[*operation] == pattern(completion.len, 0)
+                );
+            }
         }
+    });
+}
 
+#[test]
+fn a_death_at_any_step_ends_each_operation_once_and_a_successor_is_reached() {
+    for_seeds(320, |seed| {
+        let mut memory = vec![0; 90_000];
+        let wire = Wire::new(seed / 80);
+        let (fabric, info) = open_fabric(wire.clone(), &[]);
+        let open = |at| {
+            let node = Node::open(&fabric, &Info { source: Some(address_of(at)), ..info.clone() });
+            (0..2).for_each(|other| _ = node.vector.insert(&address_of(other)).unwrap());
+            node
+        };
+        let mut nodes = vec![open(0), open(1)];
+        let mut regions: Vec<_> = nodes.iter().map(|node| node.register(IoVec::from(&mut memory[..]), 7)).collect();
+        start_everything(&mut nodes);
+        (0..seed % 80).for_each(|step| nodes[step as usize % 2].step());
+        wire.kill(1, || drop((regions.pop(), nodes.pop())));
+        (0..5000).for_each(|_| nodes[0].step());
+        // Only a receive that no message had reached may still be waiting.
+        (1..=nodes[0].buffers.len()).for_each(|context| nodes[0].endpoint.cancel(Context(context)).unwrap());
+        settle(&mut nodes, all_ended);
+        for failure in nodes[0].outcomes.values().filter_map(|outcome| outcome.as_ref().err()) {
+            let was_waiting =
+                failure.error.kind() == ErrorKind::Canceled && failure.completion.flags.contains(CompletionFlags::RECV);
+            assert!(was_waiting || failure.error.to_string().contains(&address_of(1).to_string()), "{}", failure.error);
+        }
+        nodes.push(open(1));
         let receive = nodes[1].receive(0, 9, 90_000);
         nodes[0].send(1, 9, pattern(90_000, 1), NONE);
         settle(&mut nodes, all_ended);
@@ -187,16 +211,26 @@ fn forged_frames_touch_nothing_and_disturb_no_other_peer() {
         let (wire, mut nodes) = network::<3>(seed);
         let _region = nodes[1].register(IoVec::from(&mut memory[100..200]), 1);
         let offered = nodes[1].send(2, 0, pattern(90_000, 1), NONE);
-        nodes[1].access(0, 1, vec![0; 8], true, NONE);
         for _ in 0..20 {
+            // A peer that was dropped is met again, and then leaves a read unanswered.
+            while wire.world().between(0, 1).is_empty() {
+                let greeting = nodes[1].send(0, 0, Vec::new(), LEVELS[2]);
+                settle(&mut nodes[..2], |nodes| nodes[1].outcomes.contains_key(&greeting));
+                nodes[1].access(0, 1, vec![0; 8], true, NONE);
+            }
             // Small numbers name real operations, keys and lengths; the others overflow sums.
             let mut word = || [0, 0, 1, 1, 2, 8, 100, 101, u64::MAX, 1 << 63][random.below(10)].to_le_bytes();
             let mut header = [word(), word(), word(), word(), word(), word()].concat();
-            (header[0], header[1], header[4]) = (random.below(21) as u8, random.below(16) as u8, random.below(3) as u8);
+            (header[0], header[1], header[4]) = (
+                [random.below(21) as u8, 0xfe, 0xff][random.below(12).saturating_sub(9)],
+                random.below(16) as u8,
+                random.below(3) as u8,
+            );
             header.truncate([10, 24, 24, 32, 48, 48][random.below(6)]);
-            wire.forge(0, 1, header, vec![0x22; [0, 0, 1, 8, 100, 9000][random.below(6)]]);
+            assert!(wire.forge(0, 1, header, vec![0x22; [0, 0, 1, 8, 100, 9000][random.below(6)]]));
             (0..4).for_each(|_| nodes[1].step());
         }
+        wire.world().kill(0);
         let received = nodes[2].receive(1, 0, 90_000);
         settle(&mut nodes[1..], |nodes| nodes[0].outcomes.contains_key(&offered) && all_ended(&nodes[1..]));
         assert!(nodes[1].outcomes[&offered].is_ok() && nodes[2].buffers[received] == pattern(90_000, 1));

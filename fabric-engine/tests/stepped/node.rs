@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use fabric_core::*;
 
-use crate::wire::{Parked, Wire};
+use crate::wire::{self, Wire};
 
 pub type Outcome = std::result::Result<Completion, Failure>;
 
 pub struct Node {
     pub endpoint: Endpoint,
-    queue: CompletionQueue,
+    queue: Arc<CompletionQueue>,
     pub vector: AddressVector,
     /// Each operation's buffer, by its context.
     pub buffers: Vec<Vec<u8>>,
@@ -23,10 +23,16 @@ pub struct Node {
 /// Nodes that know each other, and themselves, by their places in the list.
 pub fn network<const N: usize>(seed: u64) -> (Wire, [Node; N]) {
     let wire = Wire::new(seed);
-    (wire.clone(), nodes_on(Parked(wire)))
+    (wire.clone(), open_nodes(wire))
 }
 
+/// The same on a real provider, by the real clock.
 pub fn nodes_on<const N: usize>(provider: impl provider::Provider + 'static) -> [Node; N] {
+    fabric_engine::simulate(None);
+    open_nodes(provider)
+}
+
+fn open_nodes<const N: usize>(provider: impl provider::Provider + 'static) -> [Node; N] {
     let (fabric, info) = open_fabric(provider, &[]);
     let nodes = [(); N].map(|()| Node::open(&fabric, &info));
     for (node, other) in nodes.iter().flat_map(|node| nodes.iter().map(move |other| (node, other))) {
@@ -53,7 +59,7 @@ pub fn pattern(len: usize, seed: usize) -> Vec<u8> {
     bytes
 }
 
-/// Steps every node until `is_settled`. Progress does not depend on time, so a bound on steps finds a hang.
+/// Steps every node until `is_settled`. Each step moves the wire's clock on, so a bound on steps finds a hang.
 #[track_caller]
 pub fn settle(nodes: &mut [Node], is_settled: impl Fn(&[Node]) -> bool) {
     let mut steps = 0;
@@ -71,7 +77,8 @@ pub fn all_ended(nodes: &[Node]) -> bool {
 impl Node {
     pub fn open(fabric: &Fabric, info: &Info) -> Self {
         let domain = fabric.open_domain(info).unwrap();
-        let queue = domain.open_completion_queue(&CqAttr::default()).unwrap();
+        let queue = Arc::new(domain.open_completion_queue(&CqAttr::default()).unwrap());
+        wire::keep_running(&queue);
         let vector = domain.open_address_vector(&AvAttr::default()).unwrap();
         let endpoint = domain.open_endpoint(info).unwrap();
         endpoint.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV).unwrap();
@@ -83,11 +90,12 @@ impl Node {
     /// Its entry in the status of its process.
     pub fn status(&self) -> serde_json::Value {
         let mut status = suspension::Status::default();
-        fabric_engine::checkpoint::endpoint_at(&self.endpoint.address().unwrap()).describe(&mut status);
+        fabric_engine::endpoint_at(&self.endpoint.address().unwrap()).describe(&mut status);
         status.endpoints.remove(0)
     }
 
     pub fn step(&mut self) {
+        wire::tick();
         let mut room = [Completion::default()];
         let outcome = match self.queue.read(&mut Entries::new(&mut room)).map_err(|error| error.kind()) {
             Ok(()) => Ok(room[0]),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fabric_core::suspension::{Member, Status};
 use fabric_core::{Addr, Buffers, Context, ErrorKind, IoVec, Message};
-use fabric_engine::checkpoint::endpoint_at;
+use fabric_engine::endpoint_at;
 use test_support::{run_isolated, run_isolated_with};
 
 use crate::node::{Node, all_ended, network, nodes_on, pattern};
@@ -181,7 +181,8 @@ fn on_sockets_and_memory(test: impl Fn([Node; 2])) {
 
 fn on_every_transport(test: impl Fn([Node; 2])) {
     on_sockets_and_memory(&test);
-    [nodes_on(prov_gni_sim::GniSim::default()), network(1).1].into_iter().for_each(test);
+    test(nodes_on(prov_gni_sim::GniSim::default()));
+    (0..2).for_each(|seed| test(network(seed).1));
 }
 
 #[test]
@@ -272,13 +273,17 @@ fn a_suspended_endpoint_refuses_transfers_and_keeps_what_it_has() {
     });
 }
 
+fn with_a_short_peer_timeout(command: &mut std::process::Command) {
+    command.env("FI_RFABRIC_PEER_TIMEOUT", "2");
+}
+
 /// The first node is suspended, and gets what the second sends before it closes.
 fn outlast_the_closing_of_the_second(mut nodes: [Node; 2]) {
     let received = nodes[0].receive(1, 1, 100);
     nodes[1].send(0, 1, pattern(100, 1), NONE);
     let [leaver, closer] = nodes;
     let closing = std::thread::spawn(move || drop(closer));
-    std::thread::sleep(fabric_engine::LINGER + Duration::from_millis(300));
+    std::thread::sleep(Duration::from_millis(2300));
     member(&leaver).resume().unwrap();
     let mut leaver = [leaver];
     run_until(&mut leaver, all_ended);
@@ -288,7 +293,7 @@ fn outlast_the_closing_of_the_second(mut nodes: [Node; 2]) {
 
 #[test]
 fn closing_waits_for_a_suspended_peer_beyond_its_usual_time() {
-    run_isolated(60, || {
+    run_isolated_with(60, with_a_short_peer_timeout, || {
         on_sockets_and_memory(|mut nodes| {
             greet(&mut nodes);
             suspend(&mut nodes, &[0]);
@@ -359,7 +364,7 @@ fn a_send_after_a_suspension_that_its_sender_has_missed_needs_no_further_call() 
 
 #[test]
 fn one_that_has_resumed_and_closes_waits_for_a_peer_that_left_after_it() {
-    run_isolated(60, || {
+    run_isolated_with(60, with_a_short_peer_timeout, || {
         on_sockets_and_memory(|mut nodes| {
             greet(&mut nodes);
             suspend(&mut nodes, &[1]);

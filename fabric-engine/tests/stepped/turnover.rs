@@ -3,7 +3,8 @@
 use fabric_core::{Addr, Receive};
 
 use crate::node::{Node, all_ended, open_fabric, pattern, settle};
-use crate::wire::{Wire, address_of};
+use crate::wire::Wire;
+use crate::world::address_of;
 use crate::{LEVELS, NONE};
 
 fn receive_from_anyone(server: &mut Node, tag: u64) -> usize {

@@ -1,18 +1,26 @@
-//! What lies between the stepped nodes: connections, the frames on them, and what can befall those.
+//! What lies between the stepped nodes: addresses, connections, the frames on them, and what can befall those.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
-use fabric_core::IoVec;
-use fabric_engine::transport::Token;
+use fabric_core::{Address, IoVec};
+use fabric_engine::carrier::{Calls, Cause, SMALL_PAYLOAD_LEN, SocketPair, Token};
+
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// SplitMix64.
 pub struct Random(pub u64);
 
 impl Random {
-    pub fn below(&mut self, bound: usize) -> usize {
+    pub fn next(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        ((mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb) >> 32) as usize % bound
+        (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb)
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        (self.next() >> 32) as usize % bound
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -20,9 +28,44 @@ impl Random {
     }
 }
 
+/// Where a node stands in the network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Place {
+    /// It has two addresses, and knows itself by the first.
+    #[default]
+    Open,
+    /// It has the same private address as all others of its kind, and two forwarded ones.
+    Forwarded,
+    /// It has a private address of its own, which leads nowhere.
+    Masqueraded,
+    /// A firewall drops calls to it, or refuses them.
+    Dropping,
+    Rejecting,
+}
+
+impl Place {
+    pub fn takes_calls(self) -> bool {
+        matches!(self, Self::Open | Self::Forwarded)
+    }
+}
+
+fn socket(network: u8, node: usize) -> SocketAddr {
+    ([10, network, (node >> 8) as u8, node as u8], 7471).into()
+}
+
+/// The first address of a node that is in the open.
+pub fn address_of(node: usize) -> Address {
+    socket(0, node).into()
+}
+
+pub fn node_of(address: &Address) -> usize {
+    let SocketAddr::V4(socket) = address.as_socket().unwrap() else { unreachable!("every address is IPv4") };
+    u32::from(*socket.ip()) as usize & 0xffff
+}
+
 pub enum Body {
     Copied(Vec<u8>),
-    /// It is read only as it is delivered, so that an early completion shows.
+    /// It is read only as it leaves, so that an early completion shows.
     Lent(Vec<IoVec>, Token),
 }
 
@@ -30,8 +73,6 @@ pub struct Frame {
     pub header: Vec<u8>,
     pub body: Body,
     pub len: usize,
-    /// How much has been delivered, once it has begun.
-    pub delivered: Option<usize>,
 }
 
 impl Frame {
@@ -40,10 +81,6 @@ impl Frame {
             Body::Copied(bytes) => bytes[from..][..len].to_vec(),
             Body::Lent(segments, _) => gather(segments, from, len),
         }
-    }
-
-    pub fn take_copy(&mut self) {
-        self.body = Body::Copied(self.bytes(0, self.len));
     }
 }
 
@@ -59,131 +96,259 @@ pub fn gather(segments: &[IoVec], mut from: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-pub enum Notice {
-    Connected,
-    Released(Token),
-    /// With the peer's token for its exposure, and the room.
-    Pull(Token, u64, Vec<IoVec>),
+/// What a host has taken, and its node has not read.
+pub enum Piece {
+    Whole(Vec<u8>, Vec<u8>),
+    Begin(Vec<u8>, usize),
+    More(Vec<u8>),
 }
 
 /// One node's end of a connection.
 #[derive(Default)]
 pub struct End {
     pub node: usize,
-    pub inbound: VecDeque<Frame>,
-    pub notices: Vec<Notice>,
+    /// All that it has sent, how many of those have reached the other host, and how much of the next.
+    pub frames: Vec<Frame>,
+    pub moved: (usize, Option<usize>),
+    pub inbound: VecDeque<Piece>,
+    /// How many frames it has read, and how much of the next.
+    pub read: (usize, Option<usize>),
     pub exposed: Vec<(Token, Vec<IoVec>)>,
-    /// Its node knows that the connection is over.
-    pub has_left: bool,
+    /// Each with the peer's token for its exposure, and the room.
+    pub pulls: Vec<(Token, u64, Vec<IoVec>)>,
+    /// Its node knows of it, has shut it down, has heard of its end, has closed it.
+    pub is_known: bool,
+    pub is_shut: bool,
+    pub is_reported: bool,
+    pub is_closed: bool,
+    /// Why nothing more will come than it has.
+    pub cause: Option<Cause>,
+    /// The other end has gone unheard, at this time.
+    pub half_open_since: Option<Instant>,
 }
 
+/// The dialler's end comes first.
 pub struct Connection {
-    ends: [End; 2],
-    /// Each end fails its peer once it has taken what is left for it.
-    pub is_broken: bool,
+    pub ends: [End; 2],
+    pub sockets: SocketPair,
+    pub is_open: bool,
+    /// Whether the address leads to the second end's node at all.
+    is_routed: bool,
 }
 
-impl Connection {
-    /// The end of `node`, and the other.
-    pub fn ends(&mut self, node: usize) -> [&mut End; 2] {
-        let [first, second] = &mut self.ends;
-        if first.node == node { [first, second] } else { [second, first] }
-    }
-
-    /// The other node, unless `node` has no part in it any more.
-    pub fn partner_of(&self, node: usize) -> Option<usize> {
-        let own = self.ends.iter().position(|end| end.node == node && !end.has_left)?;
-        Some(self.ends[1 - own].node)
-    }
-
-    /// Keeps the first `kept` frames of each direction at most, and none that needs its sender.
-    pub fn cut(&mut self, mut kept: impl FnMut(&End) -> usize) {
-        self.is_broken = true;
-        for end in &mut self.ends {
-            let copied = end.inbound.iter().take_while(|frame| matches!(frame.body, Body::Copied(_))).count();
-            end.inbound.truncate(copied.min(kept(end)));
-            end.notices.retain(|notice| matches!(notice, Notice::Connected));
-            end.exposed.clear();
-        }
-    }
+#[derive(Default)]
+pub struct Host {
+    pub place: Place,
+    /// `None` while no process is there.
+    pub calls: Option<Calls>,
+    /// Counts its processes.
+    pub life: usize,
 }
 
-/// How a node's transport ends.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    /// All that is on its way is lost.
-    Dropped,
-    /// Some of it is.
-    Killed,
-    Drained,
+/// No packet passes between two nodes.
+struct Outage {
+    nodes: [usize; 2],
+    since: Instant,
+    until: Instant,
 }
 
 pub struct World {
     pub random: Random,
-    /// The oldest first.
-    pub connections: Vec<Connection>,
-    /// Whether each node has a transport that lives.
-    pub is_present: Vec<bool>,
+    pub now: Instant,
+    /// The oldest first. One that both ends have closed is `None`.
+    pub connections: Vec<Option<Connection>>,
+    pub hosts: Vec<Host>,
+    outages: Vec<Outage>,
+    /// Whether a suspended node's host refuses callers, as a device that is closed does.
+    pub refuses_when_suspended: bool,
+    /// The CQ data of each message that a node's engine has been given whole.
+    pub arrived: HashSet<u64>,
+    pub pieces_moved: usize,
 }
 
 impl World {
-    /// The oldest connection that `node` has with `other`.
-    pub fn find(&mut self, node: usize, other: usize) -> Option<&mut Connection> {
-        self.connections.iter_mut().find(|connection| connection.partner_of(node) == Some(other))
-    }
-
-    pub fn connect(&mut self, node: usize, other: usize) -> &mut Connection {
-        if self.find(node, other).is_none() {
-            let is_broken = !(self.is_present[node] && self.is_present[other]);
-            let ends = [End { node, ..End::default() }, End { node: other, has_left: is_broken, ..End::default() }];
-            self.connections.push(Connection { ends, is_broken });
-        }
-        self.find(node, other).unwrap()
-    }
-
-    /// Breaks the connections between two nodes. With `is_clean`, all that was on its way is lost.
-    pub fn reset(&mut self, a: usize, b: usize, is_clean: bool) {
-        let is_theirs = |it: &&mut Connection| it.partner_of(a) == Some(b) && !it.is_broken;
-        for connection in self.connections.iter_mut().filter(is_theirs) {
-            connection.cut(|end| if is_clean { 0 } else { self.random.below(end.inbound.len() + 1) });
+    pub fn new(seed: u64) -> Self {
+        let (connections, hosts, outages, arrived) = Default::default();
+        Self {
+            random: Random(seed),
+            now: Instant::now(),
+            connections,
+            hosts,
+            outages,
+            refuses_when_suspended: false,
+            arrived,
+            pieces_moved: 0,
         }
     }
 
-    pub fn remove(&mut self, node: usize, ending: Ending) {
-        self.is_present[node] = false;
-        for connection in self.connections.iter_mut().filter(|connection| connection.partner_of(node).is_some()) {
-            if ending == Ending::Drained && !connection.is_broken {
-                connection.ends(node)[1].inbound.iter_mut().for_each(Frame::take_copy);
+    pub fn host(&mut self, node: usize) -> &mut Host {
+        self.hosts.resize_with(self.hosts.len().max(node + 1), Host::default);
+        &mut self.hosts[node]
+    }
+
+    /// What a node calls itself.
+    pub fn name(&mut self, node: usize) -> Address {
+        match self.host(node).place {
+            Place::Forwarded => socket(9, 0xffff).into(),
+            Place::Masqueraded => socket(9, node).into(),
+            _ => address_of(node),
+        }
+    }
+
+    /// The two addresses that others know a node by.
+    pub fn addresses(&mut self, node: usize) -> [Address; 2] {
+        match self.host(node).place {
+            Place::Open => [address_of(node), socket(1, node).into()],
+            Place::Forwarded => [socket(1, node).into(), socket(2, node).into()],
+            _ => [self.name(node), self.name(node)],
+        }
+    }
+
+    pub fn dial(&mut self, from: usize, to: &Address) -> usize {
+        let (local, to) = (to.as_socket().unwrap(), node_of(to));
+        let is_translated = matches!(self.host(from).place, Place::Forwarded | Place::Masqueraded);
+        let remote = SocketAddr::new(
+            socket(if is_translated { 8 } else { 0 }, from).ip(),
+            10_000 + self.connections.len() as u16,
+        );
+        let is_routed = local != socket(9, to) && self.host(to).place != Place::Dropping;
+        let ends = [End { node: from, is_known: true, ..End::default() }, End { node: to, ..End::default() }];
+        self.connections.push(Some(Connection {
+            ends,
+            sockets: SocketPair { local, remote },
+            is_open: false,
+            is_routed,
+        }));
+        self.connections.len() - 1
+    }
+
+    pub fn get(&mut self, number: usize) -> &mut Connection {
+        self.connections[number].as_mut().unwrap()
+    }
+
+    /// The connections between two nodes that work, each with the side of the first.
+    pub fn between(&self, node: usize, other: usize) -> Vec<(usize, usize)> {
+        let works = |it: &Connection| it.is_open && it.ends.iter().all(|end| end.cause.is_none() && !end.is_closed);
+        let side = |it: &Connection| (0..2).find(|&side| (it.ends[side].node, it.ends[1 - side].node) == (node, other));
+        self.connections
+            .iter()
+            .enumerate()
+            .filter_map(|(number, it)| Some((number, side(it.as_ref().filter(|it| works(it))?)?)))
+            .collect()
+    }
+
+    /// Resets the connections between two nodes. What is on its way is lost, and what a host has taken is not.
+    pub fn reset(&mut self, node: usize, other: usize) {
+        for (number, _) in self.between(node, other) {
+            for end in &mut self.get(number).ends {
+                end.cause = Some(Cause::Closed);
             }
-            connection.cut(|end| match ending {
-                _ if end.node == node => 0,
-                Ending::Dropped => 0,
-                Ending::Killed => self.random.below(end.inbound.len() + 1),
-                Ending::Drained => usize::MAX,
-            });
-            // One that is killed is still dropped afterwards, and must hear that its peers have gone.
-            connection.ends(node)[0].has_left = ending != Ending::Killed;
         }
-        self.prune();
     }
 
-    pub fn prune(&mut self) {
-        self.connections.retain(|connection| connection.ends.iter().any(|end| !end.has_left));
+    pub fn begin_outage(&mut self, nodes: [usize; 2], duration: Duration) {
+        self.outages.push(Outage { nodes, since: self.now, until: self.now + duration });
     }
 
-    /// Whether what `node` starts towards `other` now will find a connection that works.
-    pub fn is_sound(&self, node: usize, other: usize) -> bool {
-        let is_broken = |it: &Connection| it.is_broken && it.partner_of(node) == Some(other);
-        self.is_present[other] && !self.connections.iter().any(is_broken)
+    pub fn outages_end(&self) -> Instant {
+        self.outages.iter().map(|outage| outage.until).fold(self.now, Instant::max)
     }
 
-    /// Whether no poll would bring anything.
-    pub fn is_still(&self) -> bool {
-        let is_still = |end: &End| end.inbound.is_empty() && end.notices.is_empty();
-        self.connections.iter().all(|connection| !connection.is_broken && connection.ends.iter().all(is_still))
+    /// Since when no packet has passed between the ends of a connection.
+    pub fn cut_since(&self, connection: &Connection) -> Option<Instant> {
+        let [one, other] = [0, 1].map(|side| connection.ends[side].node);
+        let is_theirs =
+            |it: &&Outage| it.until > self.now && one != other && [[one, other], [other, one]].contains(&it.nodes);
+        self.outages.iter().filter(is_theirs).map(|outage| outage.since).min()
+    }
+
+    /// The node's process has gone, and its host closes what it had.
+    pub fn kill(&mut self, node: usize) {
+        (self.host(node).calls, self.host(node).life) = (None, self.host(node).life + 1);
+        for number in 0..self.connections.len() {
+            for side in 0..2 {
+                let is_its = |it: &Connection| {
+                    it.ends[side].node == node && !it.ends[side].is_closed && (side == 0 || it.is_open)
+                };
+                if self.connections[number].as_ref().is_some_and(is_its) {
+                    self.close(number, side);
+                }
+            }
+        }
+    }
+
+    pub fn close(&mut self, number: usize, side: usize) {
+        let is_cut = self.cut_since(self.connections[number].as_ref().unwrap()).is_some();
+        let (is_unheard, now) = (is_cut && self.random.below(2) == 0, self.now);
+        let connection = self.get(number);
+        let end = &mut connection.ends[side];
+        // The host goes on sending what it has a copy of.
+        let unsent =
+            end.frames.iter().skip(end.moved.0).take_while(|frame| matches!(frame.body, Body::Copied(_))).count();
+        end.frames.truncate(end.moved.0 + if is_unheard { 0 } else { unsent });
+        (end.is_closed, end.exposed, end.pulls) = (true, Vec::new(), Vec::new());
+        connection.ends[1 - side].half_open_since = is_unheard.then_some(now);
+        if !connection.is_open || connection.ends[1 - side].is_closed {
+            self.connections[number] = None;
+        }
+    }
+
+    /// Lets the hosts at the ends of a connection do some of their work.
+    pub fn run(&mut self, number: usize) {
+        let Some(mut connection) = self.connections[number].take() else { return };
+        match self.cut_since(&connection) {
+            Some(since) if connection.is_open && self.now >= since + PEER_TIMEOUT => {
+                for end in &mut connection.ends {
+                    end.cause.get_or_insert(Cause::Silent);
+                }
+            }
+            Some(_) => {}
+            None if connection.is_open => (0..2).for_each(|side| self.transfer(&mut connection, side)),
+            None if connection.is_routed && connection.ends[0].cause.is_none() => {
+                let host = &self.hosts[connection.ends[1].node];
+                match host.calls.filter(|_| host.place != Place::Rejecting) {
+                    Some(Calls::Accept) => connection.is_open = true,
+                    Some(Calls::Defer) if !self.refuses_when_suspended => {}
+                    _ => connection.ends[0].cause = Some(Cause::Refused),
+                }
+            }
+            None => {}
+        }
+        self.connections[number] = Some(connection);
+    }
+
+    fn transfer(&mut self, connection: &mut Connection, side: usize) {
+        let [from, to] = connection.ends.get_disjoint_mut([side, 1 - side]).unwrap();
+        if to.is_closed || to.is_shut || to.cause.is_some() {
+            // It hears of that after all that was sent to it, or else when it sends, or by a keepalive.
+            let has_all = to.moved.0 == to.frames.len() || to.cause.is_some();
+            let finds_out = |since| from.moved.0 < from.frames.len() || self.now >= since + PEER_TIMEOUT;
+            if has_all && from.half_open_since.is_none_or(finds_out) {
+                from.cause.get_or_insert(Cause::Closed);
+            }
+            return;
+        }
+        for _ in 0..self.random.below(6) {
+            let Some(frame) = from.frames.get(from.moved.0).filter(|_| from.cause.is_none() || from.is_shut) else {
+                return;
+            };
+            let (piece, done) = match from.moved.1 {
+                None if frame.len <= SMALL_PAYLOAD_LEN || self.random.below(3) == 0 => {
+                    (Piece::Whole(frame.header.clone(), frame.bytes(0, frame.len)), frame.len)
+                }
+                None => (Piece::Begin(frame.header.clone(), frame.len), 0),
+                Some(done) => {
+                    let len = (1 + self.random.below(frame.len.min(90_000))).min(frame.len - done);
+                    (Piece::More(frame.bytes(done, len)), done + len)
+                }
+            };
+            to.inbound.push_back(piece);
+            self.pieces_moved += 1;
+            from.moved = if done == frame.len { (from.moved.0 + 1, None) } else { (from.moved.0, Some(done)) };
+        }
     }
 
     pub fn exposures(&self) -> usize {
-        self.connections.iter().flat_map(|connection| &connection.ends).map(|end| end.exposed.len()).sum()
+        self.connections.iter().flatten().flat_map(|connection| &connection.ends).map(|end| end.exposed.len()).sum()
     }
 }

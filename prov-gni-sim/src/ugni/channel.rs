@@ -1,6 +1,7 @@
-//! The side of a connection that made it: it sends short messages and posts transactions.
+//! The outbound half of a connection: it sends short messages and posts transactions.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
@@ -8,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::mailbox::Mailbox;
 use super::memory::{Place, Side};
 use super::packet::{self, PIECE_LEN, Reply, Request, WINDOW};
-use super::socket::{Heard, Socket};
+use super::socket::Socket;
 use super::timing::{Wire, has_come};
 use super::{Injector, Local, Path, Post, Return, Timing, Transfer};
 
@@ -16,10 +17,7 @@ use super::{Injector, Local, Path, Post, Return, Timing, Transfer};
 const SMSG_RETRANSMITS: u32 = 10;
 
 pub(super) struct Channel {
-    pub socket: Socket,
-    pub ended: bool,
-    /// It has ended because the peer has another key.
-    pub has_wrong_key: bool,
+    pub socket: Arc<Socket>,
     ptag: u8,
     wire: Wire,
     mailbox: Mailbox,
@@ -61,11 +59,9 @@ fn place(ptag: u8, local: Local, offset: usize) -> Option<Place> {
 }
 
 impl Channel {
-    pub fn new(socket: Socket, mailbox: Mailbox, ptag: u8, timing: Timing) -> Self {
+    pub fn new(socket: Arc<Socket>, mailbox: Mailbox, ptag: u8, timing: Timing) -> Self {
         Self {
             socket,
-            ended: false,
-            has_wrong_key: false,
             ptag,
             wire: Wire::new(timing),
             mailbox,
@@ -90,6 +86,8 @@ impl Channel {
         let len = parts.iter().map(|part| part.len()).sum();
         if len > self.mailbox.shape.message_len as usize {
             return Err(Return::ErrorResource);
+        } else if self.socket.is_shut_down() {
+            return Err(Return::InvalidState);
         }
         self.starved = !self.has_credit() || !self.spared && injector.hides_credits();
         self.spared = self.starved;
@@ -145,7 +143,7 @@ impl Channel {
                         match self.socket.send(request.as_bytes(), body, None) {
                             Ok(()) => {}
                             Err(Errno::AGAIN) => return,
-                            Err(_) => return self.socket.hang_up(),
+                            Err(_) => return self.socket.shutdown(),
                         }
                         transaction.asked += 1;
                         self.in_flight += packet::cost(len);
@@ -155,26 +153,30 @@ impl Channel {
         }
     }
 
-    /// Takes in what the peer's NIC has sent.
-    pub fn listen(&mut self, scratch: &mut [u8]) {
-        while !self.ended {
-            match self.socket.hear(scratch) {
-                Heard::Nothing => return,
-                Heard::Packet(1, _) => {}
-                Heard::Packet(len, _) => self.ended = self.take_reply(&scratch[..len]).is_none(),
-                Heard::HangUp => self.ended = true,
-            }
+    /// Fails the oldest transaction, whose replies then write nothing.
+    pub fn cancel(&mut self) {
+        if let Some(transaction) = self.transactions.front_mut() {
+            transaction.fail(Return::InvalidState);
         }
+    }
+
+    /// No reply will come: finishes the transactions that have all theirs, and drops the rest.
+    /// Returns how many have finished.
+    pub fn end(&mut self) -> usize {
+        let before = self.finished.len();
+        let answered = self.transactions.drain(..).take_while(|it| it.answered == it.pieces);
+        self.finished.extend(answered.map(|transaction| transaction.outcome));
+        self.starved = false;
+        self.finished.len() - before
     }
 
     /// `None` if the reply makes no sense.
     pub fn take_reply(&mut self, reply: &[u8]) -> Option<()> {
-        self.has_wrong_key = reply == packet::WRONG_KEY;
-        let (&[code, ..], bytes): (&Reply, _) = reply.split_first_chunk().filter(|_| !self.has_wrong_key)?;
+        let (&[_, code, ..], bytes): (&Reply, _) = reply.split_first_chunk()?;
         let transaction = self.transactions.iter_mut().find(|transaction| transaction.answered < transaction.asked)?;
         let (offset, len) = transaction.piece(transaction.answered);
         let destination = transaction.post.destination().and_then(|local| place(self.ptag, local, offset));
-        let outcome = match (code, destination) {
+        let outcome = match (code, destination.filter(|_| transaction.outcome.is_ok())) {
             (0, None) => Ok(()),
             (0, Some(destination)) => destination.write(Side::Local, Some(bytes).filter(|bytes| bytes.len() == len)?),
             (code, _) => Err(Return::from_code(code)?),
@@ -194,7 +196,7 @@ impl Channel {
         let before = self.finished.len();
         while let Some(first) = self.transactions.front()
             && first.answered == first.pieces
-            && (self.ended || has_come(first.due))
+            && has_come(first.due)
         {
             self.finished.push_back(first.outcome);
             self.transactions.pop_front();

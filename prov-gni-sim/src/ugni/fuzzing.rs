@@ -2,38 +2,32 @@
 
 use std::sync::{LazyLock, Mutex};
 
-use fabric_engine::Key;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::channel::Channel;
-use super::greeting::{Delivery, Membership};
+use super::greeting::Greeting;
 use super::mailbox::Mailbox;
 use super::packet::{self, PIECE_LEN, Request};
-use super::responder::answer;
 use super::socket::Socket;
+use super::target::answer;
 use super::*;
 
-const OWN: Delivery = Delivery { to: Name { node: 0, cdm_id: 7 }, mailbox: 1 };
 const SHAPE: MailboxShape = MailboxShape { credits: 2, message_len: 64 };
 
-/// Without the key no greeting is taken, nor a sealed one that was changed or is meant for another.
+/// A greeting that is taken is of this job, has a mailbox that can exist, and has no other spelling.
 pub fn greetings(input: &[u8]) {
-    let keyed = Membership { credentials: Credentials::default(), key: Some(Key::new(b"secret")) };
-    let open = Membership { key: None, ..keyed };
-    // A fuzzer learns whatever is compared, so this key seals nothing.
-    assert!(Membership { key: Some(Key::new(b"unused")), ..keyed }.vet(OWN, input).is_err());
-    if let Ok((datagram, shape)) = open.vet(OWN, input) {
-        assert!(
-            datagram.len() <= MAX_DATAGRAM_LEN && shape.credits <= MAX_CREDITS && shape.message_len <= MAX_SMSG_LEN
-        );
-        assert_eq!(open.greet(OWN, datagram, shape), input);
+    let credentials = Credentials::default();
+    let usual = Greeting { name: Name { node: 0, cdm_id: 7 }, credentials, shape: SHAPE }.to_bytes();
+    let changed = usual.iter().zip(input.iter().chain(std::iter::repeat(&0))).map(|(byte, change)| byte ^ change);
+    for packet in [input.to_vec(), changed.collect()] {
+        match Greeting::read(&packet, credentials) {
+            Ok(greeting) => {
+                assert!(greeting.shape.credits <= MAX_CREDITS && greeting.shape.message_len <= MAX_SMSG_LEN);
+                assert_eq!(greeting.to_bytes(), packet);
+            }
+            Err(_) => assert_ne!(packet, usual),
+        }
     }
-    let sealed = keyed.greet(OWN, b"datagram", SHAPE);
-    let mut changed = sealed.clone();
-    changed.iter_mut().zip(input).for_each(|(byte, change)| *byte ^= change);
-    assert_eq!(keyed.vet(OWN, &changed).ok(), (changed == sealed).then_some((&b"datagram"[..], SHAPE)));
-    let others = [Delivery { to: Name { cdm_id: 8, ..OWN.to }, ..OWN }, Delivery { mailbox: 2, ..OWN }];
-    assert!(open.vet(OWN, &sealed).is_err() && others.iter().all(|&other| keyed.vet(other, &sealed).is_err()));
 }
 
 const UNTOUCHED: u8 = 0x5a;
@@ -102,16 +96,15 @@ pub fn requests(input: &[u8]) {
 pub fn replies(input: &[u8]) {
     const LEN: usize = 8;
     let written = Target::after(|target| {
-        let (socket, _peer) = Socket::pair();
+        let (socket, _peer) = Socket::pair().expect("there are descriptors");
         let (mailbox, _) = Mailbox::create(SHAPE).expect("there are descriptors");
-        let (mut channel, mut scratch) = (Channel::new(socket, mailbox, 0, Timing::default()), [0; LEN]);
+        let (mut channel, mut scratch) = (Channel::new(socket.into(), mailbox, 0, Timing::default()), [0; LEN]);
         let room = Local { address: target.start + PAGE_LEN, handle: Some(target.registrations[0].handle()) };
         let post =
             Post { transfer: Transfer::Get(Path::Fma, room, LEN), remote_address: 0, remote_handle: MemoryHandle(0) };
         // SAFETY: the destination is leaked.
         unsafe { channel.post(post, false, &mut scratch) };
         let is_taken = channel.take_reply(input).is_some();
-        assert_eq!(channel.has_wrong_key, input == packet::WRONG_KEY);
         assert!(channel.take_reply(input).is_none() && channel.step(&mut scratch) == usize::from(is_taken));
         assert!(channel.finished.pop_front() != Some(Ok(())) || input.len() == size_of::<packet::Reply>() + LEN);
     });

@@ -8,6 +8,7 @@
 
 mod amo;
 mod channel;
+mod connections;
 mod dma;
 mod faults;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -23,6 +24,7 @@ mod process;
 mod queue;
 mod responder;
 mod socket;
+mod target;
 mod timing;
 
 use std::fmt;
@@ -30,9 +32,10 @@ use std::fmt;
 pub use amo::{Amo, AmoCommand};
 use fabric_core::{ErrorKind, Fault};
 pub use faults::{FaultPlan, Injector};
+pub use greeting::Objection;
 pub use mailbox::{MAX_CREDITS, MAX_SMSG_LEN, MailboxShape};
 pub use memory::{MemoryHandle, PAGE_LEN, Registration, Rights, atomic_unit, unpinned_registrations};
-pub use nic::{Connection, Credentials, MAX_DATAGRAM_LEN, Name, News, Nic, NicAttr};
+pub use nic::{Connection, Credentials, Name, News, Nic, NicAttr};
 pub use node::{Claim, Limits, Node, Resource, Scope, Shortage};
 pub use post::{GET_ALIGNMENT, Local, Path, Post, Transfer};
 pub use process::{close_if_idle, is_open};

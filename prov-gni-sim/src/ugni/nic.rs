@@ -1,30 +1,24 @@
 //! A communication domain attached to the device, with its two completion queues.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::{fmt, io};
 
 use fabric_core::{ErrorKind, Fault, Result};
-use fabric_engine::Key;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::channel::Channel;
-use super::greeting::{Delivery, Membership};
+use super::connections::{Connections, Report};
+use super::greeting::Greeting;
 use super::mailbox::Mailbox;
-use super::packet::MAX_PACKET_LEN;
+use super::packet::PIECE_LEN;
 use super::queue::Queue;
-use super::responder::{Report, Responder, ready, watching};
-use super::socket::{Listener, Socket};
+use super::responder::Responder;
+use super::socket::Socket;
 use super::timing::has_come;
-use super::{Claim, FaultPlan, Injector, MailboxShape, Node, Post, Resource, Return, Timing};
-
-/// The longest datagram.
-pub const MAX_DATAGRAM_LEN: usize = 128;
-
-/// The key of the responder's bell. Connections that this side made have the other even numbers.
-const INTERRUPT: u64 = 0;
+use super::{Claim, FaultPlan, Injector, MailboxShape, Node, Objection, Post, Resource, Return, Timing};
 
 /// Beyond so many mailboxes, one that has been empty at so many looks is left alone until its sender rings.
 const FEW_MAILBOXES: usize = 4;
@@ -54,6 +48,12 @@ pub struct Name {
     pub cdm_id: u32,
 }
 
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CDM id {} on simulated node {}", self.cdm_id, self.node)
+    }
+}
+
 /// What a NIC is attached with.
 #[derive(Clone, Copy, Debug)]
 pub struct NicAttr {
@@ -63,6 +63,8 @@ pub struct NicAttr {
     pub cdm_id: Option<u32>,
     /// Its job.
     pub credentials: Credentials,
+    /// The mailbox that it fills on each connection.
+    pub mailbox: MailboxShape,
     /// The events that the queue of finished transactions holds.
     pub tx_queue_len: u32,
     /// The events that the queue of arrived messages holds.
@@ -73,21 +75,35 @@ pub struct NicAttr {
     pub timing: Timing,
 }
 
-/// One direction between two NICs. The side that made it sends and posts; the other receives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Connection(pub(super) u64);
-
-/// A change among the connections.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum News {
-    /// A peer has connected, with this datagram.
-    Connected(Connection, Vec<u8>),
-    /// The other side has gone. What it sent can still be fetched.
-    Ended(Connection),
+impl NicAttr {
+    fn name(&self) -> Name {
+        Name { node: self.node.id, cdm_id: self.cdm_id.unwrap_or(0) }
+    }
 }
 
-/// The receiving side of a connection.
+/// A connection between two NICs, with a mailbox in each direction: `gni_ep_handle_t`. The numbers are
+/// dense, and one is used again only after [`Nic::disconnect`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Connection(pub u32);
+
+impl Connection {
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A change among the connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum News {
+    /// Someone has connected. This side can send on the connection once it has a [`peer`](Nic::peer).
+    Accepted(Connection),
+    /// One side has ended it. What the other sent can still be fetched.
+    Ended(Connection, Option<Objection>),
+}
+
+/// The inbound half of a connection.
 struct Inbox {
+    peer: Name,
     mailbox: Mailbox,
     socket: Arc<Socket>,
     /// Counts of messages.
@@ -110,19 +126,15 @@ impl Inbox {
 
 /// One endpoint's hold on the device. No call blocks.
 pub struct Nic {
-    name: Name,
     attr: NicAttr,
-    membership: Membership,
     injector: Injector,
     responder: Responder,
-    epoll: OwnedFd,
     channels: BTreeMap<Connection, Channel>,
     inboxes: BTreeMap<Connection, Inbox>,
     /// The channels with transactions or no credit, and the mailboxes that each progress looks at, with
     /// how often they have been empty. The rest cost a progress nothing.
     busy: BTreeSet<Connection>,
     lively: BTreeMap<Connection, u32>,
-    last_key: u64,
     news: VecDeque<News>,
     transmitted: Queue,
     received: Queue,
@@ -130,149 +142,113 @@ pub struct Nic {
     _queues: Claim,
 }
 
-fn listen(node: u16, cdm_id: Option<u32>, is_keyed: bool) -> Result<Listener> {
-    static COUNTER: AtomicU32 = AtomicU32::new(1);
-    let automatic = || (std::process::id() & 0xfff) << 12 | COUNTER.fetch_add(1, Ordering::Relaxed) & 0xfff;
-    // Processes whose ids are 4096 apart would collide, so a number that is taken is skipped.
-    for _ in 0..if cdm_id.is_some() { 1 } else { 4096 } {
-        let name = Name { node, cdm_id: cdm_id.unwrap_or_else(automatic) };
-        match Socket::listen(name, is_keyed) {
-            Ok(listener) => return Ok(listener),
-            Err(Errno::ADDRINUSE) => {}
-            Err(error) => return Err(Fault::system("cannot create the NIC's socket", error).into()),
-        }
-    }
-    let which = cdm_id.map_or_else(|| "every automatic CDM id".to_owned(), |id| format!("CDM id {id}"));
-    let fault = Fault::new(ErrorKind::AddressInUse, format!("{which} is in use on simulated node {node}"));
-    Err(fault.remedy("name another service").into())
-}
-
 impl Nic {
-    /// `GNI_CdmCreate`, `GNI_CdmAttach`, and `GNI_CqCreate` twice.
-    pub fn attach(attr: NicAttr) -> Result<Self> {
-        Self::attach_with_key(attr, None)
-    }
-
-    /// As [`attach`](Self::attach), for a NIC that talks only to those with the same `key`.
-    pub fn attach_with_key(attr: NicAttr, key: Option<Key>) -> Result<Self> {
+    /// `GNI_CdmCreate`, `GNI_CdmAttach`, and `GNI_CqCreate` twice. Peers reach it once it [listens](Self::listen).
+    ///
+    /// `on_change` is called, on any thread, when there is [`News`]. Traffic never calls it.
+    pub fn attach(attr: NicAttr, on_change: impl Fn() + Send + Sync + 'static) -> Result<Self> {
+        if !attr.mailbox.is_valid() {
+            return Err(Return::InvalidParam.because(format_args!("there can be no {:?}", attr.mailbox)).into());
+        }
         let queues = attr.node.claim(Resource::CompletionQueues, 2).map_err(Fault::from)?;
-        let listener = listen(attr.node.id, attr.cdm_id, key.is_some())?;
-        let (name, membership) = (listener.name, Membership { credentials: attr.credentials, key });
-        let responder = Responder::start(listener, membership.clone())?;
+        let own = Greeting { name: attr.name(), credentials: attr.credentials, shape: attr.mailbox };
         Ok(Self {
-            name,
             attr,
-            membership,
             injector: Injector::new(attr.faults),
-            epoll: watching([responder.interrupt()], INTERRUPT)?,
-            responder,
+            responder: Responder::start(own, Box::new(on_change))?,
             channels: BTreeMap::new(),
             inboxes: BTreeMap::new(),
             busy: BTreeSet::new(),
             lively: BTreeMap::new(),
-            last_key: INTERRUPT,
             news: VecDeque::new(),
             transmitted: Queue::new(attr.tx_queue_len),
             received: Queue::new(attr.rx_queue_len),
-            scratch: vec![0; MAX_PACKET_LEN],
+            scratch: vec![0; PIECE_LEN],
             _queues: queues,
         })
     }
 
-    /// Has the next progress bring every connection that was made before now.
+    /// Takes its name, unless it has it, and accepts connections. The first call chooses a CDM id if none was given.
+    pub fn listen(&mut self) -> Result<()> {
+        static COUNTER: AtomicU32 = AtomicU32::new(1);
+        let automatic = || (std::process::id() & 0xfff) << 12 | COUNTER.fetch_add(1, Ordering::Relaxed) & 0xfff;
+        if self.responder.with(|connections| connections.is_listening()) {
+            return Ok(());
+        }
+        let (node, cdm_id) = (self.attr.node.id, self.attr.cdm_id);
+        // Processes whose ids are 4096 apart would collide, so a number that is taken is skipped.
+        for _ in 0..if cdm_id.is_some() { 1 } else { 4096 } {
+            let name = Name { node, cdm_id: cdm_id.unwrap_or_else(automatic) };
+            match self.responder.with(|connections| connections.listen(name)) {
+                Ok(()) => {
+                    self.attr.cdm_id = Some(name.cdm_id);
+                    return Ok(());
+                }
+                Err(Errno::ADDRINUSE) => {}
+                Err(error) => return Err(Fault::system("cannot create the NIC's socket", error).into()),
+            }
+        }
+        let which = cdm_id.map_or_else(|| "every automatic CDM id".to_owned(), |id| format!("CDM id {id}"));
+        let fault = Fault::new(ErrorKind::AddressInUse, format!("{which} is in use on simulated node {node}"));
+        Err(fault.remedy("name another service").into())
+    }
+
+    /// Accepts those who have connected already, refuses all others, and frees its name.
+    pub fn stop_listening(&mut self) {
+        self.responder.with(Connections::stop_listening);
+    }
+
+    /// Has the next progress bring all the [`News`] that is due by now.
     pub fn catch_up(&self) {
-        self.responder.catch_up();
+        self.responder.with(Connections::catch_up);
     }
 
     /// Where it is.
     pub fn name(&self) -> Name {
-        self.name
+        self.attr.name()
     }
 
-    /// Sends `peer` a datagram and a mailbox. The connection can be used at once; a peer with other
-    /// credentials or another key ends it. If only one of the two has a key, the error is `FI_EACCES`.
-    pub fn connect(&mut self, peer: Name, datagram: &[u8], shape: MailboxShape) -> Result<Connection> {
-        if datagram.len() > MAX_DATAGRAM_LEN {
-            return Err(Return::SizeError
-                .because(format_args!("a datagram has at most {MAX_DATAGRAM_LEN} bytes"))
-                .into());
-        } else if !shape.is_valid() {
-            return Err(Return::InvalidParam.because(format_args!("there can be no {shape:?}")).into());
-        }
-        let is_keyed = self.membership.key.is_some();
-        self.last_key += 2;
-        let call = || -> Result<Channel, Errno> {
-            let socket = Socket::connect(peer, is_keyed)?;
-            let (mailbox, file) = Mailbox::create(shape)?;
-            let greeting = self.membership.greet(Delivery::of(peer, Some(file.as_fd())), datagram, shape);
-            socket.send(&greeting, &[], Some(file.as_fd()))?;
-            epoll::add(&self.epoll, &socket, EventData::new_u64(self.last_key), EventFlags::IN)?;
-            Ok(Channel::new(socket, mailbox, self.attr.credentials.ptag, self.attr.timing))
-        };
-        let channel = call().map_err(|error| {
-            // The peer may have connected to this side before it went.
-            self.responder.catch_up();
-            let place = format!("CDM id {} on simulated node {}", peer.cdm_id, peer.node);
-            match (error == Errno::CONNREFUSED).then(|| Socket::connect(peer, !is_keyed)) {
-                Some(Ok(socket)) => {
-                    // It too should say why the two do not meet.
-                    _ = socket.send(&self.membership.magic(), &[], None);
-                    Key::mismatch(place)
-                }
-                _ => Fault::system(format_args!("cannot reach {place}"), error),
-            }
-        })?;
-        self.channels.insert(Connection(self.last_key), channel);
-        Ok(Connection(self.last_key))
+    /// Who is at the other end, once that has greeted.
+    pub fn peer(&self, connection: Connection) -> Option<Name> {
+        self.inboxes.get(&connection).map(|inbox| inbox.peer)
     }
 
-    /// Ends a connection from either side. Its transactions touch no memory here afterwards.
+    /// Sends `peer` a mailbox. The connection can be used at once; a peer with other credentials ends it.
+    pub fn connect(&mut self, peer: Name) -> io::Result<Connection> {
+        let (connection, socket, mailbox) = self.responder.with(|connections| connections.connect(peer))?;
+        self.add_channel(connection, socket, mailbox);
+        Ok(connection)
+    }
+
+    fn add_channel(&mut self, connection: Connection, socket: Arc<Socket>, mailbox: Mailbox) {
+        self.channels.insert(connection, Channel::new(socket, mailbox, self.attr.credentials.ptag, self.attr.timing));
+    }
+
+    /// Ends a connection for both sides. The next progress brings its [`News::Ended`].
+    pub fn shutdown(&mut self, connection: Connection) {
+        self.responder.with(|connections| connections.shutdown(connection));
+    }
+
+    /// Ends a connection and forgets it. Its transactions touch no memory here afterwards.
     pub fn disconnect(&mut self, connection: Connection) {
+        self.responder.with(|connections| connections.remove(connection));
+        self.news.retain(|&(News::Accepted(about) | News::Ended(about, _))| about != connection);
         self.busy.remove(&connection);
         self.lively.remove(&connection);
-        if let Some(channel) = self.channels.remove(&connection) {
-            _ = epoll::delete(&self.epoll, &channel.socket);
-            channel.socket.hang_up();
-        } else if self.inboxes.remove(&connection).is_some() {
-            self.responder.dismiss(connection);
-        }
+        self.channels.remove(&connection);
+        self.inboxes.remove(&connection);
     }
 
-    /// Whether the other side has gone, although the [`news`](Self::news) may not say so yet.
+    /// Whether either side has ended it, although the [`news`](Self::news) may not say so yet.
     pub fn has_ended(&self, connection: Connection) -> bool {
-        let inbound = || self.inboxes.get(&connection).map(|inbox| &*inbox.socket);
-        self.channels.get(&connection).map(|channel| &channel.socket).or_else(inbound).is_none_or(Socket::has_hung_up)
-    }
-
-    /// Whether the peer has ended a connection of this side's because its key is another.
-    pub fn has_wrong_key(&self, connection: Connection) -> bool {
-        self.channels.get(&connection).is_some_and(|channel| channel.has_wrong_key)
+        self.channels.get(&connection).is_some_and(|channel| channel.socket.has_hung_up())
     }
 
     /// Moves transactions along, and fills the queues and the news.
     pub fn progress(&mut self) {
-        let mut keys = ready(&self.epoll);
-        let reports = if keys.contains(&INTERRUPT) { self.responder.take_reports() } else { VecDeque::new() };
-        // A peer's last replies and messages come ahead of the news of its end, whichever socket brings that.
-        if reports.iter().any(|report| matches!(report, Report::HungUp(_))) {
-            keys.extend(self.busy.iter().map(|connection| connection.0));
+        for report in self.responder.take_reports() {
+            self.note(report);
         }
-        reports.into_iter().for_each(|report| self.note(report));
-        let mut ended = Vec::new();
-        for connection in keys.into_iter().map(Connection) {
-            if let Some(channel) = self.channels.get_mut(&connection).filter(|channel| !channel.ended) {
-                channel.listen(&mut self.scratch);
-                if channel.ended {
-                    _ = epoll::delete(&self.epoll, &channel.socket);
-                    ended.push(News::Ended(connection));
-                }
-            }
-        }
-        if !ended.is_empty() {
-            self.responder.catch_up();
-            self.responder.take_reports().into_iter().for_each(|report| self.note(report));
-        }
-        self.news.extend(ended);
         self.busy.retain(|&connection| {
             let Some(channel) = self.channels.get_mut(&connection) else { return false };
             (0..channel.step(&mut self.scratch)).for_each(|_| self.transmitted.push(connection, &self.injector));
@@ -293,17 +269,36 @@ impl Nic {
 
     fn note(&mut self, report: Report) {
         match report {
-            Report::Arrived { connection, datagram, mailbox, socket } => {
-                self.inboxes.insert(connection, Inbox { mailbox, socket, arrived: 0, released: 0 });
+            Report::Accepted(connection) => self.news.push_back(News::Accepted(connection)),
+            Report::Greeted { connection, peer, socket, inbound, outbound } => {
+                if let Some(mailbox) = outbound {
+                    self.add_channel(connection, socket.clone(), mailbox);
+                }
+                self.inboxes.insert(connection, Inbox { peer, mailbox: inbound, socket, arrived: 0, released: 0 });
                 self.lively.insert(connection, 0);
-                self.news.push_back(News::Connected(connection, datagram));
             }
             Report::Rang(connection) => _ = self.lively.insert(connection, 0),
-            Report::HungUp(connection) => {
+            Report::Replied(connection, reply) => {
+                if let Some(channel) = self.channels.get_mut(&connection)
+                    && channel.take_reply(&reply).is_none()
+                {
+                    // Later replies would be taken for those of other pieces.
+                    self.end_channel(connection);
+                    self.responder.with(|connections| connections.end(connection.index(), Some(Objection::StrayReply)));
+                }
+            }
+            Report::Ended(connection, objection) => {
+                self.end_channel(connection);
                 // A sender may have died between its last message and its ring.
                 self.lively.insert(connection, 0);
-                self.news.push_back(News::Ended(connection));
+                self.news.push_back(News::Ended(connection, objection));
             }
+        }
+    }
+
+    fn end_channel(&mut self, connection: Connection) {
+        for _ in 0..self.channels.get_mut(&connection).map_or(0, Channel::end) {
+            self.transmitted.push(connection, &self.injector);
         }
     }
 
@@ -323,20 +318,16 @@ impl Nic {
     }
 
     /// Sends `parts`, joined, as a short message: `GNI_SmsgSendWTag`. Without a credit it returns
-    /// [`Return::NotDone`], and for a message that is too long [`Return::ErrorResource`].
+    /// [`Return::NotDone`], for a message that is too long [`Return::ErrorResource`], and on a
+    /// connection that has ended [`Return::InvalidState`].
     pub fn smsg_send(&mut self, connection: Connection, tag: u8, parts: &[&[u8]]) -> Result<(), Return> {
         let channel = self.channels.get_mut(&connection).ok_or(Return::InvalidParam)?;
         channel.send(tag, parts, &self.injector).inspect_err(|_| _ = self.busy.insert(connection))
     }
 
-    /// Whether the receiver has released every message.
-    pub fn smsg_all_released(&self, connection: Connection) -> bool {
-        self.channels.get(&connection).is_some_and(|channel| channel.unreleased() == 0)
-    }
-
-    /// Whether the last message found no credit, and [`progress`](Self::progress) has seen none since.
-    pub fn smsg_was_refused(&self, connection: Connection) -> bool {
-        self.channels.get(&connection).is_some_and(|channel| channel.starved)
+    /// How many messages the receiver has not released.
+    pub fn smsg_unreleased(&self, connection: Connection) -> u64 {
+        self.channels.get(&connection).map_or(0, Channel::unreleased)
     }
 
     /// Lets every message that was sent arrive now, with no event: the last look at a connection.
@@ -374,10 +365,20 @@ impl Nic {
     pub unsafe fn post(&mut self, connection: Connection, post: Post) -> Result<(), Return> {
         post.check()?;
         let channel = self.channels.get_mut(&connection).ok_or(Return::InvalidParam)?;
+        if channel.socket.is_shut_down() {
+            return Err(Return::InvalidState);
+        }
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { channel.post(post, self.injector.loses_transaction(), &mut self.scratch) };
         self.busy.insert(connection);
         Ok(())
+    }
+
+    /// Fails the oldest unfinished transaction, which writes nothing here afterwards.
+    pub fn cancel(&mut self, connection: Connection) {
+        if let Some(channel) = self.channels.get_mut(&connection) {
+            channel.cancel();
+        }
     }
 
     /// The outcome of the oldest finished transaction: `GNI_GetCompleted`.
@@ -390,7 +391,7 @@ impl Nic {
 
     /// For sleeping on, after [`arm`](Self::arm).
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.responder.interrupt()
     }
 
     /// Makes the descriptor readable when [`progress`](Self::progress) has work. `false` if it has
@@ -404,12 +405,6 @@ impl Nic {
     }
 }
 
-impl Drop for Nic {
-    fn drop(&mut self) {
-        self.channels.values().for_each(|channel| channel.socket.hang_up());
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -417,11 +412,13 @@ mod tests {
     #[test]
     fn a_progress_looks_at_no_idle_connection() {
         let (node, credentials, faults, timing) = Default::default();
-        let attr = NicAttr { node, cdm_id: None, credentials, tx_queue_len: 64, rx_queue_len: 64, faults, timing };
-        let mut nic = Nic::attach(attr).unwrap();
+        let (cdm_id, mailbox) = (None, MailboxShape { credits: 2, message_len: 8 });
+        let attr = NicAttr { node, cdm_id, credentials, mailbox, tx_queue_len: 64, rx_queue_len: 64, faults, timing };
+        let [mut sender, mut nic] = [(); 2].map(|()| Nic::attach(attr, || {}).unwrap());
+        nic.listen().unwrap();
         for _ in 0..=FEW_MAILBOXES {
-            let outbound = nic.connect(nic.name(), &[], MailboxShape { credits: 2, message_len: 8 }).unwrap();
-            nic.smsg_send(outbound, 0, &[]).unwrap();
+            let connection = sender.connect(nic.name()).unwrap();
+            sender.smsg_send(connection, 0, &[]).unwrap();
         }
         nic.catch_up();
         nic.progress();

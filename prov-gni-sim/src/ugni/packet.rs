@@ -1,12 +1,13 @@
-//! What two NICs say to each other: a greeting, then requests that are answered in order. A packet
-//! of one byte, in either direction, only wakes its receiver.
+//! What two NICs say to each other: a greeting each, then requests that are answered in order. A
+//! packet of one byte only wakes its receiver.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The most data in one packet.
 pub(super) const PIECE_LEN: usize = 32 << 10;
 
-/// The most that unanswered requests may [`cost`], so that a socket always has room for them and their replies.
+/// The most that unanswered requests may [`cost`], so that a socket always has room for them and for
+/// the replies to the peer's.
 pub(super) const WINDOW: usize = 4 * cost(PIECE_LEN);
 
 pub(super) const MAX_PACKET_LEN: usize = size_of::<Request>() + PIECE_LEN;
@@ -19,6 +20,7 @@ pub(super) const PUT: u8 = 1;
 pub(super) const GET: u8 = 2;
 pub(super) const AMO: u8 = 3;
 pub(super) const FETCHING_AMO: u8 = 4;
+pub(super) const REPLY: u8 = 0x80;
 
 /// One piece of a transaction. The bytes of a put follow.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
@@ -34,8 +36,5 @@ pub(super) struct Request {
     pub operands: [u64; 2],
 }
 
-/// A return code, in a word so that it is no wake-up. What was read follows.
+/// [`REPLY`] and a return code. What was read follows.
 pub(super) type Reply = [u8; 4];
-
-/// The answer to a greeting without the key, and the last packet.
-pub(super) const WRONG_KEY: Reply = [super::Return::PermissionError as u8, b'K', 0, 0];

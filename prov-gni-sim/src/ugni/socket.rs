@@ -2,6 +2,7 @@
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_core::parcel;
 use fabric_core::sync::Unshared;
@@ -15,13 +16,9 @@ use super::packet::WINDOW;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(super) struct Socket(Unshared);
-
-pub(super) struct Listener {
-    pub name: Name,
-    pub socket: Socket,
-    /// Keeps a NIC without a key from taking the name of one with a key.
-    _plain: Option<Socket>,
+pub(super) struct Socket {
+    descriptor: Unshared,
+    is_shut_down: AtomicBool,
 }
 
 /// What a read found.
@@ -32,53 +29,47 @@ pub(super) enum Heard {
     HangUp,
 }
 
-/// A NIC with a key listens at another name, so that a caller learns at once if only one of the two has any.
-fn address(Name { node, cdm_id }: Name, is_keyed: bool) -> Result<SocketAddrUnix, Errno> {
-    let (user, suffix) = (rustix::process::geteuid().as_raw(), if is_keyed { "/keyed" } else { "" });
-    SocketAddrUnix::new_abstract_name(format!("rfabric/gni-sim/{user}/{node}/{cdm_id}{suffix}").as_bytes())
+fn address(Name { node, cdm_id }: Name) -> Result<SocketAddrUnix, Errno> {
+    let user = rustix::process::geteuid().as_raw();
+    SocketAddrUnix::new_abstract_name(format!("rfabric/gni-sim/{user}/{node}/{cdm_id}").as_bytes())
 }
 
 impl Socket {
     fn new() -> Result<Self, Errno> {
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Unshared::new).map(Self)
+        Self::of(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
     }
 
-    fn bound(name: Name, is_keyed: bool) -> Result<Self, Errno> {
+    fn of(descriptor: OwnedFd) -> Result<Self, Errno> {
+        net::sockopt::set_socket_send_buffer_size(&descriptor, 2 * WINDOW)?;
+        Ok(Self { descriptor: Unshared::new(descriptor), is_shut_down: AtomicBool::new(false) })
+    }
+
+    pub fn listen(name: Name) -> Result<Self, Errno> {
         let socket = Self::new()?;
-        net::bind(&socket, &address(name, is_keyed)?).map(|()| socket)
-    }
-
-    pub fn listen(name: Name, is_keyed: bool) -> Result<Listener, Errno> {
-        let _plain = is_keyed.then(|| Self::bound(name, false)).transpose()?;
-        let socket = Self::bound(name, is_keyed)?;
+        net::bind(&socket, &address(name)?)?;
         net::listen(&socket, i32::MAX)?;
-        Ok(Listener { name, socket, _plain })
+        Ok(socket)
     }
 
     #[cfg(any(test, feature = "fuzzing"))]
-    pub fn pair() -> (Self, Self) {
-        let (one, other) =
-            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).expect("there are descriptors");
-        (Self(Unshared::new(one)), Self(Unshared::new(other)))
+    pub fn pair() -> Result<(Self, Self), Errno> {
+        let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        Ok((Self::of(one)?, Self::of(other)?))
     }
 
     pub fn accept(&self) -> Result<Self, Errno> {
-        Self(Unshared::new(net::accept_with(self, FLAGS)?)).vetted()
+        Self::of(net::accept_with(self, FLAGS)?)
     }
 
-    pub fn connect(name: Name, is_keyed: bool) -> Result<Self, Errno> {
+    pub fn connect(name: Name) -> Result<Self, Errno> {
         let socket = Self::new()?;
-        net::connect(&socket, &address(name, is_keyed)?)?;
-        socket.vetted()
+        net::connect(&socket, &address(name)?)?;
+        if socket.is_foreign() { Err(Errno::ACCESS) } else { Ok(socket) }
     }
 
-    /// Refuses another user's process, and makes room for a window of packets.
-    fn vetted(self) -> Result<Self, Errno> {
-        if !Credentials::of(self.as_fd()).is_ok_and(|peer| peer.foreign_user("user").is_none()) {
-            return Err(Errno::ACCESS);
-        }
-        net::sockopt::set_socket_send_buffer_size(&self, 2 * WINDOW)?;
-        Ok(self)
+    /// Whether the other end may be another user's.
+    pub fn is_foreign(&self) -> bool {
+        !Credentials::of(self.as_fd()).is_ok_and(|peer| peer.foreign_user("user").is_none())
     }
 
     pub fn send(&self, head: &[u8], body: &[u8], file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
@@ -112,19 +103,26 @@ impl Socket {
         }
     }
 
+    /// Asks the kernel whether either end has shut it down.
     pub fn has_hung_up(&self) -> bool {
         let mut asked = [PollFd::new(self, PollFlags::RDHUP)];
         poll(&mut asked, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Unlike closing, this holds although a child that is about to `exec` has the descriptor too.
-    pub fn hang_up(&self) {
+    pub fn shutdown(&self) {
+        self.is_shut_down.store(true, Ordering::Relaxed);
         _ = net::shutdown(self, Shutdown::Both);
+    }
+
+    /// Whether this end has, which it does as soon as it finds that the other has.
+    pub fn is_shut_down(&self) -> bool {
+        self.is_shut_down.load(Ordering::Relaxed)
     }
 }
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
     }
 }

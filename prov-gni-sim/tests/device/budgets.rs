@@ -53,7 +53,7 @@ fn a_nic_takes_two_queues_and_a_registration_one_descriptor() {
     let mut attr = attr();
     attr.node.limits.completion_queues = 5;
     let pair = Pair::new(attr);
-    assert_eq!(Nic::attach(attr).err().unwrap().kind(), ErrorKind::Busy);
+    assert_eq!(Nic::attach(attr, || {}).err().unwrap().kind(), ErrorKind::Busy);
     let pages = Pages::filled(PAGE_LEN, 0);
     let registration = pair.register(&pages, ALL);
     let in_use =
@@ -66,8 +66,8 @@ fn a_nic_takes_two_queues_and_a_registration_one_descriptor() {
 #[test]
 fn cdm_ids_hold_the_process_id_and_are_not_shared() {
     let attr = attr();
-    let nic = Nic::attach(attr).unwrap();
+    let nic = listening(attr);
     assert_eq!(nic.name().cdm_id >> 12, std::process::id() & 0xfff);
-    let again = Nic::attach(NicAttr { cdm_id: Some(nic.name().cdm_id), ..attr });
+    let again = Nic::attach(NicAttr { cdm_id: Some(nic.name().cdm_id), ..attr }, || {}).unwrap().listen();
     assert_eq!(again.err().unwrap().kind(), ErrorKind::AddressInUse);
 }

@@ -9,12 +9,7 @@ use super::*;
 /// The connections of one NIC to another, at both ends, after a long silence.
 fn silent_crowd() -> (Pair, Vec<(Connection, Connection)>) {
     let mut pair = Pair::new(attr());
-    let mut connect = || {
-        let outbound = pair.sender.connect(pair.receiver.name(), &[], SHAPE).unwrap();
-        let News::Connected(inbound, _) = next_news(&mut pair.receiver) else { panic!("no connection") };
-        (outbound, inbound)
-    };
-    let crowd = (0..20).map(|_| connect()).collect();
+    let crowd = (0..20).map(|_| connect(&mut pair.sender, &mut pair.receiver)).collect();
     (0..1000).for_each(|_| pair.receiver.progress());
     (pair, crowd)
 }
@@ -45,6 +40,6 @@ fn its_last_message_comes_ahead_of_its_end() {
     let (outbound, inbound) = crowd[7];
     sender.smsg_send(outbound, 7, &[b"last words"]).unwrap();
     sender.disconnect(outbound);
-    assert_eq!(next_news(&mut receiver), News::Ended(inbound));
+    assert_eq!(next_news(&mut receiver), News::Ended(inbound, None));
     assert_eq!(receiver.smsg_next(inbound), Ok((7, &b"last words"[..])));
 }

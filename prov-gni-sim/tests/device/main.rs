@@ -21,11 +21,33 @@ fn attr() -> NicAttr {
         node: support::fresh_node(),
         cdm_id: None,
         credentials: Credentials::default(),
+        mailbox: SHAPE,
         tx_queue_len: 2048,
         rx_queue_len: 16384,
         faults: FaultPlan::default(),
         timing: Timing::default(),
     }
+}
+
+fn listening(attr: NicAttr) -> Nic {
+    let mut nic = Nic::attach(attr, || {}).unwrap();
+    nic.listen().unwrap();
+    nic
+}
+
+/// A connection at both its ends, once each has the other's mailbox.
+fn connect(sender: &mut Nic, receiver: &mut Nic) -> (Connection, Connection) {
+    let outbound = sender.connect(receiver.name()).unwrap();
+    let News::Accepted(inbound) = next_news(receiver) else { panic!("no connection") };
+    let names = [receiver.name(), sender.name()];
+    let peers = [(sender, outbound), (receiver, inbound)].map(|(nic, connection)| {
+        until(|| {
+            nic.progress();
+            nic.peer(connection)
+        })
+    });
+    assert_eq!(peers, names);
+    (outbound, inbound)
 }
 
 /// A connection from one NIC to another.
@@ -39,10 +61,8 @@ struct Pair {
 
 impl Pair {
     fn new(attr: NicAttr) -> Self {
-        let (mut sender, mut receiver) = (Nic::attach(attr).unwrap(), Nic::attach(attr).unwrap());
-        let outbound = sender.connect(receiver.name(), b"hello", SHAPE).unwrap();
-        let News::Connected(inbound, datagram) = next_news(&mut receiver) else { panic!("no connection") };
-        assert_eq!(datagram, b"hello");
+        let (mut sender, mut receiver) = (listening(attr), listening(attr));
+        let (outbound, inbound) = connect(&mut sender, &mut receiver);
         Self { attr, sender, outbound, receiver, inbound }
     }
 

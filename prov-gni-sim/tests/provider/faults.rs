@@ -74,10 +74,25 @@ fn injected_errors_are_survived_up_to_the_retransmit_limit() {
 
 #[test]
 fn a_link_that_loses_everything_fails_its_sends() {
-    let (mut sender, _receiver) =
-        pair(Config { faults: FaultPlan { transaction_errors: 1.0, ..FaultPlan::default() }, ..config() });
-    sender.send(b"lost"[..].into());
-    assert!(sender.finish_alone().unwrap_err().to_string().contains("lost at every retransmit"));
+    let impatient = |command: &mut std::process::Command| _ = command.env("FI_RFABRIC_PEER_TIMEOUT", "2");
+    test_support::run_isolated_with(120, impatient, || {
+        let (mut sender, _receiver) =
+            pair(Config { faults: FaultPlan { transaction_errors: 1.0, ..FaultPlan::default() }, ..config() });
+        sender.send(b"lost"[..].into());
+        let error = sender.finish_alone().unwrap_err();
+        assert!(error.to_string().contains("lost at every retransmit"), "{error}");
+    });
+}
+
+/// At this rate one short message in fifty is lost at every retransmit.
+#[test]
+fn a_short_message_that_is_given_up_is_repeated_on_a_new_connection() {
+    let faults = FaultPlan { seed: 1, transaction_errors: 0.7, ..FaultPlan::default() };
+    let (mut sender, mut receiver) = pair(Config { faults, ..config() });
+    for number in 0..500u32 {
+        let bytes = number.to_ne_bytes();
+        assert_eq!(carry(&mut sender, &mut receiver, bytes[..].into()), bytes);
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod paths;
 mod regions;
 mod report_e;
 mod stale_pages;
+mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 

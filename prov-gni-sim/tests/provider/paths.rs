@@ -17,6 +17,29 @@ fn messages_go_by_mailbox_below_the_threshold_and_by_bte_from_it() {
 }
 
 #[test]
+fn more_waiting_messages_than_memory_descriptors_leave_most_of_those_free() {
+    const LEN: usize = 60_000;
+    let mut config = config();
+    config.node.limits.memory_descriptors = 64;
+    let (mut sender, mut receiver) = pair(config);
+    assert_eq!(carry(&mut sender, &mut receiver, b"!"[..].into()), b"!");
+    let (bytes, mut room) = (pattern(100 * LEN), vec![0; LEN]);
+    bytes.chunks(LEN).for_each(|message| sender.send(message.into()));
+    for _ in 0..100 {
+        sender.poll();
+        receiver.poll();
+    }
+    // A sixteenth, and the two bounce pools.
+    assert_eq!(config.node.in_use(Resource::MemoryDescriptors), Ok(4 + 2));
+    for message in bytes.chunks(LEN) {
+        receiver.receive(room.as_mut_slice().into());
+        receiver.finish(&mut sender).unwrap();
+        assert!(room == message);
+    }
+    (0..100).for_each(|_| sender.finish(&mut receiver).unwrap());
+}
+
+#[test]
 fn a_tiny_mailbox_and_queue_lose_nothing() {
     let mut config = config();
     config.tuning.set(Knob::MailboxCredits, 2).and(config.tuning.set(Knob::RxQueueSize, 1)).unwrap();
@@ -137,9 +160,15 @@ fn a_killed_peer_fails_the_accesses_to_it_and_frees_its_share() {
     }
     assert_eq!(config.node.in_use(Resource::CompletionQueues), Ok(4));
     drop(helper);
-    for kind in [ErrorKind::ConnectionReset, ErrorKind::ConnectionRefused] {
+    let mut failure = || {
         side.read(room[..].as_mut().into(), 0, 0);
-        assert_eq!(side.finish_alone().unwrap_err().kind(), kind);
+        side.finish_alone().unwrap_err()
+    };
+    let mut first = failure();
+    // A read that the device had begun fails with its connection, before the peer is known to be dead.
+    if first.to_string().contains("the connection ended during the access") {
+        first = failure();
     }
+    assert_eq!([first.kind(), failure().kind()], [ErrorKind::ConnectionReset, ErrorKind::ConnectionRefused]);
     assert_eq!(config.node.in_use(Resource::CompletionQueues), Ok(2));
 }

@@ -1,10 +1,11 @@
-//! What the tests of shm and auto share: a transport with a sink that records, and other processes.
+//! What the tests of shm and auto share: a carrier with a sink that records, an endpoint, and other processes.
 
 #![allow(dead_code, reason = "each test program uses a part")]
 
 pub mod node;
 pub mod process;
 pub mod seccomp;
+pub mod side;
 
 /// Bytes that differ with `seed` and do not repeat within any ring.
 pub fn pattern(seed: usize, len: usize) -> Vec<u8> {

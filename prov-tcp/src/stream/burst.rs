@@ -5,13 +5,13 @@
 
 use std::time::{Duration, Instant};
 
-/// Bursts up to this length are written frame by frame.
-const SHORT: u32 = 3;
+/// Bursts up to this length are written frame by frame, so that they outlast a process that ends abruptly.
+const SHORT: u32 = 16;
 
-/// Frames that take longer than this to make a short burst are a trickle.
+/// If the last two steps past a short burst take longer than this, the frames are a trickle.
 const BRISK: Duration = Duration::from_micros(60);
 
-/// The frames to one peer between two polls or flushes.
+/// The frames on one connection between two polls or flushes.
 #[derive(Default)]
 pub(crate) struct Burst {
     round: u64,
@@ -19,7 +19,7 @@ pub(crate) struct Burst {
     last_len: u32,
     /// Whether the last two bursts were long.
     is_habit: bool,
-    second_frame_at: Option<Instant>,
+    timed_from: Option<Instant>,
 }
 
 impl Burst {
@@ -35,10 +35,10 @@ impl Burst {
         if self.is_habit || self.len > SHORT + 1 {
             return self.len != self.last_len;
         }
-        if self.len == 2 {
-            self.second_frame_at = Some(now());
+        if self.len == SHORT - 1 {
+            self.timed_from = Some(now());
         } else if self.len > SHORT {
-            if self.second_frame_at.is_some_and(|then| now() - then < BRISK) {
+            if self.timed_from.is_some_and(|then| now() - then < BRISK) {
                 return self.len != self.last_len;
             }
             (self.len, self.last_len) = (1, 1);
@@ -61,19 +61,24 @@ mod tests {
         (1..).zip(lens).map(|(round, &len)| (1..=len).filter(|_| writes_now(round)).collect()).collect()
     }
 
+    fn up_to(last: u32) -> Vec<u32> {
+        (1..=last).collect()
+    }
+
     #[test]
-    fn short_bursts_are_written_at_once() {
-        assert_eq!(writes(&[2, 2, 2, 1], Duration::ZERO), [&[1, 2][..], &[1, 2], &[1, 2], &[1]]);
+    fn short_bursts_are_written_at_once_even_as_a_habit() {
+        let lens = [2, 10, 10, 10, 16, 16, 16, 16, 1];
+        assert_eq!(writes(&lens, Duration::ZERO), lens.map(up_to));
     }
 
     #[test]
     fn a_habit_of_long_bursts_is_written_once_at_the_predicted_end() {
-        assert_eq!(writes(&[64, 64, 64], Duration::ZERO), [&[1, 2, 3][..], &[1, 2, 3, 64], &[64]]);
+        assert_eq!(writes(&[64, 64, 64], Duration::ZERO), [up_to(16), [up_to(16), vec![64]].concat(), vec![64]]);
     }
 
     #[test]
     fn one_short_burst_ends_the_habit() {
-        assert_eq!(writes(&[64, 64, 1, 1, 64, 1], Duration::ZERO)[3..], [&[1][..], &[1, 2, 3], &[1]]);
+        assert_eq!(writes(&[64, 64, 1, 1, 64, 1], Duration::ZERO)[3..], [vec![1], up_to(16), vec![1]]);
     }
 
     #[test]

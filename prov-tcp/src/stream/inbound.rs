@@ -1,16 +1,15 @@
 //! From a peer's bytes, however they were cut, to frames in a sink.
 
-use fabric_engine::transport::{MAX_HEADER_LEN, PeerId, SMALL_PAYLOAD_LEN, Sink};
+use fabric_engine::carrier::{ConnectionId, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN, Sink};
 
 use super::Outbound;
-use crate::wire::{Kind, PREFIX_LEN, Prefix, Violation};
+use crate::wire::{Kind, PREFIX_LEN, Prefix, Violation, strip_preamble};
 
 /// A frame up to this size is put together before it is delivered.
 pub(crate) const MAX_STASH_LEN: usize = PREFIX_LEN + MAX_HEADER_LEN + SMALL_PAYLOAD_LEN;
 
-/// With no traffic to carry it, an acknowledgement follows this many bytes, or in a pause that many.
+/// With no traffic to carry it, an acknowledgement follows this many bytes.
 const ACK_INTERVAL: u64 = 1 << 20;
-const ACK_AT_REST: u64 = 512;
 
 /// From this size on, a second read that lands a payload in place is cheaper than copying it.
 const LARGE_PAYLOAD_LEN: usize = 96 << 10;
@@ -22,8 +21,12 @@ const LARGE_MEMORY: u8 = 3;
 pub(crate) struct Inbound {
     /// The offset of the next new byte.
     received: u64,
+    /// Where the last whole frame ends. Only that is acknowledged, so that what a sender keeps starts with a frame.
+    complete: u64,
     /// The last acknowledgement that was put into the opposite stream.
     told: u64,
+    /// Whether one of the engine's frames has ended since then, and whether that must be told at once.
+    has_untold_frame: bool,
     owes_ack: bool,
     /// The start of a frame that cannot be handed on yet.
     stash: Vec<u8>,
@@ -31,7 +34,6 @@ pub(crate) struct Inbound {
     due: usize,
     is_lent: bool,
     large_credit: u8,
-    has_ended: bool,
 }
 
 impl Inbound {
@@ -47,9 +49,8 @@ impl Inbound {
         self.large_credit > 0
     }
 
-    /// Whether the peer has said goodbye.
-    pub fn has_ended(&self) -> bool {
-        self.has_ended
+    pub fn has_untold_frame(&self) -> bool {
+        self.has_untold_frame
     }
 
     pub fn owes_ack(&self) -> bool {
@@ -59,7 +60,7 @@ impl Inbound {
     /// The acknowledgement for a frame that is being sent.
     #[inline(always)]
     pub fn tell(&mut self) -> u64 {
-        (self.told, self.owes_ack) = (self.received, false);
+        (self.told, self.has_untold_frame, self.owes_ack) = (self.complete, false, false);
         self.told
     }
 
@@ -75,7 +76,7 @@ impl Inbound {
     /// `len` bytes, no more than are due, went straight to the sink's landing.
     pub fn landed(&mut self, len: usize) {
         self.received += len as u64;
-        self.count_off(len);
+        self.count_off(len, 0);
     }
 
     /// Takes a buffer that [`resume`](Self::resume) began and new bytes continued.
@@ -83,35 +84,41 @@ impl Inbound {
     pub fn feed(
         &mut self,
         mut bytes: &[u8],
-        peer: PeerId,
+        connection: ConnectionId,
         outbound: &mut Outbound,
         sink: &mut impl Sink,
     ) -> Result<(), Violation> {
         self.received += (bytes.len() - self.stash.len()) as u64;
         self.stash.clear();
+        if self.complete == 0 {
+            let Some(rest) = strip_preamble(bytes)? else {
+                self.stash.extend_from_slice(bytes);
+                return Ok(());
+            };
+            (self.complete, bytes) = (self.received - rest.len() as u64, rest);
+        }
         if self.due > 0 && !bytes.is_empty() {
             let (part, rest) = bytes.split_at(self.due.min(bytes.len()));
-            sink.absorb(peer, part);
-            self.count_off(part.len());
+            sink.absorb(connection, part);
+            self.count_off(part.len(), rest.len());
             bytes = rest;
         }
         while let Some((prefix, body)) = bytes.split_first_chunk() {
             let Prefix { kind, header_len, payload_len, ack } = Prefix::decode(prefix)?;
-            outbound.acknowledge(ack, |token| sink.released(token))?;
-            if matches!(kind, Kind::Ack | Kind::Goodbye) {
-                self.has_ended = kind == Kind::Goodbye;
-                bytes = if self.has_ended { &[] } else { body };
+            outbound.acknowledge(ack, |token| sink.released(connection, token))?;
+            if kind == Kind::Ack {
+                (self.complete, bytes) = (self.received - body.len() as u64, body);
                 continue;
             }
             let Some((header, body)) = body.split_at_checked(header_len) else { break };
             if let Some((payload, rest)) = body.split_at_checked(payload_len) {
-                sink.deliver(peer, header, payload);
-                self.finish_frame(kind == Kind::Lent);
+                sink.deliver(connection, header, payload);
+                self.finish_frame(kind == Kind::Lent, rest.len());
                 bytes = rest;
             } else if payload_len > SMALL_PAYLOAD_LEN {
-                sink.begin(peer, header, payload_len);
+                sink.begin(connection, header, payload_len);
                 if !body.is_empty() {
-                    sink.absorb(peer, body);
+                    sink.absorb(connection, body);
                 }
                 (self.due, self.is_lent) = (payload_len - body.len(), kind == Kind::Lent);
                 bytes = &[];
@@ -125,26 +132,38 @@ impl Inbound {
         Ok(())
     }
 
-    fn count_off(&mut self, len: usize) {
+    /// Takes the bare acknowledgements that the next `bytes` start with, as long as no sink need hear of
+    /// them, and returns their length.
+    pub fn take_acks(&mut self, bytes: &[u8], outbound: &mut Outbound) -> usize {
+        if self.complete == 0 || self.complete != self.received || outbound.has_loans() {
+            return 0;
+        }
+        let mut len = 0;
+        while let Some(Ok(Prefix { kind: Kind::Ack, ack, .. })) = bytes[len..].first_chunk().map(Prefix::decode)
+            && outbound.acknowledge(ack, |_| ()).is_ok()
+        {
+            len += PREFIX_LEN;
+        }
+        self.received += len as u64;
+        self.complete = self.received;
+        len
+    }
+
+    /// `beyond` bytes that have been received follow these `len`.
+    fn count_off(&mut self, len: usize, beyond: usize) {
         self.due -= len;
         if self.due == 0 {
-            self.finish_frame(self.is_lent);
+            self.finish_frame(self.is_lent, beyond);
         }
     }
 
     #[inline(always)]
-    fn finish_frame(&mut self, is_lent: bool) {
-        self.owes_ack |= is_lent || self.received - self.told >= ACK_INTERVAL;
-    }
-
-    /// Whether [`tidy`](Self::tidy) would free memory here or at the peer.
-    #[inline]
-    pub fn is_bulky(&self) -> bool {
-        self.stash.capacity() > 0 || self.received - self.told > ACK_AT_REST
+    fn finish_frame(&mut self, is_lent: bool, beyond: usize) {
+        (self.complete, self.has_untold_frame) = (self.received - beyond as u64, true);
+        self.owes_ack |= is_lent || self.complete - self.told >= ACK_INTERVAL;
     }
 
     pub fn tidy(&mut self) {
         self.stash.shrink_to_fit();
-        self.owes_ack |= self.received - self.told > ACK_AT_REST;
     }
 }

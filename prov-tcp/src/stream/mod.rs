@@ -1,4 +1,4 @@
-//! The two numbered byte streams of a session, with no sockets in sight.
+//! The two numbered byte streams of a connection, with no sockets in sight.
 
 mod burst;
 mod inbound;

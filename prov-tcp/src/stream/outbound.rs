@@ -1,73 +1,64 @@
-//! What was accepted for a peer, kept until the peer acknowledges it so that it can be written again.
+//! What was accepted on a connection, kept until the peer acknowledges it so that it can be salvaged.
 
 use std::collections::VecDeque;
 
 use fabric_core::IoVec;
-use fabric_engine::transport::{Payload, Token};
+use fabric_engine::carrier::{MAX_SEGMENTS, Payload, Salvage, Token};
 use smallvec::SmallVec;
 
-use super::pool::{OWN_LEN, Pool};
-use crate::wire::{PREFIX_LEN, Violation};
+use super::pool::Pool;
+use crate::wire::{Kind, PREAMBLE, PREFIX_LEN, Prefix, Violation};
 
-/// The most copied bytes, and the most lent segments, that wait for one peer's acknowledgement.
+/// The most copied bytes, and the most loans, that wait for one peer's acknowledgement.
 const MAX_COPIED: usize = 4 << 20;
 const MAX_LOANS: usize = 4096;
 
 /// Acknowledgements are never refused. A peer that lets this many more pile up answers none.
 const MAX_EXCESS: usize = 1 << 20;
 
-const MAX_WRITE_SEGMENTS: usize = 32;
-
-/// Stands in for bytes that the peer has from another connection, and will skip on this one.
-static FILLER: [u8; 4096] = [0; 4096];
+const MAX_WRITE_SEGMENTS: usize = 40;
 
 /// The memory of one write.
 pub(crate) type Segments = SmallVec<[IoVec; MAX_WRITE_SEGMENTS]>;
 
-/// A stretch of the stream that lies in the caller's memory.
+/// A payload that lies in the caller's memory until it is acknowledged.
 struct Loan {
     /// Its offset in the stream, and how many copied bytes the stream has before that.
     at: u64,
     copied_before: u64,
-    memory: IoVec,
+    end: u64,
+    segments: SmallVec<[IoVec; 2]>,
     token: Token,
-    /// Whether its acknowledgement releases the token.
-    is_last: bool,
-    /// What `memory` points to once the loan has been reclaimed.
-    copy: Option<Vec<u8>>,
-}
-
-impl Loan {
-    fn end(&self) -> u64 {
-        self.at + self.memory.len as u64
-    }
-
-    fn from(&self, offset: u64) -> IoVec {
-        let skipped = (offset.saturating_sub(self.at) as usize).min(self.memory.len);
-        IoVec { base: self.memory.base.wrapping_add(skipped), len: self.memory.len - skipped }
-    }
 }
 
 /// The bytes from `acked` to `end`: those of the loans, and between them those of `copied`.
-#[derive(Default)]
 pub(crate) struct Outbound {
     copied: VecDeque<u8>,
     loans: VecDeque<Loan>,
+    /// The frames that were lent but have been copied, by their ends. Each is released once it is written.
+    copied_loans: VecDeque<(u64, Token)>,
     copied_ever: u64,
     acked: u64,
-    /// How far the present connection has come, and how far any has.
     written: u64,
-    most_written: u64,
     end: u64,
+    /// The end of the last frame that the engine takes to have left the process.
+    promised: u64,
 }
 
 impl Outbound {
-    pub fn end(&self) -> u64 {
-        self.end
+    /// A stream that holds its preamble.
+    pub fn new() -> Self {
+        let (copied, end) = (PREAMBLE.into(), PREAMBLE.len() as u64);
+        let (loans, copied_loans) = Default::default();
+        Self { copied, loans, copied_loans, copied_ever: end, acked: 0, written: 0, end, promised: 0 }
     }
 
-    pub fn acked(&self) -> u64 {
-        self.acked
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    pub fn has_loans(&self) -> bool {
+        !self.loans.is_empty() || !self.copied_loans.is_empty()
     }
 
     #[inline(always)]
@@ -109,39 +100,49 @@ impl Outbound {
         unsafe { self.copy(prefix, header, Payload::default(), pool) }
     }
 
+    /// The last frame counts as sent.
+    #[inline(always)]
+    pub fn promise(&mut self) {
+        self.promised = self.end;
+    }
+
+    /// How much of what counts as sent the peer lacks, if its host has the stream up to `delivered`.
+    pub fn undelivered(&self, delivered: u64) -> u64 {
+        self.promised.saturating_sub(delivered.max(self.acked))
+    }
+
+    /// The last frame, which was copied, counts as lent until it is written.
+    pub fn release_when_written(&mut self, token: Token) {
+        self.copied_loans.push_back((self.end, token));
+    }
+
+    #[inline(always)]
+    pub fn has_written_loan(&self) -> bool {
+        self.copied_loans.front().is_some_and(|&(end, _)| end <= self.written)
+    }
+
+    /// The next of those frames that has been written. It counts as sent from now on.
+    pub fn take_written_loan(&mut self) -> Option<Token> {
+        let &(end, token) = self.copied_loans.front().filter(|_| self.has_written_loan())?;
+        self.copied_loans.pop_front();
+        self.promised = self.promised.max(end);
+        Some(token)
+    }
+
     /// # Safety
     ///
     /// The payload can be read until it is released or reclaimed, or the stream is dropped.
     pub unsafe fn lend(&mut self, payload: Payload<'_>, token: Token) {
-        let stretches = payload.segments.iter().copied().filter(|segment| segment.len > 0);
-        // An empty payload is released too.
-        for memory in stretches.chain((payload.len == 0).then(|| IoVec::from(&FILLER[..0]))) {
-            let (at, copied_before) = (self.end, self.copied_ever);
-            self.loans.push_back(Loan { at, copied_before, memory, token, is_last: false, copy: None });
-            self.end += memory.len as u64;
-        }
-        if let Some(last) = self.loans.back_mut() {
-            last.is_last = true;
-        }
+        let (at, copied_before) = (self.end, self.copied_ever);
+        self.end += payload.len as u64;
+        self.loans.push_back(Loan { at, copied_before, end: self.end, segments: payload.segments.into(), token });
     }
 
-    /// Copies what is still needed of a loan. After `false` there was no memory for that, and the
-    /// stream must not be written again.
-    pub fn reclaim(&mut self, token: Token) -> bool {
-        let mut copied_all = true;
-        for loan in self.loans.iter_mut().filter(|loan| loan.token == token && loan.copy.is_none()) {
-            loan.is_last = false;
-            let (needed, mut copy) = (loan.from(self.acked), Vec::new());
-            if copy.try_reserve_exact(needed.len).is_err() {
-                copied_all = false;
-                continue;
-            }
-            // SAFETY: the lender vouched for it until now, and no loan is null.
-            copy.extend_from_slice(unsafe { std::slice::from_raw_parts(needed.base, needed.len) });
-            loan.at = loan.end() - needed.len as u64;
-            loan.memory = IoVec::from(&loan.copy.insert(copy)[..]);
+    /// Goes on with a loan from `copy`, which has the same bytes and lasts as long.
+    pub fn reclaim(&mut self, token: Token, copy: Payload<'_>) {
+        if let Some(loan) = self.loans.iter_mut().find(|loan| loan.token == token) {
+            loan.segments = copy.segments.into();
         }
-        copied_all
     }
 
     /// Forgets what the peer has, up to `ack`.
@@ -151,14 +152,12 @@ impl Outbound {
     }
 
     fn retire(&mut self, ack: u64, mut release: impl FnMut(Token)) -> Result<(), Violation> {
-        if ack > self.most_written {
+        if ack > self.written {
             return Err(Violation::Malformed("an acknowledgement of bytes that were never written"));
         }
         self.acked = ack;
-        while let Some(loan) = self.loans.front().filter(|loan| loan.end() <= ack) {
-            if loan.is_last {
-                release(loan.token);
-            }
+        while let Some(loan) = self.loans.front().filter(|loan| loan.end <= ack) {
+            release(loan.token);
             self.loans.pop_front();
         }
         match self.copied_from(ack, self.loans.front()) {
@@ -175,32 +174,29 @@ impl Outbound {
         next.map_or(self.end - offset, around) as usize
     }
 
-    /// Starts over for a new connection, and says from where.
-    pub fn rewind(&mut self) -> u64 {
-        self.written = self.acked;
-        self.written
-    }
-
     /// Adds the next bytes to write, which can be read until the stream changes.
     #[inline]
     pub fn gather(&self, segments: &mut Segments) {
         let mut offset = self.written;
-        while offset < self.acked && segments.len() < MAX_WRITE_SEGMENTS {
-            let len = (self.acked - offset).min(FILLER.len() as u64);
-            segments.push(IoVec::from(&FILLER[..len as usize]));
-            offset += len;
-        }
-        let mut index = self.loans.partition_point(|loan| loan.end() <= offset);
-        while offset < self.end && segments.len() + 3 <= MAX_WRITE_SEGMENTS {
+        let mut index = self.loans.partition_point(|loan| loan.end <= offset);
+        while offset < self.end && segments.len() + 2 + MAX_SEGMENTS <= MAX_WRITE_SEGMENTS {
             let loan = self.loans.get(index);
             let from = self.copied.len() - self.copied_from(offset, loan);
             let to = from + loan.map_or(self.end, |loan| loan.at).saturating_sub(offset) as usize;
             let (front, back) = self.copied.as_slices();
             let split = front.len();
             let parts = [&front[from.min(split)..to.min(split)], &back[from.max(split) - split..to.max(split) - split]];
-            let stretches = parts.into_iter().map(IoVec::from).chain(loan.map(|loan| loan.from(offset)));
-            stretches.filter(|stretch| stretch.len > 0).for_each(|stretch| segments.push(stretch));
-            offset = loan.map_or(self.end, Loan::end);
+            segments.extend(parts.into_iter().filter(|part| !part.is_empty()).map(IoVec::from));
+            if let Some(loan) = loan {
+                let mut done = offset.saturating_sub(loan.at) as usize;
+                for segment in &loan.segments {
+                    if done < segment.len {
+                        segments.push(IoVec { base: segment.base.wrapping_add(done), len: segment.len - done });
+                    }
+                    done = done.saturating_sub(segment.len);
+                }
+            }
+            offset = loan.map_or(self.end, |loan| loan.end);
             index += 1;
         }
     }
@@ -208,17 +204,38 @@ impl Outbound {
     #[inline]
     pub fn advance(&mut self, written: usize) {
         self.written += written as u64;
-        self.most_written = self.most_written.max(self.written);
-    }
-
-    /// Whether [`tidy`](Self::tidy) might give something back.
-    #[inline]
-    pub fn is_bulky(&self) -> bool {
-        self.copied.capacity() > OWN_LEN || self.loans.capacity() > 0
     }
 
     pub fn tidy(&mut self, pool: &mut Pool) {
         pool.shrink(&mut self.copied);
         self.loans.shrink_to_fit();
+        self.copied_loans.shrink_to_fit();
+    }
+
+    /// Gives up the frames that have not been acknowledged. If the peer has acknowledged part of a frame,
+    /// which the protocol forbids, this stops where the rest makes no sense.
+    pub fn salvage(mut self, salvage: &mut dyn Salvage) {
+        let mut offset = self.acked.max(PREAMBLE.len() as u64);
+        let mut bytes = &self.copied.make_contiguous()[(offset - self.acked) as usize..];
+        while let Some((prefix, body)) = bytes.split_first_chunk()
+            && let Ok(Prefix { kind, header_len, payload_len, .. }) = Prefix::decode(prefix)
+            && let Some((header, body)) = body.split_at_checked(header_len)
+            && let Some((payload, rest)) = body.split_at_checked(if kind == Kind::Lent { 0 } else { payload_len })
+        {
+            offset += (PREFIX_LEN + header_len + payload_len) as u64;
+            bytes = rest;
+            if kind == Kind::Lent {
+                let Some(loan) = self.loans.pop_front() else { return };
+                salvage.lent(loan.token);
+            } else if let Some(&(_, token)) = self.copied_loans.front().filter(|&&(end, _)| end == offset) {
+                salvage.lent(token);
+                self.copied_loans.pop_front();
+            } else if kind == Kind::Copied {
+                salvage.begin(header, payload_len);
+                if !payload.is_empty() {
+                    salvage.absorb(payload);
+                }
+            }
+        }
     }
 }

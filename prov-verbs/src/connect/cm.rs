@@ -12,7 +12,7 @@ use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Result, log};
 use rustix::fs::{Mode, OFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Call, Hello};
+use super::{CmId, Setup};
 use crate::Port;
 use crate::sys::*;
 
@@ -32,7 +32,7 @@ pub(crate) struct Cm {
 }
 
 pub(crate) struct CmEvent {
-    pub call: Call,
+    pub cm_id: CmId,
     pub kind: u32,
     pub status: i32,
     pub private_data: Vec<u8>,
@@ -97,37 +97,37 @@ impl Cm {
         }
     }
 
-    pub(super) fn create(self: &Arc<Self>, call: Call) -> io::Result<Id> {
+    pub(super) fn create(self: &Arc<Self>, cm_id: CmId) -> io::Result<Id> {
         let (ps, qp_type) = (RDMA_PS_TCP as u16, IBV_QPT_RC as u8);
-        let command = |response| rdma_ucm_create_id { uid: call.0, response, ps, qp_type, reserved: [0; 5] };
+        let command = |response| rdma_ucm_create_id { uid: cm_id.0, response, ps, qp_type, reserved: [0; 5] };
         // SAFETY: the response is the identifier's number.
         let id = unsafe { self.ask(RDMA_USER_CM_CMD_CREATE_ID, command) }?;
-        Ok(Id { id, call, cm: self.clone() })
+        Ok(Id { id, cm_id, cm: self.clone() })
     }
 
     /// `None` if `address` belongs to no port.
     pub fn binding_of(self: &Arc<Self>, address: IpAddr) -> Option<Binding> {
-        let id = self.create(Call(0)).ok()?;
+        let id = self.create(CmId(0)).ok()?;
         id.bind((address, 0).into()).and_then(|()| id.query()).ok().map(Binding)
     }
 
     /// A request brings an identifier, which becomes that of `unused`.
-    pub(super) fn next(self: &Arc<Self>, unused: Call) -> Option<(CmEvent, Option<Id>)> {
+    pub(super) fn next(self: &Arc<Self>, unused: CmId) -> Option<(CmEvent, Option<Id>)> {
         // SAFETY: the types are the command's.
         let response =
             unsafe { self.ask(RDMA_USER_CM_CMD_GET_EVENT, |response| rdma_ucm_get_event { response }) }.ok()?;
         let (event, newcomer) = read_event(&response, unused);
-        Some((event, newcomer.map(|id| Id { id, call: unused, cm: self.clone() })))
+        Some((event, newcomer.map(|id| Id { id, cm_id: unused, cm: self.clone() })))
     }
 }
 
 /// Also gives the number of the identifier that a request has brought.
-pub(crate) fn read_event(response: &rdma_ucm_event_resp, unused: Call) -> (CmEvent, Option<u32>) {
+pub(crate) fn read_event(response: &rdma_ucm_event_resp, unused: CmId) -> (CmEvent, Option<u32>) {
     let rdma_ucm_event_resp { uid, id, event: kind, status, ref param, .. } = *response;
     let newcomer = (kind == RDMA_CM_EVENT_CONNECT_REQUEST).then_some(id);
-    let call = if newcomer.is_some() { unused } else { Call(uid) };
+    let cm_id = if newcomer.is_some() { unused } else { CmId(uid) };
     let private_data = param.private_data[..param.private_data_len.into()].to_vec();
-    (CmEvent { call, kind, status: status as i32, private_data }, newcomer)
+    (CmEvent { cm_id, kind, status: status as i32, private_data }, newcomer)
 }
 
 impl AsFd for Cm {
@@ -139,7 +139,7 @@ impl AsFd for Cm {
 /// A listener or a connection. Dropping it rejects or disconnects, and discards its events.
 pub(super) struct Id {
     id: u32,
-    call: Call,
+    cm_id: CmId,
     cm: Arc<Cm>,
 }
 
@@ -200,14 +200,14 @@ impl Id {
         Ok(self.attributes(IBV_QPS_INIT)?.pkey_index)
     }
 
-    pub fn connect(&self, hello: &Hello) -> io::Result<()> {
-        let command = rdma_ucm_connect { conn_param: parameters(hello), id: self.id, _rest: [0; 3] };
+    pub fn connect(&self, setup: &Setup) -> io::Result<()> {
+        let command = rdma_ucm_connect { conn_param: parameters(setup), id: self.id, _rest: [0; 3] };
         // SAFETY: the type is the command's, which has no response.
         unsafe { self.cm.ask(RDMA_USER_CM_CMD_CONNECT, |_| command) }
     }
 
-    pub fn accept(&self, hello: &Hello) -> io::Result<()> {
-        self.answer(parameters(hello))
+    pub fn accept(&self, setup: &Setup) -> io::Result<()> {
+        self.answer(parameters(setup))
     }
 
     /// The caller's answer to an acceptance.
@@ -216,7 +216,7 @@ impl Id {
     }
 
     fn answer(&self, conn_param: rdma_ucm_conn_param) -> io::Result<()> {
-        let command = rdma_ucm_accept { uid: self.call.0, conn_param, id: self.id, _rest: [0; 3] };
+        let command = rdma_ucm_accept { uid: self.cm_id.0, conn_param, id: self.id, _rest: [0; 3] };
         // SAFETY: the type is the command's, which has no response.
         unsafe { self.cm.ask(RDMA_USER_CM_CMD_ACCEPT, |_| command) }
     }
@@ -240,13 +240,13 @@ impl Drop for Id {
     }
 }
 
-/// The counts that rdma_cm passes on are not used: each side takes its own from the hellos.
-fn parameters(hello: &Hello) -> rdma_ucm_conn_param {
+/// The counts that rdma_cm passes on are not used: each side takes its own from the set-up messages.
+fn parameters(setup: &Setup) -> rdma_ucm_conn_param {
     rdma_ucm_conn_param {
-        private_data: padded(hello.as_bytes()),
-        private_data_len: size_of::<Hello>() as u8,
+        private_data: padded(setup.as_bytes()),
+        private_data_len: size_of::<Setup>() as u8,
         srq: 1,
-        qp_num: hello.qp_num.get(),
+        qp_num: setup.qp_num.get(),
         valid: 1,
         ..FromZeros::new_zeroed()
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fabric_core::sync::Deadline;
 use fabric_core::{ErrorKind, Fault, Result};
-use fabric_engine::transport::Payload;
+use fabric_engine::carrier::Payload;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 pub(crate) use socket::Socket;
@@ -69,6 +69,8 @@ pub(crate) struct Datagrams {
     pub source: Gid,
     site: Arc<Site>,
     _obstacle: Arc<Obstacle>,
+    /// A forked child has none of the buffers.
+    process: u32,
 }
 
 impl Datagrams {
@@ -135,6 +137,7 @@ impl Datagrams {
             source,
             site: site.clone(),
             _obstacle: Obstacle::raise(name)?,
+            process: std::process::id(),
         };
         datagrams.refill().map_err(|error| Fault::system(format!("{port} takes no receive buffers"), error))?;
         Ok(datagrams)
@@ -256,6 +259,15 @@ impl Datagrams {
         // Only a dead device refuses, and nothing arrives on that.
         _ = self.receives.arm();
         !self.has_arrivals()
+    }
+}
+
+impl Drop for Datagrams {
+    fn drop(&mut self) {
+        // What counts as sent must not end with the queue pair.
+        if self.process == std::process::id() {
+            self.await_sends();
+        }
     }
 }
 

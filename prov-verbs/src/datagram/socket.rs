@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fabric_core::log::Throttle;
 use fabric_core::{Address, ErrorKind, Result};
 use fabric_engine::DatagramSocket;
-use fabric_engine::transport::{Full, Payload};
+use fabric_engine::carrier::{Full, Payload};
 
 use super::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
@@ -17,15 +17,13 @@ use crate::{LinkLayer, NAME};
 
 pub(crate) struct Socket {
     datagrams: Datagrams,
-    /// A forked child has none of the buffers.
-    process: u32,
 }
 
 impl Socket {
     pub fn open(site: &Arc<Site>) -> Result<Self> {
         let port = site.port()?;
         let purpose = Purpose { qkey: 0x7266_6302, max_len: port.mtu.bytes(), nonce: 0, always_routes: true };
-        Ok(Self { datagrams: Datagrams::open(site, &port, purpose)?, process: std::process::id() })
+        Ok(Self { datagrams: Datagrams::open(site, &port, purpose)? })
     }
 }
 
@@ -77,14 +75,5 @@ impl DatagramSocket for Socket {
 
     fn arm(&mut self) -> bool {
         self.datagrams.arm()
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // Their sends have been reported, so they must not end with the queue pair.
-        if self.process == std::process::id() {
-            self.datagrams.await_sends();
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! libibverbs' objects as owned values. Each keeps what it was made from alive.
 
 mod adapter;
+mod events;
 mod inventory;
 mod memory;
 mod pair;
@@ -11,6 +12,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 pub(crate) use adapter::Adapter;
+pub(crate) use events::{Notice, Subscription};
 use fabric_core::{Fault, Result};
 pub(crate) use inventory::{Context, query_ports};
 pub use memory::lock_limit;

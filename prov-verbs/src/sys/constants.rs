@@ -70,6 +70,7 @@ pub const IBV_SEND_SIGNALED: u32 = 1 << 1;
 pub const IBV_SEND_INLINE: u32 = 1 << 3;
 
 pub const IBV_WC_SUCCESS: u32 = 0;
+pub const IBV_WC_LOC_LEN_ERR: u32 = 1;
 pub const IBV_WC_LOC_QP_OP_ERR: u32 = 2;
 pub const IBV_WC_LOC_PROT_ERR: u32 = 4;
 pub const IBV_WC_WR_FLUSH_ERR: u32 = 5;

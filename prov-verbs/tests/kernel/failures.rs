@@ -6,6 +6,7 @@ use super::*;
 
 /// The error of a send that is waiting for its receive when `mishap` is run.
 fn after(config: &Config, mishap: &str) -> Error {
+    auto::set("FI_RFABRIC_PEER_TIMEOUT", "5");
     let [near, far] = places(config);
     let ((mut sender, _receiver), message) = (linked(&near, &far), pattern(20_000));
     sender.send(&message);
@@ -77,9 +78,8 @@ fn a_peer_that_is_killed_and_then_one_that_is_not_there() {
         (0..2).for_each(|_| sender.send(&message));
         sender.finish_alone().unwrap();
         drop(echo);
-        assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2", "has closed or died"]);
-        sender.send(b"hello");
         assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2", "has no endpoint listening"]);
+        assert_says(sender.failure_of_a_send(), &["192.0.2.2", "has no endpoint listening"]);
     });
 }
 
@@ -101,7 +101,7 @@ fn a_peer_that_is_killed_while_its_child_lives_and_then_restarts() {
             echo.stop();
             sender.send(&message);
             let (_child, start) = (echo.kill(), std::time::Instant::now());
-            assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2:7471 has closed or died"]);
+            assert_says(sender.finish_alone().unwrap_err(), &["192.0.2.2:7471 has no endpoint listening"]);
             println!("the death was reported after {:?}", start.elapsed());
         }
         assert_carries(&mut bystander, &mut sender, b"still here");
@@ -112,6 +112,7 @@ fn a_peer_that_is_killed_while_its_child_lives_and_then_restarts() {
 fn a_partition_ends_within_the_peer_timeout_and_a_peer_that_does_not_poll_is_kept() {
     const LIMIT: Duration = Duration::from_secs(2);
     run_test(|| {
+        auto::set("FI_RFABRIC_PEER_TIMEOUT", &LIMIT.as_secs().to_string());
         let [near, far] = places(&Config { rx_size: 8, ..Config::default().with_peer_timeout(LIMIT) });
         let ((mut sender, mut receiver), message, mut room) = (linked(&near, &far), pattern(20_000), [0; 4]);
         (0..20).for_each(|_| sender.send(b"wait"));

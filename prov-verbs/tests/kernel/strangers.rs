@@ -56,21 +56,19 @@ fn rejection(to: &Address, private_data: &[u8]) -> String {
 #[test]
 fn each_is_rejected_with_a_line_and_none_displaces_a_peer() {
     run_test(|| {
-        let [near, far] = places(&Config::default()).map(|place| place.with_key("secret"));
+        let [near, far] = places(&Config::default());
         let ((mut peer, mut server), message, mut room) = (linked(&near, &far), pattern(50_000), vec![0; 50_000]);
         peer.send(&message);
         let terms = [IBV_LINK_LAYER_ETHERNET, 3, 16, 0];
-        let claim = |protocol: &[u8]| {
-            [protocol, &terms, &[9; 8], &[1, 0, 0, 0, 0, 0, 0, 0], peer.address().as_bytes()].concat()
-        };
+        let claim = |protocol: &[u8]| [protocol, &terms, &[1, 0, 0, 0, 0, 0, 0, 0]].concat();
         let visits = [
-            (Vec::new(), "is not an rfabric endpoint", "Rit is not an rfabric endpoint"),
-            (vec![2; 56], "is not an rfabric endpoint", "Rit is not an rfabric endpoint"),
-            (claim(b"rfv2"), "has another version", "Rit has another version of rfabric's protocol"),
-            (claim(b"rfv1"), "does not have the same key", "K"),
-            (claim(b"rfV1"), "does not have the same key", "K"),
+            (Vec::new(), "is not an rfabric endpoint", "Fit is not an rfabric endpoint"),
+            (vec![2; 56], "is not an rfabric endpoint", "Fit is not an rfabric endpoint"),
+            (claim(b"rfv3"), "has another version", "Fit has another version of rfabric's protocol"),
         ];
+        // `auto` tries every peer, so it is turned away with no line.
         let stderr = Stderr::capture();
+        assert_eq!(rejection(&server.address(), &claim(b"rfa2")), "Rit is of another provider");
         for (number, (private_data, line, answer)) in (1..).zip(visits) {
             assert_eq!(rejection(&server.address(), &private_data), answer);
             assert_says(stderr.line(number), &["verbs refuses", "192.0.2.1", line]);

@@ -18,6 +18,7 @@ macro_rules! scenarios {
 scenarios!(
     messages_of_every_size,
     crossing_floods,
+    completed_sends_outlast_their_sender,
     accesses_by_the_device,
     a_sleeper_wakes,
     connected_endpoints,
@@ -35,6 +36,18 @@ fn datagrams() {
                 .with(|hints| (hints.endpoint.kind, hints.addr_format) = (EndpointType::DGRAM, AddressFormat::SOCKADDR))
         });
         assert!(linked(&near, &far).0.address().as_socket().is_some());
+    });
+}
+
+#[test]
+fn a_listeners_port_is_free_once_it_closes() {
+    run_test(|| {
+        let own: Address = "fi_sockaddr_in://192.0.2.2:7471".parse().unwrap();
+        let [near, far] = places(&Config::default());
+        // The connection outlasts its listener.
+        scenarios::connected_endpoints_with(&near, &far.with(|hints| hints.source = Some(own.clone())), || {
+            assert_eq!(Side::at(&far.with(|hints| hints.source = Some(own.clone()))).address(), own);
+        });
     });
 }
 

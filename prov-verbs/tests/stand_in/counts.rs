@@ -7,10 +7,15 @@ use super::*;
 
 const MESSAGES: usize = 1024;
 
+/// The length of the frame in which an engine says how much it has received.
+const ACKNOWLEDGEMENT_LEN: usize = 10;
+
 /// Of both sides together, for [`MESSAGES`] messages.
 #[derive(Debug)]
 struct Cost {
+    /// Without the acknowledgements, whose number depends on the time.
     posts: usize,
+    acknowledgements: usize,
     inline: usize,
     signalled: usize,
     receive_posts: usize,
@@ -35,13 +40,18 @@ fn cost(
         (ALLOCATIONS.get() - before, hosts.cards.each_ref().map(Card::take_record))
     };
     run();
+    let start = std::time::Instant::now();
     let (allocations, records) = run();
+    let periods = start.elapsed().as_millis() as usize / 10;
     let sum = |of: fn(&Record) -> usize| records.iter().map(of).sum();
     let requests = || records.iter().flat_map(|record| &record.requests);
     let names = |it: &Posted, at: u64| it.remote_addr == at || it.entries.iter().any(|entry| entry.addr == at);
+    let is_acknowledgement = |it: &&Posted| it.len() == ACKNOWLEDGEMENT_LEN;
+    let acknowledgements = requests().filter(is_acknowledgement).count();
     let cost = Cost {
-        posts: sum(|record| record.post_sends),
-        inline: requests().filter(|request| request.flags & IBV_SEND_INLINE != 0).count(),
+        posts: sum(|record| record.post_sends) - acknowledgements,
+        acknowledgements,
+        inline: requests().filter(|request| request.flags & IBV_SEND_INLINE != 0).count() - acknowledgements,
         signalled: requests().filter(|request| request.flags & IBV_SEND_SIGNALED != 0).count(),
         receive_posts: sum(|record| record.post_receives),
         polls: sum(|record| record.fruitful_polls),
@@ -50,6 +60,9 @@ fn cost(
         is_in_place: [source, room].map(|at| requests().filter(|it| names(it, at.addr() as u64)).count() == MESSAGES),
     };
     println!("{MESSAGES} x {what}: {cost:?}");
+    // Each side sends one every 10 ms, and one for every 256 KiB.
+    let bytes: usize = requests().map(Posted::len).sum();
+    assert!(cost.acknowledgements <= 2 * (periods + 2) + (bytes >> 18), "{what}");
     // A timer that the connecting has left may go off meanwhile.
     assert!(cost.registrations == 0 && cost.allocations < 8, "{what}");
     cost
@@ -75,12 +88,30 @@ fn cost_of_messages(hosts: &Hosts, len: usize, burst: usize) -> Cost {
 }
 
 #[test]
-fn a_small_message_is_one_inline_unsignalled_post() {
+fn a_small_send_is_one_inline_post() {
     alone(|hosts| {
         assert!(cost_of_messages(hosts, 128, 1).is_in_place[0]);
         let cost = cost_of_messages(hosts, 8, 1);
         assert!(cost.posts <= MESSAGES + 2 && cost.inline == cost.posts, "{cost:?}");
-        assert!(cost.signalled <= MESSAGES / 32 + 1 && cost.receive_posts <= MESSAGES / 16 + 1, "{cost:?}");
+        assert!(
+            cost.signalled <= MESSAGES + cost.acknowledgements / 32 + 1
+                && cost.receive_posts <= (MESSAGES + cost.acknowledgements) / 16 + 2,
+            "{cost:?}"
+        );
+    });
+}
+
+#[test]
+fn an_inject_is_one_inline_unsignalled_post() {
+    alone(|hosts| {
+        let ((mut sender, mut receiver), message, mut room) = (hosts.linked(), pattern(8), [0; 8]);
+        let cost = cost(hosts, "an inject of 8 bytes", 1, [message.as_ptr(), room.as_ptr()], || {
+            receiver.receive(&mut room);
+            sender.inject(&message);
+            receiver.finish(&mut sender).unwrap();
+        });
+        assert!(cost.posts <= MESSAGES + 2 && cost.inline == cost.posts, "{cost:?}");
+        assert!(cost.signalled <= (MESSAGES + cost.acknowledgements) / 32 + 2, "{cost:?}");
     });
 }
 

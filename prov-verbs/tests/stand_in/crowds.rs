@@ -70,6 +70,11 @@ fn a_peer_that_is_probed_gives_back_what_a_flood_has_needed() {
             (0..60).for_each(|_| receiver.receive(&mut room));
             (0..60).for_each(|_| sender.send(&message));
             (0..60).for_each(|_| _ = receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap());
+            // The sender keeps copies until it has read the last acknowledgement.
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_millis(200) {
+                [&mut receiver, &mut sender].into_iter().for_each(Side::poll);
+            }
             match keepalive {
                 None => kept = heap::bytes() - before,
                 Some(_) => until(|| (heap::bytes() + 4096 < before + kept).then_some(())),

@@ -1,4 +1,4 @@
-//! What is under way ends with an error that says what has happened.
+//! A failure that passes loses nothing, and one that lasts ends what is under way with an error that names it.
 
 use std::time::Duration;
 
@@ -16,20 +16,68 @@ fn after(config: Config, mishap: impl FnOnce(&Hosts, &mut Option<Side>)) -> Erro
     sender.finish_alone().unwrap_err()
 }
 
-#[test]
-fn a_port_that_goes_down() {
-    let hosts = Hosts::usual();
-    let ((mut sender, mut receiver), message) = (hosts.linked(), pattern(100_000));
-    sender.send(&message);
-    hosts.cards[0].change(|model| model.ports[0].state = IBV_PORT_DOWN);
-    hosts.cards[0].raise(IBV_EVENT_PORT_ERR);
-    for error in [sender.finish_alone().unwrap_err(), sender.failure_of_a_send()] {
-        assert_says(error, &["near port 1 has gone down", "FI_ENETDOWN"]);
-    }
+fn set_port(card: &Card, state: u32) {
+    card.change(|model| model.ports[0].state = state);
+    card.raise(if state == IBV_PORT_ACTIVE { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR });
+}
 
-    hosts.cards[0].change(|model| model.ports[0].state = IBV_PORT_ACTIVE);
-    hosts.cards[0].raise(IBV_EVENT_PORT_ACTIVE);
-    until(|| sender.try_send(b"again", OpFlags::empty()).and_then(|()| sender.finish(&mut receiver)).ok());
+/// Injects, small sends and large ones that are made during an outage all arrive after it, in order.
+fn outlasts(set_outage: impl Fn(&Hosts, bool)) {
+    let hosts = Hosts::usual();
+    let (mut sender, mut receiver) = hosts.linked();
+    let messages = [8, 9, 4000, 12_000, 100_000].map(pattern);
+    let mut rooms = messages.each_ref().map(|message| vec![0; message.len()]);
+    hosts.cards[0].change(|model| model.is_stalled = true);
+    sender.try_send(&messages[0], OpFlags::INJECT).unwrap();
+    messages[1..].iter().for_each(|message| sender.send(message));
+    set_outage(&hosts, true);
+    hosts.cards[0].change(|model| model.is_stalled = false);
+    until(|| {
+        sender.poll();
+        (hosts.cards[0].take_record().transitions.iter().any(|attr| attr.qp_state == IBV_QPS_ERR)).then_some(())
+    });
+    set_outage(&hosts, false);
+    rooms.iter_mut().for_each(|room| receiver.receive(room));
+    messages.iter().for_each(|_| _ = receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap());
+    assert!(rooms == messages);
+}
+
+#[test]
+fn a_port_that_goes_down_and_comes_back_loses_nothing() {
+    outlasts(|hosts, is_down| set_port(&hosts.cards[0], if is_down { IBV_PORT_DOWN } else { IBV_PORT_ACTIVE }));
+}
+
+#[test]
+fn retries_that_run_out_lose_nothing() {
+    outlasts(|hosts, is_cut_off| hosts.cards[1].change(|model| model.is_cut_off = is_cut_off));
+}
+
+#[test]
+fn a_port_that_stays_down() {
+    impatiently(|| {
+        let hosts = Hosts::usual();
+        let ((mut sender, mut receiver), message) = (hosts.linked(), pattern(100_000));
+        sender.send(&message);
+        set_port(&hosts.cards[0], IBV_PORT_DOWN);
+        for error in [sender.finish_alone().unwrap_err(), sender.failure_of_a_send()] {
+            assert_says(error, &["near port 1 has gone down", "FI_ENETDOWN"]);
+        }
+        set_port(&hosts.cards[0], IBV_PORT_ACTIVE);
+        until(|| sender.try_send(b"again", OpFlags::empty()).and_then(|()| sender.finish(&mut receiver)).ok());
+    });
+}
+
+#[test]
+fn a_send_completes_only_once_the_peers_device_has_it_and_with_no_later_traffic() {
+    let hosts = Hosts::usual();
+    let (mut sender, _receiver) = hosts.linked();
+    for message in [0, 8, 128, 4096, 12_000].map(pattern) {
+        hosts.cards[0].change(|model| model.is_stalled = true);
+        sender.send(&message);
+        assert!((0..200).all(|_| sender.try_finish().is_none()));
+        hosts.cards[0].change(|model| model.is_stalled = false);
+        sender.finish_alone().unwrap();
+    }
 }
 
 #[test]
@@ -55,30 +103,41 @@ fn a_fatal_event_wakes_a_sleeper() {
 
 #[test]
 fn a_peer_that_closes() {
-    assert_says(after(Config::default(), |_, receiver| *receiver = None), &["queue pair", "has closed or died"]);
+    assert_says(
+        after(Config::default(), |_, receiver| *receiver = None),
+        &["has closed its endpoint", "FI_ECONNRESET"],
+    );
 }
 
 #[test]
 fn a_host_that_falls_silent() {
-    let config = Config { keepalive: Some(Duration::from_millis(20)), ..Config::default() };
-    let error = after(config, |hosts, _| hosts.cards[1].change(|model| model.is_cut_off = true));
-    assert_says(error, &["has died or cannot be reached from near port 1", "the retries ran out", "FI_ETIMEDOUT"]);
+    impatiently(|| {
+        let config = Config { keepalive: Some(Duration::from_millis(20)), ..Config::default() };
+        let error = after(config, |hosts, _| hosts.cards[1].change(|model| model.is_cut_off = true));
+        assert_says(error, &["has died or cannot be reached from near port 1", "the retries ran out", "FI_ETIMEDOUT"]);
+    });
 }
 
 #[test]
-fn a_receiver_that_has_no_buffer() {
+fn a_receiver_that_has_no_buffer_loses_nothing_when_the_retries_run_out() {
     let hosts = Hosts::of(PortModel::infiniband, Config { rnr_retry: 3, rx_size: 8, ..Config::default() }, |_| {});
-    let (mut sender, _receiver) = hosts.linked();
-    (0..9).for_each(|_| sender.try_send(b"unheard", OpFlags::DELIVERY_COMPLETE).unwrap());
-    assert_says(sender.finish_alone().unwrap_err(), &["has no receive buffer", "rnr_retry 3", "FI_VERBS_RNR_RETRY"]);
+    let ((mut sender, mut receiver), messages) = (hosts.linked(), Vec::from_iter(0..20u8));
+    messages.chunks(1).for_each(|message| sender.send(message));
+    messages.iter().for_each(|_| _ = sender.finish_alone().unwrap());
+    let mut rooms = vec![99; messages.len()];
+    rooms.chunks_mut(1).for_each(|room| receiver.receive(room));
+    messages.iter().for_each(|_| _ = receiver.finish(&mut sender).unwrap());
+    assert_eq!(rooms, messages);
 }
 
 #[test]
 fn an_endpoint_that_is_not_there() {
-    let hosts = Hosts::usual();
-    let (mut sender, gone) = pair(&hosts.near, &hosts.far);
-    drop(gone);
-    assert_says(sender.failure_of_a_send(), &["has not answered near port 1 within 10s"]);
+    impatiently(|| {
+        let hosts = Hosts::usual();
+        let (mut sender, gone) = pair(&hosts.near, &hosts.far);
+        drop(gone);
+        assert_says(sender.failure_of_a_send(), &["silent for 2 s", "FI_ETIMEDOUT"]);
+    });
 }
 
 #[test]
@@ -97,7 +156,7 @@ fn a_lost_request_is_repeated() {
 fn what_a_closed_peer_has_sent_still_arrives() {
     let hosts = Hosts::usual();
     let ((sender, mut receiver), mut room) = (pair(&hosts.near, &hosts.far), [0; 4]);
-    sender.send(b"last");
+    sender.inject(b"last");
     drop(sender);
     receiver.receive(&mut room);
     receiver.finish_alone().unwrap();
@@ -106,21 +165,23 @@ fn what_a_closed_peer_has_sent_still_arrives() {
 
 #[test]
 fn a_silent_host_is_found_among_many_and_is_reached_again_and_no_other_notices() {
-    let config = Config { keepalive: Some(Duration::from_millis(20)), rx_size: 8, ..Config::default() };
-    let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
-    let (mut hub, message) = (Side::at(&hosts.near), pattern(100_000));
-    // More than one batch of probes comes before it.
-    let mut bystanders: Vec<_> = (0..40).map(|_| hub.greeted_from(&hosts.near)).collect();
-    let mut silent = hub.greeted_from(&hosts.far);
-    hub.meet(&silent.address());
-    hub.send(&message);
-    hosts.cards[1].change(|model| model.is_cut_off = true);
-    assert_eq!(hub.finish_alone().unwrap_err().kind(), ErrorKind::TimedOut);
-    assert_eq!(silent.failure_of_a_send().kind(), ErrorKind::TimedOut);
+    impatiently(|| {
+        let config = Config { keepalive: Some(Duration::from_millis(20)), rx_size: 8, ..Config::default() };
+        let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
+        let (mut hub, message) = (Side::at(&hosts.near), pattern(100_000));
+        // More than one batch of probes comes before it.
+        let mut bystanders: Vec<_> = (0..40).map(|_| hub.greeted_from(&hosts.near)).collect();
+        let mut silent = hub.greeted_from(&hosts.far);
+        hub.meet(&silent.address());
+        hub.send(&message);
+        hosts.cards[1].change(|model| model.is_cut_off = true);
+        assert_eq!(hub.finish_alone().unwrap_err().kind(), ErrorKind::TimedOut);
+        assert_eq!(silent.failure_of_a_send().kind(), ErrorKind::TimedOut);
 
-    hosts.cards[1].change(|model| model.is_cut_off = false);
-    assert_carries(&mut silent, &mut hub, b"back again");
-    bystanders.iter_mut().for_each(|bystander| assert_carries(bystander, &mut hub, b"still here"));
+        hosts.cards[1].change(|model| model.is_cut_off = false);
+        assert_carries(&mut silent, &mut hub, b"back again");
+        bystanders.iter_mut().for_each(|bystander| assert_carries(bystander, &mut hub, b"still here"));
+    });
 }
 
 #[test]
@@ -162,22 +223,30 @@ fn a_card_that_has_no_more_queue_pairs_is_named_on_both_sides_and_recovers() {
 }
 
 #[test]
-fn closing_gives_up_a_peer_that_does_not_poll_and_says_so() {
-    test_support::run_isolated(60, || {
-        let hosts = Hosts::of(PortModel::infiniband, Config { rx_size: 8, ..Config::default() }, |_| {});
-        let ((sender, mut receiver), stderr) = (hosts.linked(), stderr::Stderr::capture());
-        (0..20u8).for_each(|number| sender.send(&[number]));
+fn injects_outlast_closing_although_their_receiver_does_not_poll() {
+    let hosts = Hosts::of(PortModel::infiniband, Config { rx_size: 8, ..Config::default() }, |_| {});
+    let (sender, mut receiver) = hosts.linked();
+    (0..40u8).for_each(|number| sender.inject(&[number]));
+    drop(sender);
+    for number in 0..40 {
+        let mut room = [99];
+        receiver.receive(&mut room);
+        receiver.finish_alone().unwrap();
+        assert_eq!(room, [number]);
+    }
+}
+
+#[test]
+fn closing_gives_up_a_peer_that_takes_nothing_after_the_peer_timeout_and_says_so() {
+    impatiently(|| {
+        let hosts = Hosts::usual();
+        let ((sender, _receiver), stderr) = (hosts.linked(), stderr::Stderr::capture());
+        hosts.cards[0].change(|model| model.is_stalled = true);
+        sender.inject(b"stuck");
         let start = std::time::Instant::now();
         drop(sender);
-        assert!(start.elapsed() < 5 * fabric_engine::LINGER);
-        assert_says(stderr.line(1), &["closes before the peer at GID", "has taken all that was sent to it"]);
-        // What its buffers held is not lost.
-        for number in 0..7 {
-            let mut room = [9];
-            receiver.receive(&mut room);
-            receiver.finish_alone().unwrap();
-            assert_eq!(room, [number]);
-        }
+        assert!((2..10).contains(&start.elapsed().as_secs()));
+        assert_says(stderr.line(1), &["closed before", "had taken all that was sent to it"]);
     });
 }
 
@@ -185,7 +254,7 @@ fn closing_gives_up_a_peer_that_does_not_poll_and_says_so() {
 fn closing_waits_for_a_peer_that_polls() {
     let hosts = Hosts::of(PortModel::infiniband, Config { rx_size: 8, ..Config::default() }, |_| {});
     let ((sender, mut receiver), mut rooms) = (hosts.linked(), [[0]; 100]);
-    (0..100u8).for_each(|number| sender.send(&[number]));
+    (0..100u8).for_each(|number| sender.inject(&[number]));
     rooms.iter_mut().for_each(|room| receiver.receive(room));
     std::thread::scope(|scope| {
         scope.spawn(|| drop(sender));
@@ -196,8 +265,7 @@ fn closing_waits_for_a_peer_that_polls() {
 
 #[test]
 fn a_process_that_has_no_more_descriptors_still_connects_and_times_its_calls() {
-    let short_patience = |command: &mut std::process::Command| _ = command.env("FI_RFABRIC_PEER_TIMEOUT", "2");
-    test_support::run_isolated_with(120, short_patience, || {
+    impatiently(|| {
         let hosts = Hosts::usual();
         let ((mut sender, mut receiver), gone) = (pair(&hosts.near, &hosts.far), Side::at(&hosts.far).address());
         setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..getrlimit(Resource::Nofile) }).unwrap();
@@ -205,6 +273,6 @@ fn a_process_that_has_no_more_descriptors_still_connects_and_times_its_calls() {
             assert_carries(&mut sender, &mut receiver, &pattern(len));
         }
         sender.meet(&gone);
-        assert_says(sender.failure_of_a_send(), &["has not answered near port 1 within 2s"]);
+        assert_says(sender.failure_of_a_send(), &["silent for 2 s", "FI_ETIMEDOUT"]);
     });
 }

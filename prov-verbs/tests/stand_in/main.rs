@@ -19,6 +19,12 @@ use prov_verbs::sys::*;
 use prov_verbs::{Config, Mtu, Port};
 use support::*;
 
+/// Runs `test` in a process of its own, which gives a peer up after 2 s.
+fn impatiently(test: impl FnOnce()) {
+    let short_timeout = |command: &mut std::process::Command| _ = command.env("FI_RFABRIC_PEER_TIMEOUT", "2");
+    test_support::run_isolated_with(120, short_timeout, test);
+}
+
 /// Two cards on one network, `near` and `far`.
 struct Hosts {
     near: Place,

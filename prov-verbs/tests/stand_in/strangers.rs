@@ -20,12 +20,11 @@ fn undisturbed(key: &str, visit: impl FnOnce(&Hosts, &Side, &mut Side, &Stderr))
     });
 }
 
-/// The datagram that asks for a connection, with no seal.
+/// The datagram that asks for a connection.
 fn request(protocol: &[u8; 4], from: &Address, to: &Address) -> Vec<u8> {
     let envelope = [&[1][..], protocol, &[7; 4], from.as_bytes(), &to.as_bytes()[24..]].concat();
     let numbers = [0xabcdu32, 0].map(u32::to_le_bytes);
-    [&envelope[..], protocol, &[IBV_LINK_LAYER_INFINIBAND, 5, 16, 0], &[9; 8], numbers.as_flattened(), from.as_bytes()]
-        .concat()
+    [&envelope[..], protocol, &[IBV_LINK_LAYER_INFINIBAND, 5, 16, 0], numbers.as_flattened()].concat()
 }
 
 /// An address on the same port that no endpoint has.
@@ -42,8 +41,8 @@ fn stray_datagrams_and_other_protocols() {
         let visits = [
             (b"GET / HTTP/1.1".to_vec(), "drops 14 bytes on far port 1 that are not rfabric's"),
             (vec![1; 4096], "drops 4096 bytes"),
-            (claim(b"rfv1")[..104].to_vec(), "drops 104 bytes"),
-            (claim(b"rfv2"), "has another version of rfabric's protocol"),
+            (claim(b"rfv2")[..64].to_vec(), "drops 64 bytes"),
+            (claim(b"rfv3"), "has another version of rfabric's protocol"),
             (claim(b"rxm1"), "is not an rfabric endpoint"),
         ];
         for (number, (bytes, line)) in (1..).zip(visits) {
@@ -74,20 +73,20 @@ fn a_flood_of_them_gets_few_lines() {
 #[test]
 fn a_caller_that_falls_silent() {
     undisturbed("", |hosts, peer, server, stderr| {
-        hosts.cards[1].deliver_stray(None, &request(b"rfv1", &beside(peer), &server.address()));
-        assert_says(stderr.line(1), &["drops a caller", "has not answered far port 1 within 3s"]);
+        hosts.cards[1].deliver_stray(None, &request(b"rfv2", &beside(peer), &server.address()));
+        assert_says(stderr.line(1), &["dropped a caller", "sent no hello in 5 s"]);
     });
 }
 
 #[test]
-fn a_caller_without_the_key_gets_no_queue_pair_and_cannot_displace_a_peer() {
-    undisturbed("secret", |hosts, peer, server, stderr| {
-        hosts.cards[1].take_record();
-        for (number, protocol) in (1..).zip([b"rfv1", b"rfV1"]) {
-            hosts.cards[1].deliver_stray(None, &request(protocol, &peer.address(), &server.address()));
-            assert_says(stderr.line(number), &["refuses the peer at GID", "does not have the same key"]);
+fn a_caller_without_the_key_keeps_no_queue_pair_and_cannot_displace_a_peer() {
+    undisturbed("secret", |hosts, _, server, stderr| {
+        for (number, key) in (1..).zip(["", "another"]) {
+            let mut outsider = Side::at(&hosts.near.with_key(key));
+            outsider.meet(&server.address());
+            assert_eq!(outsider.failure_of_a_send().kind(), ErrorKind::AccessDenied);
+            assert_says(stderr.line(number), &["dropped a caller", "does not have the same key"]);
         }
-        assert!(hosts.cards[1].take_record().transitions.is_empty());
     });
 }
 
@@ -113,7 +112,7 @@ fn a_peer_whose_lengths_are_wrong() {
             server.try_send(b"never read", OpFlags::DELIVERY_COMPLETE).unwrap();
             hosts.cards[1].deliver_stray(immediate, &bytes);
             assert_says(server.finish_alone().unwrap_err(), &["sent a malformed message", "FI_EPROTO"]);
-            assert_says(stderr.line(number), &["drops the peer at GID", "it sent a malformed message"]);
+            assert_says(stderr.line(number), &["the peer at GID", "sent a malformed message, and was dropped"]);
         }
     });
 }

@@ -31,6 +31,7 @@ macro_rules! scenarios {
 scenarios!(
     messages_of_every_size,
     crossing_floods,
+    completed_sends_outlast_their_sender,
     accesses_by_the_device,
     refused_accesses,
     only_holders_of_the_key,
@@ -54,6 +55,32 @@ fn atomics_are_the_devices_only_where_they_hold_against_the_processor() {
         assert_eq!((former, &memory[..]), ([40, 42, 42], &9u64.to_ne_bytes()[..]));
         let native = hosts.cards[0].take_record().requests.into_iter().filter(|it| it.opcode > IBV_WR_RDMA_READ);
         assert_eq!(native.count(), if near_is_global && far_is_global { 3 } else { 0 });
+    }
+}
+
+/// The initiator acknowledges some 10 ms after it has received, which here falls between the target's
+/// last reply and the poll that reads it.
+#[test]
+fn an_acknowledgement_on_its_way_does_not_keep_an_access_from_the_device() {
+    let hosts = Hosts::usual();
+    let (mut initiator, mut target) = hosts.linked();
+    let (mut memory, mut room) = (vec![0; 8], [0; 4]);
+    let _region = target.register(&mut memory, 1).unwrap();
+    initiator.resolve(&mut target, 1);
+    let pause = |milliseconds| std::thread::sleep(std::time::Duration::from_millis(milliseconds));
+    for _ in 0..5 {
+        pause(30);
+        assert_carries(&mut target, &mut initiator, b"owed");
+        pause(7);
+        target.receive(&mut room);
+        initiator.try_send(b"last", OpFlags::DELIVERY_COMPLETE).unwrap();
+        target.finish_alone().unwrap();
+        pause(5);
+        initiator.finish_alone().unwrap();
+        hosts.cards[0].take_record();
+        initiator.write(b"in place", 1);
+        initiator.finish(&mut target).unwrap();
+        assert!(hosts.cards[0].take_record().requests.iter().any(|it| it.opcode == IBV_WR_RDMA_WRITE && it.len() == 8));
     }
 }
 

@@ -72,11 +72,15 @@ pub fn a_sleeper_wakes(near: &Place, far: &Place) {
     for message in [b"first", b"later"] {
         let mut room = [0; 5];
         sleeper.receive(&mut room);
-        until(|| {
-            sleeper.poll();
-            sleeper.queue.try_wait().ok()
-        });
-        assert!(!is_readable(&sleeper.queue, 0));
+        let mut stays_quiet = || {
+            until(|| {
+                sleeper.poll();
+                sleeper.queue.try_wait().ok()
+            });
+            !is_readable(&sleeper.queue, 0)
+        };
+        // Its own acknowledgement of the last message leaves a little later, and may have a completion.
+        assert!(stays_quiet() || message == b"later" && stays_quiet());
         sender.send(message);
         assert!(is_readable(&sleeper.queue, 60));
         sleeper.finish_alone().and(sender.finish_alone()).unwrap();
@@ -85,6 +89,11 @@ pub fn a_sleeper_wakes(near: &Place, far: &Place) {
 }
 
 pub fn connected_endpoints(near: &Place, far: &Place) {
+    connected_endpoints_with(near, far, || {});
+}
+
+/// Runs `once_unlistened` when the listener has closed, before the connection is used.
+pub fn connected_endpoints_with(near: &Place, far: &Place, once_unlistened: impl FnOnce()) {
     let [near, far] = [near, far].map(|place| place.with(|hints| hints.endpoint.kind = EndpointType::MSG));
     let [(caller_domain, caller_events), (domain, events)] = [&near, &far].map(|place| {
         let fabric = place.registry.open_fabric(&place.best().fabric).unwrap();
@@ -109,6 +118,8 @@ pub fn connected_endpoints(near: &Place, far: &Place) {
     called.endpoint.accept(b"yes").unwrap();
     assert!(matches!(next(&caller_events), Event::Connected { data, .. } if data == b"yes"));
     assert!(matches!(next(&events), Event::Connected { .. }));
+    drop((listener, request));
+    once_unlistened();
     for len in [1, 100_000] {
         assert_carries(&mut caller, &mut called, &pattern(len));
         assert_carries(&mut called, &mut caller, &pattern(len));
@@ -130,6 +141,28 @@ pub fn datagrams(near: &Place, far: &Place) {
     }
     assert_says(one.try_send(&pattern(max_msg_size + 1), OpFlags::empty()).unwrap_err(), &[&max_msg_size.to_string()]);
     a_sleeper_wakes(&near, &far);
+}
+
+/// Sends to a receiver that does not poll until no more complete, and closes. All that completed arrive.
+pub fn completed_sends_outlast_their_sender(near: &Place, far: &Place) {
+    let (mut sender, mut receiver) = linked(near, far);
+    let messages: Vec<_> = (0..600u32).map(|number| number.to_le_bytes().repeat(16)).collect();
+    let mut unsent = messages.iter().peekable();
+    let (mut completed, mut last_news) = (0, Instant::now());
+    while completed == 0 || last_news.elapsed() < Duration::from_millis(300) {
+        unsent.next_if(|message| sender.try_send(message, OpFlags::empty()).is_ok());
+        if let Some(outcome) = sender.try_finish() {
+            outcome.unwrap();
+            (completed, last_news) = (completed + 1, Instant::now());
+        }
+    }
+    drop(sender);
+    for message in &messages[..completed] {
+        let mut room = [0; 64];
+        receiver.receive(&mut room);
+        receiver.finish_alone().unwrap();
+        assert_eq!(room[..], *message);
+    }
 }
 
 /// Those with another key or none are refused in both directions, and the holders do not notice.

@@ -74,6 +74,18 @@ impl Side {
         self.try_send(memory, OpFlags::empty()).unwrap();
     }
 
+    /// It counts as sent at once, and has no completion.
+    pub fn inject(&self, memory: &[u8]) {
+        let (segments, context, flags) = ([memory.into()], Context(0), OpFlags::empty());
+        let message = Message { buffers: Buffers::new(&segments), peer: self.peer, tag: None, data: 0, context, flags };
+        // SAFETY: the memory is borrowed for the call.
+        until(|| match unsafe { self.endpoint.inject(message) } {
+            Err(error) if error.kind() == ErrorKind::Again => None,
+            outcome => Some(outcome),
+        })
+        .unwrap();
+    }
+
     pub fn receive(&self, memory: &mut [u8]) {
         let (segments, context, flags) = ([memory.into()], Context(0), OpFlags::empty());
         let receive =
@@ -127,13 +139,16 @@ impl Side {
         }
     }
 
+    /// The next outcome, if one poll brings it.
+    pub fn try_finish(&mut self) -> Option<Result<Completion>> {
+        self.poll();
+        self.outcomes.pop_front()
+    }
+
     /// The next outcome, while nobody else polls.
     #[track_caller]
     pub fn finish_alone(&mut self) -> Result<Completion> {
-        until(|| {
-            self.poll();
-            self.outcomes.pop_front()
-        })
+        until(|| self.try_finish())
     }
 
     /// The next outcome, while `other` polls too.

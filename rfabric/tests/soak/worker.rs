@@ -1,7 +1,8 @@
 //! One process of the soak. With each peer it keeps messages going, and a write that it then reads back.
 //!
 //! It takes orders on standard input, and answers each with a line of JSON. It also says, once in a
-//! round, with which peers something has failed or been lost. Wrong bytes or a wrong order end it.
+//! round, with which peers something has failed or been lost. Wrong bytes, a wrong order or a gap
+//! where a message was reported as sent end it.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -30,8 +31,9 @@ const DEPTH: usize = 3;
 /// How long a peer that has failed is left alone.
 const PAUSE: Duration = Duration::from_millis(50);
 
-/// A message starts with its sender's life, its number, the round that it ends or 0, and the key of its sender's region.
-const HEAD_LEN: usize = 48;
+/// A message starts with its sender's life, its number, the round that it ends or 0, the highest number that was
+/// reported as sent before it, and the key of its sender's region.
+const HEAD_LEN: usize = 56;
 
 /// An operation's id is its peer, one of these, and a number.
 const SEND: u64 = 0;
@@ -55,6 +57,7 @@ fn body_of(number: u64) -> &'static [u8] {
 #[derive(Default)]
 struct Pair {
     sent: u64,
+    completed: u64,
     sending: usize,
     is_accessing: bool,
     region: Option<RemoteKey>,
@@ -115,12 +118,13 @@ impl Worker {
         let is_running = self.resting == 0;
         while pair.sending < if is_running { DEPTH } else { usize::from(pair.rested[0] < self.resting) } {
             (pair.sent, pair.sending) = (pair.sent + 1, pair.sending + 1);
-            let words = [u64::from(std::process::id()), pair.sent, self.resting].map(u64::to_le_bytes);
+            let words = [u64::from(std::process::id()), pair.sent, self.resting, pair.completed].map(u64::to_le_bytes);
             let message =
                 endpoint.buffer_from([words.as_flattened(), &self.key.to_bytes(), body_of(pair.sent)].concat());
             let send = endpoint.send(self.peers[peer], message.unwrap()).tag(self.host as u64);
-            let (send, kind) = if is_running { (send, SEND) } else { (send.delivered(), LAST_SEND) };
-            send.post(Self::id(peer, kind, self.resting)).unwrap();
+            let (send, kind, number) =
+                if is_running { (send, SEND, pair.sent) } else { (send.delivered(), LAST_SEND, self.resting) };
+            send.post(Self::id(peer, kind, number)).unwrap();
         }
         if let Some(region) = pair.region.filter(|_| is_running && !std::mem::replace(&mut pair.is_accessing, true)) {
             let number = pair.sent;
@@ -149,7 +153,11 @@ impl Worker {
         match (id >> 8 & 0xff, buffer, pair.region) {
             (kind @ (SEND | LAST_SEND), buffer, _) => {
                 pair.sending -= 1;
-                pair.rested[0] = if kind == LAST_SEND && buffer.is_some() { number } else { pair.rested[0] };
+                match (kind, buffer) {
+                    (SEND, Some(_)) => pair.completed = pair.completed.max(number),
+                    (_, Some(_)) => pair.rested[0] = number,
+                    (_, None) => {}
+                }
             }
             (RECEIVE, buffer, _) => {
                 assert!(pair.ended.insert(number, buffer).is_none() && number >= pair.checked);
@@ -177,15 +185,17 @@ impl Worker {
         {
             pair.checked += 1;
             let Some(message) = message else { continue };
-            let [life, number, round] = [0, 8, 16].map(|at| u64::from_le_bytes(message[at..][..8].try_into().unwrap()));
+            let [life, number, round, completed] =
+                [0, 8, 16, 24].map(|at| u64::from_le_bytes(message[at..][..8].try_into().unwrap()));
             assert!(message[HEAD_LEN..] == *body_of(number), "message {number} from {peer} has other bytes");
             self.checked_bytes += message.len() as u64;
-            let region = RemoteKey::from_bytes(message[24..HEAD_LEN].try_into().unwrap());
+            let region = RemoteKey::from_bytes(message[32..HEAD_LEN].try_into().unwrap());
             // An access that is under way must end on the region where it began.
             pair.region = if pair.is_accessing { pair.region } else { Some(region) };
             pair.rested[1] = pair.rested[1].max(round);
             if let Some((_, last)) = pair.heard.replace((life, number)).filter(|heard| heard.0 == life) {
                 assert!(number > last, "message {number} from {peer} came after {last}");
+                assert!(completed <= last, "message {completed} from {peer} was reported as sent, and is missing");
                 if number > last + 1 {
                     self.trouble(peer, format!("the messages between {last} and {number} were lost"));
                 }

@@ -1,5 +1,7 @@
 //! Many peers at once, many in turn, and many addresses.
 
+use std::time::Duration;
+
 use rfabric::{Address, Domain, Endpoint};
 
 use crate::holdings::{allow_all_descriptors, descriptors, heap, shared_mappings};
@@ -7,9 +9,10 @@ use crate::process::{kibibytes, listen, program, say};
 use crate::rig::*;
 
 on!([shm, auto, tcp]: a_thousand_idle_peers_take_under_2_kib_each);
-on!([shm, tcp, gni_sim]: an_address_takes_under_64_bytes);
-on!([shm, auto, tcp, gni_sim]: reliable_clients_leave_nothing);
-on!([shm, tcp]: connected_clients_leave_nothing, datagram_clients_leave_nothing);
+on!([shm, auto, tcp, gni_sim]: an_address_takes_under_64_bytes, reliable_clients_leave_nothing);
+on!(hastily [shm, auto, tcp, gni_sim]: a_peer_that_computes_is_not_given_up_by_a_crowd);
+on!(slowly [shm, auto, tcp]: a_peer_that_computes_for_75_s_is_not_given_up_by_4200_others);
+on!([shm, auto, tcp]: connected_clients_leave_nothing, datagram_clients_leave_nothing);
 on!(slowly [shm, auto, tcp, gni_sim]: a_million_addresses_take_under_64_bytes_each, ten_thousand_reliable_clients_leave_nothing);
 on!(slowly [shm, auto, tcp]: ten_thousand_connected_clients_leave_nothing, ten_thousand_datagram_clients_leave_nothing);
 
@@ -43,8 +46,48 @@ fn a_thousand_idle_peers_take_under_2_kib_each(rig: Rig) {
     let shared = (kibibytes("RssShmem") - shared_before) * 1024 / PEERS;
     println!("each peer takes {} bytes of heap, and {shared} of shared pages are mapped for it", each());
     assert!(holds);
-    idle(&hub, std::time::Duration::from_millis(300));
+    idle(&hub, Duration::from_millis(300));
     serve_all();
+}
+
+fn a_peer_that_computes_is_not_given_up_by_a_crowd(rig: Rig) {
+    wait_in_a_crowd(rig, 2, 32, 3 * peer_timeout() / 2);
+}
+
+fn a_peer_that_computes_for_75_s_is_not_given_up_by_4200_others(rig: Rig) {
+    wait_in_a_crowd(rig, 42, 4096, Duration::from_secs(75));
+}
+
+/// More endpoints send to one than the `backlog` of a listening socket holds.
+fn wait_in_a_crowd(rig: Rig, groups: usize, backlog: usize, computation: Duration) {
+    const GROUP: usize = 100;
+    allow_all_descriptors();
+    let group = program(|argument| {
+        let (group, address) = argument.split_once(' ').unwrap();
+        let (domain, first) = (Domain::open(&rig.hints()).unwrap(), group.parse::<usize>().unwrap() * GROUP);
+        let send = |number| {
+            let spoke = domain.endpoint().unwrap().enable().unwrap();
+            let message = spoke.buffer_from(numbered(number, 8)).unwrap();
+            spoke.send(meet(&spoke, address), message).delivered().start().unwrap()
+        };
+        let sends: Vec<_> = (first..first + GROUP).map(send).collect();
+        say("sent");
+        while sends.iter().filter(|send| !send.is_finished()).count() > 0 {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        sends.into_iter().for_each(|send| _ = send.wait(PATIENCE).unwrap());
+    });
+    // The setting belongs to the test's own network namespace.
+    std::fs::write("/proc/sys/net/core/somaxconn", backlog.to_string()).unwrap();
+    let hub = rig.open();
+    let mut groups: Vec<_> = (0..groups).map(|number| group.start(format!("{number} {}", hub.address()))).collect();
+    groups.iter_mut().for_each(|group| group.expect("sent"));
+    std::thread::sleep(computation);
+    let receive = |_| number_of(&hub.receive(hub.buffer(8).unwrap()).wait(PATIENCE).unwrap().buffer);
+    let mut numbers: Vec<_> = (0..groups.len() * GROUP).map(receive).collect();
+    numbers.sort_unstable();
+    assert!(numbers.into_iter().eq(0..groups.len() * GROUP));
+    assert!(idle_during(&hub, || groups.iter_mut().all(|group| group.wait().success())));
 }
 
 fn an_address_takes_under_64_bytes(rig: Rig) {
@@ -70,22 +113,22 @@ fn add_addresses(rig: Rig, count: u32) {
 }
 
 /// Enough for the tables of departed peers to have been swept several times.
-const CLIENTS: usize = 600;
+const CLIENTS: usize = 700;
 
 fn reliable_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints(), CLIENTS, remembered(rig, CLIENTS));
+    serve_by_address(rig.plain_hints(), CLIENTS);
 }
 
 fn ten_thousand_reliable_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints(), 10_000, remembered(rig, 10_000));
+    serve_by_address(rig.plain_hints(), 10_000);
 }
 
 fn datagram_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints().datagrams(), CLIENTS, 0);
+    serve_by_address(rig.plain_hints().datagrams(), CLIENTS);
 }
 
 fn ten_thousand_datagram_clients_leave_nothing(rig: Rig) {
-    serve_by_address(rig.plain_hints().datagrams(), 10_000, 0);
+    serve_by_address(rig.plain_hints().datagrams(), 10_000);
 }
 
 fn connected_clients_leave_nothing(rig: Rig) {
@@ -96,12 +139,7 @@ fn ten_thousand_connected_clients_leave_nothing(rig: Rig) {
     serve_connections(rig, 10_000);
 }
 
-/// The bytes in which tcp remembers the last 4,096 sessions, so that their stragglers start no others.
-fn remembered(rig: Rig, clients: usize) -> usize {
-    if rig.to_string() == "tcp" { clients.min(4096) * size_of::<u64>() } else { 0 }
-}
-
-fn serve_by_address(hints: rfabric::Hints, clients: usize, remembered: usize) {
+fn serve_by_address(hints: rfabric::Hints, clients: usize) {
     let visitors = program(|address| {
         let domain = Domain::open(&hints).unwrap();
         for _ in 0..clients {
@@ -119,7 +157,7 @@ fn serve_by_address(hints: rfabric::Hints, clients: usize, remembered: usize) {
         send_numbered(&server, client, 1, 1000);
         server.remove_peer(client).unwrap();
     };
-    expect_no_growth(clients, remembered, serve, |holds| idle_until(&server, holds));
+    expect_no_growth(clients, serve, |holds| idle_until(&server, holds));
     assert!(visitors.wait().success());
 }
 
@@ -139,19 +177,12 @@ fn serve_connections(rig: Rig, clients: usize) {
         assert!(connection.ends_within(PATIENCE));
     };
     let step = PATIENCE / 10_000;
-    expect_no_growth(clients, remembered(rig, clients), serve, |holds| {
-        (0..10_000).any(|_| listener.wait_caller(step).is_err() && holds())
-    });
+    expect_no_growth(clients, serve, |holds| (0..10_000).any(|_| listener.wait_caller(step).is_err() && holds()));
     assert!(visitors.wait().success());
 }
 
 /// Serves the clients, and compares what the process holds early on and at the end.
-fn expect_no_growth(
-    clients: usize,
-    remembered: usize,
-    serve: impl Fn(),
-    settle: impl FnOnce(&mut dyn FnMut() -> bool) -> bool,
-) {
+fn expect_no_growth(clients: usize, serve: impl Fn(), settle: impl FnOnce(&mut dyn FnMut() -> bool) -> bool) {
     // The heap rises and falls as departed peers are swept, so each figure is the least of a stretch.
     const STRETCH: usize = 150;
     let serve_many = |count| (0..count).map(|_| serve()).map(|()| heap()).min().unwrap();
@@ -161,7 +192,7 @@ fn expect_no_growth(
     let late = serve_many(STRETCH);
     println!("the heap went from {early} to {late} bytes");
     // A hash table that entries pass through may double once more, however many follow.
-    assert!(late < early + remembered + (24 << 10));
+    assert!(late < early + (24 << 10));
     // A block of lanes, or a timer, may have been made since.
     let is_back = settle(&mut || descriptors() <= held[0] + 2 && shared_mappings() <= held[1] + 1);
     assert!(is_back, "{held:?} became {:?}", [descriptors(), shared_mappings()]);

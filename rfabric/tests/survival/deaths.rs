@@ -1,16 +1,19 @@
 //! Peers that are killed, start late or start again.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rfabric::{AtomicOp, Rights};
+use rfabric::{AtomicOp, Endpoint, Peer, Rights};
 
-use crate::process::{listen, program, say};
+use crate::bare::Bare;
+use crate::process::{Process, Program, listen, program, say};
 use crate::rig::*;
 
 on!([shm, auto, tcp, gni_sim]:
     a_killed_peer_fails_each_operation_once,
     a_killed_peer_fails_although_its_forked_child_lives,
     a_peer_that_starts_late_or_again_is_reached,
+    a_client_that_computes_through_a_restart_reaches_the_successor,
+    the_next_operation_tells_how_many_messages_a_dead_peer_lacked,
 );
 
 const LARGE: usize = 32 << 20;
@@ -65,6 +68,7 @@ fn kill(rig: Rig, last_act: fn()) {
     idle(&ours, Duration::from_millis(20));
 
     drop(victim);
+    let death = Instant::now();
     ours.receive(buffer(LARGE)).tag(1).post(9).unwrap();
     pending.push(Some("a receive of its large message"));
     let address = ours.address_of(peer).unwrap().to_string();
@@ -73,13 +77,13 @@ fn kill(rig: Rig, last_act: fn()) {
         let name = pending[failed.id as usize].take().expect("an operation ends once");
         assert!(failed.error.to_string().contains(&address), "{name} does not name {address}: {failed}");
     }
+    assert!(death.elapsed() < SLACK);
     converse(&ours, third);
     idle(&ours, Duration::from_millis(20));
     assert!(idle_during(&ours, || bystander.wait()).success());
 }
 
 fn a_peer_that_starts_late_or_again_is_reached(rig: Rig) {
-    const PORT: u16 = 7471;
     const LIVES: usize = 4;
     let part = program(|address| {
         if address.is_empty() {
@@ -114,4 +118,74 @@ fn a_peer_that_starts_late_or_again_is_reached(rig: Rig) {
         }
     }
     assert!(idle_during(&ours, || bystander.wait()).success());
+}
+
+/// Listens at a port. The first there answers a call, and its successor expects one message.
+fn live(rig: Rig, argument: &str) {
+    let (life, port) = argument.split_once(' ').unwrap();
+    let server = rig.open_at(port.parse().unwrap());
+    say(server.address());
+    if life == "first" {
+        answer(&server);
+        say("answered");
+        idle_during(&server, listen);
+    } else {
+        expect_numbered(&server, 100, 8);
+    }
+}
+
+fn call_first(ours: &Endpoint, server: &Program, port: u16) -> (Peer, Process) {
+    let mut first = server.start(format!("first {port}"));
+    let peer = meet(ours, &first.hear());
+    call(ours, peer);
+    idle_during(ours, || first.expect("answered"));
+    (peer, first)
+}
+
+fn restart(first: Process, server: &Program, port: u16) -> Process {
+    drop(first);
+    let mut successor = server.start(format!("successor {port}"));
+    successor.hear();
+    successor
+}
+
+fn a_client_that_computes_through_a_restart_reaches_the_successor(rig: Rig) {
+    let server = program(|argument| live(rig, argument));
+    // The safe API has a thread that might read the queue meanwhile.
+    let ours = Bare::open(&rig.plain_hints(), 0);
+    let mut first = server.start(format!("first {PORT}"));
+    let peer = ours.meet(&first.hear());
+    // SAFETY: there is no room to leave alone.
+    unsafe { ours.receive(&mut [], Some(ANSWER), 0) };
+    ours.send(peer, Some(CALL), ours.address().to_string().leak().as_bytes(), 0).unwrap();
+    (0..2).for_each(|_| _ = ours.completion(PATIENCE).unwrap());
+    let mut successor = restart(first, &server, PORT);
+    std::thread::sleep(Duration::from_secs(1));
+    ours.send(peer, None, numbered(100, 8).leak(), 1).unwrap();
+    assert_eq!(ours.completion(PATIENCE), Some(1));
+    assert!(successor.wait().success());
+}
+
+fn the_next_operation_tells_how_many_messages_a_dead_peer_lacked(rig: Rig) {
+    let server = program(|argument| live(rig, argument));
+    let ours = rig.open();
+    let send = |peer| ours.send(peer, ours.buffer(8).unwrap()).wait(PATIENCE).map(drop).map_err(|failed| failed.error);
+    let inject = |peer| ours.inject(peer, None, &[0; 8]);
+    let cases: [(_, &dyn Fn(Peer) -> rfabric::Result<()>, _); 2] =
+        [(1, &send, "1 message was unacknowledged"), (3, &inject, "3 messages were unacknowledged")];
+    let cases = cases.map(|(count, operation, words)| {
+        let (peer, first) = call_first(&ours, &server, PORT + count);
+        freeze(&first);
+        (0..count).for_each(|_| operation(peer).unwrap());
+        (peer, restart(first, &server, PORT + count), operation, words)
+    });
+    std::thread::sleep(Duration::from_secs(1));
+    for (peer, mut successor, operation, words) in cases {
+        let error = operation(peer).expect_err("the loss is not reported").to_string();
+        let address = ours.address_of(peer).unwrap();
+        let name = address.as_socket().map_or(address.to_string(), |socket| socket.to_string());
+        assert!(error.contains(words) && error.contains(&name), "{error}");
+        send_numbered(&ours, peer, 100, 8);
+        assert!(idle_during(&ours, || successor.wait()).success());
+    }
 }

@@ -9,19 +9,18 @@ use crate::process::{kibibytes, program, say};
 use crate::rig::*;
 
 on!([shm, auto, tcp, gni_sim]:
+    a_flood_of_small_messages_stays_with_its_sender,
+    a_flood_of_medium_messages_stays_with_its_sender,
     a_flood_of_large_messages_stays_with_its_sender,
     a_wanted_message_passes_thousands_of_unwanted_ones,
 );
-on!([shm, tcp]: a_flood_of_small_messages_stays_with_its_sender);
-// So many offers take every registration of a simulated node.
-on!([shm, auto, tcp]: a_flood_of_medium_messages_stays_with_its_sender);
 on!(slowly [shm, auto, tcp, gni_sim]: a_flood_of_tiny_messages_stays_with_its_sender);
 
 const FLOOD: usize = 400 << 20;
 const GROWTH_KIB: usize = 64 << 10;
 
 fn a_flood_of_tiny_messages_stays_with_its_sender(rig: Rig) {
-    flood(rig, 512);
+    flood(rig, 128);
 }
 
 fn a_flood_of_small_messages_stays_with_its_sender(rig: Rig) {

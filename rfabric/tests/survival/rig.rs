@@ -3,15 +3,24 @@
 use std::time::{Duration, Instant};
 
 use rfabric::{Address, Done, Endpoint, ErrorKind, Event, Failed, Hints, Peer, RemoteKey};
-use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 use crate::process::Process;
 
 /// Only a broken test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-const CALL: u64 = u64::MAX >> 16;
-const ANSWER: u64 = CALL - 1;
+/// What is added to a deadline, for a machine that is busy.
+pub const SLACK: Duration = Duration::from_secs(4);
+
+pub const PORT: u16 = 7471;
+
+pub fn peer_timeout() -> Duration {
+    Duration::from_secs(std::env::var("FI_RFABRIC_PEER_TIMEOUT").unwrap().parse().unwrap())
+}
+
+pub const CALL: u64 = u64::MAX >> 16;
+pub const ANSWER: u64 = CALL - 1;
 
 /// The provider under test.
 #[derive(Clone, Copy)]
@@ -44,6 +53,11 @@ impl Rig {
     /// An endpoint whose address depends only on `port`.
     pub fn open_at(self, port: u16) -> Endpoint {
         Endpoint::open(&self.hints().bind("127.0.0.1", port)).unwrap()
+    }
+
+    /// An endpoint at an IP address, which reports senders that it does not know.
+    pub fn open_on(self, ip: &str, port: impl Into<Option<u16>>) -> Endpoint {
+        Endpoint::open(&self.hints().strangers().bind(ip, port)).unwrap()
     }
 }
 
@@ -90,6 +104,10 @@ pub fn numbered(number: usize, len: usize) -> Vec<u8> {
     let mut bytes = (number as u64).to_le_bytes().repeat(len.div_ceil(8));
     bytes.truncate(len);
     bytes
+}
+
+pub fn number_of(message: &[u8]) -> usize {
+    u64::from_le_bytes(*message.first_chunk().unwrap()) as usize
 }
 
 #[track_caller]
@@ -174,6 +192,31 @@ pub fn freeze(process: &Process) {
     let id = Pid::from_raw(process.id() as i32).unwrap();
     rustix::process::kill_process(id, Signal::STOP).unwrap();
     rustix::process::waitpid(Some(id), WaitOptions::UNTRACED).unwrap();
+}
+
+pub fn thaw(process: &Process) {
+    rustix::process::kill_process(Pid::from_raw(process.id() as i32).unwrap(), Signal::CONT).unwrap();
+}
+
+/// Whether [`Process::wait`] would return at once.
+pub fn has_ended(process: &Process) -> bool {
+    let id = WaitId::Pid(Pid::from_raw(process.id() as i32).unwrap());
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    rustix::process::waitid(id, options).unwrap().is_some()
+}
+
+/// Gives up root, which the kernel exempts from limits, and does as `ulimit -n` with `descriptors`.
+pub fn become_ordinary_user(descriptors: Option<u64>) {
+    if descriptors.is_some() {
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors }).unwrap();
+    }
+    // SAFETY: neither takes a pointer.
+    unsafe {
+        // Root in a user namespace has no other user to become, and is an ordinary one already.
+        assert!(libc::setuid(60_001) == 0 || std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL));
+        // As after the `exec` that usually follows.
+        libc::prctl(libc::PR_SET_DUMPABLE, 1usize);
+    }
 }
 
 /// Forks a child that does nothing until the test's namespace ends.

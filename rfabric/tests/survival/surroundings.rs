@@ -190,7 +190,10 @@ fn a_lack_of_descriptors_is_survived_or_named(rig: Rig) {
         let is_named = |error: rfabric::Error| {
             assert!(error.kind() == ErrorKind::TooManyFiles && error.to_string().contains("ulimit -n"), "{error}");
         };
-        is_named(Endpoint::open(&rig.hints()).unwrap_err());
+        match Endpoint::open(&rig.hints()) {
+            Ok(_) => assert!(spare == 2, "an endpoint needs a listening socket and an epoll set"),
+            Err(error) => is_named(error),
+        }
         let first = ours.send(callee, ours.buffer(8).unwrap()).tag(1).start();
         others[1].tell("");
         converse(&ours, friend);

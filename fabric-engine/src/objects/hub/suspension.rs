@@ -2,20 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use fabric_core::suspension::{self, Admission, Member, Stage, Status};
 use fabric_core::{Error, Faults, Result};
 
 use super::{Hub, Inside};
-use crate::Transport;
 
-pub(in crate::objects) fn enrol<T: Transport>(hub: &Arc<Hub<T>>, admission: &Admission) {
-    suspension::enrol(admission, Stage::Endpoint, Arc::<Hub<T>>::downgrade(hub));
+pub(in crate::objects) fn enrol(hub: &Arc<Hub>, admission: &Admission) {
+    suspension::enrol(admission, Stage::Endpoint, Arc::<Hub>::downgrade(hub));
     #[cfg(feature = "test-hooks")]
     OPENED_HERE.with_borrow_mut(|opened| {
         opened.retain(|member| member.strong_count() > 0);
-        opened.push(Arc::<Hub<T>>::downgrade(hub));
+        opened.push(Arc::<Hub>::downgrade(hub));
     });
 }
 
@@ -39,24 +37,44 @@ pub fn endpoint_at(address: &fabric_core::Address) -> Arc<dyn Member> {
     found.expect("this thread has opened an endpoint at that address")
 }
 
-impl<T: Transport> Hub<T> {
+impl Hub {
     /// Says which endpoint each of an error's faults is about.
-    fn attribute(&self, inside: &Inside<T>, error: Error) -> Error {
+    fn attribute(&self, inside: &Inside, error: Error) -> Error {
         let (kind, name) = (error.kind(), self.name(inside));
         Error::with_faults(kind, error.into_faults().into_iter().map(|fault| fault.scope(&name)).collect())
     }
 
-    fn name(&self, inside: &Inside<T>) -> String {
+    /// Has the sleepers wake for the carriers again, unless those are suspended.
+    fn watch_again(inside: &Inside) -> Result<()> {
+        let mut faults = Faults::new();
+        for it in &inside.watches {
+            if let Some(descriptor) = inside.engine.descriptor().filter(|_| it.is_direct) {
+                faults.absorb(it.watch.add(descriptor));
+            }
+            it.watch.wake();
+        }
+        faults.into_result()
+    }
+
+    fn name(&self, inside: &Inside) -> String {
         format!("{} endpoint {}", self.provider, inside.engine.address())
     }
 }
 
-impl<T: Transport> Member for Hub<T> {
+impl Member for Hub {
     fn suspend(&self) -> Result<Option<String>> {
         let step = self.visit(|inside| {
             // Nothing will read what makes the descriptor ready, so a sleeper would spin.
-            inside.watches.iter().for_each(|(watch, _)| watch.remove(inside.engine.transport().descriptor()));
-            let wait = inside.engine.suspend().map_err(|error| self.attribute(inside, error))?;
+            if let Some(descriptor) = inside.engine.descriptor() {
+                for it in &inside.watches {
+                    it.watch.remove(descriptor);
+                }
+            }
+            let outcome = inside.engine.suspend();
+            if outcome.is_err() {
+                _ = Self::watch_again(inside);
+            }
+            let wait = outcome.map_err(|error| self.attribute(inside, error))?;
             Ok(wait.map(|peer| match peer {
                 Some(peer) => format!("the peer {peer} to answer {}", self.name(inside)),
                 None => format!("{} to let go of its connections", self.name(inside)),
@@ -71,15 +89,8 @@ impl<T: Transport> Member for Hub<T> {
                 return Ok(());
             }
             inside.engine.resume().map_err(|error| self.attribute(inside, error))?;
-            let mut faults = Faults::new();
-            for (watch, _) in &inside.watches {
-                faults.absorb(watch.add(inside.engine.transport().descriptor()));
-                watch.wake();
-            }
-            if let Some(alarm) = self.automatic.as_ref().filter(|_| inside.enabled) {
-                _ = alarm.set(Duration::ZERO);
-            }
-            faults.into_result()
+            self.watcher.wake();
+            Self::watch_again(inside)
         });
         resumed.unwrap_or(Ok(()))
     }

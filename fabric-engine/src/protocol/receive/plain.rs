@@ -5,12 +5,12 @@ use fabric_core::{Addr, Completion, CompletionFlags, IoVec, Receive};
 use super::{Claim, SPECIAL, receive_flags, selector_of};
 use crate::matching::Envelope;
 use crate::memory::{self, Segments};
+use crate::peer::PeerId;
 use crate::protocol::transmit::Answer;
 use crate::protocol::{Engine, State, StationId};
-use crate::transport::{PeerId, Transport};
 use crate::wire::{Plain, flag};
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// The home station's usual [`receive`](Self::receive), with no call: one segment, and no message waiting.
     /// `false` declines with no effect.
     ///

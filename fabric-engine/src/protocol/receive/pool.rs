@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use super::posted::{Claim, Posted, Release};
 use super::{Inbox, Label, Unexpected, directed, selector_of};
 use crate::matching::{Envelope, Selector};
+use crate::peer::PeerId;
 use crate::protocol::lane::Unread;
 use crate::protocol::peers::Peers;
 use crate::protocol::{Engine, State, StationId};
-use crate::transport::{PeerId, Transport};
 
 /// The number of a sender that is not in the address vector.
 const UNKNOWN: PeerId = PeerId(u32::MAX);
@@ -37,7 +37,7 @@ pub(crate) struct Membership {
     /// Whether every receive reports its success, whatever its flags.
     reports_all: bool,
     /// No receive that is older takes any message that the station keeps.
-    seen: [u64; 2],
+    pub(super) seen: [u64; 2],
     is_leaving: bool,
 }
 
@@ -160,7 +160,7 @@ impl State {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub(crate) fn join_pool(&mut self, station: StationId, membership: Option<Membership>) {
         self.state.stations[station].inbox.pool = membership;
         // A message may have come while the station was being bound.

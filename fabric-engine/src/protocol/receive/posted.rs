@@ -25,7 +25,7 @@ pub(super) struct Posted {
 pub(in crate::protocol) struct Claim {
     pub(in crate::protocol) room: Segments,
     pub(in crate::protocol) descriptor: Descriptor,
-    pub(super) capacity: usize,
+    pub(in crate::protocol) capacity: usize,
     pub(super) context: Context,
     pub(super) wants_completion: bool,
     /// A message that fits needs only its completion.
@@ -55,6 +55,11 @@ pub(super) struct Release {
 }
 
 impl Claim {
+    /// Takes the receive out, and leaves one with no room that must not be reported.
+    pub(in crate::protocol) fn take(&mut self) -> Self {
+        Self { room: std::mem::take(&mut self.room), ..*self }
+    }
+
     #[inline(always)]
     pub(super) fn new(receive: &Receive<'_>, tally: Option<NonZeroU32>, is_plain: bool) -> Self {
         let room = memory::keep(receive.buffers.segments());

@@ -5,9 +5,9 @@ use fabric_core::{Error, ErrorKind, Reserve};
 use super::{Bytes, Claim, Fetch, Label};
 use crate::matching::Selector;
 use crate::memory;
+use crate::peer::PeerId;
 use crate::protocol::transmit::Answer;
 use crate::protocol::{State, StationId, Thresholds, credit};
-use crate::transport::PeerId;
 use crate::wire::flag;
 
 pub(super) struct Unexpected {
@@ -18,7 +18,7 @@ pub(super) struct Unexpected {
 
 enum Content {
     Here { bytes: Bytes, withheld: bool },
-    Offered { ticket: Bytes },
+    Offered { rkey: Bytes },
 }
 
 impl State {
@@ -41,7 +41,7 @@ impl State {
     }
 
     /// Gives no credit for `len` bytes that are kept beyond the limit.
-    pub(in crate::protocol) fn withhold(&mut self, peer: PeerId, len: usize) {
+    fn withhold(&mut self, peer: PeerId, len: usize) {
         if self.peers[peer].credit.withhold(len) {
             self.answer(peer, Answer::Credit);
         }
@@ -51,10 +51,10 @@ impl State {
     }
 
     /// A message that waits at its sender.
-    pub(in crate::protocol) fn offered(&mut self, label: Label, ticket: Bytes) {
+    pub(in crate::protocol) fn offered(&mut self, label: Label, rkey: Bytes) {
         match self.claim(&label) {
-            Some(claim) => self.fetch(label, claim, ticket),
-            None => self.keep(label, Content::Offered { ticket }),
+            Some(claim) => self.fetch(label, claim, rkey),
+            None => self.keep(label, Content::Offered { rkey }),
         }
     }
 
@@ -66,6 +66,9 @@ impl State {
             None => inbox.arrivals[label.queue()].push(label.envelope(), message),
             Some(_) => self.match_pool(label.station, Some(message)),
         }
+        if self.has_aliases {
+            self.probe_senders(label.station);
+        }
     }
 
     /// Gives an unexpected message to a receive, or without one discards it.
@@ -75,18 +78,19 @@ impl State {
         let is_awaited = match content {
             Content::Here { bytes, withheld } => {
                 self.kept -= credit::cost(label.len);
-                claim.into_iter().for_each(|claim| self.fill(&label, claim, &bytes));
+                if let Some(claim) = claim {
+                    self.fill(&label, claim, &bytes);
+                }
                 if sender_lives && withheld && self.peers[label.peer].credit.release(label.len) {
                     self.answer(label.peer, Answer::Credit);
                 }
                 label.header.has(flag::ACK_ON_MATCH)
             }
-            Content::Offered { ticket } => {
-                match (claim, self.take_legacy(&label, epoch)) {
-                    (None, _) => {}
-                    (Some(claim), Some(bytes)) => self.fill(&label, claim, &bytes),
-                    (Some(claim), None) if sender_lives => return self.fetch(label, claim, ticket),
-                    (Some(claim), None) => {
+            Content::Offered { rkey } => {
+                match claim {
+                    None => {}
+                    Some(claim) if sender_lives => return self.fetch(label, claim, rkey),
+                    Some(claim) => {
                         let fault = self.peers[label.peer].last_fault.as_deref().cloned();
                         self.report(&label, claim, Some(fault.map_or(ErrorKind::ConnectionReset.into(), Error::from)));
                     }
@@ -101,20 +105,29 @@ impl State {
 
     /// Ends a receive with bytes that were kept for it.
     #[inline(always)]
-    pub(in crate::protocol) fn fill(&mut self, label: &Label, claim: Claim, bytes: &[u8]) {
+    fn fill(&mut self, label: &Label, claim: Claim, bytes: &[u8]) {
         // SAFETY: a claim's room is the engine's until it is reported.
         unsafe { memory::scatter(bytes, &claim.room) };
         self.report(label, claim, None);
     }
 
-    fn fetch(&mut self, label: Label, mut claim: Claim, ticket: Bytes) {
+    fn fetch(&mut self, label: Label, mut claim: Claim, rkey: Bytes) {
         let len = label.len.min(claim.capacity);
         if len == 0 {
             self.report(&label, claim, None);
             return self.acknowledge(&label);
         }
         claim.room = memory::prefix(&claim.room, len);
-        let fetch = Fetch { label, claim, op: label.header.op.get(), len, ticket, accepted: false };
+        let fetch = Fetch {
+            label,
+            claim,
+            op: label.header.op.get(),
+            len,
+            rkey,
+            accepted: false,
+            is_pulling: false,
+            is_abandoned: false,
+        };
         let number = self.fetches.insert(fetch);
         self.answer(label.peer, Answer::Fetch(number as u32));
     }
@@ -126,10 +139,9 @@ impl State {
             messages.extend(std::iter::from_fn(|| arrivals.find(&any).map(|slot| arrivals.remove(slot))));
         }
         // No answer goes back, which would tell the sender that its message was taken.
-        for Unexpected { label, epoch, content } in messages {
-            match content {
-                Content::Here { .. } => self.kept -= credit::cost(label.len),
-                Content::Offered { .. } => _ = self.take_legacy(&label, epoch),
+        for Unexpected { label, content, .. } in messages {
+            if let Content::Here { .. } = content {
+                self.kept -= credit::cost(label.len);
             }
         }
     }

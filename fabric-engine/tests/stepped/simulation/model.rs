@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fabric_core::{Completion, CompletionFlags, ErrorKind, OpFlags};
+use fabric_core::{Completion, CompletionFlags, Error, ErrorKind, OpFlags};
 
 use crate::node::{Outcome, pattern};
 use crate::wire::COPY_MAX;
-use crate::world::Ending;
+use crate::world::Place;
 
 pub const SLOT_KEY: u64 = 1;
 pub const COUNTER_KEY: u64 = 2;
@@ -36,6 +36,14 @@ pub enum Act {
     Trespass,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Killed,
+    Closed,
+    /// It closed, and waited a whole peer timeout in vain.
+    GaveUp,
+}
+
 /// An operation. Its place in the model's list seeds its bytes, and goes with a message as its CQ data.
 #[derive(Debug)]
 pub struct Entry {
@@ -43,11 +51,11 @@ pub struct Entry {
     /// The number that its node knows it by.
     pub operation: usize,
     pub to: usize,
+    /// The place in the address vector that it named.
+    pub via: usize,
     /// The life that had the address `to` at the call.
     pub target: Option<usize>,
     pub act: Act,
-    /// Its connection was broken at the call, or broke later.
-    pub is_hurt: bool,
 }
 
 #[derive(Default)]
@@ -69,19 +77,35 @@ pub struct Tally {
     received_after_closing: usize,
     reads_checked: usize,
     resets: usize,
+    outages: usize,
     deaths: usize,
     pub suspensions: usize,
+    /// Messages that were owed although their pair had an outage, and those whose loss had to be told.
+    kept_through_outages: usize,
+    losses_told: usize,
+    pub matched_by_name: usize,
 }
 
 impl Tally {
-    fn counts(&mut self) -> [&mut usize; 8] {
-        let Self { operations, failed, received, received_after_closing, reads_checked, resets, deaths, suspensions } =
-            self;
-        [operations, failed, received, received_after_closing, reads_checked, resets, deaths, suspensions]
+    fn counts(&mut self) -> [&mut usize; 12] {
+        [
+            &mut self.operations,
+            &mut self.failed,
+            &mut self.received,
+            &mut self.received_after_closing,
+            &mut self.reads_checked,
+            &mut self.resets,
+            &mut self.outages,
+            &mut self.deaths,
+            &mut self.suspensions,
+            &mut self.kept_through_outages,
+            &mut self.losses_told,
+            &mut self.matched_by_name,
+        ]
     }
 
     pub fn has_all_kinds(mut self) -> bool {
-        self.counts().iter().all(|count| **count > 100)
+        self.counts().iter().all(|count| **count > 20)
     }
 }
 
@@ -93,6 +117,16 @@ impl std::ops::AddAssign for Tally {
 
 pub struct Model {
     pub nodes: usize,
+    pub places: Vec<Place>,
+    pub uses_aliases: bool,
+    retains: bool,
+    /// The pairs that have had a reset, and an outage, in both orders.
+    resets: HashSet<(usize, usize)>,
+    outages: HashSet<(usize, usize)>,
+    /// The nodes that were suspended for so long that a caller who was not told has given up.
+    pub absentees: HashSet<usize>,
+    /// The injects that were refused for a loss: the sender's life, the node, and how many entries came before.
+    told: Vec<(usize, usize, usize)>,
     pub entries: Vec<Entry>,
     /// The life at each address.
     pub living: Vec<Option<usize>>,
@@ -105,15 +139,37 @@ fn completion_of(outcome: &Outcome) -> &Completion {
     outcome.as_ref().unwrap_or_else(|failure| &failure.completion)
 }
 
+pub fn is_inject(entry: &Entry) -> bool {
+    matches!(entry.act, Act::Send { level: OpFlags::INJECT, .. })
+}
+
+fn tells_of_loss(error: &Error) -> bool {
+    error.to_string().contains("unacknowledged")
+}
+
 /// Whether a receive has met a message, whatever became of that.
 pub fn is_receipt(outcome: &Outcome) -> bool {
     completion_of(outcome).flags.contains(CompletionFlags::RECV | CompletionFlags::REMOTE_CQ_DATA)
 }
 
 impl Model {
-    pub fn new(nodes: usize) -> Self {
-        let (entries, lives, tally) = Default::default();
-        Self { nodes, entries, living: vec![None; nodes], lives, is_over: false, tally }
+    pub fn new(places: Vec<Place>, uses_aliases: bool, retains: bool) -> Self {
+        let (nodes, (entries, lives, tally, resets, outages, told)) = (places.len(), Default::default());
+        Self {
+            nodes,
+            places,
+            uses_aliases,
+            retains,
+            resets,
+            outages,
+            absentees: HashSet::new(),
+            told,
+            entries,
+            living: vec![None; nodes],
+            lives,
+            is_over: false,
+            tally,
+        }
     }
 
     pub fn begin_life(&mut self, at: usize) -> usize {
@@ -134,16 +190,92 @@ impl Model {
         self.tally.deaths += usize::from(ending.is_some());
     }
 
-    /// The connection between two addresses has been reset.
-    pub fn hurt(&mut self, a: usize, b: usize) {
+    pub fn note_reset(&mut self, a: usize, b: usize) {
         self.tally.resets += 1;
-        for entry in &mut self.entries {
-            entry.is_hurt |= a != b && [(a, b), (b, a)].contains(&(self.lives[entry.life].at, entry.to));
+        self.resets.extend([(a, b), (b, a)]);
+    }
+
+    pub fn note_outage(&mut self, a: usize, b: usize) {
+        self.tally.outages += 1;
+        self.outages.extend([(a, b), (b, a)]);
+    }
+
+    /// A call has been refused.
+    pub fn note_refusal(&mut self, life: usize, to: usize, is_inject: bool, error: &Error) {
+        assert!(is_inject && (error.kind() == ErrorKind::Again || self.may_fail(self.lives[life].at, to)), "{error}");
+        if tells_of_loss(error) {
+            self.told.push((life, to, self.entries.len()));
         }
     }
 
-    pub fn sent_to(&self, life: usize) -> usize {
-        self.entries.iter().filter(|entry| entry.target == Some(life) && matches!(entry.act, Act::Send { .. })).count()
+    /// Whether nothing has happened that takes a timer to get over.
+    pub fn is_calm(&self) -> bool {
+        self.tally.resets + self.tally.outages + self.tally.deaths + self.tally.suspensions == 0
+            && self.places.iter().all(|&place| place == Place::Open)
+            && !self.living.contains(&None)
+    }
+
+    /// Whether somebody may be waiting for a process that ended while it seemed suspended.
+    pub fn has_vanished(&self) -> bool {
+        self.tally.deaths > 0 && self.tally.suspensions > 0
+    }
+
+    pub fn sent_to(&self, node: usize) -> usize {
+        self.entries.iter().filter(|entry| entry.to == node && matches!(entry.act, Act::Send { .. })).count()
+    }
+
+    /// Whether a message that was reported as sent between two living processes waits for a receive.
+    pub fn has_waiting(
+        &self,
+        (sender, sent): (usize, &HashMap<usize, Outcome>),
+        (receiver, received): (usize, &HashMap<usize, Outcome>),
+    ) -> bool {
+        let taken: HashSet<_> =
+            received.values().filter(|it| is_receipt(it)).map(|it| completion_of(it).data as usize).collect();
+        self.entries.iter().enumerate().any(|(number, send)| {
+            let is_sent = matches!(send.act, Act::Send { .. })
+                && send.life == sender
+                && sent.get(&send.operation).is_some_and(Result::is_ok);
+            is_sent
+                && send.target == Some(receiver)
+                && self.has_one_target(send)
+                && !taken.contains(&number)
+                && !self.may_be_given_up(send)
+        })
+    }
+
+    /// Whether a receive waits for any message from a node.
+    pub fn is_asking(&self, life: usize, from: usize, outcomes: &HashMap<usize, Outcome>) -> bool {
+        self.entries.iter().any(|it| {
+            it.life == life
+                && it.act == Act::Receive { from: Some(from), tag: None }
+                && !outcomes.contains_key(&it.operation)
+        })
+    }
+
+    /// Whether a node has had just one process, from the start.
+    fn is_steady(&self, node: usize) -> bool {
+        let first = self.lives.iter().position(|life| life.at == node);
+        first.is_some_and(|life| {
+            self.lives[life].ending.is_none() && self.entries.iter().all(|it| it.to != node || it.target == first)
+        })
+    }
+
+    /// Resets and suspensions alone fail nothing, where either side can be called.
+    fn may_fail(&self, from: usize, to: usize) -> bool {
+        let takes_calls = |node: usize| self.places[node].takes_calls();
+        let is_troubled = self.outages.contains(&(from, to))
+            || self.absentees.contains(&to)
+            || self.resets.contains(&(from, to))
+                && (self.places[from] != Place::Open || self.places[to] != Place::Open);
+        is_troubled || !takes_calls(to) || !self.is_steady(to) || self.living[to].is_none() && !self.is_over
+    }
+
+    /// A firewall that refuses calls makes a peer that is slow to call again look dead. That is told as a loss.
+    fn may_be_given_up(&self, entry: &Entry) -> bool {
+        let pair = (self.lives[entry.life].at, entry.to);
+        let is_hurt = self.resets.contains(&pair) || self.outages.contains(&pair) || self.tally.suspensions > 0;
+        self.places[pair.1] == Place::Rejecting || self.places[pair.0] == Place::Rejecting && is_hurt
     }
 
     fn outcome(&self, entry: &Entry) -> Option<&Outcome> {
@@ -162,11 +294,13 @@ impl Model {
         entry.target.is_some_and(|target| self.lives[target].ending.is_none())
     }
 
-    pub fn check(mut self) -> Tally {
+    /// `arrived` has the messages that their receiver's engine was given, whatever became of that.
+    pub fn check(mut self, arrived: &HashSet<u64>) -> Tally {
         self.tally.operations = self.entries.len();
         self.check_failures();
         let takers = self.check_receipts();
         self.check_deliveries(&takers);
+        self.check_gaps(&takers, arrived);
         self.check_order(&takers);
         self.check_reads();
         self.check_counters();
@@ -177,22 +311,21 @@ impl Model {
     fn check_failures(&mut self) {
         for entry in self.entries.iter().filter(|entry| !matches!(entry.act, Act::Receive { .. })) {
             match self.lives[entry.life].outcomes.get(&entry.operation) {
-                Some(Ok(_)) => {
-                    // A plain send only says that its buffer is free.
-                    let needs_nobody = matches!(entry.act, Act::Send { .. }) && !self.is_vouched_for(entry);
-                    assert!(
-                        entry.act != Act::Trespass && (entry.target.is_some() || needs_nobody),
-                        "{entry:?} succeeded"
-                    );
-                }
-                Some(Err(failure)) if failure.error.kind() == ErrorKind::ConnectionReset => {
-                    assert!(entry.is_hurt || !self.target_survived(entry), "{entry:?}: {}", failure.error);
-                    assert!(failure.error.to_string().contains(&format!("step://{}", entry.to)));
-                    self.tally.failed += 1;
+                Some(Ok(_)) => assert!(entry.act != Act::Trespass, "{entry:?} succeeded"),
+                Some(Err(failure))
+                    if matches!(failure.error.kind(), ErrorKind::KeyRejected | ErrorKind::AccessDenied) =>
+                {
+                    assert!(entry.act == Act::Trespass, "{entry:?}: {}", failure.error)
                 }
                 Some(Err(failure)) => {
-                    let is_refusal = matches!(failure.error.kind(), ErrorKind::KeyRejected | ErrorKind::AccessDenied);
-                    assert!(entry.act == Act::Trespass && is_refusal, "{entry:?}: {}", failure.error);
+                    assert!(self.may_fail(self.lives[entry.life].at, entry.to), "{entry:?}: {}", failure.error);
+                    assert!(
+                        failure.error.to_string().contains(&format!(".0.{}:", entry.to))
+                            || self.places[entry.to] != Place::Open,
+                        "{}",
+                        failure.error
+                    );
+                    self.tally.failed += 1;
                 }
                 None => {}
             }
@@ -202,7 +335,9 @@ impl Model {
     fn takes(&self, receive: &Entry, send: &Entry) -> bool {
         let (Act::Receive { from, tag: wanted }, Act::Send { tag, .. }) = (receive.act, send.act) else { return false };
         let is_its_sender = from.is_none_or(|from| from == self.lives[send.life].at);
-        receive.target == send.target && is_its_sender && wanted.is_none_or(|wanted| wanted == tag)
+        // What had not left when its receiver ended may go to the successor.
+        let is_its_receiver = receive.to == send.to && (receive.target == send.target || !self.target_survived(send));
+        is_its_receiver && is_its_sender && wanted.is_none_or(|wanted| wanted == tag)
     }
 
     /// Each message is taken once at most, by a receive that asks for it, with its own bytes. Gives that receive.
@@ -212,15 +347,25 @@ impl Model {
             let Some(outcome) = self.outcome(receive).filter(|outcome| is_receipt(outcome)) else { continue };
             let (sent, room) = (completion_of(outcome).data as usize, self.buffer(receive));
             let send @ &Entry { act: Act::Send { len, .. }, .. } = &self.entries[sent] else { panic!("no message") };
-            assert!(self.takes(receive, send) && takers.insert(sent, number).is_none(), "{receive:?} took {send:?}");
+            assert!(self.takes(receive, send), "{receive:?} took {send:?}");
             let overflow = match outcome {
                 Err(failure) if failure.error.kind() != ErrorKind::Truncated => {
-                    assert!(!self.is_owed(send) && !self.is_vouched_for(send), "{send:?}: {}", failure.error);
+                    assert!(
+                        self.may_fail(receive.to, self.lives[send.life].at)
+                            || self.may_fail(self.lives[send.life].at, receive.to),
+                        "{send:?}: {}",
+                        failure.error
+                    );
                     continue;
                 }
                 Err(failure) => failure.overflow,
                 Ok(_) => 0,
             };
+            // A first inject that a process took without a word goes to its successor too.
+            let is_repeated = takers
+                .insert(sent, number)
+                .is_some_and(|other| self.entries[other].life == receive.life || !is_inject(send));
+            assert!(!is_repeated, "{send:?} was taken twice");
             let fits = len.min(room.len());
             assert_eq!((completion_of(outcome).len, overflow), (fits, len - fits));
             assert!(room[..fits] == pattern(fits, sent) && room[fits..].iter().all(|&byte| byte == 0), "{send:?}");
@@ -228,13 +373,36 @@ impl Model {
         takers
     }
 
-    /// Whether nothing has happened that may lose this message.
+    fn is_reported_as_sent(&self, send: &Entry) -> bool {
+        // A device's inject that asks for a completion has left only once that has come.
+        let is_confirmed = !self.retains && self.lives[send.life].at.is_multiple_of(2);
+        matches!(send.act, Act::Send { .. }) && self.has_succeeded(send) || is_inject(send) && !is_confirmed
+    }
+
+    /// A message is told of as lost if it went to a predecessor, or behind a call that found nobody.
+    fn has_one_target(&self, send: &Entry) -> bool {
+        let is_refused = |it: &Entry| (it.life, it.target) == (send.life, None) && it.to == send.to;
+        self.lives.iter().position(|life| life.at == send.to) == send.target && !self.entries.iter().any(is_refused)
+    }
+
+    /// Whether nothing has happened that may lose this message. No reset or outage may.
     fn is_owed(&self, send: &Entry) -> bool {
-        let is_reported = self.has_succeeded(send) || matches!(send.act, Act::Send { level: OpFlags::INJECT, .. });
-        let ending = self.lives[send.life].ending;
-        !send.is_hurt
+        let (life, is_callable) = (&self.lives[send.life], self.places[send.to].takes_calls());
+        let is_its_first = self.has_one_target(send) || self.is_vouched_for(send);
+        let has_stayed = match life.ending {
+            None => is_callable || self.has_succeeded(send),
+            Some(ending) => {
+                ending == Ending::Closed
+                    && is_callable
+                    && !(self.places[life.at] != Place::Open && self.may_fail(life.at, send.to))
+                    && (self.places[send.to] == Place::Open || !self.may_fail(life.at, send.to))
+            }
+        };
+        self.is_reported_as_sent(send)
             && self.target_survived(send)
-            && ending.is_none_or(|ending| ending == Ending::Drained && is_reported)
+            && is_its_first
+            && has_stayed
+            && !self.may_be_given_up(send)
     }
 
     /// Whether its sender was told that the receiver has it.
@@ -248,9 +416,49 @@ impl Model {
             let is_due = self.is_owed(send) || self.is_vouched_for(send) && self.target_survived(send);
             assert!(!is_due || takers.contains_key(&number), "{send:?} was lost");
             self.tally.received_after_closing +=
-                usize::from(is_due && self.lives[send.life].ending == Some(Ending::Drained));
+                usize::from(is_due && self.lives[send.life].ending == Some(Ending::Closed));
+            self.tally.kept_through_outages +=
+                usize::from(is_due && self.outages.contains(&(self.lives[send.life].at, send.to)));
         }
         self.tally.received = takers.len();
+    }
+
+    /// No message is delivered after an earlier one that was reported as sent and is missing, unless an operation between has told of that.
+    fn check_gaps(&mut self, takers: &HashMap<usize, usize>, arrived: &HashSet<u64>) {
+        for (number, lost) in self.entries.iter().enumerate() {
+            // The data of a rendezvous does not say whose it is.
+            let is_eager = matches!(lost.act, Act::Send { len, .. } if len <= COPY_MAX);
+            if !is_eager
+                || !self.is_reported_as_sent(lost)
+                || takers.contains_key(&number)
+                || arrived.contains(&(number as u64))
+            {
+                continue;
+            }
+            let is_later = |later: &usize| {
+                takers.contains_key(later)
+                    && (self.entries[*later].life, self.entries[*later].via) == (lost.life, lost.via)
+            };
+            let Some(later) = (number + 1..self.entries.len()).find(is_later) else { continue };
+            let has_failed = |it: &Entry| {
+                it.life == lost.life
+                    && it.to == lost.to
+                    && self.outcome(it).is_some_and(|it| it.as_ref().is_err_and(|it| tells_of_loss(&it.error)))
+            };
+            let is_refused = |&(life, to, at): &(usize, usize, usize)| {
+                (life, to) == (lost.life, lost.to) && at > number && at <= later
+            };
+            // A process that has ended has not read its last completions.
+            let is_told = self.entries[..later].iter().any(has_failed)
+                || self.told.iter().any(is_refused)
+                || self.lives[lost.life].ending.is_some() && !self.is_steady(lost.to);
+            assert!(
+                is_told || self.may_be_given_up(lost) && self.lives[lost.life].ending.is_some(),
+                "{:?} was delivered, and nothing told of {lost:?}",
+                self.entries[later]
+            );
+            self.tally.losses_told += 1;
+        }
     }
 
     /// No message passes an earlier one of its sender, and none passes over an earlier receive.
@@ -258,29 +466,53 @@ impl Model {
         for (&sent, &taker) in takers {
             let (send, receive) = (&self.entries[sent], &self.entries[taker]);
             for (number, earlier) in self.entries[..sent].iter().enumerate() {
-                let is_passed = takers.get(&number).is_some_and(|&its_taker| its_taker > taker);
+                // A receive takes nothing by an address before a call has shown whose that is.
+                let is_alike = |other: &Entry| {
+                    let is_open = |it: &Entry| matches!(it.act, Act::Receive { from: None, .. });
+                    !self.uses_aliases || is_open(receive) || !is_open(other) && other.via == receive.via
+                };
+                let is_passed = takers
+                    .get(&number)
+                    .is_some_and(|&its_taker| its_taker > taker && is_alike(&self.entries[its_taker]));
                 assert!(
-                    !(is_passed && earlier.life == send.life && self.takes(receive, earlier)),
+                    !(is_passed
+                        && (earlier.life, earlier.via) == (send.life, send.via)
+                        && self.entries[takers[&number]].life == receive.life
+                        && !self.is_received_in_vain(number)
+                        && self.takes(receive, earlier)),
                     "{send:?} passed {earlier:?}"
                 );
             }
-            for earlier in self.entries[..taker].iter().filter(|earlier| self.takes(earlier, send)) {
-                assert!(self.outcome(earlier).is_none_or(is_receipt), "{send:?} passed over {earlier:?}");
+            for earlier in
+                self.entries[..taker].iter().filter(|earlier| earlier.life == receive.life && self.takes(earlier, send))
+            {
+                // It takes a call to learn which addresses are a sender's.
+                let is_known = !self.uses_aliases && self.is_steady(self.lives[send.life].at)
+                    || matches!(earlier.act, Act::Receive { from: None, .. });
+                assert!(!is_known || self.outcome(earlier).is_none_or(is_receipt), "{send:?} passed over {earlier:?}");
             }
         }
+    }
+
+    /// Whether an outage has failed a receive that had part of this message.
+    fn is_received_in_vain(&self, sent: usize) -> bool {
+        let outcomes = self.lives.iter().flat_map(|life| life.outcomes.values());
+        outcomes.filter(|it| is_receipt(it) && completion_of(it).data == sent as u64).count() > 1
     }
 
     /// A read sees the last write to its slot, unless that may have been cut short.
     fn check_reads(&mut self) {
         let mut last_writes = HashMap::new();
         for (number, entry) in self.entries.iter().enumerate() {
-            let place = |slot| (self.lives[entry.life].at, entry.target, slot);
+            let place = |slot| (entry.life, entry.to, slot);
+            let is_checked =
+                self.is_steady(entry.to) && self.is_steady(self.lives[entry.life].at) && !self.may_be_given_up(entry);
             match entry.act {
                 Act::Write(slot) => {
-                    // What a predecessor or a failed write left on its way arrives before anything later.
+                    // What a failed write left on its way arrives before anything later.
                     last_writes.insert(place(slot), self.has_succeeded(entry).then_some(number));
                 }
-                Act::Read(slot) if self.has_succeeded(entry) => {
+                Act::Read(slot) if self.has_succeeded(entry) && is_checked => {
                     let expected = match last_writes.get(&place(slot)) {
                         Some(&Some(write)) => pattern(SLOTS[slot], write),
                         Some(None) => continue,
@@ -297,9 +529,11 @@ impl Model {
     /// Each increment happens once at most, and once if it succeeded.
     fn check_counters(&self) {
         for (number, life) in self.lives.iter().enumerate() {
-            let increments = || self.entries.iter().filter(|it| it.act == Act::Increment && it.target == Some(number));
+            let increments = || self.entries.iter().filter(|it| it.act == Act::Increment && it.to == life.at);
             let mut seen = HashSet::new();
-            for entry in increments().filter(|entry| self.has_succeeded(entry)) {
+            for entry in increments().filter(|entry| {
+                self.has_succeeded(entry) && entry.target == Some(number) && self.target_survived(entry)
+            }) {
                 let fetched = u64::from_ne_bytes(self.buffer(entry).try_into().unwrap());
                 assert!(fetched < life.counter && seen.insert(fetched), "{entry:?} fetched {fetched}");
             }

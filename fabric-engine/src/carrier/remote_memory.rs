@@ -1,0 +1,154 @@
+//! For a carrier whose device registers memory, and reads, writes and does atomics by itself.
+//!
+//! An application's key is never the device's. On its first use of a key the initiator asks the
+//! target for the region's bounds, rights and [`DeviceHandle`], and from then on checks each access
+//! itself. Whatever the device cannot do, or would do out of order, goes as frames instead: every
+//! access works, and fails with the same words, on either path.
+
+use std::sync::Mutex;
+
+use fabric_core::{AtomicOp, Datatype, Descriptor, Fault, IoVec, Result};
+
+use super::{ConnectionId, Payload, Token};
+
+/// The longest [`Rkey`].
+pub const MAX_RKEY_LEN: usize = 112;
+
+/// What one carrier tells its peer's about memory that may be pulled.
+pub type Rkey = smallvec::SmallVec<[u8; MAX_RKEY_LEN]>;
+
+/// A carrier's way into the memory of its peers.
+///
+/// A descriptor here is the application's for the first segment. It may be none, stale or another
+/// buffer's, so it must be checked and never followed.
+pub trait RemoteMemory {
+    /// Lets the peer pull a large message, where that beats sending it. `None` declines.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read until it is concealed or the connection is closed.
+    unsafe fn expose(
+        &mut self,
+        connection: ConnectionId,
+        payload: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> Option<Rkey>;
+
+    /// Ends an exposure: the peer has pulled the message, or has asked for it to be sent instead.
+    fn conceal(&mut self, connection: ConnectionId, token: Token);
+
+    /// Starts to fill `room` from the start of the memory that the peer exposed on this connection, and
+    /// later reports [`Sink::pulled`](super::Sink::pulled). `false` declines, and the peer sends the
+    /// message instead. The rkey comes from the peer and must be checked. Pulls need no order.
+    ///
+    /// # Safety
+    ///
+    /// `room` can be written until the pull is reported or the connection is closed.
+    unsafe fn pull(
+        &mut self,
+        connection: ConnectionId,
+        rkey: &[u8],
+        room: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> bool;
+
+    /// The endpoint is closing: no later poll may write for a pull. None need be reported.
+    fn abandon_pulls(&mut self) {}
+
+    /// Starts an access by the device at `target`, which the engine has checked, and later reports
+    /// [`Sink::transacted`](super::Sink::transacted). `false` declines, and the engine sends frames
+    /// instead. The accesses of one connection take effect and are reported in order.
+    ///
+    /// # Safety
+    ///
+    /// The access's stretch can be used until it is reported or the connection is closed.
+    unsafe fn access(
+        &mut self,
+        _connection: ConnectionId,
+        _access: DeviceAccess<'_>,
+        _descriptor: Descriptor,
+        _target: DeviceHandle,
+        _token: Token,
+    ) -> bool {
+        false
+    }
+
+    /// At most how many of the last frames the peer's sink has not had, if that is known. An access must not pass them.
+    fn unread(&self, _connection: ConnectionId) -> Option<usize> {
+        None
+    }
+
+    /// The lock that keeps the device's atomics off this process's memory while the engine does one.
+    /// A device that has none, and is not atomic against the processor, must decline all atomics.
+    fn atomic_unit(&self) -> Option<&'static Mutex<()>> {
+        None
+    }
+}
+
+/// An application's region as a device has registered it. Once this is dropped, no peer's device
+/// touches the memory through its handle.
+pub trait DeviceRegion: Send + Sync {
+    /// How peers' devices name its first byte, if they can reach it.
+    fn handle(&self) -> Option<DeviceHandle>;
+
+    /// What the application gives back with its buffers, to spare the carrier a registration.
+    fn descriptor(&self) -> Descriptor {
+        Descriptor::default()
+    }
+
+    /// Unpins the memory for a suspension, if it is pinned. It has no handle meanwhile.
+    fn suspend(&mut self);
+
+    /// Pins it again, if it is not pinned. Its descriptor stays the same, and its handle need not.
+    fn resume(&mut self) -> Result<()>;
+}
+
+/// A byte of a peer's memory, as a device names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceHandle {
+    /// The byte's address.
+    pub address: u64,
+    /// The registration, with a generation: a later registration never has the same value.
+    pub registration: u64,
+}
+
+/// What a device is asked to do to one stretch of a peer's memory. None is empty.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum DeviceAccess<'a> {
+    /// Fills this stretch.
+    Read(IoVec),
+    /// Writes this stretch.
+    Write(IoVec),
+    /// Works on one element.
+    Atomic(DeviceAtomic<'a>),
+}
+
+/// An atomic operation on one element. The slices last only for the call.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceAtomic<'a> {
+    /// The type of the element.
+    pub datatype: Datatype,
+    /// What is done to it.
+    pub op: AtomicOp,
+    /// The operand; empty for a read.
+    pub operand: &'a [u8],
+    /// The value to compare with, or nothing.
+    pub compare: &'a [u8],
+    /// Where the former value goes, if it is wanted.
+    pub result: Option<IoVec>,
+}
+
+/// How a device's access ended.
+#[derive(Clone, Debug)]
+pub enum DeviceOutcome {
+    /// It has taken effect at the target.
+    Done,
+    /// The registration is gone, as later accesses through it will find too. The engine repeats the
+    /// access as frames, so an atomic operation must have had no effect.
+    Revoked,
+    /// It failed for good.
+    Failed(Box<Fault>),
+}

@@ -1,0 +1,251 @@
+//! The handshake of the side that is called.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use fabric_core::Address;
+
+use super::dialling::CLAIM_PATIENCE;
+use super::handshake::{PATIENCE, Stage};
+use super::hello::{EarlyCount, Hello, Kind};
+use super::lineage::Lineage;
+use super::session::{Reach, restarted};
+use super::suspension::Belief;
+use super::{Action, Connection, HEADER_UNITS, PeerId, Sessions};
+use crate::carrier::SocketPair;
+
+/// The most that a caller may send ahead of its handshake. An honest one sends less.
+const MAX_EARLY_LEN: usize = 512 << 10;
+
+impl Sessions {
+    pub(crate) fn accepted(&mut self, connection: Connection, sockets: Option<SocketPair>, now: Instant) {
+        self.begin_handshake(connection, Stage::Accepted).sockets = sockets;
+        self.advance(connection, Stage::Accepted, Some(now + PATIENCE));
+        if self.is_leaving {
+            self.reject(connection, Kind::Suspended, now);
+        }
+    }
+
+    /// After a poll: keeps silent callers from taking the descriptors that peers need. A peer that is
+    /// dropped so calls again.
+    pub(crate) fn thin_out_newcomers(&mut self) {
+        if self.handshakes.len() <= self.config.max_newcomers {
+            return;
+        }
+        let is_silent = |connection: &Connection| self.stage_of(*connection) == Some(Stage::Accepted);
+        let oldest_first = self.timers.iter().filter_map(|(_, timed)| match timed {
+            super::Timed::Handshake(connection) => Some(*connection).filter(is_silent),
+            super::Timed::Outage(_) => None,
+        });
+        let silent: Vec<_> = oldest_first.collect();
+        for &connection in &silent[..silent.len().saturating_sub(self.config.max_newcomers)] {
+            let (caller, count) = (self.handshakes[&connection].caller(), silent.len());
+            let line = format!("dropped {caller}, which is the oldest of {count} that have sent no hello");
+            self.actions.push_back(Action::Announce(line));
+            self.shut_down(connection);
+        }
+    }
+
+    /// `None` is a hello with a wrong seal.
+    pub(super) fn hear_caller(&mut self, connection: Connection, hello: Option<Hello>, now: Instant) {
+        let Some(handshake) = self.handshakes.get(&connection) else { return };
+        let is_over = matches!(handshake.stage, Stage::Parting | Stage::ShutDown);
+        let Some(hello) = hello else {
+            if !is_over {
+                let line = format!("dropped {}, which does not have the same key as this endpoint", handshake.caller());
+                self.actions.push_back(Action::Announce(line));
+            }
+            return self.reject(connection, Kind::WrongKey, now);
+        };
+        match (hello.kind, handshake.greeting.is_some()) {
+            (Kind::Call, false) => self.take_call(connection, hello, now),
+            (Kind::Pause, _) => {
+                if let Some(peer) = self.directory.with_identity(hello.fields.identity.get()) {
+                    self.take_pause(peer, &hello, now);
+                }
+                self.drop_handshake(connection);
+            }
+            _ if is_over => {}
+            (Kind::Resume, true) => self.take_proposal(connection, &hello, now),
+            _ => self.drop_offender(connection, "sent a hello out of turn", now),
+        }
+    }
+
+    fn take_call(&mut self, connection: Connection, mut call: Hello, now: Instant) {
+        let Some(handshake) = self.handshakes.get_mut(&connection) else { return };
+        let (own, sockets) = (self.directory.address(PeerId::SELF), handshake.sockets);
+        call.name = call.name.and_then(|name| (self.config.canonical)(&name).ok());
+        if call.name.is_none() || call.fields.identity == 0 {
+            return self.drop_offender(connection, "gave a bad address as its own", now);
+        }
+        // Whoever is called by a holder of the key could otherwise pass that call on, and speak in its name.
+        let is_own = |called: &Address| match (called.as_socket(), own.as_socket()) {
+            (Some(called), Some(own)) => {
+                [own].into_iter().chain(sockets.map(|it| it.local)).any(|own| is_same(own, called))
+            }
+            _ => called == own,
+        };
+        if self.config.key.is_some() && !call.called.as_ref().is_some_and(is_own) {
+            let called = call.called.map(|called| called.to_string()).unwrap_or_default();
+            return self.drop_offender(connection, &format!("passed on a call that was sealed for {called}"), now);
+        }
+        let mut answer = Hello::new(Kind::Answer, call.fields.nonce.get());
+        (answer.fields.identity, answer.fields.nonce) = (self.identity.into(), handshake.nonce.into());
+        answer.name = Some(own.clone());
+        handshake.greeting = Some(Box::new(call));
+        if handshake.stage == Stage::Accepted {
+            self.actions.push_back(Action::Send(connection, answer, None));
+            self.advance(connection, Stage::Answered, Some(now + PATIENCE));
+        }
+    }
+
+    /// A first inject. One that is not taken comes again in the stream, if its sender lives.
+    pub(super) fn take_early(&mut self, connection: Connection, header: &[u8], payload: &[u8], now: Instant) {
+        let Some(handshake) = self.handshakes.get_mut(&connection) else { return };
+        let (index, len) = handshake.early;
+        handshake.early = (index + 1, len + HEADER_UNITS as usize + payload.len());
+        if handshake.early.1 > MAX_EARLY_LEN {
+            return self.drop_offender(connection, "sent too much ahead of its handshake", now);
+        }
+        let Some(call) = handshake.greeting.as_ref().map(|call| call.fields) else { return };
+        let is_open = self.config.key.is_none() && !self.config.is_for_connections && !self.is_outdated;
+        let peer = (is_open && call.identity != self.identity).then(|| self.place(connection, false, now));
+        let Some((peer, _)) = peer.flatten() else { return };
+        // Each resume tells the count, which must not change after that.
+        let entry = &mut self.directory[peer];
+        let is_told =
+            entry.session.as_ref().is_some_and(|it| it.belief != Belief::None) || call.serial <= entry.past.heard.1;
+        let early = &mut entry.past.early;
+        let is_next =
+            if early.nonce == call.early.nonce { early.count == index } else { index == 0 && early.count == 0 };
+        if is_next && !is_told {
+            *early = EarlyCount { nonce: call.early.nonce, count: (index + 1).into() };
+            self.actions.push_back(Action::DeliverEarly(peer, header.to_vec(), payload.to_vec()));
+        }
+    }
+
+    /// The peer that a caller is, and what a call back would tell. Without `insists`, there is none while
+    /// another identity seems to hold the caller's name.
+    fn place(&mut self, connection: Connection, insists: bool, now: Instant) -> Option<(PeerId, Reach)> {
+        let handshake = self.handshakes.get(&connection)?;
+        let (identity, name) = (handshake.identity()?, handshake.greeting.as_ref()?.name.clone()?);
+        let sockets = handshake.sockets.zip(name.as_socket());
+        let seen_as = sockets.map(|(sockets, _)| Address::from(sockets.remote));
+        let is_as_named = sockets.is_none_or(|(sockets, name)| sockets.remote.ip() == name.ip());
+        let is_on_this_host =
+            sockets.is_some_and(|(it, _)| it.remote.ip().is_loopback() || it.remote.ip() == it.local.ip());
+        let reach = if sockets.is_some() { Reach::Claimed } else { Reach::Direct };
+        if let Some(peer) = self.directory.with_identity(identity) {
+            let is_callable = !self.config.is_for_connections && *self.directory.address(peer) == name;
+            return Some((peer, if is_callable && (is_as_named || is_on_this_host) { reach } else { Reach::None }));
+        }
+        let holder = self.directory.find(&name);
+        let is_held = holder.is_some_and(|holder| holder == PeerId::SELF || self.is_present(holder));
+        let (peer, reach) = if self.config.is_for_connections {
+            (self.directory.add(seen_as.filter(|_| !is_as_named).unwrap_or(name)), Reach::None)
+        } else if (is_as_named || is_on_this_host) && !is_held {
+            let peer = self.directory.at(&name);
+            if self.directory.is_met(peer) {
+                self.end(peer, restarted(&name), None);
+            }
+            if *self.directory.address(peer) == name {
+                (peer, reach)
+            } else {
+                self.directory.drop_aliases(peer);
+                (self.directory.at(&name), reach)
+            }
+        } else if is_held && (is_as_named || is_on_this_host) && !insists {
+            return None;
+        } else {
+            self.challenge_holder(holder, now);
+            let vacant =
+                seen_as.as_ref().filter(|it| self.directory.find(it).is_none_or(|it| !self.directory.has_session(it)));
+            let peer = match vacant {
+                Some(seen_as) => self.directory.at(seen_as),
+                None => self.directory.add(seen_as.unwrap_or_else(|| name.clone())),
+            };
+            self.directory.note_claim(peer, name);
+            (peer, Reach::None)
+        };
+        self.directory.identify(peer, identity);
+        Some((peer, reach))
+    }
+
+    /// Whether the identity that `peer` stands for is connected, or about to be.
+    fn is_present(&self, peer: PeerId) -> bool {
+        let is_proposed = |call| self.stage_of(call) == Some(Stage::Proposed);
+        self.connection_of(peer).is_some() || self.outages.get(&peer).and_then(|it| it.call).is_some_and(is_proposed)
+    }
+
+    /// A caller has claimed the name of `holder`, which may have gone, or may never answer for itself.
+    fn challenge_holder(&mut self, holder: Option<PeerId>, now: Instant) {
+        let Some(holder) = holder.filter(|&holder| holder != PeerId::SELF) else { return };
+        let call = self.outages.get(&holder).and_then(|outage| outage.call);
+        match call.filter(|&call| self.stage_of(call) == Some(Stage::Dialling)) {
+            Some(call) => self.advance(call, Stage::Dialling, Some(now + CLAIM_PATIENCE)),
+            None => self.actions.push_back(Action::Nudge(holder)),
+        }
+    }
+
+    fn take_proposal(&mut self, connection: Connection, resume: &Hello, now: Instant) {
+        let (fields, handshake) = (&resume.fields, &self.handshakes[&connection]);
+        let (identity, binding) = (fields.identity.get(), handshake.binding());
+        if handshake.identity() != Some(identity) || identity == self.identity || fields.stream == 0 {
+            return self.drop_offender(connection, "sent a malformed hello", now);
+        }
+        if self.is_outdated {
+            return self.reject(connection, Kind::Retired, now);
+        }
+        let known = self.directory.with_identity(identity);
+        if known.is_none() && fields.expects != 0 {
+            return self.reject(connection, Kind::Unknown, now);
+        }
+        let Some((peer, reach)) = self.place(connection, true, now) else { return };
+        let (past, address) = (self.directory[peer].past, self.directory.address(peer).clone());
+        if past.acquaintance.finds_outdated(&fields.lineage) {
+            // A proposal from before a suspension looks the same, but nobody is left to read this.
+            self.reject(connection, Kind::Outdated, now);
+            if !past.acquaintance.has_seen_beyond(&fields.lineage) && self.connection_of(peer).is_none() {
+                self.end(peer, Lineage::refusal(address), None);
+            }
+            return;
+        }
+        let (ours, theirs) = self.directory[peer].session.as_ref().map_or((0, 0), |it| (it.ours, it.theirs));
+        let is_renewed = theirs != 0 && theirs != fields.stream.get();
+        let is_stale = (fields.lineage.era(), fields.serial.get()) <= past.heard;
+        // Of two proposals that cross, that of the lower identity stands.
+        let is_beaten = self.connection_of(peer).is_none() && self.is_present(peer) && self.identity < identity;
+        // Anyone can name an identity, so only the session's secrets displace a connection that stands.
+        let is_unproved = is_renewed && self.connection_of(peer).is_some();
+        if is_stale || is_beaten || is_unproved {
+            self.actions.extend((is_unproved && !is_stale).then_some(Action::Nudge(peer)));
+            self.drop_handshake(connection);
+            return;
+        }
+        if is_renewed {
+            self.end(peer, restarted(&address), None);
+        }
+        if fields.expects != 0 && (is_renewed || fields.expects != ours) {
+            return self.reject(connection, Kind::Unknown, now);
+        }
+        let is_new = !self.directory.is_met(peer);
+        let session = self.session(peer, reach);
+        if is_new && session.belief == Belief::None {
+            session.reach = reach;
+        }
+        self.establish(peer, connection, resume);
+        self.send_resume(peer, connection, binding);
+        let claim = self.directory[peer].other_names.as_ref().and_then(|names| names.claim.clone());
+        if let Some((holder, claim)) = claim.and_then(|claim| Some((self.directory.find(&claim)?, claim)))
+            && self.is_stalled(holder)
+            && self.is_replaced(holder)
+        {
+            self.end(holder, restarted(&claim), None);
+        }
+    }
+}
+
+/// Whether two addresses agree, their scopes apart.
+fn is_same(one: SocketAddr, other: SocketAddr) -> bool {
+    (one.ip(), one.port()) == (other.ip(), other.port())
+}

@@ -1,0 +1,185 @@
+//! The handshake of the side that dials.
+
+use std::time::{Duration, Instant};
+
+use super::handshake::{Purpose, Stage};
+use super::hello::{Hello, Kind};
+use super::lineage::Lineage;
+use super::session::{Reach, early_nonce, restarted};
+use super::{Action, Connection, Dial, PeerId, Sessions};
+use crate::carrier::{Cause, End};
+use crate::key::Key;
+use fabric_core::{ErrorKind, Fault};
+
+/// How long a call may go unheeded before it is made anew. A path that has healed is then soon found,
+/// whatever the carrier's own back-off. It doubles, up to three times, for networks that are merely slow.
+const DIAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long an address has to answer for itself before a caller that has claimed it is believed.
+pub(super) const CLAIM_PATIENCE: Duration = Duration::from_millis(500);
+
+impl Sessions {
+    /// Has the peer's progress thread poll, for the sake of what waits at a peer that computes.
+    pub(crate) fn knock(&mut self, peer: PeerId) {
+        let is_knocking = self.handshakes.values().any(|handshake| handshake.peer == Some(peer));
+        if let Some(connection) = self.connection_of(peer).filter(|_| !is_knocking) {
+            self.dial(peer, connection.route(), Purpose::Knock);
+        }
+    }
+
+    /// Whether a dial that was asked for is still wanted.
+    pub(crate) fn is_due(&self, dial: &Dial) -> bool {
+        dial.purpose != Purpose::Session || self.outages.get(&dial.peer).is_some_and(|it| it.is_dialling)
+    }
+
+    pub(crate) fn dialled(&mut self, dial: Dial, outcome: Result<Connection, End>, now: Instant) {
+        let Dial { peer, purpose, route, to, from } = dial;
+        let mut patience = DIAL_PATIENCE;
+        if let Some(outage) = self.outages.get_mut(&peer).filter(|_| purpose == Purpose::Session) {
+            (outage.is_dialling, outage.call) = (false, outcome.as_ref().ok().copied());
+            patience *= 1 << outage.timeouts.min(if outage.absence.is_some() { 1 } else { 3 });
+        }
+        let connection = match outcome {
+            Ok(connection) => connection,
+            Err(end) => return self.fail_call(peer, (purpose, route), end, false, now),
+        };
+        let handshake = self.begin_handshake(connection, Stage::Dialling);
+        (handshake.peer, handshake.purpose) = (Some(peer), purpose);
+        let nonce = handshake.nonce;
+        if !self.directory.is_met(peer) && self.directory.claimant(&to).is_some() {
+            patience = CLAIM_PATIENCE;
+        }
+        // A route that others follow has a patience of its own.
+        let is_last = route + 1 == self.config.routes.len() || self.directory.is_met(peer);
+        self.advance(connection, Stage::Dialling, is_last.then(|| now + patience));
+
+        let mut hello = self.introduce(if purpose == Purpose::Pause { Kind::Pause } else { Kind::Call }, peer, 0);
+        hello.fields.nonce = nonce.into();
+        (hello.name, hello.called) = (from.or_else(|| Some(self.directory.address(PeerId::SELF).clone())), Some(to));
+        self.actions.push_back(Action::Send(connection, hello, None));
+        self.offer_early(peer, connection);
+    }
+
+    pub(crate) fn opened(&mut self, connection: Connection) {
+        let Some(handshake) = self.handshakes.get(&connection).filter(|it| it.stage == Stage::Dialling) else { return };
+        if handshake.purpose == Purpose::Pause {
+            self.actions.push_back(Action::AwaitDelivery(connection));
+        }
+        self.advance(connection, Stage::Open, None);
+    }
+
+    /// Whether first injects may still go on `connection`.
+    pub(crate) fn takes_early(&self, peer: PeerId, connection: Connection) -> bool {
+        self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection))
+            && matches!(self.stage_of(connection), Some(Stage::Dialling | Stage::Open))
+    }
+
+    fn offer_early(&mut self, peer: PeerId, connection: Connection) {
+        let is_for_session = self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection));
+        if is_for_session && self.config.key.is_none() && !self.directory.is_met(peer) {
+            let nonce = early_nonce(self.session(peer, Reach::Direct).ours);
+            self.actions.push_back(Action::SendEarly(peer, connection, nonce));
+        }
+    }
+
+    /// Returns whether the peer can be called.
+    pub(super) fn dial(&mut self, peer: PeerId, route: usize, purpose: Purpose) -> bool {
+        let is_callable = self.directory[peer].session.as_ref().is_some_and(|session| session.reach != Reach::None);
+        if is_callable {
+            let (to, from) = (self.directory.address(peer).clone(), self.own_name(peer).cloned());
+            self.actions.push_back(Action::Dial(Dial { route, to, from, peer, purpose }));
+        }
+        is_callable
+    }
+
+    /// `None` is a hello with a wrong seal.
+    pub(super) fn hear_callee(&mut self, peer: PeerId, connection: Connection, hello: Option<Hello>, now: Instant) {
+        let Some(handshake) = self.handshakes.get(&connection) else { return };
+        let address = self.directory.address(peer);
+        let mut end = End { cause: Cause::Fatal, fault: Key::mismatch(address) };
+        let Some(hello) = hello else { return self.fail_handshake(connection, end, now) };
+        match (hello.kind, handshake.stage) {
+            (Kind::WrongKey, _) => {}
+            (Kind::Suspended, _) => {
+                end = End { cause: Cause::Suspended, fault: Fault::new(ErrorKind::Again, "the peer is suspended") };
+            }
+            _ if handshake.purpose != Purpose::Session => end.cause = Cause::Closed,
+            (Kind::Answer, Stage::Dialling | Stage::Open) => return self.take_answer(peer, connection, hello, now),
+            (Kind::Resume, Stage::Proposed | Stage::ShutDown) if handshake.greeting.is_some() => {
+                return self.take_agreement(peer, connection, &hello, now);
+            }
+            (kind @ (Kind::Unknown | Kind::Outdated | Kind::Retired), Stage::Proposed | Stage::ShutDown) => {
+                return self.take_rejection(peer, kind);
+            }
+            _ => return self.drop_offender(connection, "sent a hello out of turn", now),
+        }
+        self.fail_handshake(connection, end, now);
+    }
+
+    fn take_answer(&mut self, mut peer: PeerId, connection: Connection, answer: Hello, now: Instant) {
+        let (identity, address) = (answer.fields.identity.get(), self.directory.address(peer));
+        if identity == 0 {
+            return self.drop_offender(connection, "sent a malformed hello", now);
+        }
+        if self.directory.is_met(peer) && self.directory[peer].past.identity != identity {
+            return self.end(peer, restarted(address), None);
+        }
+        let reach = if answer.name.as_ref() == Some(address) { Reach::Direct } else { Reach::Forwarded };
+        let known = if identity == self.identity { Some(PeerId::SELF) } else { self.directory.with_identity(identity) };
+        match known.filter(|&known| known != peer) {
+            _ if self.config.is_for_connections => self.directory[peer].past.identity = identity,
+            None => self.directory.identify(peer, identity),
+            Some(known) => {
+                self.outages.entry(peer).and_modify(|outage| outage.call = None);
+                self.merge(peer, known, reach, now);
+                let other = self.outages.get(&known).map(|outage| outage.call);
+                let is_served = self.connection_of(known).is_some()
+                    || other.is_none_or(|call| call.is_some_and(|call| self.stage_of(call) == Some(Stage::Proposed)));
+                if is_served {
+                    self.drop_handshake(connection);
+                    return;
+                }
+                self.adopt_call(known, connection);
+                peer = known;
+            }
+        }
+        self.session(peer, reach).reach = reach;
+        self.note_life(peer);
+        let binding = answer.fields.nonce.get();
+        self.handshakes
+            .entry(connection)
+            .and_modify(|it| (it.peer, it.greeting) = (Some(peer), Some(Box::new(answer))));
+        self.advance(connection, Stage::Proposed, None);
+        self.send_resume(peer, connection, binding);
+    }
+
+    /// `from`, with which no session stands, is another address of `into`.
+    pub(super) fn merge(&mut self, from: PeerId, into: PeerId, reach: Reach, now: Instant) {
+        self.drop_session(from);
+        let is_callable = |reach| matches!(reach, Reach::Direct | Reach::Forwarded);
+        let renames =
+            into != PeerId::SELF && !self.directory[into].session.as_ref().is_some_and(|it| is_callable(it.reach));
+        self.directory.redirect(from, into, renames);
+        self.actions.push_back(Action::Merge(from, into));
+        if renames {
+            self.session(into, reach).reach = reach;
+        }
+        if into != PeerId::SELF && self.connection_of(into).is_none() {
+            self.want(into, now);
+        }
+    }
+
+    fn take_agreement(&mut self, peer: PeerId, connection: Connection, resume: &Hello, now: Instant) {
+        let (fields, entry) = (&resume.fields, &self.directory[peer]);
+        let is_ours = entry.session.as_ref().is_some_and(|session| {
+            fields.expects == session.ours && fields.stream != 0 && [0, fields.stream.get()].contains(&session.theirs)
+        });
+        if entry.past.acquaintance.finds_outdated(&fields.lineage) {
+            self.reject(connection, Kind::Outdated, now);
+            self.end(peer, Lineage::refusal(self.directory.address(peer)), None);
+        } else if is_ours {
+            self.establish(peer, connection, resume);
+        } else {
+            self.drop_offender(connection, "agreed to another session than was proposed", now);
+        }
+    }
+}

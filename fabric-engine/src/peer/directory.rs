@@ -1,0 +1,244 @@
+//! The peers by number, address and identity.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+use fabric_core::Address;
+use hashbrown::HashMap;
+
+use super::PeerId;
+use super::hello::EarlyCount;
+use super::lineage::Acquaintance;
+use super::session::Session;
+use super::suspension::Belief;
+
+/// How many callers' first injects are remembered once nothing else of them is.
+const MAX_STRAGGLERS: usize = 512;
+
+/// An address, an identity, or both.
+pub(crate) struct Entry {
+    pub(super) address: Address,
+    pub(super) other_names: Option<Box<OtherNames>>,
+    pub(super) past: Past,
+    pub(super) session: Option<Session>,
+}
+
+#[derive(Default)]
+pub(super) struct OtherNames {
+    /// Further addresses that are known to lead here.
+    pub(super) aliases: Vec<Address>,
+    /// The name that a caller gave, where that may lead elsewhere.
+    pub(super) claim: Option<Address>,
+    /// What a connected endpoint calls from.
+    pub(super) own: Option<Address>,
+}
+
+/// What is known of an identity. It outlasts the sessions with it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Past {
+    /// 0 until the peer has spoken.
+    pub(super) identity: u64,
+    pub(super) acquaintance: Acquaintance,
+    /// The era and the serial of the last resume or pause that was taken.
+    pub(super) heard: (u32, u64),
+    pub(super) early: EarlyCount,
+}
+
+pub(crate) struct Directory {
+    entries: Vec<Option<Entry>>,
+    /// The vacant numbers, the lowest last.
+    vacant: Vec<PeerId>,
+    by_address: HashMap<Address, PeerId>,
+    by_identity: HashMap<u64, PeerId>,
+    /// The peers that have a claim.
+    claimants: Vec<PeerId>,
+    /// A caller that never heard an answer sends its first injects again, however late.
+    stragglers: VecDeque<(u64, EarlyCount)>,
+    /// How many peers have come or gone since the last sweep.
+    pub(crate) turnover: usize,
+    /// Changes when an address passes from one peer to another.
+    pub(crate) renamings: u32,
+}
+
+impl Entry {
+    pub(super) fn names(&mut self) -> &mut OtherNames {
+        self.other_names.get_or_insert_default()
+    }
+}
+
+impl Directory {
+    pub(super) fn new(own: Address) -> Self {
+        let (entries, vacant, by_address, by_identity, claimants, stragglers) = Default::default();
+        let mut directory =
+            Self { entries, vacant, by_address, by_identity, claimants, stragglers, turnover: 0, renamings: 0 };
+        directory.at(&own);
+        directory
+    }
+
+    /// One more than the highest number.
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether the number is anybody's.
+    pub(crate) fn has(&self, peer: PeerId) -> bool {
+        self.entries.get(peer.index()).is_some_and(Option::is_some)
+    }
+
+    pub(crate) fn ids(&self) -> Vec<PeerId> {
+        (0..self.entries.len() as u32).map(PeerId).filter(|&peer| self.has(peer)).collect()
+    }
+
+    /// What errors call the peer.
+    pub(crate) fn address(&self, peer: PeerId) -> &Address {
+        &self[peer].address
+    }
+
+    /// Every address that is known to lead to the peer.
+    pub(crate) fn addresses(&self, peer: PeerId) -> impl Iterator<Item = &Address> {
+        let entry = &self[peer];
+        [&entry.address].into_iter().chain(entry.other_names.iter().flat_map(|names| &names.aliases))
+    }
+
+    /// The name that the peer gave, unless another identity is known to have that.
+    pub(crate) fn claim(&self, peer: PeerId) -> Option<&Address> {
+        let claim = self[peer].other_names.as_ref()?.claim.as_ref()?;
+        self.find(claim).is_none_or(|holder| holder != PeerId::SELF && !self.is_met(holder)).then_some(claim)
+    }
+
+    /// The peer at a canonical address, which may be new.
+    pub(crate) fn at(&mut self, address: &Address) -> PeerId {
+        self.find(address).unwrap_or_else(|| {
+            let peer = self.add(address.clone());
+            self.by_address.insert(address.clone(), peer);
+            peer
+        })
+    }
+
+    /// Whether a session has begun with the peer, or is being tried.
+    pub(crate) fn has_session(&self, peer: PeerId) -> bool {
+        self[peer].session.is_some()
+    }
+
+    /// Whether both sides know of their session.
+    pub(crate) fn is_met(&self, peer: PeerId) -> bool {
+        self[peer].session.as_ref().is_some_and(|session| session.theirs != 0)
+    }
+
+    /// Whether the peer may hold a session that this side has offered or agreed to.
+    pub(crate) fn is_committed(&self, peer: PeerId) -> bool {
+        self[peer].session.as_ref().is_some_and(|session| session.belief != Belief::None)
+    }
+
+    /// Frees a peer's other addresses, which may lead elsewhere now.
+    pub(crate) fn drop_aliases(&mut self, peer: PeerId) {
+        let aliases = self[peer].other_names.as_mut().map(|names| std::mem::take(&mut names.aliases));
+        let aliases = aliases.unwrap_or_default();
+        for alias in &aliases {
+            self.by_address.remove(alias);
+            self.renamings = self.renamings.wrapping_add(1);
+        }
+    }
+
+    pub(super) fn find(&self, address: &Address) -> Option<PeerId> {
+        self.by_address.get(address).copied()
+    }
+
+    pub(super) fn with_identity(&self, identity: u64) -> Option<PeerId> {
+        self.by_identity.get(&identity).copied()
+    }
+
+    /// The oldest of the callers that gave this name, and a connected one if there is any.
+    pub(super) fn claimant(&self, address: &Address) -> Option<PeerId> {
+        let claims = |entry: &Entry| entry.other_names.as_ref().is_some_and(|it| it.claim.as_ref() == Some(address));
+        let claimants = self.claimants.iter().copied().filter(|&peer| self.is_met(peer) && claims(&self[peer]));
+        claimants.min_by_key(|&peer| self[peer].session.as_ref().is_some_and(|it| it.connection.is_none()))
+    }
+
+    /// A peer that no address leads to.
+    pub(super) fn add(&mut self, address: Address) -> PeerId {
+        let peer = self.vacant.pop().unwrap_or(PeerId(self.entries.len() as u32));
+        self.entries.resize_with(self.entries.len().max(peer.index() + 1), || None);
+        self.entries[peer.index()] = Some(Entry { address, other_names: None, past: Past::default(), session: None });
+        self.turnover += 1;
+        peer
+    }
+
+    pub(super) fn note_claim(&mut self, peer: PeerId, claim: Address) {
+        if self[peer].names().claim.replace(claim).is_none() {
+            self.claimants.push(peer);
+        }
+    }
+
+    /// The peer is this identity from now on. No other is.
+    pub(super) fn identify(&mut self, peer: PeerId, identity: u64) {
+        if self[peer].past.identity != identity {
+            self.forget_identity(peer);
+            let straggler = self.stragglers.iter().position(|&(known, _)| known == identity);
+            let early = straggler.and_then(|index| self.stragglers.remove(index)).unwrap_or_default().1;
+            self[peer].past = Past { identity, early, ..Past::default() };
+            self.by_identity.insert(identity, peer);
+        }
+    }
+
+    /// Has the addresses of `from` lead to `into`, which with `renames` goes by the first of them.
+    pub(super) fn redirect(&mut self, from: PeerId, into: PeerId, renames: bool) {
+        let mut moved = vec![self[from].address.clone()];
+        moved.append(&mut self[from].names().aliases);
+        for address in &moved {
+            self.by_address.insert(address.clone(), into);
+        }
+        if renames {
+            std::mem::swap(&mut self[into].address, &mut moved[0]);
+            moved.retain(|address| self.by_address.get(address) == Some(&into));
+        }
+        self[into].names().aliases.append(&mut moved);
+        self.forget_identity(from);
+        self.renamings = self.renamings.wrapping_add(1);
+        self.turnover += 1;
+    }
+
+    /// Frees the numbers of peers that have no session.
+    pub(super) fn vacate(&mut self, peers: &[PeerId]) {
+        for &peer in peers {
+            self.drop_aliases(peer);
+            self.forget_identity(peer);
+            if self.find(&self[peer].address) == Some(peer) {
+                let address = self[peer].address.clone();
+                self.by_address.remove(&address);
+            }
+            self.entries[peer.index()] = None;
+        }
+        while self.entries.pop_if(|entry| entry.is_none()).is_some() {}
+        self.vacant = (0..self.entries.len() as u32).rev().map(PeerId).filter(|&peer| !self.has(peer)).collect();
+        self.claimants.retain(|peer| self.entries.get(peer.index()).is_some_and(Option::is_some));
+        self.entries.shrink_to(2 * self.entries.len());
+        self.by_address.shrink_to(2 * self.by_address.len());
+        self.by_identity.shrink_to(2 * self.by_identity.len());
+    }
+
+    fn forget_identity(&mut self, peer: PeerId) {
+        let Past { identity, early, .. } = std::mem::take(&mut self[peer].past);
+        if self.with_identity(identity) == Some(peer) {
+            self.by_identity.remove(&identity);
+        }
+        if early.count > 0 {
+            self.stragglers.truncate(MAX_STRAGGLERS - 1);
+            self.stragglers.push_front((identity, early));
+        }
+    }
+}
+
+impl Index<PeerId> for Directory {
+    type Output = Entry;
+
+    fn index(&self, peer: PeerId) -> &Entry {
+        self.entries[peer.index()].as_ref().expect("a number that is named is not vacated")
+    }
+}
+
+impl IndexMut<PeerId> for Directory {
+    fn index_mut(&mut self, peer: PeerId) -> &mut Entry {
+        self.entries[peer.index()].as_mut().expect("a number that is named is not vacated")
+    }
+}

@@ -1,0 +1,243 @@
+//! The frames that belong to no stream. Numbers are little-endian.
+
+use fabric_core::{Address, AddressFormat};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::lineage::Lineage;
+use crate::key::{Key, SEAL_LEN};
+
+/// The first byte of a control frame's header. No header of a stream starts so.
+pub(crate) const CONTROL: u8 = 0xff;
+/// The second byte: the version of the engine's frames, where the payload is a hello.
+const VERSION: u8 = 2;
+const ACK: u8 = 0xfe;
+const EARLY: u8 = 0xff;
+const PURPOSE: &str = "rfabric hello";
+
+/// A control frame, as far as its header tells.
+pub(crate) enum Control<'a> {
+    Hello(&'a [u8]),
+    /// How much the peer has of this side's stream.
+    Ack(u64),
+    /// The header and the payload of a first inject.
+    Early(&'a [u8], &'a [u8]),
+    OtherVersion(u8),
+    /// Not a control frame, or a malformed one.
+    Stray,
+}
+
+impl<'a> Control<'a> {
+    pub(crate) const HELLO: [u8; 2] = [CONTROL, VERSION];
+    pub(crate) const EARLY: [u8; 2] = [CONTROL, EARLY];
+
+    pub(crate) fn read(header: &'a [u8], payload: &'a [u8]) -> Self {
+        match *header {
+            [CONTROL, VERSION] => Self::Hello(payload),
+            [CONTROL, EARLY, ref header @ ..] => Self::Early(header, payload),
+            [CONTROL, ACK, ref count @ ..] => {
+                count.try_into().map_or(Self::Stray, |it| Self::Ack(u64::from_le_bytes(it)))
+            }
+            [CONTROL, version] => Self::OtherVersion(version),
+            _ => Self::Stray,
+        }
+    }
+
+    /// The header of an acknowledgement.
+    pub(crate) fn ack(received: u64) -> [u8; 10] {
+        zerocopy::transmute!(Ack([CONTROL, ACK], received.into()))
+    }
+}
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Ack([u8; 2], U64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// The dialler says who it is, and what it is called.
+    Call = 1,
+    /// So does the side that was called.
+    Answer,
+    /// Says how far a session has come: the dialler to propose the connection for it, the other to agree.
+    Resume,
+    /// The sender is being suspended. Nothing follows.
+    Pause,
+    /// The sender has closed, or has given the receiver up.
+    Goodbye,
+    /// The receiver has another key, or only one of the two has any.
+    WrongKey,
+    /// The endpoint that was called is being suspended.
+    Suspended,
+    /// The session that was to be continued does not exist here.
+    Unknown,
+    /// The receiver was restored to a state older than the sender has seen.
+    Outdated,
+    /// The sender has been told that.
+    Retired,
+}
+
+impl Kind {
+    const ALL: [Self; 10] = [
+        Self::Call,
+        Self::Answer,
+        Self::Resume,
+        Self::Pause,
+        Self::Goodbye,
+        Self::WrongKey,
+        Self::Suspended,
+        Self::Unknown,
+        Self::Outdated,
+        Self::Retired,
+    ];
+
+    /// These go to callers that have proved nothing, and a seal would give them a sample to guess the key by.
+    fn is_for_strangers(self) -> bool {
+        matches!(self, Self::WrongKey | Self::Suspended)
+    }
+
+    /// These can be the first thing said, so their seals cover no nonce of the receiver's.
+    fn opens(self) -> bool {
+        matches!(self, Self::Call | Self::Pause)
+    }
+}
+
+/// How many first injects were taken of those that a caller numbered under a nonce.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct EarlyCount {
+    pub(crate) nonce: U64,
+    pub(crate) count: U32,
+}
+
+/// The numbers of a hello. Zero stands for what is unknown or does not apply.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Fields {
+    kind: u8,
+    pub(super) identity: U64,
+    /// New for each connection.
+    pub(super) nonce: U64,
+    pub(super) serial: U64,
+    /// The sender's random name for its stream, and the receiver's as it knows that.
+    pub(super) stream: U64,
+    pub(super) expects: U64,
+    /// How much the sender has of the receiver's stream, and how many messages of that it has dropped.
+    /// A resume counts the receives that it has given up instead.
+    pub(super) received: U64,
+    pub(super) discarded: U64,
+    pub(super) early: EarlyCount,
+    pub(super) lineage: Lineage,
+    address_format: U32,
+    address_lens: [U16; 2],
+}
+
+/// What two endpoints say about a connection.
+#[derive(Clone, Debug)]
+pub(crate) struct Hello {
+    pub(super) kind: Kind,
+    pub(super) fields: Fields,
+    /// The sender's own address.
+    pub(super) name: Option<Address>,
+    /// The one that it dialled.
+    pub(super) called: Option<Address>,
+    /// The receiver's nonce, which the seal covers so that a recording is worthless. It is not sent.
+    pub(super) binding: u64,
+}
+
+/// Why a hello is not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Objection {
+    Malformed,
+    WrongKey,
+}
+
+impl Hello {
+    pub(super) fn new(kind: Kind, binding: u64) -> Box<Self> {
+        let fields = Fields { kind: kind as u8, ..FromZeros::new_zeroed() };
+        Box::new(Self { kind, fields, name: None, called: None, binding })
+    }
+
+    pub(crate) fn goodbye() -> Self {
+        *Self::new(Kind::Goodbye, 0)
+    }
+
+    pub(crate) fn is_goodbye(&self) -> bool {
+        self.kind == Kind::Goodbye
+    }
+
+    pub(crate) fn set_progress(&mut self, received: u64, discarded: u64) {
+        (self.fields.received, self.fields.discarded) = (received.into(), discarded.into());
+    }
+
+    pub(crate) fn encode(&self, key: Option<&Key>) -> Vec<u8> {
+        let addresses = [&self.name, &self.called].map(|it| it.as_ref().map_or(&[][..], Address::as_bytes));
+        let fields = Fields {
+            address_format: self.name.as_ref().map_or(0, |name| name.format().0).into(),
+            address_lens: addresses.map(|bytes| (bytes.len() as u16).into()),
+            ..self.fields
+        };
+        let mut bytes = [fields.as_bytes(), addresses[0], addresses[1]].concat();
+        if let Some(key) = key.filter(|_| !self.kind.is_for_strangers()) {
+            bytes.extend(key.seal(PURPOSE, &covered(self.kind, &bytes, self.binding)));
+        }
+        bytes
+    }
+
+    /// Also gives the bytes that a seal covers, and what follows them.
+    pub(super) fn decode(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {
+        let (fields, rest) = Fields::read_from_prefix(bytes).ok()?;
+        let kind = Kind::ALL.into_iter().find(|&kind| kind as u8 == fields.kind)?;
+        let (name, rest) = rest.split_at_checked(fields.address_lens[0].get().into())?;
+        let (called, seal) = rest.split_at_checked(fields.address_lens[1].get().into())?;
+        let address = |bytes: &[u8]| {
+            let is_given = (1..=Address::MAX_LEN).contains(&bytes.len());
+            is_given.then(|| Address::new(AddressFormat(fields.address_format.get()), bytes))
+        };
+        let hello = Self { kind, fields, name: address(name), called: address(called), binding: 0 };
+        matches!(seal.len(), 0 | SEAL_LEN).then_some((hello, &bytes[..bytes.len() - seal.len()], seal))
+    }
+
+    /// Reads a hello that has come by a connection on which this side's nonce is `binding`.
+    pub(super) fn verify(bytes: &[u8], key: Option<&Key>, binding: u64) -> Result<Self, Objection> {
+        // The bytes may lie in memory that the peer can change.
+        let bytes = bytes.to_vec();
+        let (hello, said, seal) = Self::decode(&bytes).ok_or(Objection::Malformed)?;
+        let is_sealed = |key: &Key| key.has_sealed(PURPOSE, &covered(hello.kind, said, binding), seal);
+        let is_welcome = hello.kind.is_for_strangers() || key.map_or(seal.is_empty(), is_sealed);
+        if is_welcome { Ok(hello) } else { Err(Objection::WrongKey) }
+    }
+}
+
+fn covered(kind: Kind, said: &[u8], binding: u64) -> Vec<u8> {
+    [said, &if kind.opens() { 0 } else { binding }.to_le_bytes()].concat()
+}
+
+/// What the fuzz target's peers say. They have no key.
+#[cfg(any(test, feature = "fuzzing"))]
+impl Hello {
+    /// The reply of a peer that agrees to everything.
+    pub(crate) fn oblige(heard: &[u8], identity: u64) -> Option<Vec<u8>> {
+        let (heard, ..) = Self::decode(heard)?;
+        let mut reply = match heard.kind {
+            Kind::Call => Self::new(Kind::Answer, 0),
+            Kind::Resume => Self::new(Kind::Resume, 0),
+            _ => return None,
+        };
+        (reply.fields.identity, reply.fields.stream, reply.fields.expects) =
+            (identity.into(), identity.into(), heard.fields.stream);
+        reply.fields.serial = heard.fields.serial;
+        Some(reply.encode(None))
+    }
+
+    /// A hello whose first numbers are these small ones.
+    pub(crate) fn forge(kind: u8, name: Address, numbers: &[u8]) -> Vec<u8> {
+        let mut hello = Self::new(Kind::ALL[usize::from(kind) % Kind::ALL.len()], 0);
+        let Fields { identity, serial, stream, expects, received, discarded, .. } = &mut hello.fields;
+        for (field, &number) in [identity, serial, stream, expects, received, discarded].into_iter().zip(numbers) {
+            *field = if number == 0xff { u64::MAX } else { u64::from(number % 4) << ((number >> 6) * 4) }.into();
+        }
+        hello.name = Some(name);
+        hello.encode(None)
+    }
+}

@@ -1,0 +1,318 @@
+//! The one state machine that owns each peer: identity, keys, crossed calls, calling again, goodbyes
+//! and suspension. It has no socket and no clock. Events and `now` go in; [`Action`]s and a deadline
+//! come out.
+//!
+//! An endpoint has a random *identity*, and addresses are only ways to reach it. Two identities share a
+//! *session*: a stream of frames each way, which outlives connections, routes and outages.
+//!
+//! ```text
+//!            want, or a caller's resume              the connection ends
+//!   idle ────────────────────────────▶ disconnected ◀─────────────────── connected
+//!    ▲                                   │     └────── resume, each way ────▶ │
+//!    └── death, restart, refusal ────────┘◀──────────── goodbye ──────────────┘
+//! ```
+
+mod accepting;
+mod dialling;
+mod directory;
+mod handshake;
+mod hello;
+mod lineage;
+mod outage;
+mod session;
+mod stream;
+mod suspension;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use crate::host::nonce;
+use fabric_core::{Address, Fault, Result};
+use hashbrown::HashMap;
+
+pub(crate) use directory::Directory;
+use handshake::Handshake;
+pub(crate) use hello::{CONTROL, Control, EarlyCount, Hello};
+use lineage::History;
+use outage::Outage;
+pub(crate) use stream::{HEADER_UNITS, Outlet, Rewind, Stream, TAIL};
+
+use crate::carrier::{ConnectionId, End};
+use crate::key::Key;
+
+/// The most routes of one endpoint.
+pub(crate) const MAX_ROUTES: usize = 8;
+
+/// A small number for each peer of one endpoint. The numbers are dense, so that they can index a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PeerId(pub(crate) u32);
+
+impl PeerId {
+    /// The endpoint itself.
+    pub(crate) const SELF: Self = Self(0);
+    /// No peer has this number, so looking it up is the only test.
+    pub(crate) const NOBODY: Self = Self(u32::MAX);
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A connection of one of the endpoint's routes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Connection(u32);
+
+impl Connection {
+    #[inline(always)]
+    pub(crate) fn new(route: usize, id: ConnectionId) -> Self {
+        Self(id.0 * MAX_ROUTES as u32 + route as u32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn route(self) -> usize {
+        self.0 as usize % MAX_ROUTES
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(self) -> ConnectionId {
+        ConnectionId(self.0 / MAX_ROUTES as u32)
+    }
+}
+
+/// What the machine asks for. They are carried out in order.
+pub(crate) enum Action {
+    /// Answer with [`Sessions::dialled`].
+    Dial(Dial),
+    /// With a peer, the hello first gets the count of what has come from it.
+    Send(Connection, Box<Hello>, Option<PeerId>),
+    /// The peer's first injects may go ahead of the handshake, numbered under this nonce.
+    SendEarly(PeerId, Connection, u64),
+    /// The header and the payload of such an inject.
+    DeliverEarly(PeerId, Vec<u8>, Vec<u8>),
+    /// Answer with [`Sessions::delivered`] once the other host has all that was sent.
+    AwaitDelivery(Connection),
+    /// Send no more, and shut the connection down once no access is under way.
+    Drain(PeerId, Connection),
+    Shutdown(Connection),
+    /// With the peer whose streams it carried.
+    Close(Connection, Option<PeerId>),
+    Establish(Established),
+    /// The first peer has turned out to be another address of the second.
+    Merge(PeerId, PeerId),
+    /// Something is to be sent, so that a connection whose other end has gone finds that out.
+    Nudge(PeerId),
+    /// The peer's operations fail. What was reported as sent is kept.
+    Stall(PeerId, Box<Fault>),
+    /// The session is over.
+    End(PeerId, Box<Fault>, Option<Goodbye>),
+    /// That peer has seen a later state of this process.
+    Outdated(PeerId),
+    /// A line for standard error, about a caller.
+    Announce(String),
+}
+
+/// A connection that is to be opened.
+pub(crate) struct Dial {
+    pub(crate) route: usize,
+    pub(crate) to: Address,
+    pub(crate) from: Option<Address>,
+    peer: PeerId,
+    purpose: handshake::Purpose,
+}
+
+/// A connection that carries a session from now on.
+pub(crate) struct Established {
+    pub(crate) peer: PeerId,
+    pub(crate) connection: Connection,
+    /// How much the peer has of this side's stream.
+    pub(crate) received: u64,
+    /// The first injects that it has taken ahead of that.
+    pub(crate) early: EarlyCount,
+    /// Tells this connection from the session's others. Both sides have the same.
+    pub(crate) term: u32,
+    /// The peer has failed receives for want of this side.
+    pub(crate) has_abandoned: bool,
+}
+
+/// What a peer said as it left.
+#[derive(Clone, Copy)]
+pub(crate) struct Goodbye {
+    pub(crate) received: u64,
+    /// The messages among that which came too late.
+    pub(crate) discarded: u64,
+}
+
+/// Checks an address, and gives its one spelling.
+pub(crate) type Canonical = Box<dyn Fn(&Address) -> Result<Address> + Send + Sync>;
+
+pub(crate) struct Config {
+    pub(crate) key: Option<Key>,
+    pub(crate) canonical: Canonical,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) suspend_limit: Duration,
+    /// Whether each session is a connected endpoint's, and not that of an address.
+    pub(crate) is_for_connections: bool,
+    /// For each route, whether its peers may have accesses to this memory under way.
+    pub(crate) routes: Vec<bool>,
+    /// The most callers that may be slow to say who they are.
+    pub(crate) max_newcomers: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timed {
+    Outage(PeerId),
+    Handshake(Connection),
+}
+
+/// All that an endpoint knows of its peers.
+pub(crate) struct Sessions {
+    /// The peer of each connection that carries a session.
+    bound: Vec<PeerId>,
+    pub(crate) directory: Directory,
+    /// The other connections.
+    handshakes: HashMap<Connection, Handshake>,
+    /// The sessions that have no connection, or are about to lose it to a suspension.
+    outages: HashMap<PeerId, Outage>,
+    timers: BTreeSet<(Instant, Timed)>,
+    actions: VecDeque<Action>,
+    config: Config,
+    identity: u64,
+    history: History,
+    /// Orders what this side says on different connections.
+    serial: u64,
+    has_failed_probes: bool,
+    settles_by: Option<Instant>,
+    is_leaving: bool,
+    is_outdated: bool,
+}
+
+impl Sessions {
+    pub(crate) fn new(own: Address, config: Config) -> Self {
+        let identity = nonce();
+        let (bound, handshakes, outages, timers, actions) = Default::default();
+        let (directory, history) = (Directory::new(own), History::new(identity));
+        Self {
+            bound,
+            directory,
+            handshakes,
+            outages,
+            timers,
+            actions,
+            config,
+            identity,
+            history,
+            serial: 0,
+            has_failed_probes: false,
+            settles_by: None,
+            is_leaving: false,
+            is_outdated: false,
+        }
+    }
+
+    /// Gives an endpoint that has met nobody another address, and the routes that go with it.
+    pub(crate) fn rename(&mut self, own: Address, routes: Vec<bool>) {
+        (self.directory, self.config.routes) = (Directory::new(own), routes);
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The peer whose frames come by `connection`, or [`PeerId::NOBODY`].
+    #[inline(always)]
+    pub(crate) fn peer_on(&self, connection: Connection) -> PeerId {
+        self.bound.get(connection.0 as usize).copied().unwrap_or(PeerId::NOBODY)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_actions(&self) -> bool {
+        !self.actions.is_empty()
+    }
+
+    pub(crate) fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// When [`handle_timeout`](Self::handle_timeout) is next due.
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        while let Some(&(at, timed)) = self.timers.first().filter(|(at, _)| *at <= now) {
+            self.timers.remove(&(at, timed));
+            match timed {
+                Timed::Outage(peer) => self.review(peer, now),
+                Timed::Handshake(connection) => self.expire(connection, now),
+            }
+        }
+    }
+
+    /// Whether something is awaited that only a poll brings.
+    pub(crate) fn awaits_input(&self) -> bool {
+        !self.handshakes.is_empty()
+    }
+
+    /// A control frame has come.
+    pub(crate) fn receive(&mut self, connection: Connection, control: Control<'_>, now: Instant) {
+        match self.peer_on(connection) {
+            PeerId::NOBODY => self.continue_handshake(connection, control, now),
+            peer => self.hear_in_band(peer, control, now),
+        }
+    }
+
+    pub(crate) fn ended(&mut self, connection: Connection, end: End, now: Instant) {
+        match self.peer_on(connection) {
+            PeerId::NOBODY => self.fail_handshake(connection, end, now),
+            peer => self.lose_connection(peer, end, now),
+        }
+    }
+
+    /// Gives back the memory that a crowd has needed.
+    pub(crate) fn shrink(&mut self) {
+        self.handshakes.shrink_to(2 * self.handshakes.len());
+        self.outages.shrink_to(2 * self.outages.len());
+        self.actions.shrink_to(8);
+    }
+
+    fn reschedule(&mut self, timed: Timed, from: Option<Instant>, to: Option<Instant>) {
+        if let Some(from) = from {
+            self.timers.remove(&(from, timed));
+        }
+        self.timers.extend(to.map(|to| (to, timed)));
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+}
+
+/// For the log, and so with neither secrets nor payloads.
+impl fmt::Debug for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dial(Dial { route, to, peer, purpose, .. }) => {
+                write!(f, "dial {to} on route {route} as {peer:?}, for a {purpose:?}")
+            }
+            Self::Send(connection, hello, _) => write!(f, "send a {:?} on {connection:?}", hello.kind),
+            Self::SendEarly(peer, connection, _) => write!(f, "offer first injects for {peer:?} to {connection:?}"),
+            Self::DeliverEarly(peer, ..) => write!(f, "deliver a first inject from {peer:?}"),
+            Self::AwaitDelivery(connection) => write!(f, "await the delivery of {connection:?}"),
+            Self::Drain(_, connection) => write!(f, "drain {connection:?}"),
+            Self::Shutdown(connection) => write!(f, "shut {connection:?} down"),
+            Self::Close(connection, _) => write!(f, "close {connection:?}"),
+            Self::Establish(Established { peer, connection, received, .. }) => {
+                write!(f, "go on with {peer:?} on {connection:?} from {received}")
+            }
+            Self::Merge(from, into) => write!(f, "merge {from:?} into {into:?}"),
+            Self::Nudge(peer) => write!(f, "nudge {peer:?}"),
+            Self::Stall(peer, fault) => write!(f, "stall {peer:?}: {}", fault.reason),
+            Self::End(peer, fault, _) => write!(f, "end {peer:?}: {}", fault.reason),
+            Self::Outdated(peer) => write!(f, "retire, as {peer:?} knows better"),
+            Self::Announce(_) => f.write_str("drop a caller"),
+        }
+    }
+}

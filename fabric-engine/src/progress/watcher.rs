@@ -1,0 +1,53 @@
+//! How rare events reach an endpoint whose application makes no call.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use rustix::event::epoll::EventFlags;
+
+use super::timer::Shared;
+
+/// Has the progress thread poll an endpoint: when someone calls, and when a connection ends. Each event
+/// counts once. If the system has no thread to give, the application's own polls must find it.
+#[derive(Clone)]
+pub struct Watcher(pub(super) Arc<Shared>);
+
+impl Watcher {
+    /// Polls each time that `descriptor`, such as a listener, gets new input.
+    pub fn watch_input(&self, descriptor: BorrowedFd<'_>) {
+        self.0.watch(descriptor, EventFlags::IN);
+    }
+
+    /// Polls when the other end of `socket` closes, or it fails. Traffic wakes nobody.
+    pub fn watch_hang_up(&self, socket: BorrowedFd<'_>) {
+        self.0.watch(socket, EventFlags::RDHUP);
+    }
+
+    /// Stops watching a descriptor that is about to be closed. A forked child may keep it open.
+    pub fn forget(&self, descriptor: BorrowedFd<'_>) {
+        self.0.unwatch(descriptor);
+    }
+
+    /// Polls soon. Any thread may ask.
+    pub fn wake(&self) {
+        self.0.is_roused.store(true, SeqCst);
+        self.0.set(Duration::ZERO);
+    }
+
+    /// Whether there has been an event since the last call.
+    pub(crate) fn take_event(&self) -> bool {
+        self.0.is_roused.swap(false, SeqCst)
+    }
+
+    /// Has the endpoint attended to no later than `delay` from now. Returns `false` if that cannot be had.
+    pub(crate) fn set(&self, delay: Duration) -> bool {
+        self.0.set(delay)
+    }
+
+    /// Has it attended to once, when `descriptor` is readable.
+    pub(crate) fn set_on_readable(&self, descriptor: BorrowedFd<'_>) -> bool {
+        self.0.enrolment().is_some_and(|enrolment| enrolment.watch_once(descriptor))
+    }
+}

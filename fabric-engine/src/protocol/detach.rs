@@ -1,0 +1,100 @@
+//! Giving the application its memory back while a stream that refers to it goes on.
+
+use fabric_core::{Error, ErrorKind, Fault};
+
+use super::inbound::Purpose;
+use super::operation::{Awaits, Lender};
+use super::transmit::Answer;
+use super::{Engine, State};
+use crate::memory;
+use crate::peer::PeerId;
+use crate::wire::{Header, kind};
+
+impl Engine {
+    /// Has an operation that has started need none of the application's memory, and adds what that takes to
+    /// `copied`. After `false` there was no memory for a copy, and the session cannot go on.
+    pub(super) fn detach_operation(&mut self, id: u32, copied: &mut usize) -> bool {
+        /// The most that is copied at a time for one peer.
+        const MAX_COPIED: usize = 1 << 30;
+        let (operation, token) = (&mut self.state.operations[id as usize], Lender::Operation(id).into());
+        let peer = &mut self.state.peers[operation.peer];
+        if operation.awaits.intersects(Awaits::RELEASE | Awaits::ACCEPT | Awaits::DATA) {
+            *copied += operation.source_len;
+        }
+        if *copied > MAX_COPIED {
+            return false;
+        }
+        if operation.awaits.contains(Awaits::CONCEAL)
+            && let Some((memory, connection)) = self.link.remote_memory(peer.path)
+        {
+            memory.conceal(connection, token);
+        }
+        let outlet = peer.path.connection().map(|connection| self.link.routes.outlet(connection));
+        if operation.awaits.contains(Awaits::RELEASE) && !peer.stream.reclaim(token, outlet) {
+            return false;
+        }
+        if operation.awaits.intersects(Awaits::ACCEPT | Awaits::DATA) {
+            if Vec::<u8>::new().try_reserve_exact(operation.source_len).is_err() {
+                return false;
+            }
+            // SAFETY: the source is the engine's until the operation is reported.
+            unsafe { operation.take_copy() };
+        }
+        if let Some(inflow) = peer.inflow.as_mut().filter(|it| matches!(it.purpose, Purpose::Reply(of) if of == id)) {
+            inflow.room.clear();
+        }
+        operation.result.clear();
+        operation.awaits -= Awaits::RELEASE | Awaits::CONCEAL;
+        true
+    }
+
+    /// Reports an operation that has started as failed. It may still take effect, once and in its turn.
+    pub(super) fn abandon_operation(&mut self, id: u32, error: &Error, copied: &mut usize) -> bool {
+        let is_detached = self.state.operations[id as usize].is_reported || self.detach_operation(id, copied);
+        if is_detached {
+            self.state.operations[id as usize].error = Some(error.clone());
+            self.state.report_operation(id);
+            self.state.advance(id, Awaits::empty());
+        }
+        is_detached
+    }
+}
+
+impl State {
+    /// Fails the receive of a rendezvous, and has its sender fail too. What still comes for it is dropped.
+    pub(super) fn abandon_fetch(&mut self, number: u32, error: &Error) {
+        let fetch = &mut self.fetches[number as usize];
+        if std::mem::replace(&mut fetch.is_abandoned, true) {
+            return;
+        }
+        fetch.rkey.clear();
+        let (label, claim, notice) =
+            (fetch.label, fetch.claim.take(), Header::new(kind::ABANDON, 0, fetch.op, 0, number.into()));
+        let is_its = |purpose: &Purpose| matches!(*purpose, Purpose::Fetch { number: of, .. } if of == number);
+        if let Some(inflow) = self.peers[label.peer].inflow.as_mut().filter(|inflow| is_its(&inflow.purpose)) {
+            inflow.room.clear();
+        }
+        self.report(&label, claim, Some(error.clone()));
+        self.answer(label.peer, Answer::Plain(notice));
+    }
+
+    /// Fails a receive that has part of an eager message. Once that is whole, it goes to another receive.
+    pub(super) fn abandon_inflow(&mut self, id: PeerId, error: &Error) {
+        let Some(inflow) = &mut self.peers[id].inflow else { return };
+        let (label, claim) = match std::mem::replace(&mut inflow.purpose, Purpose::Nothing) {
+            Purpose::Receive(label, claim) if label.len <= claim.capacity => (label, claim),
+            other => return inflow.purpose = other,
+        };
+        let mut bytes = Vec::with_capacity(label.len);
+        // SAFETY: a claim's room is the engine's until it is reported, and this much of it has been written.
+        unsafe { memory::gather(&memory::prefix(&inflow.room, label.len - inflow.due()), &mut bytes) };
+        inflow.room = memory::keep(&[fabric_core::IoVec { base: bytes.as_mut_ptr(), len: label.len }]);
+        inflow.purpose = Purpose::Unexpected(label, bytes);
+        self.report(&label, claim, Some(error.clone()));
+    }
+}
+
+/// What ends a session whose transfers cannot be copied.
+pub(super) fn out_of_memory() -> Fault {
+    Fault::new(ErrorKind::NoMemory, "there is no memory to copy the transfers under way")
+}

@@ -1,0 +1,382 @@
+//! Carrying out what the sessions' machine asks for, and giving it its time.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use fabric_core::log::{self, Level, Subsystem, Throttle};
+
+use super::peers::Path;
+use super::{Engine, State};
+use crate::carrier::{Calls, Payload, Salvage, Token};
+use crate::host;
+use crate::peer::{Action, Connection, Control, Dial, Established, Hello, PeerId, Sessions};
+use crate::progress::Watcher;
+
+/// How soon the progress thread takes over a handshake from an application that does not poll.
+const SOON: Duration = Duration::from_micros(200);
+/// How often a carrier is asked whether the other host has a last word.
+const DELIVERY_CHECK: Duration = Duration::from_millis(1);
+/// Where the engine acknowledges, it does so after this much, or this long after the first that it owes.
+const ACK_UNITS: u64 = 256 << 10;
+const ACK_DELAY: Duration = Duration::from_millis(10);
+const WARM_PEERS: usize = 8;
+
+/// What no call can return, such as a stranger's visit, is announced at this pace.
+static LINES: Throttle = Throttle::new();
+
+pub(super) struct Errands {
+    pub(super) watcher: Watcher,
+    /// Whether the progress thread polls for as long as that is needed.
+    pub(super) is_attended: bool,
+    /// Whether there is no progress thread, so that each poll must look at the time.
+    is_on_its_own: bool,
+    /// The connections whose delivery the machine waits for, and those to shut down when no access is under way.
+    delivering: Vec<Connection>,
+    draining: Vec<(PeerId, Connection)>,
+    /// Whether calls are wanted for their own sake, and whether the carriers take them.
+    pub(super) listens: bool,
+    pub(super) takes_calls: bool,
+}
+
+/// The peers that are owed an acknowledgement.
+#[derive(Default)]
+pub(super) struct Acknowledgements {
+    owed: Vec<PeerId>,
+    due: Option<Instant>,
+    /// The peers that have lately sent one. Their streams keep their buffers.
+    warm: VecDeque<PeerId>,
+}
+
+/// The salvage of a connection that carried no stream.
+struct Nothing;
+
+impl Salvage for Nothing {
+    fn begin(&mut self, _header: &[u8], _len: usize) {}
+    fn absorb(&mut self, _bytes: &[u8]) {}
+    fn lent(&mut self, _token: Token) {}
+}
+
+impl Errands {
+    pub(super) fn new(watcher: Watcher) -> Self {
+        let (delivering, draining) = Default::default();
+        Self {
+            watcher,
+            is_attended: false,
+            is_on_its_own: false,
+            delivering,
+            draining,
+            listens: true,
+            takes_calls: true,
+        }
+    }
+}
+
+impl State {
+    /// The machine, for an event. What it asks for is done before the call ends.
+    pub(super) fn sessions(&mut self) -> &mut Sessions {
+        self.has_errands = true;
+        &mut self.peers.sessions
+    }
+
+    #[inline(never)]
+    pub(super) fn owe_acknowledgement(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        if !std::mem::replace(&mut peer.is_owed_ack, true) {
+            self.acknowledgements.owed.push(id);
+            self.has_errands |= self.acknowledgements.due.is_none();
+        }
+        self.has_errands |= peer.stream.received - peer.stream.told >= ACK_UNITS;
+    }
+
+    pub(super) fn take_acknowledgement(&mut self, id: PeerId, position: u64) {
+        let mut released = Vec::new();
+        if !self.peers[id].stream.acknowledge(position, |token| released.push(token)) {
+            self.violation(id, "acknowledged what was never sent");
+        }
+        self.release_all(released);
+        let warm = &mut self.acknowledgements.warm;
+        if !warm.contains(&id) {
+            warm.push_back(id);
+        }
+        if warm.len() > WARM_PEERS
+            && let Some(peer) = warm.pop_front().and_then(|cold| self.peers.get_mut(cold))
+        {
+            peer.stream.shrink();
+        }
+    }
+
+    pub(super) fn release_all(&mut self, tokens: Vec<Token>) {
+        for token in tokens {
+            self.released(token);
+        }
+    }
+}
+
+impl Engine {
+    /// Does what has become due, and looks into what a watcher has told of. Returns whether it polled.
+    pub(crate) fn tend(&mut self) -> bool {
+        let now = host::now();
+        let is_due = self.state.peers.sessions.poll_timeout().is_some_and(|at| at <= now);
+        // A peer is judged only once all that it has said has been heard.
+        let looks = self.errands.watcher.take_event() | is_due;
+        if looks {
+            self.link.routes.rouse();
+            self.link.poll(&mut self.state);
+            self.carry_out_actions();
+        }
+        self.state.sessions().handle_timeout(now);
+        looks
+    }
+
+    /// Whether polls are needed that the application may never make.
+    pub(crate) fn needs_polls(&self) -> bool {
+        let is_behind = |&peer: &PeerId| {
+            let peer = &self.state.peers[peer];
+            peer.stream.has_unsent() || peer.first_injects.is_some()
+        };
+        let has_errands = !(self.link.unsent.is_empty() && self.errands.draining.is_empty());
+        has_errands || self.state.peers.sessions.awaits_input() || self.state.ready.iter().any(is_behind)
+    }
+
+    /// Says whether the progress thread goes on polling.
+    pub(crate) fn set_attended(&mut self, is_attended: bool) {
+        self.errands.is_attended = is_attended;
+    }
+
+    /// As [`Carrier::arm`](crate::Carrier::arm).
+    pub(crate) fn arm(&mut self) -> bool {
+        let must_watch_clock = self.errands.is_on_its_own && self.state.peers.sessions.poll_timeout().is_some();
+        !must_watch_clock && self.link.arm()
+    }
+
+    /// From now on only the peers that it has are let in again, and those only after a suspension.
+    pub(crate) fn stop_listening(&mut self) {
+        (self.errands.listens, self.state.has_errands) = (false, true);
+        self.answer();
+    }
+
+    #[cold]
+    pub(super) fn run_errands(&mut self) {
+        if self.errands.is_on_its_own && !self.state.is_suspended {
+            self.tend();
+        }
+        self.state.peers.sessions.thin_out_newcomers();
+        loop {
+            self.carry_out_actions();
+            self.send_hellos();
+            self.check_deliveries();
+            if !self.state.peers.sessions.has_actions() {
+                break;
+            }
+        }
+        if self.state.is_suspended {
+            return;
+        }
+        self.adjust_listener();
+        let now = host::now();
+        let is_late = self.send_acknowledgements(now);
+        let errands = &self.errands;
+        self.state.has_errands = is_late || !(self.link.unsent.is_empty() && errands.draining.is_empty());
+        self.set_timer(now);
+    }
+
+    fn set_timer(&mut self, now: Instant) {
+        let moments = [self.state.peers.sessions.poll_timeout(), self.state.acknowledgements.due];
+        let delays = moments.map(|at| at.map(|at| at.saturating_duration_since(now).max(DELIVERY_CHECK / 4)));
+        let soon = (!self.errands.is_attended && self.needs_polls()).then_some(SOON);
+        let check = (!self.errands.delivering.is_empty()).then_some(DELIVERY_CHECK);
+        let delay = delays.into_iter().chain([soon, check]).flatten().min();
+        self.errands.is_on_its_own = delay.is_some_and(|delay| !self.errands.watcher.set(delay));
+        self.state.has_errands |= self.errands.is_on_its_own;
+    }
+
+    fn carry_out_actions(&mut self) {
+        loop {
+            self.state.peers.catch_up();
+            let Some(action) = self.state.peers.sessions.poll_action() else { return };
+            log::write(
+                "core",
+                Level::Debug,
+                Subsystem::EndpointControl,
+                format_args!("{}: {action:?}", self.address()),
+            );
+            match action {
+                Action::Dial(dial) => self.dial(dial),
+                Action::Send(connection, hello, peer) => self.send_hello(connection, *hello, peer),
+                Action::SendEarly(peer, connection, nonce) => self.state.start_early(peer, connection, nonce),
+                Action::DeliverEarly(peer, header, payload) => self.state.deliver_early(peer, &header, &payload),
+                Action::AwaitDelivery(connection) => self.errands.delivering.push(connection),
+                Action::Drain(peer, connection) => {
+                    self.state.peers[peer].set_path(Path::Draining(connection));
+                    self.errands.draining.push((peer, connection));
+                }
+                Action::Shutdown(connection) => self.shut_down(connection),
+                Action::Close(connection, peer) => self.close_connection(connection, peer),
+                Action::Establish(established) => self.establish(established),
+                Action::Merge(from, into) => self.state.merge(from, into),
+                Action::Nudge(peer) => _ = self.acknowledge(peer),
+                Action::Stall(peer, fault) => self.stall(peer, *fault),
+                Action::End(peer, fault, goodbye) => self.state.fail_peer(peer, *fault, goodbye),
+                Action::Outdated(peer) => self.state.outdate(peer),
+                Action::Announce(line) => LINES.announce(format_args!("{}: {line}", self.address())),
+            }
+        }
+    }
+
+    fn dial(&mut self, dial: Dial) {
+        if self.state.peers.sessions.is_due(&dial) {
+            let route = &mut self.link.routes.list[dial.route];
+            let outcome = route.carrier.dial(&dial.to, dial.from.as_ref()).inspect(|_| route.connections += 1);
+            let outcome = outcome.map(|id| Connection::new(dial.route, id)).map_err(|end| *end);
+            self.state.peers.sessions.dialled(dial, outcome, host::now());
+        }
+    }
+
+    pub(super) fn send_hello(&mut self, connection: Connection, mut hello: Hello, peer: Option<PeerId>) {
+        if let Some(id) = peer {
+            let abandoned = self.state.fetches.iter().filter(|(_, it)| it.label.peer == id && it.is_abandoned).count();
+            let peer = &mut self.state.peers[id];
+            hello
+                .set_progress(peer.stream.received, if hello.is_goodbye() { peer.discarded } else { abandoned as u64 });
+            peer.stream.told = peer.stream.received;
+        }
+        self.link.unsent.push((connection, hello.encode(self.state.peers.sessions.config().key.as_ref())));
+        self.send_hellos();
+    }
+
+    fn send_hellos(&mut self) {
+        let (routes, mut full) = (&mut self.link.routes, Vec::new());
+        self.link.unsent.retain(|(connection, hello)| {
+            let (outlet, payload) =
+                (routes.outlet(*connection), Payload { segments: &[hello[..].into()], len: hello.len() });
+            // SAFETY: the hello is borrowed for the call.
+            let is_sent = !full.contains(connection)
+                && unsafe { outlet.carrier.send(outlet.id, &Control::HELLO, payload) }.is_ok();
+            if is_sent {
+                outlet.carrier.flush()
+            } else {
+                full.push(*connection)
+            }
+            !is_sent
+        });
+    }
+
+    fn check_deliveries(&mut self) {
+        let Self { link, state, errands, .. } = self;
+        let is_delivered = |connection: &mut Connection| {
+            !link.has_unsent(*connection)
+                && link.routes.list[connection.route()].carrier.undelivered(connection.id()) == 0
+        };
+        for connection in errands.delivering.extract_if(.., is_delivered) {
+            state.peers.sessions.delivered(connection);
+        }
+        let drained: Vec<_> = errands.draining.extract_if(.., |(peer, _)| !state.native.is_busy(*peer)).collect();
+        for (_, connection) in drained {
+            self.shut_down(connection);
+        }
+    }
+
+    fn shut_down(&mut self, connection: Connection) {
+        if let Some(peer) = self.state.peers.get_mut(self.state.peers.sessions.peer_on(connection)) {
+            peer.set_path(Path::Draining(connection));
+        }
+        self.link.routes.list[connection.route()].carrier.shutdown(connection.id());
+        self.link.routes.rouse();
+        self.errands.watcher.wake();
+    }
+
+    fn close_connection(&mut self, connection: Connection, peer: Option<PeerId>) {
+        self.link.unsent.retain(|(on, _)| *on != connection);
+        self.errands.delivering.retain(|&other| other != connection);
+        self.errands.draining.retain(|&(_, other)| other != connection);
+        self.link.routes.list[connection.route()].connections -= 1;
+        // The peer may have read more than it has got round to acknowledging.
+        if let Some(id) = peer.filter(|&id| self.state.peers[id].path.connection() == Some(connection))
+            && !self.link.routes.list[connection.route()].properties.retains
+            && let Some(unread) = self.link.unread(&self.state.peers[id])
+            && let Some(position) = self.state.peers[id].stream.before_last(unread)
+        {
+            self.state.take_acknowledgement(id, position);
+        }
+        let outlet = self.link.routes.outlet(connection);
+        let Some(id) = peer else { return outlet.carrier.close(outlet.id, &mut Nothing) };
+        // A peer that is being suspended reads all that its host has taken.
+        let is_read = self.state.peers.sessions.is_suspended(id) && outlet.carrier.undelivered(outlet.id) == 0;
+        let (peer, mut released) = (&mut self.state.peers[id], Vec::new());
+        if is_read && !peer.stream.has_unsent() && !peer.stream.has_loans() {
+            peer.stream.delivered = peer.stream.sent;
+        }
+        peer.set_path(Path::None);
+        peer.stream.close(outlet, |token| released.push(token));
+        self.state.release_all(released);
+        self.state.end_device_work(id);
+    }
+
+    fn establish(&mut self, Established { peer: id, connection, received, early, term, has_abandoned }: Established) {
+        let (peer, mut released) = (&mut self.state.peers[id], Vec::new());
+        let rewound = peer.stream.rewind(received, |token| released.push(token));
+        self.state.release_all(released);
+        if let Err(why) = rewound {
+            return self.state.peers.sessions.cannot_continue(id, connection, why);
+        }
+        if has_abandoned {
+            self.abandon_large_sends(id);
+        }
+        let peer = &mut self.state.peers[id];
+        peer.set_path(Path::Open(connection));
+        (peer.term, peer.taken_early, peer.has_refused_inject) = (term, early, false);
+        peer.traffic.route = self.link.routes.list[connection.route()].properties.name;
+        peer.refusal.take_if(|refusal| !refusal.is_loss);
+        self.state.list(id);
+        self.state.consider_sweep();
+        self.state.note_meeting(id);
+        if let Some(name) = self.state.peers.sessions.own_name(id).cloned() {
+            self.unreserve(&name);
+        }
+    }
+
+    /// Returns whether some that are due found no room.
+    fn send_acknowledgements(&mut self, now: Instant) -> bool {
+        let mut owed = std::mem::take(&mut self.state.acknowledgements.owed);
+        let (is_due, mut is_late) = (self.state.acknowledgements.due.take_if(|at| *at <= now).is_some(), false);
+        owed.retain(|&id| {
+            let stream = &self.state.peers[id].stream;
+            let is_urgent = stream.received - stream.told >= ACK_UNITS;
+            let stays = !(is_due || is_urgent) || !self.acknowledge(id);
+            (self.state.peers[id].is_owed_ack, is_late) = (stays, is_late || stays && is_urgent);
+            stays
+        });
+        if !owed.is_empty() {
+            self.state.acknowledgements.due.get_or_insert(now + ACK_DELAY);
+        }
+        self.state.acknowledgements.owed = owed;
+        is_late
+    }
+
+    /// Tells the peer how much has come from it. Returns `false` if that found no room.
+    fn acknowledge(&mut self, id: PeerId) -> bool {
+        let peer = &mut self.state.peers[id];
+        // A resume will tell it.
+        let Path::Open(connection) = peer.path else { return true };
+        let (is_next, outlet) = (!self.link.has_unsent(connection), self.link.routes.outlet(connection));
+        // SAFETY: there is no payload.
+        let is_sent = is_next
+            && unsafe { outlet.carrier.send(outlet.id, &Control::ack(peer.stream.received), Payload::default()) }
+                .is_ok();
+        if is_sent {
+            peer.stream.note_ack();
+        }
+        is_sent
+    }
+
+    /// A listener that has closed opens again while a connection that it accepted is suspended.
+    pub(super) fn adjust_listener(&mut self) {
+        let takes_calls = self.errands.listens || self.state.peers.sessions.expects_callers();
+        if takes_calls != self.errands.takes_calls {
+            let calls = if takes_calls { Calls::Accept } else { Calls::Refuse };
+            // If the port has been taken meanwhile, the caller finds that out.
+            _ = self.link.routes.each(|carrier| carrier.admit(calls));
+            self.errands.takes_calls = takes_calls;
+        }
+    }
+}

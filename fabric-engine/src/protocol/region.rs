@@ -1,0 +1,77 @@
+//! Registered memory, as the target of peers' accesses sees it.
+
+use std::sync::{Arc, OnceLock};
+
+use fabric_core::{Access, IoVec, RegionAttr, Result};
+use parking_lot::Mutex;
+
+use super::Count;
+use crate::carrier::{DeviceHandle, DeviceRegion};
+use crate::memory::{self, Segments};
+
+/// Finds the region of a key, which the endpoint may then use until it is revoked.
+pub(crate) type RegionSource = Box<dyn Fn(u64) -> Option<Arc<RegionEntry>> + Send>;
+
+pub(crate) struct RegionEntry {
+    pub(crate) access: Access,
+    segments: Segments,
+    /// What peers call the first byte.
+    pub(crate) base: u64,
+    pub(crate) len: u64,
+    pub(crate) counter: OnceLock<Arc<dyn Count>>,
+    device: Mutex<Option<Box<dyn DeviceRegion>>>,
+}
+
+impl RegionEntry {
+    pub(crate) fn new(attr: &RegionAttr<'_>, base: u64, device: Option<Box<dyn DeviceRegion>>) -> Self {
+        let len = attr.segments.iter().fold(0, |sum: u64, segment| sum.saturating_add(segment.len as u64));
+        Self {
+            access: attr.access,
+            segments: memory::keep(attr.segments),
+            base,
+            len,
+            counter: OnceLock::new(),
+            device: Mutex::new(device),
+        }
+    }
+
+    /// Appends the memory of `len` bytes at a peer's `address`, if all of it is in the region.
+    pub(crate) fn locate(&self, address: u64, mut len: usize, found: &mut Segments) -> Option<()> {
+        let offset = address.checked_sub(self.base)?;
+        let mut offset = (offset.checked_add(len as u64)? <= self.len).then_some(offset as usize)?;
+        while len > 0 {
+            let rest = memory::from_offset(&self.segments, offset)?;
+            let taken = rest.len.min(len);
+            found.push(IoVec { base: rest.base, len: taken });
+            (offset, len) = (offset + taken, len - taken);
+        }
+        Some(())
+    }
+
+    pub(crate) fn device_handle(&self) -> Option<DeviceHandle> {
+        self.device.lock().as_ref()?.handle()
+    }
+
+    pub(crate) fn unpin(&self) {
+        if let Some(device) = &mut *self.device.lock() {
+            device.suspend();
+        }
+    }
+
+    /// If this fails, peers still reach the region by frames.
+    pub(crate) fn pin_again(&self) -> Result<()> {
+        self.device.lock().iter_mut().try_for_each(|device| device.resume())
+    }
+
+    /// Leaves peers only the way by frames.
+    pub(crate) fn close_to_device(&self) {
+        let device = self.device.lock().take();
+        drop(device);
+    }
+
+    pub(crate) fn count_write(&self, len: impl FnOnce() -> usize) {
+        if let Some(counter) = self.counter.get() {
+            counter.count(len());
+        }
+    }
+}

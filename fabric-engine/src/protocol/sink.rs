@@ -1,0 +1,147 @@
+//! The engine as a carrier's sink: it counts each frame into its session's stream, and keeps the
+//! control frames for the sessions' machine.
+
+use fabric_core::IoVec;
+
+use super::State;
+use super::inbound::Purpose;
+use super::transmit::Answer;
+use crate::carrier::{ConnectionId, DeviceOutcome, End, MAX_EAGER_LEN, Sink, SocketPair, Token};
+use crate::host;
+use crate::peer::{CONTROL, Connection, Control, HEADER_UNITS, PeerId, TAIL};
+use crate::wire::Plain;
+
+pub(super) struct Events<'a> {
+    pub(super) state: &'a mut State,
+    pub(super) route: usize,
+    /// If not, the engine acknowledges.
+    pub(super) retains: bool,
+    pub(super) accepted: usize,
+    pub(super) has_heard: bool,
+}
+
+impl Events<'_> {
+    #[inline(always)]
+    fn peer(&self, id: ConnectionId) -> PeerId {
+        self.state.peers.sessions.peer_on(Connection::new(self.route, id))
+    }
+
+    /// Counts what has come from a peer, if there is one.
+    #[inline(always)]
+    fn count(&mut self, id: PeerId, units: u64) -> bool {
+        let Some(peer) = self.state.peers.get_mut(id) else { return false };
+        peer.stream.received += units;
+        self.has_heard = true;
+        if !self.retains {
+            self.state.owe_acknowledgement(id);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn deliver_other(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
+        let peer = self.peer(id);
+        match header.first() {
+            Some(&CONTROL) => self.control(id, Control::read(header, payload)),
+            _ if header == TAIL => {
+                self.begin(id, header, payload.len());
+                self.absorb(id, payload);
+            }
+            _ if self.count(peer, HEADER_UNITS + payload.len() as u64) => {
+                self.state.deliver_in_general(peer, header, payload)
+            }
+            _ => self.control(id, Control::Stray),
+        }
+    }
+
+    #[cold]
+    fn control(&mut self, id: ConnectionId, control: Control<'_>) {
+        match (control, self.peer(id)) {
+            (Control::Ack(position), peer) if peer != PeerId::NOBODY => self.state.take_acknowledgement(peer, position),
+            (control, _) => self.state.sessions().receive(Connection::new(self.route, id), control, host::now()),
+        }
+    }
+}
+
+// SAFETY: a landing is a claim's or a region's room, or the engine's own waste.
+unsafe impl Sink for Events<'_> {
+    fn accepted(&mut self, id: ConnectionId, sockets: Option<SocketPair>) {
+        self.accepted += 1;
+        self.state.sessions().accepted(Connection::new(self.route, id), sockets, host::now());
+    }
+
+    fn opened(&mut self, id: ConnectionId) {
+        self.state.sessions().opened(Connection::new(self.route, id));
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
+        let peer = self.peer(id);
+        if let Some(plain) = Plain::read(header)
+            && payload.len() <= MAX_EAGER_LEN
+            && self.count(peer, HEADER_UNITS + payload.len() as u64)
+        {
+            if self.state.peers[peer].is_muted || !self.state.arrive_plainly(peer, plain, payload) {
+                self.state.deliver_in_general(peer, header, payload);
+            }
+        } else {
+            self.deliver_other(id, header, payload);
+        }
+    }
+
+    fn begin(&mut self, id: ConnectionId, header: &[u8], len: usize) {
+        let (peer, is_tail) = (self.peer(id), header == TAIL);
+        if !self.count(peer, if is_tail { 0 } else { HEADER_UNITS }) {
+            self.control(id, Control::Stray);
+        } else if !is_tail {
+            self.state.begin(peer, header, len);
+        } else if self.state.peers[peer].inflow.as_ref().is_none_or(|inflow| inflow.due() != len) {
+            self.state.violation(peer, "went on with a frame that it had not begun");
+        }
+    }
+
+    fn absorb(&mut self, id: ConnectionId, bytes: &[u8]) {
+        let peer = self.peer(id);
+        if self.count(peer, bytes.len() as u64) {
+            self.state.absorb(peer, bytes);
+        }
+    }
+
+    fn landing(&mut self, id: ConnectionId) -> IoVec {
+        self.state.landing(self.peer(id))
+    }
+
+    fn landed(&mut self, id: ConnectionId, len: usize) {
+        let peer = self.peer(id);
+        if self.count(peer, len as u64) {
+            self.state.landed(peer, len);
+        }
+    }
+
+    fn released(&mut self, id: ConnectionId, token: Token) {
+        let peer = self.state.peers.get_mut(self.peer(id));
+        if let Some(token) = peer.and_then(|peer| peer.stream.released(token, self.retains)) {
+            self.state.released(token);
+        }
+    }
+
+    fn pulled(&mut self, token: Token, succeeded: bool) {
+        let number = token.0 as u32;
+        let fetch = &mut self.state.fetches[number as usize];
+        fetch.is_pulling = false;
+        let peer = fetch.label.peer;
+        if succeeded {
+            self.state.conclude(peer, Purpose::Fetch { number, acknowledge: true });
+        } else {
+            self.state.answer(peer, Answer::Fetch(number));
+        }
+    }
+
+    fn transacted(&mut self, token: Token, outcome: DeviceOutcome) {
+        self.state.device_finished(token.0 as u32, outcome);
+    }
+
+    fn ended(&mut self, id: ConnectionId, end: Box<End>) {
+        self.state.sessions().ended(Connection::new(self.route, id), *end, host::now());
+    }
+}

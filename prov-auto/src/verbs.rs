@@ -1,0 +1,34 @@
+//! The route over an RDMA port, for an endpoint whose IP address is that of one.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use fabric_core::settings::{Kind, Setting};
+use fabric_core::{Address, Info, Result};
+use fabric_engine::{Carrier, Timer};
+use prov_verbs::Verbs;
+
+pub(crate) static TIMEOUT: Setting = Setting::new(
+    "FI_AUTO_VERBS_TIMEOUT",
+    Kind::Integer,
+    "The milliseconds in which a peer must answer over verbs, or it goes by tcp; 0 leaves verbs out (default: 1500).",
+);
+
+/// A host with no RDMA port does not answer at all.
+fn patience() -> Result<Duration> {
+    Ok(Duration::from_millis(TIMEOUT.number(0..=3_600_000)?.unwrap_or(1500)))
+}
+
+/// The addresses at which an endpoint also has verbs.
+pub(crate) fn addresses() -> Result<Vec<IpAddr>> {
+    Ok(if patience()?.is_zero() { Vec::new() } else { Verbs::default().addresses().unwrap_or_default() })
+}
+
+/// Listens at `own` with rdma_cm, if it is the address of an active port.
+///
+/// Regions stay unpinned, because the offers do not ask for `FI_MR_ALLOCATED`.
+pub(crate) fn open(info: &Info, own: &Address, timer: Timer) -> Result<Option<impl Carrier>> {
+    let fast = addresses()?;
+    let Some(own) = own.as_socket().filter(|own| fast.contains(&own.ip())) else { return Ok(None) };
+    Verbs::default().network_at(own.ip())?.open_beside(info, own.port(), patience()?, timer).map(Some)
+}

@@ -1,0 +1,68 @@
+//! Sending that takes more than one call: loans, and frames that were refused.
+
+use fabric_engine::carrier::{ConnectionId, Token};
+
+use super::{ShmCarrier, announce};
+use crate::event::Event;
+
+impl ShmCarrier {
+    pub(super) fn look_after_senders(&mut self) {
+        let mut index = 0;
+        while let Some(&id) = self.attended.get(index) {
+            if self.look_after(id) {
+                index += 1;
+            } else {
+                self.attended.swap_remove(index);
+            }
+        }
+    }
+
+    /// Returns whether the sender needs another look.
+    fn look_after(&mut self, id: ConnectionId) -> bool {
+        self.push_loan(id);
+        let Some(sender) = self.sender(id) else { return false };
+        if !sender.exposed.is_empty() {
+            sender.outbound.beat();
+        }
+        sender.outbound.still_lacks_room();
+        sender.attended = sender.outbound.is_held_up() || !sender.exposed.is_empty();
+        let attended = sender.attended;
+        if !attended {
+            sender.outbound.wake();
+        }
+        if let Some(corrupt) = sender.outbound.corrupt() {
+            self.condemn(id, corrupt);
+        }
+        attended
+    }
+
+    #[inline(never)]
+    pub(super) fn push_loans(&mut self) {
+        for index in 0..self.attended.len() {
+            self.push_loan(self.attended[index]);
+        }
+    }
+
+    pub(super) fn push_loan(&mut self, id: ConnectionId) {
+        let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return };
+        if !sender.outbound.has_loan() {
+            return;
+        }
+        let was_grown = sender.outbound.is_grown();
+        let released = sender.outbound.push(|lane| announce(lane, id, &self.manager, self.light_fences));
+        if sender.outbound.is_grown() && !was_grown {
+            self.note_growth();
+        }
+        if let Some(token) = released {
+            self.release(id, token);
+        }
+    }
+
+    /// Has the next poll report the loan that has just been written to its end.
+    pub(super) fn release(&mut self, id: ConnectionId, token: Token) {
+        if let Some(mark) = self.sender(id).map(|sender| sender.outbound.mark()) {
+            self.manager.events.push_back((id, Event::Released(token, mark)));
+            self.stir();
+        }
+    }
+}

@@ -1,0 +1,368 @@
+//! One endpoint's connections, as the engine sees them.
+
+mod connections;
+mod inbounds;
+mod loans;
+mod pulls;
+mod upkeep;
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+
+use fabric_core::settings::{Kind, Setting};
+use fabric_core::{Address, ErrorKind, Fault, Result};
+use fabric_engine::carrier::{
+    Blockers, Calls, ConnectionId, End, Full, Inline, Payload, Properties, RemoteMemory, SMALL_PAYLOAD_LEN, Salvage,
+    Sink, Token,
+};
+use fabric_engine::{Carrier, Timer};
+use hashbrown::HashMap;
+
+use crate::direct::{Pull, Seal};
+use crate::lane::Lane;
+use crate::manager::Manager;
+use crate::outbound::Outbound;
+use crate::{name, sync};
+use inbounds::{HOT_LANES, Inbounds};
+use upkeep::{Attention, Upkeep};
+
+const EAGER_MAX: usize = 128 << 10;
+
+pub(crate) static DISABLE_CMA: Setting = Setting::new(
+    "FI_SHM_DISABLE_CMA",
+    Kind::Boolean,
+    "Never call process_vm_readv, for sandboxes that kill a process for trying (default: no).",
+);
+
+/// Everything about sending on one connection.
+struct Sender {
+    outbound: Outbound,
+    exposed: HashMap<Token, Seal>,
+    /// Whether it is among the carrier's `attended`.
+    attended: bool,
+    /// Whether the other side has disconnected.
+    has_lost_peer: bool,
+}
+
+/// Moves frames through shared memory.
+pub struct ShmCarrier {
+    /// By connection, for those that have their memory.
+    senders: Vec<Option<Box<Sender>>>,
+    inbounds: Inbounds,
+    light_fences: bool,
+    attention: Attention,
+    /// The connections whose senders need a look at each poll.
+    attended: Vec<ConnectionId>,
+    pulls: VecDeque<Pull>,
+    reads_directly: bool,
+    last_seal: u64,
+    upkeep: Upkeep,
+    manager: Manager,
+}
+
+impl ShmCarrier {
+    /// Opens a carrier that peers reach by `address`, which may belong to another carrier too.
+    pub fn open(address: Address, timer: Timer) -> Result<Self> {
+        Ok(Self {
+            senders: Vec::new(),
+            inbounds: Inbounds::default(),
+            light_fences: sync::enable_light_fences(),
+            attention: Attention::Usual,
+            attended: Vec::new(),
+            pulls: VecDeque::new(),
+            reads_directly: DISABLE_CMA.boolean()? != Some(true),
+            last_seal: first_seal()?,
+            manager: Manager::new(address, timer.watcher())?,
+            upkeep: Upkeep::new(timer),
+        })
+    }
+
+    #[inline(never)]
+    fn poll_unfinished(&mut self, sink: &mut impl Sink) {
+        self.look_after_senders();
+        self.advance_pulls(sink);
+        self.tell(sink);
+    }
+
+    #[inline(always)]
+    fn poll_lanes(&mut self, sink: &mut impl Sink) -> bool {
+        let mut found = false;
+        for index in 0..self.inbounds.alert_len().min(HOT_LANES) {
+            found |= self.poll_lane(index, sink);
+        }
+        if self.inbounds.alert_len() > HOT_LANES {
+            found |= self.poll_cold_lanes(HOT_LANES, sink);
+        }
+        found
+    }
+
+    #[inline(never)]
+    fn poll_cold_lanes(&mut self, most: usize, sink: &mut impl Sink) -> bool {
+        let mut found = false;
+        for _ in 0..self.inbounds.alert_len().saturating_sub(HOT_LANES).min(most) {
+            let place = self.inbounds.next_cold();
+            if self.poll_lane(place, sink) {
+                self.inbounds.heat(place);
+                found = true;
+            }
+        }
+        found
+    }
+
+    #[inline(always)]
+    fn poll_lane(&mut self, index: usize, sink: &mut impl Sink) -> bool {
+        let ready = self.inbounds[index].is_ready();
+        if ready {
+            self.take_turn(index, sink);
+        }
+        ready
+    }
+
+    #[inline(never)]
+    fn take_turn(&mut self, index: usize, sink: &mut impl Sink) {
+        let inbound = &mut self.inbounds[index];
+        if let Some(Some(sender)) = self.senders.get_mut(inbound.connection.index()) {
+            sender.outbound.expect_to_send();
+        }
+        inbound.was_heard = true;
+        let outcome = inbound.receive(sink);
+        if inbound.lane().controls().room.0.ring(self.light_fences) {
+            self.manager.wake_peer(inbound.connection);
+        }
+        if let Err(corrupt) = outcome {
+            let id = inbound.connection;
+            self.condemn(id, corrupt);
+        }
+    }
+
+    #[inline(always)]
+    fn sender(&mut self, id: ConnectionId) -> Option<&mut Sender> {
+        self.senders.get_mut(id.index())?.as_deref_mut()
+    }
+
+    /// # Safety
+    ///
+    /// The payload can be read.
+    #[cold]
+    #[inline(never)]
+    unsafe fn send_slowly(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        // SAFETY: the caller vouches for the payload.
+        self.write_slowly(id, |outbound| unsafe { outbound.send(header, payload) })
+    }
+
+    /// Writes through `write` with every decision that a full or a small ring calls for.
+    fn write_slowly(
+        &mut self,
+        id: ConnectionId,
+        write: impl FnOnce(&mut Outbound) -> Result<(), Full>,
+    ) -> Result<(), Full> {
+        let sender = self.senders.get_mut(id.index()).and_then(Option::as_deref_mut).ok_or(Full)?;
+        let was_grown = sender.outbound.is_grown();
+        let outcome = write(&mut sender.outbound);
+        if outcome.is_ok() {
+            announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
+        }
+        let (grew, held_up) = (sender.outbound.is_grown() && !was_grown, sender.outbound.is_held_up());
+        if grew {
+            self.note_growth();
+        }
+        if held_up {
+            self.attend(id);
+        }
+        outcome
+    }
+
+    fn attend(&mut self, id: ConnectionId) {
+        if self.sender(id).is_some_and(|sender| !std::mem::replace(&mut sender.attended, true)) {
+            self.attended.push(id);
+        }
+        self.stir();
+    }
+
+    /// The manager has been used between polls, and may have events or something to retry.
+    fn follow_manager(&mut self) {
+        if self.manager.must_retry() {
+            self.schedule_chores();
+        }
+        if !self.manager.events.is_empty() {
+            self.stir();
+        }
+    }
+
+    /// A poll has work that a sleeper does not know of.
+    fn stir(&self) {
+        if self.attention == Attention::Armed {
+            self.manager.ring();
+        }
+    }
+}
+
+/// Leaves room for more seals than a process can issue.
+fn first_seal() -> Result<u64> {
+    Ok(fabric_core::system::random()? >> 1)
+}
+
+/// Wakes the receiver of `lane` if it sleeps.
+#[inline(always)]
+fn announce(lane: &Lane, id: ConnectionId, manager: &Manager, light_fences: bool) {
+    if lane.controls().data.0.ring(light_fences) {
+        manager.wake_peer(id);
+    }
+}
+
+// SAFETY: payloads are only copied from, during a send or until a loan ends. A peer never writes here,
+// and discards what it read from an exposure whose seal was dropped. Pulls end with their connection.
+unsafe impl Carrier for ShmCarrier {
+    fn address(&self) -> Address {
+        self.manager.address().clone()
+    }
+
+    fn properties(&self) -> Properties {
+        Properties { copy_max: SMALL_PAYLOAD_LEN, eager_max: EAGER_MAX, retains: true, ..Properties::new(crate::NAME) }
+    }
+
+    fn dial(&mut self, to: &Address, _from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
+        let (id, lane) = self.manager.dial(to)?;
+        if let Some(lane) = lane {
+            self.start_sending(id, lane);
+        }
+        self.follow_manager();
+        Ok(id)
+    }
+
+    #[inline(always)]
+    unsafe fn send(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        if let Some(Some(sender)) = self.senders.get_mut(id.index())
+            // SAFETY: the caller vouches for the payload.
+            && unsafe { sender.outbound.send_at_once(header, payload) }
+        {
+            announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
+            return Ok(());
+        }
+        // SAFETY: as above.
+        unsafe { self.send_slowly(id, header, payload) }
+    }
+
+    #[inline(always)]
+    fn send_inline(&mut self, id: ConnectionId, frame: Inline<'_>) -> bool {
+        let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return false };
+        let sent = sender.outbound.send_inline(frame);
+        if sent {
+            announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
+        }
+        sent
+    }
+
+    unsafe fn lend(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
+        if payload.len <= SMALL_PAYLOAD_LEN {
+            // SAFETY: the caller vouches for the payload.
+            unsafe { self.send(id, header, payload)? };
+            self.release(id, token);
+        } else {
+            // SAFETY: the caller vouches for the payload for as long as the loan lasts.
+            self.write_slowly(id, |outbound| unsafe { outbound.lend(header, payload, token) })?;
+            self.push_loan(id);
+        }
+        Ok(())
+    }
+
+    fn reclaim(&mut self, id: ConnectionId, token: Token, copy: Payload<'_>) {
+        if let Some(sender) = self.sender(id) {
+            sender.outbound.reclaim(token, copy);
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        let found = self.poll_lanes(sink);
+        if !self.attended.is_empty() || !self.manager.events.is_empty() || !self.pulls.is_empty() {
+            self.poll_unfinished(sink);
+        }
+        if self.attention != Attention::Usual || self.upkeep.is_due(found) {
+            self.keep_up(sink);
+        }
+    }
+
+    fn rouse(&mut self) {
+        if self.attention == Attention::Usual {
+            self.attention = Attention::Roused;
+        }
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        if !self.attended.is_empty() {
+            self.push_loans();
+        }
+        if self.upkeep.timer_has_expired() {
+            self.do_chores();
+        }
+    }
+
+    fn undelivered(&mut self, id: ConnectionId) -> usize {
+        // The kernel keeps the memory for a receiver that is still going to read it.
+        let is_unsafe = |sender: &&mut Sender| sender.has_lost_peer || sender.outbound.lane().controls().is_closed();
+        self.sender(id).filter(is_unsafe).map_or(0, |sender| sender.outbound.unread_lines())
+    }
+
+    fn shutdown(&mut self, id: ConnectionId) {
+        self.stop(id);
+        self.manager.shutdown(id);
+        self.rouse();
+        self.stir();
+    }
+
+    fn close(&mut self, id: ConnectionId, salvage: &mut dyn Salvage) {
+        self.remove(id, salvage);
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.manager.descriptor()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.prepare_to_sleep()
+    }
+
+    fn admit(&mut self, calls: Calls) -> Result<()> {
+        let outcome = self.manager.admit(calls);
+        self.follow_manager();
+        outcome
+    }
+
+    fn reserve(&mut self, source: Option<&Address>) -> Result<Option<Address>> {
+        name::choose(source).map(Some)
+    }
+
+    fn check_suspension(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn suspend(&mut self) -> Result<()> {
+        // The engine has closed those that it knows of.
+        if self.manager.len() > 0 {
+            let fault = Fault::new(ErrorKind::TooManyFiles, "cannot take the shared memory of a peer that has called");
+            return Err(fault.remedy("raise the limits on file descriptors and memory (ulimit -n and -v)").into());
+        }
+        self.upkeep.cancel();
+        // This clears the bell, and nothing else is left to make the descriptor readable.
+        self.manager.service();
+        self.attention = Attention::Usual;
+        Ok(())
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        // A process that was restored has lost its registration, and may have a twin with the same seals.
+        (self.light_fences, self.last_seal) = (sync::enable_light_fences(), first_seal()?);
+        Ok(())
+    }
+
+    fn describe(&self, blockers: &mut Blockers) {
+        blockers.holds(self.manager.len(), "Unix connection");
+        blockers.holds(2 * self.senders.iter().flatten().count(), "shared memory lane");
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
+    }
+}

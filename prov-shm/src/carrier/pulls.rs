@@ -1,0 +1,74 @@
+//! Large messages that their receiver reads from the sender's memory.
+
+use std::time::Instant;
+
+use fabric_core::Descriptor;
+use fabric_core::log::{self, Level, Subsystem};
+use fabric_engine::carrier::{ConnectionId, Payload, RemoteMemory, Rkey, Sink, Token};
+
+use super::ShmCarrier;
+use crate::direct::{Pull, Seal, Step};
+
+impl RemoteMemory for ShmCarrier {
+    unsafe fn expose(&mut self, id: ConnectionId, payload: Payload<'_>, _: Descriptor, token: Token) -> Option<Rkey> {
+        self.last_seal += 1;
+        let (seal, rkey) = Seal::issue(payload, self.last_seal).filter(|_| self.reads_directly)?;
+        self.sender(id)?.exposed.insert(token, seal);
+        self.attend(id);
+        Some(rkey)
+    }
+
+    fn conceal(&mut self, id: ConnectionId, token: Token) {
+        if let Some(sender) = self.sender(id) {
+            sender.exposed.remove(&token);
+        }
+    }
+
+    unsafe fn pull(&mut self, id: ConnectionId, rkey: &[u8], room: Payload<'_>, _: Descriptor, token: Token) -> bool {
+        let inbound = self.inbounds.of(id).filter(|inbound| inbound.process.is_some());
+        // SAFETY: a pull is dropped when it is reported or its connection ends.
+        let pull = inbound.and_then(|inbound| unsafe { Pull::new(id, token, inbound.pulse(), rkey, room) });
+        let Some(pull) = pull else { return false };
+        self.pulls.push_back(pull);
+        self.stir();
+        true
+    }
+
+    fn abandon_pulls(&mut self) {
+        self.pulls.clear();
+    }
+}
+
+impl ShmCarrier {
+    /// Hands a pull back if its sender is polling, because two cores copy faster than the kernel
+    /// does on one. Otherwise reads, a step at each poll.
+    pub(super) fn advance_pulls(&mut self, sink: &mut impl Sink) {
+        while let Some(pull) = self.pulls.front_mut() {
+            let inbound = self.inbounds.of_mut(pull.connection);
+            let silent = inbound.filter(|inbound| pull.has_begun() || inbound.pulse() == pull.pulse);
+            let Some((process, inbound)) = silent.and_then(|inbound| Some((inbound.process?, inbound))) else {
+                sink.pulled(pull.token, false);
+                self.pulls.pop_front();
+                continue;
+            };
+            if Instant::now() < pull.patience {
+                return;
+            }
+            match pull.step(process) {
+                Step::Partway => return,
+                Step::Finished => sink.pulled(pull.token, true),
+                Step::Failed(error) => {
+                    // A bad address is the fault of one message, such as one in a device's memory.
+                    if error.raw_os_error().is_some_and(|code| code != libc::EFAULT) {
+                        inbound.process = None;
+                    }
+                    let message = format_args!("cannot read from process {process}, which will copy instead: {error}");
+                    log::write(crate::NAME, Level::Info, Subsystem::EndpointData, message);
+                    sink.pulled(pull.token, false);
+                }
+            }
+            self.pulls.pop_front();
+            return;
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! What the next poll has to act on.
+
+use fabric_engine::carrier::{ConnectionId, End, Token};
+
+use crate::lane::Lane;
+use crate::outbound::Mark;
+
+pub(crate) enum Event {
+    /// Someone has called.
+    Accepted,
+    /// The caller's memory has come. This side writes to that lane.
+    Greeted(Lane),
+    /// The memory has been handed to the endpoint that was dialled. This side writes to that lane.
+    Opened(Lane),
+    /// The peer has sent a wake-up.
+    Woken,
+    /// A loan is wholly in its lane, where it ends at the mark.
+    Released(Token, Mark),
+    /// The socket has been closed, and only the lane's remains are still to be read.
+    Ended(Box<End>),
+}
+
+/// Oldest first.
+pub(crate) type Events = std::collections::VecDeque<(ConnectionId, Event)>;

@@ -1,0 +1,214 @@
+//! All that is under way on one connection.
+
+use std::ops::{Index, IndexMut};
+use std::time::Instant;
+
+use fabric_core::{Address, Result};
+use fabric_engine::carrier::{ConnectionId, Token};
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::lane::Lane;
+use super::transmit::Loan;
+use super::wire::LaneEnd;
+use crate::connect::{CmId, Path};
+use crate::device::{Lease, QueuePair};
+use crate::sys::*;
+use crate::{Config, Port};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Connecting,
+    Accepting,
+    Ready,
+    /// It is about to be dismantled, or only its number and its reports are left.
+    Ended,
+}
+
+/// A bad access kills a queue pair, so one-sided accesses have their own, which can be replaced.
+#[derive(Default)]
+pub(super) enum AccessLane {
+    #[default]
+    Absent,
+    Requested(Box<Lane>),
+    Open(Box<Lane>),
+    Refused,
+}
+
+impl AccessLane {
+    pub fn take(&mut self) -> Option<Lane> {
+        match std::mem::take(self) {
+            Self::Requested(lane) | Self::Open(lane) => Some(*lane),
+            _ => None,
+        }
+    }
+}
+
+/// What both sides have agreed.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub path: Path,
+    pub initiator_depth: u8,
+    /// Whether the atomics of both devices hold against their processors'.
+    pub has_global_atomics: bool,
+}
+
+/// The queue pairs come first, so that they stop before any registration ends.
+pub(super) struct Connection {
+    /// `None` once it is dismantled.
+    pub main: Option<Lane>,
+    pub access: AccessLane,
+    /// The far end of the peer's access lane.
+    pub responder: Option<Box<QueuePair>>,
+    pub stage: Stage,
+    pub loan: Option<Box<Loan>>,
+    /// The control messages that wait for room.
+    pub lane_request: Option<LaneEnd>,
+    pub lane_answer: Option<LaneEnd>,
+    /// Whether it is in the list of those that wait for room.
+    pub is_listed: bool,
+
+    /// Frames that were accepted for the peer, that its engine has had, and that ours has had.
+    pub sent: u32,
+    pub confirmed: u32,
+    pub delivered: u32,
+    /// What is still to come of a frame that has begun to arrive.
+    pub due: usize,
+    /// The last request with a frame that was not lent, and the last that the peer's device is known to have.
+    pub last_sent: u64,
+    pub acknowledged: u64,
+    /// The last request as of the last round of probes.
+    pub last_seen: u64,
+    pub exposures: HashMap<Token, Lease>,
+
+    /// It has broken the protocol, so what else it has sent is dropped.
+    pub is_ignored: bool,
+    pub peer: Address,
+    pub cm_id: CmId,
+    pub stale_retries: u8,
+    /// When a dial must have been answered.
+    pub deadline: Option<Instant>,
+    pub terms: Option<Terms>,
+}
+
+impl Connection {
+    pub fn new(peer: Address, cm_id: CmId, main: Lane, stage: Stage) -> Self {
+        Self {
+            main: Some(main),
+            access: AccessLane::Absent,
+            responder: None,
+            stage,
+            loan: None,
+            lane_request: None,
+            lane_answer: None,
+            is_listed: false,
+            sent: 0,
+            confirmed: 0,
+            delivered: 0,
+            due: 0,
+            last_sent: 0,
+            acknowledged: 0,
+            last_seen: 0,
+            exposures: HashMap::new(),
+            is_ignored: false,
+            peer,
+            cm_id,
+            stale_retries: 0,
+            deadline: None,
+            terms: None,
+        }
+    }
+
+    /// Gives back the memory that past traffic has needed.
+    pub fn slim(&mut self) {
+        self.exposures.shrink_to_fit();
+        if let Some(lane) = &mut self.main {
+            lane.slim();
+        }
+        if let AccessLane::Open(lane) = &mut self.access {
+            lane.slim();
+        }
+    }
+
+    /// The main lane, if it can carry traffic.
+    #[inline(always)]
+    pub fn ready_lane(&mut self) -> Option<&mut Lane> {
+        self.main.as_mut().filter(|_| self.stage == Stage::Ready)
+    }
+}
+
+/// The connections that the engine has not closed.
+#[derive(Default)]
+pub(super) struct Connections(Slab<Connection>);
+
+impl Connections {
+    pub fn insert(&mut self, connection: Connection) -> ConnectionId {
+        ConnectionId(self.0.insert(connection) as u32)
+    }
+
+    pub fn remove(&mut self, id: ConnectionId) {
+        self.0.remove(id.index());
+    }
+
+    pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.0.get_mut(id.index())
+    }
+
+    pub fn ids(&self) -> Vec<ConnectionId> {
+        self.0.iter().map(|(index, _)| ConnectionId(index as u32)).collect()
+    }
+
+    /// No number is as high.
+    pub fn capacity(&self) -> usize {
+        self.0.capacity()
+    }
+}
+
+impl Index<ConnectionId> for Connections {
+    type Output = Connection;
+
+    #[inline(always)]
+    fn index(&self, id: ConnectionId) -> &Connection {
+        &self.0[id.index()]
+    }
+}
+
+impl IndexMut<ConnectionId> for Connections {
+    #[inline(always)]
+    fn index_mut(&mut self, id: ConnectionId) -> &mut Connection {
+        &mut self.0[id.index()]
+    }
+}
+
+impl Terms {
+    /// Takes a new pair, whose first packet is to be `psn`, to RTS towards `far`.
+    pub fn connect(&self, pair: &mut QueuePair, psn: u32, far: LaneEnd, port: &Port, config: &Config) -> Result<()> {
+        let atomic = if port.limits.has_global_atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        // The settings have been checked against the port, so each fits its field.
+        let attr = ibv_qp_attr {
+            port_num: port.number,
+            pkey_index: self.path.pkey_index,
+            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomic,
+            ah_attr: self.path.ah_attr,
+            path_mtu: self.path.mtu.code(),
+            dest_qp_num: far.qp_num.get(),
+            rq_psn: far.psn.get(),
+            max_dest_rd_atomic: config.depth(port.limits.responder_depth),
+            min_rnr_timer: config.min_rnr_timer as u8,
+            sq_psn: psn,
+            timeout: config.timeout as u8,
+            retry_cnt: config.retry_cnt as u8,
+            rnr_retry: config.rnr_retry as u8,
+            max_rd_atomic: self.initiator_depth,
+            ..Default::default()
+        };
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        let steps = [
+            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
+            (IBV_QPS_RTR, path | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
+            (IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC),
+        ];
+        steps.into_iter().try_for_each(|(qp_state, mask)| pair.modify(port, ibv_qp_attr { qp_state, ..attr }, mask))
+    }
+}

@@ -1,0 +1,238 @@
+//! A send queue's accounts: what is posted, what is signalled, and what each request holds.
+
+use std::collections::VecDeque;
+use std::io;
+
+use fabric_engine::carrier::Token;
+
+use super::jobs::Job;
+use super::wire::LaneEnd;
+use crate::device::{QueuePair, Slots};
+use crate::sys::*;
+
+/// The most requests in one post.
+pub(super) const BATCH: usize = 16;
+
+/// The most requests in a row that are not signalled.
+const SIGNAL_INTERVAL: u64 = 32;
+
+/// What is kept until a request has completed.
+pub(super) enum Held {
+    /// Only the completion is awaited.
+    Nothing,
+    Slot(u32),
+    /// The request is the last of a lent frame.
+    Loan(Token),
+    Job(Job),
+}
+
+/// A reliable queue pair. Its requests are numbered in order, and a completion covers all before it.
+pub(super) struct Lane {
+    pub pair: QueuePair,
+    pub psn: u32,
+    depth: u64,
+    pub posted: u64,
+    pub completed: u64,
+    pub signalled: u64,
+    /// The last read or atomic, which a later write must not pass.
+    pub last_fetch: u64,
+    slots_held: usize,
+    held: VecDeque<(u64, Held)>,
+    /// Those that are not wholly posted.
+    pub jobs: VecDeque<Job>,
+}
+
+impl Lane {
+    /// `serial` starts its numbers apart from those of any earlier pair with the same number.
+    pub fn new(pair: QueuePair, psn: u32, depth: u32, serial: u64) -> Self {
+        let first = (serial & 0x7fff) << 48;
+        let (held, jobs, depth) = (VecDeque::new(), VecDeque::new(), depth.into());
+        Self {
+            pair,
+            psn,
+            depth,
+            posted: first,
+            completed: first,
+            signalled: first,
+            last_fetch: 0,
+            slots_held: 0,
+            held,
+            jobs,
+        }
+    }
+
+    pub fn end(&self) -> LaneEnd {
+        LaneEnd { qp_num: self.pair.number.into(), psn: self.psn.into() }
+    }
+
+    #[inline(always)]
+    pub fn outstanding(&self) -> u64 {
+        self.posted - self.completed
+    }
+
+    pub fn slim(&mut self) {
+        self.held.shrink_to_fit();
+        self.jobs.shrink_to_fit();
+    }
+
+    pub fn awaits(&self, request: u64) -> bool {
+        self.completed < request && request <= self.posted
+    }
+}
+
+/// What the lanes of an endpoint share: send buffers, a completion queue's room, and the chain being built.
+///
+/// A lane gets more of either only while it holds less than is free, so that peers which take
+/// nothing never starve the rest.
+pub(super) struct Outbox {
+    pub slots: Slots,
+    free: Vec<u32>,
+    /// When a pair fails, even requests that were not signalled complete.
+    room: u64,
+    capacity: u64,
+    /// How many completions are sure to come.
+    pub awaited: usize,
+    chain: Vec<(ibv_send_wr, ibv_sge)>,
+    /// The chain's slots that the driver copies while it is posted.
+    inlined: Vec<u32>,
+}
+
+// SAFETY: the chain's pointers are set only while it is being posted.
+unsafe impl Send for Outbox {}
+
+impl Outbox {
+    pub fn new(slots: Slots, capacity: u32) -> Self {
+        let (free, capacity) = ((0..slots.count).collect(), capacity.into());
+        let (chain, inlined) = (Vec::with_capacity(BATCH), Vec::with_capacity(BATCH));
+        Self { slots, free, room: capacity, capacity, awaited: 0, chain, inlined }
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self, lane: &Lane) -> bool {
+        lane.outstanding() < lane.depth.min(self.room)
+    }
+
+    /// A buffer for the next request, if there is room for both.
+    #[inline]
+    pub fn take_slot(&mut self, lane: &mut Lane) -> Option<u32> {
+        let slot = (self.has_room(lane) && lane.slots_held < self.free.len()).then(|| self.free.pop())??;
+        lane.slots_held += 1;
+        Some(slot)
+    }
+
+    pub fn give_back(&mut self, lane: &mut Lane, slot: u32) {
+        lane.slots_held -= 1;
+        self.free.push(slot);
+    }
+
+    /// Numbers the lane's next request, and signals it if one is due.
+    #[inline(always)]
+    pub fn number(&mut self, lane: &mut Lane, request: &mut ibv_send_wr) {
+        (lane.posted, self.room) = (lane.posted + 1, self.room.wrapping_sub(1));
+        request.wr_id = lane.posted;
+        let is_due = lane.posted - lane.signalled >= SIGNAL_INTERVAL.min(lane.depth / 2);
+        if is_due || self.room < self.capacity / 2 {
+            self.signal(lane, request, Held::Nothing);
+        }
+    }
+
+    /// Signals the lane's last request.
+    pub fn signal(&mut self, lane: &mut Lane, request: &mut ibv_send_wr, held: Held) {
+        request.send_flags |= IBV_SEND_SIGNALED;
+        lane.signalled = lane.posted;
+        self.hold(lane, held);
+    }
+
+    /// Keeps something until the lane's last request has completed, which [`post`](Self::post) sees to.
+    #[inline]
+    pub fn hold(&mut self, lane: &mut Lane, held: Held) {
+        lane.held.push_back((lane.posted, held));
+        self.awaited += 1;
+    }
+
+    pub fn chain_len(&self) -> usize {
+        self.chain.len()
+    }
+
+    /// Adds a send of the first `len` bytes of `slot` to the chain.
+    #[inline]
+    pub fn add_send(&mut self, lane: &mut Lane, slot: u32, len: usize, imm_data: u32) {
+        let mut request = ibv_send_wr { opcode: IBV_WR_SEND_WITH_IMM, imm_data, ..Default::default() };
+        self.number(lane, &mut request);
+        if len <= lane.pair.inline_max {
+            request.send_flags |= IBV_SEND_INLINE;
+            self.inlined.push(slot);
+        } else {
+            self.hold(lane, Held::Slot(slot));
+        }
+        self.chain.push((request, self.slots.entry(slot, len)));
+    }
+
+    /// Adds any other request to the chain. One that holds something is signalled.
+    pub fn add(&mut self, lane: &mut Lane, mut request: ibv_send_wr, entry: ibv_sge, held: Option<Held>) {
+        self.number(lane, &mut request);
+        if let Some(held) = held {
+            self.signal(lane, &mut request, held);
+        }
+        self.chain.push((request, entry));
+    }
+
+    /// Adds a write of no bytes, which the peer's device acknowledges and its endpoint never sees.
+    pub fn add_probe(&mut self, lane: &mut Lane, is_signalled: bool) {
+        let request = ibv_send_wr { opcode: IBV_WR_RDMA_WRITE, ..Default::default() };
+        self.add(lane, request, ibv_sge::default(), is_signalled.then_some(Held::Nothing));
+    }
+
+    /// Posts the chain, which is all this lane's.
+    pub fn post(&mut self, lane: &mut Lane) -> io::Result<()> {
+        let Some((last, _)) = self.chain.last_mut() else { return Ok(()) };
+        // Otherwise a slot or a loan would not come back until later traffic.
+        if lane.held.back().is_some_and(|&(request, _)| request > lane.signalled) {
+            last.send_flags |= IBV_SEND_SIGNALED;
+            lane.signalled = lane.posted;
+        }
+        let mut next = std::ptr::null_mut();
+        for (request, entry) in self.chain.iter_mut().rev() {
+            // To some devices, a length of 0 means 2 GiB.
+            (request.next, request.num_sge) = (next, (entry.length > 0).into());
+            request.sg_list = entry;
+            next = request;
+        }
+        // SAFETY: each request's memory is held until it completes, or is inline and held until now.
+        let outcome = unsafe { lane.pair.post_send(next) };
+        self.chain.clear();
+        lane.slots_held -= self.inlined.len();
+        self.free.append(&mut self.inlined);
+        outcome
+    }
+
+    /// Accounts for the requests up to `last`, and gives the next loan or job among them.
+    pub fn retire(&mut self, lane: &mut Lane, last: u64) -> Option<Held> {
+        self.room = self.room.wrapping_add(last - std::mem::replace(&mut lane.completed, last));
+        while lane.held.front().is_some_and(|&(request, _)| request <= last) {
+            self.awaited -= 1;
+            match lane.held.pop_front()?.1 {
+                Held::Nothing => {}
+                Held::Slot(slot) => self.give_back(lane, slot),
+                held => return Some(held),
+            }
+        }
+        None
+    }
+
+    /// Destroys a lane, and gives its unfinished jobs in order.
+    pub fn dismantle(&mut self, mut lane: Lane) -> Vec<Job> {
+        let last = lane.posted;
+        let mut jobs = Vec::new();
+        while let Some(held) = self.retire(&mut lane, last) {
+            if let Held::Job(job) = held {
+                jobs.push(job);
+            }
+        }
+        jobs.extend(lane.jobs.drain(..));
+        self.free.extend(jobs.iter_mut().filter_map(|job| job.slot.take()));
+        // The device has let go of the jobs' memory before they are dropped.
+        drop(lane);
+        jobs
+    }
+}

@@ -1,0 +1,381 @@
+//! Frames on their way out, and the completions of the send queues.
+
+use std::io;
+use std::time::Duration;
+
+use fabric_core::{Fault, IoVec};
+use fabric_engine::carrier::{Cause, ConnectionId, Full, INLINE_HEADER_LEN, INLINE_PAYLOAD_LEN, Payload, Token};
+use smallvec::SmallVec;
+use zerocopy::IntoBytes;
+
+use super::connection::{AccessLane, Connection, Stage};
+use super::lane::{BATCH, Held, Lane, Outbox};
+use super::wire::{self, SLOT_LEN, Stamp};
+use super::worker::{Report, Worker};
+use crate::device::Completions;
+use crate::sys::*;
+
+/// Sends on one connection are gathered into chains once this many have come with no poll between them.
+const LONG_BURST: u32 = 16;
+
+/// A longer send is worth a doorbell of its own.
+const GATHER_MAX: usize = 1024;
+
+/// How long the end of a burst waits, if the application makes no call.
+const GATHER_DELAY: Duration = Duration::from_micros(100);
+
+/// A lent payload of several slots that is not wholly posted.
+pub(super) struct Loan {
+    pub token: Token,
+    pub segments: SmallVec<[IoVec; 2]>,
+    len: usize,
+    /// How much of it has been posted.
+    offset: usize,
+}
+
+// SAFETY: the segments are lent to the carrier on whichever thread it runs.
+unsafe impl Send for Loan {}
+
+impl Loan {
+    /// Fills `slot` after its first `filled` bytes with the next part, and says how full it is then.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read, and `slot` written for [`SLOT_LEN`] bytes.
+    unsafe fn fill(&mut self, slot: *mut u8, mut filled: usize) -> usize {
+        let mut skip = self.offset;
+        for segment in &self.segments {
+            let skipped = skip.min(segment.len);
+            let len = (segment.len - skipped).min(SLOT_LEN - filled);
+            if len > 0 {
+                // SAFETY: the caller vouches for both, and the length is within them.
+                unsafe { slot.add(filled).copy_from_nonoverlapping(segment.base.add(skipped), len) };
+            }
+            (skip, filled, self.offset) = (skip - skipped, filled + len, self.offset + len);
+        }
+        filled
+    }
+}
+
+impl Outbox {
+    /// Chains as much of the rest of `loan` as there is room for, and says whether that was all.
+    fn add_rest(&mut self, lane: &mut Lane, loan: &mut Loan, delivered: u32) -> io::Result<bool> {
+        while loan.offset < loan.len {
+            // The device starts on one chain while the next is copied.
+            if self.chain_len() >= BATCH / 4 {
+                self.post(lane)?;
+            }
+            let Some(slot) = self.take_slot(lane) else { return Ok(false) };
+            // SAFETY: a lent payload can be read until it is released, and the slot is free.
+            let len = unsafe { loan.fill(self.slots.start(slot), 0) };
+            self.add_send(lane, slot, len, Stamp { kind: wire::MORE, header_len: 0, delivered }.pack());
+        }
+        self.hold(lane, Held::Loan(loan.token));
+        Ok(true)
+    }
+}
+
+impl Worker {
+    /// Posts a frame that fits a slot. With a `token`, its completion is reported as a release.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read during the call.
+    #[inline(always)]
+    pub(super) unsafe fn send_small(
+        &mut self,
+        id: ConnectionId,
+        header: &[u8],
+        payload: Payload<'_>,
+        token: Option<Token>,
+    ) -> Result<(), Full> {
+        if self.burst.0 != id {
+            self.end_burst();
+            self.burst.0 = id;
+        }
+        // SAFETY: the caller vouches for the payload, and the joined frame fits its bytes, which last for the call.
+        unsafe {
+            let is_posted = match (<&[u8; INLINE_HEADER_LEN]>::try_from(header), payload.segments) {
+                _ if self.burst.1 >= LONG_BURST => false,
+                // One segment costs a driver less than two.
+                (Ok(header), _) if payload.len <= INLINE_PAYLOAD_LEN => {
+                    let mut bytes = [0; INLINE_HEADER_LEN + INLINE_PAYLOAD_LEN];
+                    bytes[..INLINE_HEADER_LEN].copy_from_slice(header);
+                    let whole = IoVec { base: bytes.as_mut_ptr(), len: INLINE_HEADER_LEN + payload.len };
+                    payload.copy_to(whole.base.add(INLINE_HEADER_LEN));
+                    self.post_inline(id, INLINE_HEADER_LEN, &[whole], token)
+                }
+                _ if header.is_empty() => false,
+                _ if payload.len == 0 => self.post_inline(id, header.len(), &[header.into()], token),
+                (_, &[segment]) if self.shape.cap.max_send_sge > 1 => {
+                    self.post_inline(id, header.len(), &[header.into(), segment], token)
+                }
+                _ => false,
+            };
+            if is_posted { Ok(()) } else { self.send_by_slot(id, header, payload, token) }
+        }
+    }
+
+    /// Has the driver copy a frame straight from `parts`, which need no registration. `false` declines.
+    ///
+    /// # Safety
+    ///
+    /// The one or two parts can be read during the call.
+    #[inline(always)]
+    unsafe fn post_inline(
+        &mut self,
+        id: ConnectionId,
+        header_len: usize,
+        parts: &[IoVec],
+        token: Option<Token>,
+    ) -> bool {
+        let connection = &mut self.connections[id];
+        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, .. } = connection else { return false };
+        if parts.iter().map(|part| part.len).sum::<usize>() > lane.pair.inline_max || !self.outbox.has_room(lane) {
+            return false;
+        }
+        let entry =
+            |part: IoVec| ibv_sge { addr: part.base.expose_provenance() as u64, length: part.len as u32, lkey: 0 };
+        let mut entries = [entry(parts[0]), entry(parts[parts.len() - 1])];
+        let mut request = ibv_send_wr {
+            sg_list: entries.as_mut_ptr(),
+            num_sge: parts.len() as i32,
+            opcode: IBV_WR_SEND_WITH_IMM,
+            send_flags: IBV_SEND_INLINE,
+            imm_data: Stamp { kind: wire::WHOLE, header_len, delivered: connection.delivered }.pack(),
+            ..Default::default()
+        };
+        self.outbox.number(lane, &mut request);
+        match token {
+            Some(token) => self.outbox.signal(lane, &mut request, Held::Loan(token)),
+            None => connection.last_sent = lane.posted,
+        }
+        // SAFETY: the caller vouches for the parts.
+        let posted = unsafe { lane.pair.post_send(&mut request) };
+        connection.sent = connection.sent.wrapping_add(1);
+        self.burst.1 += 1;
+        if let Err(error) = posted {
+            self.lose_to_post(id, error);
+        }
+        true
+    }
+
+    #[inline(never)]
+    unsafe fn send_by_slot(
+        &mut self,
+        id: ConnectionId,
+        header: &[u8],
+        payload: Payload<'_>,
+        token: Option<Token>,
+    ) -> Result<(), Full> {
+        let len = header.len() + payload.len;
+        assert!(len <= SLOT_LEN, "the engine lends what is longer than copy_max");
+        let slot = self.slot_for(id).or_else(|| self.make_room(id)).ok_or(Full)?;
+        let (connection, start) = (&mut self.connections[id], self.outbox.slots.start(slot));
+        // SAFETY: the caller vouches for the payload, and both fit the slot.
+        unsafe {
+            start.copy_from_nonoverlapping(header.as_ptr(), header.len());
+            payload.copy_to(start.add(header.len()));
+        }
+        let lane = connection.main.as_mut().ok_or(Full)?;
+        let stamp = Stamp { kind: wire::WHOLE, header_len: header.len(), delivered: connection.delivered };
+        self.outbox.add_send(lane, slot, len, stamp.pack());
+        match token {
+            Some(token) => self.outbox.hold(lane, Held::Loan(token)),
+            None => connection.last_sent = lane.posted,
+        }
+        connection.sent = connection.sent.wrapping_add(1);
+        self.burst.1 = self.burst.1.saturating_add(1);
+        let may_wait = self.burst.1 > LONG_BURST && len <= GATHER_MAX && self.outbox.chain_len() < BATCH;
+        if !(may_wait && (self.gather_timer.is_set() || self.gather_timer.set(GATHER_DELAY))) {
+            self.post_chain(id);
+        }
+        Ok(())
+    }
+
+    /// Starts a frame of several slots. Nothing else is accepted until it is wholly posted.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Carrier::lend`](fabric_engine::Carrier::lend).
+    pub(super) unsafe fn lend_large(
+        &mut self,
+        id: ConnectionId,
+        header: &[u8],
+        Payload { segments, len }: Payload<'_>,
+        token: Token,
+    ) -> Result<(), Full> {
+        let total = (len as u64).to_le_bytes();
+        assert!(header.len() + total.len() < SLOT_LEN, "a header is at most MAX_HEADER_LEN long");
+        self.post_gathered();
+        let slot = self.slot_for(id).or_else(|| self.make_room(id)).ok_or(Full)?;
+        let (connection, start) = (&mut self.connections[id], self.outbox.slots.start(slot));
+        let lane = connection.main.as_mut().ok_or(Full)?;
+        let mut loan = Loan { token, segments: segments.into(), len, offset: 0 };
+        // SAFETY: the caller vouches for the payload, and what precedes it fits the free slot.
+        let filled = unsafe {
+            start.copy_from_nonoverlapping(header.as_ptr(), header.len());
+            start.add(header.len()).copy_from_nonoverlapping(total.as_ptr(), total.len());
+            loan.fill(start, header.len() + total.len())
+        };
+        let stamp = Stamp { kind: wire::BEGIN, header_len: header.len(), delivered: connection.delivered };
+        self.outbox.add_send(lane, slot, filled, stamp.pack());
+        connection.sent = connection.sent.wrapping_add(1);
+        let added = self.outbox.add_rest(lane, &mut loan, connection.delivered);
+        match added.and_then(|is_whole| self.outbox.post(lane).map(|()| is_whole)) {
+            Ok(true) => {}
+            Ok(false) => {
+                connection.loan = Some(Box::new(loan));
+                self.advance(id);
+            }
+            Err(error) => self.lose_to_post(id, error),
+        }
+        Ok(())
+    }
+
+    fn slot_for(&mut self, id: ConnectionId) -> Option<u32> {
+        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, .. } = &mut self.connections[id] else {
+            return None;
+        };
+        self.outbox.take_slot(lane)
+    }
+
+    #[cold]
+    fn make_room(&mut self, id: ConnectionId) -> Option<u32> {
+        self.post_gathered();
+        self.reap();
+        let slot = self.slot_for(id);
+        self.is_awaited |= slot.is_none();
+        slot
+    }
+
+    #[inline(always)]
+    pub(super) fn end_burst(&mut self) {
+        self.post_gathered();
+        self.burst.1 = 0;
+    }
+
+    /// Between calls, a chain can only be that of the burst.
+    #[inline(always)]
+    pub(super) fn post_gathered(&mut self) {
+        if self.outbox.chain_len() > 0 {
+            self.post_chain(self.burst.0);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn post_chain(&mut self, id: ConnectionId) {
+        self.gather_timer.cancel();
+        if let Some(Err(error)) = self.connections[id].main.as_mut().map(|lane| self.outbox.post(lane)) {
+            self.lose_to_post(id, error);
+        }
+    }
+
+    #[cold]
+    fn lose_to_post(&mut self, id: ConnectionId, error: io::Error) {
+        let fault = Fault::system(format!("is lost: {} refuses requests to it", self.port), error);
+        self.lose(id, Cause::Unreachable, fault);
+    }
+
+    /// Posts as much of what waits on a connection as there is room for.
+    pub(super) fn advance(&mut self, id: ConnectionId) {
+        self.post_gathered();
+        match self.post_waiting(id) {
+            Ok(true) => {}
+            Ok(false) if std::mem::replace(&mut self.connections[id].is_listed, true) => {}
+            Ok(false) => self.waiting.push_back(id),
+            Err(error) => self.lose_to_post(id, error),
+        }
+    }
+
+    /// Says whether nothing is left.
+    fn post_waiting(&mut self, id: ConnectionId) -> io::Result<bool> {
+        let (connection, outbox) = (&mut self.connections[id], &mut self.outbox);
+        let Connection { stage: Stage::Ready, main: Some(lane), delivered, .. } = connection else { return Ok(true) };
+        let controls =
+            [(wire::LANE_REQUEST, &mut connection.lane_request), (wire::LANE_ANSWER, &mut connection.lane_answer)];
+        let mut is_done = true;
+        for (kind, owed) in controls {
+            if let Some(end) = *owed
+                && let Some(slot) = outbox.take_slot(lane)
+            {
+                let bytes = end.as_bytes();
+                // SAFETY: the slot is free, and far longer.
+                unsafe { outbox.slots.start(slot).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+                let stamp = Stamp { kind, header_len: bytes.len(), delivered: *delivered };
+                outbox.add_send(lane, slot, bytes.len(), stamp.pack());
+                *owed = None;
+            }
+            is_done &= owed.is_none();
+        }
+        if let Some(loan) = &mut connection.loan
+            && outbox.add_rest(lane, loan, *delivered)?
+        {
+            connection.loan = None;
+        }
+        let piece_max = self.port.max_message as usize;
+        outbox.post_jobs(lane, piece_max)?;
+        is_done &= connection.loan.is_none() && lane.jobs.is_empty();
+        if let AccessLane::Open(lane) = &mut connection.access {
+            outbox.post_jobs(lane, piece_max)?;
+            is_done &= lane.jobs.is_empty();
+        }
+        Ok(is_done)
+    }
+
+    #[inline(always)]
+    pub(super) fn advance_waiting(&mut self) {
+        for _ in 0..self.waiting.len() {
+            let Some(id) = self.waiting.pop_front() else { break };
+            self.connections[id].is_listed = false;
+            self.advance(id);
+            self.has_news |= self.is_awaited && !self.connections[id].is_listed;
+        }
+    }
+
+    /// Takes some completions of the send queues, and says whether there were any.
+    pub(super) fn reap(&mut self) -> bool {
+        let mut room = Completions::new();
+        let completions = self.shape.sends.poll(&mut room);
+        for completion in &*completions {
+            self.complete(completion);
+        }
+        self.has_news |= self.is_awaited && !completions.is_empty();
+        !completions.is_empty()
+    }
+
+    fn complete(&mut self, completion: &ibv_wc) {
+        let Some(&id) = self.by_pair.get(&completion.qp_num) else { return };
+        let connection = &mut self.connections[id];
+        let (lane, is_main) = match (&mut connection.main, &mut connection.access) {
+            (Some(lane), _) if lane.pair.number == completion.qp_num => (lane, true),
+            (_, AccessLane::Open(lane)) => (&mut **lane, false),
+            _ => return,
+        };
+        if !lane.awaits(completion.wr_id) {
+            return;
+        }
+        let has_succeeded = completion.status == IBV_WC_SUCCESS;
+        let is_refusal =
+            matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR);
+        if is_refusal && !is_main {
+            return self.revoke_accesses(id);
+        }
+        if has_succeeded && is_main {
+            connection.acknowledged = completion.wr_id;
+        }
+        while let Some(held) = self.outbox.retire(lane, completion.wr_id) {
+            let report = match held {
+                Held::Loan(token) if has_succeeded => Some(Report::Released(token)),
+                Held::Job(job) => self.outbox.conclude(lane, job, has_succeeded, is_refusal),
+                _ => None,
+            };
+            if let Some(report) = report {
+                self.reports.push_back((id, report));
+            }
+        }
+        if !has_succeeded && connection.stage != Stage::Ended {
+            self.lose_to_status(id, completion);
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! All that a carrier has of the device, which it drops for a suspension.
+//!
+//! Only a poll has a sink, whereas completions and events are also taken in other calls. So whatever
+//! the engine must hear waits in one queue of reports, in order.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fabric_core::settings::peer_timeout;
+use fabric_core::{Fault, Result};
+use fabric_engine::carrier::{ConnectionId, DeviceOutcome, End, Sink, SocketPair, Token};
+use fabric_engine::{Timer, Watcher};
+use hashbrown::HashMap;
+
+use super::connection::Connections;
+use super::lane::Outbox;
+use super::wire::{COUNT_MASK, SLOT_LEN};
+use crate::Port;
+use crate::connect::{CmId, ConnectionManager};
+use crate::device::{Channel, CompletionQueue, ReceiveRing, Shape, SharedQueue, Slots, Subscription, lock_limit};
+use crate::site::Site;
+use crate::sys::*;
+
+const SEND_BUFFERS: u32 = 128;
+const FEWEST_BUFFERS: u32 = 4;
+
+/// The count of delivered frames must not wrap while they wait here.
+const MOST_BUFFERS: u32 = COUNT_MASK / 4;
+
+/// The most requests under way, on all connections together.
+const SEND_COMPLETIONS: u32 = 4096;
+
+/// While no completion is due, one poll of this many looks for a failure of what was not signalled.
+const QUIET_REAP_INTERVAL: u8 = 64;
+
+pub(super) enum Report {
+    Accepted(Option<Box<SocketPair>>),
+    Opened,
+    Arrival(ibv_wc),
+    Released(Token),
+    Pulled(Token, bool),
+    Transacted(Token, DeviceOutcome),
+    /// Always a connection's last.
+    Ended(Box<End>),
+}
+
+/// The fields end in this order: the queues before their buffers.
+pub(super) struct Worker {
+    pub manager: Box<dyn ConnectionManager>,
+    pub connections: Connections,
+    /// That of each connection's main pair.
+    pub shape: Shape,
+    pub shared: Arc<SharedQueue>,
+    channel: Arc<Channel>,
+    pub inbox: ReceiveRing,
+    pub outbox: Outbox,
+
+    pub by_pair: HashMap<u32, ConnectionId>,
+    pub by_cm_id: HashMap<CmId, ConnectionId>,
+    /// The connections whose loan, control messages or jobs wait for room.
+    pub waiting: VecDeque<ConnectionId>,
+    pub failing: Vec<(ConnectionId, Box<End>)>,
+    pub reports: VecDeque<(ConnectionId, Report)>,
+
+    /// The connection of the latest sends, and how many there were.
+    pub burst: (ConnectionId, u32),
+    pub gather_timer: Timer,
+    quiet_polls: u8,
+    /// Whether the engine has been left waiting for room or an acknowledgement since the last poll,
+    /// and whether that may have come.
+    pub is_awaited: bool,
+    pub has_news: bool,
+    is_armed: bool,
+
+    pub device_events: Subscription,
+    pub watcher: Watcher,
+    pub is_roused: bool,
+    pub timer: Timer,
+    /// Whether there is something to do once the timer is no longer set.
+    pub is_timed: bool,
+    pub has_progress_thread: bool,
+    pub next_review: Option<Instant>,
+    pub last_probes: Instant,
+    /// The first connection that the present round of probes has not come to.
+    pub next_probe: Option<usize>,
+    /// When a connection last ended with its last frames unacknowledged.
+    pub last_vain_wait: Option<Instant>,
+    /// How long a dial may go unanswered.
+    pub patience: Duration,
+    pub is_beside_another: bool,
+    /// Why no connection can be made: for good, if the cause is fatal.
+    pub outage: Option<Box<End>>,
+    pub lanes_made: u64,
+    pub port: Port,
+    pub site: Arc<Site>,
+}
+
+impl Worker {
+    pub fn open(
+        site: Arc<Site>,
+        patience: Option<Duration>,
+        timer: &Timer,
+        open_manager: impl FnOnce(&Port) -> Result<Box<dyn ConnectionManager>>,
+    ) -> Result<Self> {
+        // In this order, no change of the port is missed.
+        let device_events = Subscription::new(site.adapter(), timer.watcher())?;
+        let (port, adapter, config) = (site.port()?, site.adapter().clone(), &site.config);
+        let limits = port.limits;
+
+        // Most of a memlock limit is left to the application's buffers.
+        let affordable = |share: u64, each: usize, least: u32| {
+            lock_limit().map_or(u32::MAX, |limit| (limit / share / each as u64).clamp(least.into(), 1 << 30) as u32)
+        };
+        let buffers = |wanted: u32, share| {
+            let wanted = wanted.min(affordable(share, SLOT_LEN, FEWEST_BUFFERS));
+            Slots::new(&site.protection, SLOT_LEN, wanted, FEWEST_BUFFERS)
+        };
+        let (manager, channel) = (open_manager(&port)?, Channel::new(&adapter)?);
+        let completions = SEND_COMPLETIONS.min(limits.completions).min(affordable(32, size_of::<ibv_wc>(), 64));
+        let sends = CompletionQueue::new(&channel, completions)?;
+        let inbox = buffers(config.rx_size.min(limits.shared_queue_len).min(limits.completions).min(MOST_BUFFERS), 4)?;
+        let (receives, shared) =
+            (CompletionQueue::new(&channel, inbox.count)?, SharedQueue::new(&adapter, inbox.count)?);
+        // One completion is kept for the request that ends a lane.
+        let outbox = Outbox::new(buffers(SEND_BUFFERS, 8)?, completions - 1);
+        let cap = ibv_qp_cap {
+            max_send_wr: config.tx_size.min(limits.queue_len).min(completions).max(2),
+            max_send_sge: limits.segments.min(2),
+            max_inline_data: config.inline_size.min(SLOT_LEN as u32),
+            ..Default::default()
+        };
+        let mut worker = Self {
+            patience: patience.unwrap_or(manager.patience().min(peer_timeout()?)),
+            is_beside_another: patience.is_some(),
+            manager,
+            connections: Connections::default(),
+            shape: Shape { adapter, qp_type: IBV_QPT_RC, sends, receives, shared: Some(shared.clone()), cap },
+            shared,
+            channel,
+            inbox: ReceiveRing::new(inbox),
+            outbox,
+            by_pair: HashMap::new(),
+            by_cm_id: HashMap::new(),
+            waiting: VecDeque::new(),
+            failing: Vec::new(),
+            reports: VecDeque::new(),
+            burst: (ConnectionId(0), 0),
+            gather_timer: timer.sibling(),
+            quiet_polls: 0,
+            is_awaited: false,
+            has_news: false,
+            is_armed: false,
+            device_events,
+            watcher: timer.watcher(),
+            is_roused: false,
+            timer: timer.sibling(),
+            is_timed: false,
+            has_progress_thread: false,
+            next_review: None,
+            last_probes: Instant::now(),
+            next_probe: None,
+            last_vain_wait: None,
+            outage: None,
+            lanes_made: 0,
+            port,
+            site,
+        };
+        worker.watcher.watch_input(worker.manager.descriptor());
+        worker.refill();
+        worker.tend();
+        worker.outage.take().map_or(Ok(worker), |end| Err(end.fault.into()))
+    }
+
+    #[inline]
+    pub fn poll(&mut self, sink: &mut impl Sink) {
+        self.end_burst();
+        (self.is_awaited, self.has_news) = (false, false);
+        if self.needs_tending() {
+            self.tend();
+        }
+        self.quiet_polls = self.quiet_polls.wrapping_add(1);
+        if self.outbox.awaited > 0 || self.quiet_polls.is_multiple_of(QUIET_REAP_INTERVAL) {
+            self.reap();
+        }
+        self.advance_waiting();
+        self.end_failing();
+        if !self.reports.is_empty() {
+            self.report(sink);
+        }
+        self.receive(sink);
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        self.end_burst();
+        if self.needs_tending() {
+            self.tend();
+            if !self.reports.is_empty() {
+                self.watcher.wake();
+            }
+        }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    pub fn arm(&mut self) -> bool {
+        self.flush();
+        if self.channel.clear() || !self.is_armed {
+            let armed = self.shape.receives.arm().and_then(|()| self.shape.sends.arm());
+            self.is_armed = armed.is_ok();
+            if let Err(error) = armed {
+                self.break_down(Fault::system(format!("{} cannot arm a completion queue", self.port), error));
+            }
+        }
+        // What completed before the arming raises no event.
+        while self.reap() {}
+        self.advance_waiting();
+        let has_arrivals = self.set_arrivals_aside();
+        self.end_failing();
+        !has_arrivals && self.reports.is_empty() && !self.has_news
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.watcher.forget(self.manager.descriptor());
+    }
+}
