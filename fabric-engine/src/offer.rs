@@ -1,4 +1,4 @@
-//! What the engine can do, whatever the transport.
+//! What the engine can do, whatever the carrier.
 
 use fabric_core::settings::Setting;
 use fabric_core::{

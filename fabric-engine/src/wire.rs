@@ -13,9 +13,9 @@ pub(crate) mod kind {
     /// An eager message. `a` is the tag and `b` the CQ data.
     pub(crate) const MESSAGE: u8 = 1;
     /// A message that waits at its sender. As above; then its length, then a rkey or nothing.
-    pub(crate) const OFFER: u8 = 2;
-    /// Asks for `a` bytes of the offer `op`, under the receiver's number `b`.
-    pub(crate) const ACCEPT: u8 = 3;
+    pub(crate) const RTS: u8 = 2;
+    /// Asks for `a` bytes of the RTS `op`, under the receiver's number `b`.
+    pub(crate) const CTS: u8 = 3;
     /// The bytes that the receiver asked for under its number `op`.
     pub(crate) const DATA: u8 = 4;
     /// The operation `op` is done, or with a [`Refusal`](super::Refusal) in `a` and `b` refused.
@@ -43,12 +43,12 @@ pub(crate) mod kind {
     pub(crate) const DENY: u8 = 15;
     /// The connection has ended. The receiver drops the sender, which is its answer.
     pub(crate) const FAREWELL: u8 = 16;
-    /// The receiver has given up the offer `op`, which it had accepted under its number `b`.
+    /// The receiver has given up the RTS `op`, which it had accepted under its number `b`.
     pub(crate) const ABANDON: u8 = 17;
 
     /// Whether the frame starts an operation, and so names a receive context in the top byte of `op`.
     pub(crate) fn is_request(kind: u8) -> bool {
-        matches!(kind, MESSAGE | OFFER | WRITE | READ | ATOMIC)
+        matches!(kind, MESSAGE | RTS | WRITE | READ | ATOMIC)
     }
 }
 
@@ -144,14 +144,14 @@ impl Header {
 /// A wide load of what was stored in narrow pieces waits for every earlier store, and the last of
 /// those is often waiting for another core. So the data path never builds a `Header`.
 #[derive(Clone, Copy)]
-pub(crate) struct Plain {
+pub(crate) struct ShortHeader {
     pub(crate) flags: u8,
     pub(crate) credit: u16,
     pub(crate) tag: u64,
     pub(crate) data: u64,
 }
 
-impl Plain {
+impl ShortHeader {
     #[inline(always)]
     pub(crate) fn read(header: &[u8]) -> Option<Self> {
         let [first, tag, data] = <[u64; 3]>::read_from_bytes(header).ok()?.map(u64::from_le);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use fabric_abi::{fi_atomic_attr, fid_domain, fid_fabric};
 use fabric_core::provider::{Origin, Trigger};
-use fabric_core::sync::Gate;
+use fabric_core::sync::BiasedLock;
 use fabric_core::{
     AtomicClass, AtomicFlags, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction,
     FabricAttr, Info, RegionAttr, Result, Threading, provider,
@@ -66,12 +66,12 @@ impl provider::Fabric for Fabric {
         // SAFETY: the fabric is open, and the domain keeps both it and the entry.
         let open = |out| unsafe { call!((*fabric).ops, domain(fabric, c_info.first, out, null_mut())) };
         let fid = Fid::open(api, "fi_domain", open)?;
-        let gate = (info.domain.threading != Threading::SAFE).then(Arc::default);
+        let lock = (info.domain.threading != Threading::SAFE).then(Arc::default);
         let scope = Scope {
             fid,
             api,
             info,
-            gate,
+            lock,
             fabric: self.0.clone(),
             events: Mutex::default(),
             work: WorkList::default(),
@@ -91,7 +91,7 @@ pub struct Scope {
     pub api: &'static Api,
     pub info: Info,
     /// Every level below `FI_THREAD_SAFE` is met by making one call at a time in the domain.
-    gate: Option<Arc<Gate<()>>>,
+    lock: Option<Arc<BiasedLock<()>>>,
     fabric: Arc<OpenFabric>,
     events: Mutex<Weak<Events>>,
     pub work: WorkList,
@@ -102,20 +102,20 @@ impl Scope {
     /// Runs `work` apart from the domain's other calls, unless the library sees to that.
     #[inline]
     pub fn serially<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _inside = self.gate.as_deref().map(Gate::enter);
+        let _inside = self.lock.as_deref().map(BiasedLock::lock);
         work()
     }
 
     /// The event queue that its connected endpoints share.
     pub fn events(&self) -> Result<Arc<Events>> {
         let mut known = self.events.lock();
-        let events = known.upgrade().map_or_else(|| Events::open(&self.fabric, self.gate.clone()).map(Arc::new), Ok)?;
+        let events = known.upgrade().map_or_else(|| Events::open(&self.fabric, self.lock.clone()).map(Arc::new), Ok)?;
         *known = Arc::downgrade(&events);
         Ok(events)
     }
 
     pub fn is_thread_safe(&self) -> bool {
-        self.gate.is_none()
+        self.lock.is_none()
     }
 
     pub fn domain(&self) -> *mut fid_domain {

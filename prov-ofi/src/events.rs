@@ -13,7 +13,7 @@ use fabric_abi::{
     FI_CONNECTED, FI_CONNREQ, FI_GETWAIT, FI_SHUTDOWN, fi_eq_attr, fi_eq_cm_entry, fi_eq_err_entry, fid, fid_eq,
 };
 use fabric_core::provider::Reporter;
-use fabric_core::sync::{Bell, Gate, spawn_quietly};
+use fabric_core::sync::{Bell, BiasedLock, spawn_quietly};
 use fabric_core::{ErrorKind, Fault, Result, WaitObject};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -42,7 +42,7 @@ struct Reader {
     fid: Fid<fid_eq>,
     fabric: Arc<OpenFabric>,
     /// Reading moves the endpoints of a domain along, so it counts among that domain's calls.
-    gate: Option<Arc<Gate<()>>>,
+    lock: Option<Arc<BiasedLock<()>>>,
     /// By the address of each `fid`. It stays locked from a read to the report.
     audiences: Mutex<HashMap<usize, Audience>>,
     is_closing: AtomicBool,
@@ -56,7 +56,7 @@ struct Entry {
 }
 
 impl Events {
-    pub fn open(fabric: &Arc<OpenFabric>, gate: Option<Arc<Gate<()>>>) -> Result<Self> {
+    pub fn open(fabric: &Arc<OpenFabric>, lock: Option<Arc<BiasedLock<()>>>) -> Result<Self> {
         let open = |wait: WaitObject| {
             let (mut attr, of) = (fi_eq_attr { wait_obj: wait.0, ..fi_eq_attr::default() }, fabric.fid.as_ptr());
             let _control = fabric.control.lock();
@@ -69,7 +69,7 @@ impl Events {
         let (fid, can_sleep) =
             open(WaitObject::FD).map(|fid| (fid, true)).or_else(|_| open(WaitObject::NONE).map(|fid| (fid, false)))?;
         let (fabric, audiences) = (fabric.clone(), Mutex::default());
-        let reader = Arc::new(Reader { fid, fabric, gate, audiences, is_closing: false.into(), bell });
+        let reader = Arc::new(Reader { fid, fabric, lock, audiences, is_closing: false.into(), bell });
         let running = reader.clone();
         let thread = spawn_quietly("rfabric-events", move || running.run(can_sleep));
         let thread = thread.map_err(|error| Fault::system("cannot start the thread that reads events", error))?;
@@ -137,7 +137,7 @@ impl Reader {
 
     /// Runs `work` apart from the calls on the objects that report here.
     fn apart<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _inside = self.gate.as_deref().map(Gate::visit);
+        let _inside = self.lock.as_deref().map(BiasedLock::lock_unbiased);
         let _control = self.fabric.control.lock();
         work()
     }

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use fabric_core::sync::Gate;
+use fabric_core::sync::BiasedLock;
 use fabric_core::{Completion, CompletionFlags, Context, ErrorKind, Fault, OpFlags, Result};
 
 /// The most loans of one endpoint, unless its queues are longer.
@@ -57,7 +57,7 @@ struct Loan {
 pub struct Loans {
     /// Spares the lock to queues that never had a loan.
     used: AtomicBool,
-    open: Gate<HashMap<Context, Loan>>,
+    open: BiasedLock<HashMap<Context, Loan>>,
 }
 
 /// Whether this takes or discards a message that a peek has claimed.
@@ -76,7 +76,7 @@ impl Loans {
         len: usize,
     ) -> Result<Context> {
         self.used.store(true, Ordering::Release);
-        let mut open = self.open.enter();
+        let mut open = self.open.lock();
         if redeems_claim(flags) {
             let found = open.iter_mut().find(|(_, loan)| loan.is(Stage::HoldsMessage, borrower, context));
             let (&scratch, loan) = found.ok_or_else(|| {
@@ -101,21 +101,21 @@ impl Loans {
 
     /// Makes `lists` last as long as the loan of `scratch`.
     pub fn keep(&self, scratch: Context, lists: Arc<dyn Send + Sync>) {
-        self.open.enter().get_mut(&scratch).into_iter().zip([lists]).for_each(|(loan, lists)| loan.lists = Some(lists));
+        self.open.lock().get_mut(&scratch).into_iter().zip([lists]).for_each(|(loan, lists)| loan.lists = Some(lists));
     }
 
     /// Marks the loan of `scratch` as that of the deferred work `id`.
     pub fn mark_work(&self, scratch: Context, id: Context) {
-        self.open.enter().get_mut(&scratch).into_iter().for_each(|loan| loan.work = Some(id));
+        self.open.lock().get_mut(&scratch).into_iter().for_each(|loan| loan.work = Some(id));
     }
 
     pub fn has_work(&self, scratch: Context, id: Context) -> bool {
-        self.open.enter().get(&scratch).is_some_and(|loan| loan.work == Some(id))
+        self.open.lock().get(&scratch).is_some_and(|loan| loan.work == Some(id))
     }
 
     /// Ends the loan of deferred work that is over, unless a completion will.
     pub fn end_work(&self, scratch: Context, id: Context, was_canceled: bool) {
-        let mut open = self.open.enter();
+        let mut open = self.open.lock();
         let is_silent = |loan: &Loan| was_canceled || !loan.flags.contains(OpFlags::COMPLETION);
         if open.get(&scratch).is_some_and(|loan| loan.work == Some(id) && is_silent(loan)) {
             open.remove(&scratch);
@@ -124,7 +124,7 @@ impl Loans {
 
     /// Undoes [`lend`](Self::lend) for an operation that the library refused.
     pub fn take_back(&self, scratch: Context) {
-        let mut open = self.open.enter();
+        let mut open = self.open.lock();
         match open.get_mut(&scratch) {
             Some(loan) if redeems_claim(loan.flags) => loan.stage = Stage::HoldsMessage,
             _ => drop(open.remove(&scratch)),
@@ -138,7 +138,7 @@ impl Loans {
         context: Context,
         work: impl FnOnce(Context) -> R,
     ) -> Option<R> {
-        let open = self.open.enter();
+        let open = self.open.lock();
         open.iter().find(|(_, loan)| loan.is(Stage::Pending, borrower, context)).map(|(&scratch, _)| work(scratch))
     }
 
@@ -148,7 +148,7 @@ impl Loans {
         if !self.used.load(Ordering::Acquire) {
             return true;
         }
-        let (mut open, scratch) = (self.open.enter(), completion.context);
+        let (mut open, scratch) = (self.open.lock(), completion.context);
         let Some(loan) = open.get_mut(&scratch) else { return true };
         completion.context = loan.context;
 

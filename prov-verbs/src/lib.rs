@@ -16,10 +16,10 @@ pub mod fuzzing;
 mod name;
 mod network;
 mod obstacle;
+mod open_port;
 mod port;
 mod provider;
 mod region;
-mod site;
 pub mod sys;
 
 #[doc(hidden)]

@@ -11,8 +11,8 @@ use fabric_engine::{DatagramSocket, Network, Routes, Timer};
 use crate::datagram::Socket;
 use crate::discovery::Host;
 use crate::name::{self, PairName};
+use crate::open_port::Tenancy;
 use crate::region::Region;
-use crate::site::Tenancy;
 use crate::{Port, VerbsCarrier, check};
 
 /// One port, as the source of a domain's carriers.
@@ -76,7 +76,7 @@ impl Network for VerbsNetwork {
     /// A datagram queue pair has no IP port, so under one the messages go by reliable pairs.
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
         self.check_unnamed(info)?;
-        self.cm.is_none().then(|| Ok(Box::new(Socket::open(&self.tenancy.site()?)?) as _)).transpose()
+        self.cm.is_none().then(|| Ok(Box::new(Socket::open(&self.tenancy.open_port()?)?) as _)).transpose()
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

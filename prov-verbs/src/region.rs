@@ -10,7 +10,7 @@ use slab::Slab;
 
 use crate::device::{LOCAL_READ, LOCAL_WRITE, Lease};
 use crate::lock;
-use crate::site::{Site, Tenancy};
+use crate::open_port::{OpenPort, Tenancy};
 
 const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
@@ -39,7 +39,7 @@ pub(crate) enum Use {
     Exposed,
 }
 
-impl Site {
+impl OpenPort {
     /// A registration for a transfer. Without one, the bytes are copied instead.
     ///
     /// # Safety
@@ -135,17 +135,17 @@ impl DeviceRegion for Region {
         if self.pins.is_some() {
             return Ok(());
         }
-        let (site, range, remote) = (self.tenancy.site()?, self.range.clone(), self.access & REMOTE);
+        let (open_port, range, remote) = (self.tenancy.open_port()?, self.range.clone(), self.access & REMOTE);
         let is_written = self.access.intersects(Access::RECV | Access::READ);
         let local = if is_written { LOCAL_WRITE } else { LOCAL_READ };
         let remote = if remote.is_empty() {
             // SAFETY: whoever registered the region vouched for its memory until it is dropped.
-            let whole = (range.clone(), unsafe { site.protection.acquire(range, local) }?);
+            let whole = (range.clone(), unsafe { open_port.protection.acquire(range, local) }?);
             self.set_recent([Some(whole.clone()), is_written.then_some(whole), None]);
             None
         } else {
             // SAFETY: as above.
-            let lease = unsafe { site.protection.acquire_exclusive(range, local | remote) }?;
+            let lease = unsafe { open_port.protection.acquire_exclusive(range, local | remote) }?;
             let generation = u64::from(GENERATION.fetch_add(1, Ordering::Relaxed)) << 32;
             let registration = generation | u64::from(lease.rkey);
             Some((DeviceHandle { address: self.range.start as u64, registration }, lease))

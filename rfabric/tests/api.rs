@@ -154,7 +154,7 @@ fn addresses_and_keys_survive_text_and_json() {
     assert!("rkey://1/2".parse::<RemoteKey>().unwrap_err().to_string().contains("KEY/ADDRESS/LENGTH"));
 }
 
-/// More than the transports and the credits hold, so that senders must wait for room.
+/// More than the carriers and the credits hold, so that senders must wait for room.
 async fn flood([(a, to_b), (b, _)]: [(Endpoint, Peer); 2]) {
     let sending = async {
         for index in 0..600u32 {

@@ -1,8 +1,8 @@
 //! `rfabric bench`: a sweep of sizes between this process and a second one, here or on another host.
 
-mod link;
 mod plot;
 mod report;
+mod session;
 
 use std::io::stdin;
 use std::net::Ipv4Addr;
@@ -13,12 +13,12 @@ use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::Duration;
 
 use clap::Args;
-use link::Link;
 use report::Row;
 use rfabric::raw::settings::parse_size;
 use rfabric::raw::{Progress, Registry};
 use rfabric::{Address, Hints};
 use serde::{Deserialize, Serialize};
+use session::Session;
 
 use crate::meeting::{Channel, Place};
 use crate::{Result, endpoints, machine, output, values};
@@ -90,10 +90,10 @@ fn contenders(libraries: &[PathBuf]) -> Result<Vec<Contender>> {
 
 #[derive(Serialize, Deserialize)]
 enum Order {
-    /// Close the links, and open one on this provider for each contender.
+    /// Close the sessions, and open one on this provider for each contender.
     Open(String),
     Measure {
-        link: usize,
+        session: usize,
         size: usize,
     },
     Finish,
@@ -171,12 +171,12 @@ impl Side {
         let mut refusals = Vec::new();
         for provider in providers {
             self.channel.tell(&Order::Open(provider.clone()))?;
-            let mut links = self.open(&provider)?;
-            let reasons = self.contenders.iter().zip(&links).filter_map(|(contender, link)| {
-                Some(format!("{} cannot be timed on {provider}: {}", contender.name, link.as_ref().err()?))
+            let mut sessions = self.open(&provider)?;
+            let reasons = self.contenders.iter().zip(&sessions).filter_map(|(contender, session)| {
+                Some(format!("{} cannot be timed on {provider}: {}", contender.name, session.as_ref().err()?))
             });
             let reasons: Vec<_> = reasons.collect();
-            if reasons.len() < links.len() {
+            if reasons.len() < sessions.len() {
                 reasons.iter().for_each(|reason| {
                     progress.suspend(|| output::remark(format_args!("rfabric: {}", output::lines(reason, 0))))
                 });
@@ -189,13 +189,13 @@ impl Side {
             }
             // The libraries take turns at each size, so that a change in the host's load meets them alike.
             for &size in &options.sizes {
-                for (index, link) in
-                    links.iter_mut().enumerate().filter_map(|(index, link)| Some((index, link.as_mut().ok()?)))
+                for (index, session) in
+                    sessions.iter_mut().enumerate().filter_map(|(index, session)| Some((index, session.as_mut().ok()?)))
                 {
                     let name = &self.contenders[index].name;
                     progress.set_message(format!("{provider}, {}, {name}", output::bytes(size as u64)));
-                    self.channel.tell(&Order::Measure { link: index, size })?;
-                    let times = link.measure(size, options.time).map_err(|error| {
+                    self.channel.tell(&Order::Measure { session: index, size })?;
+                    let times = session.measure(size, options.time).map_err(|error| {
                         format!("{name} on {provider}: {error}\n`rfabric doctor` finds what stops a connection")
                     })?;
                     rows.push(Row::new(&provider, name, size, times));
@@ -208,19 +208,20 @@ impl Side {
     }
 
     fn follow(&mut self) -> Result<()> {
-        let mut links = Vec::new();
+        let mut sessions = Vec::new();
         loop {
             match self.channel.hear()? {
                 Order::Open(provider) => {
-                    links.clear();
-                    links = self.open(&provider)?;
+                    sessions.clear();
+                    sessions = self.open(&provider)?;
                 }
-                Order::Measure { link, size } => {
-                    let link = links
-                        .get_mut(link)
-                        .and_then(|link| link.as_mut().ok())
+                Order::Measure { session, size } => {
+                    let session = sessions
+                        .get_mut(session)
+                        .and_then(|session| session.as_mut().ok())
                         .filter(|_| (1..=MAX_SIZE).contains(&size));
-                    link.ok_or("the other side asks for a measurement that cannot be made")?
+                    session
+                        .ok_or("the other side asks for a measurement that cannot be made")?
                         .measure(size, Duration::ZERO)?;
                 }
                 Order::Finish => return Ok(()),
@@ -228,22 +229,22 @@ impl Side {
         }
     }
 
-    /// A link for each contender, or why one of the two sides has no endpoint for it.
-    fn open(&mut self, provider: &str) -> Result<Vec<std::result::Result<Link, String>>> {
+    /// A session for each contender, or why one of the two sides has no endpoint for it.
+    fn open(&mut self, provider: &str) -> Result<Vec<std::result::Result<Session, String>>> {
         let address = self.channel.local.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let mut links = Vec::new();
+        let mut sessions = Vec::new();
         for contender in &self.contenders {
             let hints = Hints::new().among(contender.registry.providers().iter().cloned()).provider(provider);
             let hints = hints.with(|hints| hints.domain.data_progress = Progress::MANUAL);
             let endpoint = endpoints::open(&hints, Some(address)).map_err(|error| error.to_string());
             let ours = endpoint.as_ref().map(|endpoint| endpoint.address().clone()).map_err(Clone::clone);
             let theirs: std::result::Result<Address, String> = self.channel.swap(&ours)?;
-            links.push(match (endpoint, theirs) {
-                (Ok(endpoint), Ok(address)) => Ok(Link::new(endpoint, &address, self.leads)?),
+            sessions.push(match (endpoint, theirs) {
+                (Ok(endpoint), Ok(address)) => Ok(Session::new(endpoint, &address, self.leads)?),
                 (Err(reason), _) => Err(reason),
                 (_, Err(reason)) => Err(format!("on the other side, {reason}")),
             });
         }
-        Ok(links)
+        Ok(sessions)
     }
 }

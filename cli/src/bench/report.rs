@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde::Serialize;
 
-use super::link::Times;
+use super::session::Times;
 use crate::Result;
 use crate::output::{Table, bytes, scaled};
 

@@ -4,7 +4,7 @@
 //! offered, and its objects are in the right state and of the same domain. Dropping an object
 //! closes it, and happens only once nothing that was opened from it or bound to it is left.
 //!
-//! Any method may be called from any thread at any time. [`Gate`](crate::sync::Gate) makes that
+//! Any method may be called from any thread at any time. [`BiasedLock`](crate::sync::BiasedLock) makes that
 //! nearly free for an object that one thread uses.
 
 mod connection;

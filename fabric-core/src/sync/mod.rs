@@ -1,13 +1,13 @@
 //! Synchronization for the data path.
 
 mod bell;
-mod gate;
+mod biased;
 mod spin;
 mod thread;
 mod unshared;
 
 pub use bell::{Bell, Deadline, wait_readable};
-pub use gate::{Gate, GateGuard};
+pub use biased::{BiasedGuard, BiasedLock};
 #[doc(hidden)]
 pub use spin::spin_for;
 #[doc(hidden)]

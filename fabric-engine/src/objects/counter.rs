@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use fabric_core::sync::{Deadline, Gate};
+use fabric_core::sync::{BiasedLock, Deadline};
 use fabric_core::{CounterAttr, CounterChange, CounterEvents, ErrorKind, Result, WaitObject, provider};
 
-use super::hub::Hub;
 use super::roster::leaves;
 use super::triggers::Triggers;
 use super::watch::Watch;
+use super::worker::Worker;
 use crate::protocol::Count;
 
 pub(crate) struct Counter {
@@ -21,7 +21,7 @@ pub(crate) struct Counter {
     /// What the application last read of each, for `fi_trywait` to compare with.
     seen: [AtomicU64; 2],
     counts_bytes: bool,
-    sources: Gate<Vec<(Arc<Hub>, usize)>>,
+    sources: BiasedLock<Vec<(Arc<Worker>, usize)>>,
     watch: Option<Arc<Watch>>,
     pub(super) triggers: Arc<Triggers>,
 }
@@ -34,7 +34,7 @@ impl Counter {
             failures: 0.into(),
             seen: Default::default(),
             counts_bytes: attr.events == CounterEvents::BYTES,
-            sources: Gate::default(),
+            sources: BiasedLock::default(),
             watch,
             triggers: Arc::new(Triggers::new(this.clone())),
         }))
@@ -45,7 +45,7 @@ impl Counter {
         [self.successes.load(SeqCst), self.failures.load(SeqCst)]
     }
 
-    /// Changes the successes, and leaves what that triggers to the caller or the attendant.
+    /// Changes the successes, and leaves what that triggers to the caller or the progress thread.
     pub(super) fn change(&self, change: CounterChange) {
         match change {
             CounterChange::Add(value) => _ = self.successes.fetch_add(value, SeqCst),
@@ -55,8 +55,8 @@ impl Counter {
     }
 
     /// Makes reading the counter move `source` along, until as many detaches.
-    pub(super) fn attach(&self, source: &Arc<Hub>) -> Result<()> {
-        let mut sources = self.sources.visit();
+    pub(super) fn attach(&self, source: &Arc<Worker>) -> Result<()> {
+        let mut sources = self.sources.lock_unbiased();
         match sources.iter_mut().find(|(known, _)| Arc::ptr_eq(known, source)) {
             Some((_, users)) => *users += 1,
             None => {
@@ -67,9 +67,9 @@ impl Counter {
         Ok(())
     }
 
-    pub(super) fn detach(&self, source: &Arc<Hub>) {
+    pub(super) fn detach(&self, source: &Arc<Worker>) {
         for (source, _) in
-            self.sources.visit().extract_if(.., |(known, users)| Arc::ptr_eq(known, source) && leaves(users))
+            self.sources.lock_unbiased().extract_if(.., |(known, users)| Arc::ptr_eq(known, source) && leaves(users))
         {
             self.watch.iter().for_each(|watch| source.unwatch(watch));
         }
@@ -87,7 +87,7 @@ impl Counter {
     }
 
     fn progress(&self) {
-        self.sources.enter().iter().for_each(|(source, _)| source.progress());
+        self.sources.lock().iter().for_each(|(source, _)| source.progress());
         self.fire();
     }
 
@@ -96,7 +96,7 @@ impl Counter {
     }
 
     fn arm_sources(&self) -> bool {
-        self.sources.enter().iter().all(|(source, _)| source.is_idle(None))
+        self.sources.lock().iter().all(|(source, _)| source.is_idle(None))
     }
 
     fn observe(&self, which: usize) -> u64 {

@@ -16,18 +16,18 @@ use super::device::Device;
 use super::endpoint::Endpoint;
 
 use super::listener::{Listener, Request};
+use super::local_endpoint::LocalEndpoint;
 use super::queue::Queue;
 use super::region::{Region, RegionTable};
 use super::roster::Roster;
 use super::scalable::Scalable;
 use super::shared::SharedContext;
-use super::site::Site;
 use super::triggers::{Action, Pending, Triggers};
 use crate::Network;
 use crate::atomic::Arithmetic;
 use crate::key::Key;
 use crate::peer::Canonical;
-use crate::protocol::{Engine, Medium, Station, StationId};
+use crate::protocol::{ContextId, EndpointContext, Engine, Medium};
 
 /// A fabric whose every object is the engine's. `open_network` is called for each domain and each listener.
 pub fn fabric<N: Network>(
@@ -56,13 +56,17 @@ impl<N: Network, F: Fn(&Info) -> Result<N> + Send + Sync> provider::Fabric for F
 
     fn open_listener(&self, info: &Info) -> Result<Box<dyn provider::Listener>> {
         let network = Device::open(|| (self.0)(info))?;
-        Ok(Box::new(Listener(open_site(network, info, Arc::default())?)))
+        Ok(Box::new(Listener(open_local(network, info, Arc::default())?)))
     }
 }
 
-fn open_site<N: Network>(network: Arc<Device<N>>, info: &Info, regions: Arc<RegionTable>) -> Result<Arc<Site>> {
+fn open_local<N: Network>(
+    network: Arc<Device<N>>,
+    info: &Info,
+    regions: Arc<RegionTable>,
+) -> Result<Arc<LocalEndpoint>> {
     let checks = (Key::of(info)?, canonical(network.clone()));
-    Site::open(info, checks, regions, move |info, timer| network.open(info, timer).map(Medium::Routes))
+    LocalEndpoint::open(info, checks, regions, move |info, timer| network.open(info, timer).map(Medium::Routes))
 }
 
 fn canonical<N: Network>(network: Arc<Device<N>>) -> Canonical {
@@ -78,7 +82,7 @@ struct Domain<N> {
     /// For the endpoints that have none of their own.
     auth_key: Vec<u8>,
     /// What the connected endpoints that call share: one for each key.
-    dialling: Mutex<Vec<Weak<Site>>>,
+    dialling: Mutex<Vec<Weak<LocalEndpoint>>>,
 }
 
 /// The part of a domain that its objects keep.
@@ -89,9 +93,9 @@ pub(super) struct Common {
 }
 
 impl Common {
-    /// A station of this domain, for `site`.
-    pub(super) fn station(&self, site: &Site, info: &Info) -> Station {
-        Station::new(info, self.regions.clone().source(Arc::downgrade(&site.hub)))
+    /// A context of this domain, for `local`.
+    pub(super) fn ctx(&self, local: &LocalEndpoint, info: &Info) -> EndpointContext {
+        EndpointContext::new(info, self.regions.clone().source(Arc::downgrade(&local.worker)))
     }
 }
 
@@ -104,35 +108,36 @@ impl<N: Network> Domain<N> {
         info
     }
 
-    fn open_site(&self, info: &Info) -> Result<Arc<Site>> {
-        open_site(self.network.clone(), &self.with_own_key(info), self.common.regions.clone())
+    fn open_local(&self, info: &Info) -> Result<Arc<LocalEndpoint>> {
+        open_local(self.network.clone(), &self.with_own_key(info), self.common.regions.clone())
     }
 
-    /// A site that takes no calls.
-    fn open_dialling_site(&self, info: &Info) -> Result<Arc<Site>> {
-        let site = self.open_site(info)?;
-        site.hub.manage(Engine::stop_listening).map(|()| site)
+    /// A local endpoint that takes no calls.
+    fn open_dialling_local(&self, info: &Info) -> Result<Arc<LocalEndpoint>> {
+        let local = self.open_local(info)?;
+        local.worker.manage(Engine::stop_listening).map(|()| local)
     }
 
     /// A connected endpoint that is going to call. It costs one connection, and a poll of its queue nothing.
     fn open_client(&self, info: &Info) -> Result<Endpoint> {
-        let (key, mut sites) = (Key::of(&self.with_own_key(info))?, self.dialling.lock());
-        sites.retain(|site| site.strong_count() > 0);
-        let shared = match sites.iter().filter_map(Weak::upgrade).find(|site| site.key == key && !site.is_inherited()) {
-            Some(site) => site,
-            None => self
-                .open_dialling_site(&Info { source: None, ..info.clone() })
-                .inspect(|site| sites.push(Arc::downgrade(site)))?,
-        };
-        drop(sites);
-        match shared.hub.manage(|engine| engine.reserve(info.source.as_ref()))?? {
+        let (key, mut locals) = (Key::of(&self.with_own_key(info))?, self.dialling.lock());
+        locals.retain(|local| local.strong_count() > 0);
+        let shared =
+            match locals.iter().filter_map(Weak::upgrade).find(|local| local.key == key && !local.is_inherited()) {
+                Some(local) => local,
+                None => self
+                    .open_dialling_local(&Info { source: None, ..info.clone() })
+                    .inspect(|local| locals.push(Arc::downgrade(local)))?,
+            };
+        drop(locals);
+        match shared.worker.manage(|engine| engine.reserve(info.source.as_ref()))?? {
             Some(name) => Ok(self.settle_at(shared, info)?.0.named(name)),
-            None => Ok(self.settle_at(self.open_dialling_site(info)?, info)?.0),
+            None => Ok(self.settle_at(self.open_dialling_local(info)?, info)?.0),
         }
     }
 
-    /// A site on the network's own datagrams, if it has any.
-    fn open_datagram_site(&self, info: &Info) -> Result<Option<Arc<Site>>> {
+    /// A local endpoint on the network's own datagrams, if it has any.
+    fn open_datagram_local(&self, info: &Info) -> Result<Option<Arc<LocalEndpoint>>> {
         let Some(first) = self.network.open_datagram(info)? else { return Ok(None) };
         Key::check_absent(&self.with_own_key(info), first.name())?;
         let (network, first) = (self.network.clone(), Mutex::new(Some(first)));
@@ -140,21 +145,21 @@ impl<N: Network> Domain<N> {
             let socket = first.lock().take().map_or_else(|| network.open_datagram(info), |first| Ok(Some(first)))?;
             Ok(Medium::Datagrams(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))
         };
-        Site::open(info, (None, canonical(self.network.clone())), self.common.regions.clone(), open).map(Some)
+        LocalEndpoint::open(info, (None, canonical(self.network.clone())), self.common.regions.clone(), open).map(Some)
     }
 
-    /// An endpoint on a new station of `site`.
-    fn settle_at(&self, site: Arc<Site>, info: &Info) -> Result<(Endpoint, StationId)> {
+    /// An endpoint on a new context of `local`.
+    fn settle_at(&self, local: Arc<LocalEndpoint>, info: &Info) -> Result<(Endpoint, ContextId)> {
         let keyed = self.with_own_key(info);
-        if Key::is_given(&keyed) && Key::of(&keyed)? != site.key {
+        if Key::is_given(&keyed) && Key::of(&keyed)? != local.key {
             let fault = Fault::new(
                 ErrorKind::Invalid,
                 "auth_key is not that of the passive endpoint, which admits the callers",
             );
             return Err(fault.remedy("open the passive endpoint with the same auth_key").into());
         }
-        let station = site.hub.manage(|engine| engine.add_station(self.common.station(&site, info)))?;
-        Ok((Endpoint::new(site, station, self.common.clone(), None), station))
+        let ctx = local.worker.manage(|engine| engine.add_context(self.common.ctx(&local, info)))?;
+        Ok((Endpoint::new(local, ctx, self.common.clone(), None), ctx))
     }
 
     fn withdraw_work(&self, among: &[Arc<Triggers>], mut unwanted: impl FnMut(Context) -> bool) -> usize {
@@ -180,13 +185,13 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
     fn open_endpoint(&self, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
         let _admission = suspension::admit()?;
         if info.endpoint.kind == EndpointType::DGRAM
-            && let Some(site) = self.open_datagram_site(info)?
+            && let Some(local) = self.open_datagram_local(info)?
         {
-            return Ok(Box::new(Endpoint::new(site, StationId::HOME, self.common.clone(), None)));
+            return Ok(Box::new(Endpoint::new(local, ContextId::HOME, self.common.clone(), None)));
         }
         Ok(Box::new(match info.endpoint.kind {
             EndpointType::MSG => self.open_client(info)?,
-            _ => Endpoint::new(self.open_site(info)?, StationId::HOME, self.common.clone(), None),
+            _ => Endpoint::new(self.open_local(info)?, ContextId::HOME, self.common.clone(), None),
         }))
     }
 
@@ -194,15 +199,15 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
         let foreign = || Fault::new(ErrorKind::WrongDomain, "the handle is another provider's");
         Ok(Box::new(match origin {
             Origin::Listener(listener) => {
-                let Listener(site) = (listener as &dyn Any).downcast_ref().ok_or_else(foreign)?;
-                self.settle_at(site.clone(), info)?.0
+                let Listener(local) = (listener as &dyn Any).downcast_ref().ok_or_else(foreign)?;
+                self.settle_at(local.clone(), info)?.0
             }
             Origin::Request(request) => {
-                let Request { site, caller } = (request as &dyn Any).downcast_ref().ok_or_else(foreign)?;
+                let Request { local, caller } = (request as &dyn Any).downcast_ref().ok_or_else(foreign)?;
                 let closed = || Fault::new(ErrorKind::ConnectionAborted, "the request's passive endpoint has closed");
-                let site = site.upgrade().ok_or_else(closed)?;
-                let (endpoint, station) = self.settle_at(site.clone(), info)?;
-                site.hub.manage(|engine| engine.take_call(station, caller))??;
+                let local = local.upgrade().ok_or_else(closed)?;
+                let (endpoint, ctx) = self.settle_at(local.clone(), info)?;
+                local.worker.manage(|engine| engine.take_call(ctx, caller))??;
                 endpoint
             }
         }))
@@ -214,7 +219,7 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
                 Fault::value(ErrorKind::NotImplemented, "ep_attr.type", info.endpoint.kind, "cannot be scalable");
             return Err(fault.accepted(EndpointType::RDM).into());
         }
-        Ok(Box::new(Scalable::new(self.open_site(info)?, self.common.clone(), info)?))
+        Ok(Box::new(Scalable::new(self.open_local(info)?, self.common.clone(), info)?))
     }
 
     fn open_shared_context(&self, _direction: Direction, info: &Info) -> Result<Box<dyn provider::Endpoint>> {

@@ -1,4 +1,4 @@
-//! The endpoint or context that the application holds: it ties a station to its queues, and unties it.
+//! The endpoint or context that the application holds: it ties a context to its queues, and unties it.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -14,24 +14,24 @@ use parking_lot::Mutex;
 use super::address_vector::AddressVector;
 use super::counter::Counter;
 use super::domain::{Common, ours};
-use super::hub::Hub;
+use super::local_endpoint::LocalEndpoint;
 use super::queue::Queue;
 use super::scalable::Lease;
 use super::shared::{SharedContext, Sharing};
-use super::site::Site;
 use super::triggers::{Action, Kept, Launcher, Pending};
+use super::worker::Worker;
 use crate::address_table::AddressTable;
 use crate::host;
 use crate::offer::CONNECTION_DATA_LEN;
-use crate::protocol::{COURTESY, Reports, StationId, Tally};
+use crate::protocol::{COURTESY, ContextId, Reports, Tally};
 
 pub(super) struct Endpoint {
-    hub: Arc<Hub>,
-    station: StationId,
-    site: Arc<Site>,
+    worker: Arc<Worker>,
+    ctx: ContextId,
+    local: Arc<LocalEndpoint>,
     common: Arc<Common>,
     attached: Mutex<Attached>,
-    /// What a connected endpoint calls from, where its site is shared with others that call.
+    /// What a connected endpoint calls from, where its local endpoint is shared with others that call.
     name: Mutex<Option<Address>>,
     _lease: Option<Lease>,
 }
@@ -42,7 +42,7 @@ struct Attached {
     counters: Vec<Arc<Counter>>,
     sharing: Option<(Arc<Sharing>, usize)>,
     is_on_roster: bool,
-    /// The counters of its deferred work. Closing one enters the gate, so the engine must not be the last to have it.
+    /// The counters of its deferred work. Closing one enters the lock, so the engine must not be the last to have it.
     tallied: Vec<Arc<Counter>>,
 }
 
@@ -51,11 +51,11 @@ pub(super) fn table_of(bindings: &Bindings) -> Result<Option<Arc<AddressTable>>>
 }
 
 impl Endpoint {
-    pub(super) fn new(site: Arc<Site>, station: StationId, common: Arc<Common>, lease: Option<Lease>) -> Self {
+    pub(super) fn new(local: Arc<LocalEndpoint>, ctx: ContextId, common: Arc<Common>, lease: Option<Lease>) -> Self {
         Self {
-            hub: site.hub.clone(),
-            station,
-            site,
+            worker: local.worker.clone(),
+            ctx,
+            local,
             common,
             attached: Mutex::default(),
             name: Mutex::default(),
@@ -69,15 +69,15 @@ impl Endpoint {
     }
 
     fn attach(&self, bindings: &Bindings, attached: &mut Attached) -> Result<()> {
-        let (source, table): (Arc<Hub>, _) = (self.hub.clone(), table_of(bindings)?);
-        let mut lane_of = |binding: &Option<QueueBinding>| -> Result<_> {
+        let (source, table): (Arc<Worker>, _) = (self.worker.clone(), table_of(bindings)?);
+        let mut cq_buffer_of = |binding: &Option<QueueBinding>| -> Result<_> {
             let Some(binding) = binding else { return Ok(None) };
             let queue = ours::<Queue>(binding.queue.clone())?;
-            let lane = queue.attach(&source)?;
+            let cq_buffer = queue.attach(&source)?;
             attached.queues.push(queue);
-            Ok(Some(lane))
+            Ok(Some(cq_buffer))
         };
-        let (outbound, inbound) = (lane_of(&bindings.transmit)?, lane_of(&bindings.receive)?);
+        let (outbound, inbound) = (cq_buffer_of(&bindings.transmit)?, cq_buffer_of(&bindings.receive)?);
         let mut counters = Vec::new();
         for (counter, flags) in &bindings.counters {
             let counter = ours::<Counter>(counter.clone())?;
@@ -85,34 +85,34 @@ impl Endpoint {
             attached.counters.push(counter.clone());
             counters.push((counter as _, *flags));
         }
-        self.common.roster.add_hub(&source)?;
+        self.common.roster.add_worker(&source)?;
         attached.is_on_roster = true;
         let mut membership = None;
         if let Some(context) = &bindings.shared_receive {
             let context: &SharedContext =
                 (context.object() as &dyn Any).downcast_ref().ok_or(ErrorKind::WrongDomain)?;
             let reports_all = bindings.receive.as_ref().is_some_and(|queue| !queue.selective);
-            let (number, joined) = context.0.join((&source, self.station), table.clone(), reports_all)?;
+            let (number, joined) = context.0.join((&source, self.ctx), table.clone(), reports_all)?;
             (attached.sharing, membership) = (Some((context.0.clone(), number)), Some(joined));
         }
-        self.hub.manage(|engine| {
-            // A connected endpoint has no use for a table, and its site's other endpoints may have another.
+        self.worker.manage(|engine| {
+            // A connected endpoint has no use for a table, and its local endpoint's other endpoints may have another.
             table.filter(|_| !engine.is_for_connections()).map_or(Ok(()), |table| engine.bind_table(table))?;
-            engine.bind(self.station, Reports::new(outbound, inbound, counters), bindings.events.clone());
-            engine.join_pool(self.station, membership);
+            engine.bind(self.ctx, Reports::new(outbound, inbound, counters), bindings.events.clone());
+            engine.join_pool(self.ctx, membership);
             Ok::<_, fabric_core::Error>(())
         })??;
-        self.site.enable()
+        self.local.enable()
     }
 
     fn detach(&self, attached: &mut Attached) {
-        let source: Arc<Hub> = self.hub.clone();
+        let source: Arc<Worker> = self.worker.clone();
         if let Some((sharing, number)) = attached.sharing.take() {
             sharing.leave(number);
         }
-        self.hub.manage(|engine| engine.bind(self.station, Reports::default(), None)).ok();
+        self.worker.manage(|engine| engine.bind(self.ctx, Reports::default(), None)).ok();
         if std::mem::take(&mut attached.is_on_roster) {
-            self.common.roster.remove_hub(&source);
+            self.common.roster.remove_worker(&source);
         }
         attached.queues.drain(..).for_each(|queue| queue.detach(&source));
         attached.counters.drain(..).for_each(|counter| counter.detach(&source));
@@ -120,21 +120,21 @@ impl Endpoint {
 
     /// Takes back the transfers that wait for a counter and are `unwanted`.
     fn withdraw(&self, mut unwanted: impl FnMut(&Pending, &Kept) -> bool) -> Vec<Pending> {
-        let launcher = Launcher(self.hub.clone(), self.station);
+        let launcher = Launcher(self.worker.clone(), self.ctx);
         let mut is_unwanted =
             |pending: &Pending| pending.transfer_of(&launcher).is_some_and(|kept| unwanted(pending, kept));
         self.common.roster.triggering().iter().flat_map(|triggers| triggers.withdraw(&mut is_unwanted)).collect()
     }
 
-    /// Ends all that the station has under way, while its site goes on.
+    /// Ends all that the context has under way, while its local endpoint goes on.
     fn wind_down(&self) -> Result<()> {
         let deadline = host::now() + COURTESY;
-        self.hub.manage(|engine| engine.halt(self.station))?;
-        while self.hub.manage(|engine| engine.is_busy(self.station))? && host::now() < deadline {
+        self.worker.manage(|engine| engine.halt(self.ctx))?;
+        while self.worker.manage(|engine| engine.is_busy(self.ctx))? && host::now() < deadline {
             host::nap(None);
-            self.hub.progress();
+            self.worker.progress();
         }
-        self.hub.manage(|engine| engine.cut_off(self.station))
+        self.worker.manage(|engine| engine.cut_off(self.ctx))
     }
 
     fn close(&self) -> Result<()> {
@@ -142,27 +142,27 @@ impl Endpoint {
         let mut attached = self.attached.lock();
         self.withdraw(|_, _| true);
         if attached.sharing.is_some() {
-            self.hub.manage(|engine| engine.leave_pool(self.station))?;
+            self.worker.manage(|engine| engine.leave_pool(self.ctx))?;
             // The receives that it has taken are not its own, and must go back with a report.
             self.wind_down()?;
         }
         self.detach(&mut attached);
         let name = self.name.lock().take();
-        if Arc::strong_count(&self.site) == 1 && name.is_none() {
-            self.hub.manage(|engine| engine.hang_up(self.station))?;
-            // Not left to the site's drop: a request that is being answered may hold the site for a moment.
-            self.hub.close();
+        if Arc::strong_count(&self.local) == 1 && name.is_none() {
+            self.worker.manage(|engine| engine.hang_up(self.ctx))?;
+            // Not left to the local endpoint's drop: a request that is being answered may hold the local endpoint for a moment.
+            self.worker.close();
             return Ok(());
         }
-        self.hub.manage(|engine| engine.orphan(self.station))?;
+        self.worker.manage(|engine| engine.orphan(self.ctx))?;
         self.wind_down()?;
-        let mut linger = self.hub.manage(|engine| engine.linger_at(self.station))?;
-        while self.hub.manage(|engine| engine.linger(&mut linger))? {
+        let mut linger = self.worker.manage(|engine| engine.linger_at(self.ctx))?;
+        while self.worker.manage(|engine| engine.linger(&mut linger))? {
             host::nap(None);
         }
-        self.hub.manage(|engine| {
-            engine.disconnect(self.station);
-            engine.remove_station(self.station);
+        self.worker.manage(|engine| {
+            engine.disconnect(self.ctx);
+            engine.remove_context(self.ctx);
             if let Some(name) = name {
                 engine.unreserve(&name);
             }
@@ -172,31 +172,34 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if !self.site.is_inherited() && self.close().is_err() {
+        if !self.local.is_inherited() && self.close().is_err() {
             // The process is exiting, and the engine has gone already.
             self.detach(&mut self.attached.lock());
         }
     }
 }
 
-// SAFETY: the engine keeps to the contract, and the drop ends the station's operations or the engine.
+// SAFETY: the engine keeps to the contract, and the drop ends the context's operations or the engine.
 unsafe impl provider::Endpoint for Endpoint {
     fn address(&self) -> Result<Address> {
-        self.name.lock().clone().map_or_else(|| self.site.address(), Ok)
+        self.name.lock().clone().map_or_else(|| self.local.address(), Ok)
     }
 
     fn rename(&self, address: &Address) -> Result<()> {
         let (_admission, mut name) = (suspension::admit()?, self.name.lock());
-        let Some(name) = name.as_mut() else { return self.site.rename(address) };
+        let Some(name) = name.as_mut() else { return self.local.rename(address) };
         if name != address {
-            let reserved =
-                if self.peer().is_ok() { None } else { self.hub.manage(|engine| engine.reserve(Some(address)))?? };
+            let reserved = if self.peer().is_ok() {
+                None
+            } else {
+                self.worker.manage(|engine| engine.reserve(Some(address)))??
+            };
             let fault = || Fault::value(ErrorKind::BadState, "addr", address, "cannot replace the endpoint's address");
             let former = std::mem::replace(
                 name,
                 reserved.ok_or_else(|| fault().remedy("give it as src_addr when the endpoint is opened"))?,
             );
-            self.hub.manage(|engine| engine.unreserve(&former))?;
+            self.worker.manage(|engine| engine.unreserve(&former))?;
         }
         Ok(())
     }
@@ -204,31 +207,31 @@ unsafe impl provider::Endpoint for Endpoint {
     fn enable(&self, bindings: &Bindings) -> Result<()> {
         let _admission = suspension::admit()?;
         let mut attached = self.attached.lock();
-        self.site.prepare()?;
+        self.local.prepare()?;
         self.attach(bindings, &mut attached).inspect_err(|_| self.detach(&mut attached))
     }
 
     fn option(&self, option: EndpointOption) -> Result<Option<usize>> {
-        self.hub.manage(|engine| match option {
-            EndpointOption::MIN_MULTI_RECV => Some(engine.min_multi_receive(self.station, None)),
+        self.worker.manage(|engine| match option {
+            EndpointOption::MIN_MULTI_RECV => Some(engine.min_multi_receive(self.ctx, None)),
             EndpointOption::CM_DATA_SIZE => engine.is_for_connections().then_some(CONNECTION_DATA_LEN),
             _ => None,
         })
     }
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<bool> {
-        let set = || self.hub.manage(|engine| engine.min_multi_receive(self.station, Some(value)));
+        let set = || self.worker.manage(|engine| engine.min_multi_receive(self.ctx, Some(value)));
         Ok(option == EndpointOption::MIN_MULTI_RECV && set().is_ok())
     }
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
         let (address, _admission) = ((self.common.canonical)(address)?, suspension::admit()?);
         let own = self.address()?;
-        self.hub.manage(|engine| engine.connect(self.station, own, &address, data))?
+        self.worker.manage(|engine| engine.connect(self.ctx, own, &address, data))?
     }
 
     fn accept(&self, data: &[u8]) -> Result<()> {
-        self.hub.manage(|engine| engine.accept(self.station, data))?
+        self.worker.manage(|engine| engine.accept(self.ctx, data))?
     }
 
     fn shutdown(&self) -> Result<()> {
@@ -239,7 +242,7 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn peer(&self) -> Result<Address> {
-        self.hub.manage(|engine| engine.peer_of(self.station))?
+        self.worker.manage(|engine| engine.peer_of(self.ctx))?
     }
 
     unsafe fn defer(&self, transfer: &Transfer<'_>, Trigger { counter, threshold, work, .. }: Trigger) -> Result<()> {
@@ -256,7 +259,7 @@ unsafe impl provider::Endpoint for Endpoint {
         let tally = work.is_some().then_some(Tally { counter: completion.map(|counter| counter as _), is_shared });
         // SAFETY: the caller's promise is the one that is needed, and closing withdraws the transfer.
         let kept = Box::new(unsafe { Kept::new(transfer) });
-        let action = Action::Transfer(Launcher(self.hub.clone(), self.station), kept, tally);
+        let action = Action::Transfer(Launcher(self.worker.clone(), self.ctx), kept, tally);
         self.common.roster.add_triggering(&counter);
         counter.enqueue(threshold, Pending { id: work.map(|work| work.id), action })
     }
@@ -264,44 +267,44 @@ unsafe impl provider::Endpoint for Endpoint {
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise is the one that is needed.
         unsafe {
-            let done = self.hub.shortcut(
+            let done = self.worker.shortcut(
                 #[inline(always)]
-                |engine| engine.send_inline(self.station, message),
+                |engine| engine.send_inline(self.ctx, message),
             );
-            if done { Ok(()) } else { self.hub.call(|engine| engine.send(self.station.into(), message)) }
+            if done { Ok(()) } else { self.worker.call(|engine| engine.send(self.ctx.into(), message)) }
         }
     }
 
     unsafe fn receive(&self, receive: &Receive<'_>) -> Result<()> {
         // SAFETY: the caller's promise is the one that is needed.
         unsafe {
-            let done = self.hub.shortcut(
+            let done = self.worker.shortcut(
                 #[inline(always)]
-                |engine| self.station == StationId::HOME && engine.receive_plainly(receive),
+                |engine| self.ctx == ContextId::HOME && engine.receive_short(receive),
             );
-            if done { Ok(()) } else { self.hub.call(|engine| engine.receive(self.station.into(), receive)) }
+            if done { Ok(()) } else { self.worker.call(|engine| engine.receive(self.ctx.into(), receive)) }
         }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.hub.call(|engine| unsafe { engine.read(self.station.into(), rma) })
+        self.worker.call(|engine| unsafe { engine.read(self.ctx.into(), rma) })
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.hub.call(|engine| unsafe { engine.write(self.station.into(), rma) })
+        self.worker.call(|engine| unsafe { engine.write(self.ctx.into(), rma) })
     }
 
     unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.hub.call(|engine| unsafe { engine.atomic(self.station.into(), atomic) })
+        self.worker.call(|engine| unsafe { engine.atomic(self.ctx.into(), atomic) })
     }
 
     fn cancel(&self, context: Context) -> Result<()> {
         let mut found = false;
-        self.hub.call(|engine| {
-            found = engine.cancel(self.station, context);
+        self.worker.call(|engine| {
+            found = engine.cancel(self.ctx, context);
             Ok(())
         })?;
         let is_first = |pending: &Pending, kept: &Kept| {

@@ -1,15 +1,15 @@
-//! The passive endpoint. The endpoints that accept its callers are stations of its site.
+//! The passive endpoint. The endpoints that accept its callers are contexts of its local endpoint.
 
 use std::sync::{Arc, Weak};
 
 use fabric_core::provider::{self, Reporter};
 use fabric_core::{Address, Info, Result, suspension};
 
-use super::site::Site;
+use super::local_endpoint::LocalEndpoint;
 use crate::offer::CONNECTION_DATA_LEN;
 use crate::protocol::{Announcer, Caller};
 
-pub(super) struct Listener(pub(super) Arc<Site>);
+pub(super) struct Listener(pub(super) Arc<LocalEndpoint>);
 
 impl provider::Listener for Listener {
     fn address(&self) -> Result<Address> {
@@ -25,17 +25,17 @@ impl provider::Listener for Listener {
     }
 
     fn set_backlog(&self, backlog: usize) -> Result<()> {
-        self.0.hub.manage(|engine| engine.set_backlog(backlog))
+        self.0.worker.manage(|engine| engine.set_backlog(backlog))
     }
 
     fn listen(&self, events: Reporter) -> Result<()> {
-        let (site, info) = (Arc::downgrade(&self.0), self.0.info());
+        let (local, info) = (Arc::downgrade(&self.0), self.0.info());
         let announce: Announcer = Box::new(move |caller, data| {
             let info = Info { destination: Some(caller.address.clone()), ..info.clone() };
-            events.requested(Box::new(Request { site: site.clone(), caller }), info, data, CONNECTION_DATA_LEN);
+            events.requested(Box::new(Request { local: local.clone(), caller }), info, data, CONNECTION_DATA_LEN);
         });
         self.0.prepare()?;
-        self.0.hub.manage(|engine| engine.listen(Some(announce)))?;
+        self.0.worker.manage(|engine| engine.listen(Some(announce)))?;
         self.0.enable()
     }
 }
@@ -45,7 +45,7 @@ impl Drop for Listener {
         if !self.0.is_inherited() {
             let _admission = suspension::admit_closing();
             self.0
-                .hub
+                .worker
                 .manage(|engine| {
                     engine.listen(None);
                     engine.stop_listening();
@@ -56,15 +56,15 @@ impl Drop for Listener {
 }
 
 pub(super) struct Request {
-    pub(super) site: Weak<Site>,
+    pub(super) local: Weak<LocalEndpoint>,
     pub(super) caller: Caller,
 }
 
 impl Request {
     /// A listener that has closed has refused its callers.
     fn deny(&self, data: &[u8], insisting: bool) -> Result<()> {
-        let site = self.site.upgrade().filter(|site| !site.is_inherited());
-        site.map_or(Ok(()), |site| site.hub.manage(|engine| engine.reject(&self.caller, data, insisting))?)
+        let local = self.local.upgrade().filter(|local| !local.is_inherited());
+        local.map_or(Ok(()), |local| local.worker.manage(|engine| engine.reject(&self.caller, data, insisting))?)
     }
 }
 

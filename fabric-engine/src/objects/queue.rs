@@ -1,4 +1,4 @@
-//! The completion queue: a list of the endpoints' lanes.
+//! The completion queue: a list of the endpoints' CQ buffers.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use fabric_core::sync::{Deadline, Gate};
+use fabric_core::sync::{BiasedLock, Deadline};
 use fabric_core::{Addr, CqAttr, Entries, ErrorKind, Failure, Result, WaitObject, provider};
 
-use super::hub::Hub;
 use super::roster::leaves;
 use super::watch::Watch;
-use crate::protocol::{Lane, LaneId, LaneState};
+use super::worker::Worker;
+use crate::protocol::{CqBuffer, CqBufferId, CqBufferState};
 
 const MAX_OVERTAKINGS: u32 = 1024;
 
 pub(super) struct Queue {
-    lanes: Gate<Lanes>,
+    cq_buffers: BiasedLock<CqBuffers>,
     watch: Option<Arc<Watch>>,
     /// A signal ends every blocking read that is under way, or else the next.
     signals: AtomicU64,
@@ -25,11 +25,11 @@ pub(super) struct Queue {
 }
 
 #[derive(Default)]
-struct Lanes {
-    /// Each hub, its lane, and how many of its stations report here.
-    sources: Vec<(Arc<Hub>, LaneId, usize)>,
+struct CqBuffers {
+    /// Each worker, its CQ buffer, and how many of its contexts report here.
+    sources: Vec<(Arc<Worker>, CqBufferId, usize)>,
     /// What endpoints had not yet handed over when they closed.
-    orphans: Lane<Addr>,
+    orphans: CqBuffer<Addr>,
     /// How many reads have let other endpoints' completions pass the failure that is due.
     overtakings: u32,
 }
@@ -37,29 +37,29 @@ struct Lanes {
 impl Queue {
     pub(super) fn new(attr: &CqAttr) -> Result<Self> {
         let watch = (attr.wait != WaitObject::NONE).then(Watch::new).transpose()?.map(Arc::new);
-        Ok(Self { lanes: Gate::default(), watch, signals: 0.into(), signal_unseen: false.into() })
+        Ok(Self { cq_buffers: BiasedLock::default(), watch, signals: 0.into(), signal_unseen: false.into() })
     }
 
-    /// The lane of `source` that this queue collects, until as many detaches.
-    pub(super) fn attach(&self, source: &Arc<Hub>) -> Result<LaneId> {
-        let Lanes { sources, orphans, .. } = &mut *self.lanes.visit();
-        if let Some((_, lane, users)) = sources.iter_mut().find(|(known, ..)| Arc::ptr_eq(known, source)) {
+    /// The CQ buffer of `source` that this queue collects, until as many detaches.
+    pub(super) fn attach(&self, source: &Arc<Worker>) -> Result<CqBufferId> {
+        let CqBuffers { sources, orphans, .. } = &mut *self.cq_buffers.lock_unbiased();
+        if let Some((_, cq_buffer, users)) = sources.iter_mut().find(|(known, ..)| Arc::ptr_eq(known, source)) {
             *users += 1;
-            return Ok(*lane);
+            return Ok(*cq_buffer);
         }
-        let lane = source.open_lane().ok_or(ErrorKind::BadState)?;
-        let watched = self.watch.iter().try_for_each(|watch| source.watch(watch, Some(lane)));
-        watched.inspect_err(|_| source.close_lane(lane, orphans))?;
-        sources.push((source.clone(), lane, 1));
-        Ok(lane)
+        let cq_buffer = source.open_cq_buffer().ok_or(ErrorKind::BadState)?;
+        let watched = self.watch.iter().try_for_each(|watch| source.watch(watch, Some(cq_buffer)));
+        watched.inspect_err(|_| source.close_cq_buffer(cq_buffer, orphans))?;
+        sources.push((source.clone(), cq_buffer, 1));
+        Ok(cq_buffer)
     }
 
-    pub(super) fn detach(&self, source: &Arc<Hub>) {
-        let Lanes { sources, orphans, .. } = &mut *self.lanes.visit();
-        let is_last = |(known, _, users): &mut (Arc<Hub>, _, usize)| Arc::ptr_eq(known, source) && leaves(users);
-        for (_, lane, _) in sources.extract_if(.., is_last) {
+    pub(super) fn detach(&self, source: &Arc<Worker>) {
+        let CqBuffers { sources, orphans, .. } = &mut *self.cq_buffers.lock_unbiased();
+        let is_last = |(known, _, users): &mut (Arc<Worker>, _, usize)| Arc::ptr_eq(known, source) && leaves(users);
+        for (_, cq_buffer, _) in sources.extract_if(.., is_last) {
             self.watch.iter().for_each(|watch| source.unwatch(watch));
-            source.close_lane(lane, orphans);
+            source.close_cq_buffer(cq_buffer, orphans);
         }
     }
 
@@ -68,36 +68,37 @@ impl Queue {
     }
 
     fn is_idle(&self) -> bool {
-        let lanes = self.lanes.enter();
-        lanes.orphans.is_empty() && lanes.sources.iter().all(|(source, lane, _)| source.is_idle(Some(*lane)))
+        let cq_buffers = self.cq_buffers.lock();
+        cq_buffers.orphans.is_empty()
+            && cq_buffers.sources.iter().all(|(source, cq_buffer, _)| source.is_idle(Some(*cq_buffer)))
     }
 }
 
-impl Lanes {
+impl CqBuffers {
     #[inline(never)]
-    fn read_all(&mut self, room: &mut Entries<'_>) -> LaneState {
+    fn read_all(&mut self, room: &mut Entries<'_>) -> CqBufferState {
         let front = self.read_each(room);
         // A peer's last messages on its other connections come before what its hanging up cancels.
-        if front == LaneState::Failure && self.overtakings < MAX_OVERTAKINGS {
+        if front == CqBufferState::Failure && self.overtakings < MAX_OVERTAKINGS {
             self.overtakings += 1;
-            self.sources
-                .iter()
-                .any(|(source, lane, _)| !room.is_empty() || source.read(*lane, room) == LaneState::Completion);
+            self.sources.iter().any(|(source, cq_buffer, _)| {
+                !room.is_empty() || source.read(*cq_buffer, room) == CqBufferState::Completion
+            });
         }
         front
     }
 
-    fn read_each(&mut self, room: &mut Entries<'_>) -> LaneState {
+    fn read_each(&mut self, room: &mut Entries<'_>) -> CqBufferState {
         let mut front = self.orphans.read(room, |addr| addr);
         // An endpoint with a failure at its front must not be starved by the others' completions.
         if self.sources.len() > 1 {
             self.sources.rotate_left(1);
         }
-        for (source, lane, _) in &self.sources {
-            if front == LaneState::Failure || room.room() == 0 && !room.is_empty() {
+        for (source, cq_buffer, _) in &self.sources {
+            if front == CqBufferState::Failure || room.room() == 0 && !room.is_empty() {
                 break;
             }
-            front = front.max(source.read(*lane, room));
+            front = front.max(source.read(*cq_buffer, room));
         }
         front
     }
@@ -106,14 +107,14 @@ impl Lanes {
 // SAFETY: the engine queues each operation once, when it has let go of the buffers.
 unsafe impl provider::CompletionQueue for Queue {
     fn read(&self, room: &mut Entries<'_>) -> Result<()> {
-        let mut lanes = self.lanes.enter();
-        let front = match &lanes.sources[..] {
-            [(source, lane, _)] if lanes.orphans.is_empty() => source.read(*lane, room),
-            _ => lanes.read_all(room),
+        let mut cq_buffers = self.cq_buffers.lock();
+        let front = match &cq_buffers.sources[..] {
+            [(source, cq_buffer, _)] if cq_buffers.orphans.is_empty() => source.read(*cq_buffer, room),
+            _ => cq_buffers.read_all(room),
         };
         match front {
-            LaneState::Empty if room.is_empty() => Err(ErrorKind::Again.into()),
-            LaneState::Failure if room.is_empty() => Err(ErrorKind::FailureAvailable.into()),
+            CqBufferState::Empty if room.is_empty() => Err(ErrorKind::Again.into()),
+            CqBufferState::Failure if room.is_empty() => Err(ErrorKind::FailureAvailable.into()),
             _ => Ok(()),
         }
     }
@@ -134,9 +135,9 @@ unsafe impl provider::CompletionQueue for Queue {
     }
 
     fn read_failure(&self) -> Result<Failure> {
-        let Lanes { sources, orphans, overtakings } = &mut *self.lanes.enter();
+        let CqBuffers { sources, orphans, overtakings } = &mut *self.cq_buffers.lock();
         *overtakings = 0;
-        let of_sources = || sources.iter().find_map(|(source, lane, _)| source.read_failure(*lane));
+        let of_sources = || sources.iter().find_map(|(source, cq_buffer, _)| source.read_failure(*cq_buffer));
         orphans.read_failure(|addr| addr).or_else(of_sources).ok_or(ErrorKind::Again.into())
     }
 
@@ -157,7 +158,7 @@ unsafe impl provider::Waitable for Queue {
 
     fn try_wait(&self) -> Result<()> {
         let watch = self.watch()?;
-        self.lanes.enter().sources.iter().for_each(|(source, ..)| source.progress());
+        self.cq_buffers.lock().sources.iter().for_each(|(source, ..)| source.progress());
         let idle = watch.prepare(|| !self.signal_unseen.swap(false, SeqCst) && self.is_idle());
         if idle { Ok(()) } else { Err(ErrorKind::Again.into()) }
     }

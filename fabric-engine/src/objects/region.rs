@@ -9,15 +9,15 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::counter::Counter;
-use super::hub::Hub;
 use super::roster::Roster;
+use super::worker::Worker;
 use crate::carrier::DeviceRegion;
 use crate::protocol::{RegionEntry, RegionSource};
 
 struct Registered {
     entry: Arc<RegionEntry>,
     /// The endpoints that remember the region, and must be told when it closes, each with its process.
-    users: Vec<(Weak<Hub>, u32)>,
+    users: Vec<(Weak<Worker>, u32)>,
 }
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub(super) struct RegionTable(Mutex<HashMap<u64, Registered>>);
 
 impl RegionTable {
     /// One endpoint's way into the table.
-    pub(super) fn source(self: Arc<Self>, user: Weak<Hub>) -> RegionSource {
+    pub(super) fn source(self: Arc<Self>, user: Weak<Worker>) -> RegionSource {
         Box::new(move |key| {
             let mut table = self.0.lock();
             let registered = table.get_mut(&key)?;
@@ -109,7 +109,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         self.entry.close_to_device();
         let registered = self.listed.then(|| self.table.0.lock().remove(&self.key)).flatten();
-        // A forked child leaves its parent's alone: a thread that is gone may hold their gates.
+        // A forked child leaves its parent's alone: a thread that is gone may hold their locks.
         let users = registered.iter().flat_map(|registered| &registered.users);
         for user in users.filter(|(_, process)| *process == std::process::id()).filter_map(|(user, _)| user.upgrade()) {
             user.revoke(self.key, &self.entry);

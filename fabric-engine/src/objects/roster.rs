@@ -1,4 +1,4 @@
-//! What a domain must know of its hubs and counters.
+//! What a domain must know of its workers and counters.
 
 use std::sync::{Arc, Weak};
 
@@ -6,18 +6,18 @@ use fabric_core::Result;
 use parking_lot::Mutex;
 
 use super::counter::Counter;
-use super::hub::Hub;
 use super::triggers::Triggers;
+use super::worker::Worker;
 
-/// Pairs a domain's hubs with the counters that any of them may change: those of regions and of
+/// Pairs a domain's workers with the counters that any of them may change: those of regions and of
 /// deferred work. Reading such a counter must move them all along.
 #[derive(Default)]
 pub(super) struct Roster(Mutex<Members>);
 
 #[derive(Default)]
 struct Members {
-    /// Each with the number of its stations that are in this domain.
-    hubs: Vec<(Arc<Hub>, usize)>,
+    /// Each with the number of its contexts that are in this domain.
+    workers: Vec<(Arc<Worker>, usize)>,
     counters: Vec<Weak<Counter>>,
     /// Those of the counters that something has waited for. They can be reached while a counter closes.
     triggering: Vec<Weak<Triggers>>,
@@ -30,29 +30,29 @@ pub(super) fn leaves(users: &mut usize) -> bool {
 }
 
 impl Roster {
-    pub(super) fn add_hub(&self, hub: &Arc<Hub>) -> Result<()> {
+    pub(super) fn add_worker(&self, worker: &Arc<Worker>) -> Result<()> {
         let mut members = self.0.lock();
-        if let Some((_, users)) = members.hubs.iter_mut().find(|(known, _)| Arc::ptr_eq(known, hub)) {
+        if let Some((_, users)) = members.workers.iter_mut().find(|(known, _)| Arc::ptr_eq(known, worker)) {
             *users += 1;
             return Ok(());
         }
         let counters: Vec<_> = members.counters.iter().filter_map(Weak::upgrade).collect();
-        pair_all(&counters.iter().map(|counter| (counter, hub)).collect::<Vec<_>>())?;
-        members.hubs.push((hub.clone(), 1));
+        pair_all(&counters.iter().map(|counter| (counter, worker)).collect::<Vec<_>>())?;
+        members.workers.push((worker.clone(), 1));
         Ok(())
     }
 
-    pub(super) fn remove_hub(&self, hub: &Arc<Hub>) {
+    pub(super) fn remove_worker(&self, worker: &Arc<Worker>) {
         let mut members = self.0.lock();
-        if members.hubs.extract_if(.., |(known, users)| Arc::ptr_eq(known, hub) && leaves(users)).count() > 0 {
-            members.counters.iter().filter_map(Weak::upgrade).for_each(|counter| counter.detach(hub));
+        if members.workers.extract_if(.., |(known, users)| Arc::ptr_eq(known, worker) && leaves(users)).count() > 0 {
+            members.counters.iter().filter_map(Weak::upgrade).for_each(|counter| counter.detach(worker));
         }
     }
 
     pub(super) fn add_counter(&self, counter: &Arc<Counter>) -> Result<()> {
-        let Members { hubs, counters, .. } = &mut *self.0.lock();
+        let Members { workers, counters, .. } = &mut *self.0.lock();
         if !lists(counters, counter) {
-            pair_all(&hubs.iter().map(|(hub, _)| (counter, hub)).collect::<Vec<_>>())?;
+            pair_all(&workers.iter().map(|(worker, _)| (counter, worker)).collect::<Vec<_>>())?;
             counters.push(Arc::downgrade(counter));
         }
         Ok(())
@@ -77,8 +77,10 @@ fn lists<T>(list: &mut Vec<Weak<T>>, wanted: &Arc<T>) -> bool {
 }
 
 /// Attaches every pair, or none.
-fn pair_all(pairs: &[(&Arc<Counter>, &Arc<Hub>)]) -> Result<()> {
-    pairs.iter().enumerate().try_for_each(|(done, (counter, hub))| {
-        counter.attach(hub).inspect_err(|_| pairs[..done].iter().for_each(|(counter, hub)| counter.detach(hub)))
+fn pair_all(pairs: &[(&Arc<Counter>, &Arc<Worker>)]) -> Result<()> {
+    pairs.iter().enumerate().try_for_each(|(done, (counter, worker))| {
+        counter
+            .attach(worker)
+            .inspect_err(|_| pairs[..done].iter().for_each(|(counter, worker)| counter.detach(worker)))
     })
 }

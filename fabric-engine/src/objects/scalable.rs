@@ -1,4 +1,4 @@
-//! The scalable endpoint: a site whose stations are its contexts.
+//! The scalable endpoint: a local endpoint whose contexts are its contexts.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 
 use super::domain::Common;
 use super::endpoint::{Endpoint, table_of};
-use super::site::Site;
-use crate::protocol::StationId;
+use super::local_endpoint::LocalEndpoint;
+use crate::protocol::ContextId;
 
 pub(super) struct Scalable {
-    site: Arc<Site>,
+    local: Arc<LocalEndpoint>,
     common: Arc<Common>,
     receive_contexts: u32,
     open: Arc<Mutex<Vec<(Direction, usize)>>>,
@@ -32,42 +32,40 @@ impl Drop for Lease {
 
 impl Scalable {
     /// The receive contexts are there from the start, to keep what comes before they are opened.
-    pub(super) fn new(site: Arc<Site>, common: Arc<Common>, info: &Info) -> Result<Self> {
+    pub(super) fn new(local: Arc<LocalEndpoint>, common: Arc<Common>, info: &Info) -> Result<Self> {
         let receive_contexts = info.endpoint.rx_ctx_cnt as u32;
-        site.hub.manage(|engine| {
-            (1..receive_contexts).for_each(|_| engine.add_receive_context(common.station(&site, info)))
+        local.worker.manage(|engine| {
+            (1..receive_contexts).for_each(|_| engine.add_receive_context(common.ctx(&local, info)))
         })?;
-        Ok(Self { site, common, receive_contexts, open: Arc::default() })
+        Ok(Self { local, common, receive_contexts, open: Arc::default() })
     }
 }
 
 // SAFETY: it takes no buffer.
 unsafe impl provider::Endpoint for Scalable {
     fn address(&self) -> Result<Address> {
-        self.site.address()
+        self.local.address()
     }
 
     fn rename(&self, address: &Address) -> Result<()> {
-        self.site.rename(address)
+        self.local.rename(address)
     }
 
     fn enable(&self, bindings: &Bindings) -> Result<()> {
         let table = table_of(bindings)?.ok_or(ErrorKind::NoAddressVector)?;
-        self.site.prepare()?;
-        self.site.hub.manage(|engine| engine.bind_table(table))??;
-        self.site.enable()
+        self.local.prepare()?;
+        self.local.worker.manage(|engine| engine.bind_table(table))??;
+        self.local.enable()
     }
 
     fn option(&self, option: EndpointOption) -> Result<Option<usize>> {
-        let read = || self.site.hub.manage(|engine| engine.min_multi_receive(StationId::HOME, None));
+        let read = || self.local.worker.manage(|engine| engine.min_multi_receive(ContextId::HOME, None));
         (option == EndpointOption::MIN_MULTI_RECV).then(read).transpose()
     }
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<bool> {
-        let stations = (0..self.receive_contexts).map(StationId).filter(|_| option == EndpointOption::MIN_MULTI_RECV);
-        self.site
-            .hub
-            .manage(|engine| stations.map(|station| engine.min_multi_receive(station, Some(value))).count() > 0)
+        let contexts = (0..self.receive_contexts).map(ContextId).filter(|_| option == EndpointOption::MIN_MULTI_RECV);
+        self.local.worker.manage(|engine| contexts.map(|ctx| engine.min_multi_receive(ctx, Some(value))).count() > 0)
     }
 
     fn open_context(&self, direction: Direction, index: usize, info: &Info) -> Result<Box<dyn provider::Endpoint>> {
@@ -75,15 +73,15 @@ unsafe impl provider::Endpoint for Scalable {
         if open.contains(&context) {
             return Err(Fault::value(ErrorKind::Busy, "index", index, "names a context that is open").into());
         }
-        let station = match direction {
-            Direction::Receive => StationId(index as u32),
+        let ctx = match direction {
+            Direction::Receive => ContextId(index as u32),
             Direction::Transmit => {
-                self.site.hub.manage(|engine| engine.add_station(self.common.station(&self.site, info)))?
+                self.local.worker.manage(|engine| engine.add_context(self.common.ctx(&self.local, info)))?
             }
         };
         open.push(context);
         let lease = Lease { context, open: self.open.clone() };
-        Ok(Box::new(Endpoint::new(self.site.clone(), station, self.common.clone(), Some(lease))))
+        Ok(Box::new(Endpoint::new(self.local.clone(), ctx, self.common.clone(), Some(lease))))
     }
 
     unsafe fn send(&self, _message: &Message<'_>) -> Result<()> {

@@ -9,9 +9,9 @@ use fabric_core::{
 use parking_lot::RwLock;
 use slab::Slab;
 
-use super::hub::Hub;
+use super::worker::Worker;
 use crate::address_table::AddressTable;
-use crate::protocol::{Membership, Pool, StationId};
+use crate::protocol::{ContextId, Membership, Pool};
 
 /// A shared context. One for transmitting is never called: each endpoint's queue grows as needed, so
 /// there is nothing to share.
@@ -23,8 +23,8 @@ pub(super) struct Sharing {
 }
 
 struct Member {
-    hub: Arc<Hub>,
-    station: StationId,
+    worker: Arc<Worker>,
+    ctx: ContextId,
     table: Option<Arc<AddressTable>>,
 }
 
@@ -39,7 +39,7 @@ impl Sharing {
     /// Adds a member, and returns its number.
     pub(super) fn join(
         &self,
-        (hub, station): (&Arc<Hub>, StationId),
+        (worker, ctx): (&Arc<Worker>, ContextId),
         table: Option<Arc<AddressTable>>,
         reports_all: bool,
     ) -> Result<(usize, Membership)> {
@@ -50,7 +50,7 @@ impl Sharing {
                 Fault::new(ErrorKind::Invalid, "the shared receive context's endpoints have another address vector");
             return Err(fault.remedy("bind them all to the same one").into());
         }
-        let number = members.insert(Member { hub: hub.clone(), station, table });
+        let number = members.insert(Member { worker: worker.clone(), ctx, table });
         Ok((number, Membership::new(self.pool.clone(), number, reports_all)))
     }
 
@@ -92,7 +92,7 @@ unsafe impl provider::Endpoint for SharedContext {
             for (asked, (_, member)) in members.iter().enumerate() {
                 let is_last = asked + 1 == members.len();
                 // SAFETY: the caller vouches for the buffers.
-                if unsafe { member.hub.probe(member.station, receive, is_last) }? || is_last {
+                if unsafe { member.worker.probe(member.ctx, receive, is_last) }? || is_last {
                     return Ok(());
                 }
             }
@@ -103,14 +103,14 @@ unsafe impl provider::Endpoint for SharedContext {
         waiting
             .into_iter()
             .filter_map(|number| members.get(number))
-            .for_each(|member| member.hub.rematch(member.station));
+            .for_each(|member| member.worker.rematch(member.ctx));
         Ok(())
     }
 
     fn cancel(&self, context: Context) -> Result<()> {
         let members = self.0.members.read();
         let (_, member) = members.iter().next().ok_or_else(no_member)?;
-        member.hub.cancel(member.station, context);
+        member.worker.cancel(member.ctx, context);
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! What waits for a counter.
 //!
-//! Counters mostly change inside a hub's gate, where nothing can be started. So a change only sets an
+//! Counters mostly change inside a worker's lock, where nothing can be started. So a change only sets an
 //! timer, and whoever comes first starts the work: the application in its next call on the counter,
-//! or the attendant.
+//! or the progress thread.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
@@ -17,10 +17,10 @@ use fabric_core::{
 use parking_lot::Mutex;
 
 use super::counter::Counter;
-use super::hub::Hub;
+use super::worker::Worker;
 use crate::Timer;
-use crate::progress::Attended;
-use crate::protocol::{StationId, Tally};
+use crate::progress::BackgroundProgress;
+use crate::protocol::{ContextId, Tally};
 
 /// The most that can wait for one counter.
 const MAX_PENDING: usize = 1 << 24;
@@ -58,9 +58,9 @@ pub(super) enum Action {
     Transfer(Launcher, Box<Kept>, Option<Tally>),
 }
 
-/// The station that starts a transfer.
+/// The context that starts a transfer.
 #[derive(Clone)]
-pub(super) struct Launcher(pub(super) Arc<Hub>, pub(super) StationId);
+pub(super) struct Launcher(pub(super) Arc<Worker>, pub(super) ContextId);
 
 /// A transfer with its own copy of the lists that last only for a call.
 pub(super) struct Kept {
@@ -148,7 +148,7 @@ fn completion_of(transfer: &Transfer<'_>) -> Completion {
     Completion { context, flags, ..Completion::default() }
 }
 
-impl Hub {
+impl Worker {
     /// Starts a transfer or, given an `error`, reports that in its place. Any refusal is reported
     /// too, except [`ErrorKind::Again`], for which it returns `false`.
     ///
@@ -157,13 +157,13 @@ impl Hub {
     /// As for the transfer's own call.
     unsafe fn launch(
         &self,
-        station: StationId,
+        ctx: ContextId,
         transfer: &Transfer<'_>,
         tally: Option<Tally>,
         error: Option<Error>,
     ) -> bool {
         let started = self.manage(|engine| {
-            let origin = engine.originate(station, tally);
+            let origin = engine.originate(ctx, tally);
             // SAFETY: the caller's promise is the one that is needed.
             let outcome = unsafe {
                 match (error, transfer) {
@@ -187,15 +187,15 @@ impl Hub {
 impl Pending {
     /// The transfer, if it is `launcher`'s.
     pub(super) fn transfer_of(&self, launcher: &Launcher) -> Option<&Kept> {
-        let Action::Transfer(Launcher(hub, station), kept, _) = &self.action else { return None };
-        (Arc::ptr_eq(hub, &launcher.0) && *station == launcher.1).then_some(kept)
+        let Action::Transfer(Launcher(worker, ctx), kept, _) = &self.action else { return None };
+        (Arc::ptr_eq(worker, &launcher.0) && *ctx == launcher.1).then_some(kept)
     }
 
     /// Reports a triggered operation as cancelled. Deferred work goes in silence.
     pub(super) fn cancel(self) {
-        if let (None, Action::Transfer(Launcher(hub, station), kept, _)) = (self.id, self.action) {
+        if let (None, Action::Transfer(Launcher(worker, ctx), kept, _)) = (self.id, self.action) {
             // SAFETY: with an error, no buffer is touched.
-            unsafe { hub.launch(station, &kept.transfer(), None, Some(ErrorKind::Canceled.into())) };
+            unsafe { worker.launch(ctx, &kept.transfer(), None, Some(ErrorKind::Canceled.into())) };
         }
     }
 }
@@ -265,7 +265,7 @@ impl Counter {
         Ok(())
     }
 
-    /// Starts what is due, here and on the counters that this changes. No gate may be held.
+    /// Starts what is due, here and on the counters that this changes. No lock may be held.
     #[inline]
     pub(super) fn fire(&self) {
         if self.triggers.due(self.values()).is_some() {
@@ -284,9 +284,9 @@ impl Counter {
                 Action::Change(counter, change) => {
                     changed.extend(counter.upgrade().inspect(|counter| counter.change(*change)))
                 }
-                Action::Transfer(Launcher(hub, station), kept, tally) => {
+                Action::Transfer(Launcher(worker, ctx), kept, tally) => {
                     // SAFETY: whoever kept the transfer vouched for its buffers.
-                    if !unsafe { hub.launch(*station, &kept.transfer(), tally.clone(), None) } {
+                    if !unsafe { worker.launch(*ctx, &kept.transfer(), tally.clone(), None) } {
                         _ = self.triggers.timer.set(RETRY);
                         break;
                     }
@@ -299,8 +299,8 @@ impl Counter {
     }
 }
 
-impl Attended for Counter {
-    fn attend(&self) -> bool {
+impl BackgroundProgress for Counter {
+    fn progress_in_background(&self) -> bool {
         self.fire();
         true
     }

@@ -1,7 +1,7 @@
 //! Sleeping until a queue or a counter may have news.
 //!
-//! A sleeper waits on one epoll descriptor, which holds its endpoints' transports and a bell. The
-//! transports wake it for what comes from peers, and the bell for what other threads do.
+//! A sleeper waits on one epoll descriptor, which holds its endpoints' carriers and a bell. The
+//! carriers wake it for what comes from peers, and the bell for what other threads do.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU8;

@@ -10,8 +10,8 @@ pub use timer::Timer;
 pub use watcher::Watcher;
 
 /// What a timer wakes.
-pub(crate) trait Attended: Send + Sync {
+pub(crate) trait BackgroundProgress: Send + Sync {
     /// Does what the timer was set for. Returns `false`, to be called again soon, if the endpoint
     /// is in use: the thread serves every endpoint and waits for none.
-    fn attend(&self) -> bool;
+    fn progress_in_background(&self) -> bool;
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 use rustix::time::{ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use super::Attended;
+use super::BackgroundProgress;
 use super::thread::Enrolment;
 use super::watcher::Watcher;
 
@@ -29,7 +29,7 @@ pub struct Timer {
 }
 
 pub(super) struct Shared {
-    /// When the endpoint must be attended to, in nanoseconds of the monotonic clock.
+    /// When the endpoint must be progressed, in nanoseconds of the monotonic clock.
     due: AtomicU64,
     /// When the kernel's timer will fire. The thread sets it again if that proves early.
     programmed: AtomicU64,
@@ -38,7 +38,7 @@ pub(super) struct Shared {
     pub(super) is_roused: AtomicBool,
     enrolment: OnceLock<Enrolment>,
     descriptor: OnceLock<OwnedFd>,
-    endpoint: Arc<OnceLock<Weak<dyn Attended>>>,
+    endpoint: Arc<OnceLock<Weak<dyn BackgroundProgress>>>,
 }
 
 impl Default for Timer {
@@ -80,13 +80,13 @@ impl Timer {
     }
 
     /// Says whom this timer, its siblings and its watcher wake.
-    pub(crate) fn assign(&self, endpoint: Weak<dyn Attended>) {
+    pub(crate) fn assign(&self, endpoint: Weak<dyn BackgroundProgress>) {
         self.shared.endpoint.get_or_init(|| endpoint);
     }
 }
 
 impl Shared {
-    fn new(endpoint: Arc<OnceLock<Weak<dyn Attended>>>) -> Arc<Self> {
+    fn new(endpoint: Arc<OnceLock<Weak<dyn BackgroundProgress>>>) -> Arc<Self> {
         let (programming, retries, is_roused, enrolment, descriptor) = Default::default();
         let (due, programmed) = (NEVER.into(), NEVER.into());
         Arc::new(Self { due, programmed, programming, retries, is_roused, enrolment, descriptor, endpoint })
@@ -159,7 +159,8 @@ impl Shared {
 
     /// On the progress thread: wakes the endpoint.
     pub(super) fn wake_endpoint(self: &Arc<Self>) {
-        let in_use = self.endpoint.get().and_then(Weak::upgrade).is_some_and(|endpoint| !endpoint.attend());
+        let in_use =
+            self.endpoint.get().and_then(Weak::upgrade).is_some_and(|endpoint| !endpoint.progress_in_background());
         let retries = self.retries.load(Relaxed);
         self.retries.store(if in_use { RETRY_DOUBLINGS.min(retries + 1) } else { 0 }, Relaxed);
         if in_use {

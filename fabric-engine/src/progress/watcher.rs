@@ -41,12 +41,12 @@ impl Watcher {
         self.0.is_roused.swap(false, SeqCst)
     }
 
-    /// Has the endpoint attended to no later than `delay` from now. Returns `false` if that cannot be had.
+    /// Has the endpoint progressed no later than `delay` from now. Returns `false` if that cannot be had.
     pub(crate) fn set(&self, delay: Duration) -> bool {
         self.0.set(delay)
     }
 
-    /// Has it attended to once, when `descriptor` is readable.
+    /// Has it progressed once, when `descriptor` is readable.
     pub(crate) fn set_on_readable(&self, descriptor: BorrowedFd<'_>) -> bool {
         self.0.enrolment().is_some_and(|enrolment| enrolment.watch_once(descriptor))
     }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{State, StationId};
+use super::{ContextId, State};
 use crate::host;
 use crate::peer::PeerId;
 
@@ -27,12 +27,12 @@ impl State {
             peer.first_injects.get_or_insert_default();
         }
         if let Some(refusal) = refusal.filter(|refusal| refusal.is_loss) {
-            (peer.refusal, peer.direct_below) = (Some(refusal), 0);
+            (peer.refusal, peer.short_below) = (Some(refusal), 0);
         }
         self.list(into);
         self.peers.merged_into.extend(self.is_closing.then_some(into));
-        for station in self.stations.ids() {
-            self.rename_sender(station, from, into);
+        for ctx in self.contexts.ids() {
+            self.rename_sender(ctx, from, into);
         }
     }
 
@@ -49,16 +49,16 @@ impl State {
     pub(super) fn renew_probes(&mut self, is_urgent: bool) {
         self.probe_round = self.probe_round.wrapping_add(1);
         self.has_strangers |= is_urgent;
-        for station in self.stations.ids() {
-            self.stations[station].inbox.probed = [0; 2];
-            self.probe_senders(station);
+        for ctx in self.contexts.ids() {
+            self.contexts[ctx].inbox.probed = [0; 2];
+            self.probe_senders(ctx);
         }
     }
 
-    /// Probes the addresses that a station's new receives name, if messages wait that may be theirs.
+    /// Probes the addresses that a context's new receives name, if messages wait that may be theirs.
     #[inline(never)]
-    pub(super) fn probe_senders(&mut self, station: StationId) {
-        for sender in self.stations[station].inbox.take_unprobed() {
+    pub(super) fn probe_senders(&mut self, ctx: ContextId) {
+        for sender in self.contexts[ctx].inbox.take_unprobed() {
             self.probe_sender(sender);
         }
     }

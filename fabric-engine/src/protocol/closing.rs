@@ -35,16 +35,16 @@ impl State {
     /// From now on no frame touches the application's memory, which a process that exits may have freed.
     fn stop_receiving(&mut self) {
         self.is_closing = true;
-        self.stations.home.inbox.forget_receives();
+        self.contexts.home.inbox.forget_receives();
         for peer in self.peers.iter_mut() {
             if let Some(inflow) = &mut peer.inflow {
                 inflow.room.clear();
                 inflow.purpose = Purpose::Nothing;
             }
         }
-        for (_, fetch) in &mut self.fetches {
-            fetch.claim.room.clear();
-            fetch.rkey.clear();
+        for (_, rndv) in &mut self.rndvs {
+            rndv.claim.room.clear();
+            rndv.rkey.clear();
         }
     }
 }
@@ -62,7 +62,7 @@ impl Engine {
             self.state.fail_requests(peer, &ErrorKind::Canceled.into(), |operation| !operation.is_first_inject);
         }
         self.state.stop_receiving();
-        for route in &mut self.link.routes.list {
+        for route in &mut self.transport.routes.list {
             if let Some(memory) = route.carrier.remote_memory() {
                 memory.abandon_pulls();
             }
@@ -101,7 +101,7 @@ impl Engine {
 
     /// What a closing endpoint can sleep on, unless it has more to do at once.
     pub(crate) fn prepare_nap(&mut self) -> Option<Option<BorrowedFd<'_>>> {
-        (self.state.is_suspended || host::is_simulated() || self.link.arm()).then(|| self.descriptor())
+        (self.state.is_suspended || host::is_simulated() || self.transport.arm()).then(|| self.descriptor())
     }
 
     /// Says goodbye to every peer, and lets go of their memory.
@@ -109,8 +109,8 @@ impl Engine {
         for id in self.state.peers.sessions.directory.ids() {
             if let Some(connection) = self.state.peers[id].path.connection() {
                 self.send_hello(connection, Hello::goodbye(), Some(id));
-                self.link.unsent.clear();
-                self.state.peers[id].stream.close(self.link.routes.outlet(connection), drop);
+                self.transport.unsent.clear();
+                self.state.peers[id].stream.close(self.transport.routes.outlet(connection), drop);
             }
         }
     }
@@ -153,8 +153,8 @@ impl Engine {
             return [self.state.unacknowledged(id, peer.stream.delivered), 0, 0];
         };
         let is_awaited =
-            |answer: &&Answer| matches!(answer, Answer::Plain(_) | Answer::Reply { .. } | Answer::Greeting(..));
-        let undelivered = self.link.routes.list[connection.route()].carrier.undelivered(connection.id());
+            |answer: &&Answer| matches!(answer, Answer::Bare(_) | Answer::Reply { .. } | Answer::Greeting(..));
+        let undelivered = self.transport.routes.list[connection.route()].carrier.undelivered(connection.id());
         [
             self.state.unacknowledged(id, peer.stream.given()),
             peer.answers.iter().filter(is_awaited).count(),

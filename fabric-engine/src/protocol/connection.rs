@@ -1,11 +1,11 @@
-//! Connections. Each is a station that is tied to one peer, by a call and its answer.
+//! Connections. Each is a context that is tied to one peer, by a call and its answer.
 
 use fabric_core::provider::Reporter;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 
 use super::inbound::Violation;
 use super::transmit::Answer;
-use super::{Chore, Engine, Linger, State, StationId};
+use super::{Chore, ContextId, Engine, Linger, State};
 use crate::offer::CONNECTION_DATA_LEN;
 use crate::peer::PeerId;
 use crate::wire::{Denial, Header, kind};
@@ -18,8 +18,8 @@ pub(super) enum Standing {
     /// It has called, and no endpoint has taken the call.
     Calling,
     /// One of the two has called the other, and there is no answer yet.
-    Pending(StationId),
-    Connected(StationId),
+    Pending(ContextId),
+    Connected(ContextId),
     /// It was sent a denial or a farewell, and is about to drop this side.
     Parting,
 }
@@ -100,8 +100,8 @@ impl Connection {
 }
 
 impl State {
-    fn connection(&mut self, station: StationId) -> &mut Connection {
-        self.stations[station].connection.as_mut().expect("the core lets only connected endpoints come here")
+    fn connection(&mut self, ctx: ContextId) -> &mut Connection {
+        self.contexts[ctx].connection.as_mut().expect("the core lets only connected endpoints come here")
     }
 
     fn greet(&mut self, peer: PeerId, kind: u8, word: u64, data: &[u8]) {
@@ -138,8 +138,8 @@ impl State {
             },
             (kind::FAREWELL, _) => self.chores.push(end(ErrorKind::NotConnected, "has ended the connection")),
             (kind::WELCOME | kind::DENY, Standing::Parting) => {}
-            (kind::WELCOME | kind::DENY, Standing::Pending(station)) => {
-                let connection = self.connection(station);
+            (kind::WELCOME | kind::DENY, Standing::Pending(ctx)) => {
+                let connection = self.connection(ctx);
                 let Phase::Calling(denial) = &mut connection.phase else { return Err("answered its own call") };
                 if header.kind == kind::DENY {
                     *denial = data.to_vec();
@@ -147,7 +147,7 @@ impl State {
                 } else {
                     connection.phase = Phase::Open;
                     connection.tell(|events| events.connected(data.to_vec()));
-                    self.stand(peer, Standing::Connected(station));
+                    self.stand(peer, Standing::Connected(ctx));
                 }
             }
             _ => return Err("called or answered out of turn"),
@@ -157,11 +157,11 @@ impl State {
 
     /// Ends the connection with a peer that has failed, if there is one.
     pub(super) fn lose_connection(&mut self, peer: PeerId, fault: &Fault) {
-        let (Standing::Pending(station) | Standing::Connected(station)) = self.stand(peer, Standing::Stranger) else {
+        let (Standing::Pending(ctx) | Standing::Connected(ctx)) = self.stand(peer, Standing::Stranger) else {
             return;
         };
         let address = self.peers.address(peer).clone();
-        let connection = self.connection(station);
+        let connection = self.connection(ctx);
         match std::mem::replace(&mut connection.phase, Phase::Ended(Box::new(fault.clone()))) {
             Phase::Called => connection.phase = Phase::Abandoned(Box::new(fault.clone())),
             Phase::Calling(data) => {
@@ -170,12 +170,12 @@ impl State {
             }
             _ => connection.tell(Reporter::shut_down),
         }
-        self.end_receiving(station);
+        self.end_receiving(ctx);
     }
 
-    /// Ends a station's connection from this side, if it has one.
-    pub(super) fn hang_up(&mut self, station: StationId) {
-        let Some(connection) = &mut self.stations[station].connection else { return };
+    /// Ends a context's connection from this side, if it has one.
+    pub(super) fn hang_up(&mut self, ctx: ContextId) {
+        let Some(connection) = &mut self.contexts[ctx].connection else { return };
         let (&Some((peer, _)), Phase::Called | Phase::Calling(_) | Phase::Open) = (&connection.peer, &connection.phase)
         else {
             return;
@@ -188,7 +188,7 @@ impl State {
             self.stand(peer, Standing::Parting);
             self.greet(peer, kind::FAREWELL, 0, &[]);
         }
-        self.end_receiving(station);
+        self.end_receiving(ctx);
     }
 
     /// The standing of a caller, unless it has gone.
@@ -210,9 +210,9 @@ impl Engine {
         self.answer();
     }
 
-    /// Ends a station's connection, if it has one, and waits for nothing.
-    pub(crate) fn hang_up(&mut self, station: StationId) {
-        self.state.hang_up(station);
+    /// Ends a context's connection, if it has one, and waits for nothing.
+    pub(crate) fn hang_up(&mut self, ctx: ContextId) {
+        self.state.hang_up(ctx);
         self.answer();
     }
 
@@ -222,30 +222,30 @@ impl Engine {
 
     /// A name for a connected endpoint that is going to call. `None` if it needs carriers of its own for that.
     pub(crate) fn reserve(&mut self, source: Option<&Address>) -> Result<Option<Address>> {
-        self.link.routes.list.last_mut().map_or(Ok(None), |route| route.carrier.reserve(source))
+        self.transport.routes.list.last_mut().map_or(Ok(None), |route| route.carrier.reserve(source))
     }
 
     pub(crate) fn unreserve(&mut self, name: &Address) {
-        if let Some(route) = self.link.routes.list.last_mut() {
+        if let Some(route) = self.transport.routes.list.last_mut() {
             route.carrier.unreserve(name);
         }
     }
 
-    /// The wait for what a station has sent on its connection, once it has been halted.
-    pub(crate) fn linger_at(&mut self, station: StationId) -> Linger {
-        self.linger_for(self.parting_peer(station).into_iter().collect())
+    /// The wait for what a context has sent on its connection, once it has been halted.
+    pub(crate) fn linger_at(&mut self, ctx: ContextId) -> Linger {
+        self.linger_for(self.parting_peer(ctx).into_iter().collect())
     }
 
-    /// Ends the session of a station that has been halted, without waiting for the peer to do so.
-    pub(crate) fn disconnect(&mut self, station: StationId) {
-        if let Some(peer) = self.parting_peer(station) {
+    /// Ends the session of a context that has been halted, without waiting for the peer to do so.
+    pub(crate) fn disconnect(&mut self, ctx: ContextId) {
+        if let Some(peer) = self.parting_peer(ctx) {
             self.state.sessions().disconnect(peer, Fault::new(ErrorKind::Shutdown, "it was shut down on this side"));
             self.do_chores();
         }
     }
 
-    fn parting_peer(&self, station: StationId) -> Option<PeerId> {
-        let connection = self.state.stations[station].connection.as_ref()?;
+    fn parting_peer(&self, ctx: ContextId) -> Option<PeerId> {
+        let connection = self.state.contexts[ctx].connection.as_ref()?;
         let (id, _) = connection.peer.as_ref()?;
         self.state
             .peers
@@ -255,9 +255,9 @@ impl Engine {
     }
 
     /// Calls `address` under the name `own`.
-    pub(crate) fn connect(&mut self, station: StationId, own: Address, address: &Address, data: &[u8]) -> Result<()> {
+    pub(crate) fn connect(&mut self, ctx: ContextId, own: Address, address: &Address, data: &[u8]) -> Result<()> {
         self.state.check_running()?;
-        let connection = self.state.connection(station);
+        let connection = self.state.connection(ctx);
         if !matches!(connection.phase, Phase::Unused) {
             let fault = Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");
             return Err(fault.remedy("open another endpoint").into());
@@ -265,20 +265,20 @@ impl Engine {
         let peer = self.state.sessions().open(address.clone(), own);
         self.state.peers.catch_up();
         let epoch = self.state.peers[peer].epoch;
-        let connection = self.state.connection(station);
+        let connection = self.state.connection(ctx);
         connection.epoch = epoch;
         (connection.phase, connection.peer) = (Phase::Calling(Vec::new()), Some((peer, address.clone())));
-        self.state.stand(peer, Standing::Pending(station));
+        self.state.stand(peer, Standing::Pending(ctx));
         self.state.greet(peer, kind::CALL, 0, data);
         self.answer();
         Ok(())
     }
 
-    /// Gives a call to a new station. If the caller has gone, accepting will tell.
-    pub(crate) fn take_call(&mut self, station: StationId, caller: &Caller) -> Result<()> {
+    /// Gives a call to a new context. If the caller has gone, accepting will tell.
+    pub(crate) fn take_call(&mut self, ctx: ContextId, caller: &Caller) -> Result<()> {
         let phase = match self.state.standing_of(caller) {
             Some(Standing::Calling) => {
-                self.state.stand(caller.peer, Standing::Pending(station));
+                self.state.stand(caller.peer, Standing::Pending(ctx));
                 Phase::Called
             }
             Some(_) => return Err(answered().into()),
@@ -287,19 +287,19 @@ impl Engine {
                 Phase::Abandoned(Box::new(Fault::new(ErrorKind::ConnectionAborted, reason)))
             }
         };
-        let connection = self.state.connection(station);
+        let connection = self.state.connection(ctx);
         (connection.phase, connection.peer, connection.epoch) =
             (phase, Some((caller.peer, caller.address.clone())), caller.epoch);
         Ok(())
     }
 
-    pub(crate) fn accept(&mut self, station: StationId, data: &[u8]) -> Result<()> {
-        let connection = self.state.connection(station);
+    pub(crate) fn accept(&mut self, ctx: ContextId, data: &[u8]) -> Result<()> {
+        let connection = self.state.connection(ctx);
         match (&connection.phase, &connection.peer) {
             (Phase::Called, &Some((peer, _))) => {
                 connection.phase = Phase::Open;
                 connection.tell(|events| events.connected(Vec::new()));
-                self.state.stand(peer, Standing::Connected(station));
+                self.state.stand(peer, Standing::Connected(ctx));
                 self.state.greet(peer, kind::WELCOME, 0, data);
                 self.answer();
             }
@@ -307,7 +307,7 @@ impl Engine {
                 let fault = Fault::new(ErrorKind::ConnectionAborted, "the caller has gone").cause(&fault.reason);
                 connection.tell(|events| events.failed(Error::from(fault.clone()).in_call("fi_accept"), Vec::new()));
                 connection.phase = Phase::Ended(Box::new(fault));
-                self.state.end_receiving(station);
+                self.state.end_receiving(ctx);
             }
             _ => {
                 let fault = Fault::new(ErrorKind::BadState, "the endpoint has no request to accept");
@@ -322,9 +322,9 @@ impl Engine {
         match self.state.standing_of(caller) {
             None => return Ok(()),
             Some(Standing::Calling) => {}
-            Some(Standing::Pending(station)) if insisting => {
+            Some(Standing::Pending(ctx)) if insisting => {
                 let rejected = Fault::new(ErrorKind::ConnectionRefused, "it was rejected on this side");
-                self.state.connection(station).phase = Phase::Ended(Box::new(rejected));
+                self.state.connection(ctx).phase = Phase::Ended(Box::new(rejected));
             }
             Some(_) => return Err(answered().into()),
         }
@@ -334,8 +334,8 @@ impl Engine {
     }
 
     /// The other end of a connection, from the first call on.
-    pub(crate) fn peer_of(&mut self, station: StationId) -> Result<Address> {
-        let connection = self.state.connection(station);
+    pub(crate) fn peer_of(&mut self, ctx: ContextId) -> Result<Address> {
+        let connection = self.state.connection(ctx);
         Ok(connection.peer.as_ref().ok_or_else(|| connection.refusal())?.1.clone())
     }
 }

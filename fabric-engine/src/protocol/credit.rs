@@ -2,9 +2,9 @@
 //!
 //! A sender spends credit on each eager message and waits when it has none. A receiver gives credit
 //! back on arrival, until it holds too much that nobody has asked for. Then it withholds credit and
-//! says so, and the sender offers its messages instead, so that a wanted one still gets through.
+//! says so, and the sender sends an RTS for each message instead, so that a wanted one still gets through.
 //!
-//! An inject cannot be offered, because it would have to wait in its process. So a sender whose injects
+//! An inject cannot go by rendezvous, because it would have to wait in its process. So a sender whose injects
 //! are refused asks for an *advance*, which a receiver gives only while it waits for some message.
 
 use fabric_core::Reserve;

@@ -18,22 +18,22 @@ impl Engine {
         const MAX_COPIED: usize = 1 << 30;
         let (operation, token) = (&mut self.state.operations[id as usize], Lender::Operation(id).into());
         let peer = &mut self.state.peers[operation.peer];
-        if operation.awaits.intersects(Awaits::RELEASE | Awaits::ACCEPT | Awaits::DATA) {
+        if operation.awaits.intersects(Awaits::RELEASE | Awaits::CTS | Awaits::DATA) {
             *copied += operation.source_len;
         }
         if *copied > MAX_COPIED {
             return false;
         }
         if operation.awaits.contains(Awaits::CONCEAL)
-            && let Some((memory, connection)) = self.link.remote_memory(peer.path)
+            && let Some((memory, connection)) = self.transport.remote_memory(peer.path)
         {
             memory.conceal(connection, token);
         }
-        let outlet = peer.path.connection().map(|connection| self.link.routes.outlet(connection));
+        let outlet = peer.path.connection().map(|connection| self.transport.routes.outlet(connection));
         if operation.awaits.contains(Awaits::RELEASE) && !peer.stream.reclaim(token, outlet) {
             return false;
         }
-        if operation.awaits.intersects(Awaits::ACCEPT | Awaits::DATA) {
+        if operation.awaits.intersects(Awaits::CTS | Awaits::DATA) {
             if Vec::<u8>::new().try_reserve_exact(operation.source_len).is_err() {
                 return false;
             }
@@ -62,20 +62,20 @@ impl Engine {
 
 impl State {
     /// Fails the receive of a rendezvous, and has its sender fail too. What still comes for it is dropped.
-    pub(super) fn abandon_fetch(&mut self, number: u32, error: &Error) {
-        let fetch = &mut self.fetches[number as usize];
-        if std::mem::replace(&mut fetch.is_abandoned, true) {
+    pub(super) fn abandon_rndv(&mut self, number: u32, error: &Error) {
+        let rndv = &mut self.rndvs[number as usize];
+        if std::mem::replace(&mut rndv.is_abandoned, true) {
             return;
         }
-        fetch.rkey.clear();
+        rndv.rkey.clear();
         let (label, claim, notice) =
-            (fetch.label, fetch.claim.take(), Header::new(kind::ABANDON, 0, fetch.op, 0, number.into()));
-        let is_its = |purpose: &Purpose| matches!(*purpose, Purpose::Fetch { number: of, .. } if of == number);
+            (rndv.label, rndv.claim.take(), Header::new(kind::ABANDON, 0, rndv.op, 0, number.into()));
+        let is_its = |purpose: &Purpose| matches!(*purpose, Purpose::Rendezvous { number: of, .. } if of == number);
         if let Some(inflow) = self.peers[label.peer].inflow.as_mut().filter(|inflow| is_its(&inflow.purpose)) {
             inflow.room.clear();
         }
         self.report(&label, claim, Some(error.clone()));
-        self.answer(label.peer, Answer::Plain(notice));
+        self.answer(label.peer, Answer::Bare(notice));
     }
 
     /// Fails a receive that has part of an eager message. Once that is whole, it goes to another receive.

@@ -77,10 +77,10 @@ impl State {
         if let Some(Purpose::Receive(label, claim)) = self.peers[id].inflow.take().map(|inflow| inflow.purpose) {
             self.report(&label, claim, Some(error.clone()));
         }
-        for number in self.fetches_from(id) {
-            let fetch = self.fetches.remove(number as usize);
-            if !fetch.is_abandoned {
-                self.report(&fetch.label, fetch.claim, Some(error.clone()));
+        for number in self.rndvs_from(id) {
+            let rndv = self.rndvs.remove(number as usize);
+            if !rndv.is_abandoned {
+                self.report(&rndv.label, rndv.claim, Some(error.clone()));
             }
         }
         self.native.forget(id);
@@ -93,14 +93,14 @@ impl State {
         if self.has_strangers {
             self.renew_probes(true);
         } else {
-            for (_, station) in self.stations.iter_mut().filter(|_| self.has_aliases) {
-                station.inbox.probed = [0; 2];
+            for (_, ctx) in self.contexts.iter_mut().filter(|_| self.has_aliases) {
+                ctx.inbox.probed = [0; 2];
             }
         }
     }
 
-    pub(super) fn fetches_from(&self, id: PeerId) -> Vec<u32> {
-        self.fetches.iter().filter(|(_, fetch)| fetch.label.peer == id).map(|(number, _)| number as u32).collect()
+    pub(super) fn rndvs_from(&self, id: PeerId) -> Vec<u32> {
+        self.rndvs.iter().filter(|(_, rndv)| rndv.label.peer == id).map(|(number, _)| number as u32).collect()
     }
 }
 
@@ -137,10 +137,9 @@ impl Engine {
         }
         self.state.fail_requests(id, &error, |operation| !operation.is_first_inject);
         // The sender of a shorter one may have been told that it has left, so that receive goes on waiting.
-        for number in self.state.fetches_from(id) {
-            if self.state.fetches[number as usize].len > MAX_EAGER_LEN || self.state.peers.sessions.is_presumed_dead(id)
-            {
-                self.state.abandon_fetch(number, &error);
+        for number in self.state.rndvs_from(id) {
+            if self.state.rndvs[number as usize].len > MAX_EAGER_LEN || self.state.peers.sessions.is_presumed_dead(id) {
+                self.state.abandon_rndv(number, &error);
             }
         }
         self.state.abandon_inflow(id, &error);

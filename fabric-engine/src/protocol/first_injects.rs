@@ -27,7 +27,7 @@ impl Engine {
         let is_new = !self.state.peers.sessions.directory.is_met(id) && self.state.peers[id].last_fault.is_none();
         let epoch = self.state.peers[id].epoch;
         self.state.sessions().want(id, host::now());
-        self.run_errands();
+        self.drive();
         let peer = &mut self.state.peers[id];
         if let Some(fault) = peer.last_fault.as_deref().filter(|_| peer.epoch != epoch) {
             peer.refusal.take_if(|refusal| !refusal.is_loss);
@@ -63,7 +63,7 @@ impl Engine {
             && Header::is_unanswered_message(operation.header.as_bytes())
             && operation.early.is_none_or(|early| early == (nonce, count))
         {
-            let (is_next, outlet) = (!self.link.has_unsent(connection), self.link.routes.outlet(connection));
+            let (is_next, outlet) = (!self.transport.has_unsent(connection), self.transport.routes.outlet(connection));
             let header = [&Control::EARLY, operation.header.as_bytes()].concat();
             let payload = Payload { segments: &operation.source, len: operation.source_len };
             // SAFETY: the source is the operation's own copy.

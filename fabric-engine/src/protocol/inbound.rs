@@ -7,13 +7,13 @@ use super::operation::{Awaits, Lender};
 use super::receive::{Bytes, Claim, Label};
 use super::target::Write;
 use super::transmit::Answer;
-use super::{Chore, State, StationId};
+use super::{Chore, ContextId, State};
 use crate::memory::{self, Segments};
 
 use crate::carrier::{MAX_EAGER_LEN, MAX_RKEY_LEN, Token};
 use crate::offer::MAX_MESSAGE_LEN;
 use crate::peer::PeerId;
-use crate::wire::{Header, Plain, Refusal, flag, kind};
+use crate::wire::{Header, Refusal, ShortHeader, flag, kind};
 
 /// How much of an unwanted payload is taken in one step.
 const WASTE_LEN: usize = 64 << 10;
@@ -31,7 +31,7 @@ pub(super) enum Purpose {
     Receive(Label, Claim),
     /// An eager message that no receive took. It is matched again once it is whole.
     Unexpected(Label, Vec<u8>),
-    Fetch {
+    Rendezvous {
         number: u32,
         acknowledge: bool,
     },
@@ -43,7 +43,7 @@ pub(super) enum Purpose {
 /// How a peer broke the protocol.
 pub(super) type Violation = &'static str;
 
-type Parsed<'a> = (StationId, Header, &'a [u8]);
+type Parsed<'a> = (ContextId, Header, &'a [u8]);
 
 impl Inflow {
     pub(super) fn due(&self) -> usize {
@@ -54,15 +54,15 @@ impl Inflow {
 impl State {
     /// A whole frame that belongs to no stream.
     pub(super) fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        let plain = Plain::read(header).filter(|_| payload.len() <= MAX_EAGER_LEN);
-        if !plain.is_some_and(|plain| self.arrive_plainly(peer, plain, payload)) {
+        let short = ShortHeader::read(header).filter(|_| payload.len() <= MAX_EAGER_LEN);
+        if !short.is_some_and(|short| self.arrive_short(peer, short, payload)) {
             self.deliver_in_general(peer, header, payload);
         }
     }
 
     pub(super) fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
         let opened = self.parse(peer, header).and_then(|frame| match frame {
-            Some((station, header, rest)) => self.open(Label { peer, station, header, len }, rest),
+            Some((ctx, header, rest)) => self.open(Label { peer, ctx, header, len }, rest),
             None => Ok((Segments::new(), Purpose::Nothing)),
         });
         self.flow(peer, opened, len);
@@ -110,8 +110,8 @@ impl State {
     #[inline(never)]
     pub(super) fn deliver_in_general(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
         let handled = self.parse(peer, header).and_then(|frame| {
-            let Some((station, header, rest)) = frame else { return Ok(()) };
-            let label = Label { peer, station, header, len: payload.len() };
+            let Some((ctx, header, rest)) = frame else { return Ok(()) };
+            let label = Label { peer, ctx, header, len: payload.len() };
             if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN && rest.is_empty() {
                 self.arrive(label, payload);
                 return Ok(());
@@ -138,8 +138,8 @@ impl State {
                 })
             }
             _ if !payload.is_empty() => Err("sent a payload with a frame that has none"),
-            kind::OFFER => self.offer_arrived(label, rest),
-            kind::ACCEPT => self.accepted(peer, &header),
+            kind::RTS => self.rts_arrived(label, rest),
+            kind::CTS => self.accepted(peer, &header),
             kind::ACK => self.acknowledged(peer, &header),
             kind::READ => self.read_requested(&label, rest),
             kind::ABANDON => {
@@ -153,7 +153,7 @@ impl State {
             kind::GRANT => self.granted(peer, &header, rest),
             kind::CREDIT if header.b.get() != 0 => {
                 let mut is_waiting = std::mem::take(&mut self.has_peeked_in_vain);
-                is_waiting |= self.stations.iter_mut().any(|(_, station)| station.inbox.depths().0 > 0);
+                is_waiting |= self.contexts.iter_mut().any(|(_, ctx)| ctx.inbox.depths().0 > 0);
                 if self.peers[peer].credit.advance(is_waiting) {
                     self.answer(peer, Answer::Credit);
                 }
@@ -168,7 +168,7 @@ impl State {
         }
     }
 
-    /// The station of a request, the header, and what follows it. A request that comes after the end
+    /// The context of a request, the header, and what follows it. A request that comes after the end
     /// of its connection gives nothing, and neither does a frame that is dropped.
     #[inline(always)]
     fn parse<'a>(&mut self, peer: PeerId, bytes: &'a [u8]) -> Result<Option<Parsed<'a>>, Violation> {
@@ -181,12 +181,12 @@ impl State {
             return Ok(None);
         }
         self.peers[peer].credit.gain(header.credit.get());
-        let station = if kind::is_request(header.kind) {
-            self.station_for(peer, header.take_context())?
+        let ctx = if kind::is_request(header.kind) {
+            self.context_for(peer, header.take_context())?
         } else {
-            Some(StationId::HOME)
+            Some(ContextId::HOME)
         };
-        Ok(station.map(|station| (station, header, rest)))
+        Ok(ctx.map(|ctx| (ctx, header, rest)))
     }
 
     /// Finds room for a payload.
@@ -202,11 +202,14 @@ impl State {
                 }
             }),
             kind::DATA => {
-                let fetch = self.fetches.get_mut(number as usize);
-                let fetch = fetch.filter(|fetch| fetch.label.peer == peer && fetch.accepted && fetch.len == len);
-                let fetch = fetch.ok_or("sent data that was not asked for")?;
-                fetch.accepted = false;
-                Ok((fetch.claim.room.clone(), Purpose::Fetch { number, acknowledge: header.has(flag::ACK_ON_ARRIVAL) }))
+                let rndv = self.rndvs.get_mut(number as usize);
+                let rndv = rndv.filter(|rndv| rndv.label.peer == peer && rndv.accepted && rndv.len == len);
+                let rndv = rndv.ok_or("sent data that was not asked for")?;
+                rndv.accepted = false;
+                Ok((
+                    rndv.claim.room.clone(),
+                    Purpose::Rendezvous { number, acknowledge: header.has(flag::ACK_ON_ARRIVAL) },
+                ))
             }
             kind::REPLY => {
                 let operation = self.awaiting(peer, number, Awaits::REPLY).filter(|operation| operation.len == len);
@@ -248,13 +251,13 @@ impl State {
                     None => self.keep_eager(label, Bytes::from_vec(bytes)),
                 }
             }
-            Purpose::Fetch { number, acknowledge } => {
-                let fetch = self.fetches.remove(number as usize);
-                if !fetch.is_abandoned {
-                    self.report(&fetch.label, fetch.claim, None);
+            Purpose::Rendezvous { number, acknowledge } => {
+                let rndv = self.rndvs.remove(number as usize);
+                if !rndv.is_abandoned {
+                    self.report(&rndv.label, rndv.claim, None);
                 }
                 if acknowledge {
-                    self.acknowledge(&fetch.label);
+                    self.acknowledge(&rndv.label);
                 }
             }
             Purpose::Write(write) => self.written(peer, write),
@@ -263,21 +266,21 @@ impl State {
         }
     }
 
-    fn offer_arrived(&mut self, label: Label, rest: &[u8]) -> Result<(), Violation> {
-        let (len, rkey) = rest.split_first_chunk().ok_or("sent an offer without a length")?;
+    fn rts_arrived(&mut self, label: Label, rest: &[u8]) -> Result<(), Violation> {
+        let (len, rkey) = rest.split_first_chunk().ok_or("sent an RTS without a length")?;
         let len = usize::try_from(u64::from_le_bytes(*len)).ok().filter(|&len| len <= MAX_MESSAGE_LEN);
         let len =
-            len.filter(|_| rkey.len() <= MAX_RKEY_LEN + size_of::<u32>()).ok_or("sent an offer that is too long")?;
+            len.filter(|_| rkey.len() <= MAX_RKEY_LEN + size_of::<u32>()).ok_or("sent an RTS that is too long")?;
 
-        self.offered(Label { len, ..label }, rkey.into());
+        self.take_rts(Label { len, ..label }, rkey.into());
         Ok(())
     }
 
     fn accepted(&mut self, peer: PeerId, header: &Header) -> Result<(), Violation> {
         let (op, len) = (header.op.get(), header.a.get());
-        let operation = self.awaiting(peer, op, Awaits::ACCEPT).filter(|operation| len <= operation.source_len as u64);
+        let operation = self.awaiting(peer, op, Awaits::CTS).filter(|operation| len <= operation.source_len as u64);
         let operation = operation.ok_or("asked for data that was not offered")?;
-        (operation.awaits, operation.fetch) = (operation.awaits | Awaits::DATA, header.b.get() as u32);
+        (operation.awaits, operation.rndv) = (operation.awaits | Awaits::DATA, header.b.get() as u32);
         self.answer(peer, Answer::Data { op, len: len as usize });
         self.offer_answered(peer, op);
         Ok(())
@@ -287,7 +290,7 @@ impl State {
     fn abandoned(&mut self, peer: PeerId, header: &Header) {
         let operation = self.awaiting(peer, header.op.get(), Awaits::DATA | Awaits::RELEASE | Awaits::ACK);
         if let Some(operation) =
-            operation.filter(|it| it.header.kind == kind::MESSAGE && u64::from(it.fetch) == header.b.get())
+            operation.filter(|it| it.header.kind == kind::MESSAGE && u64::from(it.rndv) == header.b.get())
         {
             operation.error = Some(
                 Fault::new(ErrorKind::ConnectionAborted, "the receiver gave the message up before it was whole").into(),
@@ -299,18 +302,18 @@ impl State {
         if self.awaiting(peer, id, Awaits::CONCEAL).is_some() {
             self.chores.push(Chore::Conceal(peer, id));
         }
-        self.advance(id, Awaits::ACCEPT);
+        self.advance(id, Awaits::CTS);
     }
 
     fn acknowledged(&mut self, peer: PeerId, header: &Header) -> Result<(), Violation> {
         let (id, refusal) = (header.op.get(), Refusal::from_ack(header));
-        let answered = if refusal.is_some() { Awaits::ACK | Awaits::REPLY } else { Awaits::ACK | Awaits::ACCEPT };
+        let answered = if refusal.is_some() { Awaits::ACK | Awaits::REPLY } else { Awaits::ACK | Awaits::CTS };
         let operation = self.awaiting(peer, id, answered).filter(|_| refusal.is_some() || header.a.get() == 0);
         let operation = operation.ok_or("acknowledged an operation that is not under way")?;
         if let Some(refusal) = refusal {
             operation.error = Some(refusal.explain(&operation.spans).into());
         }
-        if operation.awaits.contains(Awaits::ACCEPT) {
+        if operation.awaits.contains(Awaits::CTS) {
             self.offer_answered(peer, id);
         } else {
             self.advance(id, answered);

@@ -9,13 +9,13 @@ use zerocopy::IntoBytes;
 use super::operation::{Awaits, Operation};
 use super::peers::{Path, Peer};
 use super::transmit::Answer;
-use super::{Engine, Origin, State, StationId};
+use super::{ContextId, Engine, Origin, State};
 use crate::carrier::{INLINE_PAYLOAD_LEN, Inline, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
 use crate::memory;
 use crate::offer::INJECT_LEN;
 use crate::peer::HEADER_UNITS;
 use crate::peer::PeerId;
-use crate::wire::{AtomicRequest, Header, OPERATION_BITS, Plain, Spans, flag, kind};
+use crate::wire::{AtomicRequest, Header, OPERATION_BITS, ShortHeader, Spans, flag, kind};
 
 /// The completion levels that only the peer can vouch for.
 const ARRIVAL: OpFlags = OpFlags::TRANSMIT_COMPLETE.union(OpFlags::DELIVERY_COMPLETE);
@@ -29,19 +29,22 @@ fn cq_data(flags: OpFlags, data: u64) -> (u8, u64) {
 }
 
 #[inline(always)]
-fn describe(message: &Message<'_>, credit: u16) -> (Plain, CompletionFlags) {
+fn describe(message: &Message<'_>, credit: u16) -> (ShortHeader, CompletionFlags) {
     let (data_flag, data) = cq_data(message.flags, message.data);
     let (tag_flag, what) = match message.tag {
         Some(_) => (flag::TAGGED, CompletionFlags::TAGGED),
         None => (0, CompletionFlags::MSG),
     };
-    (Plain { flags: tag_flag | data_flag, credit, tag: message.tag.unwrap_or(0), data }, what | CompletionFlags::SEND)
+    (
+        ShortHeader { flags: tag_flag | data_flag, credit, tag: message.tag.unwrap_or(0), data },
+        what | CompletionFlags::SEND,
+    )
 }
 
 /// Whether a message can skip every queue.
 #[inline(always)]
-fn goes_directly(peer: &Peer, flags: OpFlags, len: usize) -> bool {
-    len < peer.direct_below
+fn takes_short_path(peer: &Peer, flags: OpFlags, len: usize) -> bool {
+    len < peer.short_below
         && !flags.intersects(TRACKED)
         && peer.requests.is_empty()
         && peer.credit.covers(len, false)
@@ -49,7 +52,7 @@ fn goes_directly(peer: &Peer, flags: OpFlags, len: usize) -> bool {
 }
 
 #[inline(always)]
-fn account(peer: &mut Peer, sent: Plain, len: usize) {
+fn account(peer: &mut Peer, sent: ShortHeader, len: usize) {
     peer.credit.returned(sent.credit);
     peer.credit.spend(len);
     peer.traffic.count(len);
@@ -68,8 +71,8 @@ fn trimmed(spans: &[RemoteSpan], mut len: usize) -> Spans {
 impl State {
     /// The peer and its receive context. A connection has only one, whatever `addr` is.
     #[inline(always)]
-    fn destination(&mut self, station: StationId, addr: Addr) -> Result<(PeerId, u8)> {
-        match &self.stations[station].connection {
+    fn destination(&mut self, ctx: ContextId, addr: Addr) -> Result<(PeerId, u8)> {
+        match &self.contexts[ctx].connection {
             Some(connection) => Ok((connection.destination()?, 0)),
             None => self.peers.resolve(addr),
         }
@@ -80,13 +83,13 @@ impl State {
 impl Engine {
     /// The usual short [`send`](Self::send), in as few instructions as can be. `false` declines with no effect.
     #[inline(always)]
-    pub(crate) unsafe fn send_inline(&mut self, station: StationId, message: &Message<'_>) -> bool {
+    pub(crate) unsafe fn send_inline(&mut self, ctx: ContextId, message: &Message<'_>) -> bool {
         let (&[IoVec { base, len }], Some((_, peer))) =
             (message.buffers.segments(), self.state.peers.known(message.peer))
         else {
             return false;
         };
-        if len > INLINE_PAYLOAD_LEN || base.is_null() || !goes_directly(peer, message.flags, len) {
+        if len > INLINE_PAYLOAD_LEN || base.is_null() || !takes_short_path(peer, message.flags, len) {
             return false;
         }
         let (header, _) = describe(message, peer.credit.returnable_kib());
@@ -94,13 +97,13 @@ impl Engine {
         let frame = Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
         let Some(frame) = frame else { return false };
         let Path::Open(connection) = peer.path else { return false };
-        if !self.link.routes.send_inline(connection, frame) {
+        if !self.transport.routes.send_inline(connection, frame) {
             return false;
         }
         peer.stream.sent += HEADER_UNITS + len as u64;
         account(peer, header, len);
-        if message.flags.contains(OpFlags::COMPLETION) || self.state.stations[station].reports.has_counters() {
-            self.report_sent(station.into(), message);
+        if message.flags.contains(OpFlags::COMPLETION) || self.state.contexts[ctx].reports.has_counters() {
+            self.report_sent(ctx.into(), message);
         }
         true
     }
@@ -120,16 +123,16 @@ impl Engine {
 
     #[inline(always)]
     pub(crate) unsafe fn send(&mut self, origin: Origin, message: &Message<'_>) -> Result<()> {
-        let (id, context) = self.state.destination(origin.station, message.peer)?;
+        let (id, context) = self.state.destination(origin.ctx, message.peer)?;
         let peer = &mut self.state.peers[id];
         let len = message.buffers.len();
         if let Path::Open(connection) = peer.path
             && context == 0
-            && goes_directly(peer, message.flags, len)
+            && takes_short_path(peer, message.flags, len)
         {
             let (header, _) = describe(message, peer.credit.returnable_kib());
             let (payload, outlet) =
-                (Payload { segments: message.buffers.segments(), len }, self.link.routes.outlet(connection));
+                (Payload { segments: message.buffers.segments(), len }, self.transport.routes.outlet(connection));
             let is_confirmed = !outlet.properties.needs_confirmation
                 || message.flags & (OpFlags::INJECT | OpFlags::COMPLETION) == OpFlags::INJECT;
             // SAFETY: the caller vouches for the buffers.
@@ -145,7 +148,7 @@ impl Engine {
 
     #[inline(never)]
     unsafe fn send_tracked(&mut self, origin: Origin, message: &Message<'_>) -> Result<()> {
-        let (Plain { flags, tag, data, .. }, what) = describe(message, 0);
+        let (ShortHeader { flags, tag, data, .. }, what) = describe(message, 0);
         let mut header = Header::new(kind::MESSAGE, flags, 0, tag, data);
         if message.flags.contains(OpFlags::MATCH_COMPLETE) {
             header.flags |= flag::ACK_ON_MATCH;
@@ -207,12 +210,12 @@ impl Engine {
     }
 
     /// Cancels one receive, or one operation that has not started.
-    pub(crate) fn cancel(&mut self, station: StationId, context: Context) -> bool {
-        if self.state.cancel_receive(station, context) {
+    pub(crate) fn cancel(&mut self, ctx: ContextId, context: Context) -> bool {
+        if self.state.cancel_receive(ctx, context) {
             return true;
         }
         let is_waiting = |operation: &Operation| {
-            (operation.origin.station, operation.context) == (station, context)
+            (operation.origin.ctx, operation.context) == (ctx, context)
                 && operation.awaits.contains(Awaits::START)
                 && !operation.is_first_inject
         };
@@ -236,9 +239,9 @@ impl Engine {
     ) -> Result<Operation> {
         self.state.check_running()?;
         Reserve::check()?;
-        let (peer, receive_context) = self.state.destination(origin.station, addr)?;
+        let (peer, receive_context) = self.state.destination(origin.ctx, addr)?;
         header.op = (u32::from(receive_context) << OPERATION_BITS).into();
-        if self.state.stations[origin.station].room == 0 || self.state.operations.len() >> OPERATION_BITS > 0 {
+        if self.state.contexts[origin.ctx].room == 0 || self.state.operations.len() >> OPERATION_BITS > 0 {
             return Err(ErrorKind::Again.into());
         }
 
@@ -252,8 +255,7 @@ impl Engine {
             let fault = Fault::value(ErrorKind::MessageSize, "len", operation.source_len, "is too large for an inject");
             return Err(fault.accepted(format!("at most {INJECT_LEN}")).into());
         }
-        let (peer, station, inject) =
-            (operation.peer, operation.origin.station, operation.flags.contains(OpFlags::INJECT));
+        let (peer, ctx, inject) = (operation.peer, operation.origin.ctx, operation.flags.contains(OpFlags::INJECT));
         let mut refusal = None;
         if self.state.peers[peer].refusal.is_some() {
             refusal = self.state.take_refusal(peer, inject);
@@ -268,7 +270,7 @@ impl Engine {
             self.hold_inject(&mut operation)?;
         }
         let needs_confirmation =
-            || self.link.properties(self.state.peers[peer].path).is_some_and(|it| it.needs_confirmation);
+            || self.transport.properties(self.state.peers[peer].path).is_some_and(|it| it.needs_confirmation);
         let is_confirmed = inject && operation.flags.contains(OpFlags::COMPLETION) && needs_confirmation();
         if is_confirmed {
             // SAFETY: the caller of the inject vouches for its source during the call.
@@ -277,19 +279,19 @@ impl Engine {
         let inject = inject && !operation.is_first_inject;
         let len = operation.source_len;
         let id = self.state.operations.insert(operation) as u32;
-        self.state.stations[station].room -= 1;
+        self.state.contexts[ctx].room -= 1;
         if let Some(refusal) = refusal {
             self.state.fail_unstarted(id, refusal.fault.into());
         } else if self.is_next(peer) && self.start(id).is_ok() {
-            if self.link.has_loopback() {
+            if self.transport.has_loopback() {
                 self.pump();
             }
         } else if inject {
             self.state.operations.remove(id as usize);
-            self.state.stations[station].room += 1;
+            self.state.contexts[ctx].room += 1;
             let credit = &mut self.state.peers[peer].credit;
             if credit.starved && !credit.covers(len, true) && !std::mem::replace(&mut credit.has_asked, true) {
-                self.state.answer(peer, Answer::Plain(Header::new(kind::CREDIT, 0, 0, 0, 1)));
+                self.state.answer(peer, Answer::Bare(Header::new(kind::CREDIT, 0, 0, 0, 1)));
             }
             return Err(ErrorKind::Again.into());
         } else {
@@ -307,7 +309,7 @@ impl Engine {
     fn is_next(&self, id: PeerId) -> bool {
         let peer = &self.state.peers[id];
         peer.requests.is_empty()
-            && (peer.direct_below > 0
-                || !peer.stream.has_unsent() && peer.path.connection().is_none_or(|it| !self.link.has_unsent(it)))
+            && (peer.short_below > 0
+                || !peer.stream.has_unsent() && peer.path.connection().is_none_or(|it| !self.transport.has_unsent(it)))
     }
 }

@@ -3,16 +3,16 @@
 mod aliases;
 mod closing;
 mod connection;
+mod contexts;
+mod cq_buffer;
 mod credit;
 mod datagrams;
 mod detach;
-mod errands;
+mod driver;
 mod failure;
 mod first_injects;
 mod inbound;
 mod initiate;
-mod lane;
-mod link;
 mod native;
 mod operation;
 mod peers;
@@ -21,7 +21,6 @@ mod region;
 mod reports;
 mod route;
 mod sink;
-mod station;
 mod statistics;
 mod status;
 mod suspension;
@@ -29,6 +28,7 @@ mod sweep;
 mod target;
 mod thresholds;
 mod transmit;
+mod transport;
 
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
@@ -41,24 +41,24 @@ use slab::Slab;
 pub(crate) use closing::{COURTESY, Linger};
 use connection::Reception;
 pub(crate) use connection::{Announcer, Caller};
-use errands::{Acknowledgements, Errands};
-pub(crate) use lane::{Lane, LaneId, LaneState};
-use link::Link;
-pub(crate) use link::Medium;
+use contexts::Contexts;
+pub(crate) use contexts::{ContextId, EndpointContext};
+pub(crate) use cq_buffer::{CqBuffer, CqBufferId, CqBufferState};
+use driver::{Acknowledgements, Driver};
 use native::Native;
 use operation::Operation;
 use peers::Peers;
-use receive::Fetch;
+use receive::Rendezvous;
 pub(crate) use receive::{Membership, Pool};
 pub(crate) use region::{RegionEntry, RegionSource};
 pub(crate) use reports::{Count, Origin, Reports, Tally};
 pub use route::Routes;
-use station::Stations;
-pub(crate) use station::{Station, StationId};
 use statistics::Totals;
 use suspension::Departure;
 use target::Loan;
 pub use thresholds::Thresholds;
+pub(crate) use transport::Medium;
+use transport::Transport;
 
 use crate::address_table::AddressTable;
 use crate::key::Key;
@@ -70,9 +70,9 @@ const MAX_NEWCOMERS: u64 = 1024;
 const NEWCOMERS_SHARE: u64 = 4;
 
 pub(crate) struct Engine {
-    link: Link,
+    transport: Transport,
     state: State,
-    errands: Errands,
+    driver: Driver,
     departure: Departure,
 }
 
@@ -80,7 +80,7 @@ pub(crate) struct Engine {
 pub(crate) struct State {
     peers: Peers,
     /// Whether the sessions' machine may have something for the carriers.
-    has_errands: bool,
+    needs_driving: bool,
     acknowledgements: Acknowledgements,
     /// Whether a peer may have several addresses, and whether one has called that the address vector did not know.
     has_aliases: bool,
@@ -91,20 +91,20 @@ pub(crate) struct State {
     sweep_after: usize,
     /// What was sent to peers that have been forgotten.
     past_traffic: Totals,
-    stations: Stations,
-    /// How many stations, from the first on, take frames from anyone.
+    contexts: Contexts,
+    /// How many contexts, from the first on, take frames from anyone.
     receive_contexts: u32,
     reception: Reception,
     /// What this side has initiated, by the number that goes on the wire.
     operations: Slab<Operation>,
-    /// Offers that were matched, by the number that goes on the wire.
-    fetches: Slab<Fetch>,
+    /// RTSs that were matched, by the number that goes on the wire.
+    rndvs: Slab<Rendezvous>,
     loans: Slab<Loan>,
     native: Native,
     atomic_unit: Option<&'static Mutex<()>>,
     /// One for each completion queue.
-    lanes: Vec<Lane>,
-    free_lanes: Vec<LaneId>,
+    cq_buffers: Vec<CqBuffer>,
+    free_cq_buffers: Vec<CqBufferId>,
     tallies: Slab<Tally>,
     /// The cost of the unexpected messages.
     kept: usize,
@@ -152,7 +152,7 @@ impl Engine {
         regions: RegionSource,
         watcher: Watcher,
     ) -> Result<Self> {
-        let (own, mut link) = (medium.address(), Link::new(medium)?);
+        let (own, mut transport) = (medium.address(), Transport::new(medium)?);
         let has_aliases = own.as_socket().is_some() && info.endpoint.kind == EndpointType::RDM;
         let share = getrlimit(Resource::Nofile).current.map_or(MAX_NEWCOMERS, |limit| limit / NEWCOMERS_SHARE);
         let config = Config {
@@ -161,28 +161,32 @@ impl Engine {
             peer_timeout: fabric_core::settings::peer_timeout()?,
             suspend_limit: fabric_core::suspension::absence_limit()?,
             is_for_connections: info.endpoint.kind == EndpointType::MSG,
-            routes: link.routes.list.iter().map(|route| route.properties.has_accesses).collect(),
+            routes: transport.routes.list.iter().map(|route| route.properties.has_accesses).collect(),
             max_newcomers: share.clamp(1, MAX_NEWCOMERS) as usize,
         };
         let state = State {
             peers: Peers::new(Sessions::new(own, config)),
-            has_errands: false,
+            needs_driving: false,
             acknowledgements: Acknowledgements::default(),
             has_aliases,
             has_strangers: false,
             probe_round: 1,
             sweep_after: 0,
             past_traffic: Totals::default(),
-            stations: Stations::new(Station::new(info, regions)),
+            contexts: Contexts::new(EndpointContext::new(info, regions)),
             receive_contexts: (info.endpoint.kind != EndpointType::MSG).into(),
             reception: Reception::default(),
             operations: Slab::new(),
-            fetches: Slab::new(),
+            rndvs: Slab::new(),
             loans: Slab::new(),
             native: Native::default(),
-            atomic_unit: link.routes.list.iter_mut().find_map(|route| route.carrier.remote_memory()?.atomic_unit()),
-            lanes: Vec::new(),
-            free_lanes: Vec::new(),
+            atomic_unit: transport
+                .routes
+                .list
+                .iter_mut()
+                .find_map(|route| route.carrier.remote_memory()?.atomic_unit()),
+            cq_buffers: Vec::new(),
+            free_cq_buffers: Vec::new(),
             tallies: Slab::new(),
             kept: 0,
             has_peeked_in_vain: false,
@@ -197,23 +201,23 @@ impl Engine {
             is_closing: false,
             outdated: None,
         };
-        Ok(Self { link, state, errands: Errands::new(watcher), departure: Departure::default() })
+        Ok(Self { transport, state, driver: Driver::new(watcher), departure: Departure::default() })
     }
 
     /// Replaces a medium that has never been used.
     pub(crate) fn replace_medium(&mut self, medium: Medium) -> Result<()> {
-        let (own, link) = (medium.address(), Link::new(medium)?);
+        let (own, transport) = (medium.address(), Transport::new(medium)?);
         self.state
             .peers
             .sessions
-            .rename(own, link.routes.list.iter().map(|route| route.properties.has_accesses).collect());
-        self.link = link;
+            .rename(own, transport.routes.list.iter().map(|route| route.properties.has_accesses).collect());
+        self.transport = transport;
         Ok(())
     }
 
     /// Gets what transfers need. It can be called again, whether or not it succeeded.
     pub(crate) fn enable(&mut self) -> Result<()> {
-        self.link.routes.enable()
+        self.transport.routes.enable()
     }
 
     pub(crate) fn bind_table(&mut self, table: Arc<AddressTable>) -> Result<()> {
@@ -224,11 +228,11 @@ impl Engine {
         self.state.receive_contexts == 0
     }
 
-    /// Says where a station reports from now on.
-    pub(crate) fn bind(&mut self, station: StationId, reports: Reports, events: Option<Reporter>) {
-        let station = &mut self.state.stations[station];
-        station.reports = reports;
-        if let Some(connection) = &mut station.connection {
+    /// Says where a context reports from now on.
+    pub(crate) fn bind(&mut self, ctx: ContextId, reports: Reports, events: Option<Reporter>) {
+        let ctx = &mut self.state.contexts[ctx];
+        ctx.reports = reports;
+        if let Some(connection) = &mut ctx.connection {
             connection.events = events;
         }
     }
@@ -239,14 +243,14 @@ impl Engine {
 
     /// What can be slept on after [`arm`](Self::arm), unless the endpoint is suspended.
     pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        (!self.state.is_suspended).then(|| self.link.descriptor())
+        (!self.state.is_suspended).then(|| self.transport.descriptor())
     }
 
     /// Takes in what has arrived, and answers it.
     #[inline(always)]
     pub(crate) fn progress(&mut self) {
         if !self.state.is_suspended {
-            self.link.poll(&mut self.state);
+            self.transport.poll(&mut self.state);
             self.answer();
         }
     }
@@ -254,7 +258,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn flush(&mut self) {
         if !self.state.is_suspended {
-            self.link.routes.flush();
+            self.transport.routes.flush();
         }
     }
 
@@ -262,9 +266,9 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn answer(&mut self) {
         let state = &self.state;
-        if !(state.ready.is_empty() & state.chores.is_empty() & !state.has_errands || state.is_suspended) {
+        if !(state.ready.is_empty() & state.chores.is_empty() & !state.needs_driving || state.is_suspended) {
             self.pump();
-            self.link.routes.flush();
+            self.transport.routes.flush();
         }
     }
 }

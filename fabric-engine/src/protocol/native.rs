@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::operation::{Awaits, Lender, Operation};
 use super::transmit::{Answer, put, put_bytes};
-use super::{Engine, State, StationId};
+use super::{ContextId, Engine, State};
 use crate::carrier::{DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome};
 use crate::carrier::{Full, Payload};
 use crate::memory;
@@ -93,10 +93,10 @@ fn simple_access(operation: &Operation) -> Option<(RemoteSpan, Access)> {
         }
         _ => return None,
     };
-    let plain = !operation.flags.contains(OpFlags::INJECT)
+    let is_ordinary = !operation.flags.contains(OpFlags::INJECT)
         && !operation.is_first_inject
         && !operation.header.has(flag::CQ_DATA);
-    (plain && operation.peer != PeerId::SELF && span.len == operation.len).then_some((span, rights))
+    (is_ordinary && operation.peer != PeerId::SELF && span.len == operation.len).then_some((span, rights))
 }
 
 impl Engine {
@@ -110,7 +110,7 @@ impl Engine {
             (remote.registration, remote.under_way) = (handle.registration, remote.under_way + 1);
             let (operation, peer) = (&mut self.state.operations[id as usize], &mut self.state.peers[peer]);
             operation.awaits = Awaits::DEVICE;
-            (peer.direct_below, peer.under_way) = (0, peer.under_way + 1);
+            (peer.short_below, peer.under_way) = (0, peer.under_way + 1);
             peer.traffic.count(operation.len);
             return Ok(true);
         }
@@ -119,13 +119,13 @@ impl Engine {
 
     /// Where the device would do an operation, if it may do it now. A new key is asked about.
     fn resolve(&mut self, id: u32) -> Result<Option<DeviceHandle>, Full> {
-        let Self { link, state, .. } = self;
+        let Self { transport, state, .. } = self;
         let operation = &state.operations[id as usize];
         let Some((span, rights)) = simple_access(operation) else { return Ok(None) };
         let (remote, peer) =
             (state.native.targets.entry(operation.peer).or_default(), &mut state.peers[operation.peer]);
         let Some(grant) = remote.grants.get(&span.key) else {
-            put_bytes(link, (operation.peer, peer), Header::new(kind::RESOLVE, 0, 0, span.key, 0), &[])?;
+            put_bytes(transport, (operation.peer, peer), Header::new(kind::RESOLVE, 0, 0, span.key, 0), &[])?;
             if remote.grants.len() == MAX_KEYS {
                 remote.grants.clear();
             }
@@ -133,7 +133,7 @@ impl Engine {
             return Ok(None);
         };
         let fenced = operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0;
-        let has_delivered_all = link.unread(peer) == Some(0);
+        let has_delivered_all = transport.unread(peer) == Some(0);
         let in_order = |handle: &DeviceHandle| match remote.under_way {
             0 => has_delivered_all || peer.stream.delivered == peer.stream.sent,
             _ => remote.registration == handle.registration && remote.revoked.is_empty(),
@@ -155,7 +155,7 @@ impl Engine {
             }
             _ => DeviceAccess::Write(operation.source[0]),
         };
-        let Some((memory, connection)) = self.link.remote_memory(self.state.peers[operation.peer].path) else {
+        let Some((memory, connection)) = self.transport.remote_memory(self.state.peers[operation.peer].path) else {
             return false;
         };
         // SAFETY: the buffers are the engine's until the operation finishes, which waits for the device.
@@ -164,12 +164,12 @@ impl Engine {
 
     /// Tells `id` what `key` stands for now.
     pub(super) fn send_grant(&mut self, id: PeerId, key: u64) -> Result<(), Full> {
-        let Self { link, state, .. } = self;
-        let station = state.station_for(id, 0).ok().flatten();
-        let grant = station.and_then(|station| state.stations[station].target.grant(key));
+        let Self { transport, state, .. } = self;
+        let ctx = state.context_for(id, 0).ok().flatten();
+        let grant = ctx.and_then(|ctx| state.contexts[ctx].target.grant(key));
         // What the device does, no counter would see.
-        let mut reachable = (0..state.receive_contexts).map(StationId).chain(station);
-        let counted = reachable.any(|station| state.stations[station].reports.counts_remote_accesses());
+        let mut reachable = (0..state.receive_contexts).map(ContextId).chain(ctx);
+        let counted = reachable.any(|ctx| state.contexts[ctx].reports.counts_remote_accesses());
         let rights = grant.filter(|_| !counted).map_or(0, |grant| grant.rights.bits());
         let extend = |frame: &mut Frame| {
             if let Some(Grant { base, len, handle, .. }) = grant {
@@ -178,7 +178,7 @@ impl Engine {
         };
         let header = Header::new(kind::GRANT, 0, 0, key, rights);
         // SAFETY: there is no payload.
-        unsafe { put(link, (id, &mut state.peers[id]), header, extend, Payload::default(), None) }?;
+        unsafe { put(transport, (id, &mut state.peers[id]), header, extend, Payload::default(), None) }?;
         if grant.is_some() {
             let holders = state.native.holders.entry(key).or_default();
             holders.extend((!holders.contains(&id)).then_some(id));
@@ -239,9 +239,9 @@ impl State {
 
     /// The peer's connection has closed, and with it all that its device was doing.
     pub(super) fn end_device_work(&mut self, peer: PeerId) {
-        for number in self.fetches_from(peer) {
-            if std::mem::take(&mut self.fetches[number as usize].is_pulling) {
-                self.answer(peer, Answer::Fetch(number));
+        for number in self.rndvs_from(peer) {
+            if std::mem::take(&mut self.rndvs[number as usize].is_pulling) {
+                self.answer(peer, Answer::Rendezvous(number));
             }
         }
         if self.native.is_busy(peer) {

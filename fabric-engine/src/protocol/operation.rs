@@ -17,8 +17,8 @@ bitflags::bitflags! {
 
         /// The release of the lent source.
         const RELEASE = 4;
-        /// The receiver's answer to an offer.
-        const ACCEPT = 8;
+        /// The receiver's answer to an RTS.
+        const CTS = 8;
         /// Room for the data that the receiver has asked for.
         const DATA = 16;
         /// The end of the source's exposure.
@@ -50,7 +50,7 @@ pub(super) struct Operation {
     pub(super) context: Context,
     pub(super) kind: CompletionFlags,
     pub(super) error: Option<Error>,
-    /// Its station has closed, and it needs none of the application's memory.
+    /// Its context has closed, and it needs none of the application's memory.
     pub(super) is_orphan: bool,
     /// Its failure has been reported, but its peer may still answer it.
     pub(super) is_reported: bool,
@@ -59,7 +59,7 @@ pub(super) struct Operation {
     /// The nonce and the number under which it has gone ahead of the handshake.
     pub(super) early: Option<(u64, u32)>,
     /// The receiver's number for a rendezvous that it has accepted.
-    pub(super) fetch: u32,
+    pub(super) rndv: u32,
 }
 
 /// What the engine has lent, or is pulling into.
@@ -113,7 +113,7 @@ impl Operation {
             is_first_inject: false,
             is_reported: false,
             early: None,
-            fetch: u32::MAX,
+            rndv: u32::MAX,
         }
     }
 
@@ -201,7 +201,7 @@ impl State {
         }
         let (origin, len, wanted) = (operation.origin, operation.len, operation.flags.contains(OpFlags::COMPLETION));
         let completion = Completion { context: operation.context, flags: operation.kind, ..Completion::default() };
-        self.stations[origin.station].room += 1;
+        self.contexts[origin.ctx].room += 1;
         match operation.error.take() {
             None => self.succeed(origin, completion, None, wanted, len),
             Some(error) => {

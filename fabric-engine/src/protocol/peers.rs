@@ -38,7 +38,7 @@ pub(super) struct Refusal {
 #[derive(Default)]
 pub(super) struct Peer {
     /// Messages shorter than this can skip every queue; zero unless nothing stands in their way.
-    pub(super) direct_below: usize,
+    pub(super) short_below: usize,
     pub(super) path: Path,
     /// It is about to be dropped, and so are its frames.
     pub(super) is_muted: bool,
@@ -83,7 +83,7 @@ impl Path {
 
 impl Peer {
     pub(super) fn set_path(&mut self, path: Path) {
-        (self.path, self.direct_below) = (path, 0);
+        (self.path, self.short_below) = (path, 0);
     }
 
     /// Whether the peer has said that it has the first inject that went ahead under this nonce and number.

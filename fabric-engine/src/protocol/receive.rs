@@ -1,8 +1,8 @@
 //! The application's receives, and the messages that meet them.
 
-mod plain;
 mod pool;
 mod posted;
+mod short;
 mod unexpected;
 
 use fabric_core::{
@@ -16,9 +16,9 @@ pub(super) use posted::Claim;
 use posted::{Posted, Release};
 use unexpected::Unexpected;
 
-use super::lane::{Detail, Unread};
+use super::cq_buffer::{Detail, Unread};
 use super::transmit::Answer;
-use super::{Engine, Origin, State, StationId};
+use super::{ContextId, Engine, Origin, State};
 use crate::matching::{Arrivals, Envelope, Receives, Selector};
 use crate::memory;
 use crate::peer::PeerId;
@@ -27,7 +27,7 @@ use crate::wire::{Header, flag};
 const PROBING: OpFlags = OpFlags::PEEK.union(OpFlags::CLAIM);
 const SPECIAL: OpFlags = PROBING.union(OpFlags::MULTI_RECV);
 
-/// The receive side of a station. The pairs are indexed by whether the message is tagged.
+/// The receive side of a context. The pairs are indexed by whether the message is tagged.
 pub(super) struct Inbox {
     posted: Posted,
     arrivals: [Arrivals<Unexpected>; 2],
@@ -48,15 +48,15 @@ pub(super) struct Inbox {
 #[derive(Clone, Copy)]
 pub(super) struct Label {
     pub(super) peer: PeerId,
-    pub(super) station: StationId,
+    pub(super) ctx: ContextId,
     pub(super) header: Header,
     pub(super) len: usize,
 }
 
 pub(super) type Bytes = SmallVec<[u8; 24]>;
 
-/// An offer whose bytes are on their way.
-pub(super) struct Fetch {
+/// An RTS whose bytes are on their way.
+pub(super) struct Rendezvous {
     pub(super) label: Label,
     pub(super) claim: Claim,
     /// The sender's number for it.
@@ -159,13 +159,13 @@ impl Engine {
     #[inline(always)]
     pub(crate) unsafe fn receive(&mut self, origin: Origin, receive: &Receive<'_>) -> Result<()> {
         self.state.check_current()?;
-        let station = origin.station;
+        let ctx = origin.ctx;
         if receive.flags.intersects(SPECIAL) {
             // SAFETY: the caller's promise is the one that is needed.
-            return unsafe { self.receive_special(station, receive) };
+            return unsafe { self.receive_special(ctx, receive) };
         }
-        let (queue, selector) = self.state.selector(station, receive)?;
-        let inbox = &mut self.state.stations[station].inbox;
+        let (queue, selector) = self.state.selector(ctx, receive)?;
+        let inbox = &mut self.state.contexts[ctx].inbox;
         let claim = Claim::new(receive, origin.tally, !inbox.reports_strangers);
         if let Some(slot) = inbox.arrivals[queue].find(&selector) {
             let message = inbox.arrivals[queue].remove(slot);
@@ -174,9 +174,9 @@ impl Engine {
         } else {
             inbox.posted.push(queue, selector, claim)?;
             if inbox.has_ended {
-                self.state.cancel_receives(station);
+                self.state.cancel_receives(ctx);
             } else if selector.source.is_some() && !inbox.arrivals[queue].is_empty() && self.state.has_aliases {
-                self.state.probe_senders(station);
+                self.state.probe_senders(ctx);
                 self.answer();
             }
         }
@@ -187,42 +187,42 @@ impl Engine {
     ///
     /// As for [`receive`](Self::receive).
     #[inline(never)]
-    unsafe fn receive_special(&mut self, station: StationId, receive: &Receive<'_>) -> Result<()> {
+    unsafe fn receive_special(&mut self, ctx: ContextId, receive: &Receive<'_>) -> Result<()> {
         if receive.flags.intersects(PROBING) {
             // SAFETY: the caller's promise is the one that is needed.
-            return unsafe { self.probe(station, receive, true) }.map(drop);
+            return unsafe { self.probe(ctx, receive, true) }.map(drop);
         }
-        let (queue, selector) = self.state.selector(station, receive)?;
-        let inbox = &mut self.state.stations[station].inbox;
+        let (queue, selector) = self.state.selector(ctx, receive)?;
+        let inbox = &mut self.state.contexts[ctx].inbox;
         let (mut matches, has_ended) = (Vec::new(), inbox.has_ended);
         let slot = inbox.posted.push_multi(queue, selector, receive, None)?;
         let release = inbox.posted.serve(queue, slot, &selector, &mut inbox.arrivals[queue], &mut matches);
         matches.into_iter().for_each(|(message, claim)| self.state.hand_over(message, Some(claim)));
-        self.state.report_releases(station, release);
+        self.state.report_releases(ctx, release);
         if has_ended {
-            self.state.cancel_receives(station);
+            self.state.cancel_receives(ctx);
         } else if self.state.has_aliases {
-            self.state.probe_senders(station);
+            self.state.probe_senders(ctx);
         }
         self.answer();
         Ok(())
     }
 
-    /// A peek or a claim. Returns whether the message was here; if not, only the `last` station to
+    /// A peek or a claim. Returns whether the message was here; if not, only the `last` context to
     /// be asked says so to the application.
     ///
     /// # Safety
     ///
     /// As for [`receive`](Self::receive).
-    pub(crate) unsafe fn probe(&mut self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+    pub(crate) unsafe fn probe(&mut self, ctx: ContextId, receive: &Receive<'_>, last: bool) -> Result<bool> {
         let found;
         if receive.flags.contains(OpFlags::PEEK) {
-            found = self.state.peek(station, receive, last)?;
+            found = self.state.peek(ctx, receive, last)?;
             // A program may wait for a message by peeking alone. Polling first would be as correct,
             // but would lose the race in MPICH's MPI_Dist_graph_create nearly every time.
             self.progress();
         } else {
-            found = self.state.take_reserved(station, receive);
+            found = self.state.take_reserved(ctx, receive);
             if last && !found {
                 let fault = refuse_context(receive.context, "holds no claimed message");
                 return Err(fault.accepted("the context of a successful FI_PEEK | FI_CLAIM").into());
@@ -232,8 +232,8 @@ impl Engine {
         Ok(found)
     }
 
-    pub(crate) fn min_multi_receive(&mut self, station: StationId, new: Option<usize>) -> usize {
-        self.state.stations[station].inbox.with_posted(|posted| posted.min_multi_receive(new))
+    pub(crate) fn min_multi_receive(&mut self, ctx: ContextId, new: Option<usize>) -> usize {
+        self.state.contexts[ctx].inbox.with_posted(|posted| posted.min_multi_receive(new))
     }
 }
 
@@ -245,16 +245,16 @@ fn selector_of(receive: &Receive<'_>, source: Option<PeerId>) -> Selector {
 
 impl State {
     #[inline(always)]
-    fn selector(&mut self, station: StationId, receive: &Receive<'_>) -> Result<(usize, Selector)> {
+    fn selector(&mut self, ctx: ContextId, receive: &Receive<'_>) -> Result<(usize, Selector)> {
         let queue = usize::from(receive.tag.is_some());
-        let directed = receive.peer != Addr::UNSPEC && self.stations[station].inbox.directed[queue];
+        let directed = receive.peer != Addr::UNSPEC && self.contexts[ctx].inbox.directed[queue];
         let source = if directed { Some(self.peers.resolve(receive.peer)?.0) } else { None };
         Ok((queue, selector_of(receive, source)))
     }
 
-    fn peek(&mut self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
-        let (queue, selector) = self.selector(station, receive)?;
-        let (inbox, reserving) = (&mut self.stations[station].inbox, receive.flags.contains(OpFlags::CLAIM));
+    fn peek(&mut self, ctx: ContextId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+        let (queue, selector) = self.selector(ctx, receive)?;
+        let (inbox, reserving) = (&mut self.contexts[ctx].inbox, receive.flags.contains(OpFlags::CLAIM));
         if reserving && inbox.reserved.contains_key(&receive.context) {
             let fault = refuse_context(receive.context, "already holds a claimed message");
             return Err(fault.remedy("receive or discard that message first, or use another context").into());
@@ -267,7 +267,7 @@ impl State {
             let (context, flags) = (receive.context, receive_flags(queue));
             let completion = Completion { context, flags, tag: selector.tag, ..Completion::default() };
             if last {
-                self.queue_failure(station, completion, None, Error::from(ErrorKind::NoMessage).into());
+                self.queue_failure(ctx, completion, None, Error::from(ErrorKind::NoMessage).into());
             }
             return Ok(false);
         };
@@ -278,13 +278,13 @@ impl State {
             let message = inbox.arrivals[queue].remove(slot);
             self.hand_over(message, None);
         }
-        self.queue(station, label.completion(receive.context), Some(label.peer));
+        self.queue(ctx, label.completion(receive.context), Some(label.peer));
         Ok(true)
     }
 
-    /// Has a station's receives and messages that name `from` name `into`, and pairs those that now match.
-    pub(super) fn rename_sender(&mut self, station: StationId, from: PeerId, into: PeerId) {
-        let (inbox, mut matches, mut releases) = (&mut self.stations[station].inbox, Vec::new(), Vec::new());
+    /// Has a context's receives and messages that name `from` name `into`, and pairs those that now match.
+    pub(super) fn rename_sender(&mut self, ctx: ContextId, from: PeerId, into: PeerId) {
+        let (inbox, mut matches, mut releases) = (&mut self.contexts[ctx].inbox, Vec::new(), Vec::new());
         for (queue, arrivals) in inbox.arrivals.iter_mut().enumerate() {
             arrivals.rename(from, into);
             inbox.posted.receives[queue].rename(from, into);
@@ -299,18 +299,18 @@ impl State {
         for (message, claim) in matches {
             self.hand_over(message, Some(claim));
         }
-        self.report_releases(station, releases);
-        self.match_pool(station, None);
+        self.report_releases(ctx, releases);
+        self.match_pool(ctx, None);
     }
 
     /// The context alone finds the message: Open MPI 4 names no valid source here.
-    fn take_reserved(&mut self, station: StationId, receive: &Receive<'_>) -> bool {
-        let inbox = &mut self.stations[station].inbox;
+    fn take_reserved(&mut self, ctx: ContextId, receive: &Receive<'_>) -> bool {
+        let inbox = &mut self.contexts[ctx].inbox;
         let Some(message) = inbox.reserved.remove(&receive.context) else { return false };
         let claim = inbox.adopt(Claim::new(receive, None, false));
         let discarding = receive.flags.contains(OpFlags::DISCARD);
         if discarding && claim.wants_completion {
-            self.queue(station, message.label.completion(receive.context), Some(message.label.peer));
+            self.queue(ctx, message.label.completion(receive.context), Some(message.label.peer));
         }
         self.hand_over(message, (!discarding).then_some(claim));
         true
@@ -319,55 +319,55 @@ impl State {
     /// The buffer of the oldest receive that takes this message.
     #[inline(always)]
     pub(super) fn claim(&mut self, label: &Label) -> Option<Claim> {
-        let (inbox, mut releases) = (&mut self.stations[label.station].inbox, Vec::new());
+        let (inbox, mut releases) = (&mut self.contexts[label.ctx].inbox, Vec::new());
         let claim = match inbox.pool {
             None => inbox.posted.take(label.queue(), label.envelope(), label.len, &mut releases),
             Some(_) => inbox.claim_from_pool(label, &self.peers, &mut releases),
         };
         if !releases.is_empty() {
-            self.report_releases(label.station, releases);
+            self.report_releases(label.ctx, releases);
         }
         claim
     }
 
     #[inline(never)]
-    fn report_releases(&mut self, station: StationId, releases: impl IntoIterator<Item = Release>) {
+    fn report_releases(&mut self, ctx: ContextId, releases: impl IntoIterator<Item = Release>) {
         for Release { context, tally, flags, canceled, unread } in releases {
             let completion = Completion { context, flags, ..Completion::default() };
-            let before = self.inbound_mark(station);
+            let before = self.inbound_mark(ctx);
             if canceled {
                 let error = self.check_current().err().unwrap_or_else(|| ErrorKind::Canceled.into());
-                self.fail(Origin { station, tally }, completion, None, error.into());
+                self.fail(Origin { ctx, tally }, completion, None, error.into());
             } else {
-                self.queue(station, completion, None);
+                self.queue(ctx, completion, None);
             }
-            self.share_entry(station, before, unread.map(Unread::into_last));
+            self.share_entry(ctx, before, unread.map(Unread::into_last));
         }
     }
 
-    pub(super) fn cancel_receive(&mut self, station: StationId, context: Context) -> bool {
-        let canceled = self.stations[station].inbox.with_posted(|posted| posted.cancel(|of| of == context));
-        canceled.map(|release| self.report_releases(station, release)).is_some()
+    pub(super) fn cancel_receive(&mut self, ctx: ContextId, context: Context) -> bool {
+        let canceled = self.contexts[ctx].inbox.with_posted(|posted| posted.cancel(|of| of == context));
+        canceled.map(|release| self.report_releases(ctx, release)).is_some()
     }
 
-    /// Cancels all of a station's own receives.
+    /// Cancels all of a context's own receives.
     #[cold]
-    pub(super) fn cancel_receives(&mut self, station: StationId) {
-        while let Some(release) = self.stations[station].inbox.posted.cancel(|_| true) {
-            self.report_releases(station, release);
+    pub(super) fn cancel_receives(&mut self, ctx: ContextId) {
+        while let Some(release) = self.contexts[ctx].inbox.posted.cancel(|_| true) {
+            self.report_releases(ctx, release);
         }
     }
 
     /// No further message will come, so every receive that none is waiting for is cancelled.
-    pub(super) fn end_receiving(&mut self, station: StationId) {
-        self.stations[station].inbox.has_ended = true;
-        self.cancel_receives(station);
+    pub(super) fn end_receiving(&mut self, ctx: ContextId) {
+        self.contexts[ctx].inbox.has_ended = true;
+        self.cancel_receives(ctx);
     }
 
     /// Ends the posted receives, and closes the shortcut by which more could come.
-    pub(super) fn refuse_receives(&mut self, station: StationId) {
-        self.stations[station].inbox.posted.limit = 0;
-        self.cancel_receives(station);
+    pub(super) fn refuse_receives(&mut self, ctx: ContextId) {
+        self.contexts[ctx].inbox.posted.limit = 0;
+        self.cancel_receives(ctx);
     }
 
     /// An eager message, whole.
@@ -395,7 +395,7 @@ impl State {
     }
 
     pub(super) fn acknowledge(&mut self, label: &Label) {
-        self.answer(label.peer, Answer::Plain(Header::ack(label.header.op.get())));
+        self.answer(label.peer, Answer::Bare(Header::ack(label.header.op.get())));
     }
 
     /// Ends a receive, whose buffer holds as much of the message as fits unless there is an `error`.
@@ -404,8 +404,8 @@ impl State {
         self.received += 1;
         let buffer = claim.room.first().map_or(0, |first| first.base.expose_provenance());
         let completion = Completion { buffer, ..label.completion(claim.context) };
-        if error.is_none() & claim.is_plain & (label.len <= claim.capacity) {
-            self.succeed(label.station.into(), completion, Some(label.peer), claim.wants_completion, label.len);
+        if error.is_none() & claim.is_simple & (label.len <= claim.capacity) {
+            self.succeed(label.ctx.into(), completion, Some(label.peer), claim.wants_completion, label.len);
         } else {
             self.report_unusual(label, completion, claim, error);
         }
@@ -413,12 +413,12 @@ impl State {
 
     #[inline(never)]
     fn report_unusual(&mut self, label: &Label, mut completion: Completion, claim: Claim, error: Option<Error>) {
-        let (origin, source) = (Origin { station: label.station, tally: claim.tally }, Some(label.peer));
-        let inbox = &mut self.stations[label.station].inbox;
+        let (origin, source) = (Origin { ctx: label.ctx, tally: claim.tally }, Some(label.peer));
+        let inbox = &mut self.contexts[label.ctx].inbox;
         let filled = claim.multi_buffer.map(|_| inbox.with_posted(|posted| posted.filled(label.queue(), &claim)));
         let (mut release, share) = filled.unwrap_or_default();
         let reports_strangers = inbox.reports_strangers;
-        let before = self.inbound_mark(label.station);
+        let before = self.inbound_mark(label.ctx);
         let releases = release.as_ref().is_some_and(|release| !release.canceled);
         completion.flags.set(CompletionFlags::MULTI_RECV, releases);
 
@@ -442,15 +442,15 @@ impl State {
                     overflow,
                     stranger: Some(sender.clone().into()),
                 };
-                self.queue_failure(label.station, completion, None, detail);
+                self.queue_failure(label.ctx, completion, None, detail);
                 self.count(origin, completion.flags, Some(label.len));
             }
             None => self.succeed(origin, completion, source, claim.wants_completion || releases, label.len),
         }
         // This part's entry stands for the release too.
         drop(release.take_if(|release| !release.canceled).and_then(|release| release.unread).map(Unread::into_last));
-        self.share_entry(label.station, before, share);
-        self.report_releases(label.station, release);
+        self.share_entry(label.ctx, before, share);
+        self.report_releases(label.ctx, release);
     }
 }
 

@@ -1,12 +1,12 @@
-//! Counting finished operations, and finding the lane for their completions.
+//! Counting finished operations, and finding the CQ buffer for their completions.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use fabric_core::{BindFlags, Caps, Completion, CompletionFlags, Error};
 
-use super::lane::{Detail, Lane, LaneId, Share};
-use super::{Engine, State, StationId};
+use super::cq_buffer::{CqBuffer, CqBufferId, Detail, Share};
+use super::{ContextId, Engine, State};
 
 use crate::peer::PeerId;
 
@@ -16,8 +16,8 @@ const COUNTED: CompletionFlags =
 
 const OUTBOUND: CompletionFlags = CompletionFlags::SEND.union(CompletionFlags::READ).union(CompletionFlags::WRITE);
 
-/// No lane has this number, so looking it up is the only test.
-const NO_LANE: LaneId = LaneId::MAX;
+/// No CQ buffer has this number, so looking it up is the only test.
+const NO_LANE: CqBufferId = CqBufferId::MAX;
 
 /// A counter, as the protocol sees it.
 pub(crate) trait Count: Send + Sync {
@@ -26,17 +26,17 @@ pub(crate) trait Count: Send + Sync {
     fn count_failure(&self);
 }
 
-/// Where a station reports.
+/// Where a context reports.
 pub(crate) struct Reports {
-    outbound: LaneId,
-    inbound: LaneId,
+    outbound: CqBufferId,
+    inbound: CqBufferId,
     counters: Vec<(Arc<dyn Count>, BindFlags)>,
 }
 
 /// Whose an operation is.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
-    pub(super) station: StationId,
+    pub(super) ctx: ContextId,
     /// One more than its place among the tallies, if it is deferred work.
     pub(super) tally: Option<NonZeroU32>,
 }
@@ -45,14 +45,14 @@ pub(crate) struct Origin {
 #[derive(Clone)]
 pub(crate) struct Tally {
     pub(crate) counter: Option<Arc<dyn Count>>,
-    /// Whether the station's counters count it too.
+    /// Whether the context's counters count it too.
     pub(crate) is_shared: bool,
 }
 
-impl From<StationId> for Origin {
+impl From<ContextId> for Origin {
     #[inline(always)]
-    fn from(station: StationId) -> Self {
-        Self { station, tally: None }
+    fn from(ctx: ContextId) -> Self {
+        Self { ctx, tally: None }
     }
 }
 
@@ -64,8 +64,8 @@ impl Default for Reports {
 
 impl Reports {
     pub(crate) fn new(
-        outbound: Option<LaneId>,
-        inbound: Option<LaneId>,
+        outbound: Option<CqBufferId>,
+        inbound: Option<CqBufferId>,
         counters: Vec<(Arc<dyn Count>, BindFlags)>,
     ) -> Self {
         Self { outbound: outbound.unwrap_or(NO_LANE), inbound: inbound.unwrap_or(NO_LANE), counters }
@@ -98,16 +98,16 @@ impl State {
         len: usize,
     ) {
         if wanted {
-            self.queue(origin.station, completion, source);
+            self.queue(origin.ctx, completion, source);
         }
-        if self.stations[origin.station].reports.has_counters() | origin.tally.is_some() {
+        if self.contexts[origin.ctx].reports.has_counters() | origin.tally.is_some() {
             self.count(origin, completion.flags, Some(len));
         }
     }
 
     #[cold]
     pub(super) fn fail(&mut self, origin: Origin, completion: Completion, source: Option<PeerId>, detail: Detail) {
-        self.queue_failure(origin.station, completion, source, detail);
+        self.queue_failure(origin.ctx, completion, source, detail);
         self.count(origin, completion.flags, None);
     }
 
@@ -118,56 +118,56 @@ impl State {
         let Tally { counter: own, is_shared } = tally.unwrap_or(Tally { counter: None, is_shared: true });
         let is_other =
             |counter: &&Arc<dyn Count>| is_shared && !own.as_ref().is_some_and(|own| Arc::ptr_eq(own, counter));
-        for counter in self.stations[origin.station].reports.counters_of(flags).filter(is_other).chain(&own) {
+        for counter in self.contexts[origin.ctx].reports.counters_of(flags).filter(is_other).chain(&own) {
             len.map_or_else(|| counter.count_failure(), |len| counter.count(len));
         }
     }
 
     /// Queues a completion that is not an operation's success, and so is not counted.
     #[inline(always)]
-    pub(super) fn queue(&mut self, station: StationId, completion: Completion, source: Option<PeerId>) {
-        if let Some(lane) = self.lane_of(station, completion.flags) {
-            lane.push(completion, source);
+    pub(super) fn queue(&mut self, ctx: ContextId, completion: Completion, source: Option<PeerId>) {
+        if let Some(cq_buffer) = self.cq_buffer_of(ctx, completion.flags) {
+            cq_buffer.push(completion, source);
         }
     }
 
     pub(super) fn queue_failure(
         &mut self,
-        station: StationId,
+        ctx: ContextId,
         completion: Completion,
         source: Option<PeerId>,
         detail: Detail,
     ) {
-        if let Some(lane) = self.lane_of(station, completion.flags) {
-            lane.push_failure(completion, source, detail);
+        if let Some(cq_buffer) = self.cq_buffer_of(ctx, completion.flags) {
+            cq_buffer.push_failure(completion, source, detail);
         }
     }
 
-    /// How far the station's inbound lane has been filled.
-    pub(super) fn inbound_mark(&mut self, station: StationId) -> usize {
-        self.lane_of(station, CompletionFlags::RECV).map_or(0, |lane| lane.len())
+    /// How far the context's inbound CQ buffer has been filled.
+    pub(super) fn inbound_mark(&mut self, ctx: ContextId) -> usize {
+        self.cq_buffer_of(ctx, CompletionFlags::RECV).map_or(0, |cq_buffer| cq_buffer.len())
     }
 
     /// Gives `share` to the entry that has been queued since `mark`, if there is one.
-    pub(super) fn share_entry(&mut self, station: StationId, mark: usize, share: Option<Share>) {
-        if let Some((lane, share)) =
-            self.lane_of(station, CompletionFlags::RECV).filter(|lane| lane.len() > mark).zip(share)
+    pub(super) fn share_entry(&mut self, ctx: ContextId, mark: usize, share: Option<Share>) {
+        if let Some((cq_buffer, share)) =
+            self.cq_buffer_of(ctx, CompletionFlags::RECV).filter(|cq_buffer| cq_buffer.len() > mark).zip(share)
         {
-            lane.share_last(share);
+            cq_buffer.share_last(share);
         }
     }
 
     #[inline(always)]
-    fn lane_of(&mut self, station: StationId, flags: CompletionFlags) -> Option<&mut Lane> {
-        let reports = &self.stations[station].reports;
-        self.lanes.get_mut(if flags.intersects(OUTBOUND) { reports.outbound } else { reports.inbound } as usize)
+    fn cq_buffer_of(&mut self, ctx: ContextId, flags: CompletionFlags) -> Option<&mut CqBuffer> {
+        let reports = &self.contexts[ctx].reports;
+        self.cq_buffers.get_mut(if flags.intersects(OUTBOUND) { reports.outbound } else { reports.inbound } as usize)
     }
 }
 
 impl Engine {
     /// The origin of one operation, which must end or be [abandoned](Self::abandon).
-    pub(crate) fn originate(&mut self, station: StationId, tally: Option<Tally>) -> Origin {
-        Origin { station, tally: tally.and_then(|tally| NonZeroU32::new(self.state.tallies.insert(tally) as u32 + 1)) }
+    pub(crate) fn originate(&mut self, ctx: ContextId, tally: Option<Tally>) -> Origin {
+        Origin { ctx, tally: tally.and_then(|tally| NonZeroU32::new(self.state.tallies.insert(tally) as u32 + 1)) }
     }
 
     /// Gives up an operation that was refused, and with an error reports that as its failure.

@@ -9,7 +9,7 @@ use super::transmit::Answer;
 use crate::carrier::{ConnectionId, DeviceOutcome, End, MAX_EAGER_LEN, Sink, SocketPair, Token};
 use crate::host;
 use crate::peer::{CONTROL, Connection, Control, HEADER_UNITS, PeerId, TAIL};
-use crate::wire::Plain;
+use crate::wire::ShortHeader;
 
 pub(super) struct Events<'a> {
     pub(super) state: &'a mut State,
@@ -77,11 +77,11 @@ unsafe impl Sink for Events<'_> {
     #[inline(always)]
     fn deliver(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
         let peer = self.peer(id);
-        if let Some(plain) = Plain::read(header)
+        if let Some(short) = ShortHeader::read(header)
             && payload.len() <= MAX_EAGER_LEN
             && self.count(peer, HEADER_UNITS + payload.len() as u64)
         {
-            if self.state.peers[peer].is_muted || !self.state.arrive_plainly(peer, plain, payload) {
+            if self.state.peers[peer].is_muted || !self.state.arrive_short(peer, short, payload) {
                 self.state.deliver_in_general(peer, header, payload);
             }
         } else {
@@ -127,13 +127,13 @@ unsafe impl Sink for Events<'_> {
 
     fn pulled(&mut self, token: Token, succeeded: bool) {
         let number = token.0 as u32;
-        let fetch = &mut self.state.fetches[number as usize];
-        fetch.is_pulling = false;
-        let peer = fetch.label.peer;
+        let rndv = &mut self.state.rndvs[number as usize];
+        rndv.is_pulling = false;
+        let peer = rndv.label.peer;
         if succeeded {
-            self.state.conclude(peer, Purpose::Fetch { number, acknowledge: true });
+            self.state.conclude(peer, Purpose::Rendezvous { number, acknowledge: true });
         } else {
-            self.state.answer(peer, Answer::Fetch(number));
+            self.state.answer(peer, Answer::Rendezvous(number));
         }
     }
 

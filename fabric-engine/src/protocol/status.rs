@@ -2,23 +2,23 @@
 
 use serde_json::{Value, json};
 
-use super::{Engine, Lane};
+use super::{CqBuffer, Engine};
 use crate::carrier::Blockers;
 use crate::peer::PeerId;
 
 impl Engine {
     pub(crate) fn describe(&mut self, provider: &str) -> (Value, Vec<String>) {
-        let (mut blockers, link, state) = (Blockers::default(), &self.link, &mut self.state);
-        for route in &link.routes.list {
+        let (mut blockers, transport, state) = (Blockers::default(), &self.transport, &mut self.state);
+        for route in &transport.routes.list {
             route.carrier.describe(&mut blockers);
         }
-        if let Some(datagrams) = &link.datagrams {
+        if let Some(datagrams) = &transport.datagrams {
             datagrams.socket.describe(&mut blockers);
         }
         let sessions = &state.peers.sessions;
         let describe_peer = |id| {
             let peer = &state.peers[id];
-            let is_reached = link.properties(peer.path).is_some();
+            let is_reached = transport.properties(peer.path).is_some();
             let standing = match sessions.directory.has_session(id) {
                 _ if sessions.is_suspended(id) => "suspended",
                 _ if is_reached => "connected",
@@ -40,7 +40,7 @@ impl Engine {
         };
         let peers: Vec<_> =
             sessions.directory.ids().into_iter().filter(|&id| id != PeerId::SELF).map(describe_peer).collect();
-        let depths = state.stations.iter_mut().map(|(_, station)| station.inbox.depths());
+        let depths = state.contexts.iter_mut().map(|(_, ctx)| ctx.inbox.depths());
         let (posted, unexpected) = depths.fold((0, 0), |sum, depths| (sum.0 + depths.0, sum.1 + depths.1));
         let entry = json!({
             "provider": provider,
@@ -49,7 +49,7 @@ impl Engine {
             "posted_receives": posted,
             "unexpected_messages": unexpected,
             "operations": state.operations.len(),
-            "unread_completions": state.lanes.iter().map(Lane::unread).sum::<usize>(),
+            "unread_completions": state.cq_buffers.iter().map(CqBuffer::unread).sum::<usize>(),
             "peers": peers,
         });
         (entry, blockers.0)

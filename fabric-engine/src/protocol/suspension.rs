@@ -27,17 +27,17 @@ impl Engine {
     /// Takes a step of a suspension. Gives what it waits for, with the peer if that is one.
     pub(crate) fn suspend(&mut self) -> Result<Option<Option<Address>>> {
         if !self.state.is_suspended {
-            self.link.routes.each(|carrier| carrier.check_suspension())?;
+            self.transport.routes.each(|carrier| carrier.check_suspension())?;
             // What can leave now need not wait for the resumption.
-            self.link.routes.rouse();
+            self.transport.routes.rouse();
             self.progress();
             self.state.is_suspended = true;
-            self.link.routes.unwatch();
+            self.transport.routes.unwatch();
             for peer in self.state.peers.iter_mut() {
-                peer.direct_below = 0;
+                peer.short_below = 0;
             }
         }
-        if let Some(datagrams) = &mut self.link.datagrams {
+        if let Some(datagrams) = &mut self.transport.datagrams {
             return datagrams.socket.suspend().map(|()| None);
         }
         if !matches!(self.departure, Departure::Suspended(_))
@@ -46,7 +46,7 @@ impl Engine {
             return Ok(Some(awaited.map(|peer| self.state.peers.address(peer).clone())));
         }
         while let Departure::Suspended(done) = self.departure
-            && let Some(route) = self.link.routes.list.get_mut(done)
+            && let Some(route) = self.transport.routes.list.get_mut(done)
         {
             route.carrier.suspend()?;
             self.departure = Departure::Suspended(done + 1);
@@ -56,21 +56,21 @@ impl Engine {
 
     /// Takes a step towards having no connection.
     fn leave(&mut self) -> Result<Option<Option<PeerId>>> {
-        self.link.routes.rouse();
-        self.link.poll(&mut self.state);
+        self.transport.routes.rouse();
+        self.transport.poll(&mut self.state);
         self.state.sessions().handle_timeout(host::now());
         self.do_chores();
         // An access cannot be repeated, so it must not be cut short.
         let awaited = self.state.native.busy_peer().map(Some).or_else(|| self.state.sessions().leave(host::now()));
         self.do_chores();
-        self.link.routes.flush();
+        self.transport.routes.flush();
         match (awaited, self.departure) {
             (Some(_), _) => {}
             (None, Departure::Deferring) => self.departure = Departure::Suspended(0),
             (None, _) => {
                 self.departure = Departure::Deferring;
-                if self.errands.takes_calls {
-                    self.link.routes.each(|carrier| carrier.admit(Calls::Defer))?;
+                if self.driver.takes_calls {
+                    self.transport.routes.each(|carrier| carrier.admit(Calls::Defer))?;
                 }
                 return Ok(Some(None));
             }
@@ -79,23 +79,23 @@ impl Engine {
     }
 
     pub(crate) fn resume(&mut self) -> Result<()> {
-        if let Some(datagrams) = &mut self.link.datagrams {
+        if let Some(datagrams) = &mut self.transport.datagrams {
             datagrams.socket.resume()?;
         }
         while let Departure::Suspended(done @ 1..) = self.departure {
-            self.link.routes.list[done - 1].carrier.resume()?;
+            self.transport.routes.list[done - 1].carrier.resume()?;
             self.departure = Departure::Suspended(done - 1);
         }
         if self.departure != Departure::Telling {
-            let calls = if self.errands.takes_calls { Calls::Accept } else { Calls::Refuse };
-            self.link.routes.each(|carrier: &mut dyn Carrier| carrier.admit(calls))?;
+            let calls = if self.driver.takes_calls { Calls::Accept } else { Calls::Refuse };
+            self.transport.routes.each(|carrier: &mut dyn Carrier| carrier.admit(calls))?;
         }
         (self.departure, self.state.is_suspended) = (Departure::Telling, false);
         self.state.sessions().come_back(host::now());
         for id in self.state.peers.sessions.directory.ids() {
             self.state.list(id);
         }
-        self.set_attended(false);
+        self.set_thread_polls(false);
         self.pump();
         self.flush();
         Ok(())
@@ -129,11 +129,11 @@ impl State {
         self.outdated = Some(Box::new(fault.clone()));
         self.sessions().retire();
         for id in self.peers.sessions.directory.ids() {
-            self.peers[id].direct_below = 0;
+            self.peers[id].short_below = 0;
             self.chores.push(Chore::Disconnect(id, Box::new(fault.clone())));
         }
-        for station in self.stations.ids() {
-            self.refuse_receives(station);
+        for ctx in self.contexts.ids() {
+            self.refuse_receives(ctx);
         }
     }
 }

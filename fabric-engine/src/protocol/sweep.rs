@@ -47,9 +47,9 @@ impl Engine {
             }
         };
         note(Some(PeerId::SELF));
-        state.stations.iter_mut().for_each(|(_, station)| station.inbox.peers().for_each(&mut note));
-        state.lanes.iter().for_each(|lane| lane.sources().for_each(&mut note));
-        state.fetches.iter().for_each(|(_, fetch)| note(Some(fetch.label.peer)));
+        state.contexts.iter_mut().for_each(|(_, ctx)| ctx.inbox.peers().for_each(&mut note));
+        state.cq_buffers.iter().for_each(|cq_buffer| cq_buffer.sources().for_each(&mut note));
+        state.rndvs.iter().for_each(|(_, rndv)| note(Some(rndv.label.peer)));
         state.chores.iter().for_each(|chore| note(chore.peer()));
 
         let mut idle = state.peers.sessions.directory.ids();
@@ -57,7 +57,7 @@ impl Engine {
         let gone = state.peers.sessions.release(idle);
         for &id in &gone {
             state.past_traffic.add(&state.peers[id].traffic);
-            if let Some(datagrams) = &mut self.link.datagrams {
+            if let Some(datagrams) = &mut self.transport.datagrams {
                 datagrams.forget(id);
             }
         }

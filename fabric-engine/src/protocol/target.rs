@@ -12,7 +12,7 @@ use super::operation::Lender;
 use super::receive::Label;
 use super::region::{RegionEntry, RegionSource};
 use super::transmit::{Answer, Snapshot};
-use super::{Engine, State, StationId};
+use super::{ContextId, Engine, State};
 use crate::atomic::Arithmetic;
 use crate::carrier::DeviceHandle;
 use crate::carrier::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
@@ -29,7 +29,7 @@ pub(super) struct Target {
 
 /// A large read, which is answered straight from its regions.
 pub(super) struct Loan {
-    pub(super) station: StationId,
+    pub(super) ctx: ContextId,
     pub(super) peer: PeerId,
     pub(super) op: u32,
     pub(super) segments: Segments,
@@ -43,7 +43,7 @@ pub(super) struct Loan {
 
 /// A write whose bytes are arriving.
 pub(super) struct Write {
-    pub(super) station: StationId,
+    pub(super) ctx: ContextId,
     header: Header,
     spans: Spans,
     len: usize,
@@ -117,41 +117,41 @@ const MALFORMED: &str = "sent a malformed access to memory";
 impl State {
     pub(super) fn write_requested(
         &mut self,
-        &Label { station, header, len, .. }: &Label,
+        &Label { ctx, header, len, .. }: &Label,
         spans: &[u8],
     ) -> Result<(Segments, Write), &'static str> {
         let (spans, _) = read_spans(spans).filter(|(_, total)| *total == len).ok_or(MALFORMED)?;
-        let room = self.stations[station].target.locate(&spans, Access::REMOTE_WRITE);
-        let write = Write { station, header, spans, len, refusal: room.as_ref().err().copied() };
+        let room = self.contexts[ctx].target.locate(&spans, Access::REMOTE_WRITE);
+        let write = Write { ctx, header, spans, len, refusal: room.as_ref().err().copied() };
         Ok((room.unwrap_or_default(), write))
     }
 
     pub(super) fn written(&mut self, peer: PeerId, write: Write) {
         let op = write.header.op.get();
         if let Some(refusal) = write.refusal {
-            return self.answer(peer, Answer::Plain(refusal.to_ack(op)));
+            return self.answer(peer, Answer::Bare(refusal.to_ack(op)));
         }
-        self.stations[write.station].target.count_writes(&write.spans);
+        self.contexts[write.ctx].target.count_writes(&write.spans);
         self.accessed(
-            (write.station, peer),
+            (write.ctx, peer),
             CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE,
             write.header.cq_data(),
             write.len,
         );
-        self.answer(peer, Answer::Plain(Header::ack(op)));
+        self.answer(peer, Answer::Bare(Header::ack(op)));
     }
 
     pub(super) fn read_requested(&mut self, label: &Label, spans: &[u8]) -> Result<(), &'static str> {
-        let Label { peer, station, header, .. } = *label;
+        let Label { peer, ctx, header, .. } = *label;
         let (op, (spans, len)) = (header.op.get(), read_spans(spans).ok_or(MALFORMED)?);
-        let answer = match self.stations[station].target.locate(&spans, Access::REMOTE_READ) {
-            Err(refusal) => Answer::Plain(refusal.to_ack(op)),
+        let answer = match self.contexts[ctx].target.locate(&spans, Access::REMOTE_READ) {
+            Err(refusal) => Answer::Bare(refusal.to_ack(op)),
             Ok(segments) if len <= SMALL_PAYLOAD_LEN => {
                 let mut bytes = Snapshot::from_elem(0, len);
                 let payload = crate::carrier::Payload { segments: &segments, len };
                 // SAFETY: a region in the table is open, and the snapshot has room.
                 unsafe { payload.copy_to(bytes.as_mut_ptr()) };
-                self.accessed((station, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, len);
+                self.accessed((ctx, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, len);
                 Answer::Reply { op, bytes }
             }
             Ok(mut segments) => {
@@ -161,7 +161,7 @@ impl State {
                     unsafe { memory::gather(&segments, &mut gathered) };
                     segments = memory::keep(&[IoVec::from(&gathered[..])]);
                 }
-                let loan = Loan { station, peer, op, segments, len, lent: false, spans, _gathered: gathered };
+                let loan = Loan { ctx, peer, op, segments, len, lent: false, spans, _gathered: gathered };
                 Answer::Region(self.loans.insert(loan) as u32)
             }
         };
@@ -172,12 +172,12 @@ impl State {
     /// The regions of a large read are free again.
     pub(super) fn end_loan(&mut self, number: u32) {
         let loan = self.loans.remove(number as usize);
-        self.accessed((loan.station, loan.peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, loan.len);
+        self.accessed((loan.ctx, loan.peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, loan.len);
     }
 
     pub(super) fn atomic_requested(
         &mut self,
-        &Label { peer, station, header, .. }: &Label,
+        &Label { peer, ctx, header, .. }: &Label,
         spans: &[u8],
         payload: &[u8],
     ) -> Result<(), &'static str> {
@@ -200,10 +200,10 @@ impl State {
             true => Ok(segments),
             false => Err(Refusal { reason: Reason::SplitElement, key: spans[0].key }),
         };
-        let segments = match self.stations[station].target.locate(&spans, rights).and_then(whole) {
+        let segments = match self.contexts[ctx].target.locate(&spans, rights).and_then(whole) {
             Ok(segments) => segments,
             Err(refusal) => {
-                self.answer(peer, Answer::Plain(refusal.to_ack(op)));
+                self.answer(peer, Answer::Bare(refusal.to_ack(op)));
                 return Ok(());
             }
         };
@@ -220,28 +220,22 @@ impl State {
         drop(device_held_off);
 
         if rights.contains(Access::REMOTE_WRITE) {
-            self.stations[station].target.count_writes(&spans);
+            self.contexts[ctx].target.count_writes(&spans);
         }
         let (direction, answer) = match request.class {
-            AtomicClass::Update => (CompletionFlags::REMOTE_WRITE, Answer::Plain(Header::ack(op))),
+            AtomicClass::Update => (CompletionFlags::REMOTE_WRITE, Answer::Bare(Header::ack(op))),
             _ => (CompletionFlags::REMOTE_READ, Answer::Reply { op, bytes: old }),
         };
-        self.accessed((station, peer), CompletionFlags::ATOMIC | direction, header.cq_data(), len);
+        self.accessed((ctx, peer), CompletionFlags::ATOMIC | direction, header.cq_data(), len);
         self.answer(peer, answer);
         Ok(())
     }
 
     /// Counts a peer's access, and reports it if it carries CQ data.
-    fn accessed(
-        &mut self,
-        (station, peer): (StationId, PeerId),
-        flags: CompletionFlags,
-        data: Option<u64>,
-        len: usize,
-    ) {
+    fn accessed(&mut self, (ctx, peer): (ContextId, PeerId), flags: CompletionFlags, data: Option<u64>, len: usize) {
         let flags = flags | CompletionFlags::REMOTE_CQ_DATA;
         let completion = Completion { flags, len, data: data.unwrap_or(0), ..Completion::default() };
-        self.succeed(station.into(), completion, Some(peer), data.is_some(), len);
+        self.succeed(ctx.into(), completion, Some(peer), data.is_some(), len);
     }
 }
 
@@ -251,25 +245,25 @@ impl Engine {
         let state = &mut self.state;
         // Stations of other domains may have the same key for another region.
         let mut users = Vec::new();
-        for (id, station) in state.stations.iter_mut() {
-            if station.target.regions.get(&key).is_some_and(|known| std::ptr::eq(&**known, region)) {
-                station.target.regions.remove(&key);
+        for (id, ctx) in state.contexts.iter_mut() {
+            if ctx.target.regions.get(&key).is_some_and(|known| std::ptr::eq(&**known, region)) {
+                ctx.target.regions.remove(&key);
                 users.push(id);
             }
         }
         state.revoke_grants(key);
-        let uses_region = |station, spans: &Spans| users.contains(&station) && spans.iter().any(|span| span.key == key);
+        let uses_region = |ctx, spans: &Spans| users.contains(&ctx) && spans.iter().any(|span| span.key == key);
         let refusal = Refusal { reason: Reason::Closed, key };
 
         for inflow in state.peers.iter_mut().filter_map(|peer| peer.inflow.as_mut()) {
             if let Purpose::Write(write) = &mut inflow.purpose
-                && uses_region(write.station, &write.spans)
+                && uses_region(write.ctx, &write.spans)
             {
                 write.refusal = Some(refusal);
                 inflow.room.clear();
             }
         }
-        self.take_back_loans(|loan| uses_region(loan.station, &loan.spans));
+        self.take_back_loans(|loan| uses_region(loan.ctx, &loan.spans));
         self.answer();
     }
 
@@ -281,7 +275,7 @@ impl Engine {
                 return true;
             }
             let peer = &mut self.state.peers[loan.peer];
-            let outlet = peer.path.connection().map(|connection| self.link.routes.outlet(connection));
+            let outlet = peer.path.connection().map(|connection| self.transport.routes.outlet(connection));
             if loan.lent && !peer.stream.reclaim(Lender::Region(number as u32).into(), outlet) {
                 dropped.push(loan.peer);
                 return true;
@@ -289,7 +283,7 @@ impl Engine {
             let refusal = Refusal { reason: Reason::Closed, key: loan.spans[0].key };
             for answer in &mut peer.answers {
                 if matches!(*answer, Answer::Region(queued) if queued as usize == number) {
-                    *answer = Answer::Plain(refusal.to_ack(loan.op));
+                    *answer = Answer::Bare(refusal.to_ack(loan.op));
                 }
             }
             false

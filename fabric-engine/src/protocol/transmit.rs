@@ -4,9 +4,9 @@ use fabric_core::{AtomicClass, IoVec, OpFlags};
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
-use super::link::Link;
 use super::operation::{Awaits, Lender};
 use super::peers::{Path, Peer};
+use super::transport::Transport;
 use super::{Chore, Engine, State};
 use crate::carrier::{Full, MAX_RKEY_LEN, Payload, Properties, Token};
 use crate::host;
@@ -19,7 +19,7 @@ pub(super) type Snapshot = SmallVec<[u8; 32]>;
 
 /// Something that a peer is waiting for.
 pub(super) enum Answer {
-    Plain(Header),
+    Bare(Header),
     Credit,
     /// A frame that makes or ends a connection, and the application's data.
     Greeting(Header, Box<[u8]>),
@@ -31,9 +31,9 @@ pub(super) enum Answer {
     Grant(u64),
     /// A large read, by its number among the loans.
     Region(u32),
-    /// An offer that was matched, by its number among the fetches.
-    Fetch(u32),
-    /// The first `len` bytes of an offer, which the receiver has asked for.
+    /// An RTS that was matched, by its number among the rendezvous reads.
+    Rendezvous(u32),
+    /// The first `len` bytes of an RTS, which the receiver has asked for.
     Data {
         op: u32,
         len: usize,
@@ -62,7 +62,7 @@ impl State {
 /// The payload can be read during the call and, with a `lender`, until it is released.
 #[inline]
 pub(super) unsafe fn put(
-    link: &mut Link,
+    transport: &mut Transport,
     (id, peer): (PeerId, &mut Peer),
     mut header: Header,
     extend: impl FnOnce(&mut Frame),
@@ -76,15 +76,21 @@ pub(super) unsafe fn put(
     let is_reported =
         matches!(header.kind, kind::MESSAGE | kind::DATA) && !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH);
     // SAFETY: the caller's promise is the one that is needed.
-    let is_lent = unsafe { link.put((id, peer), (frame.as_bytes(), payload), lender.map(Token::from), is_reported) }?;
+    let is_lent =
+        unsafe { transport.put((id, peer), (frame.as_bytes(), payload), lender.map(Token::from), is_reported) }?;
     peer.credit.returned(header.credit.get());
     Ok(is_lent)
 }
 
-pub(super) fn put_bytes(link: &mut Link, peer: (PeerId, &mut Peer), header: Header, bytes: &[u8]) -> Result<(), Full> {
+pub(super) fn put_bytes(
+    transport: &mut Transport,
+    peer: (PeerId, &mut Peer),
+    header: Header,
+    bytes: &[u8],
+) -> Result<(), Full> {
     let payload = Payload { segments: &[IoVec::from(bytes)], len: bytes.len() };
     // SAFETY: the bytes are borrowed for the call, and are not lent.
-    unsafe { put(link, peer, header, |_| {}, payload, None) }.map(drop)
+    unsafe { put(transport, peer, header, |_| {}, payload, None) }.map(drop)
 }
 
 impl Engine {
@@ -101,8 +107,8 @@ impl Engine {
                     index += 1;
                 }
             }
-            if self.link.has_loopback() {
-                self.link.deliver_loopback(&mut self.state);
+            if self.transport.has_loopback() {
+                self.transport.deliver_loopback(&mut self.state);
             } else if !self.state.peers.sessions.has_actions() {
                 return;
             }
@@ -112,8 +118,8 @@ impl Engine {
     pub(super) fn do_chores(&mut self) {
         loop {
             // First, because the end of a session makes its chores void.
-            if self.state.has_errands {
-                self.run_errands();
+            if self.state.needs_driving {
+                self.drive();
             }
             match self.state.chores.pop() {
                 None => return,
@@ -128,9 +134,9 @@ impl Engine {
         if self
             .state
             .awaiting(peer, id, Awaits::CONCEAL)
-            .is_some_and(|operation| !operation.awaits.contains(Awaits::ACCEPT))
+            .is_some_and(|operation| !operation.awaits.contains(Awaits::CTS))
         {
-            if let Some((memory, connection)) = self.link.remote_memory(self.state.peers[peer].path) {
+            if let Some((memory, connection)) = self.transport.remote_memory(self.state.peers[peer].path) {
                 memory.conceal(connection, Lender::Operation(id).into());
             }
             self.state.advance(id, Awaits::CONCEAL);
@@ -139,7 +145,7 @@ impl Engine {
 
     /// Returns whether the endpoint sends bare datagrams, which need no session.
     pub(super) fn open_datagram_path(&mut self, id: PeerId) -> bool {
-        let Some(datagrams) = &mut self.link.datagrams else { return false };
+        let Some(datagrams) = &mut self.transport.datagrams else { return false };
         datagrams.add_receiver(id, self.state.peers.address(id));
         let peer = &mut self.state.peers[id];
         (peer.path, peer.traffic.route) = (Path::Datagram, datagrams.properties.name);
@@ -148,7 +154,7 @@ impl Engine {
 
     /// Sends what is queued for one peer. Succeeds if that was everything, or if the rest waits for a connection.
     fn serve(&mut self, id: PeerId) -> Result<(), Full> {
-        if self.state.peers[id].direct_below == 0 && !self.catch_up(id)? {
+        if self.state.peers[id].short_below == 0 && !self.catch_up(id)? {
             return Ok(());
         }
         while let Some(answer) = self.state.peers[id].answers.pop_front() {
@@ -161,8 +167,8 @@ impl Engine {
             self.start(request)?;
             self.state.peers[id].requests.pop_front();
         }
-        if self.state.peers[id].direct_below == 0 {
-            self.open_direct_path(id);
+        if self.state.peers[id].short_below == 0 {
+            self.open_short_path(id);
         }
         Ok(())
     }
@@ -171,10 +177,11 @@ impl Engine {
     fn catch_up(&mut self, id: PeerId) -> Result<bool, Full> {
         let peer = &mut self.state.peers[id];
         match peer.path {
-            Path::Open(connection) if self.link.has_unsent(connection) => Err(Full),
+            Path::Open(connection) if self.transport.has_unsent(connection) => Err(Full),
             Path::Open(connection) => {
                 let mut released = Vec::new();
-                let outcome = peer.stream.resend(self.link.routes.outlet(connection), |token| released.push(token));
+                let outcome =
+                    peer.stream.resend(self.transport.routes.outlet(connection), |token| released.push(token));
                 self.state.release_all(released);
                 outcome.map(|()| true)
             }
@@ -182,7 +189,7 @@ impl Engine {
             Path::None | Path::Draining(_) if peer.answers.is_empty() && peer.requests.is_empty() => Ok(false),
             Path::None | Path::Draining(_) => {
                 // Only what the application waits for keeps a stalled peer's timers running.
-                let is_awaited = |answer: &Answer| matches!(*answer, Answer::Fetch(it) if !self.state.fetches[it as usize].is_abandoned);
+                let is_awaited = |answer: &Answer| matches!(*answer, Answer::Rendezvous(it) if !self.state.rndvs[it as usize].is_abandoned);
                 let is_new_work = !peer.requests.is_empty()
                     || peer.answers.iter().any(is_awaited)
                     || !self.state.peers.sessions.directory.has_session(id);
@@ -197,29 +204,29 @@ impl Engine {
         }
     }
 
-    fn open_direct_path(&mut self, id: PeerId) {
+    fn open_short_path(&mut self, id: PeerId) {
         let is_open = self.state.outdated.is_none() && !self.state.native.is_busy(id);
         let peer = &mut self.state.peers[id];
         peer.first_injects = None;
         if let (Path::Open(_), Some(properties), None, true) =
-            (peer.path, self.link.properties(peer.path), &peer.refusal, is_open)
+            (peer.path, self.transport.properties(peer.path), &peer.refusal, is_open)
         {
-            peer.direct_below = properties.copy_max.min(properties.eager_max) + 1;
+            peer.short_below = properties.copy_max.min(properties.eager_max) + 1;
         }
     }
 
     fn send_answer(&mut self, id: PeerId, answer: &Answer) -> Result<(), Full> {
-        let Self { link, state, .. } = self;
+        let Self { transport, state, .. } = self;
         let peer = &mut state.peers[id];
         match *answer {
-            Answer::Plain(header) => put_bytes(link, (id, peer), header, &[])?,
-            Answer::Greeting(header, ref data) => put_bytes(link, (id, peer), header, data)?,
+            Answer::Bare(header) => put_bytes(transport, (id, peer), header, &[])?,
+            Answer::Greeting(header, ref data) => put_bytes(transport, (id, peer), header, data)?,
             Answer::Reply { op, ref bytes } => {
-                put_bytes(link, (id, peer), Header::new(kind::REPLY, 0, op, 0, 0), bytes)?
+                put_bytes(transport, (id, peer), Header::new(kind::REPLY, 0, op, 0, 0), bytes)?
             }
             Answer::Credit => {
                 let header = Header::new(kind::CREDIT, 0, 0, peer.credit.is_withholding().into(), 0);
-                put_bytes(link, (id, peer), header, &[])?;
+                put_bytes(transport, (id, peer), header, &[])?;
                 peer.credit.frame_sent();
             }
             Answer::Grant(key) => self.send_grant(id, key)?,
@@ -228,39 +235,40 @@ impl Engine {
                 let header = Header::new(kind::REPLY, 0, loan.op, 0, 0);
                 let payload = Payload { segments: &loan.segments, len: loan.len };
                 // SAFETY: a region that closes takes its loans back first.
-                loan.lent = unsafe { put(link, (id, peer), header, |_| {}, payload, Some(Lender::Region(number))) }?;
+                loan.lent =
+                    unsafe { put(transport, (id, peer), header, |_| {}, payload, Some(Lender::Region(number))) }?;
                 if !loan.lent {
                     state.end_loan(number);
                 }
             }
-            Answer::Fetch(number) => {
-                let fetch = &mut state.fetches[number as usize];
-                let rkey = std::mem::take(&mut fetch.rkey);
-                let room = Payload { segments: &fetch.claim.room, len: fetch.len };
+            Answer::Rendezvous(number) => {
+                let rndv = &mut state.rndvs[number as usize];
+                let rkey = std::mem::take(&mut rndv.rkey);
+                let room = Payload { segments: &rndv.claim.room, len: rndv.len };
                 // An rkey is good only on the connection that it was made for.
-                let (rkey, memory) = (rkey.strip_suffix(&peer.term.to_le_bytes()), link.remote_memory(peer.path));
-                fetch.is_pulling = rkey.zip(memory).is_some_and(|(rkey, (memory, connection))| {
-                    // SAFETY: the receive's buffer is the engine's until the fetch ends.
-                    unsafe { memory.pull(connection, rkey, room, fetch.claim.descriptor, Token(number.into())) }
+                let (rkey, memory) = (rkey.strip_suffix(&peer.term.to_le_bytes()), transport.remote_memory(peer.path));
+                rndv.is_pulling = rkey.zip(memory).is_some_and(|(rkey, (memory, connection))| {
+                    // SAFETY: the receive's buffer is the engine's until the rendezvous read ends.
+                    unsafe { memory.pull(connection, rkey, room, rndv.claim.descriptor, Token(number.into())) }
                 });
-                if !fetch.is_pulling {
+                if !rndv.is_pulling {
                     put_bytes(
-                        link,
+                        transport,
                         (id, peer),
-                        Header::new(kind::ACCEPT, 0, fetch.op, fetch.len as u64, number.into()),
+                        Header::new(kind::CTS, 0, rndv.op, rndv.len as u64, number.into()),
                         &[],
                     )?;
-                    fetch.accepted = true;
+                    rndv.accepted = true;
                 }
             }
             Answer::Data { op, len } => {
                 let operation = &mut state.operations[op as usize];
                 let wants_ack = operation.header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH);
                 let header =
-                    Header::new(kind::DATA, if wants_ack { flag::ACK_ON_ARRIVAL } else { 0 }, operation.fetch, 0, 0);
+                    Header::new(kind::DATA, if wants_ack { flag::ACK_ON_ARRIVAL } else { 0 }, operation.rndv, 0, 0);
                 let payload = Payload { segments: &memory::prefix(&operation.source, len), len };
                 // SAFETY: the source is the engine's until the operation finishes, which a loan delays.
-                let lent = unsafe { put(link, (id, peer), header, |_| {}, payload, Some(Lender::Operation(op))) }?;
+                let lent = unsafe { put(transport, (id, peer), header, |_| {}, payload, Some(Lender::Operation(op))) }?;
                 operation.awaits.set(Awaits::RELEASE, lent);
                 operation.awaits.set(Awaits::ACK, wants_ack);
                 state.advance(op, Awaits::DATA);
@@ -273,7 +281,7 @@ impl Engine {
     pub(super) fn start(&mut self, id: u32) -> Result<(), Full> {
         let operation = &self.state.operations[id as usize];
         let peer = &self.state.peers[operation.peer];
-        let &Properties { eager_max, has_accesses, .. } = self.link.properties(peer.path).ok_or(Full)?;
+        let &Properties { eager_max, has_accesses, .. } = self.transport.properties(peer.path).ok_or(Full)?;
         if peer.has_taken(operation.early) {
             let (peer, len) = (operation.peer, operation.len);
             self.state.peers[peer].traffic.count(len);
@@ -283,7 +291,7 @@ impl Engine {
         if has_accesses && self.start_natively(id)? {
             return Ok(());
         }
-        let Self { link, state, .. } = self;
+        let Self { transport, state, .. } = self;
         let operation = &mut state.operations[id as usize];
         let peer = &mut state.peers[operation.peer];
         // It was reported as sent, so it waits for neither credit nor a receive, and at the close for nothing.
@@ -299,13 +307,13 @@ impl Engine {
 
         let mut awaits = Awaits::empty();
         if is_message && !is_urgent && !(payload.len <= eager_max && peer.credit.covers(payload.len, inject)) {
-            // Credit that is merely on its way is waited for: an offer would wait for a receive.
+            // Credit that is merely on its way is waited for: an RTS would wait for a receive.
             if inject || payload.len <= eager_max && !peer.credit.starved {
                 return Err(Full);
             }
-            header.kind = kind::OFFER;
+            header.kind = kind::RTS;
             let (path, term) = (peer.path, peer.term);
-            let memory = link.remote_memory(path).filter(|_| payload.len > eager_max);
+            let memory = transport.remote_memory(path).filter(|_| payload.len > eager_max);
             // SAFETY: the source is the engine's until the operation finishes, which an exposure delays.
             let rkey = memory.and_then(|(memory, connection)| unsafe {
                 memory.expose(connection, payload, operation.descriptor, lender.into())
@@ -318,22 +326,22 @@ impl Engine {
                 }
             };
             // SAFETY: there is no payload.
-            let offered = unsafe { put(link, (operation.peer, peer), header, extend, Payload::default(), None) };
-            if offered.is_err()
+            let sent = unsafe { put(transport, (operation.peer, peer), header, extend, Payload::default(), None) };
+            if sent.is_err()
                 && rkey.is_some()
-                && let Some((memory, connection)) = link.remote_memory(path)
+                && let Some((memory, connection)) = transport.remote_memory(path)
             {
                 memory.conceal(connection, lender.into());
             }
-            offered?;
-            awaits = if rkey.is_some() { Awaits::ACCEPT | Awaits::CONCEAL } else { Awaits::ACCEPT };
+            sent?;
+            awaits = if rkey.is_some() { Awaits::CTS | Awaits::CONCEAL } else { Awaits::CTS };
         } else {
             let extend = |frame: &mut Frame| frame.append_spans(&operation.spans);
             // SAFETY: the source is the engine's until the operation finishes, which a loan delays.
             // An inject starts during its call, and is lent only from a copy.
             let lent = unsafe {
                 put(
-                    link,
+                    transport,
                     (operation.peer, peer),
                     header,
                     extend,
@@ -356,13 +364,14 @@ impl Engine {
     }
 }
 
-/// What the peer sends back for a frame that is not an offer.
+/// What the peer sends back for a frame that is not an RTS.
 fn answer_to(header: &Header) -> Awaits {
-    let fetches = || AtomicRequest::unpack(header.a.get()).is_some_and(|request| request.class != AtomicClass::Update);
+    let is_fetching =
+        || AtomicRequest::unpack(header.a.get()).is_some_and(|request| request.class != AtomicClass::Update);
     match header.kind {
         kind::MESSAGE if !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) => Awaits::empty(),
         kind::READ => Awaits::REPLY,
-        kind::ATOMIC if fetches() => Awaits::REPLY,
+        kind::ATOMIC if is_fetching() => Awaits::REPLY,
         _ => Awaits::ACK,
     }
 }

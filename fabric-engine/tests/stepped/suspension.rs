@@ -12,7 +12,7 @@ use test_support::{run_isolated, run_isolated_with};
 use crate::node::{Node, all_ended, network, nodes_on, pattern};
 use crate::{LEVELS, NONE, for_seeds};
 
-/// Each transport copies the first, lends the second and offers the third.
+/// Each carrier copies the first, lends the second and offers the third.
 const ON_THE_WIRE: [usize; 3] = [8, 12_000, 90_000];
 const ON_A_PROVIDER: [usize; 3] = [8, 130 << 10, 600_000];
 
@@ -42,7 +42,7 @@ fn describe(node: &Node) -> Status {
     status
 }
 
-/// Steps every node until `is_done`, which may take a timer of the transport's.
+/// Steps every node until `is_done`, which may take a timer of the carrier's.
 #[track_caller]
 fn run_until(nodes: &mut [Node], mut is_done: impl FnMut(&[Node]) -> bool) {
     let start = Instant::now();

@@ -41,7 +41,7 @@ impl Worker {
 
     #[cold]
     pub(super) fn lose_to_status(&mut self, id: ConnectionId, completion: &ibv_wc) {
-        let (port, config) = (&self.port, &self.site.config);
+        let (port, config) = (&self.port, &self.open_port.config);
         let fault = match completion.status {
             IBV_WC_RETRY_EXC_ERR => {
                 let tries = format!("retry_cnt {} and timeout {}", config.retry_cnt, config.timeout);
@@ -60,7 +60,7 @@ impl Worker {
         };
         // A message or a buffer that this device refuses would be refused on the next connection too.
         let is_fatal = matches!(completion.status, IBV_WC_LOC_LEN_ERR | IBV_WC_LOC_QP_OP_ERR | IBV_WC_LOC_PROT_ERR);
-        let status = self.site.adapter().context.status_text(completion.status);
+        let status = self.open_port.adapter().context.status_text(completion.status);
         let status = format!("{status} (status {}, vendor error {:#x})", completion.status, completion.vendor_err);
         self.lose(id, if is_fatal { Cause::Fatal } else { Cause::Unreachable }, fault.cause(status));
     }

@@ -142,7 +142,7 @@ impl RemoteMemory for Worker {
     ) -> Option<Rkey> {
         let (&[source], Stage::Ready) = (payload.segments, self.connections[id].stage) else { return None };
         // SAFETY: the caller vouches for the payload until it is concealed.
-        let lease = unsafe { self.site.lease(descriptor, source, Use::Exposed) }?;
+        let lease = unsafe { self.open_port.lease(descriptor, source, Use::Exposed) }?;
         let (address, len) = (source.base.addr() as u64, source.len as u64);
         let exposure = Exposure { address: address.into(), len: len.into(), rkey: lease.rkey.into() };
         self.connections[id].exposures.insert(token, lease);
@@ -203,7 +203,7 @@ impl Worker {
             .filter(|terms| terms.initiator_depth > 0 && (1..=source.len.get()).contains(&(local.len as u64)))?;
         let lane = connection.ready_lane()?;
         // SAFETY: the caller vouches for the room until the pull is reported.
-        let lease = Some(unsafe { self.site.lease(descriptor, local, Use::Destination) }?);
+        let lease = Some(unsafe { self.open_port.lease(descriptor, local, Use::Destination) }?);
         let (opcode, remote_addr, rkey) = (IBV_WR_RDMA_READ, source.address.get(), source.rkey.get());
         lane.jobs.push_back(Job {
             token,
@@ -248,7 +248,7 @@ impl Worker {
         }
         let AccessLane::Open(lane) = &mut connection.access else { return None };
         // SAFETY: the caller vouches for the stretch until the access is reported.
-        let pinned = |local, purpose| unsafe { self.site.lease(descriptor, local, purpose) };
+        let pinned = |local, purpose| unsafe { self.open_port.lease(descriptor, local, purpose) };
         let (opcode, local, lease) = match access {
             DeviceAccess::Read(local) => (IBV_WR_RDMA_READ, local, Some(pinned(local, Use::Destination)?)),
             DeviceAccess::Write(local) if local.len <= lane.pair.inline_max => (IBV_WR_RDMA_WRITE, local, None),
@@ -292,7 +292,7 @@ impl Worker {
         };
         let connected = || {
             let (mut pair, psn) = (QueuePair::new(self.access_shape(1))?, random_psn()?);
-            terms.connect(&mut pair, psn, far, &self.port, &self.site.config)?;
+            terms.connect(&mut pair, psn, far, &self.port, &self.open_port.config)?;
             Result::Ok((LaneEnd { qp_num: pair.number.into(), psn: psn.into() }, Box::new(pair)))
         };
         let (near, responder) = connected().inspect_err(note_frames).ok().unzip();
@@ -306,7 +306,7 @@ impl Worker {
         let connection = &mut self.connections[id];
         let terms = connection.terms.filter(|_| matches!(connection.access, AccessLane::Requested(_)))?;
         let mut lane = connection.access.take()?;
-        let mut connect = || terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.site.config);
+        let mut connect = || terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config);
         if far.qp_num != 0 && connect().inspect_err(note_frames).is_ok() {
             connection.access = AccessLane::Open(Box::new(lane));
         } else {

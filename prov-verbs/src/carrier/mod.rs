@@ -27,7 +27,7 @@ use worker::Worker;
 use crate::NAME;
 use crate::connect::{ByAddress, ByNumber, ConnectionManager};
 use crate::name::{self, PairName};
-use crate::site::Tenancy;
+use crate::open_port::Tenancy;
 
 /// Above this, two copies cost more than a registration from the cache and a round trip.
 const EAGER_MAX: usize = 16 << 10;
@@ -52,9 +52,9 @@ impl VerbsCarrier {
         patience: Option<Duration>,
         timer: Timer,
     ) -> Result<Self> {
-        let site = tenancy.site()?;
-        let worker = Worker::open(site.clone(), patience, &timer, |port| -> Result<Box<dyn ConnectionManager>> {
-            let Some(source) = source else { return Ok(Box::new(ByNumber::open(&site, port)?)) };
+        let open_port = tenancy.open_port()?;
+        let worker = Worker::open(open_port.clone(), patience, &timer, |port| -> Result<Box<dyn ConnectionManager>> {
+            let Some(source) = source else { return Ok(Box::new(ByNumber::open(&open_port, port)?)) };
             Ok(Box::new(ByAddress::open(source, true)?))
         })?;
         let address = worker.manager.address();
@@ -186,7 +186,7 @@ unsafe impl Carrier for VerbsCarrier {
     fn resume(&mut self) -> Result<()> {
         if self.worker.is_none() {
             let own = name::socket(ErrorKind::Invalid, "address", &self.address)?;
-            let worker = Worker::open(self.tenancy.site()?, self.patience, &self.timer, |_| {
+            let worker = Worker::open(self.tenancy.open_port()?, self.patience, &self.timer, |_| {
                 Ok(Box::new(ByAddress::open(own, !self.is_refusing)?))
             })?;
             self.worker.insert(worker).start_timer();

@@ -59,7 +59,7 @@ impl Worker {
     fn new_main_lane(&mut self) -> Result<(Lane, Setup), Box<End>> {
         self.outage.clone().map_or(Ok(()), Err)?;
         let lane = self.new_lane(self.shape.clone()).map_err(refused_by_device)?;
-        let (port, config) = (&self.port, &self.site.config);
+        let (port, config) = (&self.port, &self.open_port.config);
         let setup = Setup {
             protocol: Setup::protocol(self.is_beside_another),
             link_layer: port.link_layer.code(),
@@ -154,7 +154,7 @@ impl Worker {
         let connection = &mut self.connections[id];
         let Some(lane) = &mut connection.main else { return Ok(()) };
         let far = LaneEnd { qp_num: theirs.qp_num, psn: theirs.psn };
-        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.site.config).map_err(refused_by_device)?;
+        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config).map_err(refused_by_device)?;
         connection.terms = Some(terms);
         self.manager.establish(connection.cm_id).map_err(refused_by_manager)?;
         self.establish(id);
@@ -186,7 +186,7 @@ impl Worker {
         let terms = self.terms(from, *theirs, *path)?;
         let (mut lane, ours) = self.new_main_lane()?;
         let far = LaneEnd { qp_num: theirs.qp_num, psn: theirs.psn };
-        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.site.config).map_err(refused_by_device)?;
+        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config).map_err(refused_by_device)?;
         if let Err(error) = self.manager.accept(cm_id, ours) {
             // Mostly the peer has withdrawn, which is worth no line.
             self.manager.reject(cm_id, rejection(*refused_by_manager(error)));
@@ -201,7 +201,7 @@ impl Worker {
 
     /// What both ports can do.
     fn terms(&self, peer: &Address, theirs: Setup, path: Path) -> Result<Terms, Box<End>> {
-        let (peer, config) = (name::describe(peer), &self.site.config);
+        let (peer, config) = (name::describe(peer), &self.open_port.config);
         let no_mtu = || End::new(Cause::Fatal, Fault::new(ErrorKind::Protocol, format!("{peer} names no MTU")));
         let mtu = Mtu::from_code(theirs.mtu.into()).ok_or_else(no_mtu)?;
         let shared = check::pairing(&self.port, &peer, LinkLayer::from_code(theirs.link_layer), mtu);

@@ -41,7 +41,7 @@ impl Worker {
         if self.next_review.is_some_and(|review| review <= now) {
             self.review_deadlines(now);
         }
-        if self.site.config.keepalive.is_some_and(|interval| self.last_probes + interval <= now) {
+        if self.open_port.config.keepalive.is_some_and(|interval| self.last_probes + interval <= now) {
             self.last_probes = now;
             self.next_probe.get_or_insert(0);
         }
@@ -52,7 +52,7 @@ impl Worker {
     }
 
     pub(super) fn set_timer(&mut self) {
-        let keepalive = self.site.config.keepalive.filter(|_| !self.by_pair.is_empty());
+        let keepalive = self.open_port.config.keepalive.filter(|_| !self.by_pair.is_empty());
         let probes = keepalive.map(|interval| self.last_probes + interval);
         let until = |moment: Instant| moment.saturating_duration_since(Instant::now());
         let round = self.next_probe.map(|_| PROBE_PAUSE);
@@ -80,7 +80,7 @@ impl Worker {
                 let fault = Fault::new(ErrorKind::NetworkDown, format!("{} has gone down", self.port));
                 self.fail_all(Cause::Unreachable, fault);
             }
-            Notice::PortChanged(port) if port == self.port.number => match self.site.port() {
+            Notice::PortChanged(port) if port == self.port.number => match self.open_port.port() {
                 Ok(port) => (self.port, self.outage) = (port, None),
                 Err(error) => self.fail_all(Cause::Unreachable, error.into_fault()),
             },

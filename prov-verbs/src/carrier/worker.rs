@@ -20,7 +20,7 @@ use super::wire::{COUNT_MASK, SLOT_LEN};
 use crate::Port;
 use crate::connect::{CmId, ConnectionManager};
 use crate::device::{Channel, CompletionQueue, ReceiveRing, Shape, SharedQueue, Slots, Subscription, lock_limit};
-use crate::site::Site;
+use crate::open_port::OpenPort;
 use crate::sys::*;
 
 const SEND_BUFFERS: u32 = 128;
@@ -94,19 +94,19 @@ pub(super) struct Worker {
     pub outage: Option<Box<End>>,
     pub lanes_made: u64,
     pub port: Port,
-    pub site: Arc<Site>,
+    pub open_port: Arc<OpenPort>,
 }
 
 impl Worker {
     pub fn open(
-        site: Arc<Site>,
+        open_port: Arc<OpenPort>,
         patience: Option<Duration>,
         timer: &Timer,
         open_manager: impl FnOnce(&Port) -> Result<Box<dyn ConnectionManager>>,
     ) -> Result<Self> {
         // In this order, no change of the port is missed.
-        let device_events = Subscription::new(site.adapter(), timer.watcher())?;
-        let (port, adapter, config) = (site.port()?, site.adapter().clone(), &site.config);
+        let device_events = Subscription::new(open_port.adapter(), timer.watcher())?;
+        let (port, adapter, config) = (open_port.port()?, open_port.adapter().clone(), &open_port.config);
         let limits = port.limits;
 
         // Most of a memlock limit is left to the application's buffers.
@@ -115,7 +115,7 @@ impl Worker {
         };
         let buffers = |wanted: u32, share| {
             let wanted = wanted.min(affordable(share, SLOT_LEN, FEWEST_BUFFERS));
-            Slots::new(&site.protection, SLOT_LEN, wanted, FEWEST_BUFFERS)
+            Slots::new(&open_port.protection, SLOT_LEN, wanted, FEWEST_BUFFERS)
         };
         let (manager, channel) = (open_manager(&port)?, Channel::new(&adapter)?);
         let completions = SEND_COMPLETIONS.min(limits.completions).min(affordable(32, size_of::<ibv_wc>(), 64));
@@ -165,7 +165,7 @@ impl Worker {
             outage: None,
             lanes_made: 0,
             port,
-            site,
+            open_port,
         };
         worker.watcher.watch_input(worker.manager.descriptor());
         worker.refill();

@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::{CmId, ConnectionManager, Event, Path, Rejection, Request, Setup};
 use crate::datagram::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
-use crate::site::Site;
+use crate::open_port::OpenPort;
 use crate::{Mtu, Port, announce};
 
 const QKEY: u32 = 0x7266_6301;
@@ -76,15 +76,15 @@ pub(crate) struct ByNumber {
 }
 
 impl ByNumber {
-    pub fn open(site: &Arc<Site>, port: &Port) -> Result<Self> {
+    pub fn open(open_port: &Arc<OpenPort>, port: &Port) -> Result<Self> {
         let max_len = size_of::<Envelope>() + Rejection::MAX_LEN;
         let purpose = Purpose { qkey: QKEY, max_len, nonce: random()?, always_routes: false };
-        let datagrams = Datagrams::open(site, port, purpose)?;
+        let datagrams = Datagrams::open(open_port, port, purpose)?;
         Ok(Self {
             datagrams,
             remotes: HashMap::new(),
             unanswered: HashMap::new(),
-            pkey_index: site.config.pkey_index as u16,
+            pkey_index: open_port.config.pkey_index as u16,
             listens: true,
         })
     }

@@ -18,7 +18,7 @@ use crate::device::{AddressHandle, Channel, Completions, QueuePair, ReceiveRing,
 use crate::device::{CompletionQueue, lock_limit};
 use crate::name::PairName;
 use crate::obstacle::Obstacle;
-use crate::site::Site;
+use crate::open_port::OpenPort;
 use crate::sys::*;
 use crate::{Gid, Port};
 
@@ -67,27 +67,27 @@ pub(crate) struct Datagrams {
     pub name: PairName,
     pub port: Port,
     pub source: Gid,
-    site: Arc<Site>,
+    open_port: Arc<OpenPort>,
     _obstacle: Arc<Obstacle>,
     /// A forked child has none of the buffers.
     process: u32,
 }
 
 impl Datagrams {
-    pub fn open(site: &Arc<Site>, port: &Port, purpose: Purpose) -> Result<Self> {
+    pub fn open(open_port: &Arc<OpenPort>, port: &Port, purpose: Purpose) -> Result<Self> {
         let Purpose { qkey, max_len, nonce, .. } = purpose;
-        let (adapter, limits) = (site.adapter(), port.limits);
+        let (adapter, limits) = (open_port.adapter(), port.limits);
         let source =
-            site.config.gid(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, format!("{port} has no GID")))?;
+            open_port.config.gid(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, format!("{port} has no GID")))?;
         let slots = |wanted: u32, len: usize| {
             let slot_len = (ROUTE_LEN + len).next_multiple_of(64);
             let affordable =
                 lock_limit().map_or(u32::MAX, |limit| (limit / 8 / slot_len as u64).clamp(2, 1 << 20) as u32);
             let count = wanted.min(limits.queue_len).min(limits.completions).min(affordable);
-            Slots::new(&site.protection, slot_len, count, 2)
+            Slots::new(&open_port.protection, slot_len, count, 2)
         };
         // Anyone may send up to the MTU, and a datagram that overflows its buffer stops the pair.
-        let inbox = slots(site.config.rx_size, max_len.max(port.mtu.bytes()))?;
+        let inbox = slots(open_port.config.rx_size, max_len.max(port.mtu.bytes()))?;
         let (outbox, channel) = (slots(SEND_BUFFERS, max_len)?, Channel::new(adapter)?);
         let sends = CompletionQueue::new(&channel, outbox.count)?;
         let receives = CompletionQueue::new(&channel, inbox.count)?;
@@ -96,7 +96,7 @@ impl Datagrams {
             max_recv_wr: inbox.count,
             max_send_sge: 1,
             max_recv_sge: 1,
-            max_inline_data: site.config.inline_size,
+            max_inline_data: open_port.config.inline_size,
         };
         let (qp_type, adapter) = (IBV_QPT_UD, adapter.clone());
         let mut pair = QueuePair::new(Shape {
@@ -108,7 +108,7 @@ impl Datagrams {
             cap,
         })?;
         let attr = ibv_qp_attr {
-            pkey_index: site.config.pkey_index as u16,
+            pkey_index: open_port.config.pkey_index as u16,
             port_num: port.number,
             qkey,
             ..Default::default()
@@ -135,7 +135,7 @@ impl Datagrams {
             name,
             port: port.clone(),
             source,
-            site: site.clone(),
+            open_port: open_port.clone(),
             _obstacle: Obstacle::raise(name)?,
             process: std::process::id(),
         };
@@ -188,7 +188,7 @@ impl Datagrams {
             Entry::Vacant(place) => {
                 let mut route = to.route(&self.port, self.source);
                 route.is_global |= u8::from(self.purpose.always_routes && to.gid != [0; 16]);
-                place.insert(AddressHandle::new(self.site.adapter(), &self.port, route)?)
+                place.insert(AddressHandle::new(self.open_port.adapter(), &self.port, route)?)
             }
         };
         Ok(handle.raw.as_ptr())

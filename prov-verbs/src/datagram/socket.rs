@@ -11,7 +11,7 @@ use fabric_engine::carrier::{Full, Payload};
 
 use super::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
-use crate::site::Site;
+use crate::open_port::OpenPort;
 use crate::sys::IBV_WC_GRH;
 use crate::{LinkLayer, NAME};
 
@@ -20,10 +20,10 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    pub fn open(site: &Arc<Site>) -> Result<Self> {
-        let port = site.port()?;
+    pub fn open(open_port: &Arc<OpenPort>) -> Result<Self> {
+        let port = open_port.port()?;
         let purpose = Purpose { qkey: 0x7266_6302, max_len: port.mtu.bytes(), nonce: 0, always_routes: true };
-        Ok(Self { datagrams: Datagrams::open(site, &port, purpose)? })
+        Ok(Self { datagrams: Datagrams::open(open_port, &port, purpose)? })
     }
 }
 

@@ -48,7 +48,7 @@ fn leave_in_each_way(rig: Rig, send: impl Fn(&Endpoint, Peer), receive: impl Fn(
 }
 
 fn what_was_sent_reaches_a_receiver_that_polls(rig: Rig) {
-    // A burst of short ones comes last, since those are what a transport gathers.
+    // A burst of short ones comes last, since those are what a carrier gathers.
     let messages = || SIZES.into_iter().cycle().take(20).chain([8; 500]).enumerate();
     leave_in_each_way(
         rig,

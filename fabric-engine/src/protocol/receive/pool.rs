@@ -1,6 +1,6 @@
-//! Receives that several stations share, under a lock that is taken inside their gates.
+//! Receives that several contexts share, under a lock that is taken inside their locks.
 //!
-//! A message that finds no receive stays with its station, which signs up to hear of the next one.
+//! A message that finds no receive stays with its context, which signs up to hear of the next one.
 //! The pool's selectors name a sender by its number in the address vector, which all members share.
 
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use super::posted::{Claim, Posted, Release};
 use super::{Inbox, Label, Unexpected, directed, selector_of};
 use crate::matching::{Envelope, Selector};
 use crate::peer::PeerId;
-use crate::protocol::lane::Unread;
+use crate::protocol::cq_buffer::Unread;
 use crate::protocol::peers::Peers;
-use crate::protocol::{Engine, State, StationId};
+use crate::protocol::{ContextId, Engine, State};
 
 /// The number of a sender that is not in the address vector.
 const UNKNOWN: PeerId = PeerId(u32::MAX);
@@ -30,13 +30,13 @@ struct Shared {
     waiting: Vec<usize>,
 }
 
-/// A station's place in a pool.
+/// A context's place in a pool.
 pub(crate) struct Membership {
     pub(super) pool: Arc<Pool>,
     number: usize,
     /// Whether every receive reports its success, whatever its flags.
     reports_all: bool,
-    /// No receive that is older takes any message that the station keeps.
+    /// No receive that is older takes any message that the context keeps.
     pub(super) seen: [u64; 2],
     is_leaving: bool,
 }
@@ -97,7 +97,7 @@ impl Membership {
 }
 
 impl Inbox {
-    /// A pool's receive is reported as the station that takes it was bound.
+    /// A pool's receive is reported as the context that takes it was bound.
     pub(super) fn adopt(&self, mut claim: Claim) -> Claim {
         claim.wants_completion |= self.pool.as_ref().is_some_and(|membership| membership.reports_all);
         claim
@@ -114,10 +114,10 @@ impl Inbox {
 }
 
 impl State {
-    /// Gives the station's waiting messages, and then a `newcomer`, to the pool's receives.
+    /// Gives the context's waiting messages, and then a `newcomer`, to the pool's receives.
     #[inline(never)]
-    pub(super) fn match_pool(&mut self, station: StationId, newcomer: Option<Unexpected>) {
-        let Inbox { pool: Some(membership), arrivals, .. } = &mut self.stations[station].inbox else { return };
+    pub(super) fn match_pool(&mut self, ctx: ContextId, newcomer: Option<Unexpected>) {
+        let Inbox { pool: Some(membership), arrivals, .. } = &mut self.contexts[ctx].inbox else { return };
         if membership.is_leaving {
             return newcomer
                 .into_iter()
@@ -152,29 +152,29 @@ impl State {
             waiting.push(membership.number);
         }
         drop(guard);
-        self.report_releases(station, releases);
+        self.report_releases(ctx, releases);
         for (message, claim) in matches {
-            let claim = self.stations[station].inbox.adopt(claim);
+            let claim = self.contexts[ctx].inbox.adopt(claim);
             self.hand_over(message, Some(claim));
         }
     }
 }
 
 impl Engine {
-    pub(crate) fn join_pool(&mut self, station: StationId, membership: Option<Membership>) {
-        self.state.stations[station].inbox.pool = membership;
-        // A message may have come while the station was being bound.
-        self.rematch(station);
+    pub(crate) fn join_pool(&mut self, ctx: ContextId, membership: Option<Membership>) {
+        self.state.contexts[ctx].inbox.pool = membership;
+        // A message may have come while the context was being bound.
+        self.rematch(ctx);
     }
 
-    /// The station takes no further receive of its pool.
-    pub(crate) fn leave_pool(&mut self, station: StationId) {
-        self.state.stations[station].inbox.pool.iter_mut().for_each(|membership| membership.is_leaving = true);
+    /// The context takes no further receive of its pool.
+    pub(crate) fn leave_pool(&mut self, ctx: ContextId) {
+        self.state.contexts[ctx].inbox.pool.iter_mut().for_each(|membership| membership.is_leaving = true);
     }
 
-    /// The station's pool has a new receive.
-    pub(crate) fn rematch(&mut self, station: StationId) {
-        self.state.match_pool(station, None);
+    /// The context's pool has a new receive.
+    pub(crate) fn rematch(&mut self, ctx: ContextId) {
+        self.state.match_pool(ctx, None);
         self.answer();
     }
 }

@@ -8,7 +8,7 @@ use slab::Slab;
 use super::{Unexpected, receive_flags};
 use crate::matching::{Arrivals, Envelope, Receives, Selector, Slot};
 use crate::memory::{self, Segments};
-use crate::protocol::lane::{Share, Unread};
+use crate::protocol::cq_buffer::{Share, Unread};
 
 /// A multi-receive buffer is released when less than this is left, unless the application says.
 const MIN_MULTI_RECEIVE: usize = 64;
@@ -29,7 +29,7 @@ pub(in crate::protocol) struct Claim {
     pub(super) context: Context,
     pub(super) wants_completion: bool,
     /// A message that fits needs only its completion.
-    pub(super) is_plain: bool,
+    pub(super) is_simple: bool,
     pub(super) tally: Option<NonZeroU32>,
     pub(super) multi_buffer: Option<u32>,
 }
@@ -41,7 +41,7 @@ struct MultiBuffer {
     filling: usize,
     retired: bool,
     canceled: bool,
-    /// A shared context's buffer is reported in several lanes.
+    /// A shared context's buffer is reported in several CQ buffers.
     unread: Option<Unread>,
 }
 
@@ -61,20 +61,20 @@ impl Claim {
     }
 
     #[inline(always)]
-    pub(super) fn new(receive: &Receive<'_>, tally: Option<NonZeroU32>, is_plain: bool) -> Self {
+    pub(super) fn new(receive: &Receive<'_>, tally: Option<NonZeroU32>, is_simple: bool) -> Self {
         let room = memory::keep(receive.buffers.segments());
-        Self { tally, ..Self::with_room(receive, room, is_plain & tally.is_none()) }
+        Self { tally, ..Self::with_room(receive, room, is_simple & tally.is_none()) }
     }
 
     #[inline(always)]
-    pub(super) fn with_room(receive: &Receive<'_>, room: Segments, is_plain: bool) -> Self {
+    pub(super) fn with_room(receive: &Receive<'_>, room: Segments, is_simple: bool) -> Self {
         Self {
             room,
             capacity: receive.buffers.len(),
             descriptor: receive.buffers.descriptor(0),
             context: receive.context,
             wants_completion: receive.flags.contains(OpFlags::COMPLETION),
-            is_plain,
+            is_simple,
             tally: None,
             multi_buffer: None,
         }

@@ -2,12 +2,12 @@
 
 use fabric_core::{Error, ErrorKind, Reserve};
 
-use super::{Bytes, Claim, Fetch, Label};
+use super::{Bytes, Claim, Label, Rendezvous};
 use crate::matching::Selector;
 use crate::memory;
 use crate::peer::PeerId;
 use crate::protocol::transmit::Answer;
-use crate::protocol::{State, StationId, Thresholds, credit};
+use crate::protocol::{ContextId, State, Thresholds, credit};
 use crate::wire::flag;
 
 pub(super) struct Unexpected {
@@ -18,7 +18,7 @@ pub(super) struct Unexpected {
 
 enum Content {
     Here { bytes: Bytes, withheld: bool },
-    Offered { rkey: Bytes },
+    Rts { rkey: Bytes },
 }
 
 impl State {
@@ -51,23 +51,23 @@ impl State {
     }
 
     /// A message that waits at its sender.
-    pub(in crate::protocol) fn offered(&mut self, label: Label, rkey: Bytes) {
+    pub(in crate::protocol) fn take_rts(&mut self, label: Label, rkey: Bytes) {
         match self.claim(&label) {
-            Some(claim) => self.fetch(label, claim, rkey),
-            None => self.keep(label, Content::Offered { rkey }),
+            Some(claim) => self.rndv(label, claim, rkey),
+            None => self.keep(label, Content::Rts { rkey }),
         }
     }
 
     fn keep(&mut self, label: Label, content: Content) {
         self.unexpected += 1;
         let message = Unexpected { label, epoch: self.peers[label.peer].epoch, content };
-        let inbox = &mut self.stations[label.station].inbox;
+        let inbox = &mut self.contexts[label.ctx].inbox;
         match inbox.pool {
             None => inbox.arrivals[label.queue()].push(label.envelope(), message),
-            Some(_) => self.match_pool(label.station, Some(message)),
+            Some(_) => self.match_pool(label.ctx, Some(message)),
         }
         if self.has_aliases {
-            self.probe_senders(label.station);
+            self.probe_senders(label.ctx);
         }
     }
 
@@ -86,10 +86,10 @@ impl State {
                 }
                 label.header.has(flag::ACK_ON_MATCH)
             }
-            Content::Offered { rkey } => {
+            Content::Rts { rkey } => {
                 match claim {
                     None => {}
-                    Some(claim) if sender_lives => return self.fetch(label, claim, rkey),
+                    Some(claim) if sender_lives => return self.rndv(label, claim, rkey),
                     Some(claim) => {
                         let fault = self.peers[label.peer].last_fault.as_deref().cloned();
                         self.report(&label, claim, Some(fault.map_or(ErrorKind::ConnectionReset.into(), Error::from)));
@@ -111,14 +111,14 @@ impl State {
         self.report(label, claim, None);
     }
 
-    fn fetch(&mut self, label: Label, mut claim: Claim, rkey: Bytes) {
+    fn rndv(&mut self, label: Label, mut claim: Claim, rkey: Bytes) {
         let len = label.len.min(claim.capacity);
         if len == 0 {
             self.report(&label, claim, None);
             return self.acknowledge(&label);
         }
         claim.room = memory::prefix(&claim.room, len);
-        let fetch = Fetch {
+        let rndv = Rendezvous {
             label,
             claim,
             op: label.header.op.get(),
@@ -128,12 +128,12 @@ impl State {
             is_pulling: false,
             is_abandoned: false,
         };
-        let number = self.fetches.insert(fetch);
-        self.answer(label.peer, Answer::Fetch(number as u32));
+        let number = self.rndvs.insert(rndv);
+        self.answer(label.peer, Answer::Rendezvous(number as u32));
     }
 
-    pub(in crate::protocol) fn discard_arrivals(&mut self, station: StationId) {
-        let (inbox, any) = (&mut self.stations[station].inbox, Selector { source: None, tag: 0, ignore: u64::MAX });
+    pub(in crate::protocol) fn discard_arrivals(&mut self, ctx: ContextId) {
+        let (inbox, any) = (&mut self.contexts[ctx].inbox, Selector { source: None, tag: 0, ignore: u64::MAX });
         let mut messages: Vec<_> = inbox.reserved.drain().map(|(_, message)| message).collect();
         for arrivals in &mut inbox.arrivals {
             messages.extend(std::iter::from_fn(|| arrivals.find(&any).map(|slot| arrivals.remove(slot))));

@@ -17,11 +17,11 @@ pub(crate) struct Tenancy {
     pub port: Port,
     config: Config,
     pub descriptors: Arc<Descriptors>,
-    held: Mutex<Option<Arc<Site>>>,
+    held: Mutex<Option<Arc<OpenPort>>>,
 }
 
 /// What the endpoints and regions of a domain share. The device is open while there is one.
-pub(crate) struct Site {
+pub(crate) struct OpenPort {
     pub descriptors: Arc<Descriptors>,
     pub protection: Arc<Protection>,
     pub config: Config,
@@ -34,17 +34,17 @@ impl Tenancy {
     }
 
     /// The one that is held, or else one that lasts as long as its users.
-    pub fn site(&self) -> Result<Arc<Site>> {
-        if let Some(site) = lock(&self.held).clone() {
-            return Ok(site);
+    pub fn open_port(&self) -> Result<Arc<OpenPort>> {
+        if let Some(open_port) = lock(&self.held).clone() {
+            return Ok(open_port);
         }
         let (descriptors, protection) = (self.descriptors.clone(), Pinner::shared(self.table, &self.port)?);
-        Ok(Arc::new(Site { descriptors, protection, config: self.config.clone(), port: self.port.number }))
+        Ok(Arc::new(OpenPort { descriptors, protection, config: self.config.clone(), port: self.port.number }))
     }
 
     /// Keeps the device open, and so the cache's registrations on it.
     pub fn hold(&self) -> Result<()> {
-        self.site().map(|site| *lock(&self.held) = Some(site))
+        self.open_port().map(|open_port| *lock(&self.held) = Some(open_port))
     }
 
     pub fn let_go(&self) {
@@ -56,7 +56,7 @@ impl Tenancy {
     }
 }
 
-impl Site {
+impl OpenPort {
     pub fn adapter(&self) -> &Arc<Adapter> {
         &self.protection.device().adapter
     }

@@ -1,4 +1,4 @@
-//! A hub as a member of its process's suspensions.
+//! A worker as a member of its process's suspensions.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering;
 use fabric_core::suspension::{self, Admission, Member, Stage, Status};
 use fabric_core::{Error, Faults, Result};
 
-use super::{Hub, Inside};
+use super::{Inside, Worker};
 
-pub(in crate::objects) fn enrol(hub: &Arc<Hub>, admission: &Admission) {
-    suspension::enrol(admission, Stage::Endpoint, Arc::<Hub>::downgrade(hub));
+pub(in crate::objects) fn enrol(worker: &Arc<Worker>, admission: &Admission) {
+    suspension::enrol(admission, Stage::Endpoint, Arc::<Worker>::downgrade(worker));
     #[cfg(feature = "test-hooks")]
     OPENED_HERE.with_borrow_mut(|opened| {
         opened.retain(|member| member.strong_count() > 0);
-        opened.push(Arc::<Hub>::downgrade(hub));
+        opened.push(Arc::<Worker>::downgrade(worker));
     });
 }
 
@@ -37,7 +37,7 @@ pub fn endpoint_at(address: &fabric_core::Address) -> Arc<dyn Member> {
     found.expect("this thread has opened an endpoint at that address")
 }
 
-impl Hub {
+impl Worker {
     /// Says which endpoint each of an error's faults is about.
     fn attribute(&self, inside: &Inside, error: Error) -> Error {
         let (kind, name) = (error.kind(), self.name(inside));
@@ -61,9 +61,9 @@ impl Hub {
     }
 }
 
-impl Member for Hub {
+impl Member for Worker {
     fn suspend(&self) -> Result<Option<String>> {
-        let step = self.visit(|inside| {
+        let step = self.lock_unbiased(|inside| {
             // Nothing will read what makes the descriptor ready, so a sleeper would spin.
             if let Some(descriptor) = inside.engine.descriptor() {
                 for it in &inside.watches {
@@ -84,7 +84,7 @@ impl Member for Hub {
     }
 
     fn resume(&self) -> Result<()> {
-        let resumed = self.visit(|inside| {
+        let resumed = self.lock_unbiased(|inside| {
             if !inside.engine.is_suspended() {
                 return Ok(());
             }
@@ -97,12 +97,12 @@ impl Member for Hub {
 
     fn describe(&self, status: &mut Status) {
         if self.is_closing.load(Ordering::Relaxed) {
-            if self.gate.try_visit().is_none() {
+            if self.lock.try_lock_unbiased().is_none() {
                 status.blockers.push(format!("a {} endpoint that is closing, and waits for its peers", self.provider));
             }
             return;
         }
-        self.visit(|inside| {
+        self.lock_unbiased(|inside| {
             let ((entry, blockers), name) = (inside.engine.describe(&self.provider), self.name(inside));
             status.endpoints.push(entry);
             status.blockers.extend(blockers.iter().map(|blocker| format!("{blocker} of {name}")));

@@ -1,6 +1,6 @@
 //! Where completions wait to be read.
 //!
-//! They stay with their transport, under its gate, and a queue only collects them. So the data path
+//! They stay with their worker, under its lock, and a queue only collects them. So the data path
 //! touches nothing that another endpoint's thread touches.
 
 use std::collections::VecDeque;
@@ -11,8 +11,8 @@ use fabric_core::{Addr, Address, Completion, CompletionFlags, Entries, Error, Fa
 use super::Engine;
 use crate::peer::PeerId;
 
-/// A lane's place among its engine's.
-pub(crate) type LaneId = u32;
+/// A CQ buffer's place among its engine's.
+pub(crate) type CqBufferId = u32;
 
 /// What a failed entry has beyond its completion.
 pub(super) struct Detail {
@@ -27,7 +27,7 @@ impl From<Error> for Detail {
     }
 }
 
-/// Counts the unread entries of a multi-receive buffer that several lanes report. They can be read
+/// Counts the unread entries of a multi-receive buffer that several CQ buffers report. They can be read
 /// in any order, so `FI_MULTI_RECV` goes to whichever is read last. This counts as one of them
 /// until the buffer is out of use.
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl Unread {
 }
 
 /// The completions that one engine has for one queue, in order.
-pub(crate) struct Lane<S = Option<PeerId>> {
+pub(crate) struct CqBuffer<S = Option<PeerId>> {
     /// Those from `taken` on are unread. A deque's push would copy each through the stack.
     entries: Vec<Entry<S>>,
     taken: usize,
@@ -67,21 +67,21 @@ struct Entry<S> {
 const FAILED: u8 = 1;
 const SHARED: u8 = 2;
 
-/// What is at the front of a lane.
+/// What is at the front of a CQ buffer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum LaneState {
+pub(crate) enum CqBufferState {
     Empty,
     Completion,
     Failure,
 }
 
-impl<S> Default for Lane<S> {
+impl<S> Default for CqBuffer<S> {
     fn default() -> Self {
         Self { entries: Vec::new(), taken: 0, failures: VecDeque::new(), shares: VecDeque::new() }
     }
 }
 
-impl<S: Copy> Lane<S> {
+impl<S: Copy> CqBuffer<S> {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
@@ -137,11 +137,11 @@ impl<S: Copy> Lane<S> {
 
     /// The rest of a [`read`](Self::read) that has come to a marked entry.
     #[cold]
-    fn read_marked(&mut self, room: &mut Entries<'_>, addr_of: &mut dyn FnMut(S) -> Addr) -> LaneState {
+    fn read_marked(&mut self, room: &mut Entries<'_>, addr_of: &mut dyn FnMut(S) -> Addr) -> CqBufferState {
         while let Some(&Entry { completion, source, marks }) = self.entries.get(self.taken) {
             match marks {
-                FAILED => return LaneState::Failure,
-                0 | SHARED if room.room() == 0 => return LaneState::Completion,
+                FAILED => return CqBufferState::Failure,
+                0 | SHARED if room.room() == 0 => return CqBufferState::Completion,
                 0 => {
                     room.push(&completion, if room.wants_sources() { addr_of(source) } else { Addr::UNSPEC });
                     self.take_until(self.taken + 1);
@@ -149,19 +149,19 @@ impl<S: Copy> Lane<S> {
                 _ => self.settle_share(),
             }
         }
-        LaneState::Empty
+        CqBufferState::Empty
     }
 
     /// Moves completions into `room`, and says what is left.
     #[inline(always)]
-    pub(crate) fn read(&mut self, room: &mut Entries<'_>, mut addr_of: impl FnMut(S) -> Addr) -> LaneState {
-        let mut front = LaneState::Empty;
+    pub(crate) fn read(&mut self, room: &mut Entries<'_>, mut addr_of: impl FnMut(S) -> Addr) -> CqBufferState {
+        let mut front = CqBufferState::Empty;
         let mut taken = self.taken;
         // A local copy stays in registers, although the entries are written through a raw pointer.
         let mut filling = std::mem::replace(room, Entries::new(&mut []));
         while let Some(entry) = self.entries.get(taken) {
             if entry.marks != 0 || filling.room() == 0 {
-                front = if entry.marks != 0 { LaneState::Failure } else { LaneState::Completion };
+                front = if entry.marks != 0 { CqBufferState::Failure } else { CqBufferState::Completion };
                 break;
             }
             let source = if filling.wants_sources() { addr_of(entry.source) } else { Addr::UNSPEC };
@@ -170,7 +170,7 @@ impl<S: Copy> Lane<S> {
         }
         *room = filling;
         self.take_until(taken);
-        if front == LaneState::Failure { self.read_marked(room, &mut addr_of) } else { front }
+        if front == CqBufferState::Failure { self.read_marked(room, &mut addr_of) } else { front }
     }
 
     /// Leaves the list empty if all was read, and otherwise at least half unread.
@@ -207,7 +207,7 @@ impl<S: Copy> Lane<S> {
     }
 
     /// Moves everything to the end of `heir`.
-    fn bequeath(&mut self, heir: &mut Lane<Addr>, mut addr_of: impl FnMut(S) -> Addr) {
+    fn bequeath(&mut self, heir: &mut CqBuffer<Addr>, mut addr_of: impl FnMut(S) -> Addr) {
         let resolve = |Entry { completion, source, marks }| Entry { completion, source: addr_of(source), marks };
         heir.entries.extend(self.entries.drain(..).skip(std::mem::take(&mut self.taken)).map(resolve));
         heir.failures.append(&mut self.failures);
@@ -216,43 +216,43 @@ impl<S: Copy> Lane<S> {
 }
 
 impl Engine {
-    pub(crate) fn open_lane(&mut self) -> LaneId {
-        self.state.free_lanes.pop().unwrap_or_else(|| {
-            self.state.lanes.push(Lane::default());
-            self.state.lanes.len() as LaneId - 1
+    pub(crate) fn open_cq_buffer(&mut self) -> CqBufferId {
+        self.state.free_cq_buffers.pop().unwrap_or_else(|| {
+            self.state.cq_buffers.push(CqBuffer::default());
+            self.state.cq_buffers.len() as CqBufferId - 1
         })
     }
 
     #[inline(always)]
-    pub(crate) fn has_entries(&self, lane: LaneId) -> bool {
-        !self.state.lanes[lane as usize].is_empty()
+    pub(crate) fn has_entries(&self, cq_buffer: CqBufferId) -> bool {
+        !self.state.cq_buffers[cq_buffer as usize].is_empty()
     }
 
     #[inline(always)]
-    pub(crate) fn read_lane(&mut self, lane: LaneId, room: &mut Entries<'_>) -> LaneState {
-        if !self.has_entries(lane) {
-            return LaneState::Empty;
+    pub(crate) fn read_cq_buffer(&mut self, cq_buffer: CqBufferId, room: &mut Entries<'_>) -> CqBufferState {
+        if !self.has_entries(cq_buffer) {
+            return CqBufferState::Empty;
         }
-        let (lane, addr_of) = self.lane(lane);
-        lane.read(room, addr_of)
+        let (cq_buffer, addr_of) = self.cq_buffer(cq_buffer);
+        cq_buffer.read(room, addr_of)
     }
 
-    pub(crate) fn read_failure(&mut self, lane: LaneId) -> Option<Failure> {
-        let (lane, addr_of) = self.lane(lane);
-        lane.read_failure(addr_of)
+    pub(crate) fn read_failure(&mut self, cq_buffer: CqBufferId) -> Option<Failure> {
+        let (cq_buffer, addr_of) = self.cq_buffer(cq_buffer);
+        cq_buffer.read_failure(addr_of)
     }
 
-    /// Hands the unread completions to their queue, because the lane's last station is closing.
-    pub(crate) fn close_lane(&mut self, lane: LaneId, heir: &mut Lane<Addr>) {
-        self.state.free_lanes.push(lane);
-        let (lane, addr_of) = self.lane(lane);
-        lane.bequeath(heir, addr_of);
+    /// Hands the unread completions to their queue, because the CQ buffer's last context is closing.
+    pub(crate) fn close_cq_buffer(&mut self, cq_buffer: CqBufferId, heir: &mut CqBuffer<Addr>) {
+        self.state.free_cq_buffers.push(cq_buffer);
+        let (cq_buffer, addr_of) = self.cq_buffer(cq_buffer);
+        cq_buffer.bequeath(heir, addr_of);
     }
 
     #[inline(always)]
-    fn lane(&mut self, lane: LaneId) -> (&mut Lane, impl FnMut(Option<PeerId>) -> Addr) {
+    fn cq_buffer(&mut self, cq_buffer: CqBufferId) -> (&mut CqBuffer, impl FnMut(Option<PeerId>) -> Addr) {
         let peers = &mut self.state.peers;
         let addr_of = move |source: Option<PeerId>| source.map_or(Addr::UNSPEC, |peer| peers.addr_of(peer));
-        (&mut self.state.lanes[lane as usize], addr_of)
+        (&mut self.state.cq_buffers[cq_buffer as usize], addr_of)
     }
 }

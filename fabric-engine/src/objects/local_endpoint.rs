@@ -1,12 +1,12 @@
-//! A hub and its address, which last as long as any endpoint or listener that is there.
+//! A worker and its address, which last as long as any endpoint or listener that is there.
 
 use std::sync::{Arc, Weak};
 
 use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, suspension};
 use parking_lot::Mutex;
 
-use super::hub::Hub;
 use super::region::RegionTable;
+use super::worker::Worker;
 use crate::key::Key;
 use crate::peer::Canonical;
 use crate::progress::{self, Timer};
@@ -14,8 +14,8 @@ use crate::protocol::{Engine, Medium};
 
 type Opener = dyn Fn(&Info, Timer) -> Result<Medium> + Send + Sync;
 
-pub(super) struct Site {
-    pub(super) hub: Arc<Hub>,
+pub(super) struct LocalEndpoint {
+    pub(super) worker: Arc<Worker>,
     pub(super) key: Option<Key>,
     /// What it was opened with. The source is its address.
     info: Mutex<Info>,
@@ -24,7 +24,7 @@ pub(super) struct Site {
     process: u32,
 }
 
-impl Site {
+impl LocalEndpoint {
     pub(super) fn open(
         info: &Info,
         (key, canonical): (Option<Key>, Canonical),
@@ -37,9 +37,10 @@ impl Site {
         let described = Mutex::new(Info { source: Some(medium.address()), ..info.clone() });
         // Connections come and go while the application reads no completion queue.
         let is_automatic = info.domain.data_progress == Progress::AUTO || info.endpoint.kind == EndpointType::MSG;
-        let hub = Arc::new(Hub::new(timer.watcher(), is_automatic, info.fabric.prov_name.clone().unwrap_or_default()));
-        let weak: Weak<Hub> = Arc::downgrade(&hub);
-        hub.install(Engine::new(
+        let worker =
+            Arc::new(Worker::new(timer.watcher(), is_automatic, info.fabric.prov_name.clone().unwrap_or_default()));
+        let weak: Weak<Worker> = Arc::downgrade(&worker);
+        worker.install(Engine::new(
             medium,
             info,
             (key.clone(), canonical),
@@ -47,9 +48,9 @@ impl Site {
             timer.watcher(),
         )?);
         timer.assign(weak);
-        super::hub::enrol(&hub, &admission);
-        progress::drain_at_exit(Arc::<Hub>::downgrade(&hub));
-        Ok(Arc::new(Self { hub, key, info: described, open_medium, timer, process: std::process::id() }))
+        super::worker::enrol(&worker, &admission);
+        progress::drain_at_exit(Arc::<Worker>::downgrade(&worker));
+        Ok(Arc::new(Self { worker, key, info: described, open_medium, timer, process: std::process::id() }))
     }
 
     pub(super) fn info(&self) -> Info {
@@ -60,26 +61,26 @@ impl Site {
         self.info.lock().source.clone().ok_or(ErrorKind::AddressUnavailable.into())
     }
 
-    /// Moves a site that has not been enabled, and that has one user.
+    /// Moves a local endpoint that has not been enabled, and that has one user.
     pub(super) fn rename(self: &Arc<Self>, address: &Address) -> Result<()> {
         let _admission = suspension::admit()?;
         let mut info = self.info.lock();
         if info.source.as_ref() == Some(address) {
             return Ok(());
         }
-        if Arc::strong_count(self) > 1 || self.hub.is_enabled() {
+        if Arc::strong_count(self) > 1 || self.worker.is_enabled() {
             let fault = Fault::value(ErrorKind::BadState, "addr", address, "cannot replace an address that is in use");
             return Err(fault.remedy("name an endpoint before anything is opened from it").into());
         }
         let medium = (self.open_medium)(&Info { source: Some(address.clone()), ..info.clone() }, self.timer.sibling())?;
         info.source = Some(medium.address());
-        self.hub.manage(|engine| engine.replace_medium(medium))?
+        self.worker.manage(|engine| engine.replace_medium(medium))?
     }
 
     /// Gets the carriers ready. It can be called again, whether or not it succeeded.
     pub(super) fn prepare(&self) -> Result<()> {
         let _admission = suspension::admit()?;
-        if self.hub.is_enabled() { Ok(()) } else { self.hub.manage(|engine| engine.enable())? }
+        if self.worker.is_enabled() { Ok(()) } else { self.worker.manage(|engine| engine.enable())? }
     }
 
     pub(super) fn enable(&self) -> Result<()> {
@@ -87,22 +88,22 @@ impl Site {
             let reason = "needs a thread and a timer, and the system has none left";
             Fault::value(ErrorKind::NoSpace, "progress", Progress::AUTO, reason)
         };
-        if self.hub.enable() { Ok(()) } else { Err(fault().into()) }
+        if self.worker.enable() { Ok(()) } else { Err(fault().into()) }
     }
 
-    /// A forked child has the site's memory, but its connections are the parent's.
+    /// A forked child has the local endpoint's memory, but its connections are the parent's.
     pub(super) fn is_inherited(&self) -> bool {
         self.process != std::process::id()
     }
 }
 
-impl Drop for Site {
+impl Drop for LocalEndpoint {
     fn drop(&mut self) {
         if self.is_inherited() {
             // Saying goodbye would end the parent's connections.
-            return std::mem::forget(self.hub.clone());
+            return std::mem::forget(self.worker.clone());
         }
         let _admission = suspension::admit_closing();
-        self.hub.close();
+        self.worker.close();
     }
 }

@@ -23,7 +23,7 @@ pub(crate) enum Medium {
     Datagrams(Box<dyn DatagramSocket>),
 }
 
-pub(super) struct Link {
+pub(super) struct Transport {
     pub(super) routes: Routes,
     pub(super) datagrams: Option<Datagrams>,
     /// Emptied before the call that filled it returns.
@@ -46,7 +46,7 @@ impl Medium {
     }
 }
 
-impl Link {
+impl Transport {
     pub(super) fn new(medium: Medium) -> fabric_core::Result<Self> {
         let (routes, datagrams) = match medium {
             Medium::Routes(routes) => (routes.finish()?, None),

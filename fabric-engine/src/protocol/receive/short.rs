@@ -7,19 +7,19 @@ use crate::matching::Envelope;
 use crate::memory::{self, Segments};
 use crate::peer::PeerId;
 use crate::protocol::transmit::Answer;
-use crate::protocol::{Engine, State, StationId};
-use crate::wire::{Plain, flag};
+use crate::protocol::{ContextId, Engine, State};
+use crate::wire::{ShortHeader, flag};
 
 impl Engine {
-    /// The home station's usual [`receive`](Self::receive), with no call: one segment, and no message waiting.
+    /// The home context's usual [`receive`](Self::receive), with no call: one segment, and no message waiting.
     /// `false` declines with no effect.
     ///
     /// # Safety
     ///
     /// As for `receive`.
     #[inline(always)]
-    pub(crate) unsafe fn receive_plainly(&mut self, receive: &Receive<'_>) -> bool {
-        let (inbox, peers) = (&mut self.state.stations.home.inbox, &mut self.state.peers);
+    pub(crate) unsafe fn receive_short(&mut self, receive: &Receive<'_>) -> bool {
+        let (inbox, peers) = (&mut self.state.contexts.home.inbox, &mut self.state.peers);
         let queue = usize::from(receive.tag.is_some());
         let receives = &mut inbox.posted.receives[queue];
         let [only] = receive.buffers.segments() else { return false };
@@ -49,14 +49,14 @@ impl Engine {
 
 impl State {
     /// The usual [`arrive`](Self::arrive), with nothing moved through memory: a message that asks
-    /// for no answer and fits the first segment of a plain receive. `false` if it is any other.
+    /// for no answer and fits the first segment of a simple receive. `false` if it is any other.
     #[inline(always)]
-    pub(in crate::protocol) fn arrive_plainly(&mut self, peer: PeerId, header: Plain, bytes: &[u8]) -> bool {
+    pub(in crate::protocol) fn arrive_short(&mut self, peer: PeerId, header: ShortHeader, bytes: &[u8]) -> bool {
         let queue = usize::from(header.flags & flag::TAGGED != 0);
-        let receives = &mut self.stations.home.inbox.posted.receives[queue];
+        let receives = &mut self.contexts.home.inbox.posted.receives[queue];
         let Some(slot) = receives.find(Envelope { source: peer, tag: header.tag }) else { return false };
         let claim = receives.get_mut(slot);
-        let fits = |room: &&IoVec| (bytes.len() <= room.len) & claim.is_plain;
+        let fits = |room: &&IoVec| (bytes.len() <= room.len) & claim.is_simple;
         let Some(&IoVec { base, .. }) = claim.room.first().filter(fits) else { return false };
         let (context, wanted) = (claim.context, claim.wants_completion);
         receives.discard(slot);
@@ -67,7 +67,7 @@ impl State {
         let (len, buffer) = (bytes.len(), base.expose_provenance());
         let completion = Completion { context, flags, len, buffer, data: header.data, tag: header.tag };
         self.received += 1;
-        self.succeed(StationId::HOME.into(), completion, Some(peer), wanted, len);
+        self.succeed(ContextId::HOME.into(), completion, Some(peer), wanted, len);
         let credit = &mut self.peers[peer].credit;
         credit.gain(header.credit);
         if credit.owe(len) {

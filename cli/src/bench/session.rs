@@ -22,7 +22,7 @@ const ROUNDS: u64 = 0;
 const GO: u64 = 1;
 const DATA: u64 = 2;
 
-pub struct Link {
+pub struct Session {
     endpoint: Endpoint,
     peer: Peer,
     leads: bool,
@@ -40,7 +40,7 @@ pub struct Times {
     pub interval: f64,
 }
 
-impl Link {
+impl Session {
     pub fn new(endpoint: Endpoint, peer: &Address, leads: bool) -> Result<Self> {
         Ok(Self { peer: endpoint.add_peer(peer)?, endpoint, leads, spare: Vec::new(), pending: 0, sent: 0, awaited: 0 })
     }
@@ -49,22 +49,22 @@ impl Link {
     pub fn measure(&mut self, size: usize, span: Duration) -> Result<Times> {
         let window = (WINDOW_BYTES / size).clamp(1, WINDOW);
         self.spare = (0..window).map(|_| self.endpoint.buffer_from(vec![1; size])).collect::<rfabric::Result<_>>()?;
-        let round_trips = self.time(span, |link| {
-            for sends in [link.leads, !link.leads] {
-                if sends { link.send() } else { link.receive() }?;
-                link.drain()?;
+        let round_trips = self.time(span, |session| {
+            for sends in [session.leads, !session.leads] {
+                if sends { session.send() } else { session.receive() }?;
+                session.drain()?;
             }
             Ok(())
         })?;
-        let windows = self.time(span, |link| {
-            if link.leads {
-                link.exchange(GO, None)?;
-                (0..window).try_for_each(|_| link.send())?;
+        let windows = self.time(span, |session| {
+            if session.leads {
+                session.exchange(GO, None)?;
+                (0..window).try_for_each(|_| session.send())?;
             } else {
-                (0..window).try_for_each(|_| link.receive())?;
-                link.exchange(GO, Some(0))?;
+                (0..window).try_for_each(|_| session.receive())?;
+                session.exchange(GO, Some(0))?;
             }
-            link.drain()
+            session.drain()
         })?;
         let interval = windows.iter().sum::<Duration>().as_secs_f64() / (windows.len() * window) as f64;
         Ok(Times { round_trips, interval })
@@ -114,13 +114,13 @@ impl Link {
         let mut buffer = self.spare.pop().ok_or("no buffer is free")?;
         let last = buffer.len() - 1;
         (buffer[0], buffer[last]) = (self.sent as u8, self.sent as u8);
-        self.post(buffer, |link, buffer| link.endpoint.send(link.peer, buffer).tag(DATA).post(link.sent))
+        self.post(buffer, |session, buffer| session.endpoint.send(session.peer, buffer).tag(DATA).post(session.sent))
     }
 
     fn receive(&mut self) -> Result<()> {
         self.awaited += 1;
         let buffer = self.spare.pop().ok_or("no buffer is free")?;
-        self.post(buffer, |link, buffer| link.endpoint.receive(buffer).tag(DATA).post(link.awaited))
+        self.post(buffer, |session, buffer| session.endpoint.receive(buffer).tag(DATA).post(session.awaited))
     }
 
     fn post(

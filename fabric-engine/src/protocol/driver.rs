@@ -24,10 +24,10 @@ const WARM_PEERS: usize = 8;
 /// What no call can return, such as a stranger's visit, is announced at this pace.
 static LINES: Throttle = Throttle::new();
 
-pub(super) struct Errands {
+pub(super) struct Driver {
     pub(super) watcher: Watcher,
     /// Whether the progress thread polls for as long as that is needed.
-    pub(super) is_attended: bool,
+    pub(super) thread_polls: bool,
     /// Whether there is no progress thread, so that each poll must look at the time.
     is_on_its_own: bool,
     /// The connections whose delivery the machine waits for, and those to shut down when no access is under way.
@@ -56,12 +56,12 @@ impl Salvage for Nothing {
     fn lent(&mut self, _token: Token) {}
 }
 
-impl Errands {
+impl Driver {
     pub(super) fn new(watcher: Watcher) -> Self {
         let (delivering, draining) = Default::default();
         Self {
             watcher,
-            is_attended: false,
+            thread_polls: false,
             is_on_its_own: false,
             delivering,
             draining,
@@ -74,7 +74,7 @@ impl Errands {
 impl State {
     /// The machine, for an event. What it asks for is done before the call ends.
     pub(super) fn sessions(&mut self) -> &mut Sessions {
-        self.has_errands = true;
+        self.needs_driving = true;
         &mut self.peers.sessions
     }
 
@@ -83,9 +83,9 @@ impl State {
         let peer = &mut self.peers[id];
         if !std::mem::replace(&mut peer.is_owed_ack, true) {
             self.acknowledgements.owed.push(id);
-            self.has_errands |= self.acknowledgements.due.is_none();
+            self.needs_driving |= self.acknowledgements.due.is_none();
         }
-        self.has_errands |= peer.stream.received - peer.stream.told >= ACK_UNITS;
+        self.needs_driving |= peer.stream.received - peer.stream.told >= ACK_UNITS;
     }
 
     pub(super) fn take_acknowledgement(&mut self, id: PeerId, position: u64) {
@@ -118,10 +118,10 @@ impl Engine {
         let now = host::now();
         let is_due = self.state.peers.sessions.poll_timeout().is_some_and(|at| at <= now);
         // A peer is judged only once all that it has said has been heard.
-        let looks = self.errands.watcher.take_event() | is_due;
+        let looks = self.driver.watcher.take_event() | is_due;
         if looks {
-            self.link.routes.rouse();
-            self.link.poll(&mut self.state);
+            self.transport.routes.rouse();
+            self.transport.poll(&mut self.state);
             self.carry_out_actions();
         }
         self.state.sessions().handle_timeout(now);
@@ -134,30 +134,30 @@ impl Engine {
             let peer = &self.state.peers[peer];
             peer.stream.has_unsent() || peer.first_injects.is_some()
         };
-        let has_errands = !(self.link.unsent.is_empty() && self.errands.draining.is_empty());
-        has_errands || self.state.peers.sessions.awaits_input() || self.state.ready.iter().any(is_behind)
+        let needs_driving = !(self.transport.unsent.is_empty() && self.driver.draining.is_empty());
+        needs_driving || self.state.peers.sessions.awaits_input() || self.state.ready.iter().any(is_behind)
     }
 
     /// Says whether the progress thread goes on polling.
-    pub(crate) fn set_attended(&mut self, is_attended: bool) {
-        self.errands.is_attended = is_attended;
+    pub(crate) fn set_thread_polls(&mut self, thread_polls: bool) {
+        self.driver.thread_polls = thread_polls;
     }
 
     /// As [`Carrier::arm`](crate::Carrier::arm).
     pub(crate) fn arm(&mut self) -> bool {
-        let must_watch_clock = self.errands.is_on_its_own && self.state.peers.sessions.poll_timeout().is_some();
-        !must_watch_clock && self.link.arm()
+        let must_watch_clock = self.driver.is_on_its_own && self.state.peers.sessions.poll_timeout().is_some();
+        !must_watch_clock && self.transport.arm()
     }
 
     /// From now on only the peers that it has are let in again, and those only after a suspension.
     pub(crate) fn stop_listening(&mut self) {
-        (self.errands.listens, self.state.has_errands) = (false, true);
+        (self.driver.listens, self.state.needs_driving) = (false, true);
         self.answer();
     }
 
     #[cold]
-    pub(super) fn run_errands(&mut self) {
-        if self.errands.is_on_its_own && !self.state.is_suspended {
+    pub(super) fn drive(&mut self) {
+        if self.driver.is_on_its_own && !self.state.is_suspended {
             self.tend();
         }
         self.state.peers.sessions.thin_out_newcomers();
@@ -175,19 +175,19 @@ impl Engine {
         self.adjust_listener();
         let now = host::now();
         let is_late = self.send_acknowledgements(now);
-        let errands = &self.errands;
-        self.state.has_errands = is_late || !(self.link.unsent.is_empty() && errands.draining.is_empty());
+        let driver = &self.driver;
+        self.state.needs_driving = is_late || !(self.transport.unsent.is_empty() && driver.draining.is_empty());
         self.set_timer(now);
     }
 
     fn set_timer(&mut self, now: Instant) {
         let moments = [self.state.peers.sessions.poll_timeout(), self.state.acknowledgements.due];
         let delays = moments.map(|at| at.map(|at| at.saturating_duration_since(now).max(DELIVERY_CHECK / 4)));
-        let soon = (!self.errands.is_attended && self.needs_polls()).then_some(SOON);
-        let check = (!self.errands.delivering.is_empty()).then_some(DELIVERY_CHECK);
+        let soon = (!self.driver.thread_polls && self.needs_polls()).then_some(SOON);
+        let check = (!self.driver.delivering.is_empty()).then_some(DELIVERY_CHECK);
         let delay = delays.into_iter().chain([soon, check]).flatten().min();
-        self.errands.is_on_its_own = delay.is_some_and(|delay| !self.errands.watcher.set(delay));
-        self.state.has_errands |= self.errands.is_on_its_own;
+        self.driver.is_on_its_own = delay.is_some_and(|delay| !self.driver.watcher.set(delay));
+        self.state.needs_driving |= self.driver.is_on_its_own;
     }
 
     fn carry_out_actions(&mut self) {
@@ -205,10 +205,10 @@ impl Engine {
                 Action::Send(connection, hello, peer) => self.send_hello(connection, *hello, peer),
                 Action::SendEarly(peer, connection, nonce) => self.state.start_early(peer, connection, nonce),
                 Action::DeliverEarly(peer, header, payload) => self.state.deliver_early(peer, &header, &payload),
-                Action::AwaitDelivery(connection) => self.errands.delivering.push(connection),
+                Action::AwaitDelivery(connection) => self.driver.delivering.push(connection),
                 Action::Drain(peer, connection) => {
                     self.state.peers[peer].set_path(Path::Draining(connection));
-                    self.errands.draining.push((peer, connection));
+                    self.driver.draining.push((peer, connection));
                 }
                 Action::Shutdown(connection) => self.shut_down(connection),
                 Action::Close(connection, peer) => self.close_connection(connection, peer),
@@ -225,7 +225,7 @@ impl Engine {
 
     fn dial(&mut self, dial: Dial) {
         if self.state.peers.sessions.is_due(&dial) {
-            let route = &mut self.link.routes.list[dial.route];
+            let route = &mut self.transport.routes.list[dial.route];
             let outcome = route.carrier.dial(&dial.to, dial.from.as_ref()).inspect(|_| route.connections += 1);
             let outcome = outcome.map(|id| Connection::new(dial.route, id)).map_err(|end| *end);
             self.state.peers.sessions.dialled(dial, outcome, host::now());
@@ -234,19 +234,19 @@ impl Engine {
 
     pub(super) fn send_hello(&mut self, connection: Connection, mut hello: Hello, peer: Option<PeerId>) {
         if let Some(id) = peer {
-            let abandoned = self.state.fetches.iter().filter(|(_, it)| it.label.peer == id && it.is_abandoned).count();
+            let abandoned = self.state.rndvs.iter().filter(|(_, it)| it.label.peer == id && it.is_abandoned).count();
             let peer = &mut self.state.peers[id];
             hello
                 .set_progress(peer.stream.received, if hello.is_goodbye() { peer.discarded } else { abandoned as u64 });
             peer.stream.told = peer.stream.received;
         }
-        self.link.unsent.push((connection, hello.encode(self.state.peers.sessions.config().key.as_ref())));
+        self.transport.unsent.push((connection, hello.encode(self.state.peers.sessions.config().key.as_ref())));
         self.send_hellos();
     }
 
     fn send_hellos(&mut self) {
-        let (routes, mut full) = (&mut self.link.routes, Vec::new());
-        self.link.unsent.retain(|(connection, hello)| {
+        let (routes, mut full) = (&mut self.transport.routes, Vec::new());
+        self.transport.unsent.retain(|(connection, hello)| {
             let (outlet, payload) =
                 (routes.outlet(*connection), Payload { segments: &[hello[..].into()], len: hello.len() });
             // SAFETY: the hello is borrowed for the call.
@@ -262,15 +262,15 @@ impl Engine {
     }
 
     fn check_deliveries(&mut self) {
-        let Self { link, state, errands, .. } = self;
+        let Self { transport, state, driver, .. } = self;
         let is_delivered = |connection: &mut Connection| {
-            !link.has_unsent(*connection)
-                && link.routes.list[connection.route()].carrier.undelivered(connection.id()) == 0
+            !transport.has_unsent(*connection)
+                && transport.routes.list[connection.route()].carrier.undelivered(connection.id()) == 0
         };
-        for connection in errands.delivering.extract_if(.., is_delivered) {
+        for connection in driver.delivering.extract_if(.., is_delivered) {
             state.peers.sessions.delivered(connection);
         }
-        let drained: Vec<_> = errands.draining.extract_if(.., |(peer, _)| !state.native.is_busy(*peer)).collect();
+        let drained: Vec<_> = driver.draining.extract_if(.., |(peer, _)| !state.native.is_busy(*peer)).collect();
         for (_, connection) in drained {
             self.shut_down(connection);
         }
@@ -280,25 +280,25 @@ impl Engine {
         if let Some(peer) = self.state.peers.get_mut(self.state.peers.sessions.peer_on(connection)) {
             peer.set_path(Path::Draining(connection));
         }
-        self.link.routes.list[connection.route()].carrier.shutdown(connection.id());
-        self.link.routes.rouse();
-        self.errands.watcher.wake();
+        self.transport.routes.list[connection.route()].carrier.shutdown(connection.id());
+        self.transport.routes.rouse();
+        self.driver.watcher.wake();
     }
 
     fn close_connection(&mut self, connection: Connection, peer: Option<PeerId>) {
-        self.link.unsent.retain(|(on, _)| *on != connection);
-        self.errands.delivering.retain(|&other| other != connection);
-        self.errands.draining.retain(|&(_, other)| other != connection);
-        self.link.routes.list[connection.route()].connections -= 1;
+        self.transport.unsent.retain(|(on, _)| *on != connection);
+        self.driver.delivering.retain(|&other| other != connection);
+        self.driver.draining.retain(|&(_, other)| other != connection);
+        self.transport.routes.list[connection.route()].connections -= 1;
         // The peer may have read more than it has got round to acknowledging.
         if let Some(id) = peer.filter(|&id| self.state.peers[id].path.connection() == Some(connection))
-            && !self.link.routes.list[connection.route()].properties.retains
-            && let Some(unread) = self.link.unread(&self.state.peers[id])
+            && !self.transport.routes.list[connection.route()].properties.retains
+            && let Some(unread) = self.transport.unread(&self.state.peers[id])
             && let Some(position) = self.state.peers[id].stream.before_last(unread)
         {
             self.state.take_acknowledgement(id, position);
         }
-        let outlet = self.link.routes.outlet(connection);
+        let outlet = self.transport.routes.outlet(connection);
         let Some(id) = peer else { return outlet.carrier.close(outlet.id, &mut Nothing) };
         // A peer that is being suspended reads all that its host has taken.
         let is_read = self.state.peers.sessions.is_suspended(id) && outlet.carrier.undelivered(outlet.id) == 0;
@@ -325,7 +325,7 @@ impl Engine {
         let peer = &mut self.state.peers[id];
         peer.set_path(Path::Open(connection));
         (peer.term, peer.taken_early, peer.has_refused_inject) = (term, early, false);
-        peer.traffic.route = self.link.routes.list[connection.route()].properties.name;
+        peer.traffic.route = self.transport.routes.list[connection.route()].properties.name;
         peer.refusal.take_if(|refusal| !refusal.is_loss);
         self.state.list(id);
         self.state.consider_sweep();
@@ -358,7 +358,7 @@ impl Engine {
         let peer = &mut self.state.peers[id];
         // A resume will tell it.
         let Path::Open(connection) = peer.path else { return true };
-        let (is_next, outlet) = (!self.link.has_unsent(connection), self.link.routes.outlet(connection));
+        let (is_next, outlet) = (!self.transport.has_unsent(connection), self.transport.routes.outlet(connection));
         // SAFETY: there is no payload.
         let is_sent = is_next
             && unsafe { outlet.carrier.send(outlet.id, &Control::ack(peer.stream.received), Payload::default()) }
@@ -371,12 +371,12 @@ impl Engine {
 
     /// A listener that has closed opens again while a connection that it accepted is suspended.
     pub(super) fn adjust_listener(&mut self) {
-        let takes_calls = self.errands.listens || self.state.peers.sessions.expects_callers();
-        if takes_calls != self.errands.takes_calls {
+        let takes_calls = self.driver.listens || self.state.peers.sessions.expects_callers();
+        if takes_calls != self.driver.takes_calls {
             let calls = if takes_calls { Calls::Accept } else { Calls::Refuse };
             // If the port has been taken meanwhile, the caller finds that out.
-            _ = self.link.routes.each(|carrier| carrier.admit(calls));
-            self.errands.takes_calls = takes_calls;
+            _ = self.transport.routes.each(|carrier| carrier.admit(calls));
+            self.driver.takes_calls = takes_calls;
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The endpoints and contexts that share one engine.
 //!
-//! A plain endpoint is the home station and has its engine to itself. A scalable endpoint has a
-//! station for each context, its receive contexts first, and a listener one for each connection.
+//! An ordinary endpoint is the home context and has its engine to itself. A scalable endpoint has
+//! several, its receive contexts first, and a listener one for each connection.
 
 use std::ops::{Index, IndexMut};
 
@@ -21,13 +21,13 @@ use crate::host;
 use crate::peer::PeerId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct StationId(pub(crate) u32);
+pub(crate) struct ContextId(pub(crate) u32);
 
-impl StationId {
+impl ContextId {
     pub(crate) const HOME: Self = Self(0);
 }
 
-pub(crate) struct Station {
+pub(crate) struct EndpointContext {
     pub(super) inbox: Inbox,
     pub(super) reports: Reports,
     pub(super) target: Target,
@@ -36,7 +36,7 @@ pub(crate) struct Station {
     pub(super) connection: Option<Connection>,
 }
 
-impl Station {
+impl EndpointContext {
     pub(crate) fn new(info: &Info, regions: RegionSource) -> Self {
         let is_connected = info.endpoint.kind == EndpointType::MSG;
         let by_sender = Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV | Caps::SOURCE_ERR;
@@ -51,75 +51,72 @@ impl Station {
     }
 }
 
-/// The home station lies apart, where the data path finds it with no lookup.
-pub(super) struct Stations {
-    pub(super) home: Station,
-    others: Slab<Station>,
+/// The home context lies apart, where the data path finds it with no lookup.
+pub(super) struct Contexts {
+    pub(super) home: EndpointContext,
+    others: Slab<EndpointContext>,
     /// Those that have closed, and are kept for their orphans.
-    closed: Vec<StationId>,
+    closed: Vec<ContextId>,
 }
 
-impl Stations {
-    pub(super) fn new(home: Station) -> Self {
+impl Contexts {
+    pub(super) fn new(home: EndpointContext) -> Self {
         Self { home, others: Slab::new(), closed: Vec::new() }
     }
 
-    pub(super) fn ids(&self) -> Vec<StationId> {
-        [StationId::HOME].into_iter().chain(self.others.iter().map(|(key, _)| StationId(key as u32 + 1))).collect()
+    pub(super) fn ids(&self) -> Vec<ContextId> {
+        [ContextId::HOME].into_iter().chain(self.others.iter().map(|(key, _)| ContextId(key as u32 + 1))).collect()
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (StationId, &mut Station)> {
-        let others = self.others.iter_mut().map(|(key, station)| (StationId(key as u32 + 1), station));
-        [(StationId::HOME, &mut self.home)].into_iter().chain(others)
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (ContextId, &mut EndpointContext)> {
+        let others = self.others.iter_mut().map(|(key, ctx)| (ContextId(key as u32 + 1), ctx));
+        [(ContextId::HOME, &mut self.home)].into_iter().chain(others)
     }
 }
 
-impl Index<StationId> for Stations {
-    type Output = Station;
+impl Index<ContextId> for Contexts {
+    type Output = EndpointContext;
 
     #[inline(always)]
-    fn index(&self, id: StationId) -> &Station {
+    fn index(&self, id: ContextId) -> &EndpointContext {
         id.0.checked_sub(1).map_or(&self.home, |key| &self.others[key as usize])
     }
 }
 
-impl IndexMut<StationId> for Stations {
+impl IndexMut<ContextId> for Contexts {
     #[inline(always)]
-    fn index_mut(&mut self, id: StationId) -> &mut Station {
+    fn index_mut(&mut self, id: ContextId) -> &mut EndpointContext {
         id.0.checked_sub(1).map_or(&mut self.home, |key| &mut self.others[key as usize])
     }
 }
 
 impl State {
-    /// The station that takes `peer`'s request for a receive context. A connection that has ended has none.
+    /// The context that takes `peer`'s request for a receive context. A connection that has ended has none.
     #[inline(always)]
-    pub(super) fn station_for(&self, peer: PeerId, context: u32) -> Result<Option<StationId>, Violation> {
+    pub(super) fn context_for(&self, peer: PeerId, context: u32) -> Result<Option<ContextId>, Violation> {
         match self.peers[peer].standing {
-            Standing::Stranger if context < self.receive_contexts => Ok(Some(StationId(context))),
+            Standing::Stranger if context < self.receive_contexts => Ok(Some(ContextId(context))),
             Standing::Stranger if self.receive_contexts > 0 => Err("named a receive context that does not exist"),
-            Standing::Connected(station) if context == 0 => Ok(Some(station)),
+            Standing::Connected(ctx) if context == 0 => Ok(Some(ctx)),
             Standing::Parting => Ok(None),
             _ => Err("sent to a connected endpoint without a connection"),
         }
     }
 
-    /// The peers with which something of `station`'s is under way.
-    fn partners(&self, station: StationId) -> Vec<PeerId> {
+    /// The peers with which something of `ctx`'s is under way.
+    fn partners(&self, ctx: ContextId) -> Vec<PeerId> {
         let operations = self.operations.iter().filter(|(_, operation)| !operation.is_orphan && !operation.is_reported);
-        let operations = operations.map(|(_, operation)| (operation.origin.station, operation.peer));
-        let fetches = self
-            .fetches
-            .iter()
-            .filter(|(_, fetch)| !fetch.is_abandoned)
-            .map(|(_, fetch)| (fetch.label.station, fetch.label.peer));
-        let loans = self.loans.iter().map(|(_, loan)| (loan.station, loan.peer));
+        let operations = operations.map(|(_, operation)| (operation.origin.ctx, operation.peer));
+        let rndvs =
+            self.rndvs.iter().filter(|(_, rndv)| !rndv.is_abandoned).map(|(_, rndv)| (rndv.label.ctx, rndv.label.peer));
+        let loans = self.loans.iter().map(|(_, loan)| (loan.ctx, loan.peer));
         let inflows = self.peers.iter().zip(0..).filter_map(|(peer, id)| match &peer.inflow.as_ref()?.purpose {
-            Purpose::Receive(label, _) | Purpose::Unexpected(label, _) => Some((label.station, PeerId(id))),
-            Purpose::Write(write) if write.refusal.is_none() => Some((write.station, PeerId(id))),
+            Purpose::Receive(label, _) | Purpose::Unexpected(label, _) => Some((label.ctx, PeerId(id))),
+            Purpose::Write(write) if write.refusal.is_none() => Some((write.ctx, PeerId(id))),
             _ => None,
         });
-        let all = operations.chain(fetches).chain(loans).chain(inflows);
-        let mut partners: Vec<_> = all.filter(|(of, _)| *of == station).map(|(_, peer)| peer).collect();
+        let all = operations.chain(rndvs).chain(loans).chain(inflows);
+        let mut partners: Vec<_> = all.filter(|(of, _)| *of == ctx).map(|(_, peer)| peer).collect();
         partners.sort_by_key(|peer| peer.0);
         partners.dedup();
         partners
@@ -127,43 +124,37 @@ impl State {
 }
 
 impl Engine {
-    pub(crate) fn add_station(&mut self, station: Station) -> StationId {
-        StationId(self.state.stations.others.insert(station) as u32 + 1)
+    pub(crate) fn add_context(&mut self, ctx: EndpointContext) -> ContextId {
+        ContextId(self.state.contexts.others.insert(ctx) as u32 + 1)
     }
 
-    /// Adds the next receive context, before any other station.
-    pub(crate) fn add_receive_context(&mut self, station: Station) {
-        self.state.receive_contexts = self.add_station(station).0 + 1;
+    /// Adds the next receive context, before any other context.
+    pub(crate) fn add_receive_context(&mut self, ctx: EndpointContext) {
+        self.state.receive_contexts = self.add_context(ctx).0 + 1;
     }
 
-    /// Cancels all of a station's that has not started, injects apart, and ends its connection.
-    pub(crate) fn halt(&mut self, station: StationId) {
+    /// Cancels all of a context's that has not started, injects apart, and ends its connection.
+    pub(crate) fn halt(&mut self, ctx: ContextId) {
         let unstarted = self.state.operations.iter().filter(|(_, operation)| {
-            operation.origin.station == station
-                && operation.awaits.contains(Awaits::START)
-                && !operation.is_first_inject
+            operation.origin.ctx == ctx && operation.awaits.contains(Awaits::START) && !operation.is_first_inject
         });
         for id in unstarted.map(|(id, _)| id as u32).collect::<Vec<_>>() {
             self.state.cancel_operation(id);
         }
-        self.state.cancel_receives(station);
-        self.state.hang_up(station);
+        self.state.cancel_receives(ctx);
+        self.state.hang_up(ctx);
         self.answer();
     }
 
     /// Lets a closing context's operations that only wait for their peer go on without it. Their peer
     /// is also the other contexts', and need not be dropped for them.
-    pub(crate) fn orphan(&mut self, station: StationId) {
-        let is_context = self.state.stations[station].connection.is_none();
-        let own = self
-            .state
-            .operations
-            .iter()
-            .filter(|(_, it)| is_context && it.origin.station == station && !it.is_reported);
+    pub(crate) fn orphan(&mut self, ctx: ContextId) {
+        let is_context = self.state.contexts[ctx].connection.is_none();
+        let own = self.state.operations.iter().filter(|(_, it)| is_context && it.origin.ctx == ctx && !it.is_reported);
         let mut copied = 0;
         for id in own.map(|(id, _)| id as u32).collect::<Vec<_>>() {
             let operation = &self.state.operations[id as usize];
-            let is_offered = operation.awaits - Awaits::CONCEAL == Awaits::ACCEPT;
+            let is_offered = operation.awaits - Awaits::CONCEAL == Awaits::CTS;
             let is_idle = operation.awaits == Awaits::ACK || operation.is_first_inject;
             if is_idle || is_offered && self.detach_operation(id, &mut copied) {
                 let operation = &mut self.state.operations[id as usize];
@@ -176,25 +167,25 @@ impl Engine {
         }
     }
 
-    /// Whether a peer or a carrier may still touch the station's memory.
-    pub(crate) fn is_busy(&self, station: StationId) -> bool {
-        !self.state.partners(station).is_empty()
+    /// Whether a peer or a carrier may still touch the context's memory.
+    pub(crate) fn is_busy(&self, ctx: ContextId) -> bool {
+        !self.state.partners(ctx).is_empty()
     }
 
-    /// Makes a halted station not busy, with no help from its peers. What was reported as sent goes on.
-    pub(crate) fn cut_off(&mut self, station: StationId) {
-        for peer in self.state.partners(station) {
-            let is_pulling = |&number: &u32| self.state.fetches[number as usize].is_pulling;
+    /// Makes a halted context not busy, with no help from its peers. What was reported as sent goes on.
+    pub(crate) fn cut_off(&mut self, ctx: ContextId) {
+        for peer in self.state.partners(ctx) {
+            let is_pulling = |&number: &u32| self.state.rndvs[number as usize].is_pulling;
             let is_exposed =
                 |&id: &u32| self.state.operations[id as usize].awaits.intersects(Awaits::CONCEAL | Awaits::DEVICE);
-            if self.state.fetches_from(peer).iter().any(is_pulling)
+            if self.state.rndvs_from(peer).iter().any(is_pulling)
                 || self.state.operations_of(peer).iter().any(is_exposed)
             {
                 // Only that stops a device.
                 self.state.sessions().reconnect(peer, host::now());
                 self.do_chores();
             }
-            if !self.detach_station(station, peer) {
+            if !self.detach_context(ctx, peer) {
                 self.state.sessions().disconnect(peer, out_of_memory());
             }
         }
@@ -203,26 +194,25 @@ impl Engine {
         self.answer();
     }
 
-    fn detach_station(&mut self, station: StationId, peer: PeerId) -> bool {
+    fn detach_context(&mut self, ctx: ContextId, peer: PeerId) -> bool {
         let error = Fault::new(ErrorKind::Canceled, "the endpoint was closed or shut down during the transfer").into();
-        self.take_back_loans(|loan| (loan.station, loan.peer) == (station, peer));
+        self.take_back_loans(|loan| (loan.ctx, loan.peer) == (ctx, peer));
         let (mut copied, mut is_detached) = (0, true);
         for id in self.state.operations_of(peer) {
             let operation = &self.state.operations[id as usize];
-            if operation.origin.station == station && !operation.is_orphan && !operation.awaits.contains(Awaits::START)
-            {
+            if operation.origin.ctx == ctx && !operation.is_orphan && !operation.awaits.contains(Awaits::START) {
                 is_detached &= self.abandon_operation(id, &error, &mut copied);
             }
         }
-        for number in self.state.fetches_from(peer) {
-            if self.state.fetches[number as usize].label.station == station {
-                self.state.abandon_fetch(number, &error);
+        for number in self.state.rndvs_from(peer) {
+            if self.state.rndvs[number as usize].label.ctx == ctx {
+                self.state.abandon_rndv(number, &error);
             }
         }
         let Some(inflow) = &mut self.state.peers[peer].inflow else { return is_detached };
         match &mut inflow.purpose {
-            Purpose::Write(write) if write.station == station => write.refuse(),
-            Purpose::Receive(label, _) | Purpose::Unexpected(label, _) if label.station == station => {}
+            Purpose::Write(write) if write.ctx == ctx => write.refuse(),
+            Purpose::Receive(label, _) | Purpose::Unexpected(label, _) if label.ctx == ctx => {}
             _ => return is_detached,
         }
         inflow.room.clear();
@@ -239,14 +229,14 @@ impl Engine {
         is_detached
     }
 
-    /// Forgets a station that is not busy. A receive context stays, to keep what comes for it.
-    pub(crate) fn remove_station(&mut self, station: StationId) {
-        self.state.stations[station].reports = Reports::default();
-        if station.0 >= self.state.receive_contexts.max(1) {
-            self.state.discard_arrivals(station);
-            let (Stations { others, closed, .. }, operations) = (&mut self.state.stations, &self.state.operations);
-            closed.push(station);
-            let is_unused = |closed: &mut StationId| operations.iter().all(|(_, it)| it.origin.station != *closed);
+    /// Forgets a context that is not busy. A receive context stays, to keep what comes for it.
+    pub(crate) fn remove_context(&mut self, ctx: ContextId) {
+        self.state.contexts[ctx].reports = Reports::default();
+        if ctx.0 >= self.state.receive_contexts.max(1) {
+            self.state.discard_arrivals(ctx);
+            let (Contexts { others, closed, .. }, operations) = (&mut self.state.contexts, &self.state.operations);
+            closed.push(ctx);
+            let is_unused = |closed: &mut ContextId| operations.iter().all(|(_, it)| it.origin.ctx != *closed);
             for closed in closed.extract_if(.., is_unused) {
                 others.remove(closed.0 as usize - 1);
             }

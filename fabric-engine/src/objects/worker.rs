@@ -1,4 +1,4 @@
-//! An engine behind its gate, as its queues, counters and the attendant reach it.
+//! An engine behind its lock, as its queues, counters and the progress thread reach it.
 
 mod suspension;
 
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use fabric_core::sync::{Deadline, Gate};
+use fabric_core::sync::{BiasedLock, Deadline};
 use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
 
 #[cfg(feature = "test-hooks")]
@@ -15,31 +15,31 @@ pub(super) use suspension::enrol;
 
 use super::watch::Watch;
 use crate::host;
-use crate::progress::{Attended, Departing, Watcher};
+use crate::progress::{BackgroundProgress, Departing, Watcher};
 use crate::protocol::RegionEntry;
-use crate::protocol::{Engine, Lane, LaneId, LaneState, Linger, StationId};
+use crate::protocol::{ContextId, CqBuffer, CqBufferId, CqBufferState, Engine, Linger};
 
 /// A read that finds completions waiting skips the poll, but not more often than this in a row.
 const MAX_READS_WITHOUT_POLL: u8 = 16;
 
-/// Under automatic progress, how often the attendant checks that the application is still polling.
+/// Under automatic progress, how often the progress thread checks that the application is still polling.
 const TICK: Duration = Duration::from_millis(1);
 
 /// The most sleepers that wait on the carriers' descriptor. The kernel limits the paths through nested epoll
 /// sets, so the progress thread polls for any more, and wakes them.
 const MAX_DIRECT_WATCHES: usize = 16;
 
-pub(super) struct Hub {
+pub(super) struct Worker {
     /// Empty once the endpoint has closed.
-    gate: Gate<Option<Inside>>,
-    /// Counts the application's polls, for the attendant to read without entering.
+    lock: BiasedLock<Option<Inside>>,
+    /// Counts the application's polls, for the progress thread to read without entering.
     polls: AtomicU32,
     polls_seen: AtomicU32,
     watcher: Watcher,
     /// Whether the progress thread always polls for an application that does not.
     is_automatic: bool,
     provider: String,
-    /// Closing keeps the gate for as long as peers take, which a look at the process must not wait for.
+    /// Closing keeps the lock for as long as peers take, which a look at the process must not wait for.
     is_closing: AtomicBool,
 }
 
@@ -47,7 +47,7 @@ pub(super) struct Inside {
     pub(super) engine: Engine,
     /// Someone may be asleep, so each call must end by waking them or arming the carriers again.
     watched: bool,
-    attendant_sleeps: bool,
+    thread_sleeps: bool,
     reads_without_poll: u8,
     watches: Vec<Watching>,
     enabled: bool,
@@ -55,7 +55,7 @@ pub(super) struct Inside {
 
 struct Watching {
     watch: Arc<Watch>,
-    lane: Option<LaneId>,
+    cq_buffer: Option<CqBufferId>,
     is_direct: bool,
 }
 
@@ -66,15 +66,15 @@ impl Inside {
 
     /// Has the progress thread sleep on the carriers.
     fn hand_over(&mut self, watcher: &Watcher) {
-        self.attendant_sleeps = self.engine.descriptor().is_some_and(|descriptor| watcher.set_on_readable(descriptor));
+        self.thread_sleeps = self.engine.descriptor().is_some_and(|descriptor| watcher.set_on_readable(descriptor));
     }
 }
 
-impl Hub {
+impl Worker {
     /// It is like one that has closed, until it gets its engine.
     pub(super) fn new(watcher: Watcher, is_automatic: bool, provider: String) -> Self {
         Self {
-            gate: Gate::new(None),
+            lock: BiasedLock::new(None),
             polls: 0.into(),
             polls_seen: 0.into(),
             watcher,
@@ -85,14 +85,15 @@ impl Hub {
     }
 
     pub(super) fn install(&self, engine: Engine) {
-        let (watched, attendant_sleeps, reads_without_poll, watches, enabled) = Default::default();
-        *self.gate.visit() = Some(Inside { engine, watched, attendant_sleeps, reads_without_poll, watches, enabled });
+        let (watched, thread_sleeps, reads_without_poll, watches, enabled) = Default::default();
+        *self.lock.lock_unbiased() =
+            Some(Inside { engine, watched, thread_sleeps, reads_without_poll, watches, enabled });
     }
 
-    /// Tries a shortcut of the data path, if this thread owns the gate and nobody sleeps.
+    /// Tries a shortcut of the data path, if this thread owns the lock and nobody sleeps.
     #[inline(always)]
     pub(super) fn shortcut(&self, work: impl FnOnce(&mut Engine) -> bool) -> bool {
-        let Some(mut guard) = self.gate.take_seat() else { return false };
+        let Some(mut guard) = self.lock.try_lock_as_owner() else { return false };
         match guard.as_mut() {
             Some(inside) if !inside.watched => work(&mut inside.engine),
             _ => false,
@@ -102,7 +103,7 @@ impl Hub {
     /// Runs a call of the data path. It stays out of line, so that a shortcut saves no registers for it.
     #[inline(never)]
     pub(super) fn call(&self, work: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
-        let mut guard = self.gate.enter();
+        let mut guard = self.lock.lock();
         let Some(inside) = guard.as_mut() else { return Err(ErrorKind::BadState.into()) };
         let outcome = work(&mut inside.engine);
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Again) {
@@ -113,23 +114,23 @@ impl Hub {
         outcome
     }
 
-    /// Runs a rare call, which leaves the gate with the thread that owns it.
-    pub(super) fn visit<R>(&self, work: impl FnOnce(&mut Inside) -> R) -> Option<R> {
-        let mut guard = self.gate.visit();
+    /// Runs a rare call, which leaves the lock with the thread that owns it.
+    pub(super) fn lock_unbiased<R>(&self, work: impl FnOnce(&mut Inside) -> R) -> Option<R> {
+        let mut guard = self.lock.lock_unbiased();
         let inside = guard.as_mut()?;
         let outcome = work(inside);
         self.settle(inside);
         Some(outcome)
     }
 
-    /// A [`visit`](Self::visit) to the engine. It fails only once the process is exiting.
+    /// A [`lock_unbiased`](Self::lock_unbiased) to the engine. It fails only once the process is exiting.
     pub(super) fn manage<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
-        self.visit(|inside| work(&mut inside.engine)).ok_or(ErrorKind::BadState.into())
+        self.lock_unbiased(|inside| work(&mut inside.engine)).ok_or(ErrorKind::BadState.into())
     }
 
     /// Lets the progress thread act for the endpoint. Returns `false` if automatic progress cannot be had.
     pub(super) fn enable(&self) -> bool {
-        let was_enabled = self.visit(|inside| std::mem::replace(&mut inside.enabled, true)) == Some(true);
+        let was_enabled = self.lock_unbiased(|inside| std::mem::replace(&mut inside.enabled, true)) == Some(true);
         if was_enabled {
             return true;
         }
@@ -139,13 +140,13 @@ impl Hub {
     }
 
     pub(super) fn is_enabled(&self) -> bool {
-        self.visit(|inside| inside.enabled) == Some(true)
+        self.lock_unbiased(|inside| inside.enabled) == Some(true)
     }
 
     pub(super) fn close(&self) {
         self.is_closing.store(true, Ordering::Relaxed);
-        // The wait still reads regions, so one that closes meanwhile must wait at the gate.
-        let mut guard = self.gate.visit();
+        // The wait still reads regions, so one that closes meanwhile must wait at the lock.
+        let mut guard = self.lock.lock_unbiased();
         let Some(mut inside) = guard.take().filter(|inside| inside.enabled) else { return };
         let mut linger = inside.engine.begin_closing();
         while self.linger(&mut inside.engine, &mut linger) {
@@ -182,19 +183,23 @@ impl Hub {
     /// Wakes those who have news, and keeps the carriers armed for the rest.
     #[cold]
     fn tend_sleepers(&self, inside: &mut Inside) {
-        for it in inside.watches.iter().filter(|it| it.lane.is_some_and(|lane| inside.engine.has_entries(lane))) {
+        for it in inside
+            .watches
+            .iter()
+            .filter(|it| it.cq_buffer.is_some_and(|cq_buffer| inside.engine.has_entries(cq_buffer)))
+        {
             it.watch.wake();
         }
-        if !inside.attendant_sleeps && inside.has_indirect_sleepers() {
+        if !inside.thread_sleeps && inside.has_indirect_sleepers() {
             inside.hand_over(&self.watcher);
         }
-        inside.watched = inside.attendant_sleeps || inside.watches.iter().any(|it| it.watch.is_armed());
+        inside.watched = inside.thread_sleeps || inside.watches.iter().any(|it| it.watch.is_armed());
         if inside.watched && !inside.engine.is_suspended() && !inside.engine.arm() {
             inside.watched = false;
             for it in &inside.watches {
                 it.watch.wake();
             }
-            if std::mem::take(&mut inside.attendant_sleeps) {
+            if std::mem::take(&mut inside.thread_sleeps) {
                 self.watcher.set(Duration::ZERO);
             }
         }
@@ -206,59 +211,60 @@ fn make_room(engine: &mut Engine) {
     engine.progress();
 }
 
-impl Hub {
-    /// Moves the endpoint along and reads one of its lanes.
+impl Worker {
+    /// Moves the endpoint along and reads one of its CQ buffers.
     #[inline]
-    pub(super) fn read(&self, lane: LaneId, room: &mut Entries<'_>) -> LaneState {
-        let mut guard = self.gate.enter();
-        let Some(inside) = guard.as_mut() else { return LaneState::Empty };
-        if inside.engine.has_entries(lane) && room.room() > 0 && inside.reads_without_poll < MAX_READS_WITHOUT_POLL {
+    pub(super) fn read(&self, cq_buffer: CqBufferId, room: &mut Entries<'_>) -> CqBufferState {
+        let mut guard = self.lock.lock();
+        let Some(inside) = guard.as_mut() else { return CqBufferState::Empty };
+        if inside.engine.has_entries(cq_buffer) && room.room() > 0 && inside.reads_without_poll < MAX_READS_WITHOUT_POLL
+        {
             inside.reads_without_poll += 1;
             inside.engine.flush();
         } else {
             self.poll(inside);
         }
         self.settle(inside);
-        inside.engine.read_lane(lane, room)
+        inside.engine.read_cq_buffer(cq_buffer, room)
     }
 
-    pub(super) fn read_failure(&self, lane: LaneId) -> Option<Failure> {
-        self.gate.enter().as_mut()?.engine.read_failure(lane)
+    pub(super) fn read_failure(&self, cq_buffer: CqBufferId) -> Option<Failure> {
+        self.lock.lock().as_mut()?.engine.read_failure(cq_buffer)
     }
 
-    pub(super) fn open_lane(&self) -> Option<LaneId> {
-        self.visit(|inside| inside.engine.open_lane())
+    pub(super) fn open_cq_buffer(&self) -> Option<CqBufferId> {
+        self.lock_unbiased(|inside| inside.engine.open_cq_buffer())
     }
 
-    pub(super) fn close_lane(&self, lane: LaneId, heir: &mut Lane<Addr>) {
-        self.visit(|inside| inside.engine.close_lane(lane, heir));
+    pub(super) fn close_cq_buffer(&self, cq_buffer: CqBufferId, heir: &mut CqBuffer<Addr>) {
+        self.lock_unbiased(|inside| inside.engine.close_cq_buffer(cq_buffer, heir));
     }
 
     pub(super) fn progress(&self) {
-        if let Some(inside) = self.gate.enter().as_mut() {
+        if let Some(inside) = self.lock.lock().as_mut() {
             self.poll(inside);
             self.settle(inside);
         }
     }
 
     /// Arms the carriers for the watches that are armed, or wakes them if there is work. Returns
-    /// whether `lane` is empty.
-    pub(super) fn is_idle(&self, lane: Option<LaneId>) -> bool {
-        let mut guard = self.gate.enter();
+    /// whether `cq_buffer` is empty.
+    pub(super) fn is_idle(&self, cq_buffer: Option<CqBufferId>) -> bool {
+        let mut guard = self.lock.lock();
         let Some(inside) = guard.as_mut() else { return true };
         inside.watched = true;
         self.tend_sleepers(inside);
-        !lane.is_some_and(|lane| inside.engine.has_entries(lane))
+        !cq_buffer.is_some_and(|cq_buffer| inside.engine.has_entries(cq_buffer))
     }
 
-    /// Starts to wake `watch`: for peers' traffic, and for entries in `lane`.
-    pub(super) fn watch(&self, watch: &Arc<Watch>, lane: Option<LaneId>) -> Result<()> {
-        let added = self.visit(|inside| {
+    /// Starts to wake `watch`: for peers' traffic, and for entries in `cq_buffer`.
+    pub(super) fn watch(&self, watch: &Arc<Watch>, cq_buffer: Option<CqBufferId>) -> Result<()> {
+        let added = self.lock_unbiased(|inside| {
             let is_direct = inside.watches.iter().filter(|it| it.is_direct).count() < MAX_DIRECT_WATCHES;
             if let Some(descriptor) = inside.engine.descriptor().filter(|_| is_direct) {
                 watch.add(descriptor)?;
             }
-            inside.watches.push(Watching { watch: watch.clone(), lane, is_direct });
+            inside.watches.push(Watching { watch: watch.clone(), cq_buffer, is_direct });
             Ok(())
         });
         // A sleeper must arm the new endpoint too.
@@ -267,7 +273,7 @@ impl Hub {
     }
 
     pub(super) fn unwatch(&self, watch: &Arc<Watch>) {
-        self.visit(|inside| {
+        self.lock_unbiased(|inside| {
             if let Some(descriptor) = inside.engine.descriptor() {
                 watch.remove(descriptor);
             }
@@ -276,39 +282,39 @@ impl Hub {
     }
 
     pub(super) fn revoke(&self, key: u64, region: &RegionEntry) {
-        self.visit(|inside| inside.engine.revoke(key, region));
+        self.lock_unbiased(|inside| inside.engine.revoke(key, region));
     }
 
-    pub(super) fn rematch(&self, station: StationId) {
-        self.manage(|engine| engine.rematch(station)).ok();
+    pub(super) fn rematch(&self, ctx: ContextId) {
+        self.manage(|engine| engine.rematch(ctx)).ok();
     }
 
     /// # Safety
     ///
     /// As for [`Engine::probe`].
-    pub(super) unsafe fn probe(&self, station: StationId, receive: &Receive<'_>, last: bool) -> Result<bool> {
+    pub(super) unsafe fn probe(&self, ctx: ContextId, receive: &Receive<'_>, last: bool) -> Result<bool> {
         // SAFETY: the caller's promise is the one that is needed.
-        self.manage(|engine| unsafe { engine.probe(station, receive, last) })?
+        self.manage(|engine| unsafe { engine.probe(ctx, receive, last) })?
     }
 
-    pub(super) fn cancel(&self, station: StationId, context: Context) -> bool {
-        self.manage(|engine| engine.cancel(station, context)).unwrap_or(false)
+    pub(super) fn cancel(&self, ctx: ContextId, context: Context) -> bool {
+        self.manage(|engine| engine.cancel(ctx, context)).unwrap_or(false)
     }
 }
 
-impl Attended for Hub {
-    fn attend(&self) -> bool {
+impl BackgroundProgress for Worker {
+    fn progress_in_background(&self) -> bool {
         let polls = self.polls.load(Ordering::Relaxed);
         let application_polls = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;
-        let Some(mut guard) = self.gate.try_visit() else { return false };
+        let Some(mut guard) = self.lock.try_lock_unbiased() else { return false };
         let Some(inside) = guard.as_mut() else { return true };
         let is_relied_on = inside.has_indirect_sleepers();
         let engine = &mut inside.engine;
         if engine.is_suspended() || !inside.enabled {
-            inside.attendant_sleeps = false;
+            inside.thread_sleeps = false;
             return true;
         }
-        engine.set_attended(true);
+        engine.set_thread_polls(true);
         engine.flush();
         let has_polled = engine.tend();
         // An application that polls needs no help, and its peers should not pay for wake-ups.
@@ -319,13 +325,13 @@ impl Attended for Hub {
             engine.answer();
         }
         let goes_on = self.is_automatic || engine.needs_polls();
-        engine.set_attended(goes_on);
-        inside.attendant_sleeps = false;
+        engine.set_thread_polls(goes_on);
+        inside.thread_sleeps = false;
         if goes_on && !application_polls {
             inside.hand_over(&self.watcher);
         }
-        inside.watched |= inside.attendant_sleeps;
-        if goes_on && !inside.attendant_sleeps {
+        inside.watched |= inside.thread_sleeps;
+        if goes_on && !inside.thread_sleeps {
             self.watcher.set(TICK);
         }
         self.settle(inside);
@@ -333,11 +339,11 @@ impl Attended for Hub {
     }
 }
 
-impl Departing for Hub {
+impl Departing for Worker {
     fn depart(self: Arc<Self>, deadline: Deadline) -> Option<Box<dyn FnMut() -> bool>> {
         // The thread that is inside may be this one, exiting from a signal handler.
         let inside = loop {
-            if let Some(mut guard) = self.gate.try_visit() {
+            if let Some(mut guard) = self.lock.try_lock_unbiased() {
                 break guard.take()?;
             }
             if deadline.has_passed() {
