@@ -25,7 +25,7 @@ pub static KEY: Setting = Setting::new(
 pub(crate) static PEER_TIMEOUT: Setting = Setting::new(
     "FI_RFABRIC_PEER_TIMEOUT",
     Kind::Text,
-    "For how long a peer's host may be silent before the peer counts as dead, from 2s to 24h (default: 60s).",
+    "For how long a peer's host may be silent before operations to it fail, from 2s to 24h (default: 60s).",
 );
 
 /// For how long a peer's host may be silent. A process that does not poll is not silent: its host answers.

@@ -19,7 +19,7 @@ static MAX_COUNT: Setting = Setting::new(
 static MAX_SIZE: Setting = Setting::new(
     "FI_MR_CACHE_MAX_SIZE",
     Kind::Size,
-    "The most bytes that are cached (default: half of the memory, divided by the number of processors).",
+    "The most bytes that are cached (default: half of the memory, divided by the number of CPUs).",
 );
 static MONITOR: Setting = Setting::new(
     "FI_MR_CACHE_MONITOR",

@@ -17,7 +17,7 @@ use super::watch::Watch;
 use crate::host;
 use crate::progress::{BackgroundProgress, Departing, Watcher};
 use crate::protocol::RegionEntry;
-use crate::protocol::{ContextId, CqBuffer, CqBufferId, CqBufferState, Engine, Linger};
+use crate::protocol::{ContextId, CqBuffer, CqBufferId, CqBufferState, Engine};
 
 /// A read that finds completions waiting skips the poll, but not more often than this in a row.
 const MAX_READS_WITHOUT_POLL: u8 = 16;
@@ -149,21 +149,17 @@ impl Worker {
         let mut guard = self.lock.lock_unbiased();
         let Some(mut inside) = guard.take().filter(|inside| inside.enabled) else { return };
         let mut linger = inside.engine.begin_closing();
-        while self.linger(&mut inside.engine, &mut linger) {
+        while inside.engine.linger(&mut linger) {
             if let Some(descriptor) = inside.engine.prepare_nap() {
                 host::nap(descriptor);
             }
         }
+        self.finish_closing(&mut inside.engine);
     }
 
-    /// Takes a step of closing, and says whether another is needed.
-    fn linger(&self, engine: &mut Engine, linger: &mut Linger) -> bool {
-        let goes_on = engine.linger(linger);
-        if !goes_on {
-            engine.finish_closing();
-            engine.record_statistics(&self.provider);
-        }
-        goes_on
+    fn finish_closing(&self, engine: &mut Engine) {
+        engine.finish_closing();
+        engine.record_statistics(&self.provider);
     }
 
     #[inline(always)]
@@ -340,7 +336,7 @@ impl BackgroundProgress for Worker {
 }
 
 impl Departing for Worker {
-    fn depart(self: Arc<Self>, deadline: Deadline) -> Option<Box<dyn FnMut() -> bool>> {
+    fn depart(self: Arc<Self>, deadline: Deadline) -> Option<Box<dyn FnMut(bool) -> bool>> {
         // The thread that is inside may be this one, exiting from a signal handler.
         let inside = loop {
             if let Some(mut guard) = self.lock.try_lock_unbiased() {
@@ -354,6 +350,14 @@ impl Departing for Worker {
         // Other threads may still sleep on its descriptor.
         let inside = Box::leak(Box::new(inside));
         let mut linger = inside.enabled.then(|| inside.engine.begin_closing())?;
-        Some(Box::new(move || self.linger(&mut inside.engine, &mut linger)))
+        Some(Box::new(move |is_last| {
+            let waits = !is_last && inside.engine.linger(&mut linger);
+            if is_last {
+                self.finish_closing(&mut inside.engine);
+            } else if !waits {
+                inside.engine.serve_peers();
+            }
+            waits
+        }))
     }
 }

@@ -26,6 +26,16 @@ impl Sessions {
         }
     }
 
+    /// Whether the peer is calling, and has not heard that its first injects were taken.
+    pub(crate) fn owes_receipt(&self, peer: PeerId) -> bool {
+        let past = &self.directory[peer].past;
+        past.early.count > 0 && self.is_calling(past.identity) && self.connection_of(peer).is_none()
+    }
+
+    pub(super) fn is_calling(&self, identity: u64) -> bool {
+        self.handshakes.values().any(|it| it.stage == Stage::Answered && it.identity() == Some(identity))
+    }
+
     /// After a poll: keeps silent callers from taking the descriptors that peers need. A peer that is
     /// dropped so calls again.
     pub(crate) fn thin_out_newcomers(&mut self) {
@@ -148,12 +158,8 @@ impl Sessions {
             if self.directory.is_met(peer) {
                 self.end(peer, restarted(&name), None);
             }
-            if *self.directory.address(peer) == name {
-                (peer, reach)
-            } else {
-                self.directory.drop_aliases(peer);
-                (self.directory.at(&name), reach)
-            }
+            self.directory.prefer_address(peer, name);
+            (peer, reach)
         } else if is_held && (is_as_named || is_on_this_host) && !insists {
             return None;
         } else {

@@ -164,6 +164,16 @@ impl Directory {
         peer
     }
 
+    /// Has the peer go by one of its addresses.
+    pub(super) fn prefer_address(&mut self, peer: PeerId, address: Address) {
+        let Entry { address: first, other_names, .. } = &mut self[peer];
+        if let Some(alias) =
+            other_names.iter_mut().flat_map(|names| &mut names.aliases).find(|alias| **alias == address)
+        {
+            std::mem::swap(first, alias);
+        }
+    }
+
     pub(super) fn note_claim(&mut self, peer: PeerId, claim: Address) {
         if self[peer].names().claim.replace(claim).is_none() {
             self.claimants.push(peer);

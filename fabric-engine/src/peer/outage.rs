@@ -117,7 +117,7 @@ impl Sessions {
         }
     }
 
-    /// Whether a probe has found nobody since this was last asked.
+    /// Whether a call to an address has found nobody since this was last asked.
     pub(crate) fn take_failed_probes(&mut self) -> bool {
         std::mem::take(&mut self.has_failed_probes)
     }
@@ -135,9 +135,10 @@ impl Sessions {
         self.outages.get(&peer).is_some_and(|outage| outage.is_stalled)
     }
 
-    /// Whether the peer's socket has told of its end, and it has not called since.
+    /// Whether the peer cannot be called, its socket has told of its end, and it has not called since.
     pub(crate) fn is_presumed_dead(&self, peer: PeerId) -> bool {
-        self.outages.get(&peer).is_some_and(|outage| outage.is_stalled && outage.presumed_death.is_some())
+        self.directory[peer].session.as_ref().is_some_and(|session| session.reach == Reach::None)
+            && self.outages.get(&peer).is_some_and(|outage| outage.is_stalled && outage.presumed_death.is_some())
     }
 
     /// Whether a peer that is out of reach cannot be called, and holds a name that a connected caller has given too.
@@ -328,8 +329,7 @@ impl Sessions {
         // A peer that is stopped, or slow in its handshake, is never given up.
         let (is_absent, call, identity) = (outage.absence.is_some(), outage.call, self.directory[peer].past.identity);
         let is_taken = call.is_some_and(|call| self.stage_of(call) != Some(Stage::Dialling));
-        let is_calling =
-            self.handshakes.values().any(|it| it.stage == Stage::Answered && it.identity() == Some(identity));
+        let is_calling = self.is_calling(identity);
         let (silence, outage) = (self.silence(peer), self.outages.get_mut(&peer)?);
         if is_absent || is_taken || is_calling {
             let later = now + if is_absent { self.config.peer_timeout } else { RECALL_GRACE / 2 };

@@ -157,6 +157,7 @@ impl Sessions {
     }
 
     pub(super) fn end(&mut self, peer: PeerId, fault: Fault, goodbye: Option<Goodbye>) {
+        self.has_failed_probes |= !self.directory.is_met(peer);
         self.drop_session(peer);
         self.directory.turnover += 1;
         self.actions.push_back(Action::End(peer, Box::new(fault), goodbye));

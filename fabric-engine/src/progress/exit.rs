@@ -10,8 +10,8 @@ use crate::host;
 /// An endpoint that has something to do before its process ends.
 pub(crate) trait Departing: Send + Sync {
     /// Begins, unless the endpoint is in use until `deadline`. Each call of the result takes a step, and says
-    /// whether another is needed.
-    fn depart(self: Arc<Self>, deadline: Deadline) -> Option<Box<dyn FnMut() -> bool>>;
+    /// whether another is needed. The last, which is given `true`, says goodbye.
+    fn depart(self: Arc<Self>, deadline: Deadline) -> Option<Box<dyn FnMut(bool) -> bool>>;
 }
 
 /// How long other threads have to finish their calls.
@@ -46,12 +46,11 @@ extern "C" fn drain_all() {
         let endpoints = std::mem::take(&mut *ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner));
         // All wait together, because they may be waiting for each other.
         let mut steps: Vec<_> = endpoints.iter().filter_map(|endpoint| endpoint.upgrade()?.depart(deadline)).collect();
-        loop {
-            steps.retain_mut(|step| step());
-            if steps.is_empty() {
-                break;
-            }
+        while steps.iter_mut().map(|step| step(false)).filter(|&waits| waits).count() > 0 {
             host::nap(None);
+        }
+        for step in &mut steps {
+            step(true);
         }
     });
 }

@@ -91,12 +91,19 @@ impl Engine {
         let mut merged: Vec<_> = merged.peers.into_iter().filter(is_new).collect();
         linger.peers.append(&mut merged);
         linger.peers.retain_mut(|awaited| self.awaits(awaited, now, now < linger.courtesy_ends));
-        if !linger.peers.is_empty() && !self.state.is_suspended {
+        if !linger.peers.is_empty() {
+            self.serve_peers();
+        }
+        !linger.peers.is_empty()
+    }
+
+    /// Polls an endpoint that closes.
+    pub(crate) fn serve_peers(&mut self) {
+        if !self.state.is_suspended {
             self.tend();
             self.progress();
             self.flush();
         }
-        !linger.peers.is_empty()
     }
 
     /// What a closing endpoint can sleep on, unless it has more to do at once.
@@ -131,7 +138,7 @@ impl Engine {
         }
         if lacks == [0; 3] {
             let is_sending = peer.path.connection().is_some() && (peer.stream.has_loans() || !peer.answers.is_empty());
-            return is_courteous && (is_sending || sessions.is_misled(id));
+            return is_courteous && (is_sending || sessions.is_misled(id) || sessions.owes_receipt(id));
         }
         let timeout = sessions.config().peer_timeout;
         if sessions.is_presumed_dead(id) || now >= awaited.since + timeout {

@@ -154,9 +154,8 @@ impl Engine {
         let mut copied = 0;
         for id in own.map(|(id, _)| id as u32).collect::<Vec<_>>() {
             let operation = &self.state.operations[id as usize];
-            let is_offered = operation.awaits - Awaits::CONCEAL == Awaits::CTS;
-            let is_idle = operation.awaits == Awaits::ACK || operation.is_first_inject;
-            if is_idle || is_offered && self.detach_operation(id, &mut copied) {
+            let can_detach = operation.awaits - Awaits::CONCEAL == Awaits::CTS || operation.is_first_inject;
+            if operation.awaits == Awaits::ACK || can_detach && self.detach_operation(id, &mut copied) {
                 let operation = &mut self.state.operations[id as usize];
                 operation.is_orphan = true;
                 // Its counter may be gone by the time that it ends.

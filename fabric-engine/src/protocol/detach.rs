@@ -1,11 +1,12 @@
 //! Giving the application its memory back while a stream that refers to it goes on.
 
-use fabric_core::{Error, ErrorKind, Fault};
+use fabric_core::{Error, ErrorKind, Fault, IoVec};
 
-use super::inbound::Purpose;
+use super::inbound::{Inflow, Purpose};
 use super::operation::{Awaits, Lender};
 use super::transmit::Answer;
 use super::{Engine, State};
+use crate::carrier::MAX_EAGER_LEN;
 use crate::memory;
 use crate::peer::PeerId;
 use crate::wire::{Header, kind};
@@ -78,6 +79,32 @@ impl State {
         self.answer(label.peer, Answer::Bare(notice));
     }
 
+    /// Fails the receive of a short rendezvous, whose sender may have been told that it has left, and keeps the message.
+    pub(super) fn postpone_rndv(&mut self, number: u32, error: &Error) {
+        let rndv = &mut self.rndvs[number as usize];
+        let is_its =
+            |inflow: &&mut Inflow| matches!(inflow.purpose, Purpose::Rendezvous { number: of, .. } if of == number);
+        let inflow = self.peers[rndv.label.peer].inflow.as_mut().filter(is_its);
+        if !rndv.accepted && inflow.is_none() {
+            rndv.len = rndv.label.len;
+        }
+        if rndv.is_abandoned || rndv.len != rndv.label.len || rndv.len > MAX_EAGER_LEN {
+            return self.abandon_rndv(number, error);
+        }
+        let (label, claim, mut bytes) = (rndv.label, rndv.claim.take(), Vec::with_capacity(rndv.len));
+        let arrived = inflow.as_ref().map_or(0, |inflow| rndv.len - inflow.due());
+        // SAFETY: a claim's room is the engine's until it is reported, and this much of it has been written.
+        unsafe { memory::gather(&memory::prefix(&claim.room, arrived), &mut bytes) };
+        bytes.resize(rndv.len, 0);
+        rndv.claim.room = memory::keep(&[IoVec::from(&mut bytes[..])]);
+        if let Some(inflow) = inflow {
+            inflow.room = rndv.claim.room.clone();
+        }
+        (rndv.is_abandoned, rndv.kept) = (true, Some(bytes));
+        rndv.rkey.clear();
+        self.report(&label, claim, Some(error.clone()));
+    }
+
     /// Fails a receive that has part of an eager message. Once that is whole, it goes to another receive.
     pub(super) fn abandon_inflow(&mut self, id: PeerId, error: &Error) {
         let Some(inflow) = &mut self.peers[id].inflow else { return };
@@ -88,7 +115,7 @@ impl State {
         let mut bytes = Vec::with_capacity(label.len);
         // SAFETY: a claim's room is the engine's until it is reported, and this much of it has been written.
         unsafe { memory::gather(&memory::prefix(&inflow.room, label.len - inflow.due()), &mut bytes) };
-        inflow.room = memory::keep(&[fabric_core::IoVec { base: bytes.as_mut_ptr(), len: label.len }]);
+        inflow.room = memory::keep(&[IoVec { base: bytes.as_mut_ptr(), len: label.len }]);
         inflow.purpose = Purpose::Unexpected(label, bytes);
         self.report(&label, claim, Some(error.clone()));
     }

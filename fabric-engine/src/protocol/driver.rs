@@ -234,7 +234,12 @@ impl Engine {
 
     pub(super) fn send_hello(&mut self, connection: Connection, mut hello: Hello, peer: Option<PeerId>) {
         if let Some(id) = peer {
-            let abandoned = self.state.rndvs.iter().filter(|(_, it)| it.label.peer == id && it.is_abandoned).count();
+            let abandoned = self
+                .state
+                .rndvs
+                .iter()
+                .filter(|(_, it)| it.label.peer == id && it.is_abandoned && it.kept.is_none())
+                .count();
             let peer = &mut self.state.peers[id];
             hello
                 .set_progress(peer.stream.received, if hello.is_goodbye() { peer.discarded } else { abandoned as u64 });

@@ -1,7 +1,7 @@
 //! A peer that cannot be reached, and the end of a session. Everything under way fails, once.
 
 use fabric_core::log::{self, Level, Subsystem, Throttle};
-use fabric_core::{Error, ErrorKind, Fault};
+use fabric_core::{Error, ErrorKind, Fault, OpFlags};
 
 use super::inbound::Purpose;
 use super::operation::Awaits;
@@ -130,17 +130,19 @@ impl Engine {
         let fault = with_count(fault, self.state.unacknowledged(id, 0));
         let (error, mut copied) = (Error::from(fault.clone()), 0);
         for operation in self.state.operations_of(id) {
-            let is_started = !self.state.operations[operation as usize].awaits.contains(Awaits::START);
-            if is_started && !self.abandon_operation(operation, &error, &mut copied) {
+            let it = &self.state.operations[operation as usize];
+            // A first inject stays queued, but nobody is left waiting for it.
+            let is_awaited = it.flags.contains(OpFlags::COMPLETION)
+                || !it.result.is_empty()
+                || self.state.contexts[it.origin.ctx].reports.has_counters();
+            let is_failed = !it.awaits.contains(Awaits::START) || it.is_first_inject && is_awaited && !it.is_orphan;
+            if is_failed && !self.abandon_operation(operation, &error, &mut copied) {
                 return self.state.sessions().disconnect(id, fault);
             }
         }
         self.state.fail_requests(id, &error, |operation| !operation.is_first_inject);
-        // The sender of a shorter one may have been told that it has left, so that receive goes on waiting.
         for number in self.state.rndvs_from(id) {
-            if self.state.rndvs[number as usize].len > MAX_EAGER_LEN || self.state.peers.sessions.is_presumed_dead(id) {
-                self.state.abandon_rndv(number, &error);
-            }
+            self.state.postpone_rndv(number, &error);
         }
         self.state.abandon_inflow(id, &error);
         let peer = &mut self.state.peers[id];

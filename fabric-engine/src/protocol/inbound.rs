@@ -111,6 +111,10 @@ impl State {
     pub(super) fn deliver_in_general(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
         let handled = self.parse(peer, header).and_then(|frame| {
             let Some((ctx, header, rest)) = frame else { return Ok(()) };
+            // It could end the operation whose buffer the unfinished frame still fills.
+            if self.peers[peer].inflow.is_some() {
+                return Err("sent a frame in the middle of another");
+            }
             let label = Label { peer, ctx, header, len: payload.len() };
             if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN && rest.is_empty() {
                 self.arrive(label, payload);
@@ -255,6 +259,10 @@ impl State {
                 let rndv = self.rndvs.remove(number as usize);
                 if !rndv.is_abandoned {
                     self.report(&rndv.label, rndv.claim, None);
+                } else if let Some(bytes) = rndv.kept {
+                    let mut label = rndv.label;
+                    label.header.flags &= !(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH);
+                    self.conclude(peer, Purpose::Unexpected(label, bytes));
                 }
                 if acknowledge {
                     self.acknowledge(&rndv.label);

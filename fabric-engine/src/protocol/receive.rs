@@ -68,6 +68,8 @@ pub(super) struct Rendezvous {
     pub(super) is_pulling: bool,
     /// Its receive has been reported as failed.
     pub(super) is_abandoned: bool,
+    /// Where the message goes instead, until it is whole and another receive can take it.
+    pub(super) kept: Option<Vec<u8>>,
 }
 
 impl Label {

@@ -277,12 +277,12 @@ fn with_a_short_peer_timeout(command: &mut std::process::Command) {
     command.env("FI_RFABRIC_PEER_TIMEOUT", "2");
 }
 
-/// The first node is suspended, and gets what the second sends before it closes.
-fn outlast_the_closing_of_the_second(mut nodes: [Node; 2]) {
+/// The first node is suspended beyond the peer timeout. The second closes as soon as its send has completed.
+fn outlast_the_peer_timeout(mut nodes: [Node; 2]) {
     let received = nodes[0].receive(1, 1, 100);
     nodes[1].send(0, 1, pattern(100, 1), NONE);
     let [leaver, closer] = nodes;
-    let closing = std::thread::spawn(move || drop(closer));
+    let closing = std::thread::spawn(move || run_until(&mut [closer], all_ended));
     std::thread::sleep(Duration::from_millis(2300));
     member(&leaver).resume().unwrap();
     let mut leaver = [leaver];
@@ -292,12 +292,12 @@ fn outlast_the_closing_of_the_second(mut nodes: [Node; 2]) {
 }
 
 #[test]
-fn closing_waits_for_a_suspended_peer_beyond_its_usual_time() {
+fn a_last_send_waits_for_a_suspended_peer_beyond_the_peer_timeout() {
     run_isolated_with(60, with_a_short_peer_timeout, || {
         on_sockets_and_memory(|mut nodes| {
             greet(&mut nodes);
             suspend(&mut nodes, &[0]);
-            outlast_the_closing_of_the_second(nodes);
+            outlast_the_peer_timeout(nodes);
         });
     });
 }
@@ -363,14 +363,14 @@ fn a_send_after_a_suspension_that_its_sender_has_missed_needs_no_further_call() 
 }
 
 #[test]
-fn one_that_has_resumed_and_closes_waits_for_a_peer_that_left_after_it() {
+fn one_that_has_resumed_waits_for_a_peer_that_left_after_it() {
     run_isolated_with(60, with_a_short_peer_timeout, || {
         on_sockets_and_memory(|mut nodes| {
             greet(&mut nodes);
             suspend(&mut nodes, &[1]);
             suspend(&mut nodes, &[0]);
             member(&nodes[1]).resume().unwrap();
-            outlast_the_closing_of_the_second(nodes);
+            outlast_the_peer_timeout(nodes);
         });
     });
 }

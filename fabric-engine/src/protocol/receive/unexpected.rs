@@ -127,6 +127,7 @@ impl State {
             accepted: false,
             is_pulling: false,
             is_abandoned: false,
+            kept: None,
         };
         let number = self.rndvs.insert(rndv);
         self.answer(label.peer, Answer::Rendezvous(number as u32));

@@ -309,7 +309,11 @@ impl Job {
             let is_waiting =
                 self.model.has_waiting((sender.life, &sender.node.outcomes), (receiver.life, &receiver.node.outcomes));
             let is_asking = self.model.is_asking(receiver.life, from, &receiver.node.outcomes);
-            assert!(has_ended && !(is_waiting && is_asking), "no receive of {at} matches {from}");
+            assert!(
+                has_ended && !(is_waiting && is_asking),
+                "no receive of {at} matches {from}: {}",
+                receiver.node.status()
+            );
             self.model.tally.matched_by_name += 1;
         }
     }
@@ -334,8 +338,10 @@ impl Job {
             let received = process.node.outcomes.values().filter(|outcome| model::is_receipt(outcome)).count();
             (received..self.model.sent_to(at)).for_each(|_| self.receive(at, None, None, 4096));
         }
-        self.wait(patience / 8);
+        // A receive that meets the RTS of a peer which has vanished takes the peer timeout to fail.
+        self.wait(patience);
         for Process { node, life, .. } in self.processes.iter_mut().flatten() {
+            log_step(format_args!("at the end: {}", node.status()));
             let mut kept = 0;
             for entry in self.model.entries.iter().filter(|entry| entry.life == *life) {
                 if !node.outcomes.contains_key(&entry.operation) {

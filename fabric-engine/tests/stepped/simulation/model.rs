@@ -414,7 +414,7 @@ impl Model {
     fn check_deliveries(&mut self, takers: &HashMap<usize, usize>) {
         for (number, send) in self.entries.iter().enumerate().filter(|(_, it)| matches!(it.act, Act::Send { .. })) {
             let is_due = self.is_owed(send) || self.is_vouched_for(send) && self.target_survived(send);
-            assert!(!is_due || takers.contains_key(&number), "{send:?} was lost");
+            assert!(!is_due || takers.contains_key(&number), "{send:?} was lost: {:?}", self.outcome(send));
             self.tally.received_after_closing +=
                 usize::from(is_due && self.lives[send.life].ending == Some(Ending::Closed));
             self.tally.kept_through_outages +=
