@@ -8,10 +8,10 @@ use crate::outbound::Mark;
 pub(crate) enum Event {
     /// Someone has called.
     Accepted,
-    /// The caller's memory has come. This side writes to that lane.
+    /// The endpoint that was dialled exists, though its backlog may be full.
+    Opened,
+    /// The memory has come from the caller, or has been handed over. This side writes to that lane.
     Greeted(Lane),
-    /// The memory has been handed to the endpoint that was dialled. This side writes to that lane.
-    Opened(Lane),
     /// The peer has sent a wake-up.
     Woken,
     /// A loan is wholly in its lane, where it ends at the mark.

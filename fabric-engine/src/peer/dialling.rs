@@ -69,7 +69,8 @@ impl Sessions {
 
     /// Whether first injects may still go on `connection`.
     pub(crate) fn takes_early(&self, peer: PeerId, connection: Connection) -> bool {
-        self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection))
+        !self.directory.is_met(peer)
+            && self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection))
             && matches!(self.stage_of(connection), Some(Stage::Dialling | Stage::Open))
     }
 
@@ -143,7 +144,7 @@ impl Sessions {
             }
         }
         self.session(peer, reach).reach = reach;
-        self.note_life(peer);
+        self.note_life(peer, now);
         let binding = answer.fields.nonce.get();
         self.handshakes
             .entry(connection)

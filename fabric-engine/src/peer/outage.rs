@@ -178,9 +178,10 @@ impl Sessions {
     }
 
     /// The peer has answered.
-    pub(super) fn note_life(&mut self, peer: PeerId) {
+    pub(super) fn note_life(&mut self, peer: PeerId, now: Instant) {
         if let Some(outage) = self.outages.get_mut(&peer) {
             (outage.verdict, outage.presumed_death, outage.unanswered) = (None, None, 0);
+            outage.stall_at = outage.stall_at.map(|_| now + self.config.peer_timeout);
         }
     }
 

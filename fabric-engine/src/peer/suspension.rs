@@ -245,6 +245,6 @@ impl Sessions {
         let since = outage.absence.filter(|absence| absence.is_announced).map_or(now, |absence| absence.since);
         outage.absence =
             Some(Absence { since, limit: self.config.suspend_limit, is_announced: true, has_vanished: false });
-        self.note_life(peer);
+        self.note_life(peer, now);
     }
 }

@@ -9,7 +9,7 @@ use super::peers::Path;
 use super::{Engine, State};
 use crate::carrier::{Calls, Payload, Salvage, Token};
 use crate::host;
-use crate::peer::{Action, Connection, Control, Dial, Established, Hello, PeerId, Sessions};
+use crate::peer::{Action, Connection, Control, Dial, Established, Hello, Outlet, PeerId, Sessions};
 use crate::progress::Watcher;
 
 /// How soon the progress thread takes over a handshake from an application that does not poll.
@@ -54,6 +54,20 @@ impl Salvage for Nothing {
     fn begin(&mut self, _header: &[u8], _len: usize) {}
     fn absorb(&mut self, _bytes: &[u8]) {}
     fn lent(&mut self, _token: Token) {}
+}
+
+/// Sends hellos while there is room, and says whether that was all.
+fn send_all(outlet: Outlet<'_>, hellos: &mut VecDeque<Vec<u8>>) -> bool {
+    while let Some(hello) = hellos.front() {
+        let payload = Payload { segments: &[hello[..].into()], len: hello.len() };
+        // SAFETY: the hello is borrowed for the call.
+        if unsafe { outlet.carrier.send(outlet.id, &Control::HELLO, payload) }.is_err() {
+            return false;
+        }
+        outlet.carrier.flush();
+        hellos.pop_front();
+    }
+    true
 }
 
 impl Driver {
@@ -245,25 +259,16 @@ impl Engine {
                 .set_progress(peer.stream.received, if hello.is_goodbye() { peer.discarded } else { abandoned as u64 });
             peer.stream.told = peer.stream.received;
         }
-        self.transport.unsent.push((connection, hello.encode(self.state.peers.sessions.config().key.as_ref())));
-        self.send_hellos();
+        let mut hellos = self.transport.unsent.remove(&connection).unwrap_or_default();
+        hellos.push_back(hello.encode(self.state.peers.sessions.config().key.as_ref()));
+        if !send_all(self.transport.routes.outlet(connection), &mut hellos) {
+            self.transport.unsent.insert(connection, hellos);
+        }
     }
 
     fn send_hellos(&mut self) {
-        let (routes, mut full) = (&mut self.transport.routes, Vec::new());
-        self.transport.unsent.retain(|(connection, hello)| {
-            let (outlet, payload) =
-                (routes.outlet(*connection), Payload { segments: &[hello[..].into()], len: hello.len() });
-            // SAFETY: the hello is borrowed for the call.
-            let is_sent = !full.contains(connection)
-                && unsafe { outlet.carrier.send(outlet.id, &Control::HELLO, payload) }.is_ok();
-            if is_sent {
-                outlet.carrier.flush()
-            } else {
-                full.push(*connection)
-            }
-            !is_sent
-        });
+        let routes = &mut self.transport.routes;
+        self.transport.unsent.retain(|&connection, hellos| !send_all(routes.outlet(connection), hellos));
     }
 
     fn check_deliveries(&mut self) {
@@ -291,7 +296,7 @@ impl Engine {
     }
 
     fn close_connection(&mut self, connection: Connection, peer: Option<PeerId>) {
-        self.transport.unsent.retain(|(on, _)| *on != connection);
+        self.transport.unsent.remove(&connection);
         self.driver.delivering.retain(|&other| other != connection);
         self.driver.draining.retain(|&(_, other)| other != connection);
         self.transport.routes.list[connection.route()].connections -= 1;

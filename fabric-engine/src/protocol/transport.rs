@@ -1,6 +1,6 @@
 //! What frames leave by: the routes, a datagram socket, or the short cut from an endpoint to itself.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::BorrowedFd;
 
 use fabric_core::Address;
@@ -29,7 +29,7 @@ pub(super) struct Transport {
     /// Emptied before the call that filled it returns.
     loopback: VecDeque<(SmallVec<[u8; 48]>, Body)>,
     /// Hellos that found no room, in order.
-    pub(super) unsent: Vec<(Connection, Vec<u8>)>,
+    pub(super) unsent: BTreeMap<Connection, VecDeque<Vec<u8>>>,
 }
 
 enum Body {
@@ -52,7 +52,7 @@ impl Transport {
             Medium::Routes(routes) => (routes.finish()?, None),
             Medium::Datagrams(socket) => (Routes::none(), Some(Datagrams::new(socket))),
         };
-        Ok(Self { routes, datagrams, loopback: VecDeque::new(), unsent: Vec::new() })
+        Ok(Self { routes, datagrams, loopback: VecDeque::new(), unsent: BTreeMap::new() })
     }
 
     /// What the way to a peer is like, if frames can take it now.
@@ -78,7 +78,7 @@ impl Transport {
     }
 
     pub(super) fn has_unsent(&self, connection: Connection) -> bool {
-        self.unsent.iter().any(|(on, _)| *on == connection)
+        self.unsent.contains_key(&connection)
     }
 
     /// Sends a frame. With a token it may be lent instead, and then `true` is returned. `is_reported` says

@@ -17,11 +17,8 @@ impl ShmCarrier {
         while let Some((id, event)) = self.manager.events.pop_front() {
             match event {
                 Event::Accepted => sink.accepted(id, None),
+                Event::Opened => sink.opened(id),
                 Event::Greeted(lane) => self.start(id, lane),
-                Event::Opened(lane) => {
-                    sink.opened(id);
-                    self.start(id, lane);
-                }
                 Event::Woken => self.inbounds.rouse(id),
                 Event::Released(token, _) => sink.released(id, token),
                 Event::Ended(end) => self.finish(id, end, sink),

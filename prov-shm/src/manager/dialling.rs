@@ -25,6 +25,7 @@ impl Manager {
     pub fn dial(&mut self, to: &Address) -> Result<(ConnectionId, Option<Lane>), Box<End>> {
         let connection = Connection { socket: None, process: None, stage: Stage::Dialling };
         let id = ConnectionId(self.connections.insert(connection) as u32);
+        self.events.push_back((id, Event::Opened));
         match self.attempt(id, to).inspect_err(|_| self.close(id))? {
             Attempt::Opened(lane) => Ok((id, Some(lane))),
             Attempt::NotYet | Attempt::NoneYet => {
@@ -61,7 +62,7 @@ impl Manager {
             Ok(()) => {
                 connection.stage = Stage::Open;
                 self.enter(id);
-                self.events.push_back((id, Event::Opened(lane.clone())));
+                self.events.push_back((id, Event::Greeted(lane.clone())));
                 Ok(Attempt::Opened(lane))
             }
             Err(Errno::TOOMANYREFS) => Ok(Attempt::NoneYet),

@@ -86,10 +86,10 @@ fn expect_a_delayed_opening(sender: &mut Node, address: &Address, relieve: impl 
     let id = sender.dial(address);
     (0..2000).for_each(|_| sender.poll());
     assert_eq!(sender.try_send(id, b"delayed", b""), Err(Full));
-    assert!(sender.log.opened.is_empty() && sender.log.ended.is_empty());
+    // The engine would give up on a call that is not opened.
+    assert!(sender.log.opened == [id] && sender.log.ended.is_empty());
     relieve();
-    sender.until(|node| node.log.opened == [id]);
-    sender.try_send(id, b"delayed", b"").unwrap();
+    sender.until(|node| node.try_send(id, b"delayed", b"").is_ok());
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn a_delayed_call_ends_when_it_is_shut_down_or_its_peer_goes() {
         drop(receiver);
         assert_eq!(refused.end().1.cause, Cause::Refused);
         withdrawn.fall_asleep();
-        assert!(withdrawn.log.opened.is_empty() && withdrawn.log.ended.is_empty() && refused.log.opened.is_empty());
+        assert!(withdrawn.log.ended.is_empty() && withdrawn.try_send(FIRST, b"late", b"") == Err(Full));
         say("told");
     });
     let own_network = ["unshare", "--map-root-user", "--net"];
