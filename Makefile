@@ -1,5 +1,5 @@
-OUTSIDE := examples/outside-provider fuzz tests/ibverbs-witness tests/sys-client
-PYTHON := api/check.py benches/compare
+OUTSIDE := examples/outside-provider tests/fuzz tests/ibverbs-witness tests/sys-client
+PYTHON := tests/api/check.py benches/compare
 SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces tests/verbs/clients
 
 .PHONY: all built install uninstall deb bench test test-full prerequisites lint
@@ -39,7 +39,7 @@ lint: prerequisites
 	for crate in $(OUTSIDE); do cargo fmt --check --manifest-path $$crate/Cargo.toml || exit; done
 	cargo clippy --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS=-Dwarnings cargo doc --workspace --no-deps --quiet
-	api/check.py $(or $(CARGO_TARGET_DIR),target)/doc
+	tests/api/check.py $(or $(CARGO_TARGET_DIR),target)/doc
 	shellcheck $(SCRIPTS)
 	flake8 --max-line-length 130 $(PYTHON)
 	mypy --strict --cache-dir target/mypy $(PYTHON)

@@ -14,7 +14,7 @@ const TOOL_ABSENT: i32 = 77;
 /// The directory of the workspace's `Cargo.toml`.
 pub fn workspace_root() -> PathBuf {
     let member = Path::new(env!("CARGO_MANIFEST_DIR"));
-    member.parent().expect("a member lies inside its workspace").to_owned()
+    member.ancestors().nth(2).expect("this crate lies in the workspace's tests/").to_owned()
 }
 
 /// The prefix of a release that `scripts/peer` knows, installed on first use.
