@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares each crate's public items, as `cargo doc` has left them in DIRECTORY, with the lists beside this script.
+"""Compares the items that the manual shows, as `cargo doc` has left them in DIRECTORY, with the lists beside this script.
 
 A line that has gone may break a program. RFABRIC_UPDATE_DOCS=1 rewrites the lists.
 It reads the HTML because rustdoc's JSON needs a nightly compiler, and changes with each.
@@ -12,6 +12,18 @@ from pathlib import Path
 from typing import Iterator
 
 HERE = Path(__file__).resolve().parent
+# For each crate, the paths of the items that the manual and the examples show. The rest may change freely.
+SHOWN = {
+    "rfabric": r".*",
+    # rfabric::raw: its objects, the provider traits with the settings that they declare, and the cache.
+    "fabric_core": r"\w+|(provider|cache)::.*|settings::(Setting|Kind)",
+    # It exports only what a carrier's author needs.
+    "fabric_engine": r".*",
+    "rfabric_conformance": r".*",
+    "prov_auto": r"AutoNetwork",
+    "prov_ofi": r"Library",
+    "prov_verbs": r"check::(modify_qp|Transition)|sys::VerbsTable",
+}
 ITEM_PAGE = re.compile(r"(struct|enum|union|trait|fn|type|constant|static|macro)\.(\w+)\.html")
 DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.DOTALL)
 HEADER = re.compile(r'<h2 id="([^"]+)"|<(h3|h4) class="code-header">(.*?)</\2>', re.DOTALL)
@@ -53,12 +65,13 @@ def promises(page: str) -> Iterator[str]:
             yield text
 
 
-def listing(root: Path) -> set[str]:
+def listing(root: Path, shown: str) -> set[str]:
     lines = set()
     for link in re.findall(r'<li><a href="([^"]+)"', (root / "all.html").read_text()):
         if item := ITEM_PAGE.fullmatch(Path(link).name):
             path = "::".join([*Path(link).parent.parts, item[2]])
-            lines |= {f"{path}: {text}" for text in promises((root / link).read_text())}
+            if re.fullmatch(shown, path):
+                lines |= {f"{path}: {text}" for text in promises((root / link).read_text())}
     index = (root / "index.html").read_text()
     return lines | {plain(markup) for markup in re.findall(r"<code>(pub use .*?)</code>", index)}
 
@@ -67,13 +80,14 @@ def main() -> int:
     if len(sys.argv) != 2:
         sys.exit("usage: check.py DIRECTORY")
     differences = []
-    for record in sorted(HERE.glob("*.txt")):
-        today, recorded = listing(Path(sys.argv[1]) / record.stem), set(record.read_text().splitlines())
+    for crate, shown in SHOWN.items():
+        today, record = listing(Path(sys.argv[1]) / crate, shown), HERE / f"{crate}.txt"
         if os.environ.get("RFABRIC_UPDATE_DOCS"):
             record.write_text("".join(f"{line}\n" for line in sorted(today)))
             continue
-        differences += [f"{record.stem} has lost   {line}" for line in sorted(recorded - today)]
-        differences += [f"{record.stem} has gained {line}" for line in sorted(today - recorded)]
+        recorded = set(record.read_text().splitlines())
+        differences += [f"{crate} has lost   {line}" for line in sorted(recorded - today)]
+        differences += [f"{crate} has gained {line}" for line in sorted(today - recorded)]
     if differences:
         print(*differences, "If that is meant, run `RFABRIC_UPDATE_DOCS=1 make lint`.", sep="\n", file=sys.stderr)
     return int(bool(differences))
