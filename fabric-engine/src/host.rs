@@ -52,7 +52,7 @@ pub(crate) fn nonce() -> u64 {
 
 /// Waits a moment, or until `descriptor` is readable. Nothing signals that a peer's host has taken something.
 pub(crate) fn nap(descriptor: Option<BorrowedFd<'_>>) {
-    simulated!(simulation => simulation.wait());
+    simulated!(simulation => fabric_core::sync::rank::as_another_thread(|| simulation.wait()));
     match descriptor {
         Some(descriptor) => _ = wait_readable(descriptor, Deadline::after(Some(Duration::from_millis(1)))),
         None => std::thread::sleep(Duration::from_micros(100)),

@@ -3,12 +3,11 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::wait;
 use super::wait_set::Membership;
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::provider::{self, Waitable};
+use crate::sync::rank::{self, Mutex};
 use crate::sync::{Bell, Deadline, wait_readable};
 use crate::{
     ConnectionRequest, Context, Error, ErrorKind, Fabric, Fault, Faults, Info, QueueFlags, Result, WaitObject, WaitSet,
@@ -70,9 +69,11 @@ struct Shared {
     fabric: Hold<Fabric>,
 }
 
+type Entry = Result<Event, EventFailure>;
+
 /// Each entry has the serial number of the object that it goes with when that closes, or zero.
 struct Entries {
-    list: Mutex<VecDeque<(u64, Result<Event, EventFailure>)>>,
+    list: Mutex<rank::EventQueue, VecDeque<(u64, Entry)>>,
     /// Rung exactly while there are entries.
     bell: Option<Bell>,
 }
@@ -170,20 +171,20 @@ impl EventQueue {
     }
 
     /// Adds an entry that outlives its object.
-    pub(super) fn add(&self, entry: Result<Event, EventFailure>) {
+    pub(super) fn add(&self, entry: Entry) {
         self.0.entries.push(0, entry);
     }
 }
 
 impl Entries {
-    fn push(&self, owner: u64, entry: Result<Event, EventFailure>) {
+    fn push(&self, owner: u64, entry: Entry) {
         let mut list = self.list.lock();
         list.push_back((owner, entry));
         self.bell.iter().for_each(Bell::ring);
     }
 
     /// What `look` makes of the oldest entry, which is removed if it says so.
-    fn front<T>(&self, look: impl FnOnce(&Result<Event, EventFailure>) -> Result<(T, bool)>) -> Result<T> {
+    fn front<T>(&self, look: impl FnOnce(&Entry) -> Result<(T, bool)>) -> Result<T> {
         let mut list = self.list.lock();
         let (seen, remove) = look(&list.front().ok_or(ErrorKind::Again)?.1)?;
         if remove {

@@ -15,14 +15,15 @@ use std::time::Duration;
 use parking_lot::RawMutex;
 use parking_lot::lock_api::RawMutex as _;
 
+use super::rank::{self, Rank};
 use super::thread;
 
-/// How many entries in a row make a thread the owner, at first and at most. Each owner that is
+/// How many acquisitions in a row make a thread the owner, at first and at most. Each owner that is
 /// displaced raises the bar, so that threads which take turns settle on the plain lock.
 const FIRST_STREAK: u32 = 16;
 const LONGEST_STREAK: u32 = 1 << 16;
 
-/// Each thread has its own, so that a former owner's late store cannot mark the present one's.
+/// A thread's flag. Each has its own, so that a former owner's late store cannot mark the present one's.
 struct Holder {
     thread: usize,
     inside: AtomicBool,
@@ -46,6 +47,8 @@ pub struct BiasedLock<T: ?Sized> {
     mutex: RawMutex,
     mutex_holder: AtomicUsize,
     bias: UnsafeCell<Bias>,
+    #[cfg(debug_assertions)]
+    level: Option<usize>,
     value: UnsafeCell<T>,
 }
 
@@ -64,7 +67,19 @@ impl<T> BiasedLock<T> {
             mutex: RawMutex::INIT,
             mutex_holder: AtomicUsize::new(0),
             bias: UnsafeCell::new(bias),
+            #[cfg(debug_assertions)]
+            level: None,
             value: UnsafeCell::new(value),
+        }
+    }
+
+    /// A lock around `value` that has a place in the lock order.
+    #[doc(hidden)]
+    pub fn ranked<R: Rank>(value: T) -> Self {
+        Self {
+            #[cfg(debug_assertions)]
+            level: Some(R::LEVEL),
+            ..Self::new(value)
         }
     }
 }
@@ -83,6 +98,7 @@ impl<T: ?Sized> BiasedLock<T> {
     /// If this thread is already inside.
     #[inline(always)]
     pub fn lock(&self) -> BiasedGuard<'_, T> {
+        self.check_order();
         match self.try_lock_as_owner() {
             Some(guard) => guard,
             None => self.lock_by_mutex(),
@@ -95,6 +111,7 @@ impl<T: ?Sized> BiasedLock<T> {
     ///
     /// If this thread is already inside.
     pub fn lock_unbiased(&self) -> BiasedGuard<'_, T> {
+        self.check_order();
         self.try_lock_as_owner().unwrap_or_else(|| {
             self.lock_mutex();
             self.revoke_bias()
@@ -115,6 +132,30 @@ impl<T: ?Sized> BiasedLock<T> {
         self.value.get_mut()
     }
 
+    /// Its place in the lock order, where that is checked.
+    #[inline(always)]
+    fn level(&self) -> Option<usize> {
+        #[cfg(debug_assertions)]
+        return self.level;
+        #[cfg(not(debug_assertions))]
+        None
+    }
+
+    #[inline(always)]
+    fn check_order(&self) {
+        if let Some(level) = self.level() {
+            rank::check(level);
+        }
+    }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, holder: Option<&'a Holder>) -> BiasedGuard<'a, T> {
+        if let Some(level) = self.level() {
+            rank::count(level, 1);
+        }
+        BiasedGuard { lock: self, holder, not_send: std::marker::PhantomData }
+    }
+
     #[inline(always)]
     fn owner(&self) -> &Holder {
         // SAFETY: it points to `NOBODY` or to a holder that the bias keeps until the lock is dropped.
@@ -132,7 +173,7 @@ impl<T: ?Sized> BiasedLock<T> {
         holder.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
         if ptr::eq(self.owner(), holder) {
-            return Some(BiasedGuard { lock: self, holder: Some(holder), not_send: std::marker::PhantomData });
+            return Some(self.guard(Some(holder)));
         }
         holder.inside.store(false, Release);
         None
@@ -159,7 +200,7 @@ impl<T: ?Sized> BiasedLock<T> {
                 wait_until_empty(owner);
             }
         }
-        BiasedGuard { lock: self, holder: None, not_send: std::marker::PhantomData }
+        self.guard(None)
     }
 
     #[cold]
@@ -205,7 +246,7 @@ fn wait_until_empty(holder: &Holder) {
     let mut tries = 0u32;
     while holder.inside.load(Acquire) {
         tries = tries.saturating_add(1);
-        // The owner may be waiting for this very processor.
+        // The owner may be waiting for this very CPU.
         match tries {
             ..200 => std::hint::spin_loop(),
             200..210 => std::thread::yield_now(),
@@ -244,6 +285,9 @@ impl<T: ?Sized> DerefMut for BiasedGuard<'_, T> {
 impl<T: ?Sized> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
+        if let Some(level) = self.lock.level() {
+            rank::count(level, -1);
+        }
         match self.holder {
             Some(holder) => holder.inside.store(false, Release),
             None => self.lock.unlock_by_mutex(),

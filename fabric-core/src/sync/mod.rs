@@ -2,6 +2,8 @@
 
 mod bell;
 mod biased;
+#[doc(hidden)]
+pub mod rank;
 mod spin;
 mod thread;
 mod unshared;

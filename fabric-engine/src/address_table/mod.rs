@@ -5,8 +5,8 @@ mod journal;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use fabric_core::sync::rank::{self, Mutex, RwLock};
 use fabric_core::{Addr, Address, AvAttr, AvFlags, ErrorKind, Fault, Result};
-use parking_lot::{Mutex, RwLock};
 
 use entries::Entries;
 use journal::{Change, Journal};
@@ -15,9 +15,9 @@ use journal::{Change, Journal};
 pub(crate) struct AddressTable {
     /// Counts the changes after which a peer may have another number or id.
     generation: AtomicU64,
-    entries: RwLock<Entries>,
+    entries: RwLock<rank::AddressTable, Entries>,
     /// What makes a named table the same in every process.
-    journal: Option<Mutex<Journal>>,
+    journal: Option<Mutex<rank::Journal, Journal>>,
     context_bits: u32,
     /// Completions name no peer that has no user id.
     needs_user_ids: bool,

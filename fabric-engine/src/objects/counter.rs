@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use fabric_core::sync::{BiasedLock, Deadline};
+use fabric_core::sync::{BiasedLock, Deadline, rank};
 use fabric_core::{CounterAttr, CounterChange, CounterEvents, ErrorKind, Result, WaitObject, provider};
 
 use super::roster::leaves;
@@ -34,7 +34,7 @@ impl Counter {
             failures: 0.into(),
             seen: Default::default(),
             counts_bytes: attr.events == CounterEvents::BYTES,
-            sources: BiasedLock::default(),
+            sources: BiasedLock::ranked::<rank::Sources>(Vec::new()),
             watch,
             triggers: Arc::new(Triggers::new(this.clone())),
         }))

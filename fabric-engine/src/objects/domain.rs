@@ -4,11 +4,11 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 
 use fabric_core::provider::{Origin, Trigger};
+use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{
     AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction, EndpointType,
     ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider, suspension,
 };
-use parking_lot::Mutex;
 
 use super::address_vector::AddressVector;
 use super::counter::Counter;
@@ -82,7 +82,7 @@ struct Domain<N> {
     /// For the endpoints that have none of their own.
     auth_key: Vec<u8>,
     /// What the connected endpoints that call share: one for each key.
-    dialling: Mutex<Vec<Weak<LocalEndpoint>>>,
+    dialling: Mutex<rank::Dialling, Vec<Weak<LocalEndpoint>>>,
 }
 
 /// The part of a domain that its objects keep.
@@ -140,7 +140,7 @@ impl<N: Network> Domain<N> {
     fn open_datagram_local(&self, info: &Info) -> Result<Option<Arc<LocalEndpoint>>> {
         let Some(first) = self.network.open_datagram(info)? else { return Ok(None) };
         Key::check_absent(&self.with_own_key(info), first.name())?;
-        let (network, first) = (self.network.clone(), Mutex::new(Some(first)));
+        let (network, first) = (self.network.clone(), parking_lot::Mutex::new(Some(first)));
         let open = move |info: &Info, _| {
             let socket = first.lock().take().map_or_else(|| network.open_datagram(info), |first| Ok(Some(first)))?;
             Ok(Medium::Datagrams(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))

@@ -4,12 +4,12 @@ use std::any::Any;
 use std::sync::Arc;
 
 use fabric_core::provider::{self, Bindings, QueueBinding, Trigger};
+use fabric_core::sync::rank::{self, Mutex};
 
 use fabric_core::{
     Address, Atomic, Context, EndpointOption, ErrorKind, Fault, Message, OpFlags, Receive, Result, Rma, Transfer,
     suspension,
 };
-use parking_lot::Mutex;
 
 use super::address_vector::AddressVector;
 use super::counter::Counter;
@@ -30,9 +30,9 @@ pub(super) struct Endpoint {
     ctx: ContextId,
     local: Arc<LocalEndpoint>,
     common: Arc<Common>,
-    attached: Mutex<Attached>,
-    /// What a connected endpoint calls from, where its local endpoint is shared with others that call.
-    name: Mutex<Option<Address>>,
+    attached: Mutex<rank::Attached, Attached>,
+    /// The source address of a client that shares its local endpoint with other clients.
+    name: Mutex<rank::Name, Option<Address>>,
     _lease: Option<Lease>,
 }
 
@@ -42,7 +42,7 @@ struct Attached {
     counters: Vec<Arc<Counter>>,
     sharing: Option<(Arc<Sharing>, usize)>,
     is_on_roster: bool,
-    /// The counters of its deferred work. Closing one enters the lock, so the engine must not be the last to have it.
+    /// The counters of its deferred work. Closing one locks the worker, so the engine must not be the last to have it.
     tallied: Vec<Arc<Counter>>,
 }
 
@@ -70,14 +70,14 @@ impl Endpoint {
 
     fn attach(&self, bindings: &Bindings, attached: &mut Attached) -> Result<()> {
         let (source, table): (Arc<Worker>, _) = (self.worker.clone(), table_of(bindings)?);
-        let mut cq_buffer_of = |binding: &Option<QueueBinding>| -> Result<_> {
+        let mut open_buffer = |binding: &Option<QueueBinding>| -> Result<_> {
             let Some(binding) = binding else { return Ok(None) };
             let queue = ours::<Queue>(binding.queue.clone())?;
             let cq_buffer = queue.attach(&source)?;
             attached.queues.push(queue);
             Ok(Some(cq_buffer))
         };
-        let (outbound, inbound) = (cq_buffer_of(&bindings.transmit)?, cq_buffer_of(&bindings.receive)?);
+        let (outbound, inbound) = (open_buffer(&bindings.transmit)?, open_buffer(&bindings.receive)?);
         let mut counters = Vec::new();
         for (counter, flags) in &bindings.counters {
             let counter = ours::<Counter>(counter.clone())?;
@@ -96,7 +96,7 @@ impl Endpoint {
             (attached.sharing, membership) = (Some((context.0.clone(), number)), Some(joined));
         }
         self.worker.manage(|engine| {
-            // A connected endpoint has no use for a table, and its local endpoint's other endpoints may have another.
+            // A connected endpoint has no use for a table, and those that share its worker may have another.
             table.filter(|_| !engine.is_for_connections()).map_or(Ok(()), |table| engine.bind_table(table))?;
             engine.bind(self.ctx, Reports::new(outbound, inbound, counters), bindings.events.clone());
             engine.join_pool(self.ctx, membership);
@@ -150,7 +150,7 @@ impl Endpoint {
         let name = self.name.lock().take();
         if Arc::strong_count(&self.local) == 1 && name.is_none() {
             self.worker.manage(|engine| engine.hang_up(self.ctx))?;
-            // Not left to the local endpoint's drop: a request that is being answered may hold the local endpoint for a moment.
+            // Not left to `LocalEndpoint::drop`, which a request that is being answered may delay.
             self.worker.close();
             return Ok(());
         }

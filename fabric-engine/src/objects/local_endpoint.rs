@@ -1,9 +1,9 @@
-//! A worker and its address, which last as long as any endpoint or listener that is there.
+//! A worker and its address, which last as long as any endpoint or listener that uses them.
 
 use std::sync::{Arc, Weak};
 
+use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, suspension};
-use parking_lot::Mutex;
 
 use super::region::RegionTable;
 use super::worker::Worker;
@@ -18,7 +18,7 @@ pub(super) struct LocalEndpoint {
     pub(super) worker: Arc<Worker>,
     pub(super) key: Option<Key>,
     /// What it was opened with. The source is its address.
-    info: Mutex<Info>,
+    info: Mutex<rank::LocalInfo, Info>,
     open_medium: Box<Opener>,
     timer: Timer,
     process: u32,

@@ -1,8 +1,6 @@
 //! The provider objects that every carrier gets.
 //!
-//! Locks are taken in this order: a domain's roster, a counter's triggers or a shared context's
-//! members, a queue's or counter's lock, a worker's lock, then a pool of receives, an event queue, an
-//! address table or a region table.
+//! `fabric_core::sync::rank` lists the order in which their locks are taken.
 
 mod address_vector;
 mod counter;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use fabric_core::sync::{BiasedLock, Deadline};
+use fabric_core::sync::{BiasedLock, Deadline, rank};
 use fabric_core::{Addr, CqAttr, Entries, ErrorKind, Failure, Result, WaitObject, provider};
 
 use super::roster::leaves;
@@ -37,7 +37,8 @@ struct CqBuffers {
 impl Queue {
     pub(super) fn new(attr: &CqAttr) -> Result<Self> {
         let watch = (attr.wait != WaitObject::NONE).then(Watch::new).transpose()?.map(Arc::new);
-        Ok(Self { cq_buffers: BiasedLock::default(), watch, signals: 0.into(), signal_unseen: false.into() })
+        let cq_buffers = BiasedLock::ranked::<rank::Sources>(CqBuffers::default());
+        Ok(Self { cq_buffers, watch, signals: 0.into(), signal_unseen: false.into() })
     }
 
     /// The CQ buffer of `source` that this queue collects, until as many detaches.

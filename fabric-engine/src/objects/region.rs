@@ -4,9 +4,9 @@
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
+use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{Access, Descriptor, ErrorKind, Fault, MrMode, RegionAttr, Reserve, Result, provider};
 use hashbrown::HashMap;
-use parking_lot::Mutex;
 
 use super::counter::Counter;
 use super::roster::Roster;
@@ -21,7 +21,7 @@ struct Registered {
 }
 
 #[derive(Default)]
-pub(super) struct RegionTable(Mutex<HashMap<u64, Registered>>);
+pub(super) struct RegionTable(Mutex<rank::RegionTable, HashMap<u64, Registered>>);
 
 impl RegionTable {
     /// One endpoint's way into the table.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use fabric_core::Result;
-use parking_lot::Mutex;
+use fabric_core::sync::rank::{self, Mutex};
 
 use super::counter::Counter;
 use super::triggers::Triggers;
@@ -12,7 +12,7 @@ use super::worker::Worker;
 /// Pairs a domain's workers with the counters that any of them may change: those of regions and of
 /// deferred work. Reading such a counter must move them all along.
 #[derive(Default)]
-pub(super) struct Roster(Mutex<Members>);
+pub(super) struct Roster(Mutex<rank::Roster, Members>);
 
 #[derive(Default)]
 struct Members {

@@ -1,27 +1,29 @@
-//! The scalable endpoint: a local endpoint whose contexts are its contexts.
+//! The scalable endpoint: transmit and receive contexts that share one local endpoint.
 
 use std::sync::Arc;
 
 use fabric_core::provider::{self, Bindings};
+use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{Address, Context, Direction, EndpointOption, ErrorKind, Fault, Info, Message, Receive, Result};
-use parking_lot::Mutex;
 
 use super::domain::Common;
 use super::endpoint::{Endpoint, table_of};
 use super::local_endpoint::LocalEndpoint;
 use crate::protocol::ContextId;
 
+type OpenContexts = Arc<Mutex<rank::OpenContexts, Vec<(Direction, usize)>>>;
+
 pub(super) struct Scalable {
     local: Arc<LocalEndpoint>,
     common: Arc<Common>,
     receive_contexts: u32,
-    open: Arc<Mutex<Vec<(Direction, usize)>>>,
+    open: OpenContexts,
 }
 
 /// Marks a context as open, for as long as it lasts.
 pub(super) struct Lease {
     context: (Direction, usize),
-    open: Arc<Mutex<Vec<(Direction, usize)>>>,
+    open: OpenContexts,
 }
 
 impl Drop for Lease {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use fabric_core::sync::rank::{self, RwLock};
 use fabric_core::{
     Address, Caps, Context, EndpointOption, EndpointType, ErrorKind, Fault, Info, Message, OpFlags, Receive, Result,
     provider,
 };
-use parking_lot::RwLock;
 use slab::Slab;
 
 use super::worker::Worker;
@@ -19,7 +19,7 @@ pub(super) struct SharedContext(pub(super) Arc<Sharing>);
 
 pub(super) struct Sharing {
     pool: Arc<Pool>,
-    members: RwLock<Slab<Member>>,
+    members: RwLock<rank::SharedMembers, Slab<Member>>,
 }
 
 struct Member {

@@ -1,6 +1,6 @@
 //! What waits for a counter.
 //!
-//! Counters mostly change inside a worker's lock, where nothing can be started. So a change only sets an
+//! Counters mostly change inside a worker's lock, where nothing can be started. So a change only sets a
 //! timer, and whoever comes first starts the work: the application in its next call on the counter,
 //! or the progress thread.
 
@@ -10,11 +10,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{
     Atomic, Buffers, Completion, CompletionFlags, Context, CounterChange, Descriptor, Error, ErrorKind, Fault, IoVec,
     Message, Receive, RemoteSpan, Result, Rma, Transfer,
 };
-use parking_lot::Mutex;
 
 use super::counter::Counter;
 use super::worker::Worker;
@@ -32,7 +32,7 @@ const NEVER: u64 = u64::MAX;
 
 pub(super) struct Triggers {
     /// It stays locked while work starts, which keeps that in order.
-    waiting: Mutex<Waiting>,
+    waiting: Mutex<rank::Triggers, Waiting>,
     /// The lowest threshold of each list.
     earliest: [AtomicU64; 2],
     timer: Timer,
@@ -211,7 +211,7 @@ impl Triggers {
     #[inline]
     pub(super) fn notice(&self, values: [u64; 2]) {
         if self.due(values).is_some() {
-            // Without an attendant, the next call on the counter does it.
+            // Without a progress thread, the next call on the counter does it.
             _ = self.timer.set(Duration::ZERO);
         }
     }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 
-use fabric_core::sync::{Bell, Deadline, spin_for, wait_readable};
+use fabric_core::sync::{Bell, Deadline, rank, spin_for, wait_readable};
 use fabric_core::{Fault, Result};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -21,7 +21,7 @@ pub(super) struct Watch {
     armed: AtomicU8,
     bell: Bell,
     /// Whether the bell may be ringing. Its lock keeps a ring and a clear from crossing.
-    rung: Mutex<bool>,
+    rung: rank::Mutex<rank::Bell, bool>,
     epoll: OwnedFd,
     turns: Mutex<Turns>,
     next_round: Condvar,
@@ -42,7 +42,7 @@ impl Watch {
         let watch = Self {
             armed: 0.into(),
             bell: Bell::new()?,
-            rung: Mutex::new(false),
+            rung: false.into(),
             epoll,
             turns: Mutex::default(),
             next_round: Condvar::new(),

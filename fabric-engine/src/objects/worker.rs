@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use fabric_core::sync::{BiasedLock, Deadline};
+use fabric_core::sync::{BiasedLock, Deadline, rank};
 use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
 
 #[cfg(feature = "test-hooks")]
@@ -32,7 +32,7 @@ const MAX_DIRECT_WATCHES: usize = 16;
 pub(super) struct Worker {
     /// Empty once the endpoint has closed.
     lock: BiasedLock<Option<Inside>>,
-    /// Counts the application's polls, for the progress thread to read without entering.
+    /// Counts the application's polls, for the progress thread to read without locking.
     polls: AtomicU32,
     polls_seen: AtomicU32,
     watcher: Watcher,
@@ -74,7 +74,7 @@ impl Worker {
     /// It is like one that has closed, until it gets its engine.
     pub(super) fn new(watcher: Watcher, is_automatic: bool, provider: String) -> Self {
         Self {
-            lock: BiasedLock::new(None),
+            lock: BiasedLock::ranked::<rank::Worker>(None),
             polls: 0.into(),
             polls_seen: 0.into(),
             watcher,
@@ -114,7 +114,7 @@ impl Worker {
         outcome
     }
 
-    /// Runs a rare call, which leaves the lock with the thread that owns it.
+    /// Runs a rare call, which leaves the lock biased towards its owner.
     pub(super) fn lock_unbiased<R>(&self, work: impl FnOnce(&mut Inside) -> R) -> Option<R> {
         let mut guard = self.lock.lock_unbiased();
         let inside = guard.as_mut()?;
@@ -123,7 +123,7 @@ impl Worker {
         Some(outcome)
     }
 
-    /// A [`lock_unbiased`](Self::lock_unbiased) to the engine. It fails only once the process is exiting.
+    /// As [`lock_unbiased`](Self::lock_unbiased), for work on the engine alone. It fails only once the process is exiting.
     pub(super) fn manage<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
         self.lock_unbiased(|inside| work(&mut inside.engine)).ok_or(ErrorKind::BadState.into())
     }
@@ -236,8 +236,8 @@ impl Worker {
         self.lock_unbiased(|inside| inside.engine.open_cq_buffer())
     }
 
-    pub(super) fn close_cq_buffer(&self, cq_buffer: CqBufferId, heir: &mut CqBuffer<Addr>) {
-        self.lock_unbiased(|inside| inside.engine.close_cq_buffer(cq_buffer, heir));
+    pub(super) fn close_cq_buffer(&self, cq_buffer: CqBufferId, orphans: &mut CqBuffer<Addr>) {
+        self.lock_unbiased(|inside| inside.engine.close_cq_buffer(cq_buffer, orphans));
     }
 
     pub(super) fn progress(&self) {

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{Access, IoVec, RegionAttr, Result};
-use parking_lot::Mutex;
 
 use super::Count;
 use crate::carrier::{DeviceHandle, DeviceRegion};
@@ -19,7 +19,7 @@ pub(crate) struct RegionEntry {
     pub(crate) base: u64,
     pub(crate) len: u64,
     pub(crate) counter: OnceLock<Arc<dyn Count>>,
-    device: Mutex<Option<Box<dyn DeviceRegion>>>,
+    device: Mutex<rank::DeviceRegion, Option<Box<dyn DeviceRegion>>>,
 }
 
 impl RegionEntry {

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
+use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{Addr, Caps, Error, ErrorKind, Fault, OpFlags, Receive, Result};
-use parking_lot::Mutex;
 
 use super::posted::{Claim, Posted, Release};
 use super::{Inbox, Label, Unexpected, directed, selector_of};
@@ -20,7 +20,7 @@ use crate::protocol::{ContextId, Engine, State};
 const UNKNOWN: PeerId = PeerId(u32::MAX);
 
 pub(crate) struct Pool {
-    shared: Mutex<Shared>,
+    shared: Mutex<rank::Pool, Shared>,
     directed: [bool; 2],
 }
 
