@@ -143,6 +143,22 @@ pub unsafe trait Carrier: Send + 'static {
     /// The payload can be read during the call.
     unsafe fn send(&mut self, connection: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full>;
 
+    /// As [`send`](Self::send), for a frame that nobody counts as sent before its answer has come. It may be
+    /// held back in a short burst too.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read during the call.
+    unsafe fn send_lazily(
+        &mut self,
+        connection: ConnectionId,
+        header: &[u8],
+        payload: Payload<'_>,
+    ) -> Result<(), Full> {
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.send(connection, header, payload) }
+    }
+
     /// As [`send`](Self::send), for a carrier that [retains](Properties::retains) and whose cost is a few
     /// stores. `false` declines with no effect, for any reason, and `send` is called instead.
     fn send_inline(&mut self, _connection: ConnectionId, _frame: Inline<'_>) -> bool {

@@ -134,8 +134,7 @@ impl Worker {
         if was_enabled {
             return true;
         }
-        // Someone may have called already. And a process that runs out of descriptors later must have its timer.
-        self.watcher.wake();
+        self.watcher.start();
         !self.is_automatic || self.watcher.set(Duration::ZERO)
     }
 

@@ -162,12 +162,24 @@ impl Stream {
     ///
     /// The payload can be read during the call.
     #[inline(always)]
-    pub(crate) unsafe fn send(&mut self, outlet: Outlet<'_>, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+    pub(crate) unsafe fn send(
+        &mut self,
+        outlet: Outlet<'_>,
+        header: &[u8],
+        payload: Payload<'_>,
+        is_lazy: bool,
+    ) -> Result<(), Full> {
         if !outlet.properties.retains && self.backlog.as_ref().is_some_and(|backlog| backlog.copied >= MAX_COPIED) {
             return Err(Full);
         }
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { outlet.carrier.send(outlet.id, header, payload) }?;
+        unsafe {
+            if is_lazy {
+                outlet.carrier.send_lazily(outlet.id, header, payload)
+            } else {
+                outlet.carrier.send(outlet.id, header, payload)
+            }
+        }?;
         self.sent += HEADER_UNITS + payload.len as u64;
         if !outlet.properties.retains {
             // SAFETY: as above.

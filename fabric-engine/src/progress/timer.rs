@@ -100,7 +100,7 @@ impl Shared {
         Some(self.enrolment.get_or_init(|| enrolment))
     }
 
-    fn descriptor(self: &Arc<Self>) -> Option<&OwnedFd> {
+    pub(super) fn descriptor(self: &Arc<Self>) -> Option<&OwnedFd> {
         if let Some(descriptor) = self.descriptor.get() {
             return Some(descriptor);
         }

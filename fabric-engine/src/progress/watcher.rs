@@ -36,6 +36,13 @@ impl Watcher {
         self.0.set(Duration::ZERO);
     }
 
+    /// Gets the timer while the process has file descriptors, and polls if someone has called already.
+    pub(crate) fn start(&self) {
+        if self.0.descriptor().is_some() && self.0.is_roused.load(SeqCst) {
+            self.wake();
+        }
+    }
+
     /// Whether there has been an event since the last call.
     pub(crate) fn take_event(&self) -> bool {
         self.0.is_roused.swap(false, SeqCst)

@@ -136,7 +136,7 @@ impl Engine {
             let is_confirmed = !outlet.properties.needs_confirmation
                 || message.flags & (OpFlags::INJECT | OpFlags::COMPLETION) == OpFlags::INJECT;
             // SAFETY: the caller vouches for the buffers.
-            if is_confirmed && unsafe { peer.stream.send(outlet, header.words().as_bytes(), payload) }.is_ok() {
+            if is_confirmed && unsafe { peer.stream.send(outlet, header.words().as_bytes(), payload, false) }.is_ok() {
                 account(peer, header, len);
                 self.report_sent(origin, message);
                 return Ok(());

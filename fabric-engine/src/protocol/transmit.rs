@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::operation::{Awaits, Lender};
 use super::peers::{Path, Peer};
-use super::transport::Transport;
+use super::transport::{Transport, Vouching};
 use super::{Chore, Engine, State};
 use crate::carrier::{Full, MAX_RKEY_LEN, Payload, Properties, Token};
 use crate::host;
@@ -72,12 +72,13 @@ pub(super) unsafe fn put(
     header.credit = peer.credit.returnable_kib().into();
     let mut frame = Frame::new(&header);
     extend(&mut frame);
-    // What the peer answers needs no other confirmation.
-    let is_reported =
-        matches!(header.kind, kind::MESSAGE | kind::DATA) && !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH);
+    let vouching = match header.kind {
+        kind::MESSAGE | kind::DATA if !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) => Vouching::Completion,
+        kind::MESSAGE | kind::WRITE | kind::ATOMIC if lender.is_none() => Vouching::Call,
+        _ => Vouching::Answer,
+    };
     // SAFETY: the caller's promise is the one that is needed.
-    let is_lent =
-        unsafe { transport.put((id, peer), (frame.as_bytes(), payload), lender.map(Token::from), is_reported) }?;
+    let is_lent = unsafe { transport.put((id, peer), (frame.as_bytes(), payload), lender.map(Token::from), vouching) }?;
     peer.credit.returned(header.credit.get());
     Ok(is_lent)
 }

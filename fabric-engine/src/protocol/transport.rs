@@ -32,6 +32,16 @@ pub(super) struct Transport {
     pub(super) unsent: BTreeMap<Connection, VecDeque<Vec<u8>>>,
 }
 
+/// What tells the application that a frame has left.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Vouching {
+    /// The return of an inject.
+    Call,
+    Completion,
+    /// The peer's answer, if anything.
+    Answer,
+}
+
 enum Body {
     Copied(Vec<u8>),
     Lent(Segments, usize, Token),
@@ -81,8 +91,7 @@ impl Transport {
         self.unsent.contains_key(&connection)
     }
 
-    /// Sends a frame. With a token it may be lent instead, and then `true` is returned. `is_reported` says
-    /// that its completion will vouch for its having left.
+    /// Sends a frame. With a token it may be lent instead, and then `true` is returned.
     ///
     /// # Safety
     ///
@@ -93,15 +102,21 @@ impl Transport {
         (id, peer): (PeerId, &mut Peer),
         (header, payload): (&[u8], Payload<'_>),
         token: Option<Token>,
-        is_reported: bool,
+        vouching: Vouching,
     ) -> Result<bool, Full> {
         let properties = self.properties(peer.path).ok_or(Full)?;
-        let must_lend =
-            token.filter(|_| payload.len > properties.copy_max || is_reported && properties.needs_confirmation);
+        let must_lend = token.filter(|_| {
+            payload.len > properties.copy_max || vouching == Vouching::Completion && properties.needs_confirmation
+        });
         // SAFETY: the caller's promise is the one that is needed.
         unsafe {
             let Path::Open(connection) = peer.path else { return self.put_elsewhere(id, header, payload, must_lend) };
-            if must_lend.is_none() && peer.stream.send(self.routes.outlet(connection), header, payload).is_ok() {
+            if must_lend.is_none()
+                && peer
+                    .stream
+                    .send(self.routes.outlet(connection), header, payload, vouching == Vouching::Answer)
+                    .is_ok()
+            {
                 return Ok(false);
             }
             let token = must_lend.or(token.filter(|_| payload.len > SMALL_PAYLOAD_LEN)).ok_or(Full)?;

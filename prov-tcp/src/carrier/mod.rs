@@ -145,7 +145,17 @@ unsafe impl Carrier for TcpCarrier {
     #[inline]
     unsafe fn send(&mut self, connection: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         // SAFETY: the contract is the same.
-        unsafe { self.send_copy(connection.index(), header, payload) }
+        unsafe { self.send_copy(connection.index(), header, payload, false) }
+    }
+
+    unsafe fn send_lazily(
+        &mut self,
+        connection: ConnectionId,
+        header: &[u8],
+        payload: Payload<'_>,
+    ) -> Result<(), Full> {
+        // SAFETY: the contract is the same.
+        unsafe { self.send_copy(connection.index(), header, payload, true) }
     }
 
     unsafe fn lend(

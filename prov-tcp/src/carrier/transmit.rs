@@ -35,7 +35,13 @@ impl TcpCarrier {
     ///
     /// The payload can be read during the call.
     #[inline(always)]
-    pub(super) unsafe fn send_copy(&mut self, key: usize, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+    pub(super) unsafe fn send_copy(
+        &mut self,
+        key: usize,
+        header: &[u8],
+        payload: Payload<'_>,
+        is_lazy: bool,
+    ) -> Result<(), Full> {
         let len = PREFIX_LEN + header.len() + payload.len;
         let mut connection = self.connections.get_mut(key).filter(|it| it.outbound.has_room()).ok_or(Full)?;
         if connection.room < len || !connection.is_held && connection.is_unchecked(self.swept_tick) {
@@ -44,7 +50,7 @@ impl TcpCarrier {
         }
         connection.room -= len;
         // Holding pays only if another frame of this size would fit too.
-        let holds = connection.burst.continues(self.round, Instant::now)
+        let holds = connection.burst.continues(self.round, is_lazy, Instant::now)
             && connection.outbound.unwritten() + 2 * (payload.len as u64) < GATHER_LEN;
         // SAFETY: the caller vouches for the payload.
         unsafe { connection.append(header, payload, holds, &mut self.pool) };

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 /// Bursts up to this length are written frame by frame, so that they outlast a process that ends abruptly.
 const SHORT: u32 = 16;
+/// The same for frames that nobody counts as sent yet.
+const SHORT_IF_LAZY: u32 = 3;
 
 /// If the last two steps past a short burst take longer than this, the frames are a trickle.
 const BRISK: Duration = Duration::from_micros(60);
@@ -17,27 +19,28 @@ pub(crate) struct Burst {
     round: u64,
     len: u32,
     last_len: u32,
-    /// Whether the last two bursts were long.
-    is_habit: bool,
+    /// The shorter of the last two bursts.
+    usual_len: u32,
     timed_from: Option<Instant>,
 }
 
 impl Burst {
     /// Counts a frame, and says whether more are likely to follow at once.
     #[inline(always)]
-    pub fn continues(&mut self, round: u64, now: impl FnOnce() -> Instant) -> bool {
+    pub fn continues(&mut self, round: u64, is_lazy: bool, now: impl FnOnce() -> Instant) -> bool {
+        let short = if is_lazy { SHORT_IF_LAZY } else { SHORT };
         if round != self.round {
             self.round = round;
-            self.is_habit = self.len > SHORT && self.last_len > SHORT;
+            self.usual_len = self.len.min(self.last_len);
             self.last_len = std::mem::take(&mut self.len);
         }
         self.len = self.len.saturating_add(1);
-        if self.is_habit || self.len > SHORT + 1 {
+        if self.usual_len > short || self.len > short + 1 {
             return self.len != self.last_len;
         }
-        if self.len == SHORT - 1 {
+        if self.len == short - 1 {
             self.timed_from = Some(now());
-        } else if self.len > SHORT {
+        } else if self.len > short {
             if self.timed_from.is_some_and(|then| now() - then < BRISK) {
                 return self.len != self.last_len;
             }
@@ -53,10 +56,14 @@ mod tests {
 
     /// For each burst, the numbers of the frames that cause a write.
     fn writes(lens: &[u32], gap: Duration) -> Vec<Vec<u32>> {
+        writes_of(false, lens, gap)
+    }
+
+    fn writes_of(is_lazy: bool, lens: &[u32], gap: Duration) -> Vec<Vec<u32>> {
         let (mut burst, mut now) = (Burst::default(), Instant::now());
         let mut writes_now = |round| {
             now += gap;
-            !burst.continues(round, || now)
+            !burst.continues(round, is_lazy, || now)
         };
         (1..).zip(lens).map(|(round, &len)| (1..=len).filter(|_| writes_now(round)).collect()).collect()
     }
@@ -79,6 +86,11 @@ mod tests {
     #[test]
     fn one_short_burst_ends_the_habit() {
         assert_eq!(writes(&[64, 64, 1, 1, 64, 1], Duration::ZERO)[3..], [vec![1], up_to(16), vec![1]]);
+    }
+
+    #[test]
+    fn frames_that_await_an_answer_are_gathered_sooner() {
+        assert_eq!(writes_of(true, &[64, 1, 10], Duration::ZERO), [up_to(3), up_to(1), up_to(3)]);
     }
 
     #[test]
