@@ -73,6 +73,12 @@ impl<'a> Inline<'a> {
         (payload.len() <= INLINE_PAYLOAD_LEN).then_some(Self { header, payload })
     }
 
+    /// The header and the payload.
+    #[inline(always)]
+    pub fn parts(&self) -> (&[u8], &'a [u8]) {
+        (zerocopy::IntoBytes::as_bytes(&self.header), self.payload)
+    }
+
     /// At most [`INLINE_PAYLOAD_LEN`].
     #[inline(always)]
     pub fn payload_len(&self) -> usize {

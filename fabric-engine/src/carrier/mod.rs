@@ -159,7 +159,7 @@ pub unsafe trait Carrier: Send + 'static {
         unsafe { self.send(connection, header, payload) }
     }
 
-    /// As [`send`](Self::send), for a carrier that [retains](Properties::retains) and whose cost is a few
+    /// As [`send`](Self::send), for a carrier that [retains](Properties::retains) and whose cost is mostly a few
     /// stores. `false` declines with no effect, for any reason, and `send` is called instead.
     fn send_inline(&mut self, _connection: ConnectionId, _frame: Inline<'_>) -> bool {
         false

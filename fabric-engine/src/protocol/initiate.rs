@@ -92,8 +92,10 @@ impl Engine {
         if len > INLINE_PAYLOAD_LEN || base.is_null() || !takes_short_path(peer, message.flags, len) {
             return false;
         }
-        let (header, _) = describe(message, peer.credit.returnable_kib());
+        // Credit gets a frame of its own once in thousands, which is cheaper than riding on each.
+        let (header, _) = describe(message, 0);
         // SAFETY: the caller vouches for the buffer.
+
         let frame = Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
         let Some(frame) = frame else { return false };
         let Path::Open(connection) = peer.path else { return false };

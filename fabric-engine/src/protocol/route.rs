@@ -103,7 +103,9 @@ impl Routes {
 
     #[inline(always)]
     pub(super) fn send_inline(&mut self, connection: Connection, frame: Inline<'_>) -> bool {
-        self.list.get_mut(connection.route()).is_some_and(|route| route.carrier.send_inline(connection.id(), frame))
+        let Some(route) = self.list.get_mut(connection.route()) else { return false };
+        route.eager_polls = EAGER_POLLS;
+        route.carrier.send_inline(connection.id(), frame)
     }
 
     #[inline(always)]

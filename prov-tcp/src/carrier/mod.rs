@@ -20,7 +20,9 @@ use std::time::Duration;
 use fabric_core::settings::peer_timeout;
 use fabric_core::sync::Unshared;
 use fabric_core::{Address, Fault, Result};
-use fabric_engine::carrier::{Blockers, Calls, ConnectionId, End, Full, Payload, Properties, Salvage, Sink, Token};
+use fabric_engine::carrier::{
+    Blockers, Calls, ConnectionId, End, Full, Inline, Payload, Properties, Salvage, Sink, Token,
+};
 use fabric_engine::{Carrier, Timer, Watcher};
 use slab::Slab;
 
@@ -146,6 +148,13 @@ unsafe impl Carrier for TcpCarrier {
     unsafe fn send(&mut self, connection: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         // SAFETY: the contract is the same.
         unsafe { self.send_copy(connection.index(), header, payload, false) }
+    }
+
+    fn send_inline(&mut self, connection: ConnectionId, frame: Inline<'_>) -> bool {
+        let (header, bytes) = frame.parts();
+        let payload = Payload { segments: &[bytes.into()], len: bytes.len() };
+        // SAFETY: the payload is borrowed for the call.
+        unsafe { self.send_copy(connection.index(), header, payload, false) }.is_ok()
     }
 
     unsafe fn send_lazily(
