@@ -8,6 +8,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::carrier::MAX_HEADER_LEN;
 use crate::offer::MAX_SPANS;
 
+/// What `b` of a credit frame asks for. With 0 it is an answer.
+pub(crate) const ASK_FOR_ADVANCE: u64 = 1;
+pub(crate) const ASK_FOR_CREDIT: u64 = 2;
+
 /// The kinds of frame, and what each keeps in the fields of its [`Header`].
 pub(crate) mod kind {
     /// An eager message. `a` is the tag and `b` the CQ data.
@@ -28,7 +32,7 @@ pub(crate) mod kind {
     pub(crate) const ATOMIC: u8 = 8;
     /// The bytes that the read or the fetching atomic `op` asked for.
     pub(crate) const REPLY: u8 = 9;
-    /// Carries only credit, and in `a` whether some is being withheld. With `b` it asks for an advance instead.
+    /// Carries only credit, and in `a` whether some is being withheld. With `b` it asks for some instead.
     pub(crate) const CREDIT: u8 = 10;
     /// Asks what the key `a` stands for to the device.
     pub(crate) const RESOLVE: u8 = 11;

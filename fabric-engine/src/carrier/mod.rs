@@ -65,6 +65,9 @@ pub struct Properties {
     pub needs_confirmation: bool,
     /// Whether it has [`RemoteMemory::access`].
     pub has_accesses: bool,
+    /// Whether a frame to a process that has ended makes its host drop what it has not sent yet, as with TCP.
+    /// The engine then gives credit only to a sender that has stopped to ask for it.
+    pub resets_on_input: bool,
 }
 
 impl Properties {
@@ -77,6 +80,7 @@ impl Properties {
             retains: false,
             needs_confirmation: false,
             has_accesses: false,
+            resets_on_input: false,
         }
     }
 }

@@ -4,6 +4,8 @@
 //! back on arrival, until it holds too much that nobody has asked for. Then it withholds credit and
 //! says so, and the sender sends an RTS for each message instead, so that a wanted one still gets through.
 //!
+//! A sender that has run out asks for credit. On some carriers that is the only time that it gets a frame for it.
+//!
 //! An inject cannot go by rendezvous, because it would have to wait in its process. So a sender whose injects
 //! are refused asks for an *advance*, which a receiver gives only while it waits for some message.
 
@@ -36,8 +38,10 @@ pub(super) struct Credit {
     available: usize,
     /// The peer has said that it withholds credit.
     pub(super) starved: bool,
-    /// It has been asked for an advance, and has not answered.
+    /// It has been asked for credit, and has not answered.
     pub(super) has_asked: bool,
+    /// It gets no credit frame that it has not asked for.
+    pub(super) is_on_request: bool,
     owed: usize,
     withheld: usize,
     advanced: usize,
@@ -51,6 +55,7 @@ impl Default for Credit {
             available: WINDOW,
             starved: false,
             has_asked: false,
+            is_on_request: false,
             owed: 0,
             withheld: 0,
             advanced: 0,
@@ -77,7 +82,16 @@ impl Credit {
 
     #[inline(always)]
     pub(super) fn gain(&mut self, kib: u16) {
-        self.available = (self.available + (usize::from(kib) << 10)).min(WINDOW);
+        if kib != 0 {
+            // Whether it still withholds the rest is found out by asking.
+            (self.available, self.starved) = ((self.available + (usize::from(kib) << 10)).min(WINDOW), false);
+        }
+    }
+
+    /// Whether enough is owed to be worth a ride on the next frame.
+    #[inline(always)]
+    pub(super) fn is_due(&self) -> bool {
+        self.owed >= RETURN_BATCH / 8
     }
 
     /// What the next frame can give back.
@@ -95,7 +109,7 @@ impl Credit {
     #[inline(always)]
     pub(super) fn owe(&mut self, len: usize) -> bool {
         self.owed += cost(len);
-        self.owed >= RETURN_BATCH && self.queue_frame()
+        self.owed >= RETURN_BATCH && self.volunteer()
     }
 
     /// A message was dropped. Its credit rides on a later frame.
@@ -107,7 +121,7 @@ impl Credit {
     pub(super) fn withhold(&mut self, len: usize) -> bool {
         let first = self.withheld == 0;
         self.withheld += cost(len);
-        first && self.queue_frame()
+        first && self.volunteer()
     }
 
     /// A message whose credit was withheld has been taken. Returns whether to queue a credit frame.
@@ -116,10 +130,10 @@ impl Credit {
         let repaid = self.advanced.min(cost(len));
         (self.advanced, self.owed) = (self.advanced - repaid, self.owed + cost(len) - repaid);
         // A starved sender's injects need every byte as it comes.
-        (self.withheld == 0 || self.owed >= RETURN_BATCH / 16) && self.queue_frame()
+        (self.withheld == 0 || self.owed >= RETURN_BATCH / 16) && self.volunteer()
     }
 
-    /// The peer has asked for an advance. Returns whether to queue a credit frame, which answers that either way.
+    /// The peer has asked for credit, and gets an advance if this side `is_waiting`. Returns whether to queue a credit frame, which answers that either way.
     pub(super) fn advance(&mut self, is_waiting: bool) -> bool {
         let amount = ADVANCE.min(self.withheld - self.advanced);
         if is_waiting && self.advanced + amount <= MAX_ADVANCED && Reserve::check().is_ok() {
@@ -139,6 +153,10 @@ impl Credit {
 
     pub(super) fn frame_sent(&mut self) {
         self.frame_queued = false;
+    }
+
+    fn volunteer(&mut self) -> bool {
+        !self.is_on_request && self.queue_frame()
     }
 
     fn queue_frame(&mut self) -> bool {

@@ -335,7 +335,8 @@ impl Engine {
         let peer = &mut self.state.peers[id];
         peer.set_path(Path::Open(connection));
         (peer.term, peer.taken_early, peer.has_refused_inject) = (term, early, false);
-        peer.traffic.route = self.transport.routes.list[connection.route()].properties.name;
+        let properties = &self.transport.routes.list[connection.route()].properties;
+        (peer.traffic.route, peer.credit.is_on_request) = (properties.name, properties.resets_on_input);
         peer.refusal.take_if(|refusal| !refusal.is_loss);
         self.state.list(id);
         self.state.consider_sweep();

@@ -13,7 +13,7 @@ use crate::memory::{self, Segments};
 use crate::carrier::{MAX_EAGER_LEN, MAX_RKEY_LEN, Token};
 use crate::offer::MAX_MESSAGE_LEN;
 use crate::peer::PeerId;
-use crate::wire::{Header, Refusal, ShortHeader, flag, kind};
+use crate::wire::{ASK_FOR_ADVANCE, Header, Refusal, ShortHeader, flag, kind};
 
 /// How much of an unwanted payload is taken in one step.
 const WASTE_LEN: usize = 64 << 10;
@@ -156,8 +156,9 @@ impl State {
             }
             kind::GRANT => self.granted(peer, &header, rest),
             kind::CREDIT if header.b.get() != 0 => {
-                let mut is_waiting = std::mem::take(&mut self.has_peeked_in_vain);
-                is_waiting |= self.contexts.iter_mut().any(|(_, ctx)| ctx.inbox.depths().0 > 0);
+                let is_waiting = header.b.get() == ASK_FOR_ADVANCE
+                    && (std::mem::take(&mut self.has_peeked_in_vain)
+                        || self.contexts.iter_mut().any(|(_, ctx)| ctx.inbox.depths().0 > 0));
                 if self.peers[peer].credit.advance(is_waiting) {
                     self.answer(peer, Answer::Credit);
                 }

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::operation::{Awaits, Operation};
 use super::peers::{Path, Peer};
-use super::transmit::Answer;
+
 use super::{ContextId, Engine, Origin, State};
 use crate::carrier::{INLINE_PAYLOAD_LEN, Inline, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
 use crate::memory;
@@ -92,7 +92,10 @@ impl Engine {
         if len > INLINE_PAYLOAD_LEN || base.is_null() || !takes_short_path(peer, message.flags, len) {
             return false;
         }
-        // Credit gets a frame of its own once in thousands, which is cheaper than riding on each.
+        if peer.credit.is_due() {
+            return false;
+        }
+
         let (header, _) = describe(message, 0);
         // SAFETY: the caller vouches for the buffer.
 
@@ -279,7 +282,6 @@ impl Engine {
             unsafe { operation.take_copy() };
         }
         let inject = inject && !operation.is_first_inject;
-        let len = operation.source_len;
         let id = self.state.operations.insert(operation) as u32;
         self.state.contexts[ctx].room -= 1;
         if let Some(refusal) = refusal {
@@ -291,10 +293,6 @@ impl Engine {
         } else if inject {
             self.state.operations.remove(id as usize);
             self.state.contexts[ctx].room += 1;
-            let credit = &mut self.state.peers[peer].credit;
-            if credit.starved && !credit.covers(len, true) && !std::mem::replace(&mut credit.has_asked, true) {
-                self.state.answer(peer, Answer::Bare(Header::new(kind::CREDIT, 0, 0, 0, 1)));
-            }
             return Err(ErrorKind::Again.into());
         } else {
             self.state.peers[peer].requests.push_back(id);

@@ -12,7 +12,7 @@ use crate::carrier::{Full, MAX_RKEY_LEN, Payload, Properties, Token};
 use crate::host;
 use crate::memory;
 use crate::peer::PeerId;
-use crate::wire::{AtomicRequest, Frame, Header, flag, kind};
+use crate::wire::{ASK_FOR_ADVANCE, ASK_FOR_CREDIT, AtomicRequest, Frame, Header, flag, kind};
 
 /// A small reply's bytes, copied when it was asked for so that later writes cannot change them.
 pub(super) type Snapshot = SmallVec<[u8; 32]>;
@@ -310,6 +310,12 @@ impl Engine {
         if is_message && !is_urgent && !(payload.len <= eager_max && peer.credit.covers(payload.len, inject)) {
             // Credit that is merely on its way is waited for: an RTS would wait for a receive.
             if inject || payload.len <= eager_max && !peer.credit.starved {
+                if !peer.credit.has_asked {
+                    let request =
+                        Header::new(kind::CREDIT, 0, 0, 0, if inject { ASK_FOR_ADVANCE } else { ASK_FOR_CREDIT });
+                    put_bytes(transport, (operation.peer, peer), request, &[])?;
+                    peer.credit.has_asked = true;
+                }
                 return Err(Full);
             }
             header.kind = kind::RTS;

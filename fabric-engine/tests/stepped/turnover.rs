@@ -18,7 +18,8 @@ fn receive_from_anyone(server: &mut Node, tag: u64) -> usize {
 #[test]
 fn clients_that_have_gone_are_forgotten_but_not_what_names_them() {
     const CLIENTS: usize = 1000;
-    let (fabric, info) = open_fabric(Wire::new(1), &[]);
+    let wire = Wire::new(1);
+    let (fabric, info) = open_fabric(wire.clone(), &[]);
     let mut nodes = vec![Node::open(&fabric, &info)];
     // The first client leaves a message behind, and a receive waits for the successor of the second.
     (1..=2).for_each(|client| _ = nodes[0].vector.insert(&address_of(client)).unwrap());
@@ -29,13 +30,18 @@ fn clients_that_have_gone_are_forgotten_but_not_what_names_them() {
         nodes[1].send(0, tag, pattern(8, at), LEVELS[3]);
         settle(nodes, |nodes| all_ended(&nodes[1..]));
         nodes.pop();
+        // One whose goodbye found the wire full has half a second to call again.
+        wire.pass(std::time::Duration::from_millis(100));
         (0..3).for_each(|_| nodes[0].step());
     };
     visit(&mut nodes, 1, 2);
     for client in 2..CLIENTS {
         receive_from_anyone(&mut nodes[0], 1);
         visit(&mut nodes, client, 1);
-        assert!(client % 100 > 0 || nodes[0].status()["peers"].as_array().unwrap().len() < 140);
+        if client % 100 == 0 {
+            let peers = &nodes[0].status()["peers"];
+            assert!(peers.as_array().unwrap().len() < 140, "{peers}");
+        }
     }
     visit(&mut nodes, CLIENTS, 3);
     assert!(!nodes[0].outcomes.contains_key(&awaiting_second));

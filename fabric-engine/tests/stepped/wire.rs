@@ -278,6 +278,8 @@ unsafe impl Carrier for Port {
             eager_max: EAGER_MAX,
             retains,
             needs_confirmation,
+            resets_on_input: retains && self.node.is_multiple_of(2),
+
             ..Properties::new("stepped")
         }
     }

@@ -8,8 +8,9 @@ use crate::wire::{Kind, PREFIX_LEN, Prefix, Violation, strip_preamble};
 /// A frame up to this size is put together before it is delivered.
 pub(crate) const MAX_STASH_LEN: usize = PREFIX_LEN + MAX_HEADER_LEN + SMALL_PAYLOAD_LEN;
 
-/// With no traffic to carry it, an acknowledgement follows this many bytes.
-const ACK_INTERVAL: u64 = 1 << 20;
+/// With no traffic to carry it, an acknowledgement follows this many bytes. That is more than the engine's
+/// window of credit, so that a stream of messages from a sender that has ended is never cut short by one.
+const ACK_INTERVAL: u64 = 3 << 20;
 
 /// From this size on, a second read that lands a payload in place is cheaper than copying it.
 const LARGE_PAYLOAD_LEN: usize = 96 << 10;

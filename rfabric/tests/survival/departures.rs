@@ -15,7 +15,8 @@ on!([shm, auto, tcp, gni_sim]:
     first_injects_outlive_their_sender_although_the_receiver_computes,
     an_abrupt_death_loses_no_short_burst_and_nothing_that_completed,
     an_abrupt_death_leaves_no_hole_in_first_injects,
-    a_flood_of_injects_outlives_an_abrupt_death,
+        a_flood_of_injects_outlives_an_abrupt_death,
+    what_waits_in_the_host_of_a_dead_sender_still_arrives,
 );
 on!([shm, auto, gni_sim]: forty_senders_reach_forty_receivers_that_compute_under_a_limit_of_descriptors);
 on!(hastily [shm, auto, tcp, gni_sim]: closing_waits_only_the_peer_timeout_for_a_peer_that_never_polls);
@@ -232,10 +233,29 @@ fn a_flood_of_injects_outlives_an_abrupt_death(rig: Rig) {
     let mut sender = sender.start(ours.address());
     answer(&ours);
     idle_during(&ours, || sender.expect("refused"));
-    // tcp gathers so long a burst, and a socket that dies with unread bytes drops those that it has not sent.
-    let certain = if rig.to_string() == "tcp" { COUNT - (8 << 20) / INJECT } else { COUNT };
+    // tcp gathers up to 256 KiB of so long a burst.
+    let certain = if rig.to_string() == "tcp" { COUNT - (256 << 10) / INJECT } else { COUNT };
     (0..certain).for_each(|number| expect_numbered(&ours, number, INJECT));
     expect_no_hole(&ours, sender, certain..COUNT, INJECT);
+}
+
+/// On tcp, any word from the receiver would make that host drop it.
+fn what_waits_in_the_host_of_a_dead_sender_still_arrives(rig: Rig) {
+    let sender = program(|address| {
+        let (endpoint, peer) = caller(rig, address);
+        say("met");
+        listen();
+        say((0..).find(|&number| !inject(&endpoint, peer, number, Duration::from_millis(200))).unwrap());
+        die("_exit");
+    });
+    let ours = rig.open();
+    let mut sender = sender.start(ours.address());
+    answer(&ours);
+    idle_during(&ours, || sender.expect("met"));
+    sender.tell("");
+    let count = sender.hear().parse().unwrap();
+    assert!(sender.wait().success() && count > 0);
+    (0..count).for_each(|number| expect_numbered(&ours, number, INJECT));
 }
 
 fn closing_waits_only_the_peer_timeout_for_a_peer_that_never_polls(rig: Rig) {

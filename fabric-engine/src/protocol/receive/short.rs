@@ -69,9 +69,7 @@ impl State {
         self.received += 1;
         self.succeed(ContextId::HOME.into(), completion, Some(peer), wanted, len);
         let credit = &mut self.peers[peer].credit;
-        if header.credit != 0 {
-            credit.gain(header.credit);
-        }
+        credit.gain(header.credit);
         if credit.owe(len) {
             self.answer(peer, Answer::Credit);
         }
