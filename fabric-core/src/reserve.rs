@@ -26,9 +26,10 @@ struct Heap {
     blocks: rlsf::Tlsf<'static, u32, u32, 24, 32>,
     has_arena: bool,
     used: usize,
+    largest_block: usize,
 }
 
-static HEAP: Mutex<Heap> = Mutex::new(Heap { blocks: rlsf::Tlsf::new(), has_arena: false, used: 0 });
+static HEAP: Mutex<Heap> = Mutex::new(Heap { blocks: rlsf::Tlsf::new(), has_arena: false, used: 0, largest_block: 0 });
 static IS_SHORT: AtomicBool = AtomicBool::new(false);
 
 /// The system's allocator, with 64 MiB of address space behind it for when that fails.
@@ -51,6 +52,14 @@ impl Reserve {
     #[doc(hidden)]
     pub fn check() -> Result<()> {
         if Self::is_short() { Self::look_again() } else { Ok(()) }
+    }
+
+    /// Whether work that is under way may take a little more, from the system or from the reserve.
+    #[doc(hidden)]
+    pub fn can_spare() -> bool {
+        // The largest list may double, and has left its earlier blocks as holes.
+        let has_room = |heap: &Heap| heap.used + 3 * heap.largest_block < LEN / 8 * 7;
+        Self::check().is_ok() || has_room(&HEAP.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// The fault of having no memory for `what`.
@@ -84,7 +93,7 @@ impl Reserve {
             heap.blocks.insert_free_block(unsafe { std::slice::from_raw_parts_mut(ARENA.0.get().cast(), LEN) });
         }
         let Some(memory) = heap.blocks.allocate(layout) else { return std::ptr::null_mut() };
-        heap.used += layout.size();
+        (heap.used, heap.largest_block) = (heap.used + layout.size(), heap.largest_block.max(layout.size()));
         IS_SHORT.fetch_or(heap.used >= LOW_WATER, Relaxed);
         memory.as_ptr()
     }

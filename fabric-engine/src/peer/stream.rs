@@ -20,8 +20,6 @@ pub(crate) const HEADER_UNITS: u64 = 128;
 pub(crate) const TAIL: [u8; 1] = [0xfe];
 /// The most that is kept in copies for one peer. Then sends wait for an acknowledgement.
 const MAX_COPIED: u64 = 4 << 20;
-/// The most that is kept in buffers for further copies.
-const MAX_SPARE: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Stream {
@@ -44,15 +42,24 @@ struct Backlog {
     /// How many at the end the present connection has not been given.
     unsent: usize,
     copied: u64,
-    /// The buffers of former copies, and their cost.
-    spare: (Vec<Vec<u8>>, u64),
+    /// Payloads for a carrier that does not retain them, in one piece so that no frame allocates.
+    ring: VecDeque<u8>,
+    /// How many bytes have left the ring.
+    ring_start: usize,
 }
+
+/// With room for an RTS and its rkey.
+type Header = SmallVec<[u8; 64]>;
 
 struct Entry {
     end: u64,
-    header: SmallVec<[u8; 24]>,
+    header: Header,
     len: usize,
     body: Body,
+    /// How many bytes had entered the ring before it.
+    ring_at: usize,
+    /// Whether the ring has its payload.
+    is_kept: bool,
     /// What its lender is told, once the frame has left.
     token: Option<Token>,
     /// Whether the carrier may read the body.
@@ -62,6 +69,8 @@ struct Entry {
 enum Body {
     Copy(Vec<u8>),
     Lent(Segments),
+    /// It is read only when its connection closes, and then becomes a copy.
+    InRing,
 }
 
 /// Why a stream cannot go on from where the peer says that it is.
@@ -88,13 +97,14 @@ impl Entry {
     }
 
     fn cost(&self) -> u64 {
-        if matches!(self.body, Body::Copy(_)) { self.len as u64 + HEADER_UNITS } else { 0 }
+        if matches!(self.body, Body::Lent(_)) { 0 } else { self.len as u64 + HEADER_UNITS }
     }
 
     fn segments(&self) -> Segments {
         match &self.body {
             Body::Copy(bytes) => memory::keep(&[IoVec::from(&bytes[bytes.len() - self.len..])]),
             Body::Lent(segments) => segments.clone(),
+            Body::InRing => unreachable!("it has been sent on this connection"),
         }
     }
 }
@@ -108,22 +118,25 @@ impl Backlog {
     fn remove(&mut self, index: usize) -> Option<Token> {
         let entry = self.entries.remove(index)?;
         self.copied -= entry.cost();
-        if let Body::Copy(bytes) = entry.body
-            && bytes.capacity() > 0
-            && self.spare.1 < MAX_SPARE
-        {
-            self.spare.1 += bytes.capacity() as u64 + HEADER_UNITS;
-            self.spare.0.push(bytes);
-        }
+        let unused =
+            self.entries.front().map_or(self.ring.len(), |first| first.ring_at.saturating_sub(self.ring_start));
+        self.ring.drain(..unused);
+        self.ring_start += unused;
         entry.token
     }
 
-    /// An empty buffer, which has room if one was spare.
-    fn buffer(&mut self) -> Vec<u8> {
-        let Some(mut bytes) = self.spare.0.pop() else { return Vec::new() };
-        self.spare.1 -= bytes.capacity() as u64 + HEADER_UNITS;
-        bytes.clear();
-        bytes
+    /// Copies the next entry's payload, and gives its `ring_at`.
+    ///
+    /// # Safety
+    ///
+    /// The payload can be read during the call.
+    unsafe fn keep(&mut self, payload: Payload<'_>) -> usize {
+        let at = self.ring_start + self.ring.len();
+        for segment in payload.segments.iter().filter(|segment| segment.len > 0) {
+            // SAFETY: the caller vouches for it, and it is not null because it is not empty.
+            self.ring.extend(unsafe { std::slice::from_raw_parts(segment.base, segment.len) });
+        }
+        at
     }
 
     /// The place of the entry that the carrier knows by `token`.
@@ -194,11 +207,18 @@ impl Stream {
     #[inline(never)]
     unsafe fn keep_copy(&mut self, header: &[u8], payload: Payload<'_>) {
         let backlog = self.backlog.get_or_insert_default();
-        let mut bytes = if payload.len > 0 { backlog.buffer() } else { Vec::new() };
         // SAFETY: the caller vouches for the payload.
-        unsafe { memory::gather(payload.segments, &mut bytes) };
-        let (body, end, len) = (Body::Copy(bytes), self.sent, payload.len);
-        backlog.push(Entry { end, header: header.into(), len, body, token: None, is_on_loan: false });
+        let (ring_at, end, len, body) = (unsafe { backlog.keep(payload) }, self.sent, payload.len, Body::InRing);
+        backlog.push(Entry {
+            end,
+            header: header.into(),
+            len,
+            body,
+            ring_at,
+            is_kept: true,
+            token: None,
+            is_on_loan: false,
+        });
     }
 
     /// Sends a frame from the lender's memory.
@@ -220,8 +240,14 @@ impl Stream {
         // SAFETY: the caller's promise covers the carrier's use, which ends before the token is released.
         unsafe { outlet.carrier.lend(outlet.id, header, payload, Token(end)) }?;
         let body = Body::Lent(memory::keep(payload.segments));
+        // Waiting for the acknowledgement is cheaper than a copy of a larger one.
+        let is_kept = !outlet.properties.retains && payload.len <= MAX_EAGER_LEN;
+        // SAFETY: the caller vouches for the payload.
+        let ring_at = unsafe { backlog.keep(if is_kept { payload } else { Payload::default() }) };
         backlog.push(Entry {
             end,
+            ring_at,
+            is_kept,
             header: header.into(),
             len: payload.len,
             body,
@@ -241,7 +267,10 @@ impl Stream {
         if retains || entry.end <= self.delivered {
             return backlog.remove(index);
         }
-        // Waiting for the acknowledgement is cheaper than a copy of a larger one.
+        if entry.is_kept && matches!(entry.body, Body::Lent(_)) {
+            entry.body = Body::InRing;
+            backlog.copied += entry.cost();
+        }
         (entry.len <= MAX_EAGER_LEN && Self::copy_entry(backlog, index)).then(|| backlog.entries[index].token.take())?
     }
 
@@ -262,7 +291,7 @@ impl Stream {
     }
 
     fn copy_entry(backlog: &mut Backlog, index: usize) -> bool {
-        let (mut bytes, entry) = (backlog.buffer(), &mut backlog.entries[index]);
+        let (entry, mut bytes) = (&mut backlog.entries[index], Vec::new());
         if let Body::Lent(segments) = &entry.body {
             if bytes.try_reserve_exact(entry.len).is_err() {
                 return false;
@@ -294,10 +323,7 @@ impl Stream {
 
     /// Frees the buffers that hold nothing.
     pub(crate) fn shrink(&mut self) {
-        self.backlog.take_if(|backlog| {
-            backlog.spare = Default::default();
-            backlog.entries.is_empty()
-        });
+        self.backlog.take_if(|backlog| backlog.entries.is_empty());
     }
 
     /// The peer has been told how much has come, by a frame that is not of the stream.
@@ -322,6 +348,10 @@ impl Stream {
         self.acks.0 = 0;
         outlet.carrier.close(outlet.id, &mut salvaged);
         let mut former = self.backlog.take().unwrap_or_default();
+        for entry in former.entries.iter_mut().filter(|entry| matches!(entry.body, Body::InRing)) {
+            let at = entry.ring_at - former.ring_start;
+            entry.body = Body::Copy(former.ring.range(at..at + entry.len).copied().collect());
+        }
         let unsent = former.entries.split_off(former.entries.len() - former.unsent);
         let mut entries = former.entries;
         if outlet.properties.retains {
@@ -332,7 +362,7 @@ impl Stream {
         }
         let mut backlog = Backlog { unsent: entries.len() + unsent.len(), ..Backlog::default() };
         for entry in entries.into_iter().chain(unsent) {
-            backlog.push(Entry { is_on_loan: false, ..entry });
+            backlog.push(Entry { is_on_loan: false, ring_at: 0, is_kept: false, ..entry });
         }
         self.backlog = (backlog.unsent > 0).then(|| Box::new(backlog));
     }
@@ -402,7 +432,7 @@ struct Salvaged(Vec<Piece>);
 
 enum Piece {
     /// With the length of the whole payload, unless it starts in the middle.
-    Frame(SmallVec<[u8; 24]>, Option<usize>, Vec<u8>),
+    Frame(Header, Option<usize>, Vec<u8>),
     Lent(Token),
 }
 
@@ -436,6 +466,8 @@ impl Salvaged {
                     header,
                     len: bytes.len(),
                     body: Body::Copy(bytes),
+                    ring_at: 0,
+                    is_kept: false,
                     token: None,
                     is_on_loan: false,
                 }),

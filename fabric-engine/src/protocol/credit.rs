@@ -136,7 +136,7 @@ impl Credit {
     /// The peer has asked for credit, and gets an advance if this side `is_waiting`. Returns whether to queue a credit frame, which answers that either way.
     pub(super) fn advance(&mut self, is_waiting: bool) -> bool {
         let amount = ADVANCE.min(self.withheld - self.advanced);
-        if is_waiting && self.advanced + amount <= MAX_ADVANCED && Reserve::check().is_ok() {
+        if is_waiting && self.advanced + amount <= MAX_ADVANCED && Reserve::can_spare() {
             (self.advanced, self.owed) = (self.advanced + amount, self.owed + amount);
         }
         self.queue_frame()

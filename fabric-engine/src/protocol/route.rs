@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use fabric_core::system::tick;
 use fabric_core::{Address, Fault, Result};
 use rustix::event::epoll;
 
@@ -14,7 +15,7 @@ use crate::peer::{Connection, MAX_ROUTES, Outlet};
 const EAGER_POLLS: u32 = 1024;
 /// After that it takes part in one poll of this many, because asking it may cost a system call.
 const QUIET_INTERVAL: u32 = 8;
-/// One with no connection has the progress thread to tell of its first.
+/// One with no connection has the progress thread to tell of its first, so it also waits for the clock to tick.
 const IDLE_INTERVAL: u32 = 1024;
 
 /// The ways by which an endpoint reaches its peers. All have one address.
@@ -25,6 +26,7 @@ pub struct Routes {
     /// Whether it holds them. That slows every packet down, so it waits for the first sleep.
     is_watching: bool,
     polls: u32,
+    tick: i64,
 }
 
 pub(super) struct Route {
@@ -70,7 +72,7 @@ impl Routes {
     }
 
     pub(super) fn none() -> Self {
-        Self { list: Vec::new(), epoll: None, is_watching: false, polls: 0 }
+        Self { list: Vec::new(), epoll: None, is_watching: false, polls: 0, tick: 0 }
     }
 
     /// Gets what the list needs, once it is complete.
@@ -119,12 +121,14 @@ impl Routes {
     #[inline(always)]
     fn poll_several(&mut self, state: &mut State) {
         self.polls = self.polls.wrapping_add(1);
+        let is_idle_due =
+            self.polls.is_multiple_of(IDLE_INTERVAL) && std::mem::replace(&mut self.tick, tick()) != self.tick;
         let mut is_first = true;
         for (index, route) in self.list.iter_mut().enumerate() {
-            let interval = if route.connections > 0 { QUIET_INTERVAL } else { IDLE_INTERVAL };
+            let is_due = if route.connections > 0 { self.polls.is_multiple_of(QUIET_INTERVAL) } else { is_idle_due };
             if route.connections > 0 && std::mem::take(&mut is_first) {
                 route.poll(index, state);
-            } else if route.eager_polls > 0 || self.polls & (interval - 1) == 0 {
+            } else if route.eager_polls > 0 || is_due {
                 let is_busy = route.poll(index, state);
                 route.eager_polls = if is_busy { EAGER_POLLS } else { route.eager_polls.saturating_sub(1) };
                 route.eager_polls *= u32::from(route.connections > 0);

@@ -200,7 +200,8 @@ impl TcpCarrier {
                 return false;
             }
         }
-        let is_needed = connection.inbound.has_untold_frame();
+        // A stream that stops within a frame has only paused, and a later frame will bring this back.
+        let is_needed = connection.inbound.has_untold_frame() && connection.inbound.is_between_frames();
         if is_needed && !std::mem::replace(&mut upkeep.is_prompted, true) {
             // If the sender has died, any data makes its host drop what it still holds. That may only be waiting
             // for TCP's acknowledgement, which therefore goes first.

@@ -54,6 +54,10 @@ impl Inbound {
         self.has_untold_frame
     }
 
+    pub fn is_between_frames(&self) -> bool {
+        self.complete == self.received
+    }
+
     pub fn owes_ack(&self) -> bool {
         self.owes_ack
     }

@@ -159,7 +159,7 @@ fn forty_senders_reach_forty_receivers_that_compute_under_a_limit_of_descriptors
     receivers.iter_mut().for_each(|receiver| assert!(receiver.wait().success()));
 }
 
-fn die(way: &str) {
+pub fn die(way: &str) {
     // SAFETY: neither takes a pointer.
     unsafe {
         if way == "_exit" {
@@ -239,7 +239,6 @@ fn a_flood_of_injects_outlives_an_abrupt_death(rig: Rig) {
     expect_no_hole(&ours, sender, certain..COUNT, INJECT);
 }
 
-/// On tcp, any word from the receiver would make that host drop it.
 fn what_waits_in_the_host_of_a_dead_sender_still_arrives(rig: Rig) {
     let sender = program(|address| {
         let (endpoint, peer) = caller(rig, address);

@@ -87,9 +87,11 @@ impl Host {
         self.filter_link("accept");
     }
 
-    /// Limits what the test sends to the host to 100 kB/s.
-    pub fn throttle(&self) {
-        shell(&format!("tc qdisc add dev {} root tbf rate 800kbit burst 4k limit 4m", self.link));
+    /// Limits the link to a rate such as "800kbit", each way.
+    pub fn throttle(&self, rate: &str) {
+        let limit = |link: &str| format!("tc qdisc add dev {link} root tbf rate {rate} burst 4k limit 4m");
+        shell(&limit(&self.link));
+        self.shell(&limit("wire"));
     }
 
     /// Lets no connection in. `verdict` is that of nftables.

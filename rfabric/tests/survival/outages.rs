@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rfabric::{Endpoint, ErrorKind, Event, Peer};
 
+use crate::departures::die;
 use crate::hosts::Host;
 use crate::process::{Complaints, Process, Program, listen, program, say};
 use crate::rig::*;
@@ -17,7 +18,10 @@ on!(hastily [auto, tcp]:
     closing_waits_for_as_long_as_bytes_move,
     peers_need_not_share_a_timeout,
 );
-on!([auto, tcp]: closing_in_a_brief_outage_loses_nothing_that_completed);
+on!([auto, tcp]:
+    closing_in_a_brief_outage_loses_nothing_that_completed,
+    an_abrupt_death_on_a_slow_link_loses_nothing_that_completed,
+);
 on!(slowly [auto, tcp]: an_outage_of_70_s_leaves_no_gap);
 
 const LEN: usize = 4096;
@@ -193,11 +197,28 @@ fn closing_waits_for_as_long_as_bytes_move(rig: Rig) {
     // That makes the socket's buffer grow, until it holds what takes longer than the peer timeout to leave.
     (0..4).for_each(|_| converse(&ours, peer));
     let mut complaints = Complaints::capture();
-    host.throttle();
+    host.throttle("800kbit");
     receiver.tell(send_what_completes(&ours, peer, 90));
     drop(ours);
     assert!(receiver.wait().success());
     complaints.expect(&[]);
+}
+
+/// Much is still in the sender's host when it dies, and any word from the receiver would make that drop it.
+fn an_abrupt_death_on_a_slow_link_loses_nothing_that_completed(rig: Rig) {
+    const COUNT: usize = 350;
+    let sender = program(|argument| {
+        let (endpoint, peer) = join(rig, argument);
+        listen();
+        (0..COUNT).for_each(|number| send_numbered(&endpoint, peer, number, LEN));
+        die("_exit");
+    });
+    let Some(host) = Host::new(1) else { return };
+    let (ours, _, mut sender) = invite(rig, &host, &sender);
+    host.throttle("100mbit");
+    sender.tell("");
+    (0..COUNT).for_each(|number| expect_numbered(&ours, number, LEN));
+    assert!(sender.wait().success());
 }
 
 /// The patient side makes no call and sends no keepalive while the hasty one's socket is full.
