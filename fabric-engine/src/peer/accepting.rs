@@ -6,7 +6,7 @@ use std::time::Instant;
 use fabric_core::Address;
 
 use super::dialling::CLAIM_PATIENCE;
-use super::handshake::{PATIENCE, Stage};
+use super::handshake::{Greeting, PATIENCE, Stage};
 use super::hello::{EarlyCount, Hello, Kind};
 use super::lineage::Lineage;
 use super::session::{Reach, restarted};
@@ -30,6 +30,11 @@ impl Sessions {
     pub(crate) fn owes_receipt(&self, peer: PeerId) -> bool {
         let past = &self.directory[peer].past;
         past.early.count > 0 && self.is_calling(past.identity) && self.connection_of(peer).is_none()
+    }
+
+    pub(super) fn has_caller_named(&self, name: &Address) -> bool {
+        let is_named = |call: &Greeting| call.name.as_ref() == Some(name) && call.identity != self.identity;
+        self.handshakes.values().any(|it| it.stage == Stage::Answered && it.greeting.as_ref().is_some_and(is_named))
     }
 
     pub(super) fn is_calling(&self, identity: u64) -> bool {
@@ -102,7 +107,7 @@ impl Sessions {
         let mut answer = Hello::new(Kind::Answer, call.fields.nonce.get());
         (answer.fields.identity, answer.fields.nonce) = (self.identity.into(), handshake.nonce.into());
         answer.name = Some(own.clone());
-        handshake.greeting = Some(Box::new(call));
+        handshake.greeting = Some(call.into());
         if handshake.stage == Stage::Accepted {
             self.actions.push_back(Action::Send(connection, answer, None));
             self.advance(connection, Stage::Answered, Some(now + PATIENCE));
@@ -117,19 +122,18 @@ impl Sessions {
         if handshake.early.1 > MAX_EARLY_LEN {
             return self.drop_offender(connection, "sent too much ahead of its handshake", now);
         }
-        let Some(call) = handshake.greeting.as_ref().map(|call| call.fields) else { return };
+        let Some(Greeting { identity, serial, early_nonce, .. }) = handshake.greeting else { return };
         let is_open = self.config.key.is_none() && !self.config.is_for_connections && !self.is_outdated;
-        let peer = (is_open && call.identity != self.identity).then(|| self.place(connection, false, now));
+        let peer = (is_open && identity != self.identity).then(|| self.place(connection, false, now));
         let Some((peer, _)) = peer.flatten() else { return };
         // Each resume tells the count, which must not change after that.
         let entry = &mut self.directory[peer];
         let is_told =
-            entry.session.as_ref().is_some_and(|it| it.belief != Belief::None) || call.serial <= entry.past.heard.1;
+            entry.session.as_ref().is_some_and(|it| it.belief != Belief::None) || serial <= entry.past.heard.1;
         let early = &mut entry.past.early;
-        let is_next =
-            if early.nonce == call.early.nonce { early.count == index } else { index == 0 && early.count == 0 };
+        let is_next = if early.nonce == early_nonce { early.count == index } else { index == 0 && early.count == 0 };
         if is_next && !is_told {
-            *early = EarlyCount { nonce: call.early.nonce, count: (index + 1).into() };
+            *early = EarlyCount { nonce: early_nonce.into(), count: (index + 1).into() };
             self.actions.push_back(Action::DeliverEarly(peer, header.to_vec(), payload.to_vec()));
         }
     }

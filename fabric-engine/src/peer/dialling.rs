@@ -87,7 +87,7 @@ impl Sessions {
         let is_callable = self.directory[peer].session.as_ref().is_some_and(|session| session.reach != Reach::None);
         if is_callable {
             let (to, from) = (self.directory.address(peer).clone(), self.own_name(peer).cloned());
-            self.actions.push_back(Action::Dial(Dial { route, to, from, peer, purpose }));
+            self.actions.push_back(Action::Dial(Box::new(Dial { route, to, from, peer, purpose })));
         }
         is_callable
     }
@@ -146,9 +146,7 @@ impl Sessions {
         self.session(peer, reach).reach = reach;
         self.note_life(peer, now);
         let binding = answer.fields.nonce.get();
-        self.handshakes
-            .entry(connection)
-            .and_modify(|it| (it.peer, it.greeting) = (Some(peer), Some(Box::new(answer))));
+        self.handshakes.entry(connection).and_modify(|it| (it.peer, it.greeting) = (Some(peer), Some(answer.into())));
         self.advance(connection, Stage::Proposed, None);
         self.send_resume(peer, connection, binding);
     }

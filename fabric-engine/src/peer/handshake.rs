@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use crate::host::nonce;
-use fabric_core::{ErrorKind, Fault};
+use fabric_core::{Address, ErrorKind, Fault};
 
 use super::hello::{Control, Hello, Kind, Objection};
 use super::{Action, Connection, PeerId, Sessions, Timed};
@@ -21,10 +21,31 @@ pub(super) struct Handshake {
     pub(super) sockets: Option<SocketPair>,
     pub(super) nonce: u64,
     /// The other side's call or answer.
-    pub(super) greeting: Option<Box<Hello>>,
+    pub(super) greeting: Option<Greeting>,
     /// How many first injects have come, and what they would cost to keep.
     pub(super) early: (u32, usize),
     deadline: Option<Instant>,
+}
+
+/// What is kept of a call or an answer. A crowd has one for each peer.
+pub(super) struct Greeting {
+    pub(super) identity: u64,
+    nonce: u64,
+    pub(super) serial: u64,
+    pub(super) early_nonce: u64,
+    pub(super) name: Option<Address>,
+}
+
+impl From<Hello> for Greeting {
+    fn from(Hello { fields, name, .. }: Hello) -> Self {
+        Self {
+            identity: fields.identity.get(),
+            nonce: fields.nonce.get(),
+            serial: fields.serial.get(),
+            early_nonce: fields.early.nonce.get(),
+            name,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,11 +74,11 @@ pub(super) enum Purpose {
 impl Handshake {
     /// The other side's nonce.
     pub(super) fn binding(&self) -> u64 {
-        self.greeting.as_ref().map_or(0, |greeting| greeting.fields.nonce.get())
+        self.greeting.as_ref().map_or(0, |greeting| greeting.nonce)
     }
 
     pub(super) fn identity(&self) -> Option<u64> {
-        Some(self.greeting.as_ref()?.fields.identity.get())
+        Some(self.greeting.as_ref()?.identity)
     }
 
     /// What a line calls the other side of a connection that was accepted.
@@ -75,7 +96,7 @@ impl Sessions {
         let (peer, sockets, greeting, early, deadline) = Default::default();
         let handshake =
             Handshake { stage, peer, purpose: Purpose::Session, sockets, nonce: nonce(), greeting, early, deadline };
-        self.handshakes.entry(connection).insert(handshake).into_mut()
+        self.handshakes.entry(connection).insert(Box::new(handshake)).into_mut()
     }
 
     pub(super) fn advance(&mut self, connection: Connection, stage: Stage, deadline: Option<Instant>) {
@@ -90,7 +111,7 @@ impl Sessions {
         Some(self.handshakes.get(&connection)?.stage)
     }
 
-    pub(super) fn take_handshake(&mut self, connection: Connection) -> Option<Handshake> {
+    pub(super) fn take_handshake(&mut self, connection: Connection) -> Option<Box<Handshake>> {
         let handshake = self.handshakes.remove(&connection)?;
         self.reschedule(Timed::Handshake(connection), handshake.deadline, None);
         if let Some(outage) = handshake.peer.and_then(|peer| self.outages.get_mut(&peer)) {
@@ -99,7 +120,7 @@ impl Sessions {
         Some(handshake)
     }
 
-    pub(super) fn drop_handshake(&mut self, connection: Connection) -> Option<Handshake> {
+    pub(super) fn drop_handshake(&mut self, connection: Connection) -> Option<Box<Handshake>> {
         let handshake = self.take_handshake(connection)?;
         self.actions.push_back(Action::Close(connection, None));
         Some(handshake)

@@ -84,7 +84,7 @@ impl Connection {
 /// What the machine asks for. They are carried out in order.
 pub(crate) enum Action {
     /// Answer with [`Sessions::dialled`].
-    Dial(Dial),
+    Dial(Box<Dial>),
     /// With a peer, the hello first gets the count of what has come from it.
     Send(Connection, Box<Hello>, Option<PeerId>),
     /// The peer's first injects may go ahead of the handshake, numbered under this nonce.
@@ -171,10 +171,10 @@ pub(crate) struct Sessions {
     /// The peer of each connection that carries a session.
     bound: Vec<PeerId>,
     pub(crate) directory: Directory,
-    /// The other connections.
-    handshakes: HashMap<Connection, Handshake>,
+    /// The other connections. They are boxed because a table that a crowd has grown is half empty.
+    handshakes: HashMap<Connection, Box<Handshake>>,
     /// The sessions that have no connection, or are about to lose it to a suspension.
-    outages: HashMap<PeerId, Outage>,
+    outages: HashMap<PeerId, Box<Outage>>,
     timers: BTreeSet<(Instant, Timed)>,
     actions: VecDeque<Action>,
     config: Config,
@@ -229,6 +229,10 @@ impl Sessions {
     #[inline(always)]
     pub(crate) fn has_actions(&self) -> bool {
         !self.actions.is_empty()
+    }
+
+    pub(crate) fn is_about_to_dial(&self) -> bool {
+        matches!(self.actions.front(), Some(Action::Dial(_)))
     }
 
     pub(crate) fn poll_action(&mut self) -> Option<Action> {
@@ -294,7 +298,8 @@ impl Sessions {
 impl fmt::Debug for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Dial(Dial { route, to, peer, purpose, .. }) => {
+            Self::Dial(dial) => {
+                let Dial { route, to, peer, purpose, .. } = &**dial;
                 write!(f, "dial {to} on route {route} as {peer:?}, for a {purpose:?}")
             }
             Self::Send(connection, hello, _) => write!(f, "send a {:?} on {connection:?}", hello.kind),

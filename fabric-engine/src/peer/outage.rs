@@ -11,7 +11,7 @@ use fabric_core::{ErrorKind, Fault};
 use super::handshake::{Purpose, Stage};
 use super::session::Reach;
 use super::suspension::Absence;
-use super::{Action, Connection, PeerId, Sessions, Timed};
+use super::{Action, Connection, Dial, PeerId, Sessions, Timed};
 use crate::carrier::{Cause, End};
 
 /// How long a peer whose connection has closed has to call again, if a call to it proves nothing.
@@ -21,6 +21,8 @@ const LAST_WORDS: Duration = Duration::from_millis(5);
 /// How often a peer may take a connection and drop it without a word. The pauses double from the first.
 const MAX_UNANSWERED_CALLS: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
+/// A first call is put off by this much at a time while a caller with that name is in its handshake.
+const CROSSING_PAUSE: Duration = Duration::from_millis(50);
 /// Calls are this far apart, and in a long outage up to the second.
 const CALL_PERIODS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 /// For how long a probe goes on that gets no answer at all.
@@ -59,8 +61,8 @@ struct Verdict {
 }
 
 impl Outage {
-    pub(super) fn new(since: Instant) -> Self {
-        Self {
+    pub(super) fn new(since: Instant) -> Box<Self> {
+        Box::new(Self {
             since,
             call: None,
             is_dialling: false,
@@ -76,7 +78,7 @@ impl Outage {
             is_probe: false,
             absence: None,
             timer: None,
-        }
+        })
     }
 
     fn back_off(&mut self, now: Instant) {
@@ -112,7 +114,8 @@ impl Sessions {
     pub(crate) fn probe(&mut self, peer: PeerId, now: Instant, delay: Duration) {
         if peer != PeerId::SELF && !self.directory.has_session(peer) && !self.is_outdated {
             self.session(peer, Reach::Direct);
-            self.outages.insert(peer, Outage { is_probe: true, call_at: Some(now + delay), ..Outage::new(now) });
+            self.outages
+                .insert(peer, Box::new(Outage { is_probe: true, call_at: Some(now + delay), ..*Outage::new(now) }));
             self.review(peer, now);
         }
     }
@@ -120,6 +123,17 @@ impl Sessions {
     /// Whether a call to an address has found nobody since this was last asked.
     pub(crate) fn take_failed_probes(&mut self) -> bool {
         std::mem::take(&mut self.has_failed_probes)
+    }
+
+    /// Puts a first call off if the peer seems to be calling already. Calls that cross cost twice.
+    pub(crate) fn postpone(&mut self, dial: &Dial, now: Instant) -> bool {
+        let would_cross = !self.directory.is_met(dial.peer) && self.has_caller_named(&dial.to);
+        let Some(outage) = self.outages.get_mut(&dial.peer).filter(|outage| would_cross && outage.is_dialling) else {
+            return false;
+        };
+        (outage.is_dialling, outage.call_at) = (false, Some(now + CROSSING_PAUSE));
+        self.review(dial.peer, now);
+        true
     }
 
     /// Has the session go on over a new connection, so that nothing that the old one was given is used any more.
@@ -194,7 +208,7 @@ impl Sessions {
         }
     }
 
-    pub(super) fn end_outage(&mut self, peer: PeerId) -> Option<Outage> {
+    pub(super) fn end_outage(&mut self, peer: PeerId) -> Option<Box<Outage>> {
         let outage = self.outages.remove(&peer)?;
         self.reschedule(Timed::Outage(peer), outage.timer, None);
         if let Some(call) = outage.call {

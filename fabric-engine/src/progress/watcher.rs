@@ -36,6 +36,11 @@ impl Watcher {
         self.0.set(Duration::ZERO);
     }
 
+    /// Whether there is a progress thread to watch anything.
+    pub(crate) fn has_thread(&self) -> bool {
+        self.0.enrolment().is_some()
+    }
+
     /// Gets the timer while the process has file descriptors, and polls if someone has called already.
     pub(crate) fn start(&self) {
         if self.0.descriptor().is_some() && self.0.is_roused.load(SeqCst) {

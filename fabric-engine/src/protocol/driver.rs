@@ -173,6 +173,10 @@ impl Engine {
     pub(super) fn drive(&mut self) {
         if self.driver.is_on_its_own && !self.state.is_suspended {
             self.tend();
+        } else if self.state.peers.sessions.is_about_to_dial() && !self.state.is_suspended {
+            // The peer's own call may be waiting.
+            self.transport.routes.rouse();
+            self.transport.poll(&mut self.state);
         }
         self.state.peers.sessions.thin_out_newcomers();
         loop {
@@ -215,7 +219,7 @@ impl Engine {
                 format_args!("{}: {action:?}", self.address()),
             );
             match action {
-                Action::Dial(dial) => self.dial(dial),
+                Action::Dial(dial) => self.dial(*dial),
                 Action::Send(connection, hello, peer) => self.send_hello(connection, *hello, peer),
                 Action::SendEarly(peer, connection, nonce) => self.state.start_early(peer, connection, nonce),
                 Action::DeliverEarly(peer, header, payload) => self.state.deliver_early(peer, &header, &payload),
@@ -238,7 +242,7 @@ impl Engine {
     }
 
     fn dial(&mut self, dial: Dial) {
-        if self.state.peers.sessions.is_due(&dial) {
+        if self.state.peers.sessions.is_due(&dial) && !self.state.peers.sessions.postpone(&dial, host::now()) {
             let route = &mut self.transport.routes.list[dial.route];
             let outcome = route.carrier.dial(&dial.to, dial.from.as_ref()).inspect(|_| route.connections += 1);
             let outcome = outcome.map(|id| Connection::new(dial.route, id)).map_err(|end| *end);

@@ -217,7 +217,7 @@ impl Engine {
 
     /// Gets what transfers need. It can be called again, whether or not it succeeded.
     pub(crate) fn enable(&mut self) -> Result<()> {
-        self.transport.routes.enable()
+        self.transport.routes.enable(self.driver.watcher.has_thread())
     }
 
     pub(crate) fn bind_table(&mut self, table: Arc<AddressTable>) -> Result<()> {

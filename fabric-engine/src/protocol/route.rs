@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use fabric_core::system::tick;
 use fabric_core::{Address, Fault, Result};
 use rustix::event::epoll;
 
@@ -15,7 +14,7 @@ use crate::peer::{Connection, MAX_ROUTES, Outlet};
 const EAGER_POLLS: u32 = 1024;
 /// After that it takes part in one poll of this many, because asking it may cost a system call.
 const QUIET_INTERVAL: u32 = 8;
-/// One with no connection has the progress thread to tell of its first, so it also waits for the clock to tick.
+/// One with no connection is polled so seldom, and only if there is no progress thread to tell of its first.
 const IDLE_INTERVAL: u32 = 1024;
 
 /// The ways by which an endpoint reaches its peers. All have one address.
@@ -26,7 +25,8 @@ pub struct Routes {
     /// Whether it holds them. That slows every packet down, so it waits for the first sleep.
     is_watching: bool,
     polls: u32,
-    tick: i64,
+    /// Whether the progress thread tells of callers.
+    has_watcher: bool,
 }
 
 pub(super) struct Route {
@@ -72,7 +72,7 @@ impl Routes {
     }
 
     pub(super) fn none() -> Self {
-        Self { list: Vec::new(), epoll: None, is_watching: false, polls: 0, tick: 0 }
+        Self { list: Vec::new(), epoll: None, is_watching: false, polls: 0, has_watcher: false }
     }
 
     /// Gets what the list needs, once it is complete.
@@ -88,7 +88,8 @@ impl Routes {
         self.list.iter_mut().try_for_each(|route| work(&mut *route.carrier))
     }
 
-    pub(super) fn enable(&mut self) -> Result<()> {
+    pub(super) fn enable(&mut self, has_watcher: bool) -> Result<()> {
+        self.has_watcher = has_watcher;
         self.each(Carrier::enable)?;
         for route in &mut self.list {
             route.properties = route.carrier.properties();
@@ -121,8 +122,7 @@ impl Routes {
     #[inline(always)]
     fn poll_several(&mut self, state: &mut State) {
         self.polls = self.polls.wrapping_add(1);
-        let is_idle_due =
-            self.polls.is_multiple_of(IDLE_INTERVAL) && std::mem::replace(&mut self.tick, tick()) != self.tick;
+        let is_idle_due = !self.has_watcher && self.polls.is_multiple_of(IDLE_INTERVAL);
         let mut is_first = true;
         for (index, route) in self.list.iter_mut().enumerate() {
             let is_due = if route.connections > 0 { self.polls.is_multiple_of(QUIET_INTERVAL) } else { is_idle_due };
