@@ -122,14 +122,13 @@ impl Sessions {
         if handshake.early.1 > MAX_EARLY_LEN {
             return self.drop_offender(connection, "sent too much ahead of its handshake", now);
         }
-        let Some(Greeting { identity, serial, early_nonce, .. }) = handshake.greeting else { return };
+        let Some(Greeting { identity, early_nonce, .. }) = handshake.greeting else { return };
         let is_open = self.config.key.is_none() && !self.config.is_for_connections && !self.is_outdated;
         let peer = (is_open && identity != self.identity).then(|| self.place(connection, false, now));
         let Some((peer, _)) = peer.flatten() else { return };
-        // Each resume tells the count, which must not change after that.
+        // Each resume tells the count, which must not change after that. And a session may have carried the same inject.
         let entry = &mut self.directory[peer];
-        let is_told =
-            entry.session.as_ref().is_some_and(|it| it.belief != Belief::None) || serial <= entry.past.heard.1;
+        let is_told = entry.session.as_ref().is_some_and(|it| it.belief != Belief::None) || entry.past.heard != (0, 0);
         let early = &mut entry.past.early;
         let is_next = if early.nonce == early_nonce { early.count == index } else { index == 0 && early.count == 0 };
         if is_next && !is_told {

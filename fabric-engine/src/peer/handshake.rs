@@ -31,20 +31,14 @@ pub(super) struct Handshake {
 pub(super) struct Greeting {
     pub(super) identity: u64,
     nonce: u64,
-    pub(super) serial: u64,
+
     pub(super) early_nonce: u64,
     pub(super) name: Option<Address>,
 }
 
 impl From<Hello> for Greeting {
     fn from(Hello { fields, name, .. }: Hello) -> Self {
-        Self {
-            identity: fields.identity.get(),
-            nonce: fields.nonce.get(),
-            serial: fields.serial.get(),
-            early_nonce: fields.early.nonce.get(),
-            name,
-        }
+        Self { identity: fields.identity.get(), nonce: fields.nonce.get(), early_nonce: fields.early.nonce.get(), name }
     }
 }
 

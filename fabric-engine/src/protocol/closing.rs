@@ -116,7 +116,7 @@ impl Engine {
         for id in self.state.peers.sessions.directory.ids() {
             if let Some(connection) = self.state.peers[id].path.connection() {
                 self.send_hello(connection, Hello::goodbye(), Some(id));
-                self.transport.unsent.clear();
+                self.transport.unsent.remove(&connection);
                 self.state.peers[id].stream.close(self.transport.routes.outlet(connection), drop);
             }
         }

@@ -90,8 +90,9 @@ impl State {
         self.peers.end_life(id, fault.clone());
         self.lose_connection(id, &fault);
         self.consider_sweep();
-        if self.has_strangers {
-            self.renew_probes(true);
+        // An address that was only silent may yet be that of a sender whose messages wait.
+        if self.has_strangers || fault.kind == ErrorKind::TimedOut {
+            self.renew_probes(false);
         } else {
             for (_, ctx) in self.contexts.iter_mut().filter(|_| self.has_aliases) {
                 ctx.inbox.probed = [0; 2];

@@ -103,8 +103,9 @@ impl State {
     #[cold]
     pub(super) fn take_refusal(&mut self, id: PeerId, is_inject: bool) -> Option<Box<Refusal>> {
         let refusal = self.peers[id].refusal.take().filter(|refusal| refusal.is_loss || is_inject);
-        if !self.peers.sessions.directory.has_session(id) {
+        if refusal.is_some() && !self.peers.sessions.directory.has_session(id) {
             self.sessions().directory.drop_aliases(id);
+            self.peers.catch_up();
         }
         // That opens its short path again.
         self.list(id);

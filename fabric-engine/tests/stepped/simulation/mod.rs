@@ -335,7 +335,8 @@ impl Job {
         self.receive_by_name(patience);
         for at in 0..self.processes.len() {
             let Some(process) = &self.processes[at] else { continue };
-            let received = process.node.outcomes.values().filter(|outcome| model::is_receipt(outcome)).count();
+            // A receive that failed may have left its message for another.
+            let received = process.node.outcomes.values().filter(|it| model::is_receipt(it) && it.is_ok()).count();
             (received..self.model.sent_to(at)).for_each(|_| self.receive(at, None, None, 4096));
         }
         // A receive that meets the RTS of a peer which has vanished takes the peer timeout to fail.
