@@ -135,15 +135,15 @@ impl Inbound {
     }
 
     pub fn sleep(&mut self, drowse: &mut Drowse) {
-        self.data.sleep(&self.lane.controls().data.0, drowse);
+        self.data.sleep(&self.lane.controls().data.0.bell, drowse);
     }
 
     pub fn wake(&mut self) {
-        self.data.wake(&self.lane.controls().data.0);
+        self.data.wake(&self.lane.controls().data.0.bell);
     }
 
     pub fn stay_awake(&mut self) {
-        self.data.poll(&self.lane.controls().data.0);
+        self.data.poll(&self.lane.controls().data.0.bell);
     }
 }
 

@@ -28,8 +28,7 @@ pub(crate) const LARGE_LEN: usize = 256 << 10;
 /// The words that are not in a ring. Those that change at different times lie on different lines.
 #[repr(C)]
 pub(crate) struct Controls {
-    /// Wakes the receiver.
-    pub data: Alone<Doorbell>,
+    pub data: Alone<Listener>,
     /// Wakes the sender.
     pub room: Alone<Doorbell>,
     /// Changes at each of the sender's polls while it has memory exposed.
@@ -40,6 +39,13 @@ pub(crate) struct Controls {
 #[repr(C)]
 struct Receipts {
     heads: [AtomicU64; 2],
+}
+
+/// What a sender reads for each frame.
+#[repr(C)]
+pub(crate) struct Listener {
+    /// Wakes the receiver.
+    pub bell: Doorbell,
     closed: AtomicU64,
 }
 
@@ -47,13 +53,19 @@ impl Controls {
     /// Either the sender's next [`is_closed`](Self::is_closed) sees this, or the receiver's reads from now
     /// on see all that was written before that.
     pub fn close(&self) {
-        self.receipts.0.closed.store(1, Relaxed);
+        self.data.0.closed.store(1, Relaxed);
         fence(SeqCst);
+    }
+
+    /// Whether the receiver has long closed. One that is closing now may be missed.
+    #[inline(always)]
+    pub fn seems_closed(&self) -> bool {
+        self.data.0.closed.load(Relaxed) == 1
     }
 
     pub fn is_closed(&self) -> bool {
         fence(SeqCst);
-        self.receipts.0.closed.load(Relaxed) != 0
+        self.data.0.closed.load(Relaxed) != 0
     }
 }
 

@@ -112,6 +112,10 @@ impl Entry {
 impl Backlog {
     fn push(&mut self, entry: Entry) {
         self.copied += entry.cost();
+        // Most peers of a crowd never have more.
+        if self.entries.capacity() == 0 {
+            self.entries.reserve_exact(1);
+        }
         self.entries.push_back(entry);
     }
 

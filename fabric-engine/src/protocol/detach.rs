@@ -84,7 +84,7 @@ impl State {
         let rndv = &mut self.rndvs[number as usize];
         let is_its =
             |inflow: &&mut Inflow| matches!(inflow.purpose, Purpose::Rendezvous { number: of, .. } if of == number);
-        let inflow = self.peers[rndv.label.peer].inflow.as_mut().filter(is_its);
+        let inflow = self.peers[rndv.label.peer].inflow.as_deref_mut().filter(is_its);
         if !rndv.accepted && inflow.is_none() {
             rndv.len = rndv.label.len;
         }

@@ -80,7 +80,7 @@ impl State {
     }
 
     pub(super) fn landing(&mut self, peer: PeerId) -> IoVec {
-        let inflow = self.peers.get_mut(peer).and_then(|peer| peer.inflow.as_ref());
+        let inflow = self.peers.get_mut(peer).and_then(|peer| peer.inflow.as_deref());
         let due = inflow.map_or(WASTE_LEN, Inflow::due);
         let room = inflow.and_then(|inflow| memory::from_offset(&inflow.room, inflow.arrived)).unwrap_or_else(|| {
             self.waste.resize(WASTE_LEN, 0);
@@ -230,8 +230,8 @@ impl State {
             self.violation(peer, violation);
             (Segments::new(), Purpose::Nothing)
         });
-        let displaced = self.peers[peer].inflow.replace(Inflow { room, arrived: 0, len, purpose });
-        if let Some(Inflow { purpose, .. }) = displaced {
+        let displaced = self.peers[peer].inflow.replace(Box::new(Inflow { room, arrived: 0, len, purpose }));
+        if let Some(Inflow { purpose, .. }) = displaced.map(|inflow| *inflow) {
             self.violation(peer, "began a frame in the middle of another");
             if let Purpose::Receive(label, claim) = purpose {
                 self.report(&label, claim, Some(ErrorKind::Protocol.into()));

@@ -54,7 +54,8 @@ pub(super) struct Peer {
     /// Whether it is in the list of peers with something to send, and in that of those owed an acknowledgement.
     pub(super) listed: bool,
     pub(super) is_owed_ack: bool,
-    pub(super) inflow: Option<Inflow>,
+    /// Boxed, because few of many peers are in the middle of a frame.
+    pub(super) inflow: Option<Box<Inflow>>,
     /// Changes when its session ends or its number passes on, to tell what belongs to an earlier life.
     pub(super) epoch: u32,
     /// Marks the rkeys of the present connection.

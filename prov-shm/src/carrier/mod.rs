@@ -205,7 +205,7 @@ fn first_seal() -> Result<u64> {
 /// Wakes the receiver of `lane` if it sleeps.
 #[inline(always)]
 fn announce(lane: &Lane, id: ConnectionId, manager: &Manager, light_fences: bool) {
-    if lane.controls().data.0.ring(light_fences) {
+    if lane.controls().data.0.bell.ring(light_fences) {
         manager.wake_peer(id);
     }
 }
@@ -232,10 +232,12 @@ unsafe impl Carrier for ShmCarrier {
 
     #[inline(always)]
     unsafe fn send(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
-        if let Some(Some(sender)) = self.senders.get_mut(id.index())
-            // SAFETY: the caller vouches for the payload.
-            && unsafe { sender.outbound.send_at_once(header, payload) }
-        {
+        let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return Err(Full) };
+        if sender.outbound.lane().controls().seems_closed() {
+            return Err(Full);
+        }
+        // SAFETY: the caller vouches for the payload.
+        if unsafe { sender.outbound.send_at_once(header, payload) } {
             announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
             return Ok(());
         }
@@ -246,7 +248,7 @@ unsafe impl Carrier for ShmCarrier {
     #[inline(always)]
     fn send_inline(&mut self, id: ConnectionId, frame: Inline<'_>) -> bool {
         let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return false };
-        let sent = sender.outbound.send_inline(frame);
+        let sent = !sender.outbound.lane().controls().seems_closed() && sender.outbound.send_inline(frame);
         if sent {
             announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
         }

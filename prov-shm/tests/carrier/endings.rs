@@ -131,8 +131,7 @@ fn a_shutdown_delivers_all_that_the_peer_counts_as_delivered_with_no_help_from_i
     assert_eq!((receiver.log.frames.len(), receiver.log.ended.len()), (sent, 1));
     assert_eq!(sender.carrier.undelivered(FIRST), 0);
 
-    sender.try_send(FIRST, b"late", b"").unwrap();
-    assert!(sender.carrier.undelivered(FIRST) > 0);
+    assert_eq!(sender.try_send(FIRST, b"late", b""), Err(Full));
     assert_eq!(sender.end().1.cause, Cause::Closed);
 }
 
