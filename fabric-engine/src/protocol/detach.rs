@@ -9,7 +9,7 @@ use super::{Engine, State};
 use crate::carrier::MAX_EAGER_LEN;
 use crate::memory;
 use crate::peer::PeerId;
-use crate::wire::{Header, kind};
+use crate::wire::{Header, flag, kind};
 
 impl Engine {
     /// Has an operation that has started need none of the application's memory, and adds what that takes to
@@ -110,6 +110,15 @@ impl State {
         let Some(inflow) = &mut self.peers[id].inflow else { return };
         let (label, claim) = match std::mem::replace(&mut inflow.purpose, Purpose::Nothing) {
             Purpose::Receive(label, claim) if label.len <= claim.capacity => (label, claim),
+            // It was too short, and has used the message up.
+            Purpose::Receive(label, claim) => {
+                inflow.room.clear();
+                self.peers[id].credit.forgo(label.len);
+                if label.header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) {
+                    self.acknowledge(&label);
+                }
+                return self.report(&label, claim, Some(error.clone()));
+            }
             other => return inflow.purpose = other,
         };
         let mut bytes = Vec::with_capacity(label.len);
