@@ -128,7 +128,8 @@ impl Sessions {
         let Some((peer, _)) = peer.flatten() else { return };
         // Each resume tells the count, which must not change after that. And a session may have carried the same inject.
         let entry = &mut self.directory[peer];
-        let is_told = entry.session.as_ref().is_some_and(|it| it.belief != Belief::None) || entry.past.heard != (0, 0);
+        let has_met = entry.past.heard != (0, 0) || entry.past.was_met;
+        let is_told = has_met || entry.session.as_ref().is_some_and(|it| it.belief != Belief::None);
         let early = &mut entry.past.early;
         let is_next = if early.nonce == early_nonce { early.count == index } else { index == 0 && early.count == 0 };
         if is_next && !is_told {

@@ -12,7 +12,7 @@ use super::lineage::Acquaintance;
 use super::session::Session;
 use super::suspension::Belief;
 
-/// How many callers' first injects are remembered once nothing else of them is.
+/// How many callers' first injects, and how many identities, are remembered once nothing else of them is.
 const MAX_STRAGGLERS: usize = 512;
 
 /// An address, an identity, or both.
@@ -42,8 +42,11 @@ pub(super) struct Past {
     /// The era and the serial of the last resume or pause that was taken.
     pub(super) heard: (u32, u64),
     pub(super) early: EarlyCount,
+    /// It was met and then forgotten, and one of its calls may be yet to be read.
+    pub(super) was_met: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Directory {
     entries: Vec<Option<Entry>>,
     /// The vacant numbers, the lowest last.
@@ -54,6 +57,7 @@ pub(crate) struct Directory {
     claimants: Vec<PeerId>,
     /// A caller that never heard an answer sends its first injects again, however late.
     stragglers: VecDeque<(u64, EarlyCount)>,
+    departed: VecDeque<u64>,
     /// How many peers have come or gone since the last sweep.
     pub(crate) turnover: usize,
     /// Changes when an address passes from one peer to another.
@@ -68,9 +72,8 @@ impl Entry {
 
 impl Directory {
     pub(super) fn new(own: Address) -> Self {
-        let (entries, vacant, by_address, by_identity, claimants, stragglers) = Default::default();
-        let mut directory =
-            Self { entries, vacant, by_address, by_identity, claimants, stragglers, turnover: 0, renamings: 0 };
+        let mut directory = Self::default();
+
         directory.at(&own);
         directory
     }
@@ -186,7 +189,7 @@ impl Directory {
             self.forget_identity(peer);
             let straggler = self.stragglers.iter().position(|&(known, _)| known == identity);
             let early = straggler.and_then(|index| self.stragglers.remove(index)).unwrap_or_default().1;
-            self[peer].past = Past { identity, early, ..Past::default() };
+            self[peer].past = Past { identity, early, was_met: self.departed.contains(&identity), ..Past::default() };
             self.by_identity.insert(identity, peer);
         }
     }
@@ -228,9 +231,13 @@ impl Directory {
     }
 
     fn forget_identity(&mut self, peer: PeerId) {
-        let Past { identity, early, .. } = std::mem::take(&mut self[peer].past);
+        let Past { identity, early, heard, .. } = std::mem::take(&mut self[peer].past);
         if self.with_identity(identity) == Some(peer) {
             self.by_identity.remove(&identity);
+        }
+        if heard != (0, 0) {
+            self.departed.truncate(MAX_STRAGGLERS - 1);
+            self.departed.push_front(identity);
         }
         if early.count > 0 {
             self.stragglers.truncate(MAX_STRAGGLERS - 1);

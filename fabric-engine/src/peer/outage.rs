@@ -226,9 +226,14 @@ impl Sessions {
         was_answered: bool,
         now: Instant,
     ) {
-        if purpose == Purpose::Pause || self.is_leaving {
+        if purpose == Purpose::Pause {
             return self.note_told(peer);
         }
+        // A pause that was lost with this call follows by one of its own.
+        if self.is_leaving {
+            return;
+        }
+
         let (is_met, address) = (self.directory.is_met(peer), self.directory.address(peer).clone());
         let reach = self.directory[peer].session.as_ref().map_or(Reach::None, |session| session.reach);
         let is_committed = self.directory.is_committed(peer);
