@@ -261,6 +261,10 @@ impl Model {
         })
     }
 
+    fn is_successor(&self, life: usize) -> bool {
+        self.lives[..life].iter().any(|earlier| earlier.at == self.lives[life].at)
+    }
+
     /// Resets and suspensions alone fail nothing, where either side can be called.
     fn may_fail(&self, from: usize, to: usize) -> bool {
         let takes_calls = |node: usize| self.places[node].takes_calls();
@@ -472,10 +476,12 @@ impl Model {
         for (&sent, &taker) in takers {
             let (send, receive) = (&self.entries[sent], &self.entries[taker]);
             for (number, earlier) in self.entries[..sent].iter().enumerate() {
-                // A receive takes nothing by an address before a call has shown whose that is.
+                // A receive takes nothing by an address before a call has shown whose that is, also after a restart.
+
                 let is_alike = |other: &Entry| {
                     let is_open = |it: &Entry| matches!(it.act, Act::Receive { from: None, .. });
-                    !self.uses_aliases || is_open(receive) || !is_open(other) && other.via == receive.via
+                    let is_same_name = !self.uses_aliases || !is_open(other) && other.via == receive.via;
+                    is_open(receive) || is_same_name && !self.is_successor(send.life)
                 };
                 let is_passed = takers
                     .get(&number)
