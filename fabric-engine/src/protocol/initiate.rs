@@ -10,7 +10,7 @@ use super::operation::{Awaits, Operation};
 use super::peers::{Path, Peer};
 
 use super::{ContextId, Engine, Origin, State};
-use crate::carrier::{INLINE_PAYLOAD_LEN, Inline, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
+use crate::carrier::{Carrier, ConnectionId, Inline, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
 use crate::memory;
 use crate::offer::INJECT_LEN;
 use crate::peer::HEADER_UNITS;
@@ -68,6 +68,35 @@ fn trimmed(spans: &[RemoteSpan], mut len: usize) -> Spans {
     spans.iter().map(cut).filter(|span| span.len > 0).collect()
 }
 
+impl Peer {
+    /// Gives the carrier a message that fits an inline frame. `false` declines with no effect.
+    ///
+    /// # Safety
+    ///
+    /// The message's buffers can be read during the call.
+    #[inline(always)]
+    pub(super) unsafe fn send_inline(
+        &mut self,
+        carrier: &mut impl Carrier,
+        id: ConnectionId,
+        message: &Message<'_>,
+    ) -> bool {
+        let &[IoVec { base, len }] = message.buffers.segments() else { return false };
+        if base.is_null() || !takes_short_path(self, message.flags, len) || self.credit.is_due() {
+            return false;
+        }
+        let (header, _) = describe(message, 0);
+        // SAFETY: the caller vouches for the buffer.
+        let frame = Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
+        let is_sent = frame.is_some_and(|frame| carrier.send_inline(id, frame));
+        if is_sent {
+            self.stream.sent += HEADER_UNITS + len as u64;
+            account(self, header, len);
+        }
+        is_sent
+    }
+}
+
 impl State {
     /// The peer and its receive context. A connection has only one, whatever `addr` is.
     #[inline(always)]
@@ -84,29 +113,13 @@ impl Engine {
     /// The usual short [`send`](Self::send), in as few instructions as can be. `false` declines with no effect.
     #[inline(always)]
     pub(crate) unsafe fn send_inline(&mut self, ctx: ContextId, message: &Message<'_>) -> bool {
-        let (&[IoVec { base, len }], Some((_, peer))) =
-            (message.buffers.segments(), self.state.peers.known(message.peer))
-        else {
-            return false;
-        };
-        if len > INLINE_PAYLOAD_LEN || base.is_null() || !takes_short_path(peer, message.flags, len) {
-            return false;
-        }
-        if peer.credit.is_due() {
-            return false;
-        }
-
-        let (header, _) = describe(message, 0);
-        // SAFETY: the caller vouches for the buffer.
-
-        let frame = Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
-        let Some(frame) = frame else { return false };
+        let Some((_, peer)) = self.state.peers.known(message.peer) else { return false };
         let Path::Open(connection) = peer.path else { return false };
-        if !self.transport.routes.send_inline(connection, frame) {
+        let Some(carrier) = self.transport.routes.carrier_in_use(connection) else { return false };
+        // SAFETY: the caller vouches for the buffers.
+        if !unsafe { carrier.send_short(connection.id(), peer, message) } {
             return false;
         }
-        peer.stream.sent += HEADER_UNITS + len as u64;
-        account(peer, header, len);
         if message.flags.contains(OpFlags::COMPLETION) || self.state.contexts[ctx].reports.has_counters() {
             self.report_sent(ctx.into(), message);
         }

@@ -2,12 +2,13 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use fabric_core::{Address, Fault, Result};
+use fabric_core::{Address, Fault, Message, Result};
 use rustix::event::epoll;
 
 use super::State;
+use super::peers::Peer;
 use super::sink::Events;
-use crate::carrier::{Carrier, Inline, Properties};
+use crate::carrier::{Carrier, ConnectionId, Properties};
 use crate::peer::{Connection, MAX_ROUTES, Outlet};
 
 /// A route that is not the first in use takes part in this many polls after it was last used.
@@ -36,14 +37,26 @@ pub(super) struct Route {
     eager_polls: u32,
 }
 
-/// A carrier whose poll is compiled together with the engine's sink.
+/// A carrier whose short paths are compiled together with the engine's, so that frames stay in registers.
 pub(super) trait Polled: Carrier {
-    fn poll_into(&mut self, events: &mut Events<'_>);
+    /// Gives how many callers were accepted, and whether a frame came.
+    fn poll_into(&mut self, state: &mut State, route: usize, retains: bool) -> (usize, bool);
+    /// # Safety
+    ///
+    /// As for [`Peer::send_inline`].
+    unsafe fn send_short(&mut self, id: ConnectionId, peer: &mut Peer, message: &Message<'_>) -> bool;
 }
 
 impl<C: Carrier> Polled for C {
-    fn poll_into(&mut self, events: &mut Events<'_>) {
-        self.poll(events);
+    fn poll_into(&mut self, state: &mut State, route: usize, retains: bool) -> (usize, bool) {
+        let mut events = Events { state, route, retains, accepted: 0, has_heard: false };
+        self.poll(&mut events);
+        (events.accepted, events.has_heard)
+    }
+
+    unsafe fn send_short(&mut self, id: ConnectionId, peer: &mut Peer, message: &Message<'_>) -> bool {
+        // SAFETY: the contract is the same.
+        unsafe { peer.send_inline(self, id, message) }
     }
 }
 
@@ -105,10 +118,13 @@ impl Routes {
     }
 
     #[inline(always)]
-    pub(super) fn send_inline(&mut self, connection: Connection, frame: Inline<'_>) -> bool {
-        let Some(route) = self.list.get_mut(connection.route()) else { return false };
-        route.eager_polls = EAGER_POLLS;
-        route.carrier.send_inline(connection.id(), frame)
+    pub(super) fn carrier_in_use(&mut self, connection: Connection) -> Option<&mut dyn Polled> {
+        let route = self.list.get_mut(connection.route())?;
+        // A burst is as fast as its stores are few.
+        if route.eager_polls != EAGER_POLLS {
+            route.eager_polls = EAGER_POLLS;
+        }
+        Some(&mut *route.carrier)
     }
 
     #[inline(always)]
@@ -183,10 +199,8 @@ impl Route {
     /// Returns whether a frame came.
     #[inline(always)]
     fn poll(&mut self, index: usize, state: &mut State) -> bool {
-        let mut events =
-            Events { state, route: index, retains: self.properties.retains, accepted: 0, has_heard: false };
-        self.carrier.poll_into(&mut events);
-        self.connections += events.accepted;
-        events.has_heard
+        let (accepted, has_heard) = self.carrier.poll_into(state, index, self.properties.retains);
+        self.connections += accepted;
+        has_heard
     }
 }
