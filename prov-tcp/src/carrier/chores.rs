@@ -102,8 +102,13 @@ impl Chores {
             (upkeep.is_receiving, upkeep.is_prompted) = (true, false);
             self.receiving.push(key);
             if self.rest_at.is_none() {
-                self.rest_at = Some(Instant::now() + REST);
-                self.plan(GRACE);
+                let at = *self.rest_at.insert(Instant::now() + REST);
+                // Moving the timer would delay this very frame. Without polls, the next review does this too.
+                if self.review_at.is_some() && self.timer.is_set() {
+                    self.due = self.due.min(Some(at));
+                } else {
+                    self.plan(GRACE);
+                }
             }
         }
     }

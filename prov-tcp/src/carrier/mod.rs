@@ -150,6 +150,7 @@ unsafe impl Carrier for TcpCarrier {
         unsafe { self.send_copy(connection.index(), header, payload, false) }
     }
 
+    #[inline(always)]
     fn send_inline(&mut self, connection: ConnectionId, frame: Inline<'_>) -> bool {
         let (header, bytes) = frame.parts();
         let payload = Payload { segments: &[bytes.into()], len: bytes.len() };
