@@ -6,7 +6,7 @@ use std::time::Instant;
 use fabric_core::Address;
 
 use super::dialling::CLAIM_PATIENCE;
-use super::handshake::{Greeting, PATIENCE, Stage};
+use super::handshake::{Greeting, Handshake, PATIENCE, Stage};
 use super::hello::{EarlyCount, Hello, Kind};
 use super::lineage::Lineage;
 use super::session::{Reach, restarted};
@@ -75,14 +75,28 @@ impl Sessions {
         match (hello.kind, handshake.greeting.is_some()) {
             (Kind::Call, false) => self.take_call(connection, hello, now),
             (Kind::Pause, _) => {
-                if let Some(peer) = self.directory.with_identity(hello.fields.identity.get()) {
+                let identity = hello.fields.identity.get();
+                if let Some(peer) = self.directory.with_identity(identity) {
                     self.take_pause(peer, &hello, now);
                 }
                 self.drop_handshake(connection);
+                self.turn_back(identity, now);
             }
             _ if is_over => {}
             (Kind::Resume, true) => self.take_proposal(connection, &hello, now),
             _ => self.drop_offender(connection, "sent a hello out of turn", now),
+        }
+    }
+
+    /// A pause may overtake its sender's first proposal. Agreeing to that would start a session that knows of no pause.
+    fn turn_back(&mut self, identity: u64, now: Instant) {
+        let is_known = self.directory.with_identity(identity).is_some_and(|peer| self.directory.has_session(peer));
+        let is_its_call = |it: &Handshake| !is_known && it.stage == Stage::Answered && it.identity() == Some(identity);
+        let mut calls: Vec<_> = self.handshakes.iter().filter(|(_, it)| is_its_call(it)).map(|(it, _)| *it).collect();
+        calls.sort();
+        for call in calls {
+            self.advance(call, Stage::Parting, Some(now + PATIENCE));
+            self.actions.push_back(Action::AwaitDelivery(call));
         }
     }
 
@@ -154,7 +168,11 @@ impl Sessions {
             return Some((peer, if is_callable && (is_as_named || is_on_this_host) { reach } else { Reach::None }));
         }
         let holder = self.directory.find(&name);
-        let is_held = holder.is_some_and(|holder| holder == PeerId::SELF || self.is_present(holder));
+        // A call that is older than the holder's last connection may be its dead predecessor's, until a resume comes.
+        let is_later =
+            |holder| self.directory[holder].session.as_ref().is_some_and(|it| it.connected_at > handshake.began);
+        let is_held = holder
+            .is_some_and(|holder| holder == PeerId::SELF || self.is_present(holder) || !insists && is_later(holder));
         let (peer, reach) = if self.config.is_for_connections {
             (self.directory.add(seen_as.filter(|_| !is_as_named).unwrap_or(name)), Reach::None)
         } else if (is_as_named || is_on_this_host) && !is_held {

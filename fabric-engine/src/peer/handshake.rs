@@ -20,6 +20,8 @@ pub(super) struct Handshake {
     pub(super) purpose: Purpose,
     pub(super) sockets: Option<SocketPair>,
     pub(super) nonce: u64,
+    /// This side's serial when it began.
+    pub(super) began: u64,
     /// The other side's call or answer.
     pub(super) greeting: Option<Greeting>,
     /// How many first injects have come, and what they would cost to keep.
@@ -88,8 +90,8 @@ impl Handshake {
 impl Sessions {
     pub(super) fn begin_handshake(&mut self, connection: Connection, stage: Stage) -> &mut Handshake {
         let (peer, sockets, greeting, early, deadline) = Default::default();
-        let handshake =
-            Handshake { stage, peer, purpose: Purpose::Session, sockets, nonce: nonce(), greeting, early, deadline };
+        let (purpose, began) = (Purpose::Session, self.next_serial());
+        let handshake = Handshake { stage, peer, purpose, sockets, nonce: nonce(), began, greeting, early, deadline };
         self.handshakes.entry(connection).insert(Box::new(handshake)).into_mut()
     }
 

@@ -155,12 +155,16 @@ impl Sessions {
             && self.outages.get(&peer).is_some_and(|outage| outage.is_stalled && outage.presumed_death.is_some())
     }
 
-    /// Whether a peer that is out of reach cannot be called, and holds a name that a connected caller has given too.
+    /// Whether a peer that is out of reach holds a name that a connected caller has given too, and no call can tell
+    /// whose it is.
     pub(super) fn is_replaced(&self, peer: PeerId) -> bool {
         let address = self.directory.address(peer);
-        self.directory[peer].session.as_ref().is_some_and(|session| session.reach == Reach::None)
-            && self.directory.find(address) == Some(peer)
-            && self.directory.claimant(address).is_some_and(|other| self.connection_of(other).is_some())
+        let claimant = self.directory.claimant(address).filter(|&other| self.connection_of(other).is_some());
+        let Some((session, claimant)) = self.directory[peer].session.as_ref().zip(claimant) else { return false };
+        // A firewall may drop the calls, but one host has one endpoint at a port.
+        let host = |peer| self.directory.address(peer).as_socket().map(|socket| socket.ip());
+        let is_from_there = session.reach == Reach::Claimed && host(claimant) == host(peer);
+        (session.reach == Reach::None || is_from_there) && self.directory.find(address) == Some(peer)
     }
 
     pub(super) fn lose_connection(&mut self, peer: PeerId, End { cause, fault }: End, now: Instant) {

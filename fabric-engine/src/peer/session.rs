@@ -16,6 +16,8 @@ pub(super) struct Session {
     /// 0 until a resume has come.
     pub(super) theirs: u64,
     pub(super) connection: Option<Connection>,
+    /// This side's serial when it last got a connection.
+    pub(super) connected_at: u64,
     /// The route that last carried it.
     pub(super) route: u8,
     pub(super) reach: Reach,
@@ -97,7 +99,15 @@ impl Sessions {
 
     /// The peer's session, which starts with `reach` if there is none.
     pub(super) fn session(&mut self, peer: PeerId, reach: Reach) -> &mut Session {
-        let new = || Session { ours: nonce(), theirs: 0, connection: None, route: 0, reach, belief: Belief::None };
+        let new = || Session {
+            ours: nonce(),
+            theirs: 0,
+            connection: None,
+            connected_at: 0,
+            route: 0,
+            reach,
+            belief: Belief::None,
+        };
         self.directory[peer].session.get_or_insert_with(new)
     }
 
@@ -132,8 +142,10 @@ impl Sessions {
         let past = &mut self.directory[peer].past;
         past.acquaintance.note(&resume.fields.lineage);
         past.heard = (resume.fields.lineage.era(), resume.fields.serial.get());
+        let serial = self.next_serial();
         let session = self.session(peer, Reach::None);
         (session.theirs, session.connection) = (resume.fields.stream.get(), Some(connection));
+        session.connected_at = serial;
         session.route = connection.route() as u8;
         let index = connection.0 as usize;
         self.bound.resize(self.bound.len().max(index + 1), PeerId::NOBODY);

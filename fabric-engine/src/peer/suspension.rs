@@ -71,7 +71,7 @@ impl Sessions {
         if !self.is_leaving && !self.handshakes.is_empty() && now < *self.settles_by.get_or_insert(now + SETTLING) {
             return Some(None);
         }
-        self.is_leaving = true;
+        let is_first_step = !std::mem::replace(&mut self.is_leaving, true);
         let mut connections: Vec<_> = self.handshakes.keys().copied().collect();
         connections.sort();
         for connection in connections {
@@ -85,6 +85,10 @@ impl Sessions {
         }
         let mut awaited = None;
         for peer in self.directory.ids() {
+            // The pause of a suspension that was called off may have been lost with its connection.
+            if is_first_step && self.is_misled(peer) && self.session(peer, Reach::None).reach != Reach::None {
+                self.session(peer, Reach::None).belief = Belief::Pausing(Some(now));
+            }
             self.give_notice(peer, now);
             let session = self.directory[peer].session.as_ref();
             if session.is_some_and(|it| it.connection.is_some() || matches!(it.belief, Belief::Pausing(_))) {

@@ -90,8 +90,8 @@ impl State {
         self.peers.end_life(id, fault.clone());
         self.lose_connection(id, &fault);
         self.consider_sweep();
-        // An address that was only silent may yet be that of a sender whose messages wait.
-        if self.has_strangers || fault.kind == ErrorKind::TimedOut {
+        // An address that was only silent, or has a new holder, may yet be that of a sender whose messages wait.
+        if self.has_strangers || matches!(fault.kind, ErrorKind::TimedOut | ErrorKind::ConnectionReset) {
             self.renew_probes(false);
         } else {
             for (_, ctx) in self.contexts.iter_mut().filter(|_| self.has_aliases) {

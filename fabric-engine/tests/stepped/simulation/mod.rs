@@ -391,6 +391,14 @@ fn simulate(seed: u64) -> Tally {
     job.finish()
 }
 
+/// Each of these has found a race around a restart or a suspension, which few schedules have.
+#[test]
+fn rare_schedules_agree_with_the_model() {
+    for seed in [344_733, 359_232, 394_781, 508_833, 562_433] {
+        simulate(seed);
+    }
+}
+
 #[test]
 fn every_schedule_agrees_with_the_model() {
     let chosen = std::env::var("RFABRIC_SEEDS").unwrap_or_else(|_| "0..2000".to_owned());
