@@ -171,8 +171,12 @@ impl Sessions {
         // A call that is older than the holder's last connection may be its dead predecessor's, until a resume comes.
         let is_later =
             |holder| self.directory[holder].session.as_ref().is_some_and(|it| it.connected_at > handshake.began);
-        let is_held = holder
-            .is_some_and(|holder| holder == PeerId::SELF || self.is_present(holder) || !insists && is_later(holder));
+        let is_held = holder.is_some_and(|holder| {
+            holder == PeerId::SELF
+                || self.is_present(holder)
+                || self.may_yet_agree(holder)
+                || !insists && is_later(holder)
+        });
         let (peer, reach) = if self.config.is_for_connections {
             (self.directory.add(seen_as.filter(|_| !is_as_named).unwrap_or(name)), Reach::None)
         } else if (is_as_named || is_on_this_host) && !is_held {
@@ -203,6 +207,12 @@ impl Sessions {
     fn is_present(&self, peer: PeerId) -> bool {
         let is_proposed = |call| self.stage_of(call) == Some(Stage::Proposed);
         self.connection_of(peer).is_some() || self.outages.get(&peer).and_then(|it| it.call).is_some_and(is_proposed)
+    }
+
+    /// Whether a proposal to `peer` was shut down, and its agreement may be yet to be read.
+    fn may_yet_agree(&self, peer: PeerId) -> bool {
+        let call = self.outages.get(&peer).and_then(|outage| self.handshakes.get(&outage.call?));
+        call.is_some_and(|call| call.stage == Stage::ShutDown && call.greeting.is_some())
     }
 
     /// A caller has claimed the name of `holder`, which may have gone, or may never answer for itself.

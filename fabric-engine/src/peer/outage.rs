@@ -92,17 +92,17 @@ impl Outage {
 impl Sessions {
     /// Something waits to go to `peer`, which has no connection that takes it.
     pub(crate) fn want(&mut self, peer: PeerId, now: Instant) {
-        if self.connection_of(peer).is_some() {
+        if self.connection_of(peer).is_some() || self.is_merging(peer) {
             return;
         }
         self.session(peer, Reach::Direct);
         let outage = self.outages.entry(peer).or_insert_with(|| Outage::new(now));
-        outage.is_probe = false;
+        let was_probe = std::mem::take(&mut outage.is_probe);
         if outage.stall_at.is_none() {
             let patience = if outage.presumed_death.is_some() { RECALL_GRACE } else { self.config.peer_timeout };
             (outage.stall_at, outage.call_at, outage.timeouts) = (Some(now + patience), Some(now), 0);
-            // The path may have healed since this call began to back off.
-            let stale = outage.call.filter(|_| outage.is_stalled);
+            // The path may have healed, or the peer started, since this call was made.
+            let stale = outage.call.filter(|_| outage.is_stalled || was_probe);
             if let Some(call) = stale.filter(|&call| self.stage_of(call) == Some(Stage::Dialling)) {
                 self.drop_handshake(call);
             }
@@ -112,12 +112,18 @@ impl Sessions {
 
     /// Finds out who has the address of `peer`, with which there is no session.
     pub(crate) fn probe(&mut self, peer: PeerId, now: Instant, delay: Duration) {
-        if peer != PeerId::SELF && !self.directory.has_session(peer) && !self.is_outdated {
+        if peer != PeerId::SELF && !self.directory.has_session(peer) && !self.is_outdated && !self.is_merging(peer) {
             self.session(peer, Reach::Direct);
             self.outages
                 .insert(peer, Box::new(Outage { is_probe: true, call_at: Some(now + delay), ..*Outage::new(now) }));
             self.review(peer, now);
         }
+    }
+
+    /// Whether the engine has yet to hear that `peer` is another's address. A new session would split that peer's order.
+    fn is_merging(&self, peer: PeerId) -> bool {
+        !self.directory.has_session(peer)
+            && self.actions.iter().any(|action| matches!(action, Action::Merge(from, _) if *from == peer))
     }
 
     /// Whether a call to an address has found nobody since this was last asked.
@@ -174,8 +180,8 @@ impl Sessions {
         }
         let message = format_args!("lost the connection to {}: {}", self.directory.address(peer), fault.reason);
         log::write("core", Level::Info, Subsystem::EndpointControl, message);
+        self.note_pause_cut_off(peer, now);
         self.close_connection(peer);
-        self.note_told(peer);
         let must_call = matches!(self.session(peer, Reach::None).reach, Reach::Claimed | Reach::None);
         let outage = self.outages.entry(peer).or_insert_with(|| Outage::new(now));
         outage.stall_at = Some(now + self.config.peer_timeout);

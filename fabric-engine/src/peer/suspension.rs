@@ -212,6 +212,18 @@ impl Sessions {
         self.session(peer, Reach::None).belief = belief;
     }
 
+    /// The session's connection is ending, and may take with it a pause that has not been delivered.
+    pub(super) fn note_pause_cut_off(&mut self, peer: PeerId, now: Instant) {
+        let Some(session) = self.directory[peer].session.as_mut() else { return };
+        // A peer that may have accesses under way ends the connection once it has heard.
+        let is_answer = session.connection.is_some_and(|connection| self.config.routes[connection.route()]);
+        session.belief = match session.belief {
+            Belief::Pausing(Some(_)) if !is_answer && session.reach != Reach::None => Belief::Pausing(Some(now)),
+            Belief::Pausing(_) => Belief::Suspended,
+            belief => belief,
+        };
+    }
+
     /// The peer knows of the suspension, or there is no telling it.
     pub(super) fn note_told(&mut self, peer: PeerId) {
         let Some(session) = self.directory[peer].session.as_mut() else { return };

@@ -30,7 +30,7 @@ impl State {
             (peer.refusal, peer.short_below) = (Some(refusal), 0);
         }
         self.list(into);
-        self.peers.merged_into.extend(self.is_closing.then_some(into));
+        self.peers.awaited_anew.extend(self.is_closing.then_some(into));
         for ctx in self.contexts.ids() {
             self.rename_sender(ctx, from, into);
         }

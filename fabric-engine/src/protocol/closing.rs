@@ -84,12 +84,12 @@ impl Engine {
     /// something, and then for the peer timeout.
     pub(crate) fn linger(&mut self, linger: &mut Linger) -> bool {
         let now = host::now();
-        // What waited for an address now waits for the peer that it leads to.
-        let merged = std::mem::take(&mut self.state.peers.merged_into);
-        let merged = self.linger_for(merged);
-        let is_new = |new: &Awaited| linger.peers.iter().all(|it| it.peer != new.peer);
-        let mut merged: Vec<_> = merged.peers.into_iter().filter(is_new).collect();
-        linger.peers.append(&mut merged);
+        let anew = std::mem::take(&mut self.state.peers.awaited_anew);
+        for new in self.linger_for(anew).peers {
+            if linger.peers.iter().all(|it| it.peer != new.peer) {
+                linger.peers.push(new);
+            }
+        }
         linger.peers.retain_mut(|awaited| self.awaits(awaited, now, now < linger.courtesy_ends));
         if !linger.peers.is_empty() {
             self.serve_peers();

@@ -262,6 +262,11 @@ impl Engine {
             hello
                 .set_progress(peer.stream.received, if hello.is_goodbye() { peer.discarded } else { abandoned as u64 });
             peer.stream.told = peer.stream.received;
+            // A peer that takes a new connection drops what it has not read of the old one.
+            if peer.path.connection().is_none() && !hello.is_goodbye() {
+                peer.stream.delivered = 0;
+                self.state.peers.awaited_anew.extend(self.state.is_closing.then_some(id));
+            }
         }
         let mut hellos = self.transport.unsent.remove(&connection).unwrap_or_default();
         hellos.push_back(hello.encode(self.state.peers.sessions.config().key.as_ref()));

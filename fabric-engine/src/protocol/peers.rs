@@ -96,8 +96,8 @@ impl Peer {
 pub(super) struct Peers {
     peers: Vec<Peer>,
     pub(super) sessions: Sessions,
-    /// The peers that others have been merged into, while an endpoint closes.
-    pub(super) merged_into: Vec<PeerId>,
+    /// While an endpoint closes: the peers that others have been merged into, or that are getting a new connection.
+    pub(super) awaited_anew: Vec<PeerId>,
     /// Counts the failures of all peers. No life gets an epoch that its number has had.
     epoch: u32,
     /// A cache of the address vector, good while its generation and the directory's stand.
@@ -112,11 +112,11 @@ impl Peers {
     pub(super) fn new(sessions: Sessions) -> Self {
         let mut own = Peer { path: Path::Loopback, ..Peer::default() };
         own.traffic.route = "self";
-        let (merged_into, by_addr, table) = Default::default();
+        let (awaited_anew, by_addr, table) = Default::default();
         Self {
             peers: vec![own],
             sessions,
-            merged_into,
+            awaited_anew,
             epoch: 0,
             by_addr,
             generation: 0,

@@ -394,7 +394,7 @@ fn simulate(seed: u64) -> Tally {
 /// Each of these has found a race around a restart or a suspension, which few schedules have.
 #[test]
 fn rare_schedules_agree_with_the_model() {
-    for seed in [344_733, 359_232, 394_781, 508_833, 562_433] {
+    for seed in [344_733, 359_232, 394_781, 508_833, 562_433, 637_753, 694_679, 699_356, 761_958, 997_650] {
         simulate(seed);
     }
 }
