@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 
 use crate::{Error, ErrorKind, Fault, Result};

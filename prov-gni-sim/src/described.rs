@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use fabric_core::{Access, Descriptor, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 
 use crate::memory::Lease;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use fabric_core::cache::{self, ProtectionDomain};
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Access, Descriptor, Error, ErrorKind, Fault, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::described::Described;
 use crate::memory::{Lease, ProtectionTag};

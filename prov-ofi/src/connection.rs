@@ -8,7 +8,7 @@ use fabric_abi::{FI_BACKLOG, FI_OPT_ENDPOINT, fid, fid_pep};
 use fabric_core::Error;
 use fabric_core::provider::{self, Origin, Reporter};
 use fabric_core::{Address, AddressFormat, EndpointOption, ErrorKind, Fault, Info, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::address_room;
 use crate::api::InfoList;

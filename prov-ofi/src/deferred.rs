@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use fabric_abi::*;
 use fabric_core::provider::{self, Endpoint as _, Trigger, Work};
 use fabric_core::{AtomicClass, Context, CounterChange, Direction, ErrorKind, Fault, OpFlags, Result, Transfer};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::counter::Counter;
 use crate::domain::Scope;

@@ -10,7 +10,7 @@ use fabric_core::{
     AtomicClass, AtomicFlags, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction,
     FabricAttr, Info, RegionAttr, Result, Threading, provider,
 };
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::address_vector::AddressVector;
 use crate::api::{Api, InfoList};

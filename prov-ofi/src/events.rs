@@ -15,8 +15,8 @@ use fabric_abi::{
 use fabric_core::provider::Reporter;
 use fabric_core::sync::{Bell, BiasedLock, spawn_quietly};
 use fabric_core::{ErrorKind, Fault, Result, WaitObject};
-use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix_futex_sync::Mutex;
 
 use crate::api;
 use crate::connection::{self, Passive};

@@ -41,7 +41,7 @@ use std::sync::Arc;
 
 use fabric_core::provider::Provider;
 use fabric_core::{Result, Version};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 /// A `libfabric.so.1` of version 1.17 or later. Once loaded, it stays until the process ends.
 #[derive(Clone)]

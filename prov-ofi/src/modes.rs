@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use fabric_core::{EndpointType, Info, Mode};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 /// Scratch space for each operation, and lists of segments that last as long: see [`crate::loans`].
 pub const SUPPLIED: Mode = Mode::CONTEXT.union(Mode::CONTEXT2).union(Mode::ASYNC_IOV);

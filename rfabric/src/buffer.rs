@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use fabric_core::{self as raw, Access, Descriptor, ErrorKind, Fault, IoVec, MrMode, RegionAttr, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 
 use crate::inflight::Flight;

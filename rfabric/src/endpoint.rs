@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use fabric_core::{self as raw, Addr, Address, Caps, Error, ErrorKind, Fault, Info, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::reactor::{Interest, Waiters};
 use crate::{Buffer, Domain, Event, Hints, inflight};

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use fabric_core::{Context, Error, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::buffer::{Pool, Slot};
 use crate::{Buffer, Done, Failed};

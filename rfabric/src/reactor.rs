@@ -12,9 +12,9 @@ use std::task::Waker;
 
 use fabric_core::sync::Bell;
 use fabric_core::{Fault, Result};
-use parking_lot::Mutex;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 
 /// How soon an endpoint is looked at again when no descriptor will tell.

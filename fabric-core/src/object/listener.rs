@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::event_queue::Subscription;
 use crate::lifecycle::{Hold, Node, Object, object};

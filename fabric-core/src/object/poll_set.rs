@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::{CompletionQueue, Context, Counter, Domain, Entries, Error, ErrorKind, Fault, Result};

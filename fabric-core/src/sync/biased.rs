@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
-use parking_lot::RawMutex;
-use parking_lot::lock_api::RawMutex as _;
+use rustix_futex_sync::RawMutex;
+use rustix_futex_sync::lock_api::RawMutex as _;
 
 use super::rank::{self, Rank};
 use super::thread;

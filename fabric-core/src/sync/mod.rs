@@ -13,6 +13,6 @@ pub use biased::{BiasedGuard, BiasedLock};
 #[doc(hidden)]
 pub use spin::spin_for;
 #[doc(hidden)]
-pub use thread::{prepare_to_block, spawn_quietly};
+pub use thread::spawn_quietly;
 #[doc(hidden)]
 pub use unshared::Unshared;

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 
-use parking_lot::lock_api::{self, GuardNoSend, RawMutex, RawRwLock};
+use rustix_futex_sync::lock_api::{self, GuardNoSend, RawMutex, RawRwLock};
 
 /// A place in the order.
 pub trait Rank {
@@ -84,9 +84,9 @@ pub fn as_another_thread(work: impl FnOnce()) {
 }
 
 /// A mutex of rank `R`.
-pub type Mutex<R, T> = lock_api::Mutex<Ranked<R, parking_lot::RawMutex>, T>;
+pub type Mutex<R, T> = lock_api::Mutex<Ranked<R, rustix_futex_sync::RawMutex>, T>;
 /// A readers-writer lock of rank `R`. Readers are checked too, because they wait behind a waiting writer.
-pub type RwLock<R, T> = lock_api::RwLock<Ranked<R, parking_lot::RawRwLock>, T>;
+pub type RwLock<R, T> = lock_api::RwLock<Ranked<R, rustix_futex_sync::RawRwLock>, T>;
 
 /// The raw lock `L`, with the checks of rank `R`.
 pub struct Ranked<R, L>(L, PhantomData<fn() -> R>);

@@ -48,11 +48,6 @@ pub(super) fn fence_all() {
     }
 }
 
-/// Gives this thread what waiting for a lock takes. glibc ends a process that has no memory for that later.
-pub fn prepare_to_block() {
-    parking_lot::Condvar::new().wait_for(&mut parking_lot::Mutex::new(()).lock(), std::time::Duration::ZERO);
-}
-
 /// Starts a thread of the library's own, which never takes a signal that the application is
 /// waiting for.
 pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
@@ -62,10 +57,7 @@ pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::i
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(|| {
-            prepare_to_block();
-            work()
-        });
+        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
         spawned
     }

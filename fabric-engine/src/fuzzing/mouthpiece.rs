@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::sync::Bell;
 use fabric_core::{Address, AddressFormat, ErrorKind, FabricAttr, Fault, Info, Query, Result};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::carrier::{Cause, ConnectionId, End, Full, Payload, Properties, SMALL_PAYLOAD_LEN, Salvage, Sink, Token};
 use crate::peer::{Control, Hello};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use fabric_core::Result;
 use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::suspension::{self, Admission, Member, Stage, Status};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::Network;
 use crate::carrier::Blockers;

@@ -140,7 +140,7 @@ impl<N: Network> Domain<N> {
     fn open_datagram_local(&self, info: &Info) -> Result<Option<Arc<LocalEndpoint>>> {
         let Some(first) = self.network.open_datagram(info)? else { return Ok(None) };
         Key::check_absent(&self.with_own_key(info), first.name())?;
-        let (network, first) = (self.network.clone(), parking_lot::Mutex::new(Some(first)));
+        let (network, first) = (self.network.clone(), rustix_futex_sync::Mutex::new(Some(first)));
         let open = move |info: &Info, _| {
             let socket = first.lock().take().map_or_else(|| network.open_datagram(info), |first| Ok(Some(first)))?;
             Ok(Medium::Datagrams(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))

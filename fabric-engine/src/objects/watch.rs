@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use fabric_core::sync::{Bell, Deadline, rank, spin_for, wait_readable};
 use fabric_core::{Fault, Result};
-use parking_lot::{Condvar, Mutex};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix_futex_sync::{Condvar, Mutex};
 
 /// A thread sleeps in a blocking call.
 const INSIDE: u8 = 1;
@@ -33,6 +33,7 @@ pub(super) struct Watch {
 struct Turns {
     round: u64,
     leader: bool,
+    has_followers: bool,
 }
 
 impl Watch {
@@ -131,9 +132,10 @@ impl Watch {
                 continue;
             }
             if turns.leader {
+                turns.has_followers = true;
                 match deadline.remaining() {
-                    Some(left) => _ = self.next_round.wait_for(&mut turns, left),
-                    None => self.next_round.wait(&mut turns),
+                    Some(left) => drop(self.next_round.wait_timeout(turns, left)),
+                    None => drop(self.next_round.wait(turns)),
                 }
                 continue;
             }
@@ -154,7 +156,9 @@ impl Watch {
 
     fn start_round(&self, leader: bool) {
         let mut turns = self.turns.lock();
-        *turns = Turns { round: turns.round + 1, leader };
-        self.next_round.notify_all();
+        (turns.round, turns.leader) = (turns.round + 1, leader);
+        if std::mem::take(&mut turns.has_followers) {
+            self.next_round.notify_all();
+        }
     }
 }

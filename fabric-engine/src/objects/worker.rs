@@ -135,7 +135,6 @@ impl Worker {
             return true;
         }
         self.watcher.start();
-        fabric_core::sync::prepare_to_block();
         !self.is_automatic || self.watcher.set(Duration::ZERO)
     }
 

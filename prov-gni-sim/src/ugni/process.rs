@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::memory::Table;
 use super::node::Ledger;

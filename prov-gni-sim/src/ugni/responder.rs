@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use fabric_core::sync::{Bell, Deadline, spawn_quietly, wait_readable};
 use fabric_core::{Fault, Result};
-use parking_lot::{Mutex, MutexGuard};
+use rustix_futex_sync::{Mutex, MutexGuard};
 
 use super::connections::{Connections, Report};
 use super::greeting::Greeting;
@@ -102,7 +102,7 @@ impl Shared {
             self.has_reports.store(true, Ordering::Release);
         }
         let has_changed = connections.take_change();
-        MutexGuard::unlock_fair(connections);
+        drop(connections);
         if has_changed {
             (self.on_change)();
         }

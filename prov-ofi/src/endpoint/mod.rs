@@ -11,7 +11,7 @@ use fabric_core::{
     Address, AddressFormat, Atomic, Buffers, Context, Descriptor, Direction, EndpointOption, ErrorKind, Fault, Info,
     Message, Mode, OpFlags, Receive, Result, Rma, Role, Transfer,
 };
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::api::{self, InfoList};
 use crate::events::Events;

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use fabric_abi::{FI_ENABLE, fi_info, fid, fid_ep};
 use fabric_core::provider::{Bindings, QueueBinding};
 use fabric_core::{BindFlags, Direction, ErrorKind, Info, Mode, MrMode, Result, Role};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::{Endpoint, Route};
 use crate::address_vector::AddressVector;

@@ -10,7 +10,7 @@ mod triggered;
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 pub(super) use bind::already_bound;
 pub use contexts::{Direction, Role};
