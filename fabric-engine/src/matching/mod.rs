@@ -18,7 +18,10 @@ use crate::peer::PeerId;
 const SHORT: usize = 8;
 
 /// With more kinds of selector than this in play, hashing stops paying.
-const MAX_SHAPES: usize = 16;
+const MAX_SHAPES: usize = 256;
+/// Each kind has its own index of the waiting messages. Beyond the first few, that many entries are the most.
+const FREE_SHAPES: usize = 16;
+const MAX_INDEXED: usize = 1 << 22;
 
 /// What a message says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,9 +71,9 @@ impl Shape {
 
 /// The place of `shape` among `shapes`, which gain it if there is room.
 #[inline]
-fn group_of(shapes: &mut Vec<Shape>, shape: Shape) -> Option<usize> {
+fn group_of(shapes: &mut Vec<Shape>, shape: Shape, room: usize) -> Option<usize> {
     shapes.iter().position(|&known| known == shape).or_else(|| {
-        (shapes.len() < MAX_SHAPES).then(|| {
+        (shapes.len() < room).then(|| {
             shapes.push(shape);
             shapes.len() - 1
         })
@@ -82,11 +85,12 @@ pub(crate) struct Receives<T> {
     list: List<(Selector, T)>,
     shapes: Vec<Shape>,
     index: Index,
+    by_name: Index,
 }
 
 impl<T> Default for Receives<T> {
     fn default() -> Self {
-        Self { list: List::default(), shapes: Vec::new(), index: Index::default() }
+        Self { list: List::default(), shapes: Vec::new(), index: Index::default(), by_name: Index::default() }
     }
 }
 
@@ -138,9 +142,20 @@ impl<T> Receives<T> {
         (self.shapes, self.index) = Default::default();
     }
 
-    /// The oldest receive that is `wanted`.
-    pub(crate) fn scan(&self, wanted: impl Fn(&T) -> bool) -> Option<Slot> {
-        self.list.scan(|(_, receive)| wanted(receive))
+    pub(crate) fn oldest(&self) -> Option<Slot> {
+        self.list.oldest().map(|(slot, _)| slot)
+    }
+
+    /// The oldest receive that has this name. `name_of` is the same at each call.
+    pub(crate) fn named(&mut self, name: u64, name_of: impl Fn(&T) -> u64) -> Option<Slot> {
+        if self.list.len() <= SHORT {
+            return self.list.scan(|(_, receive)| name_of(receive) == name);
+        }
+        // As a group it is hashed. As a tag, an address would leave most buckets empty.
+        let key = |name: u64| (name, 0);
+        self.by_name.forget_if_stale(&self.list);
+        self.by_name.catch_up(&self.list, |(_, receive)| Some(key(name_of(receive))));
+        self.by_name.oldest(&self.list, key(name)).map(|(_, slot)| slot)
     }
 
     #[inline(always)]
@@ -184,12 +199,12 @@ impl<T> Receives<T> {
     /// Returns whether the index covers the list.
     #[inline(never)]
     fn update_index(&mut self) -> bool {
-        let Self { list, shapes, index } = self;
+        let Self { list, shapes, index, .. } = self;
         if index.forget_if_stale(list) {
             shapes.clear();
         }
         index.catch_up(list, |(selector, _)| {
-            group_of(shapes, selector.shape()).map(|group| selector.shape().key(group, selector.example()))
+            group_of(shapes, selector.shape(), MAX_SHAPES).map(|group| selector.shape().key(group, selector.example()))
         })
     }
 }
@@ -247,7 +262,7 @@ impl<T> Arrivals<T> {
 
     pub(crate) fn remove(&mut self, slot: Slot) -> T {
         let (_, message) = self.list.remove(slot);
-        if self.list.len() == 0 && self.shapes.len() == MAX_SHAPES {
+        if self.list.len() == 0 && self.shapes.len() >= FREE_SHAPES {
             self.shapes.clear();
             self.indexes.clear();
         }
@@ -257,7 +272,8 @@ impl<T> Arrivals<T> {
     #[inline(never)]
     fn search(&mut self, selector: &Selector) -> Option<Slot> {
         let shape = selector.shape();
-        let group = (self.list.len() > SHORT).then(|| group_of(&mut self.shapes, shape)).flatten();
+        let room = || (MAX_INDEXED / self.list.len()).clamp(FREE_SHAPES, MAX_SHAPES);
+        let group = (self.list.len() > SHORT).then(|| group_of(&mut self.shapes, shape, room())).flatten();
         let Some(group) = group else { return self.list.scan(|(envelope, _)| selector.takes(*envelope)) };
         self.indexes.resize_with(self.shapes.len(), Index::default);
         let index = &mut self.indexes[group];

@@ -63,7 +63,10 @@ fn agree_with_the_model(steps: Vec<Step>) {
             Step::Cancel(_) if posted.is_empty() => {}
             Step::Cancel(choice) => {
                 let (_, name) = posted.remove(choice % posted.len());
-                assert_eq!(receives.scan(|&posted| posted == name).map(|slot| receives.remove(slot)), Some(name));
+                assert_eq!(
+                    receives.named(name as u64, |&posted| posted as u64).map(|slot| receives.remove(slot)),
+                    Some(name)
+                );
             }
         }
         assert_eq!(receives.len(), posted.len());

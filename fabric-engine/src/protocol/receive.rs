@@ -348,14 +348,14 @@ impl State {
     }
 
     pub(super) fn cancel_receive(&mut self, ctx: ContextId, context: Context) -> bool {
-        let canceled = self.contexts[ctx].inbox.with_posted(|posted| posted.cancel(|of| of == context));
+        let canceled = self.contexts[ctx].inbox.with_posted(|posted| posted.cancel(Some(context)));
         canceled.map(|release| self.report_releases(ctx, release)).is_some()
     }
 
     /// Cancels all of a context's own receives.
     #[cold]
     pub(super) fn cancel_receives(&mut self, ctx: ContextId) {
-        while let Some(release) = self.contexts[ctx].inbox.posted.cancel(|_| true) {
+        while let Some(release) = self.contexts[ctx].inbox.posted.cancel(None) {
             self.report_releases(ctx, release);
         }
     }

@@ -214,9 +214,16 @@ impl Posted {
         (finished.map(|buffer| part.release(queue, buffer.canceled, buffer.unread)), share)
     }
 
-    /// Withdraws the oldest receive whose context is `wanted`, if there is one.
-    pub(super) fn cancel(&mut self, wanted: impl Fn(Context) -> bool) -> Option<Option<Release>> {
-        let find = |queue: usize| Some((queue, self.receives[queue].scan(|claim| wanted(claim.context))?));
+    /// Withdraws the oldest receive that has this context, or with `None` any, if there is one.
+    pub(super) fn cancel(&mut self, context: Option<Context>) -> Option<Option<Release>> {
+        let find = |queue: usize| {
+            let receives = &mut self.receives[queue];
+            let slot = match context {
+                Some(context) => receives.named(context.0 as u64, |claim| claim.context.0 as u64),
+                None => receives.oldest(),
+            };
+            Some((queue, slot?))
+        };
         [1, 0].into_iter().find_map(find).map(|(queue, slot)| self.withdraw(queue, slot, true))
     }
 }
