@@ -11,7 +11,15 @@ fn main() {
     println!("cargo::rerun-if-env-changed=CC");
     println!(r#"cargo::rustc-check-cfg=cfg(feature, values("own-providers"))"#);
     let variadic = write_out("variadic.c", include_str!("src/exports/variadic.c"));
-    cc::Build::new().file(variadic).warnings_into_errors(true).compile("rfabric_variadic");
+    let wrappers = include_str!("src/exports/uncancellable.c");
+    cc::Build::new()
+        .file(variadic)
+        .file(write_out("uncancellable.c", wrappers))
+        .warnings_into_errors(true)
+        .compile("rfabric_c");
+    for (name, _) in wrappers.lines().filter_map(|line| line.strip_prefix("WRAP(")?.split_once(',')) {
+        link(format!("-Wl,--wrap={name}"));
+    }
 
     let versions = write_out("versions.map", include_str!("src/exports/versions.map"));
     link(format!("-Wl,--version-script={}", versions.display()));

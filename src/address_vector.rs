@@ -40,7 +40,8 @@ impl Object for Vector {
 
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result<()> {
         // SAFETY: the caller vouches for it.
-        let queue = no_flags(flags).and_then(|()| unsafe { Handle::<Events>::checked("fid", other) });
+        let queue = arguments::unused_flags("fi_av_bind", flags)
+            .and_then(|()| unsafe { Handle::<Events>::checked("fid", other) });
         let queue = queue.map_err(|error| error.during("fi_av_bind", self))?;
         self.inner.bind_event_queue(&queue.inner, Handle::fid_of(self).into())
     }
@@ -150,8 +151,9 @@ unsafe fn insert_each(
     flags: u64,
     context: *mut c_void,
 ) -> Result<usize> {
-    let accepted = AvFlags::MORE | AvFlags::SYNC_ERR | AvFlags::AV_USER_ID;
-    let flags = arguments::flags(flags, accepted).map_err(|error| error.during(name, vector))?;
+    let accepted = AvFlags::MORE | AvFlags::SYNC_ERR | AvFlags::AV_USER_ID | AvFlags::FIREWALL_ADDR;
+    let flags =
+        arguments::known_flags(name, flags, accepted, AvFlags::AUTH_KEY).map_err(|error| error.during(name, vector))?;
     if let Some(fault) = Fault::above_limit(ErrorKind::Invalid, "count", count, c_int::MAX as usize) {
         return Err(fault.into());
     }
@@ -283,7 +285,7 @@ unsafe extern "C" fn remove(this: *mut fid_av, list: *mut fi_addr_t, count: usiz
     call("fi_av_remove", || unsafe {
         let vector = &Handle::<Vector>::get(this).inner;
         let remove_all = || {
-            no_flags(flags)?;
+            arguments::known_flags("fi_av_remove", flags, AvFlags::empty(), AvFlags::AUTH_KEY)?;
             let list = arguments::array("fi_addr", list, count)?;
             // A refused call changes nothing.
             let mut faults = Faults::new();

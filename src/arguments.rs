@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use fabric_abi::iovec;
-use fabric_core::{Buffers, Error, ErrorKind, Fault, FlagSet, IoVec, OpFlags, Result};
+use fabric_core::{Buffers, Error, ErrorKind, Fault, FlagSet, IoVec, OpFlags, Result, tolerance};
 
 /// No list in a call is read beyond this length, which is far above any provider's limit.
 const MAX_LIST_LEN: usize = 1024;
@@ -89,6 +89,17 @@ pub(crate) fn single(buf: *const c_void, len: usize) -> iovec {
 /// Refuses any of `given` that is not `accepted`.
 pub(crate) fn flags<F: FlagSet>(given: u64, accepted: F) -> Result<F> {
     Fault::stray_flags("flag", F::from_raw(given), accepted).map_or(Ok(F::from_raw(given)), |fault| Err(fault.into()))
+}
+
+/// The `accepted` ones among `given`. Others are tolerated, unless they are `essential`.
+pub(crate) fn known_flags<F: FlagSet>(call: &str, given: u64, accepted: F, essential: F) -> Result<F> {
+    let fault = tolerance::stray_flags(call, "flag", F::from_raw(given), accepted, essential);
+    fault.map_or(Ok(F::from_raw(given & accepted.raw())), |fault| Err(fault.into()))
+}
+
+/// For a call whose flags are reserved, and that upstream does not look at.
+pub(crate) fn unused_flags(call: &str, given: u64) -> Result<()> {
+    known_flags(call, given, OpFlags::empty(), OpFlags::empty()).map(drop)
 }
 
 pub(crate) fn no_flags(given: u64) -> Result<()> {

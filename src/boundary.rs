@@ -36,34 +36,47 @@ impl Status for c_int {
 pub(crate) enum Voice {
     Loud,
     Quiet,
-    /// Quiet only about what the library lacks: programs ask for optional features to see.
+    /// Quiet only about what is not there: programs ask for optional features and shared objects to see.
     Opening,
 }
 
-/// Runs a call whose refusal the user must see.
+/// Runs a call of the data path, which needs little stack. The user must see its refusal.
 #[inline(always)]
+pub(crate) fn transfer<S: Status>(name: &'static str, work: impl FnOnce() -> Result<usize>) -> S {
+    S::new(run(name, Voice::Loud, work))
+}
+
+/// Runs any other call whose refusal the user must see.
 pub(crate) fn call<S: Status>(name: &'static str, work: impl FnOnce() -> Result<usize>) -> S {
-    run(name, Voice::Loud, work)
+    run_with_room(name, Voice::Loud, work)
 }
 
 /// Runs a call that healthy programs make in order to find something out.
 pub(crate) fn probe<S: Status>(name: &'static str, work: impl FnOnce() -> Result<usize>) -> S {
-    run(name, Voice::Quiet, work)
+    run_with_room(name, Voice::Quiet, work)
 }
 
 /// Runs a call that opens an object.
 pub(crate) fn opening<S: Status>(name: &'static str, work: impl FnOnce() -> Result<usize>) -> S {
-    run(name, Voice::Opening, || Reserve::check().and_then(|()| work()))
+    run_with_room(name, Voice::Opening, || Reserve::check().and_then(|()| work()))
+}
+
+fn run_with_room<S: Status>(name: &'static str, voice: Voice, work: impl FnOnce() -> Result<usize>) -> S {
+    let (mut work, mut status) = (Some(work), 0);
+    let mut run = || status = work.take().map_or(0, |work| run(name, voice, work));
+    // SAFETY: `run` catches a panic, and a cancellation is held off.
+    crate::cancellation::held_off(|| unsafe { crate::stack::with_room(&mut run) });
+    S::new(status)
 }
 
 #[inline(always)]
-fn run<S: Status>(name: &'static str, voice: Voice, work: impl FnOnce() -> Result<usize>) -> S {
+fn run(name: &'static str, voice: Voice, work: impl FnOnce() -> Result<usize>) -> isize {
     let translate = || match work() {
         Ok(count) => count as isize,
         Err(error) if error.is_bare() => -(error.errno() as isize),
         Err(error) => refuse(error.in_call(name), voice),
     };
-    S::new(catch_unwind(AssertUnwindSafe(translate)).unwrap_or_else(|_| panicked(name)))
+    catch_unwind(AssertUnwindSafe(translate)).unwrap_or_else(|_| panicked(name))
 }
 
 #[cold]
@@ -77,7 +90,8 @@ fn panicked(name: &'static str) -> isize {
 pub(crate) fn refuse(error: Error, voice: Voice) -> isize {
     static LINES: Throttle = Throttle::new();
     LAST_ERROR.keep(c_string(&error));
-    let loud = voice == Voice::Loud || voice == Voice::Opening && error.kind() != ErrorKind::NotImplemented;
+    let loud = voice == Voice::Loud
+        || voice == Voice::Opening && !matches!(error.kind(), ErrorKind::NotImplemented | ErrorKind::NotFound);
     let provider = error.object().and_then(|object| object.split(' ').next()).unwrap_or("core");
     if log::enabled(provider, Level::Warn, Subsystem::Core) {
         log::write(provider, Level::Warn, Subsystem::Core, &error);

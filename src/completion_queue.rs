@@ -2,6 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use fabric_abi::{
     FI_CLASS_CQ, FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED, FI_CQ_FORMAT_UNSPEC,
@@ -13,16 +16,19 @@ use fabric_core::{
     WaitCondition, WaitObject,
 };
 
-use crate::arguments;
-use crate::boundary::{Voice, call, opening, refuse};
+use crate::boundary::{Voice, call, opening, refuse, transfer};
 use crate::explanations::Explanations;
 use crate::handle::{Handle, Object, wait_control};
+use crate::{arguments, cancellation};
 
 pub(crate) struct Queue {
     pub(crate) inner: CompletionQueue,
     /// The size of an entry in the queue's format.
     stride: usize,
     explanations: Explanations,
+    /// The queue's own account of signals cannot tell a read that one came between two of its slices.
+    signals: AtomicU64,
+    is_signaled: AtomicBool,
 }
 
 impl fmt::Display for Queue {
@@ -75,8 +81,8 @@ static OPS: fi_ops_cq = fi_ops_cq {
     read: Some(read),
     readfrom: Some(readfrom),
     readerr: Some(readerr),
-    sread: Some(sread),
-    sreadfrom: Some(sreadfrom),
+    sread: cancellable!(sread(_, _, _, _, _)),
+    sreadfrom: cancellable!(sreadfrom(_, _, _, _, _, _)),
     signal: Some(signal),
     strerror: Some(strerror),
 };
@@ -113,7 +119,13 @@ pub(crate) unsafe extern "C" fn open(
         if given.format == FI_CQ_FORMAT_UNSPEC {
             (*attr).format = FI_CQ_FORMAT_CONTEXT;
         }
-        let queue = Queue { inner, stride, explanations: Explanations::default() };
+        let queue = Queue {
+            inner,
+            stride,
+            explanations: Explanations::default(),
+            signals: 0.into(),
+            is_signaled: false.into(),
+        };
         out.write(Handle::publish(queue, context, |fid| fid_cq { fid, ops: (&raw const OPS).cast_mut() }));
         Ok(0)
     })
@@ -121,15 +133,15 @@ pub(crate) unsafe extern "C" fn open(
 
 unsafe extern "C" fn read(this: *mut fid_cq, buf: *mut c_void, count: usize) -> isize {
     // SAFETY: the pointers are as fi_cq(3) describes them.
-    call("fi_cq_read", || unsafe { Handle::<Queue>::get(this).read(buf, count, std::ptr::null_mut()) })
+    transfer("fi_cq_read", || unsafe { Handle::<Queue>::get(this).read(buf, count, std::ptr::null_mut()) })
 }
 
 unsafe extern "C" fn readfrom(this: *mut fid_cq, buf: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
     // SAFETY: the pointers are as fi_cq(3) describes them.
-    call("fi_cq_read", || unsafe { Handle::<Queue>::get(this).read(buf, count, sources) })
+    transfer("fi_cq_read", || unsafe { Handle::<Queue>::get(this).read(buf, count, sources) })
 }
 
-unsafe extern "C" fn sread(
+unsafe extern "C-unwind" fn sread(
     this: *mut fid_cq,
     buf: *mut c_void,
     count: usize,
@@ -140,7 +152,7 @@ unsafe extern "C" fn sread(
     unsafe { sreadfrom(this, buf, count, std::ptr::null_mut(), condition, timeout) }
 }
 
-unsafe extern "C" fn sreadfrom(
+unsafe extern "C-unwind" fn sreadfrom(
     this: *mut fid_cq,
     buf: *mut c_void,
     count: usize,
@@ -148,19 +160,30 @@ unsafe extern "C" fn sreadfrom(
     _condition: *const c_void,
     timeout: c_int,
 ) -> isize {
-    // SAFETY: the pointers are as fi_cq(3) describes them.
-    call("fi_cq_sread", || unsafe {
+    // SAFETY: the pointers are as fi_cq(3) describes them, and this frame has nothing to drop.
+    unsafe {
         let queue = Handle::<Queue>::get(this);
-        let mut entries = queue.entries(buf, count, sources)?;
-        queue.inner.read_blocking(&mut entries, arguments::timeout(timeout)).map(|()| entries.len())
-    })
+        let (signals, was_signaled) = (queue.signals.load(SeqCst), queue.is_signaled.load(SeqCst));
+        let is_signaled = || was_signaled || queue.signals.load(SeqCst) != signals;
+        let status = cancellation::in_slices(timeout, ErrorKind::Again, |slice| {
+            transfer("fi_cq_sread", || {
+                let mut entries = queue.entries(buf, count, sources)?;
+                let slice = if is_signaled() { Duration::ZERO } else { slice };
+                queue.inner.read_blocking(&mut entries, Some(slice)).map(|()| entries.len())
+            })
+        });
+        if status < 0 && is_signaled() {
+            queue.is_signaled.store(false, SeqCst);
+        }
+        status
+    }
 }
 
 unsafe extern "C" fn readerr(this: *mut fid_cq, out: *mut fi_cq_err_entry, flags: u64) -> isize {
     // SAFETY: the entry has at least the fields of the API version that the program asked for.
     call("fi_cq_readerr", || unsafe {
         let (queue, out) = (Handle::<Queue>::get(this), arguments::output("buf", out)?.as_ptr());
-        arguments::no_flags(flags).map_err(|error| error.during("fi_cq_readerr", queue))?;
+        arguments::unused_flags("fi_cq_readerr", flags).map_err(|error| error.during("fi_cq_readerr", queue))?;
         let Failure { completion, overflow, source, stranger, error } = queue.inner.read_failure()?;
         let api = queue.inner.domain().fabric().attr().api_version;
         let (size, stranger) = (cq_err_entry_size(api.0), stranger.as_deref().map_or(&[][..], Address::as_bytes));
@@ -193,7 +216,10 @@ unsafe extern "C" fn readerr(this: *mut fid_cq, out: *mut fi_cq_err_entry, flags
 
 unsafe extern "C" fn signal(this: *mut fid_cq) -> c_int {
     // SAFETY: the call came through this type's table.
-    call("fi_cq_signal", || unsafe { Handle::<Queue>::get(this) }.inner.signal().map(|()| 0))
+    let queue = unsafe { Handle::<Queue>::get(this) };
+    queue.is_signaled.store(true, SeqCst);
+    queue.signals.fetch_add(1, SeqCst);
+    transfer("fi_cq_signal", || queue.inner.signal().map(|()| 0))
 }
 
 unsafe extern "C" fn strerror(

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 
 use fabric_abi::{FI_CLASS_CNTR, FI_GETOPSFLAG, FI_SETOPSFLAG, fi_cntr_attr, fi_ops_cntr, fid_cntr, fid_domain};
-use fabric_core::{Counter, CounterAttr, CounterEvents, Domain, FlagSet, QueueFlags, Result, WaitObject};
+use fabric_core::{Counter, CounterAttr, CounterEvents, Domain, ErrorKind, FlagSet, QueueFlags, Result, WaitObject};
 
-use crate::arguments;
-use crate::boundary::{call, opening};
+use crate::boundary::{call, opening, transfer};
 use crate::handle::{Handle, Object, wait_control};
+use crate::{arguments, cancellation};
 
 impl Object for Counter {
     type Public = fid_cntr;
@@ -26,9 +26,9 @@ impl Object for Counter {
                 FI_GETOPSFLAG => {
                     Some(call("fi_control", || arguments::output("arg", flags).map(|out| out.write(0)).map(|()| 0)))
                 }
-                FI_SETOPSFLAG => {
-                    Some(call("fi_control", || arguments::no_flags(*arguments::required("arg", flags)?).map(|()| 0)))
-                }
+                FI_SETOPSFLAG => Some(call("fi_control", || {
+                    arguments::unused_flags("fi_control", *arguments::required("arg", flags)?).map(|()| 0)
+                })),
                 _ => wait_control(command, argument, self.wait_object(), || self.descriptor()),
             }
         }
@@ -39,7 +39,7 @@ macro_rules! reader {
     ($call:literal, $method:ident) => {{
         unsafe extern "C" fn entry(this: *mut fid_cntr) -> u64 {
             let mut value = 0;
-            let _: c_int = call($call, || {
+            let _: c_int = transfer($call, || {
                 // SAFETY: the call came through this type's table.
                 value = unsafe { Handle::<Counter>::get(this) }.$method();
                 Ok(0)
@@ -54,7 +54,7 @@ macro_rules! writer {
     ($call:literal, $method:ident) => {{
         unsafe extern "C" fn entry(this: *mut fid_cntr, value: u64) -> c_int {
             // SAFETY: the call came through this type's table.
-            call($call, || unsafe { Handle::<Counter>::get(this) }.$method(value).map(|()| 0))
+            transfer($call, || unsafe { Handle::<Counter>::get(this) }.$method(value).map(|()| 0))
         }
         Some(entry)
     }};
@@ -66,7 +66,7 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     readerr: reader!("fi_cntr_readerr", read_errors),
     add: writer!("fi_cntr_add", add),
     set: writer!("fi_cntr_set", set),
-    wait: Some(wait),
+    wait: cancellable!(wait(_, _, _)),
     adderr: writer!("fi_cntr_adderr", add_errors),
     seterr: writer!("fi_cntr_seterr", set_errors),
 };
@@ -93,8 +93,15 @@ pub(crate) unsafe extern "C" fn open(
     })
 }
 
-unsafe extern "C" fn wait(this: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    // SAFETY: the call came through this type's table.
-    let counter = unsafe { Handle::<Counter>::get(this) };
-    call("fi_cntr_wait", || counter.wait(threshold, arguments::timeout(timeout)).map(|()| 0))
+unsafe extern "C-unwind" fn wait(this: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
+    // SAFETY: the call came through this type's table, and this frame has nothing to drop.
+    unsafe {
+        let counter = Handle::<Counter>::get(this);
+        let failures = counter.errors_so_far();
+        let wait = |slice| match counter.errors_so_far() == failures {
+            true => counter.wait(threshold, Some(slice)).map(|()| 0),
+            false => Err(ErrorKind::FailureAvailable.into()),
+        };
+        cancellation::in_slices(timeout, ErrorKind::TimedOut, |slice| transfer("fi_cntr_wait", || wait(slice))) as c_int
+    }
 }

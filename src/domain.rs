@@ -26,7 +26,8 @@ impl Object for Domain {
     /// A domain has no events of its own, so its default queue stays empty.
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result<()> {
         // SAFETY: the caller vouches for it.
-        let checked = unsafe { Handle::<Events>::checked("fid", other) }.and_then(|_| arguments::no_flags(flags));
+        let checked = unsafe { Handle::<Events>::checked("fid", other) }
+            .and_then(|_| arguments::unused_flags("fi_domain_bind", flags));
         checked.map_err(|error| error.during("fi_domain_bind", self))
     }
 
@@ -79,7 +80,7 @@ unsafe extern "C" fn query_atomic(
     // SAFETY: the pointers are as fi_atomic(3) describes them.
     probe("fi_query_atomic", || unsafe {
         let either = AtomicFlags::FETCH_ATOMIC | AtomicFlags::COMPARE_ATOMIC;
-        let class = match arguments::flags(flags, either)? {
+        let class = match arguments::known_flags("fi_query_atomic", flags, either, AtomicFlags::TAGGED)? {
             AtomicFlags::FETCH_ATOMIC => AtomicClass::Fetch,
             AtomicFlags::COMPARE_ATOMIC => AtomicClass::Compare,
             none if none.is_empty() => AtomicClass::Update,

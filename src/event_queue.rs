@@ -9,13 +9,14 @@ use fabric_abi::{
     fi_eq_err_entry, fi_ops_eq, fid, fid_eq, fid_fabric, info,
 };
 use fabric_core::{
-    Context, EqAttr, Event, EventFailure, EventQueue, Fabric, FlagSet, OpFlags, QueueFlags, Result, WaitObject,
+    Context, EqAttr, ErrorKind, Event, EventFailure, EventQueue, Fabric, FlagSet, OpFlags, QueueFlags, Result,
+    WaitObject,
 };
 
-use crate::arguments::{self, no_flags};
-use crate::boundary::{Voice, call, opening, refuse};
+use crate::boundary::{Voice, call, opening, refuse, transfer};
 use crate::explanations::Explanations;
 use crate::handle::{Handle, Object, wait_control};
+use crate::{arguments, cancellation};
 
 pub(crate) struct Events {
     pub(crate) inner: EventQueue,
@@ -48,7 +49,7 @@ static OPS: fi_ops_eq = fi_ops_eq {
     read: Some(read),
     readerr: Some(readerr),
     write: Some(write),
-    sread: Some(sread),
+    sread: cancellable!(sread(_, _, _, _, _, _)),
     strerror: Some(strerror),
 };
 
@@ -75,10 +76,14 @@ pub(crate) unsafe extern "C" fn open(
     })
 }
 
+fn peeks(flags: u64) -> Result<bool> {
+    Ok(!arguments::known_flags("fi_eq_read", flags, OpFlags::PEEK, OpFlags::empty())?.is_empty())
+}
+
 /// Whether a read with these arguments removes an event, if it has room for it. Connection data
 /// needs none: it is cut short.
 fn takes(buf: *mut c_void, len: usize, flags: u64) -> Result<impl Fn(&Event) -> Result<bool>> {
-    let (peek, room) = (!arguments::flags(flags, OpFlags::PEEK)?.is_empty(), if buf.is_null() { 0 } else { len });
+    let (peek, room) = (peeks(flags)?, if buf.is_null() { 0 } else { len });
     Ok(move |event: &Event| {
         let needed = match event {
             Event::Written { bytes, .. } => bytes.len(),
@@ -120,12 +125,12 @@ unsafe fn give(event: Event, code: *mut u32, buf: *mut c_void, len: usize) -> Re
 
 unsafe extern "C" fn read(this: *mut fid_eq, code: *mut u32, buf: *mut c_void, len: usize, flags: u64) -> isize {
     // SAFETY: the pointers are as fi_eq(3) describes them.
-    call("fi_eq_read", || unsafe {
+    transfer("fi_eq_read", || unsafe {
         give(Handle::<Events>::get(this).inner.read_if(takes(buf, len, flags)?)?, code, buf, len)
     })
 }
 
-unsafe extern "C" fn sread(
+unsafe extern "C-unwind" fn sread(
     this: *mut fid_eq,
     code: *mut u32,
     buf: *mut c_void,
@@ -133,18 +138,22 @@ unsafe extern "C" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    // SAFETY: the pointers are as fi_eq(3) describes them.
-    call("fi_eq_sread", || unsafe {
+    // SAFETY: the pointers are as fi_eq(3) describes them, and this frame has nothing to drop.
+    unsafe {
         let queue = &Handle::<Events>::get(this).inner;
-        give(queue.read_blocking_if(takes(buf, len, flags)?, arguments::timeout(timeout))?, code, buf, len)
-    })
+        cancellation::in_slices(timeout, ErrorKind::Again, |slice| {
+            transfer("fi_eq_sread", || {
+                give(queue.read_blocking_if(takes(buf, len, flags)?, Some(slice))?, code, buf, len)
+            })
+        })
+    }
 }
 
 unsafe extern "C" fn readerr(this: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
     // SAFETY: the entry can be written, as far as its API version has it. An endpoint's failures are
     // withdrawn when it closes, so its `fid` is there while one is looked at.
     call("fi_eq_readerr", || unsafe {
-        let (queue, peek) = (Handle::<Events>::get(this), !arguments::flags(flags, OpFlags::PEEK)?.is_empty());
+        let (queue, peek) = (Handle::<Events>::get(this), peeks(flags)?);
         let (out, api) = (arguments::output("buf", out)?.as_ptr(), queue.inner.fabric().attr().api_version);
         let (EventFailure { subject, data, error, .. }, (context, index)) =
             queue.inner.read_failure_with(peek, |it| {
@@ -175,7 +184,7 @@ unsafe extern "C" fn readerr(this: *mut fid_eq, out: *mut fi_eq_err_entry, flags
 unsafe extern "C" fn write(this: *mut fid_eq, code: u32, buf: *const c_void, len: usize, flags: u64) -> isize {
     // SAFETY: the pointers are as fi_eq(3) describes them.
     call("fi_eq_write", || unsafe {
-        no_flags(flags)?;
+        arguments::unused_flags("fi_eq_write", flags)?;
         Handle::<Events>::get(this).inner.write(code, arguments::array("buf", buf.cast(), len)?).map(|()| len)
     })
 }

@@ -6,7 +6,7 @@ use fabric_abi::{Abi, FI_CLASS_FABRIC, fi_info, fi_ops_fabric, fid, fid_domain, 
 use fabric_core::{Counter, Fabric, Info, Result, WaitSet};
 
 use crate::arguments::{self, no_flags};
-use crate::boundary::{call, opening};
+use crate::boundary::{opening, transfer};
 use crate::completion_queue::Queue;
 use crate::event_queue::Events;
 use crate::handle::{Handle, Object, wrong_class};
@@ -77,7 +77,7 @@ unsafe extern "C" fn domain2(
 
 unsafe extern "C" fn trywait(_this: *mut fid_fabric, fids: *mut *mut fid, count: c_int) -> c_int {
     // SAFETY: the array holds that many open objects.
-    call("fi_trywait", || unsafe {
+    transfer("fi_trywait", || unsafe {
         for &object in arguments::array("fids", fids, count.max(0) as usize)? {
             let object = arguments::present("fid", object)?;
             let tried = (Handle::<Queue>::downcast(object).map(|queue| queue.inner.try_wait()))

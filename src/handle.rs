@@ -162,7 +162,8 @@ unsafe fn list_descriptor(list: *mut fi_wait_pollfd, descriptor: impl FnOnce() -
 
 unsafe extern "C" fn close<T: Object>(this: *mut fid) -> c_int {
     // SAFETY: the call came through this type's table, and C does not use an object that it closed.
-    call("fi_close", || unsafe {
+    // Programs close in any order, and ignore what upstream refuses in silence.
+    probe("fi_close", || unsafe {
         Handle::<T>::get(this).check_close()?;
         drop(Box::from_raw(this.cast::<Handle<T>>()));
         Ok(0)

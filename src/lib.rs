@@ -5,6 +5,8 @@
 
 #[macro_use]
 mod boundary;
+#[macro_use]
+mod cancellation;
 
 mod address_vector;
 mod arguments;
@@ -22,6 +24,7 @@ mod listener;
 mod providers;
 mod region;
 mod sets;
+mod stack;
 mod text;
 mod thread_texts;
 

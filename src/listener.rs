@@ -6,14 +6,14 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fabric_abi::{
     FI_BACKLOG, FI_CLASS_CONNREQ, FI_CLASS_PEP, fi_info, fi_ops, fi_ops_cm, fi_ops_ep, fid, fid_fabric, fid_pep, info,
 };
+use fabric_core::fork::{Mutex, MutexGuard};
 use fabric_core::{ConnectionRequest, Context, EndpointOption, Error, ErrorKind, Fabric, Fault, Listener, Result};
 
-use crate::arguments::{self, no_flags};
+use crate::arguments;
 use crate::boundary::{call, opening, probe};
 use crate::endpoint::connection::{give_address, read_name};
 use crate::event_queue::Events;
@@ -36,7 +36,7 @@ unsafe impl Send for RequestFid {}
 
 fn origins() -> MutexGuard<'static, Origins> {
     static ORIGINS: Mutex<Origins> = Mutex::new(BTreeMap::new());
-    ORIGINS.lock().unwrap_or_else(PoisonError::into_inner)
+    ORIGINS.lock()
 }
 
 pub(crate) fn origin(handle: *mut fid) -> Result<Origin> {
@@ -95,7 +95,8 @@ impl Object for Passive {
 
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result<()> {
         // SAFETY: the caller vouches for it.
-        let queue = no_flags(flags).and_then(|()| unsafe { Handle::<Events>::checked("fid", other) });
+        let queue = arguments::unused_flags("fi_pep_bind", flags)
+            .and_then(|()| unsafe { Handle::<Events>::checked("fid", other) });
         let queue = queue.map_err(|error| error.during("fi_pep_bind", self))?;
         self.0.bind_event_queue(&queue.inner, Handle::fid_of(self).into())
     }

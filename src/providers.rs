@@ -1,9 +1,11 @@
 //! The library's providers.
 
-use fabric_core::Registry;
+use fabric_core::{Registry, Result, fork, tolerance};
 
 /// rfabric's own, and those of the crate that a build from outside names: see `docs/providers.md`.
-pub(crate) fn registry() -> Registry {
+pub(crate) fn registry() -> Result<Registry> {
+    let _no_fork = fork::defer();
+    tolerance::grant()?;
     #[cfg(feature = "own-providers")]
     {
         static REGISTERED: std::sync::Once = std::sync::Once::new();
@@ -13,5 +15,5 @@ pub(crate) fn registry() -> Registry {
             }
         });
     }
-    rfabric::registry()
+    Ok(rfabric::registry())
 }

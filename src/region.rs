@@ -10,7 +10,7 @@ use fabric_core::{
     Access, BindFlags, Counter, Domain, ErrorKind, Fault, Faults, FlagSet, MrFlags, Region, RegionAttr, Result,
 };
 
-use crate::arguments::{self, no_flags};
+use crate::arguments;
 use crate::boundary::{call, probe};
 use crate::endpoint::Portal;
 use crate::handle::{Handle, Object, wrong_class};
@@ -40,12 +40,15 @@ impl Object for Region {
             // No provider needs FI_MR_MMU_NOTIFY, so there is nothing to refresh.
             FI_REFRESH => call("fi_mr_refresh", || {
                 // SAFETY: the command takes this struct, whose first field every version has.
-                no_flags(unsafe { (*arguments::present("arg", argument.cast::<fi_mr_modify>())?).flags }).map(|()| 0)
+                arguments::unused_flags("fi_mr_refresh", unsafe {
+                    (*arguments::present("arg", argument.cast::<fi_mr_modify>())?).flags
+                })
+                .map(|()| 0)
             }),
             // SAFETY: the command takes this struct, with the pointers that fi_mr(3) describes.
             FI_GET_RAW_MR => probe("fi_mr_raw_attr", || unsafe {
                 let attr = arguments::required("arg", argument.cast::<fi_mr_raw_attr>())?;
-                no_flags(attr.flags)?;
+                arguments::unused_flags("fi_mr_raw_attr", attr.flags)?;
                 let key = self.key().to_le_bytes();
                 arguments::check_room(
                     "key_size",
@@ -67,7 +70,7 @@ pub(crate) unsafe fn map_raw(map: *const fi_mr_map_raw) -> Result<usize> {
     // SAFETY: the caller vouches for it.
     unsafe {
         let map = arguments::required("arg", map)?;
-        no_flags(map.flags)?;
+        arguments::unused_flags("fi_mr_map_raw", map.flags)?;
         if map.key_size != size_of::<u64>() {
             return Err(Fault::value(ErrorKind::Invalid, "key_size", map.key_size, "is not a key's")
                 .accepted(size_of::<u64>())

@@ -9,10 +9,10 @@ use fabric_abi::{
 };
 use fabric_core::{Context, Counter, Domain, Fabric, PollMember, PollSet, Result, WaitObject, WaitSet};
 
-use crate::arguments::{self, no_flags};
-use crate::boundary::{call, opening};
+use crate::boundary::{call, opening, transfer};
 use crate::completion_queue::Queue;
 use crate::handle::{Handle, Object, wait_control, wrong_class};
+use crate::{arguments, cancellation};
 
 impl Object for WaitSet {
     type Public = fid_wait;
@@ -39,7 +39,7 @@ impl Object for PollSet {
     }
 }
 
-static WAIT_OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: Some(wait) };
+static WAIT_OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: cancellable!(wait(_, _)) };
 
 static POLL_OPS: fi_ops_poll =
     fi_ops_poll { size: size_of::<fi_ops_poll>(), poll: Some(poll), poll_add: Some(add), poll_del: Some(remove) };
@@ -63,16 +63,20 @@ pub(crate) unsafe extern "C" fn open_wait(
     // SAFETY: the pointers are as fi_poll(3) describes them.
     opening("fi_wait_open", || unsafe {
         let (given, out) = (arguments::required("attr", attr)?, arguments::output("waitset", out)?);
-        no_flags(given.flags)?;
+        arguments::unused_flags("fi_wait_open", given.flags)?;
         let set = Handle::<Fabric>::get(fabric).open_wait_set(WaitObject(given.wait_obj))?;
         out.write(Handle::publish(set, null_mut(), |fid| fid_wait { fid, ops: (&raw const WAIT_OPS).cast_mut() }));
         Ok(0)
     })
 }
 
-unsafe extern "C" fn wait(this: *mut fid_wait, timeout: c_int) -> c_int {
-    // SAFETY: the call came through this type's table.
-    call("fi_wait", || unsafe { Handle::<WaitSet>::get(this) }.wait(arguments::timeout(timeout)).map(|()| 0))
+unsafe extern "C-unwind" fn wait(this: *mut fid_wait, timeout: c_int) -> c_int {
+    // SAFETY: the call came through this type's table, and this frame has nothing to drop.
+    unsafe {
+        let set = Handle::<WaitSet>::get(this);
+        let wait = |slice| transfer("fi_wait", || set.wait(Some(slice)).map(|()| 0));
+        cancellation::in_slices(timeout, fabric_core::ErrorKind::TimedOut, wait) as c_int
+    }
 }
 
 pub(crate) unsafe extern "C" fn open_poll(
@@ -82,7 +86,7 @@ pub(crate) unsafe extern "C" fn open_poll(
 ) -> c_int {
     // SAFETY: the pointers are as fi_poll(3) describes them.
     opening("fi_poll_open", || unsafe {
-        no_flags(attr.as_ref().map_or(0, |attr| attr.flags))?;
+        arguments::unused_flags("fi_poll_open", attr.as_ref().map_or(0, |attr| attr.flags))?;
         let (out, set) = (arguments::output("pollset", out)?, Handle::<Domain>::get(domain).open_poll_set());
         out.write(Handle::publish(set, null_mut(), |fid| fid_poll { fid, ops: (&raw const POLL_OPS).cast_mut() }));
         Ok(0)
@@ -93,7 +97,7 @@ pub(crate) unsafe extern "C" fn open_poll(
 ///
 /// `object` is null or stays open for `'a`.
 unsafe fn member<'a>(object: *mut fid, flags: u64) -> Result<PollMember<'a>> {
-    no_flags(flags)?;
+    arguments::unused_flags("fi_poll_add", flags)?;
     let object = arguments::present("event_fid", object)?;
     // SAFETY: the caller vouches for it.
     unsafe {
@@ -117,7 +121,7 @@ unsafe extern "C" fn remove(this: *mut fid_poll, object: *mut fid, flags: u64) -
 
 unsafe extern "C" fn poll(this: *mut fid_poll, contexts: *mut *mut c_void, count: c_int) -> c_int {
     // SAFETY: the array has room for that many pointers, which are cleared before they are borrowed.
-    call("fi_poll", || unsafe {
+    transfer("fi_poll", || unsafe {
         let (first, count) = (arguments::output("context", contexts)?.cast::<Context>(), count.max(0) as usize);
         first.write_bytes(0, count);
         Ok(Handle::<PollSet>::get(this).poll(std::slice::from_raw_parts_mut(first.as_ptr(), count)))

@@ -40,7 +40,10 @@ impl<const N: usize> ThreadTexts<N> {
             // SAFETY: the library is never unloaded, so the destructor stays.
             (unsafe { libc::pthread_key_create(&raw mut key, Some(free::<N>)) } == 0).then_some(key)
         };
-        let Some(key) = *self.0.get_or_init(create) else { return std::ptr::null_mut() };
+        let no_fork = fabric_core::fork::defer();
+        let key = *self.0.get_or_init(create);
+        drop(no_fork);
+        let Some(key) = key else { return std::ptr::null_mut() };
         // SAFETY: the key exists, and a box that it does not take is freed here.
         unsafe {
             if libc::pthread_getspecific(key).is_null() {

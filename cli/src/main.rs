@@ -76,12 +76,8 @@ impl Source {
 
 /// Refuses a name that is none of a provider's.
 fn check_provider_names(registry: &Registry, names: &[String]) -> Result<()> {
-    let providers = || registry.providers().iter();
-    let is_known = |name: &&String| {
-        providers().any(|it| [it.name()].iter().chain(it.aliases()).any(|known| known.eq_ignore_ascii_case(name)))
-    };
-    let Some(name) = names.iter().find(|name| !is_known(name)) else { return Ok(()) };
-    let accepted = Vec::from_iter(providers().map(|provider| provider.name())).join(", ");
+    let Some(name) = names.iter().find(|name| !registry.knows(name)) else { return Ok(()) };
+    let accepted = Vec::from_iter(registry.providers().iter().map(|provider| provider.name())).join(", ");
     Err(format!("\"{name}\" is no provider of this library\n  accepted: {accepted}").into())
 }
 

@@ -48,6 +48,9 @@ pub struct Query<'a> {
     pub flags: InfoFlags,
     /// What the application needs. Without hints, it is taken to accept every mode.
     pub hints: Option<&'a Info>,
+    /// When the application asked. What a provider has learnt of the host before that may be out of date.
+    #[doc(hidden)]
+    pub asked_at: Option<std::time::Instant>,
     #[doc(hidden)]
     pub _non_exhaustive: crate::NonExhaustive,
 }
@@ -60,6 +63,7 @@ impl Default for Query<'_> {
             service: None,
             flags: InfoFlags::empty(),
             hints: None,
+            asked_at: None,
             _non_exhaustive: crate::NonExhaustive,
         }
     }

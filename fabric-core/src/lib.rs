@@ -10,6 +10,8 @@ mod codes;
 mod completion;
 mod error;
 mod flags;
+#[doc(hidden)]
+pub mod fork;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -28,6 +30,8 @@ pub mod suspension;
 pub mod sync;
 #[doc(hidden)]
 pub mod system;
+#[doc(hidden)]
+pub mod tolerance;
 mod transfer;
 
 pub use address::{Addr, Address};

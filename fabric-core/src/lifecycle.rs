@@ -1,17 +1,27 @@
 //! Who holds an object open, so that a refused close can say so.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix_futex_sync::Mutex;
 use slab::Slab;
 
-use crate::{Error, ErrorKind, Fault, Result};
+use crate::{Error, ErrorKind, Fault, Result, fork, tolerance};
 
 /// How many holders a refusal lists by name.
 const LISTED_HOLDERS: usize = 8;
+
+/// What a tolerant process may close while it is held, as upstream's sockets lets it. It lasts as long as its holders.
+const CLOSE_EARLY: [&str; 3] = ["fabric", "event queue", "shared transmit context"];
+/// What it may leave open. Upstream's tcp has none of these, so programs have never had to close them.
+const CLOSE_LATE: [&str; 5] =
+    ["scalable endpoint", "transmit context", "receive context", "shared transmit context", "shared receive context"];
+
+/// The serial numbers of the objects that only their holders keep. They are in nobody's way.
+static CLOSED: fork::Mutex<BTreeSet<u64>> = fork::Mutex::new(BTreeSet::new());
 
 /// Tells one object from the others of its kind.
 #[derive(Clone, Copy)]
@@ -31,13 +41,14 @@ pub(crate) struct Node {
     provider: Arc<str>,
     label: Label,
     holders: Mutex<Slab<Label>>,
+    is_closed: AtomicBool,
 }
 
 impl Node {
     pub(crate) fn new(provider: Arc<str>, kind: &'static str) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let label = Label { kind, serial: SERIAL.fetch_add(1, Ordering::Relaxed) };
-        Self { provider, label, holders: Mutex::default() }
+        Self { provider, label, holders: Mutex::default(), is_closed: false.into() }
     }
 
     /// The node of an object that is opened from this one.
@@ -70,7 +81,28 @@ impl Node {
             names.push(format!("and {} more", holders.len() - LISTED_HOLDERS));
         }
         let fault = Fault::new(ErrorKind::Busy, format!("{} is held by {}", self.label, names.join(", ")));
-        Err(Error::from(fault.remedy("close what holds it first")).during("fi_close", self))
+        let fault = fault.remedy("close what holds it first");
+        let mut closed = CLOSED.lock();
+        let may_stay = |holder: &Label| {
+            closed.contains(&holder.serial)
+                || CLOSE_LATE.contains(&holder.kind) && self.label.kind != "scalable endpoint"
+        };
+        let is_harmless = CLOSE_EARLY.contains(&self.label.kind) || holders.iter().all(|(_, holder)| may_stay(holder));
+        if !(is_harmless && tolerance::is_granted()) {
+            return Err(Error::from(fault).during("fi_close", self));
+        }
+        closed.insert(self.label.serial);
+        self.is_closed.store(true, Ordering::Relaxed);
+        drop((closed, holders));
+        tolerance::check("fi_close", fault, "it closes after them")
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if *self.is_closed.get_mut() {
+            CLOSED.lock().remove(&self.label.serial);
+        }
     }
 }
 
@@ -98,6 +130,14 @@ pub(crate) struct Hold<T: Object> {
 impl<T: Object> Hold<T> {
     pub(crate) fn new(object: &T, holder: &Node) -> Self {
         Self { object: object.clone(), ticket: object.node().holders.lock().insert(holder.label) }
+    }
+}
+
+impl<T: Object> Clone for Hold<T> {
+    fn clone(&self) -> Self {
+        let mut holders = self.object.node().holders.lock();
+        let holder = holders[self.ticket];
+        Self { object: self.object.clone(), ticket: holders.insert(holder) }
     }
 }
 

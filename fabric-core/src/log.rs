@@ -1,12 +1,12 @@
 //! Diagnostics on standard error, chosen by `FI_LOG_LEVEL` and its companions.
 
 use std::fmt::{self, Display};
-use std::io::Write;
+
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
-use std::time::Instant;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use crate::Error;
+use crate::fork::{self, Mutex};
 use crate::settings::{Kind, NameFilter, Setting};
 
 static LEVEL: Setting = Setting::new(
@@ -97,6 +97,7 @@ struct Filter {
 fn filter() -> &'static Filter {
     static FILTER: OnceLock<Filter> = OnceLock::new();
     FILTER.get_or_init(|| {
+        let _no_fork = fork::defer();
         let subsystems = SUBSYSTEMS.filter();
         let known = Subsystem::NAMED.map(|(name, _)| name);
         for name in subsystems.iter().flat_map(NameFilter::names) {
@@ -128,10 +129,12 @@ static LOGGER: RwLock<Option<Arc<dyn Logger>>> = RwLock::new(None);
 /// Sends lines to `logger` from now on, or with `None` to standard error. Once this returns, the
 /// former logger is not called again.
 pub fn set_logger(logger: Option<Arc<dyn Logger>>) {
+    let _no_fork = fork::defer();
     *LOGGER.write().unwrap_or_else(PoisonError::into_inner) = logger;
 }
 
 fn ask_logger<T>(ask: impl FnOnce(&dyn Logger) -> Option<T>) -> Option<T> {
+    let _no_fork = fork::defer();
     LOGGER.read().unwrap_or_else(PoisonError::into_inner).as_deref().and_then(ask)
 }
 
@@ -171,7 +174,7 @@ static IS_HELD: AtomicBool = AtomicBool::new(false);
 
 /// As [`announce`], unless the same error was announced before.
 pub fn announce_once(error: &Error) {
-    let mut seen = ANNOUNCED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut seen = ANNOUNCED.lock();
     if !seen.contains(error) {
         seen.push(error.clone());
         if !IS_HELD.load(Ordering::Relaxed) {
@@ -185,12 +188,15 @@ pub fn announce_once(error: &Error) {
 #[doc(hidden)]
 pub fn hold_announcements() -> Vec<Error> {
     IS_HELD.store(true, Ordering::Relaxed);
-    ANNOUNCED.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    ANNOUNCED.lock().clone()
 }
 
+/// Writes to standard error, which may be closed, or a pipe that nobody reads.
 fn print(line: fmt::Arguments<'_>) {
-    // One write, so that the lines of many processes do not mix.
-    let _ = std::io::stderr().write_all(format!("rfabric:{}:{line}\n", std::process::id()).as_bytes());
+    // One write, so that the lines of many processes do not mix. The standard library's lock would not survive a fork.
+    let line = format!("rfabric:{}:{line}\n", std::process::id());
+    let write = || rustix::io::retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), line.as_bytes()));
+    crate::sync::without_broken_pipe_signal(|| write() == Err(rustix::io::Errno::PIPE));
 }
 
 /// Announces a stream of similar lines without flooding: ten at once, then one a second.
@@ -228,8 +234,7 @@ impl Throttle {
     }
 
     fn now() -> u64 {
-        static START: OnceLock<Instant> = OnceLock::new();
-        START.get_or_init(Instant::now).elapsed().as_secs()
+        rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).tv_sec as u64
     }
 }
 

@@ -34,7 +34,7 @@ pub fn receive(socket: impl AsFd, room: &mut [u8], flags: RecvFlags) -> Result<P
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let message = recvmsg(socket, &mut [IoSliceMut::new(room)], &mut control, flags | RecvFlags::CMSG_CLOEXEC)?;
     let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        RecvAncillaryMessage::ScmRights(mut files) => files.next().map(crate::system::above_stdio),
         _ => None,
     });
     let shortage = message.flags.contains(ReturnFlags::CTRUNC).then_some(Err(Errno::MFILE));

@@ -1,38 +1,46 @@
 //! Memory for the time when the system has none: what is under way goes on, and new work is refused.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use crate::fork::Mutex;
 use crate::{ErrorKind, Fault, Result};
 
 /// Room for what is under way when memory runs out. It has no pages until it is used.
-const LEN: usize = 64 << 20;
+const MAX_LEN: usize = 64 << 20;
+/// It takes at most this part of a limited address space.
+const SHARE: u64 = 8;
 
-/// New work is refused once this much is in use, until the system has as much to give again.
-const LOW_WATER: usize = 4 << 20;
+/// New work is refused once this part of the reserve is in use, until the system has as much to give again.
+const LOW_WATER_SHARE: usize = 16;
 
-struct Arena(UnsafeCell<MaybeUninit<[u8; LEN]>>);
+/// Where the reserve lies. The first allocation maps it, while there is room.
+static START: AtomicUsize = AtomicUsize::new(0);
+static LEN: AtomicUsize = AtomicUsize::new(0);
+static IS_MAPPED: AtomicBool = AtomicBool::new(false);
 
-// SAFETY: only `HEAP` hands out its bytes, under its lock.
-unsafe impl Sync for Arena {}
-
-static ARENA: Arena = Arena(UnsafeCell::new(MaybeUninit::uninit()));
+fn low_water() -> usize {
+    (LEN.load(Relaxed) / LOW_WATER_SHARE).max(1)
+}
 
 struct Heap {
     blocks: rlsf::Tlsf<'static, u32, u32, 24, 32>,
-    has_arena: bool,
+    is_untouched: bool,
     used: usize,
     largest_block: usize,
 }
 
-static HEAP: Mutex<Heap> = Mutex::new(Heap { blocks: rlsf::Tlsf::new(), has_arena: false, used: 0, largest_block: 0 });
+static HEAP: Mutex<Heap> =
+    Mutex::new(Heap { blocks: rlsf::Tlsf::new(), is_untouched: false, used: 0, largest_block: 0 });
 static IS_SHORT: AtomicBool = AtomicBool::new(false);
 
-/// The system's allocator, with 64 MiB of address space behind it for when that fails.
+/// The system's allocator, with up to 64 MiB of address space behind it for when that fails.
 ///
 /// Rust ends a process whose allocation fails. With this as its `#[global_allocator]`, as in
 /// `libfabric.so.1`, calls are refused with [`ErrorKind::NoMemory`] instead.
@@ -58,8 +66,8 @@ impl Reserve {
     #[doc(hidden)]
     pub fn can_spare() -> bool {
         // The largest list may double, and has left its earlier blocks as holes.
-        let has_room = |heap: &Heap| heap.used + 3 * heap.largest_block < LEN / 8 * 7;
-        Self::check().is_ok() || has_room(&HEAP.lock().unwrap_or_else(PoisonError::into_inner))
+        let has_room = |heap: &Heap| heap.used + 3 * heap.largest_block < LEN.load(Relaxed) / 8 * 7;
+        Self::check().is_ok() || has_room(&HEAP.lock())
     }
 
     /// The fault of having no memory for `what`.
@@ -71,7 +79,7 @@ impl Reserve {
 
     #[cold]
     fn look_again() -> Result<()> {
-        let layout = Layout::new::<[u8; LOW_WATER]>();
+        let layout = Layout::array::<u8>(low_water()).expect("it is a part of the reserve");
         // SAFETY: the layout is not empty.
         let probe = NonNull::new(std::hint::black_box(unsafe { System.alloc(layout) }));
         // SAFETY: it has just been allocated so.
@@ -82,19 +90,38 @@ impl Reserve {
 
     #[inline(always)]
     fn owns(memory: *mut u8) -> bool {
-        memory.addr().wrapping_sub(ARENA.0.get().addr()) < LEN
+        let len = LEN.load(Acquire);
+        memory.addr().wrapping_sub(START.load(Relaxed)) < len
+    }
+
+    #[cold]
+    fn map() {
+        let mut heap = HEAP.lock();
+        if IS_MAPPED.swap(true, Relaxed) {
+            return;
+        }
+        let limits = [Resource::As, Resource::Data].into_iter().filter_map(|resource| getrlimit(resource).current);
+        let len = limits.fold(MAX_LEN, |len, limit| len.min((limit / SHARE) as usize));
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel picks an unused address.
+        if let Ok(start) = unsafe { rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, access, flags) } {
+            START.store(start.expose_provenance(), Relaxed);
+            LEN.store(len, Release);
+            heap.is_untouched = true;
+        }
     }
 
     #[cold]
     fn draw(layout: Layout) -> *mut u8 {
-        let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
-        if !std::mem::replace(&mut heap.has_arena, true) {
-            // SAFETY: this is the only reference that is ever made to the arena.
-            heap.blocks.insert_free_block(unsafe { std::slice::from_raw_parts_mut(ARENA.0.get().cast(), LEN) });
+        let mut heap = HEAP.lock();
+        if std::mem::take(&mut heap.is_untouched) {
+            let start = std::ptr::with_exposed_provenance_mut(START.load(Relaxed));
+            // SAFETY: this is the only reference that is ever made to the mapping, which stays.
+            heap.blocks.insert_free_block(unsafe { std::slice::from_raw_parts_mut(start, LEN.load(Relaxed)) });
         }
         let Some(memory) = heap.blocks.allocate(layout) else { return std::ptr::null_mut() };
         (heap.used, heap.largest_block) = (heap.used + layout.size(), heap.largest_block.max(layout.size()));
-        IS_SHORT.fetch_or(heap.used >= LOW_WATER, Relaxed);
+        IS_SHORT.fetch_or(heap.used >= low_water(), Relaxed);
         memory.as_ptr()
     }
 
@@ -103,18 +130,21 @@ impl Reserve {
     /// [`draw`](Self::draw) gave `memory` for `layout`.
     #[cold]
     unsafe fn give_back(memory: *mut u8, layout: Layout) {
-        let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut heap = HEAP.lock();
         // SAFETY: the caller vouches for it.
         unsafe { heap.blocks.deallocate(NonNull::new_unchecked(memory), layout.align()) };
         heap.used -= layout.size();
-        IS_SHORT.fetch_and(heap.used >= LOW_WATER, Relaxed);
+        IS_SHORT.fetch_and(heap.used >= low_water(), Relaxed);
     }
 }
 
-// SAFETY: each block comes from the system or the arena, and its address tells where it goes back to.
+// SAFETY: each block comes from the system or the reserve, and its address tells where it goes back to.
 unsafe impl GlobalAlloc for Reserve {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if !IS_MAPPED.load(Relaxed) {
+            Self::map();
+        }
         // SAFETY: the contract is the same.
         let memory = unsafe { System.alloc(layout) };
         if memory.is_null() { Self::draw(layout) } else { memory }

@@ -6,6 +6,24 @@ use std::time::Duration;
 
 use crate::{Error, ErrorKind, Fault, Result};
 
+pub(crate) static PROVIDER: Setting = Setting::new(
+    "FI_PROVIDER",
+    Kind::Text,
+    "Use only these providers, separated by commas, or after ^ all but these (default: all).",
+);
+
+/// The fault of using a provider that `FI_PROVIDER` names after a `^`, for one that builds on it.
+#[doc(hidden)]
+pub fn exclusion_of(provider: &str) -> Option<Fault> {
+    let text = PROVIDER.text()?;
+    let filter = NameFilter::parse(&text);
+    let fault = || Fault {
+        kind: ErrorKind::NoData,
+        ..PROVIDER.refuse(&text, &format!("rules out {provider}, which it needs"))
+    };
+    (filter.excludes() && filter.lists(provider)).then(fault)
+}
+
 /// Where endpoints record their traffic.
 #[doc(hidden)]
 pub static STATISTICS: Setting = Setting::new(
@@ -83,8 +101,20 @@ impl Setting {
     /// The value as a time, whose seconds lie within `range`.
     pub fn seconds(&self, range: RangeInclusive<u64>) -> Result<Option<Duration>> {
         let parse = |text: &str| parse_seconds(text).filter(|seconds| range.contains(seconds)).map(Duration::from_secs);
-        let accepted = || format!("whole seconds from {} to {}, such as 90, 90s or 2min", range.start(), range.end());
+        let accepted = || format!("whole seconds from {} to {}, such as 90, 90s, 2m or 1h", range.start(), range.end());
         self.parsed(parse, accepted)
+    }
+
+    /// The value as a time up to `most`. A bare number counts milliseconds.
+    pub fn milliseconds(&self, most: Duration) -> Result<Option<Duration>> {
+        let parse = |text: &str| parse_time(text, Duration::from_millis).filter(|time| *time <= most);
+        self.parsed(parse, || format!("a time up to {} s, such as 1500, 1500ms or 2s", most.as_secs()))
+    }
+
+    /// The value as a limit. Job scripts give -1 for none, which is the highest number.
+    pub fn limit(&self) -> Result<Option<u64>> {
+        let parse = |text: &str| if text == "-1" { Some(u64::MAX) } else { parse_size(text) };
+        self.parsed(parse, || "a number, or -1 for no limit".to_owned())
     }
 
     /// The value as a number within `range`.
@@ -143,18 +173,14 @@ pub fn parse_size(text: &str) -> Option<u64> {
     digits.parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
-/// Reads a time such as `90`, `90 s`, `5min` or `2h`, as whole seconds.
+/// Reads a time such as `90`, `90 s`, `5min`, `1.5h` or `1h 30m`, as whole seconds.
 pub fn parse_seconds(text: &str) -> Option<u64> {
+    parse_time(text, Duration::from_secs).filter(|time| time.subsec_nanos() == 0).map(|time| time.as_secs())
+}
+
+fn parse_time(text: &str, of_number: fn(u64) -> Duration) -> Option<Duration> {
     let text = text.trim().to_ascii_lowercase();
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let number = digits.parse::<u64>().ok()?;
-    match unit.trim_start() {
-        "ms" => number.is_multiple_of(1000).then_some(number / 1000),
-        "" | "s" | "sec" | "secs" | "second" | "seconds" => Some(number),
-        "m" | "min" | "mins" | "minute" | "minutes" => number.checked_mul(60),
-        "h" | "hour" | "hours" => number.checked_mul(3600),
-        _ => None,
-    }
+    text.parse().map(of_number).or_else(|_| humantime::parse_duration(&text)).ok()
 }
 
 /// Reads yes or no in their usual spellings.
@@ -195,6 +221,11 @@ impl NameFilter {
         self.names.iter().any(|listed| listed.eq_ignore_ascii_case(name))
     }
 
+    /// Whether a name in the list is the start of `name`.
+    pub fn lists_prefix_of(&self, name: &str) -> bool {
+        self.names.iter().any(|listed| name.get(..listed.len()).is_some_and(|start| start.eq_ignore_ascii_case(listed)))
+    }
+
     /// Whether `name` is wanted.
     pub fn admits(&self, name: &str) -> bool {
         self.lists(name) != self.excludes
@@ -217,7 +248,16 @@ mod tests {
 
     #[test]
     fn times_are_read_as_typed() {
-        for (text, seconds) in [("90", 90), (" 5 S", 5), ("2m", 120), ("3 Minutes", 180), ("1h", 3600), ("4000ms", 4)] {
+        for (text, seconds) in [
+            ("90", 90),
+            (" 5 S", 5),
+            ("2m", 120),
+            ("3 Minutes", 180),
+            ("1h", 3600),
+            ("4000ms", 4),
+            ("1.5h", 5400),
+            ("1h 30m", 5400),
+        ] {
             assert_eq!(parse_seconds(text), Some(seconds), "{text}");
         }
         for text in ["", "s", "-1", "1.5", "1500ms", "2k", "18446744073709551615h"] {

@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::process::{Pid, geteuid, test_kill_process};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -33,6 +33,22 @@ pub fn nonce() -> u64 {
 pub fn tick() -> i64 {
     let now = clock_gettime(ClockId::MonotonicCoarse);
     now.tv_nsec ^ now.tv_sec
+}
+
+/// Moves a new descriptor away from the standard streams. A program that has closed one may yet print to it, or
+/// open it again.
+pub fn above_stdio(descriptor: OwnedFd) -> OwnedFd {
+    match descriptor.as_raw_fd() {
+        ..=libc::STDERR_FILENO => {
+            rustix::io::fcntl_dupfd_cloexec(&descriptor, libc::STDERR_FILENO + 1).unwrap_or(descriptor)
+        }
+        _ => descriptor,
+    }
+}
+
+/// A new epoll set.
+pub fn epoll() -> rustix::io::Result<OwnedFd> {
+    rustix::event::epoll::create(rustix::event::epoll::CreateFlags::CLOEXEC).map(above_stdio)
 }
 
 /// The local address from which `destination` is reached. Nothing is sent.

@@ -104,7 +104,7 @@ pub const RX_SIZE_HELP: &str = "Allow at least this many posted receives, up to 
 /// Raises an offer's transmit and receive queue sizes to what these variables say.
 pub fn deepen_queues(offer: &mut Info, settings: [&Setting; 2]) -> Result<()> {
     for (size, setting) in [&mut offer.tx.size, &mut offer.rx.size].into_iter().zip(settings) {
-        *size = (*size).max(setting.number(0..=MAX_QUEUE_SIZE as u64)?.unwrap_or(0) as usize);
+        *size = (*size).max(setting.limit()?.unwrap_or(0).min(MAX_QUEUE_SIZE as u64) as usize);
     }
     Ok(())
 }

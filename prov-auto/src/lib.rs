@@ -8,7 +8,7 @@ mod network;
 mod verbs;
 
 use fabric_core::provider::{Fabric, Provider};
-use fabric_core::settings::Setting;
+use fabric_core::settings::{Setting, exclusion_of};
 use fabric_core::{Address, FabricAttr, Info, Query, Result};
 use prov_shm::Shm;
 use prov_tcp::{Tcp, TcpNetwork};
@@ -32,7 +32,11 @@ impl Provider for Auto {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+        if let Some(fault) = exclusion_of(Tcp.name()) {
+            return Err(fault.into());
+        }
         let (mut offers, fast) = (Tcp.offers(query)?, verbs::addresses()?);
+        drop_dead_ends(&mut offers, query);
         // The route to a destination has already chosen the interface.
         offers.sort_by_key(|offer| {
             let source = offer.source.as_ref().and_then(Address::as_socket);
@@ -44,5 +48,18 @@ impl Provider for Auto {
     unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
         let has_verbs = !verbs::addresses()?.is_empty();
         Ok(fabric_engine::fabric(move |info: &Info| Ok(AutoNetwork { remote: TcpNetwork::new(info)?, has_verbs })))
+    }
+}
+
+/// Programs such as aws-ofi-nccl use every interface in the list, and know to skip loopback and `docker0` only
+/// under tcp's name. So those are left out where nothing asks for them, and there is another.
+fn drop_dead_ends(offers: &mut Vec<Info>, query: &Query<'_>) {
+    let is_dead_end =
+        |offer: &Info| offer.domain.name.as_deref().is_some_and(|name| name == "lo" || prov_tcp::leads_to_guests(name));
+    let is_chosen = query.hints.is_some_and(|hints| hints.domain.name.is_some() || hints.fabric.name.is_some());
+    let formats: Vec<_> = offers.iter().filter(|offer| !is_dead_end(offer)).map(|offer| offer.addr_format).collect();
+    let wanted = query.hints.map(|hints| hints.addr_format).unwrap_or_default();
+    if !is_chosen && formats.iter().any(|&format| wanted.includes(format)) {
+        offers.retain(|offer| !is_dead_end(offer) || offer.destination.is_some());
     }
 }

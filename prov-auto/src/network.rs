@@ -3,6 +3,7 @@
 use std::any::Any;
 
 use fabric_core::log::{self, Level, Subsystem};
+use fabric_core::settings::exclusion_of;
 use fabric_core::{Address, Error, ErrorKind, Info, RegionAttr, Result};
 use fabric_engine::carrier::{Blockers, DeviceRegion};
 use fabric_engine::{DatagramSocket, Network, Routes, Timer};
@@ -42,6 +43,9 @@ impl<R: Network> Network for AutoNetwork<R> {
                 Ok(None) => {}
                 Err(error) => go_without("verbs", &own, &error),
             }
+        }
+        if exclusion_of("shm").is_some() {
+            return Ok(routes);
         }
         match ShmCarrier::open(own.clone(), timer) {
             Ok(shm) => routes = routes.prefer(shm),

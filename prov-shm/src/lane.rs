@@ -131,7 +131,7 @@ impl Lane {
             let file = rustix::fs::memfd_create(c"rfabric-shm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             rustix::fs::ftruncate(&file, len)?;
             rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-            rustix::io::Result::Ok(file)
+            rustix::io::Result::Ok(fabric_core::system::above_stdio(file))
         };
         let file = create().map_err(|error| Fault::system("cannot create shared memory", error))?;
         Ok((Self::at(Mapping::new(file.as_fd()).map_err(cannot_map)?, 0), file))

@@ -64,7 +64,7 @@ pub(crate) struct Manager {
 impl Manager {
     pub fn new(address: Address, watcher: Watcher) -> Result<Self> {
         let bell = Bell::new()?;
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).and_then(|it| watch(&it, &bell, BELL).map(|()| it));
+        let epoll = fabric_core::system::epoll().and_then(|it| watch(&it, &bell, BELL).map(|()| it));
         let mut manager = Self {
             events: Events::new(),
             address,

@@ -19,7 +19,9 @@ mod wire;
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
-use fabric_core::{EndpointType, FabricAttr, Info, Protocol, Query, Result};
+use fabric_core::{EndpointType, FabricAttr, Info, Progress, Protocol, Query, Result};
+
+use settings::Family;
 
 pub use carrier::TcpCarrier;
 #[doc(hidden)]
@@ -39,18 +41,30 @@ impl Provider for Tcp {
     }
 
     fn aliases(&self) -> &[&str] {
-        &["tcp;ofi_rxm", "sockets", "net", "net;ofi_rxm", "udp;ofi_rxd", "ofi_rxm"]
+        &["tcp;ofi_rxm", "sockets", "net", "net;ofi_rxm"]
+    }
+
+    fn is_listed_as(&self, alias: &str) -> bool {
+        ["tcp;ofi_rxm", "sockets"].contains(&alias)
+    }
+
+    fn binds_late(&self, name: &str) -> bool {
+        Family::of(name) == Family::Sockets
     }
 
     fn adapt(&self, name: &str, offer: &mut Info) -> bool {
-        let layered = [("ofi_rxm", Protocol::RXM), ("ofi_rxd", Protocol::RXD)];
-        let is_reliable = offer.endpoint.kind != EndpointType::DGRAM;
-        if let Some((_, protocol)) = layered.into_iter().find(|(layer, _)| name.to_ascii_lowercase().ends_with(layer)) {
-            offer.endpoint.protocol = protocol;
-            return offer.endpoint.kind == EndpointType::RDM;
-        }
-        if name.eq_ignore_ascii_case("sockets") && is_reliable {
-            offer.endpoint.protocol = Protocol::SOCK_TCP;
+        match Family::of(name) {
+            Family::Rxm => {
+                offer.endpoint.protocol = Protocol::RXM;
+                return offer.endpoint.kind == EndpointType::RDM;
+            }
+            Family::Sockets => {
+                offer.domain.data_progress = Progress::AUTO;
+                if offer.endpoint.kind != EndpointType::DGRAM {
+                    offer.endpoint.protocol = Protocol::SOCK_TCP;
+                }
+            }
+            Family::Tcp | Family::Udp => {}
         }
         true
     }
@@ -61,6 +75,10 @@ impl Provider for Tcp {
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         offers(query)
+    }
+
+    fn offers_as(&self, name: &str, query: &Query<'_>) -> Result<Vec<Info>> {
+        discovery::offers_of(Family::of(name), query)
     }
 
     unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use crate::discovery::interfaces;
 use crate::discovery::resolve::socket_address;
+use crate::settings::Family;
 use crate::udp::UdpSocket;
 use crate::{TcpCarrier, settings, socket};
 
@@ -30,7 +31,7 @@ impl TcpNetwork {
         let source = source(info)?.filter(|source| !source.ip().is_unspecified());
         let mut interface = source.map_or_else(|| interface_named_in(info), Ok)?;
         interface.set_port(0);
-        Ok(Self { interface, ports: settings::port_range()? })
+        Ok(Self { interface, ports: Family::of(info.fabric.prov_name.as_deref().unwrap_or_default()).port_range()? })
     }
 
     /// Opens an endpoint's carrier, which listens from now on.
@@ -108,7 +109,7 @@ fn source(info: &Info) -> Result<Option<SocketAddr>> {
 
 /// The address that stands for an endpoint which listens on all of them.
 fn interface_named_in(info: &Info) -> Result<SocketAddr> {
-    let host = interfaces::all(false)?;
+    let host = interfaces::all(None)?;
     let named = host.iter().find(|interface| {
         info.domain.name.as_ref() == Some(&interface.name) && info.fabric.name == Some(interface.network())
     });

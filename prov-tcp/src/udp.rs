@@ -8,16 +8,19 @@ use fabric_core::log::Throttle;
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
 use fabric_core::sync::Unshared;
-use fabric_core::{Address, EndpointType, FabricAttr, Info, Protocol, Query, Result};
+use fabric_core::{Address, EndpointType, FabricAttr, Info, Progress, Protocol, Query, Result};
 use fabric_engine::DatagramSocket;
 use fabric_engine::carrier::Full;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags};
 
-use crate::Tcp;
 use crate::network::seen_from;
+use crate::settings::Family;
+use crate::{Tcp, discovery};
 
 const NAME: &str = "udp";
+/// Upstream layers reliable endpoints over its datagrams. These go over TCP.
+const RELIABLE: &str = "udp;ofi_rxd";
 
 /// What IPv4 can carry. Above the path's MTU it is fragmented.
 const MAX_DATAGRAM_LEN: usize = 65_507;
@@ -31,8 +34,21 @@ impl Provider for Udp {
         NAME
     }
 
-    fn is_on_request(&self) -> bool {
-        true
+    fn aliases(&self) -> &[&str] {
+        &[RELIABLE]
+    }
+
+    fn is_listed_as(&self, alias: &str) -> bool {
+        alias == RELIABLE
+    }
+
+    fn adapt(&self, name: &str, offer: &mut Info) -> bool {
+        if name.eq_ignore_ascii_case(RELIABLE) {
+            offer.endpoint.protocol = Protocol::RXD;
+            return offer.endpoint.kind == EndpointType::RDM;
+        }
+        offer.domain.data_progress = Progress::AUTO;
+        offer.endpoint.kind == EndpointType::DGRAM
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
@@ -40,9 +56,7 @@ impl Provider for Udp {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        let mut offers = Tcp.offers(query)?;
-        offers.retain(|offer| offer.endpoint.kind == EndpointType::DGRAM);
-        Ok(offers)
+        discovery::offers_of(Family::Udp, query)
     }
 
     unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {

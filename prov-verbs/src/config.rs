@@ -16,8 +16,8 @@ macro_rules! settings {
 }
 
 settings! {
-    DEVICE_NAME: Text, "Use only these devices or ports (mlx4_0:2), separated by commas, or after ^ all but these (default: all).";
-    IFACE: Text, "Use only the addresses of these network interfaces, or after ^ of all but these (default: all).";
+    DEVICE_NAME: Text, "Use only the devices whose names start with one of these, or these ports (mlx4_0:2), separated by commas; after ^ all but these (default: all).";
+    IFACE: Text, "Use only the addresses of the network interfaces whose names start with one of these, or after ^ of all but these (default: all).";
     USE_CM: Boolean, "Whether a port with an IP address connects through rdma_cm (default: yes).";
     GID_IDX: Integer, "The source GID, where rdma_cm does not choose it (default: on Ethernet a routable RoCE v2 one, otherwise 0).";
     PKEY_INDEX: Integer, "The partition, where rdma_cm does not choose it (default: 0).";
@@ -29,9 +29,12 @@ settings! {
     RD_ATOMIC: Integer, "The most RDMA reads and atomics under way on a connection (default: 16, or the device's limit).";
     TX_SIZE: Size, "The depth of each send queue, up to the device's limit (default: 128).";
     RX_SIZE: Size, "The buffers in an endpoint's shared receive queue, up to the device's limit (default: 256).";
-    INLINE_SIZE: Size, "The most bytes that are sent inline, up to the device's limit (default: 220).";
-    KEEPALIVE: Integer, "The seconds after which a silent peer is probed; 0 turns that off (default: 5, or an eighth of FI_RFABRIC_PEER_TIMEOUT if that is less).";
+    INLINE_SIZE: Size, "The most bytes that are sent inline, up to the device's limit, which 0 stands for (default: 220).";
+    KEEPALIVE: Text, "The time after which a silent peer is probed; 0 turns that off (default: 5s, or an eighth of FI_RFABRIC_PEER_TIMEOUT if that is less).";
 }
+
+/// More than any device takes. Opening a queue pair halves it until that does.
+const MOST_INLINE: u32 = 1024;
 
 const USUAL_DEPTH: u64 = 16;
 
@@ -105,6 +108,7 @@ impl Config {
         let mtus: Vec<_> = mtus.into_iter().zip((1..).map_while(Mtu::from_code)).collect();
         let mtu = faults.absorb(MTU.choice(&mtus)).flatten();
         let limit = faults.absorb(peer_timeout());
+        let keepalive = faults.absorb(KEEPALIVE.seconds(0..=u32::MAX.into())).flatten();
         let mut number = |setting: &Setting, least| faults.absorb(setting.number(least..=u32::MAX.into())).flatten();
         let usual = Self { retry_cnt: number(&RETRY_CNT, 0).unwrap_or(usual.retry_cnt), ..usual };
         let usual = limit.into_iter().fold(usual, Self::with_peer_timeout);
@@ -123,10 +127,9 @@ impl Config {
             rd_atomic: number(&RD_ATOMIC, 0),
             tx_size: number(&TX_SIZE, 2).map_or(usual.tx_size, |size| size as u32),
             rx_size: number(&RX_SIZE, 2).map_or(usual.rx_size, |size| size as u32),
-            inline_size: number(&INLINE_SIZE, 0).map_or(usual.inline_size, |size| size as u32),
-            keepalive: number(&KEEPALIVE, 0).map_or(usual.keepalive, |seconds| {
-                Some(Duration::from_secs(seconds)).filter(|interval| !interval.is_zero())
-            }),
+            inline_size: number(&INLINE_SIZE, 0)
+                .map_or(usual.inline_size, |size| if size == 0 { MOST_INLINE } else { size as u32 }),
+            keepalive: keepalive.or(usual.keepalive).filter(|interval| !interval.is_zero()),
         };
         faults.into_result().map(|()| config)
     }
@@ -171,14 +174,15 @@ impl Config {
     pub(crate) fn admits_device(&self, device: &str) -> bool {
         let names_a_port =
             |name: &String| name.split_once(':').is_some_and(|(name, _)| name.eq_ignore_ascii_case(device));
-        self.device_name
-            .as_ref()
-            .is_none_or(|filter| filter.admits(device) || !filter.excludes() && filter.names().iter().any(names_a_port))
+        self.device_name.as_ref().is_none_or(|filter| {
+            filter.lists_prefix_of(device) != filter.excludes()
+                || !filter.excludes() && filter.names().iter().any(names_a_port)
+        })
     }
 
     pub(crate) fn admits_port(&self, port: &Port) -> bool {
         self.device_name.as_ref().is_none_or(|filter| {
-            (filter.lists(&port.device) || filter.lists(&format!("{}:{}", port.device, port.number)))
+            (filter.lists_prefix_of(&port.device) || filter.lists(&format!("{}:{}", port.device, port.number)))
                 != filter.excludes()
         })
     }

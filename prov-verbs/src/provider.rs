@@ -128,6 +128,10 @@ impl Provider for Verbs {
         &[LAYERED]
     }
 
+    fn is_listed_as(&self, alias: &str) -> bool {
+        alias == LAYERED
+    }
+
     fn adapt(&self, name: &str, offer: &mut Info) -> bool {
         if !name.eq_ignore_ascii_case(LAYERED) {
             return true;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
 use fabric_core::provider::Provider;
-use fabric_core::{Registry, Result};
+use fabric_core::{Registry, Result, fork};
 
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| {
     let built_in: [Arc<dyn Provider>; 6] = [
@@ -20,10 +20,12 @@ static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| {
 /// The providers as they are now, in order of preference: the built-in ones, then those that were
 /// [registered](register).
 pub fn registry() -> Registry {
+    let _no_fork = fork::defer();
     REGISTRY.read().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
 /// Adds a provider to every later search in this process. Its name must be new.
 pub fn register(provider: impl Provider) -> Result<()> {
+    let _no_fork = fork::defer();
     REGISTRY.write().unwrap_or_else(PoisonError::into_inner).add(Arc::new(provider))
 }

@@ -13,7 +13,7 @@ use std::task::Waker;
 use fabric_core::sync::Bell;
 use fabric_core::{Fault, Result};
 use rustix::event::Timespec;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix_futex_sync::Mutex;
 use slab::Slab;
 
@@ -141,14 +141,14 @@ impl Drop for Waiter<'_> {
 
 impl Reactor {
     fn of_this_process() -> Result<Arc<Self>> {
-        static CURRENT: std::sync::Mutex<Option<Arc<Reactor>>> = std::sync::Mutex::new(None);
-        let mut current = CURRENT.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        static CURRENT: fabric_core::fork::Mutex<Option<Arc<Reactor>>> = fabric_core::fork::Mutex::new(None);
+        let mut current = CURRENT.lock();
         // A forked child inherits the value and not the thread.
         if let Some(reactor) = current.as_ref().filter(|reactor| reactor.process == std::process::id()) {
             return Ok(reactor.clone());
         }
         let refused = |error: std::io::Error| Fault::system("cannot start the thread that wakes waiters", error);
-        let (epoll, bell) = (epoll::create(CreateFlags::CLOEXEC).map_err(|error| refused(error.into()))?, Bell::new()?);
+        let (epoll, bell) = (fabric_core::system::epoll().map_err(|error| refused(error.into()))?, Bell::new()?);
         epoll::add(&epoll, bell.as_fd(), EventData::new_u64(BELL), EventFlags::IN)
             .map_err(|error| refused(error.into()))?;
         let reactor = Arc::new(Self {

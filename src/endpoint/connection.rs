@@ -7,7 +7,7 @@ use fabric_core::{Address, AddressFormat, ErrorKind, Fault, Info, Result};
 
 use super::Portal;
 use crate::address_vector::read_address;
-use crate::arguments::{self, no_flags};
+use crate::arguments;
 use crate::boundary::{call, probe};
 use crate::handle::Handle;
 
@@ -94,6 +94,8 @@ unsafe extern "C" fn accept(this: *mut fid_ep, data: *const c_void, len: usize) 
 unsafe extern "C" fn shutdown(this: *mut fid_ep, flags: u64) -> c_int {
     probe("fi_shutdown", || {
         // SAFETY: the call came through this type's table.
-        no_flags(flags).and_then(|()| unsafe { Handle::<Portal>::get(this) }.inner.shutdown()).map(|()| 0)
+        arguments::unused_flags("fi_shutdown", flags)
+            .and_then(|()| unsafe { Handle::<Portal>::get(this) }.inner.shutdown())
+            .map(|()| 0)
     })
 }

@@ -53,7 +53,7 @@ macro_rules! entries {
         unsafe extern "C" fn $entry($($argument: $type),*) -> isize {
             // SAFETY: the call came through an endpoint's table, with the pointers that its manual
             // page describes; that includes buffers which last until the operation completes.
-            $crate::boundary::call($call, #[inline(always)] || unsafe { $body }.map(|()| 0))
+            $crate::boundary::transfer($call, #[inline(always)] || unsafe { $body }.map(|()| 0))
         }
     )*};
 }

@@ -20,13 +20,13 @@ use fabric_abi::{
     fid_domain, fid_ep,
 };
 use fabric_core::{
-    Alias, BindFlags, Caps, ConnectionRequest, Counter, Direction, Domain, Endpoint, EndpointOption, EndpointType,
-    Error, ErrorKind, Fault, FlagSet, OpFlags, Result, Role,
+    Alias, BindFlags, ConnectionRequest, Counter, Direction, Domain, Endpoint, EndpointOption, EndpointType, Error,
+    ErrorKind, Fault, FlagSet, OpFlags, Result, Role, tolerance,
 };
 
 use crate::address_vector::Vector;
 use crate::arguments::{self, no_flags};
-use crate::boundary::{call, opening, probe};
+use crate::boundary::{call, opening, probe, transfer};
 use crate::completion_queue::Queue;
 use crate::event_queue::Events;
 use crate::handle::{Handle, Object, wrong_class};
@@ -77,9 +77,12 @@ impl Portal {
     /// Replaces the default flags of the direction that `flags` names.
     fn set_default_flags(&self, flags: u64) -> Result<()> {
         let (direction, flags) = split_direction(flags)?;
-        let mut accepted = [OpFlags::TRANSMIT_DEFAULTS, OpFlags::RECEIVE_DEFAULTS][direction as usize];
-        accepted.set(OpFlags::TRIGGER, self.inner.info().caps.contains(Caps::TRIGGER));
-        self.defaults[direction as usize].store(arguments::flags(flags, accepted)?.bits(), Relaxed);
+        let given = OpFlags::from_raw(flags);
+        if given.contains(OpFlags::TRIGGER) {
+            self.inner.check_can_trigger()?;
+        }
+        let kept = tolerance::default_flags("fi_control", "flag", direction, given - OpFlags::TRIGGER)?;
+        self.defaults[direction as usize].store((kept | given & OpFlags::TRIGGER).bits(), Relaxed);
         Ok(())
     }
 
@@ -249,7 +252,7 @@ pub(crate) unsafe extern "C" fn open_with_flags(
 
 unsafe extern "C" fn cancel(this: *mut fid, context: *mut c_void) -> isize {
     // SAFETY: the call came through this type's table.
-    call("fi_cancel", || unsafe { Handle::<Portal>::get(this) }.inner.cancel(context.into()).map(|()| 0))
+    transfer("fi_cancel", || unsafe { Handle::<Portal>::get(this) }.inner.cancel(context.into()).map(|()| 0))
 }
 
 /// # Safety

@@ -44,13 +44,13 @@ pub(super) unsafe extern "C" fn getinfo<const MINOR: u8>(
         let mut hints = (!c_hints.is_null()).then(|| info::read(c_hints, abi(MINOR))).transpose()?;
         hints.iter_mut().try_for_each(|hints| opened.narrow(hints))?;
         let (node, service, flags) = (node.as_deref(), service.as_deref(), InfoFlags::from_raw(flags));
-        let answers = crate::providers::registry().discover(&Query {
+        let answers = crate::providers::registry()?.discover(&Query {
             version: Version(version),
             node,
             service,
             flags,
             hints: hints.as_ref(),
-            _non_exhaustive: Default::default(),
+            ..Query::default()
         })?;
 
         let mut list = ptr::null_mut();
@@ -151,7 +151,7 @@ pub(super) unsafe extern "C" fn fabric2(
 ) -> c_int {
     // SAFETY: the pointers are as fi_fabric(3) describes them.
     call("fi_fabric2", || unsafe {
-        no_flags(flags)?;
+        arguments::unused_flags("fi_fabric2", flags)?;
         open_fabric((*arguments::present("info", info)?).fabric_attr, Abi::V1_9, out, context)
     })
 }
@@ -169,7 +169,7 @@ unsafe fn open_fabric(
         if attr.api_version.0 == 0 {
             attr.api_version = Version::new(1, 4);
         }
-        out.write(crate::fabric::wrap(crate::providers::registry().open_fabric(&attr)?, context));
+        out.write(crate::fabric::wrap(crate::providers::registry()?.open_fabric(&attr)?, context));
     }
     Ok(0)
 }

@@ -1,9 +1,9 @@
 //! The list of environment variables, and those that a program defines for itself.
 
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fabric_abi::{fi_param, fi_provider};
+use fabric_core::fork::{Mutex, MutexGuard};
 use fabric_core::settings::{Kind, Setting};
 use fabric_core::{ErrorKind, Fault, Result};
 
@@ -17,11 +17,11 @@ const KINDS: [Kind; 4] = [Kind::Text, Kind::Integer, Kind::Boolean, Kind::Size];
 /// What `fi_param_define` has added. As with the library's own, they last as long as the process.
 fn defined() -> MutexGuard<'static, Vec<&'static Setting>> {
     static DEFINED: Mutex<Vec<&'static Setting>> = Mutex::new(Vec::new());
-    DEFINED.lock().unwrap_or_else(PoisonError::into_inner)
+    DEFINED.lock()
 }
 
 fn all() -> Vec<&'static Setting> {
-    [crate::providers::registry().settings(), defined().clone()].concat()
+    [crate::providers::registry().unwrap_or_else(|_| rfabric::registry()).settings(), defined().clone()].concat()
 }
 
 /// # Safety

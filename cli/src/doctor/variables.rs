@@ -75,8 +75,7 @@ fn provider_names(registry: &Registry, known: &[&Setting], found: &[Finding]) ->
     let names: Vec<_> = providers.flat_map(|it| [it.name()].into_iter().chain(it.aliases().iter().copied())).collect();
     let filter = known.iter().find(|setting| setting.name == "FI_PROVIDER").and_then(|setting| setting.filter());
     let is_blamed = found.iter().any(|finding| finding.text.starts_with("FI_PROVIDER "));
-    let unknown =
-        filter.iter().flat_map(NameFilter::names).filter(|name| !names.iter().any(|it| it.eq_ignore_ascii_case(name)));
+    let unknown = filter.iter().flat_map(NameFilter::names).filter(|name| !registry.knows(name));
     let warn = |name: &String| {
         let remedy = likeliest(name, names.iter().copied()).map_or_else(
             || "remove it; `rfabric info --list` has the names".to_owned(),

@@ -82,7 +82,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 fn choose_libfabric_in_mpi(command: &mut Command, providers: Option<String>) {
     let filter = NameFilter::parse(&providers.unwrap_or_default());
     let names = if filter.excludes() { Vec::new() } else { filter.names().to_vec() };
-    let usual = ["auto", "verbs", "tcp"].into_iter().find(|name| !filter.lists(name)).unwrap_or("auto");
+    // auto has tcp's addresses.
+    let is_left = |name: &&str| !(filter.lists(name) || *name == "auto" && filter.lists("tcp"));
+    let usual = ["auto", "verbs", "tcp"].into_iter().find(is_left).unwrap_or("auto");
     let included = if names.is_empty() { usual.to_owned() } else { names.join(",").to_ascii_lowercase() };
     // Open MPI's tagged layer wants a provider that reaches other hosts.
     let mut layers = match &*included {

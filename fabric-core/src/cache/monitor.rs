@@ -8,6 +8,7 @@ use std::ffi::c_int;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -64,7 +65,9 @@ impl Monitor {
         let open =
             |flags: c_int| Some(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) } as c_int).filter(|&fd| fd >= 0);
         let descriptor = open(flags | USER_MODE_ONLY).or_else(|| open(flags)).ok_or_else(io::Error::last_os_error)?;
-        self.descriptor.store(descriptor, SeqCst);
+        // SAFETY: it has just been opened, and is nobody else's.
+        let descriptor = crate::system::above_stdio(unsafe { OwnedFd::from_raw_fd(descriptor) });
+        self.descriptor.store(descriptor.into_raw_fd(), SeqCst);
         // Starting a thread allocates, so nothing may be watched until it has.
         let ((started, has_started), stop) = (std::sync::mpsc::sync_channel(1), bell.clone());
         let run = move || {

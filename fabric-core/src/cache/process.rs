@@ -19,7 +19,7 @@ static MAX_COUNT: Setting = Setting::new(
 static MAX_SIZE: Setting = Setting::new(
     "FI_MR_CACHE_MAX_SIZE",
     Kind::Size,
-    "The most bytes that are cached (default: half of the memory, divided by the number of CPUs).",
+    "The most bytes that are cached; -1 is no limit (default: half of the memory, divided by the number of CPUs).",
 );
 static MONITOR: Setting = Setting::new(
     "FI_MR_CACHE_MONITOR",
@@ -59,6 +59,7 @@ impl Cache {
         if let Some(cache) = Self::if_started() {
             return Ok(cache);
         }
+        let _no_fork = crate::fork::defer();
         HANDLERS.call_once(|| {
             // SAFETY: the handlers only store to atomics and close a descriptor.
             _ = unsafe { libc::pthread_atfork(None, Some(after_fork_in_parent), Some(after_fork_in_child)) }
@@ -71,8 +72,9 @@ impl Cache {
 
     fn new() -> Result<Self> {
         let mut faults = Faults::new();
-        let [count, bytes] = [&MAX_COUNT, &MAX_SIZE].map(|limit| faults.absorb(limit.number(0..=u64::MAX)).flatten());
-        let monitors = [("userfaultfd", true), ("disabled", false), ("memhooks", true), ("kdreg2", true)];
+        let [count, bytes] = [&MAX_COUNT, &MAX_SIZE].map(|limit| faults.absorb(limit.limit()).flatten());
+        let monitors =
+            [("userfaultfd", true), ("uffd", true), ("disabled", false), ("memhooks", true), ("kdreg2", true)];
         let monitored = faults.absorb(MONITOR.choice(&monitors)).flatten().unwrap_or(true);
         faults.into_result()?;
         Ok(Self {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use crate::{
     AvType, Code, ErrorKind, Fault, Faults, FlagSet, Info, Mode, MrMode, OpFlags, Progress, ResourceManagement,
-    Threading, Version,
+    Threading, Version, tolerance,
 };
 
 const KIND: ErrorKind = ErrorKind::NoData;
@@ -63,7 +63,8 @@ impl Check<'_> {
         self.subset("tx_attr.caps", hints.tx.caps - refused, offer.caps);
         self.subset("rx_attr.caps", hints.rx.caps - refused, offer.caps);
         self.subset("domain_attr.caps", hints.domain.caps - refused, offer.caps | offer.domain.caps);
-        self.subset("tx_attr.op_flags", hints.tx.op_flags, OpFlags::TRANSMIT_DEFAULTS);
+        let tolerated = if tolerance::is_granted() { tolerance::TRANSMIT_DEFAULTS } else { OpFlags::empty() };
+        self.subset("tx_attr.op_flags", hints.tx.op_flags - tolerated, OpFlags::TRANSMIT_DEFAULTS);
         self.subset("rx_attr.op_flags", hints.rx.op_flags, OpFlags::RECEIVE_DEFAULTS);
         self.subset("tx_attr.msg_order", hints.tx.msg_order, offer.tx.msg_order);
         self.subset("rx_attr.msg_order", hints.rx.msg_order, offer.rx.msg_order);
@@ -96,19 +97,23 @@ impl Check<'_> {
     fn limits(&mut self) {
         let (offer, hints) = (self.offer, self.hints);
         macro_rules! at_most {
-            ($part:ident as $name:literal: $($field:ident),*) => {$(
+            ($judge:expr, $part:ident as $name:literal: $($field:ident),*) => {$(
                 let field = concat!($name, ".", stringify!($field));
-                self.faults.add(Fault::above_limit(KIND, field, hints.$part.$field, offer.$part.$field));
+                self.faults.add($judge(Fault::above_limit(KIND, field, hints.$part.$field, offer.$part.$field)));
             )*};
         }
-        at_most!(tx as "tx_attr": inject_size, size, iov_limit, rma_iov_limit);
-        at_most!(rx as "rx_attr": size, iov_limit);
-        at_most!(endpoint as "ep_attr": protocol_version, max_msg_size, auth_key_size);
-        at_most!(endpoint as "ep_attr": max_order_raw_size, max_order_war_size, max_order_waw_size);
-        at_most!(domain as "domain_attr": mr_key_size, cq_data_size, cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt);
-        at_most!(domain as "domain_attr": max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt);
-        at_most!(domain as "domain_attr": mr_iov_limit, mr_cnt, auth_key_size, max_ep_auth_key, max_group_id);
-        at_most!(domain as "domain_attr": max_cntr_value, max_err_cntr_value);
+        let firm = |fault| fault;
+        at_most!(firm, tx as "tx_attr": inject_size, size, iov_limit, rma_iov_limit);
+        at_most!(firm, rx as "rx_attr": size, iov_limit);
+        at_most!(firm, endpoint as "ep_attr": max_msg_size, auth_key_size);
+        at_most!(firm, endpoint as "ep_attr": max_order_raw_size, max_order_war_size, max_order_waw_size);
+        at_most!(firm, domain as "domain_attr": cq_data_size, cntr_cnt, mr_iov_limit, mr_cnt, auth_key_size);
+        at_most!(firm, domain as "domain_attr": max_ep_auth_key, max_group_id, max_cntr_value, max_err_cntr_value);
+        // Upstream does not look at these.
+        let loose = |fault| tolerance::excuse("fi_getinfo", fault, "the answer has the limit");
+        at_most!(loose, endpoint as "ep_attr": protocol_version);
+        at_most!(loose, domain as "domain_attr": mr_key_size, cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt);
+        at_most!(loose, domain as "domain_attr": max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx);
 
         let limits = &offer.domain;
         self.contexts("ep_attr.tx_ctx_cnt", hints.endpoint.tx_ctx_cnt, limits.max_ep_tx_ctx, limits.max_ep_stx_ctx);

@@ -2,15 +2,18 @@
 
 mod answer;
 mod faults;
+mod habits;
 #[cfg(test)]
 mod tests;
 
 use crate::provider::Provider;
 use crate::{Error, ErrorKind, Fault, Info, Query, Result};
 
+pub(crate) use habits::tolerated;
+
 /// What `provider`, under `name`, can do for `query`; or the faults of the offer that came closest.
 pub(crate) fn negotiate(provider: &dyn Provider, name: &str, query: &Query<'_>) -> Result<Vec<Info>> {
-    let mut offers = provider.offers(query)?;
+    let mut offers = provider.offers_as(name, query)?;
     offers.retain_mut(|offer| provider.adapt(name, offer));
     let mut answers = if provider.negotiates() { offers } else { fit(&offers, query)? };
     if answers.is_empty() {
@@ -48,6 +51,7 @@ pub(crate) fn confirm(provider: &dyn Provider, name: &str, info: &Info) -> Resul
     if provider.negotiates() {
         return Ok(info.clone());
     }
+    let info = &tolerated(info);
     let invalid = |fault| Fault { kind: ErrorKind::Invalid, ..fault };
     let mut answer = negotiate(provider, name, &Query::from_hints(info))
         .map_err(|error| {

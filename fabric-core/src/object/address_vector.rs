@@ -3,7 +3,7 @@ use std::sync::{Arc, OnceLock};
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::{
     Addr, Address, AvFlags, AvType, Code, Context, Domain, Error, ErrorKind, Event, EventFailure, EventQueue, Fault,
-    Faults, Info, Query, Result, provider,
+    Faults, Info, Query, Result, provider, tolerance,
 };
 
 /// How to open an address vector: `fi_av_attr`.
@@ -43,19 +43,24 @@ impl AddressVector {
         if attr.kind.name().is_none() {
             faults.add(Fault::value(ErrorKind::Invalid, "type", attr.kind, "is unknown").one_of(AvType::all()));
         }
-        faults.add(Fault::stray_flags(
+        let mut accepted = AvFlags::SYMMETRIC | AvFlags::READ | AvFlags::EVENT | AvFlags::AV_USER_ID;
+        faults.add(tolerance::stray_flags(
+            "fi_av_open",
             "flag",
             attr.flags,
-            AvFlags::SYMMETRIC | AvFlags::READ | AvFlags::EVENT | AvFlags::AV_USER_ID,
+            accepted,
+            AvFlags::PEER | AvFlags::AUTH_KEY,
         ));
         faults.add(Fault::above_limit(ErrorKind::Invalid, "rx_ctx_bits", attr.rx_ctx_bits, 16));
         if attr.flags.contains(AvFlags::READ) && attr.name.is_none() {
             let fault = Fault::flags(ErrorKind::Invalid, "flag", AvFlags::READ, "needs a name");
-            faults.add(fault.accepted("the name of an address vector that is open"));
+            let fault = fault.accepted("the name of an address vector that is open");
+            faults.add(tolerance::excuse("fi_av_open", fault, "it is ignored"));
+            accepted -= AvFlags::READ;
         }
         faults.into_result()?;
         let kind = [attr.kind, domain.info().domain.av_type].into_iter().find(|&kind| kind != AvType::UNSPEC);
-        let attr = AvAttr { kind: kind.unwrap_or(AvType::TABLE), ..attr.clone() };
+        let attr = AvAttr { kind: kind.unwrap_or(AvType::TABLE), flags: attr.flags & accepted, ..attr.clone() };
         let inner =
             domain.inner().open_address_vector(&AvAttr { flags: attr.flags - AvFlags::EVENT, ..attr.clone() })?;
         let node = domain.node().child("address vector");

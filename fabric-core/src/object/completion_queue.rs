@@ -7,7 +7,7 @@ use super::wait_set::Membership;
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::{
     Code, Domain, Entries, ErrorKind, Failure, Fault, Faults, QueueFlags, Result, WaitCondition, WaitObject, WaitSet,
-    provider,
+    provider, tolerance,
 };
 
 /// How to open a completion queue: `fi_cq_attr`.
@@ -44,15 +44,18 @@ object!(CompletionQueue);
 impl CompletionQueue {
     pub(super) fn open(domain: &Domain, attr: &CqAttr) -> Result<Self> {
         let mut faults = Faults::new();
-        faults.add(Fault::stray_flags("flag", attr.flags, QueueFlags::AFFINITY));
+        faults.add(tolerance::stray_flags("fi_cq_open", "flag", attr.flags, QueueFlags::AFFINITY, QueueFlags::PEER));
         faults.add(wait::unsupported(attr.wait, attr.wait_set.as_ref()));
         if attr.wait != WaitObject::NONE && attr.condition.name().is_none() {
             let fault = Fault::value(ErrorKind::Invalid, "wait_cond", attr.condition, "is unknown");
             faults.add(fault.one_of(WaitCondition::all()));
         }
         faults.into_result()?;
-        let inner =
-            domain.inner().open_completion_queue(&CqAttr { wait: wait::of_provider(attr.wait), ..attr.clone() })?;
+        let inner = domain.inner().open_completion_queue(&CqAttr {
+            wait: wait::of_provider(attr.wait),
+            flags: attr.flags & QueueFlags::AFFINITY,
+            ..attr.clone()
+        })?;
         let node = domain.node().child("completion queue");
         let _membership = wait::join(attr.wait, attr.wait_set.as_ref(), inner.clone(), &node)?;
         Ok(Self(Arc::new(Shared { inner, wait: attr.wait, _membership, domain: Hold::new(domain, &node), node })))
@@ -79,7 +82,10 @@ impl CompletionQueue {
 
     /// As [`read`](Self::read), but waits for an entry, a [`signal`](Self::signal) or the timeout.
     pub fn read_blocking(&self, entries: &mut Entries<'_>, timeout: Option<Duration>) -> Result<()> {
-        let read = wait::check_can_block(self.0.wait).and_then(|()| self.0.inner.read_blocking(entries, timeout));
+        let read = match self.0.wait {
+            WaitObject::NONE => wait::poll("fi_cq_sread", timeout, ErrorKind::Again, || self.0.inner.read(entries)),
+            _ => self.0.inner.read_blocking(entries, timeout),
+        };
         read.map_err(self.0.node.in_call("fi_cq_sread"))
     }
 

@@ -7,8 +7,10 @@ use rustix_futex_sync::Mutex;
 use super::wait;
 use super::wait_set::Membership;
 use crate::lifecycle::{Hold, Node, Object, object};
-use crate::sync::Deadline;
-use crate::{Code, CounterEvents, Domain, ErrorKind, Fault, Faults, QueueFlags, Result, WaitObject, WaitSet, provider};
+
+use crate::{
+    Code, CounterEvents, Domain, ErrorKind, Fault, Faults, QueueFlags, Result, WaitObject, WaitSet, provider, tolerance,
+};
 
 /// How to open a counter: `fi_cntr_attr`.
 #[derive(Clone, Debug, Default)]
@@ -44,7 +46,7 @@ object!(Counter);
 impl Counter {
     pub(super) fn open(domain: &Domain, attr: &CounterAttr) -> Result<Self> {
         let mut faults = Faults::new();
-        faults.add(Fault::stray_flags("flag", attr.flags, QueueFlags::empty()));
+        faults.add(tolerance::stray_flags("fi_cntr_open", "flag", attr.flags, QueueFlags::empty(), QueueFlags::PEER));
         faults.add(wait::unsupported(attr.wait, attr.wait_set.as_ref()));
         if attr.events.name().is_none() {
             faults.add(
@@ -52,7 +54,11 @@ impl Counter {
             );
         }
         faults.into_result()?;
-        let inner = domain.inner().open_counter(&CounterAttr { wait: wait::of_provider(attr.wait), ..attr.clone() })?;
+        let inner = domain.inner().open_counter(&CounterAttr {
+            wait: wait::of_provider(attr.wait),
+            flags: QueueFlags::empty(),
+            ..attr.clone()
+        })?;
         let node = domain.node().child("counter");
         let _membership = wait::join(attr.wait, attr.wait_set.as_ref(), inner.clone(), &node)?;
         Ok(Self(Arc::new(Shared {
@@ -86,6 +92,12 @@ impl Counter {
         self.0.inner.read_errors()
     }
 
+    /// The number of failures, without moving anything along.
+    #[doc(hidden)]
+    pub fn errors_so_far(&self) -> u64 {
+        self.0.inner.errors_so_far()
+    }
+
     /// Adds to the successes.
     pub fn add(&self, value: u64) -> Result<()> {
         self.0.inner.add(value).map_err(self.0.node.in_call("fi_cntr_add"))?;
@@ -114,24 +126,17 @@ impl Counter {
     /// Waits until the successes reach `threshold`. A change in the failures ends the wait with
     /// [`ErrorKind::FailureAvailable`], and the timeout with [`ErrorKind::TimedOut`].
     pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
-        if self.0.wait == WaitObject::NONE {
-            return self.poll_until(threshold, Deadline::after(timeout));
-        }
-        self.0.inner.wait(threshold, timeout).map_err(self.0.node.in_call("fi_cntr_wait"))
-    }
-
-    /// The manual forbids waiting without a wait object, but programs do it.
-    fn poll_until(&self, threshold: u64, deadline: Deadline) -> Result<()> {
-        let failures = self.read_errors();
-        while self.read() < threshold {
-            if self.read_errors() != failures {
-                return Err(ErrorKind::FailureAvailable.into());
-            } else if deadline.has_passed() {
-                return Err(ErrorKind::TimedOut.into());
-            }
-            std::thread::yield_now();
-        }
-        Ok(())
+        let waited = if self.0.wait == WaitObject::NONE {
+            let failures = self.read_errors();
+            wait::poll("fi_cntr_wait", timeout, ErrorKind::TimedOut, || match self.read() >= threshold {
+                true => Ok(()),
+                false if self.read_errors() == failures => Err(ErrorKind::Again.into()),
+                false => Err(ErrorKind::FailureAvailable.into()),
+            })
+        } else {
+            self.0.inner.wait(threshold, timeout)
+        };
+        waited.map_err(self.0.node.in_call("fi_cntr_wait"))
     }
 
     /// A descriptor to sleep on, each time after [`try_wait`](Self::try_wait) has succeeded.

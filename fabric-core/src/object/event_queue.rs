@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use super::wait;
 use super::wait_set::Membership;
+use crate::fork::Birth;
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::provider::{self, Waitable};
 use crate::sync::rank::{self, Mutex};
 use crate::sync::{Bell, Deadline, wait_readable};
 use crate::{
     ConnectionRequest, Context, Error, ErrorKind, Fabric, Fault, Faults, Info, QueueFlags, Result, WaitObject, WaitSet,
+    tolerance,
 };
 
 /// How to open an event queue: `fi_eq_attr`.
@@ -76,6 +78,7 @@ struct Entries {
     list: Mutex<rank::EventQueue, VecDeque<(u64, Entry)>>,
     /// Rung exactly while there are entries.
     bell: Option<Bell>,
+    birth: Birth,
 }
 
 object!(EventQueue);
@@ -86,11 +89,15 @@ impl EventQueue {
 
     pub(super) fn open(fabric: &Fabric, attr: &EqAttr) -> Result<Self> {
         let mut faults = Faults::new();
-        faults.add(Fault::stray_flags("flag", attr.flags, QueueFlags::WRITE | QueueFlags::AFFINITY));
+        let accepted = QueueFlags::WRITE | QueueFlags::AFFINITY;
+        faults.add(tolerance::stray_flags("fi_eq_open", "flag", attr.flags, accepted, QueueFlags::PEER));
         faults.add(wait::unsupported(attr.wait, attr.wait_set.as_ref()));
         faults.into_result()?;
         let bell = (attr.wait != WaitObject::NONE).then(Bell::new).transpose()?;
-        let (entries, node) = (Arc::new(Entries { list: Mutex::default(), bell }), fabric.node().child("event queue"));
+        let (entries, node) = (
+            Arc::new(Entries { list: Mutex::default(), bell, birth: Birth::now() }),
+            fabric.node().child("event queue"),
+        );
         let _membership = wait::join(attr.wait, attr.wait_set.as_ref(), entries.clone(), &node)?;
         Ok(Self(Arc::new(Shared { entries, wait: attr.wait, _membership, fabric: Hold::new(fabric, &node), node })))
     }
@@ -135,7 +142,10 @@ impl EventQueue {
 
     /// As [`read_if`](Self::read_if), but waits for an entry or the timeout.
     pub fn read_blocking_if(&self, takes: impl Fn(&Event) -> Result<bool>, timeout: Option<Duration>) -> Result<Event> {
-        wait::check_can_block(self.0.wait).map_err(self.0.node.in_call("fi_eq_sread"))?;
+        if self.0.wait == WaitObject::NONE {
+            let read = wait::poll("fi_eq_sread", timeout, ErrorKind::Again, || self.read_if(&takes));
+            return read.map_err(self.0.node.in_call("fi_eq_sread"));
+        }
         let deadline = Deadline::after(timeout);
         let sleep = || self.0.entries.bell.as_ref().is_some_and(|bell| wait_readable(bell.as_fd(), deadline));
         loop {
@@ -185,6 +195,7 @@ impl Entries {
 
     /// What `look` makes of the oldest entry, which is removed if it says so.
     fn front<T>(&self, look: impl FnOnce(&Entry) -> Result<(T, bool)>) -> Result<T> {
+        self.birth.note_use();
         let mut list = self.list.lock();
         let (seen, remove) = look(&list.front().ok_or(ErrorKind::Again)?.1)?;
         if remove {
@@ -202,6 +213,7 @@ unsafe impl Waitable for Entries {
     }
 
     fn try_wait(&self) -> Result<()> {
+        self.birth.note_use();
         if self.list.lock().is_empty() { Ok(()) } else { Err(ErrorKind::Again.into()) }
     }
 }

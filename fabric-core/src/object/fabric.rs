@@ -23,7 +23,7 @@ object!(Fabric);
 
 impl Fabric {
     pub(crate) fn open(provider: Arc<dyn Provider>, attr: &FabricAttr) -> Result<Self> {
-        let _admission = suspension::admit()?;
+        let (_admission, _no_fork) = (suspension::admit()?, crate::fork::defer());
         suspension::control::start_if_asked()?;
         // SAFETY: only the objects of this module get to call it, and they validate.
         let inner = unsafe { provider.open_fabric(attr) }?;
@@ -82,6 +82,10 @@ impl Fabric {
     /// Asks this fabric's provider alone.
     pub(super) fn discover(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         negotiate(&*self.0.provider, self.provider_name(), query)
+    }
+
+    pub(super) fn binds_late(&self) -> bool {
+        self.0.provider.binds_late(self.provider_name())
     }
 
     fn provider_name(&self) -> &str {

@@ -5,8 +5,10 @@ use rustix_futex_sync::Mutex;
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::{
     Access, BindFlags, Counter, Descriptor, Domain, Endpoint, ErrorKind, Fault, Faults, IoVec, MrFlags, MrMode, Result,
-    provider,
+    provider, tolerance,
 };
+
+const ACCEPTED_FLAGS: MrFlags = MrFlags::RMA_EVENT.union(MrFlags::HMEM_HOST_ALLOC);
 
 /// What to register: `fi_mr_attr`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,6 +48,7 @@ impl Region {
     /// As for [`Domain::register`].
     pub(super) unsafe fn open(domain: &Domain, attr: &RegionAttr<'_>) -> Result<Self> {
         check(domain, attr)?;
+        let attr = &RegionAttr { access: attr.access & Access::all(), flags: attr.flags & ACCEPTED_FLAGS, ..*attr };
         // SAFETY: the caller's promise is the one that is needed.
         let inner = unsafe { domain.inner().register(attr) }?;
         let by_address = domain.info().domain.mr_mode.expanded().contains(MrMode::VIRT_ADDR);
@@ -74,10 +77,16 @@ impl Region {
     pub fn bind_counter(&self, counter: &Counter, flags: BindFlags) -> Result<()> {
         let bind = || {
             let mut faults = Faults::new();
-            faults.add(Fault::stray_flags("flag", flags, BindFlags::REMOTE_WRITE));
+            faults.add(tolerance::stray_flags(
+                "fi_mr_bind",
+                "flag",
+                flags,
+                BindFlags::REMOTE_WRITE,
+                BindFlags::REMOTE_READ,
+            ));
             faults.add(self.0.domain.foreign(counter.node(), counter.domain()));
             faults.into_result()?;
-            if !flags.is_empty() {
+            if flags.contains(BindFlags::REMOTE_WRITE) {
                 self.0.inner.bind_counter(counter.inner().clone())?;
             }
             self.0.counters.lock().push(Hold::new(counter, &self.0.node));
@@ -90,7 +99,7 @@ impl Region {
     pub fn bind_endpoint(&self, endpoint: &Endpoint, flags: BindFlags) -> Result<()> {
         let bind = || {
             let mut faults = Faults::new();
-            faults.add(Fault::stray_flags("flag", flags, BindFlags::empty()));
+            faults.add(tolerance::stray_flags("fi_mr_bind", "flag", flags, BindFlags::empty(), BindFlags::empty()));
             faults.add(self.0.domain.foreign(endpoint.node(), endpoint.domain()));
             faults.into_result()?;
             self.0.inner.bind_endpoint(endpoint.inner())?;
@@ -110,9 +119,10 @@ impl Region {
 
 fn check(domain: &Domain, attr: &RegionAttr<'_>) -> Result<()> {
     let mut faults = Faults::new();
-    faults.add(Fault::stray_flags("flag", attr.flags, MrFlags::RMA_EVENT | MrFlags::HMEM_HOST_ALLOC));
+    let essential = MrFlags::MR_DMABUF | MrFlags::MR_SINGLE_USE | MrFlags::RMA_PMEM | MrFlags::AUTH_KEY;
+    faults.add(tolerance::stray_flags("fi_mr_reg", "flag", attr.flags, ACCEPTED_FLAGS, essential));
     faults.add(
-        Fault::stray_flags("access", attr.access, Access::all())
+        tolerance::stray_flags("fi_mr_reg", "access", attr.access, Access::all(), Access::empty())
             .map(|fault| Fault { kind: ErrorKind::Invalid, ..fault }),
     );
     if attr.offset != 0 {

@@ -1,11 +1,13 @@
 //! The rules of wait objects, which queues and counters share.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::wait_set::{Membership, WaitSet};
 use crate::lifecycle::Node;
 use crate::provider::Waitable;
-use crate::{ErrorKind, Fault, Result, WaitObject};
+use crate::sync::Deadline;
+use crate::{ErrorKind, Fault, Result, WaitObject, tolerance};
 
 const SUPPORTED: [WaitObject; 6] =
     [WaitObject::NONE, WaitObject::UNSPEC, WaitObject::SET, WaitObject::FD, WaitObject::YIELD, WaitObject::POLLFD];
@@ -19,12 +21,15 @@ pub(super) fn unsupported(wait: WaitObject, set: Option<&WaitSet>) -> Option<Fau
         );
     }
     let refuse = || Fault::value(ErrorKind::NotImplemented, "wait_obj", wait, "is not supported").one_of(SUPPORTED);
-    (!SUPPORTED.contains(&wait)).then(refuse)
+    match wait {
+        WaitObject::MUTEX_COND => tolerance::excuse("opening a queue", refuse(), "only blocking calls can wait for it"),
+        _ => (!SUPPORTED.contains(&wait)).then(refuse),
+    }
 }
 
 /// What a provider is asked for: sets and lists of descriptors are built on its one descriptor.
 pub(super) fn of_provider(wait: WaitObject) -> WaitObject {
-    if matches!(wait, WaitObject::SET | WaitObject::POLLFD) { WaitObject::FD } else { wait }
+    if matches!(wait, WaitObject::SET | WaitObject::POLLFD | WaitObject::MUTEX_COND) { WaitObject::FD } else { wait }
 }
 
 /// Puts an object in its set, if it asked for one.
@@ -37,12 +42,27 @@ pub(super) fn join(
     set.filter(|_| wait == WaitObject::SET).map(|set| set.admit(member, node)).transpose()
 }
 
-pub(super) fn check_can_block(wait: WaitObject) -> Result<()> {
-    if wait != WaitObject::NONE {
-        return Ok(());
+/// Waits for an object that has no wait object, which the manual forbids. At the timeout the error is of kind `late`.
+pub(super) fn poll<T>(
+    call: &str,
+    timeout: Option<Duration>,
+    late: ErrorKind,
+    mut read: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let fault = Fault::value(ErrorKind::Invalid, "wait_obj", WaitObject::NONE, "does not allow waiting");
+    tolerance::check(
+        call,
+        fault.one_of(&SUPPORTED[1..]).remedy("open the object with a wait object"),
+        "the call polls",
+    )?;
+    let deadline = Deadline::after(timeout);
+    loop {
+        match read() {
+            Err(error) if error.kind() == ErrorKind::Again && deadline.has_passed() => return Err(late.into()),
+            Err(error) if error.kind() == ErrorKind::Again => std::thread::yield_now(),
+            outcome => return outcome,
+        }
     }
-    let fault = Fault::value(ErrorKind::Invalid, "wait_obj", wait, "does not allow waiting");
-    Err(fault.one_of(&SUPPORTED[1..]).remedy("open the object with a wait object").into())
 }
 
 pub(super) fn check_has_descriptor(wait: WaitObject, kind: ErrorKind) -> Result<()> {

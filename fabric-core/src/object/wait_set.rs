@@ -2,7 +2,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix_futex_sync::Mutex;
 use slab::Slab;
 
@@ -10,7 +10,7 @@ use super::wait;
 use crate::lifecycle::{Hold, Node, Object, object};
 use crate::provider::Waitable;
 use crate::sync::{Deadline, wait_readable};
-use crate::{ErrorKind, Fabric, Fault, Result, WaitObject};
+use crate::{ErrorKind, Fabric, Fault, Result, WaitObject, tolerance};
 
 /// One sleep for many queues and counters. Each joins as it is opened, with [`WaitObject::SET`].
 #[derive(Clone)]
@@ -31,10 +31,14 @@ impl WaitSet {
         let kinds = [WaitObject::UNSPEC, WaitObject::FD, WaitObject::YIELD, WaitObject::POLLFD];
         if !kinds.contains(&wait) {
             let fault = Fault::value(ErrorKind::NotImplemented, "wait_obj", wait, "is not supported for a wait set");
-            return Err(fault.one_of(kinds).into());
+            let fault = fault.one_of(kinds);
+            match wait {
+                WaitObject::MUTEX_COND => tolerance::check("fi_wait_open", fault, "only fi_wait can wait for it")?,
+                _ => return Err(fault.into()),
+            }
         }
-        let epoll = epoll::create(CreateFlags::CLOEXEC)
-            .map_err(|error| Fault::system("cannot create an epoll descriptor", error))?;
+        let epoll =
+            crate::system::epoll().map_err(|error| Fault::system("cannot create an epoll descriptor", error))?;
         let node = fabric.node().child("wait set");
         Ok(Self(Arc::new(Shared { members: Mutex::default(), epoll, wait, _fabric: Hold::new(fabric, &node), node })))
     }

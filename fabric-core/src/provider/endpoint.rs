@@ -73,6 +73,11 @@ pub unsafe trait Endpoint: Any + Send + Sync {
     /// Makes it ready for transfers. After an error it can be called again.
     fn enable(&self, bindings: &Bindings) -> Result<()>;
 
+    /// Takes further bindings once it is enabled, for a C program that binds late. They include all the earlier ones.
+    fn rebind(&self, _bindings: &Bindings) -> Result<()> {
+        Err(lacks("way to bind to an endpoint that is enabled"))
+    }
+
     /// The value of an option; `None` leaves it to the core.
     fn option(&self, _option: EndpointOption) -> Result<Option<usize>> {
         Ok(None)

@@ -40,9 +40,19 @@ pub trait Provider: Send + Sync + 'static {
         &[]
     }
 
+    /// Whether it is offered under this alias unasked, too: programs search the answers for names that they know.
+    fn is_listed_as(&self, _alias: &str) -> bool {
+        false
+    }
+
     /// Makes an offer what clients expect under the alias `name`. `false` withdraws it.
     fn adapt(&self, _name: &str, _offer: &mut Info) -> bool {
         true
+    }
+
+    /// Whether C programs that know it by `name` may enable an endpoint before they bind its queues.
+    fn binds_late(&self, _name: &str) -> bool {
+        false
     }
 
     /// Its version.
@@ -71,6 +81,11 @@ pub trait Provider: Send + Sync + 'static {
     /// other hints, so an offer states the most that is possible and the modes that are required.
     /// An unspecified progress or address vector type means that each is possible.
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>>;
+
+    /// Its offers under one of its names, if each name has settings of its own.
+    fn offers_as(&self, _name: &str, query: &Query<'_>) -> Result<Vec<Info>> {
+        self.offers(query)
+    }
 
     /// Opens the fabric of one of its offers.
     ///
@@ -272,6 +287,11 @@ pub trait Counter: Waitable + Any + Send + Sync {
 
     /// The number of failures.
     fn read_errors(&self) -> u64;
+
+    /// The same, without moving its endpoints along.
+    fn errors_so_far(&self) -> u64 {
+        self.read_errors()
+    }
 
     /// Adds to the successes.
     fn add(&self, value: u64) -> Result<()>;

@@ -22,8 +22,8 @@ use crate::{ErrorKind, Fault, Faults, Result, cache};
 
 static LIMIT: Setting = Setting::new(
     "FI_RFABRIC_SUSPEND_LIMIT",
-    Kind::Integer,
-    "The seconds for which a suspended peer is waited for, before it counts as dead (default: 3600).",
+    Kind::Text,
+    "For how long a suspended peer is waited for, before it counts as dead (default: 1h).",
 );
 pub(crate) static SETTINGS: [&Setting; 2] = [&LIMIT, &control::ENABLED];
 
@@ -77,7 +77,7 @@ pub fn enrol(_admission: &Admission, stage: Stage, member: Weak<dyn Member>) {
 /// How long a suspended peer is waited for.
 #[doc(hidden)]
 pub fn absence_limit() -> Result<Duration> {
-    Ok(Duration::from_secs(LIMIT.number(1..=u32::MAX.into())?.unwrap_or(3600)))
+    Ok(LIMIT.seconds(1..=u32::MAX.into())?.unwrap_or(Duration::from_secs(3600)))
 }
 
 /// Settles the traffic with every peer, and gives up all that a checkpointer cannot save.

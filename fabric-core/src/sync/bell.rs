@@ -15,7 +15,9 @@ impl Bell {
     /// A silent bell.
     pub fn new() -> Result<Self> {
         let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Ok(Self(made.map_err(|error| Fault::system("cannot create an eventfd", error))?))
+        Ok(Self(
+            made.map(crate::system::above_stdio).map_err(|error| Fault::system("cannot create an eventfd", error))?,
+        ))
     }
 
     /// Makes the descriptor readable.

@@ -6,7 +6,7 @@ mod biased;
 pub mod rank;
 mod spin;
 mod thread;
-mod unshared;
+pub(crate) mod unshared;
 
 pub use bell::{Bell, Deadline, wait_readable};
 pub use biased::{BiasedGuard, BiasedLock};
@@ -14,5 +14,6 @@ pub use biased::{BiasedGuard, BiasedLock};
 pub use spin::spin_for;
 #[doc(hidden)]
 pub use thread::spawn_quietly;
+pub(crate) use thread::without_broken_pipe_signal;
 #[doc(hidden)]
 pub use unshared::Unshared;

@@ -32,6 +32,7 @@ pub(super) fn token() -> usize {
 /// Whether [`fence_all`] works here. The first call is quick only while the process has one thread.
 pub(super) fn can_fence_all() -> bool {
     static REGISTERED: OnceLock<bool> = OnceLock::new();
+    let _no_fork = crate::fork::defer();
     *REGISTERED.get_or_init(|| !cfg!(miri) && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
 }
 
@@ -60,5 +61,21 @@ pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::i
         let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
         spawned
+    }
+}
+
+/// Runs `write`, which says whether it has met a broken pipe, and keeps the signal for that from the program.
+pub(crate) fn without_broken_pipe_signal(write: impl FnOnce() -> bool) {
+    let [mut pipe, mut before, mut pending] = [MaybeUninit::uninit(); 3];
+    // SAFETY: each set is filled before it is read, and the caller's mask is put back as it was.
+    unsafe {
+        libc::sigemptyset(pipe.as_mut_ptr());
+        libc::sigaddset(pipe.as_mut_ptr(), libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, pipe.as_ptr(), before.as_mut_ptr());
+        libc::sigpending(pending.as_mut_ptr());
+        if write() && libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 0 {
+            libc::sigtimedwait(pipe.as_ptr(), std::ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
     }
 }

@@ -1,7 +1,7 @@
 //! Descriptors that a forked child does not keep alive.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Once;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
@@ -21,7 +21,7 @@ static BLOCKS: AtomicPtr<Block> = AtomicPtr::new(std::ptr::null_mut());
 /// In a forked child its number stands for something useless. So a socket's name is free again when
 /// this process closes it, and its peer sees the end when this process dies.
 #[derive(Debug)]
-pub struct Unshared(OwnedFd, &'static AtomicU64);
+pub struct Unshared(OwnedFd);
 
 fn blocks() -> impl Iterator<Item = &'static Block> {
     // SAFETY: each link is null or a block that is never freed.
@@ -32,16 +32,17 @@ fn blocks() -> impl Iterator<Item = &'static Block> {
 impl Unshared {
     /// Keeps `descriptor` from the children that are forked from now on.
     pub fn new(descriptor: OwnedFd) -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler only reads atomics and makes system calls.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(replace_all)) });
-        let number = descriptor.as_raw_fd() as usize;
-        let first = number - number % BLOCK_LEN;
-        let block = blocks().find(|block| block.first == first).unwrap_or_else(|| add_block(first));
-        let word = &block.words[(number - first) / 64];
-        word.fetch_or(1 << (number % 64), SeqCst);
-        Self(descriptor, word)
+        let descriptor = crate::system::above_stdio(descriptor);
+        flag(descriptor.as_raw_fd());
+        Self(descriptor)
     }
+}
+
+fn flag(number: RawFd) {
+    let number = number as usize;
+    let first = number - number % BLOCK_LEN;
+    let block = blocks().find(|block| block.first == first).unwrap_or_else(|| add_block(first));
+    block.words[(number - first) / 64].fetch_or(1 << (number % 64), SeqCst);
 }
 
 /// Two threads may each add one for the same descriptors, which does no harm.
@@ -55,30 +56,59 @@ fn add_block(first: usize) -> &'static Block {
     block
 }
 
-extern "C" fn replace_all() {
+/// The descriptors that are flagged.
+pub(crate) fn numbers() -> impl Iterator<Item = RawFd> {
     let is_flagged = |block: &Block, index: usize| block.words[index / 64].load(SeqCst) & 1 << (index % 64) != 0;
-    let flagged = |block: &'static Block| {
-        (0..BLOCK_LEN).filter(move |&index| is_flagged(block, index)).map(|index| (block.first + index) as i32)
+    let flagged = move |block: &'static Block| {
+        (0..BLOCK_LEN).filter(move |&index| is_flagged(block, index)).map(|index| (block.first + index) as RawFd)
     };
-    let mut numbers = blocks().flat_map(flagged);
+    blocks().flat_map(flagged)
+}
+
+/// In a forked child: puts `stand_in`, or else something useless, in the place of each.
+pub(crate) fn replace_all(stand_in: Option<BorrowedFd<'_>>) {
+    let mut numbers = numbers();
     let Some(first) = numbers.next() else { return };
     // SAFETY: each number is an `Unshared`'s, which goes on owning what takes its place. The child
     // has one thread, so nobody else opens a descriptor meanwhile.
     unsafe {
         // Closing first leaves room even in a full table.
         libc::close(first);
-        let useless = libc::eventfd(0, libc::EFD_CLOEXEC);
+        let useless = stand_in.map_or_else(|| libc::eventfd(0, libc::EFD_CLOEXEC), |it| it.as_raw_fd());
         if useless != first {
             libc::dup3(useless, first, libc::O_CLOEXEC);
-            libc::close(useless);
+            if stand_in.is_none() {
+                libc::close(useless);
+            }
         }
-        numbers.for_each(|number| _ = libc::dup3(first, number, libc::O_CLOEXEC));
+        for number in numbers {
+            libc::dup3(first, number, libc::O_CLOEXEC);
+        }
+    }
+    // What stands in for them passes unchanged to this child's own children.
+    for word in blocks().flat_map(|block| &block.words) {
+        word.store(0, SeqCst);
+    }
+}
+
+/// Puts `file` back at `number`, if the stand-in with this inode is still there.
+pub(crate) fn restore(number: RawFd, stand_in: u64, file: OwnedFd) {
+    // SAFETY: only an `Unshared` has the stand-in, and it goes on owning what takes its place. The kernel
+    // refuses a number that has been closed.
+    unsafe {
+        if rustix::fs::fstat(BorrowedFd::borrow_raw(number)).is_ok_and(|status| status.st_ino == stand_in) {
+            libc::dup3(file.as_raw_fd(), number, libc::O_CLOEXEC);
+            flag(number);
+        }
     }
 }
 
 impl Drop for Unshared {
     fn drop(&mut self) {
-        self.1.fetch_and(!(1 << (self.0.as_raw_fd() % 64)), SeqCst);
+        let number = self.0.as_raw_fd() as usize;
+        for block in blocks().filter(|block| block.first == number - number % BLOCK_LEN) {
+            block.words[number % BLOCK_LEN / 64].fetch_and(!(1 << (number % 64)), SeqCst);
+        }
     }
 }
 

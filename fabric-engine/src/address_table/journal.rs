@@ -63,7 +63,8 @@ impl Journal {
         }
         let stem =
             format!("{DIRECTORY}/rfabric-av-{}-{:032x}", rustix::process::geteuid().as_raw(), digest(&[domain, name]));
-        let (journal, is_first) = Self::join([stem.clone(), stem + ".users"].map(PathBuf::from)).map_err(trouble)?;
+        let (journal, is_first) =
+            Self::join([stem.clone(), stem + ".users"].map(PathBuf::from), must_exist).map_err(trouble)?;
         if is_first && must_exist {
             let fault = refuse(ErrorKind::NotFound, "is no address vector that is open");
             return Err(fault.remedy("open it without FI_READ first").into());
@@ -71,8 +72,9 @@ impl Journal {
         Ok(journal)
     }
 
-    /// Also says whether nobody else has it open.
-    fn join(paths: [PathBuf; 2]) -> io::Result<(Self, bool)> {
+    /// Also says whether nobody else has it open. One that `must_exist` then stays locked until it is dropped, so
+    /// that no other reader takes this one for its owner.
+    fn join(paths: [PathBuf; 2], must_exist: bool) -> io::Result<(Self, bool)> {
         let changes = loop {
             let changes = open_private(&paths[0])?;
             changes.lock()?;
@@ -87,7 +89,9 @@ impl Journal {
             changes.set_len(0)?;
         }
         users.lock_shared()?;
-        changes.unlock()?;
+        if !(is_first && must_exist) {
+            changes.unlock()?;
+        }
         Ok((Self { changes, users, paths, replayed: 0, process: std::process::id() }, is_first))
     }
 
@@ -156,7 +160,11 @@ fn open_private(path: &PathBuf) -> io::Result<File> {
         OpenOptions::new().read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path)?;
     let found = file.metadata()?;
     let is_private = found.is_file() && found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o077 == 0;
-    if is_private { Ok(file) } else { Err(io::Error::from_raw_os_error(libc::EACCES)) }
+    if is_private {
+        Ok(fabric_core::system::above_stdio(file.into()).into())
+    } else {
+        Err(io::Error::from_raw_os_error(libc::EACCES))
+    }
 }
 
 /// FNV-1a, which is the same in every process and every release.

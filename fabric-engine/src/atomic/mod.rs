@@ -69,7 +69,7 @@ impl Arithmetic {
             (4, true) => exchange!(AtomicU32, u32),
             (8, true) => exchange!(AtomicU64, u64),
             (size, _) => {
-                static WIDE: rustix_futex_sync::Mutex<()> = rustix_futex_sync::Mutex::new(());
+                static WIDE: fabric_core::fork::Mutex<()> = fabric_core::fork::Mutex::new(());
                 let _alone = WIDE.lock();
                 let new = &mut [0; 32][..size];
                 // SAFETY: the caller vouches for the element, and a read changes nothing.

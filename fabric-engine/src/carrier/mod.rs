@@ -68,6 +68,10 @@ pub struct Properties {
     /// Whether a frame to a process that has ended makes its host drop what it has not sent yet, as with TCP.
     /// The engine then gives credit only to a sender that has stopped to ask for it.
     pub resets_on_input: bool,
+    /// Whether a forked child can go on with it, as a daemon does: it has no thread and no device, and each of
+    /// its sockets is [`Unshared`](fabric_core::sync::Unshared).
+    #[doc(hidden)]
+    pub survives_fork: bool,
 }
 
 impl Properties {
@@ -81,6 +85,7 @@ impl Properties {
             needs_confirmation: false,
             has_accesses: false,
             resets_on_input: false,
+            survives_fork: false,
         }
     }
 }

@@ -127,6 +127,10 @@ impl provider::Counter for Counter {
         self.observe(1)
     }
 
+    fn errors_so_far(&self) -> u64 {
+        self.failures.load(SeqCst)
+    }
+
     fn add(&self, value: u64) -> Result<()> {
         self.change(CounterChange::Add(value));
         self.after_change()

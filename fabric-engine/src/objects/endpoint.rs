@@ -85,15 +85,24 @@ impl Endpoint {
             attached.counters.push(counter.clone());
             counters.push((counter as _, *flags));
         }
-        self.common.roster.add_worker(&source)?;
-        attached.is_on_roster = true;
+        if !attached.is_on_roster {
+            self.common.roster.add_worker(&source)?;
+            attached.is_on_roster = true;
+        }
         let mut membership = None;
         if let Some(context) = &bindings.shared_receive {
             let context: &SharedContext =
                 (context.object() as &dyn Any).downcast_ref().ok_or(ErrorKind::WrongDomain)?;
             let reports_all = bindings.receive.as_ref().is_some_and(|queue| !queue.selective);
-            let (number, joined) = context.0.join((&source, self.ctx), table.clone(), reports_all)?;
-            (attached.sharing, membership) = (Some((context.0.clone(), number)), Some(joined));
+            let number = match attached.sharing {
+                Some((_, number)) => number,
+                None => {
+                    self.worker.manage(|engine| engine.check_no_receives(self.ctx))??;
+                    context.0.join((&source, self.ctx), table.clone())?
+                }
+            };
+            (attached.sharing, membership) =
+                (Some((context.0.clone(), number)), Some(context.0.membership(number, reports_all)));
         }
         self.worker.manage(|engine| {
             // A connected endpoint has no use for a table, and those that share its worker may have another.
@@ -172,7 +181,9 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if !self.local.is_inherited() && self.close().is_err() {
+        if self.local.is_inherited() {
+            self.worker.forfeit();
+        } else if self.close().is_err() {
             // The process is exiting, and the engine has gone already.
             self.detach(&mut self.attached.lock());
         }
@@ -211,10 +222,27 @@ unsafe impl provider::Endpoint for Endpoint {
         self.attach(bindings, &mut attached).inspect_err(|_| self.detach(&mut attached))
     }
 
+    fn rebind(&self, bindings: &Bindings) -> Result<()> {
+        let _admission = suspension::admit()?;
+        let mut attached = self.attached.lock();
+        let (queues, counters) = (attached.queues.len(), attached.counters.len());
+        // Each is attached once more first, so that a queue keeps what it has not read.
+        self.attach(bindings, &mut attached)?;
+        for queue in attached.queues.drain(..queues) {
+            queue.detach(&self.worker);
+        }
+        for counter in attached.counters.drain(..counters) {
+            counter.detach(&self.worker);
+        }
+        Ok(())
+    }
+
     fn option(&self, option: EndpointOption) -> Result<Option<usize>> {
         self.worker.manage(|engine| match option {
             EndpointOption::MIN_MULTI_RECV => Some(engine.min_multi_receive(self.ctx, None)),
-            EndpointOption::CM_DATA_SIZE => engine.is_for_connections().then_some(CONNECTION_DATA_LEN),
+            EndpointOption::CM_DATA_SIZE => Some(if engine.is_for_connections() { CONNECTION_DATA_LEN } else { 0 }),
+            // A peer that cannot be called is reached by the connection that it makes.
+            EndpointOption::FIREWALL_ADDR => Some(1),
             _ => None,
         })
     }

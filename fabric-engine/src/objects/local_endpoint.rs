@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use fabric_core::sync::rank::{self, Mutex};
-use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, suspension};
+use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, fork, suspension};
 
 use super::region::RegionTable;
 use super::worker::Worker;
@@ -21,7 +21,6 @@ pub(super) struct LocalEndpoint {
     info: Mutex<rank::LocalInfo, Info>,
     open_medium: Box<Opener>,
     timer: Timer,
-    process: u32,
 }
 
 impl LocalEndpoint {
@@ -33,6 +32,7 @@ impl LocalEndpoint {
     ) -> Result<Arc<Self>> {
         Reserve::check()?;
         let (admission, timer, open_medium) = (suspension::admit()?, Timer::default(), Box::new(open_medium));
+        let _no_fork = fork::defer();
         let medium = open_medium(info, timer.sibling())?;
         let described = Mutex::new(Info { source: Some(medium.address()), ..info.clone() });
         // Connections come and go while the application reads no completion queue.
@@ -50,7 +50,8 @@ impl LocalEndpoint {
         timer.assign(weak);
         super::worker::enrol(&worker, &admission);
         progress::drain_at_exit(Arc::<Worker>::downgrade(&worker));
-        Ok(Arc::new(Self { worker, key, info: described, open_medium, timer, process: std::process::id() }))
+        fork::enrol(Arc::<Worker>::downgrade(&worker));
+        Ok(Arc::new(Self { worker, key, info: described, open_medium, timer }))
     }
 
     pub(super) fn info(&self) -> Info {
@@ -93,13 +94,14 @@ impl LocalEndpoint {
 
     /// A forked child has the local endpoint's memory, but its connections are the parent's.
     pub(super) fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.worker.is_inherited()
     }
 }
 
 impl Drop for LocalEndpoint {
     fn drop(&mut self) {
         if self.is_inherited() {
+            self.worker.forfeit();
             // Saying goodbye would end the parent's connections.
             return std::mem::forget(self.worker.clone());
         }

@@ -16,8 +16,8 @@ use crate::protocol::{RegionEntry, RegionSource};
 
 struct Registered {
     entry: Arc<RegionEntry>,
-    /// The endpoints that remember the region, and must be told when it closes, each with its process.
-    users: Vec<(Weak<Worker>, u32)>,
+    /// The endpoints that remember the region, and must be told when it closes.
+    users: Vec<Weak<Worker>>,
 }
 
 #[derive(Default)]
@@ -29,8 +29,8 @@ impl RegionTable {
         Box::new(move |key| {
             let mut table = self.0.lock();
             let registered = table.get_mut(&key)?;
-            registered.users.retain(|(known, _)| known.strong_count() > 0 && !known.ptr_eq(&user));
-            registered.users.push((user.clone(), std::process::id()));
+            registered.users.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&user));
+            registered.users.push(user.clone());
             Some(registered.entry.clone())
         })
     }
@@ -109,9 +109,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         self.entry.close_to_device();
         let registered = self.listed.then(|| self.table.0.lock().remove(&self.key)).flatten();
-        // A forked child leaves its parent's alone: a thread that is gone may hold their locks.
-        let users = registered.iter().flat_map(|registered| &registered.users);
-        for user in users.filter(|(_, process)| *process == std::process::id()).filter_map(|(user, _)| user.upgrade()) {
+        for user in registered.iter().flat_map(|registered| &registered.users).filter_map(Weak::upgrade) {
             user.revoke(self.key, &self.entry);
         }
     }

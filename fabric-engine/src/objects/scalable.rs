@@ -54,10 +54,13 @@ unsafe impl provider::Endpoint for Scalable {
     }
 
     fn enable(&self, bindings: &Bindings) -> Result<()> {
-        let table = table_of(bindings)?.ok_or(ErrorKind::NoAddressVector)?;
         self.local.prepare()?;
-        self.local.worker.manage(|engine| engine.bind_table(table))??;
+        self.rebind(bindings)?;
         self.local.enable()
+    }
+
+    fn rebind(&self, bindings: &Bindings) -> Result<()> {
+        table_of(bindings)?.map_or(Ok(()), |table| self.local.worker.manage(|engine| engine.bind_table(table))?)
     }
 
     fn option(&self, option: EndpointOption) -> Result<Option<usize>> {

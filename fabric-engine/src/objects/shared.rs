@@ -41,8 +41,7 @@ impl Sharing {
         &self,
         (worker, ctx): (&Arc<Worker>, ContextId),
         table: Option<Arc<AddressTable>>,
-        reports_all: bool,
-    ) -> Result<(usize, Membership)> {
+    ) -> Result<usize> {
         let mut members = self.members.write();
         let theirs = members.iter().find_map(|(_, member)| member.table.as_ref());
         if theirs.zip(table.as_ref()).is_some_and(|(theirs, ours)| !Arc::ptr_eq(theirs, ours)) {
@@ -50,8 +49,11 @@ impl Sharing {
                 Fault::new(ErrorKind::Invalid, "the shared receive context's endpoints have another address vector");
             return Err(fault.remedy("bind them all to the same one").into());
         }
-        let number = members.insert(Member { worker: worker.clone(), ctx, table });
-        Ok((number, Membership::new(self.pool.clone(), number, reports_all)))
+        Ok(members.insert(Member { worker: worker.clone(), ctx, table }))
+    }
+
+    pub(super) fn membership(&self, number: usize, reports_all: bool) -> Membership {
+        Membership::new(self.pool.clone(), number, reports_all)
     }
 
     /// The member is not called again once this returns.

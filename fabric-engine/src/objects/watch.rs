@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use fabric_core::sync::{Bell, Deadline, rank, spin_for, wait_readable};
 use fabric_core::{Fault, Result};
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix_futex_sync::{Condvar, Mutex};
 
 /// A thread sleeps in a blocking call.
@@ -38,8 +38,8 @@ struct Turns {
 
 impl Watch {
     pub(super) fn new() -> Result<Self> {
-        let epoll = epoll::create(CreateFlags::CLOEXEC)
-            .map_err(|error| Fault::system("cannot create an epoll descriptor", error))?;
+        let epoll =
+            fabric_core::system::epoll().map_err(|error| Fault::system("cannot create an epoll descriptor", error))?;
         let watch = Self {
             armed: 0.into(),
             bell: Bell::new()?,

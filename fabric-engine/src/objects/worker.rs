@@ -1,12 +1,14 @@
 //! An engine behind its lock, as its queues, counters and the progress thread reach it.
 
+mod fork;
 mod suspension;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use fabric_core::sync::{BiasedLock, Deadline, rank};
+use fabric_core::fork::Handover;
+use fabric_core::sync::{BiasedGuard, BiasedLock, Deadline, rank};
 use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
 
 #[cfg(feature = "test-hooks")]
@@ -41,6 +43,8 @@ pub(super) struct Worker {
     provider: String,
     /// Closing keeps the lock for as long as peers take, which a look at the process must not wait for.
     is_closing: AtomicBool,
+    /// The id of the process that has its connections.
+    process: AtomicU32,
 }
 
 pub(super) struct Inside {
@@ -51,6 +55,8 @@ pub(super) struct Inside {
     reads_without_poll: u8,
     watches: Vec<Watching>,
     enabled: bool,
+    /// The process has forked, and has not used the worker since.
+    handover: Option<Arc<Handover>>,
 }
 
 struct Watching {
@@ -81,13 +87,20 @@ impl Worker {
             is_automatic,
             provider,
             is_closing: false.into(),
+            process: std::process::id().into(),
         }
     }
 
     pub(super) fn install(&self, engine: Engine) {
-        let (watched, thread_sleeps, reads_without_poll, watches, enabled) = Default::default();
+        let (watched, thread_sleeps, reads_without_poll, watches, enabled, handover) = Default::default();
         *self.lock.lock_unbiased() =
-            Some(Inside { engine, watched, thread_sleeps, reads_without_poll, watches, enabled });
+            Some(Inside { engine, watched, thread_sleeps, reads_without_poll, watches, enabled, handover });
+    }
+
+    /// Every call but a shortcut passes here.
+    #[inline(always)]
+    fn enter<'a>(&'a self, guard: BiasedGuard<'a, Option<Inside>>) -> BiasedGuard<'a, Option<Inside>> {
+        if guard.as_ref().is_some_and(|inside| inside.handover.is_some()) { self.claim(guard) } else { guard }
     }
 
     /// Tries a shortcut of the data path, if this thread owns the lock and nobody sleeps.
@@ -103,8 +116,8 @@ impl Worker {
     /// Runs a call of the data path. It stays out of line, so that a shortcut saves no registers for it.
     #[inline(never)]
     pub(super) fn call(&self, work: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
-        let mut guard = self.lock.lock();
-        let Some(inside) = guard.as_mut() else { return Err(ErrorKind::BadState.into()) };
+        let mut guard = self.enter(self.lock.lock());
+        let Some(inside) = guard.as_mut() else { return Err(self.absence()) };
         let outcome = work(&mut inside.engine);
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Again) {
             // Some programs repeat the call without reading a queue in between.
@@ -116,7 +129,7 @@ impl Worker {
 
     /// Runs a rare call, which leaves the lock biased towards its owner.
     pub(super) fn lock_unbiased<R>(&self, work: impl FnOnce(&mut Inside) -> R) -> Option<R> {
-        let mut guard = self.lock.lock_unbiased();
+        let mut guard = self.enter(self.lock.lock_unbiased());
         let inside = guard.as_mut()?;
         let outcome = work(inside);
         self.settle(inside);
@@ -125,7 +138,7 @@ impl Worker {
 
     /// As [`lock_unbiased`](Self::lock_unbiased), for work on the engine alone. It fails only once the process is exiting.
     pub(super) fn manage<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
-        self.lock_unbiased(|inside| work(&mut inside.engine)).ok_or(ErrorKind::BadState.into())
+        self.lock_unbiased(|inside| work(&mut inside.engine)).ok_or_else(|| self.absence())
     }
 
     /// Lets the progress thread act for the endpoint. Returns `false` if automatic progress cannot be had.
@@ -145,7 +158,7 @@ impl Worker {
     pub(super) fn close(&self) {
         self.is_closing.store(true, Ordering::Relaxed);
         // The wait still reads regions, so one that closes meanwhile must wait at the lock.
-        let mut guard = self.lock.lock_unbiased();
+        let mut guard = self.enter(self.lock.lock_unbiased());
         let Some(mut inside) = guard.take().filter(|inside| inside.enabled) else { return };
         let mut linger = inside.engine.begin_closing();
         while inside.engine.linger(&mut linger) {
@@ -210,7 +223,7 @@ impl Worker {
     /// Moves the endpoint along and reads one of its CQ buffers.
     #[inline]
     pub(super) fn read(&self, cq_buffer: CqBufferId, room: &mut Entries<'_>) -> CqBufferState {
-        let mut guard = self.lock.lock();
+        let mut guard = self.enter(self.lock.lock());
         let Some(inside) = guard.as_mut() else { return CqBufferState::Empty };
         if inside.engine.has_entries(cq_buffer) && room.room() > 0 && inside.reads_without_poll < MAX_READS_WITHOUT_POLL
         {
@@ -224,7 +237,7 @@ impl Worker {
     }
 
     pub(super) fn read_failure(&self, cq_buffer: CqBufferId) -> Option<Failure> {
-        self.lock.lock().as_mut()?.engine.read_failure(cq_buffer)
+        self.enter(self.lock.lock()).as_mut()?.engine.read_failure(cq_buffer)
     }
 
     pub(super) fn open_cq_buffer(&self) -> Option<CqBufferId> {
@@ -236,7 +249,7 @@ impl Worker {
     }
 
     pub(super) fn progress(&self) {
-        if let Some(inside) = self.lock.lock().as_mut() {
+        if let Some(inside) = self.enter(self.lock.lock()).as_mut() {
             self.poll(inside);
             self.settle(inside);
         }
@@ -245,7 +258,7 @@ impl Worker {
     /// Arms the carriers for the watches that are armed, or wakes them if there is work. Returns
     /// whether `cq_buffer` is empty.
     pub(super) fn is_idle(&self, cq_buffer: Option<CqBufferId>) -> bool {
-        let mut guard = self.lock.lock();
+        let mut guard = self.enter(self.lock.lock());
         let Some(inside) = guard.as_mut() else { return true };
         inside.watched = true;
         self.tend_sleepers(inside);
@@ -268,6 +281,9 @@ impl Worker {
     }
 
     pub(super) fn unwatch(&self, watch: &Arc<Watch>) {
+        if self.is_inherited() {
+            return;
+        }
         self.lock_unbiased(|inside| {
             if let Some(descriptor) = inside.engine.descriptor() {
                 watch.remove(descriptor);
@@ -277,6 +293,9 @@ impl Worker {
     }
 
     pub(super) fn revoke(&self, key: u64, region: &RegionEntry) {
+        if self.is_inherited() {
+            return self.forfeit();
+        }
         self.lock_unbiased(|inside| inside.engine.revoke(key, region));
     }
 
@@ -301,8 +320,15 @@ impl BackgroundProgress for Worker {
     fn progress_in_background(&self) -> bool {
         let polls = self.polls.load(Ordering::Relaxed);
         let application_polls = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;
-        let Some(mut guard) = self.lock.try_lock_unbiased() else { return false };
-        let Some(inside) = guard.as_mut() else { return true };
+        let Some(guard) = self.lock.try_lock_unbiased() else { return false };
+        if let Some(handover) = guard.as_ref().and_then(|inside| inside.handover.as_ref()) {
+            let grace = handover.grace_left();
+            if self.is_inherited() || !grace.is_zero() && self.watcher.set(grace) {
+                return true;
+            }
+        }
+        let mut guard = self.enter(guard);
+        let Some(inside) = guard.as_mut().filter(|_| !self.is_inherited()) else { return true };
         let is_relied_on = inside.has_indirect_sleepers();
         let engine = &mut inside.engine;
         if engine.is_suspended() || !inside.enabled {
@@ -336,6 +362,9 @@ impl BackgroundProgress for Worker {
 
 impl Departing for Worker {
     fn depart(self: Arc<Self>, deadline: Deadline) -> Option<Box<dyn FnMut(bool) -> bool>> {
+        if self.is_left_to_child() {
+            return None;
+        }
         // The thread that is inside may be this one, exiting from a signal handler.
         let inside = loop {
             if let Some(mut guard) = self.lock.try_lock_unbiased() {

@@ -1,8 +1,9 @@
 //! What was reported as sent still leaves a process that exits without closing its endpoints.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use fabric_core::fork::Mutex;
 use fabric_core::sync::Deadline;
 
 use crate::host;
@@ -29,7 +30,7 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 static HOOK: extern "C" fn() = drain_all;
 
 pub(crate) fn drain_at_exit(endpoint: Weak<dyn Departing>) {
-    let mut endpoints = ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut endpoints = ENDPOINTS.lock();
     let inherited = OWNER.swap(std::process::id(), Ordering::Relaxed) != std::process::id();
     endpoints.retain(|endpoint| !inherited && endpoint.strong_count() > 0);
     endpoints.push(endpoint);
@@ -43,7 +44,7 @@ extern "C" fn drain_all() {
     let _ = std::panic::catch_unwind(|| {
         let deadline = Deadline::after(Some(PATIENCE));
         fabric_core::suspension::end_for_exit(deadline);
-        let endpoints = std::mem::take(&mut *ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner));
+        let endpoints = std::mem::take(&mut *ENDPOINTS.lock());
         // All wait together, because they may be waiting for each other.
         let mut steps: Vec<_> = endpoints.iter().filter_map(|endpoint| endpoint.upgrade()?.depart(deadline)).collect();
         while steps.iter_mut().map(|step| step(false)).filter(|&waits| waits).count() > 0 {

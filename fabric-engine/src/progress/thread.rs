@@ -1,13 +1,15 @@
 //! Starting the thread, and its loop.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 
+use fabric_core::fork::{self, Mutex};
 use fabric_core::sync::spawn_quietly;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use hashbrown::HashMap;
+use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 
 use super::timer::Shared;
@@ -18,9 +20,11 @@ const EVENT: u64 = 1 << 62;
 
 struct ProgressThread {
     /// A forked child inherits this value and not the thread.
-    process: u32,
+    process: AtomicU32,
     epoll: OwnedFd,
     timers: Mutex<Slab<Weak<Shared>>>,
+    /// What the watchers have put in the set.
+    watched: Mutex<HashMap<RawFd, (u32, EventFlags)>>,
 }
 
 /// A timer's place in the thread's list.
@@ -32,7 +36,7 @@ pub(super) struct Enrolment {
 impl Enrolment {
     pub(super) fn new(timer: Weak<Shared>) -> Option<Self> {
         let thread = ProgressThread::of_this_process()?;
-        let key = lock(&thread.timers).insert(timer) as u64;
+        let key = thread.timers.lock().insert(timer) as u64;
         Some(Self { thread, key })
     }
 
@@ -48,36 +52,70 @@ impl Enrolment {
     }
 
     pub(super) fn watch(&self, descriptor: BorrowedFd<'_>, events: EventFlags) {
-        // Without memory for this, the application's polls find the event.
-        _ = epoll::add(&self.thread.epoll, descriptor, EventData::new_u64(self.key | EVENT), events | EventFlags::ET);
+        self.thread.watched.lock().insert(descriptor.as_raw_fd(), (self.key as u32, events));
+        self.thread.watch(descriptor, self.key, events);
     }
 
     pub(super) fn unwatch(&self, descriptor: BorrowedFd<'_>) {
+        self.thread.watched.lock().remove(&descriptor.as_raw_fd());
         // A forked child shares the set with its parent.
-        if self.thread.process == std::process::id() {
+        if self.thread.is_running() {
             _ = epoll::delete(&self.thread.epoll, descriptor);
         }
+    }
+
+    /// In a forked child: starts the thread again, on a set and timers of its own.
+    pub(super) fn move_in(&self) {
+        let thread = &self.thread;
+        let Some(epoll) = fabric_core::system::epoll().ok().filter(|_| !thread.is_running()) else { return };
+        replace(&thread.epoll, &epoll);
+        thread.process.store(std::process::id(), Ordering::SeqCst);
+        for (&number, &(key, events)) in thread.watched.lock().iter() {
+            // SAFETY: it is only named to the kernel. One that has been closed is refused, or at worst wakes for nothing.
+            thread.watch(unsafe { BorrowedFd::borrow_raw(number) }, key.into(), events);
+        }
+        let timers: Vec<_> = thread.timers.lock().iter().filter_map(|(_, timer)| timer.upgrade()).collect();
+        for timer in timers {
+            if let (Some(enrolment), Some(descriptor)) = (timer.enrolment(), timer.renew()) {
+                enrolment.watch_timer(descriptor);
+            }
+        }
+        // Without the thread, the application's polls find what it would.
+        _ = thread.start();
     }
 }
 
 impl Drop for Enrolment {
     fn drop(&mut self) {
-        lock(&self.thread.timers).remove(self.key as usize);
+        self.thread.timers.lock().remove(self.key as usize);
     }
 }
 
 impl ProgressThread {
     fn of_this_process() -> Option<Arc<Self>> {
         static CURRENT: Mutex<Option<Arc<ProgressThread>>> = Mutex::new(None);
-        let mut current = lock(&CURRENT);
-        if current.as_ref().is_none_or(|thread| thread.process != std::process::id()) {
-            let epoll = epoll::create(CreateFlags::CLOEXEC).ok()?;
-            let thread = Arc::new(Self { process: std::process::id(), epoll, timers: Mutex::default() });
-            let serving = thread.clone();
-            spawn_quietly("rfabric", move || serving.serve()).ok()?;
+        let mut current = CURRENT.lock();
+        if current.as_ref().is_none_or(|thread| !thread.is_running()) {
+            let (epoll, (timers, watched)) = (fabric_core::system::epoll().ok()?, Default::default());
+            let thread = Arc::new(Self { process: std::process::id().into(), epoll, timers, watched });
+            thread.start()?;
             *current = Some(thread);
         }
         current.clone()
+    }
+
+    fn start(self: &Arc<Self>) -> Option<()> {
+        let serving = self.clone();
+        spawn_quietly("rfabric", move || serving.serve()).ok().map(drop)
+    }
+
+    fn is_running(&self) -> bool {
+        self.process.load(Ordering::SeqCst) == std::process::id()
+    }
+
+    fn watch(&self, descriptor: BorrowedFd<'_>, key: u64, events: EventFlags) {
+        // Without memory for this, the application's polls find the event.
+        _ = epoll::add(&self.epoll, descriptor, EventData::new_u64(key | EVENT), events | EventFlags::ET);
     }
 
     fn serve(&self) {
@@ -91,9 +129,10 @@ impl ProgressThread {
                 Err(_) => return,
             };
             for event in ready {
+                let _no_fork = fork::defer();
                 let data = event.data.u64();
                 // A key may have passed to another timer, which then wakes once for nothing.
-                let Some(timer) = lock(&self.timers).get((data & !(READABLE | EVENT)) as usize).and_then(Weak::upgrade)
+                let Some(timer) = self.timers.lock().get((data & !(READABLE | EVENT)) as usize).and_then(Weak::upgrade)
                 else {
                     continue;
                 };
@@ -122,6 +161,8 @@ fn ask_for_short_slices() {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Makes `descriptor` stand for what `new` does.
+pub(super) fn replace(descriptor: &OwnedFd, new: &OwnedFd) {
+    // SAFETY: both are open, and the first stays so throughout.
+    unsafe { libc::dup3(new.as_raw_fd(), descriptor.as_raw_fd(), libc::O_CLOEXEC) };
 }

@@ -11,7 +11,7 @@ use rustix::time::{ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTim
 use rustix_futex_sync::Mutex;
 
 use super::BackgroundProgress;
-use super::thread::Enrolment;
+use super::thread::{Enrolment, replace};
 use super::watcher::Watcher;
 
 const NEVER: u64 = u64::MAX;
@@ -105,8 +105,7 @@ impl Shared {
             return Some(descriptor);
         }
         self.endpoint.get().filter(|_| !crate::host::is_simulated())?;
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let descriptor = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags).ok()?;
+        let descriptor = open_timer()?;
         self.enrolment()?.watch_timer(descriptor.as_fd()).then(|| self.descriptor.get_or_init(|| descriptor))
     }
 
@@ -146,6 +145,14 @@ impl Shared {
         rustix::time::timerfd_settime(timer, TimerfdTimerFlags::ABSTIME, &once).is_ok()
     }
 
+    /// In a forked child: gives up the kernel's timer that it shares with its parent, and gives its own.
+    pub(super) fn renew(&self) -> Option<BorrowedFd<'_>> {
+        let timer = self.descriptor.get()?;
+        replace(timer, &open_timer()?);
+        self.program(timer);
+        Some(timer.as_fd())
+    }
+
     /// On the progress thread: the timer has fired.
     pub(super) fn expire(self: &Arc<Self>) {
         let Some(timer) = self.descriptor.get() else { return };
@@ -167,6 +174,11 @@ impl Shared {
             self.set(RETRY * (1 << retries));
         }
     }
+}
+
+fn open_timer() -> Option<OwnedFd> {
+    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+    rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags).ok().map(fabric_core::system::above_stdio)
 }
 
 fn now() -> u64 {

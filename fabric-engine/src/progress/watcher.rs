@@ -48,6 +48,14 @@ impl Watcher {
         }
     }
 
+    /// In a forked child that takes the endpoint over: gets the thread and the timers that it needs.
+    pub(crate) fn move_in(&self) {
+        if let Some(enrolment) = self.0.enrolment() {
+            enrolment.move_in();
+        }
+        self.wake();
+    }
+
     /// Whether there has been an event since the last call.
     pub(crate) fn take_event(&self) -> bool {
         self.0.is_roused.swap(false, SeqCst)

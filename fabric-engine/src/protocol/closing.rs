@@ -153,6 +153,11 @@ impl Engine {
         true
     }
 
+    /// Whether something that was reported as sent has yet to leave the process.
+    pub(crate) fn holds_messages(&mut self) -> bool {
+        self.state.peers.sessions.directory.ids().into_iter().any(|peer| self.lacks(peer)[..2] != [0; 2])
+    }
+
     /// What would be lost now: messages and answers in this process, and what a carrier has not delivered.
     fn lacks(&mut self, id: PeerId) -> [usize; 3] {
         let peer = &self.state.peers[id];

@@ -44,7 +44,7 @@ impl EndpointContext {
         Self {
             inbox: Inbox::new(caps, info.rx.size),
             reports: Reports::default(),
-            target: Target::new(caps, regions),
+            target: Target::new(caps, info.endpoint.kind != EndpointType::DGRAM, regions),
             room: info.tx.size,
             connection: is_connected.then(Connection::default),
         }

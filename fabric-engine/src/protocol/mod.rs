@@ -230,11 +230,27 @@ impl Engine {
 
     /// Says where a context reports from now on.
     pub(crate) fn bind(&mut self, ctx: ContextId, reports: Reports, events: Option<Reporter>) {
+        if reports.counts_remote_accesses() {
+            // What a peer's device does, the counter would not see.
+            for key in self.state.contexts[ctx].target.keys() {
+                self.state.revoke_grants(key);
+            }
+        }
         let ctx = &mut self.state.contexts[ctx];
         ctx.reports = reports;
         if let Some(connection) = &mut ctx.connection {
             connection.events = events;
         }
+    }
+
+    /// Whether a forked child could go on with it.
+    pub(crate) fn survives_fork(&self) -> bool {
+        !self.state.is_suspended && self.transport.routes.list.iter().all(|route| route.properties.survives_fork)
+    }
+
+    pub(crate) fn has_peers(&self) -> bool {
+        let directory = &self.state.peers.sessions.directory;
+        directory.ids().into_iter().any(|peer| directory.has_session(peer))
     }
 
     pub(crate) fn address(&self) -> &Address {

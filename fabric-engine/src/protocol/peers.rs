@@ -132,6 +132,7 @@ impl Peers {
             return Err(fault.remedy("bind one to the scalable endpoint, and none to its contexts").into());
         }
         self.table = table;
+        self.forget_addrs();
         Ok(())
     }
 

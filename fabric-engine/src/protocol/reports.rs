@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use fabric_core::log::Throttle;
 use fabric_core::{BindFlags, Caps, Completion, CompletionFlags, Error};
 
 use super::cq_buffer::{CqBuffer, CqBufferId, Detail, Share};
@@ -31,6 +32,8 @@ pub(crate) struct Reports {
     outbound: CqBufferId,
     inbound: CqBufferId,
     counters: Vec<(Arc<dyn Count>, BindFlags)>,
+    /// Otherwise the context has yet to be enabled, or has closed.
+    is_open: bool,
 }
 
 /// Whose an operation is.
@@ -58,7 +61,7 @@ impl From<ContextId> for Origin {
 
 impl Default for Reports {
     fn default() -> Self {
-        Self::new(None, None, Vec::new())
+        Self { is_open: false, ..Self::new(None, None, Vec::new()) }
     }
 }
 
@@ -68,7 +71,7 @@ impl Reports {
         inbound: Option<CqBufferId>,
         counters: Vec<(Arc<dyn Count>, BindFlags)>,
     ) -> Self {
-        Self { outbound: outbound.unwrap_or(NO_LANE), inbound: inbound.unwrap_or(NO_LANE), counters }
+        Self { outbound: outbound.unwrap_or(NO_LANE), inbound: inbound.unwrap_or(NO_LANE), counters, is_open: true }
     }
 
     #[inline(always)]
@@ -140,6 +143,9 @@ impl State {
     ) {
         if let Some(cq_buffer) = self.cq_buffer_of(ctx, completion.flags) {
             cq_buffer.push_failure(completion, source, detail);
+        } else if self.contexts[ctx].reports.is_open && !detail.error.is_bare() {
+            static LINES: Throttle = Throttle::new();
+            LINES.announce(format_args!("a transfer has failed, and has no completion queue: {}", detail.error));
         }
     }
 

@@ -91,7 +91,7 @@ impl Routes {
     /// Gets what the list needs, once it is complete.
     pub(super) fn finish(mut self) -> Result<Self> {
         if self.list.len() > 1 {
-            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
+            let epoll = fabric_core::system::epoll();
             self.epoll = Some(epoll.map_err(|error| Fault::system("cannot create an epoll set", error))?);
         }
         Ok(self)

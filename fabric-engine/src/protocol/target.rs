@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use fabric_core::{Access, AtomicClass, AtomicOp, Caps, Completion, CompletionFlags, IoVec, RemoteSpan};
+use fabric_core::{
+    Access, AtomicClass, AtomicOp, Caps, Completion, CompletionFlags, ErrorKind, Fault, IoVec, RemoteSpan, tolerance,
+};
 use hashbrown::HashMap;
 
 use super::detach::out_of_memory;
@@ -22,6 +24,8 @@ use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_spans};
 
 pub(super) struct Target {
     rights: Access,
+    /// A datagram endpoint never becomes a target.
+    may_gain: bool,
     source: RegionSource,
     /// The regions that peers have used here. One that closes is revoked from this table.
     regions: HashMap<u64, Arc<RegionEntry>>,
@@ -58,9 +62,24 @@ impl Write {
 }
 
 impl Target {
-    pub(super) fn new(caps: Caps, source: RegionSource) -> Self {
+    pub(super) fn new(caps: Caps, may_gain: bool, source: RegionSource) -> Self {
         let rights = Access::from_bits_truncate(caps.bits());
-        Self { rights, source, regions: HashMap::new() }
+        Self { rights, may_gain, source, regions: HashMap::new() }
+    }
+
+    pub(super) fn keys(&self) -> Vec<u64> {
+        self.regions.keys().copied().collect()
+    }
+
+    /// Whether the endpoint's lack of these rights is tolerated. Its regions' own still hold.
+    #[cold]
+    fn gains(&mut self, rights: Access) -> bool {
+        let fault =
+            Fault::flags(ErrorKind::AccessDenied, "capability", rights - self.rights, "is missing from the endpoint");
+        let gains =
+            self.may_gain && tolerance::excuse("a peer's access", fault, "each region's rights decide").is_none();
+        self.rights |= if gains { rights } else { Access::empty() };
+        gains
     }
 
     fn region(&mut self, key: u64) -> Option<&RegionEntry> {
@@ -90,7 +109,9 @@ impl Target {
         let mut segments = Segments::new();
         for span in spans {
             let mut locate = || {
-                lacking(self.rights, [Reason::EndpointNotReadable, Reason::EndpointNotWritable])?;
+                if !self.rights.contains(rights) && !self.gains(rights) {
+                    lacking(self.rights, [Reason::EndpointNotReadable, Reason::EndpointNotWritable])?;
+                }
                 let region = self.region(span.key).ok_or(Reason::UnknownKey)?;
                 lacking(region.access, [Reason::NotReadable, Reason::NotWritable])?;
                 region.locate(span.address, span.len, &mut segments).ok_or(Reason::OutOfBounds)

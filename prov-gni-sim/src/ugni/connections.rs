@@ -10,7 +10,7 @@ use fabric_core::log::Throttle;
 use fabric_core::sync::{Deadline, wait_readable};
 use fabric_core::{Error, Fault};
 use rustix::event::Timespec;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use slab::Slab;
 
@@ -98,7 +98,7 @@ pub(super) struct Connections {
 
 impl Connections {
     pub fn new(own: Greeting, nudge: BorrowedFd<'_>) -> Result<Self, Errno> {
-        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+        let epoll = Arc::new(fabric_core::system::epoll()?);
         epoll::add(&epoll, nudge, EventData::new_u64(NUDGE), EventFlags::IN)?;
         let (listener, entries, waiting, retry_at, reports, has_changed) = Default::default();
         let (packet, reply) = (vec![0; MAX_PACKET_LEN], vec![0; PIECE_LEN]);

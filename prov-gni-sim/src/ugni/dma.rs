@@ -32,6 +32,7 @@ enum Direction {
 impl Dma {
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let [reader, writer] = [reader, writer].map(fabric_core::system::above_stdio);
         let ring = IoUring::new(1).ok().filter(|ring| ring.submitter().register_buffers_sparse(SLOTS as u32).is_ok());
         Ok(Self { ring, step: fcntl_getpipe_size(&writer)?, reader, writer })
     }

@@ -81,7 +81,8 @@ unsafe impl Send for Mailbox {}
 
 impl Mailbox {
     pub fn create(shape: MailboxShape) -> Result<(Self, OwnedFd), Errno> {
-        let file = fs::memfd_create("rfabric-gni-sim", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let file = fs::memfd_create("rfabric-gni-sim", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .map(fabric_core::system::above_stdio)?;
         fs::ftruncate(&file, shape.len() as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
         Ok((Self::map(file.as_fd(), shape)?, file))

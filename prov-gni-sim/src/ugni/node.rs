@@ -216,7 +216,9 @@ impl Ledger {
     fn seat(&mut self, node: u16) -> Result<&mut Seat, Refusal> {
         let file = match &self.file {
             Some(file) => file,
-            None => self.file.insert(Arc::new(File::open(LEDGER).map_err(unusable)?)),
+            None => self.file.insert(Arc::new(
+                fabric_core::system::above_stdio(File::open(LEDGER).map_err(unusable)?.into()).into(),
+            )),
         };
         Ok(match self.seats.entry(node) {
             hashbrown::hash_map::Entry::Occupied(taken) => taken.into_mut(),

@@ -218,7 +218,13 @@ unsafe impl Carrier for ShmCarrier {
     }
 
     fn properties(&self) -> Properties {
-        Properties { copy_max: SMALL_PAYLOAD_LEN, eager_max: EAGER_MAX, retains: true, ..Properties::new(crate::NAME) }
+        Properties {
+            copy_max: SMALL_PAYLOAD_LEN,
+            eager_max: EAGER_MAX,
+            retains: true,
+            survives_fork: true,
+            ..Properties::new(crate::NAME)
+        }
     }
 
     fn dial(&mut self, to: &Address, _from: Option<&Address>) -> Result<ConnectionId, Box<End>> {

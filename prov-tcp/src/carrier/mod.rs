@@ -137,7 +137,13 @@ unsafe impl Carrier for TcpCarrier {
     }
 
     fn properties(&self) -> Properties {
-        Properties { copy_max: COPY_MAX, retains: true, resets_on_input: true, ..Properties::new(crate::NAME) }
+        Properties {
+            copy_max: COPY_MAX,
+            retains: true,
+            resets_on_input: true,
+            survives_fork: true,
+            ..Properties::new(crate::NAME)
+        }
     }
 
     fn dial(&mut self, to: &Address, from: Option<&Address>) -> Result<ConnectionId, Box<End>> {

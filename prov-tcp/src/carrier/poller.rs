@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::Timespec;
-use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::io::Result;
 
 /// The listener's key. A connection's is its number.
@@ -16,7 +16,7 @@ pub(super) struct Poller {
 
 impl Poller {
     pub fn new() -> Result<Self> {
-        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)? })
+        Ok(Self { epoll: fabric_core::system::epoll()? })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

@@ -3,8 +3,10 @@
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::time::Instant;
 
+use fabric_core::fork::Mutex;
 use fabric_core::{Fault, Result};
 
 use super::resolve::read_socket_address;
@@ -17,9 +19,11 @@ const GUEST_PREFIXES: [&str; 10] =
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Class {
     Physical,
-    /// A bond, a VLAN, a tunnel or a container's end of a pair.
+    /// A VLAN, or a container's end of a pair.
     Virtual,
     Bridge,
+    /// A VPN, or another link to one host.
+    Tunnel,
     Guests,
     Loopback,
 }
@@ -78,15 +82,14 @@ pub(super) fn rank(interfaces: &mut [&Interface], routed: Option<SocketAddr>) {
     });
 }
 
-/// The addresses that the last scan found, or with `rescan` those of a new one.
-pub(crate) fn all(rescan: bool) -> Result<Arc<[Interface]>> {
-    static FOUND: Mutex<Option<Arc<[Interface]>>> = Mutex::new(None);
-    let cache = || FOUND.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(found) = cache().clone().filter(|_| !rescan) {
+/// The addresses that the last scan found, or those of a new one if that began before `since`.
+pub(crate) fn all(since: Option<Instant>) -> Result<Arc<[Interface]>> {
+    static FOUND: Mutex<Option<(Instant, Arc<[Interface]>)>> = Mutex::new(None);
+    if let Some((_, found)) = FOUND.lock().clone().filter(|(at, _)| Some(*at) >= since) {
         return Ok(found);
     }
-    let found: Arc<[Interface]> = scan()?.into();
-    *cache() = Some(found.clone());
+    let (at, found) = (Instant::now(), Arc::<[Interface]>::from(scan()?));
+    *FOUND.lock() = Some((at, found.clone()));
     Ok(found)
 }
 
@@ -108,7 +111,13 @@ fn scan() -> Result<Vec<Interface>> {
             };
             let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
             let has = |flag: libc::c_int| entry.ifa_flags & flag as u32 != 0;
-            let class = if has(libc::IFF_LOOPBACK) { Class::Loopback } else { classify(&name) };
+            let class = if has(libc::IFF_LOOPBACK) {
+                Class::Loopback
+            } else if has(libc::IFF_POINTOPOINT) {
+                Class::Tunnel
+            } else {
+                classify(&name)
+            };
             let is_up = has(libc::IFF_UP) && (has(libc::IFF_RUNNING) || has(libc::IFF_LOOPBACK));
             found.push(Interface { name, address, prefix_len, class, is_up });
         }
@@ -131,6 +140,8 @@ fn classify(label: &str) -> Class {
         Class::Physical
     } else if has("bridge") {
         Class::Bridge
+    } else if has("tun_flags") {
+        Class::Tunnel
     } else {
         Class::Virtual
     }
@@ -151,7 +162,8 @@ mod tests {
             interface("lo", "127.0.0.1", 8, Class::Loopback),
             interface("docker0", "172.17.0.1", 16, classify("docker0")),
             interface("br0", "10.3.0.1", 16, Class::Bridge),
-            interface("tun0", "10.2.0.1", 16, Class::Virtual),
+            interface("tun0", "10.4.0.1", 16, Class::Tunnel),
+            interface("eth0.2", "10.2.0.1", 16, Class::Virtual),
             interface("eth0", "fd00::1", 64, Class::Physical),
             interface("eth0", "10.0.0.1", 24, Class::Physical),
             interface("eth1", "10.1.0.1", 24, Class::Physical),
@@ -163,7 +175,8 @@ mod tests {
 
     #[test]
     fn physical_interfaces_come_first_and_loopback_last() {
-        let expected = ["10.0.0.1", "10.1.0.1", "fd00::1", "10.2.0.1", "10.3.0.1", "172.17.0.1", "127.0.0.1", "::1"];
+        let expected =
+            ["10.0.0.1", "10.1.0.1", "fd00::1", "10.2.0.1", "10.3.0.1", "10.4.0.1", "172.17.0.1", "127.0.0.1", "::1"];
         assert_eq!(ranked(None), expected);
     }
 

@@ -7,37 +7,33 @@ use std::net::SocketAddr;
 
 use fabric_core::settings::NameFilter;
 use fabric_core::system::route_to;
-use fabric_core::{Address, Caps, ErrorKind, Fault, Info, InfoFlags, Protocol, Query, Result};
+use fabric_core::{Address, Caps, EndpointType, ErrorKind, Fault, Info, InfoFlags, Protocol, Query, Result};
 pub use interfaces::leads_to_guests;
 
-use crate::settings;
+use crate::settings::Family;
 use interfaces::Interface;
 use resolve::Ends;
 
 /// Everything that tcp can do for `query`, best first, or why there is nothing.
 pub fn offers(query: &Query<'_>) -> Result<Vec<Info>> {
-    settings::port_range()?;
+    offers_of(Family::Tcp, query)
+}
+
+pub(crate) fn offers_of(family: Family, query: &Query<'_>) -> Result<Vec<Info>> {
+    family.port_range()?;
     let ends = resolve::ends(query)?;
     let mut template = fabric_engine::offer(query);
-    fabric_engine::deepen_queues(&mut template, settings::queue_sizes())?;
-    let wishes = Wishes {
-        query,
-        template,
-        ends,
-        filter: settings::interfaces().filter().filter(|list| !list.names().is_empty()),
-    };
-    let rescan = query.flags.contains(InfoFlags::RESCAN);
-    let offers = wishes.offers(&interfaces::all(rescan)?);
-    if !offers.is_empty() {
-        return Ok(offers);
+    if let Some(settings) = family.queue_sizes() {
+        fabric_engine::deepen_queues(&mut template, settings)?;
     }
-    // What was asked for may have appeared since the last scan.
-    let host = interfaces::all(!rescan)?;
+    let filter = family.interfaces().filter().filter(|list| !list.names().is_empty());
+    let (wishes, host) = (Wishes { query, family, template, ends, filter }, interfaces::all(query.asked_at)?);
     Some(wishes.offers(&host)).filter(|offers| !offers.is_empty()).ok_or_else(|| wishes.refusal(&host))
 }
 
 struct Wishes<'a> {
     query: &'a Query<'a>,
+    family: Family,
     template: Info,
     ends: Ends,
     filter: Option<NameFilter>,
@@ -64,11 +60,19 @@ impl Wishes<'_> {
             info.fabric.name = Some(interface.network());
             Some(info)
         };
-        fabric_engine::with_every_kind(usable.into_iter().filter_map(offer).collect(), crate::udp::describe)
+        let mut offers =
+            fabric_engine::with_every_kind(usable.into_iter().filter_map(offer).collect(), crate::udp::describe);
+        // Upstream's connected endpoints have this protocol's number.
+        if self.query.hints.is_some_and(|hints| hints.endpoint.protocol == Protocol::SOCK_TCP) {
+            for offer in offers.iter_mut().filter(|offer| offer.endpoint.kind == EndpointType::MSG) {
+                offer.endpoint.protocol = Protocol::SOCK_TCP;
+            }
+        }
+        offers
     }
 
     fn is_allowed(&self, interface: &Interface) -> bool {
-        self.filter.as_ref().is_none_or(|filter| filter.admits(&interface.name))
+        self.filter.as_ref().is_none_or(|filter| self.family.lists(filter, &interface.name) != filter.excludes())
     }
 
     /// Addresses that are down or link-local are offered only to those who ask for them.
@@ -76,7 +80,7 @@ impl Wishes<'_> {
         let hints = self.query.hints;
         let is = |hint: Option<&String>, name: &str| hint.is_some_and(|hint| hint.eq_ignore_ascii_case(name));
         let by_name = || {
-            self.filter.as_ref().is_some_and(|filter| filter.lists(&interface.name))
+            self.filter.as_ref().is_some_and(|filter| self.family.lists(filter, &interface.name))
                 || is(hints.and_then(|hints| hints.domain.name.as_ref()), &interface.name)
         };
         let by_address = || {
@@ -111,13 +115,13 @@ impl Wishes<'_> {
     }
 
     fn refusal(&self, host: &[Interface]) -> fabric_core::Error {
-        let setting = settings::interfaces();
+        let setting = self.family.interfaces();
         let ruled_out = |reason: &str| setting.refuse(&setting.text().unwrap_or_default(), reason);
         if self.filter.is_some() && !host.iter().any(|it| self.is_allowed(it) && self.is_wanted(it, host)) {
             let mut names: Vec<_> = host.iter().map(|interface| &interface.name).collect();
             names.sort();
             names.dedup();
-            return settings::announced(ruled_out("leaves no interface that has an address").one_of(names).into());
+            return ruled_out("leaves no interface that has an address").one_of(names).into();
         }
         let named = self.query.node.is_some() || self.query.service.is_some();
         let (source_field, destination_field) = match (named, self.query.flags.contains(InfoFlags::SOURCE)) {

@@ -51,7 +51,8 @@ fn resolve(node: Option<&str>, service: Option<&str>, flags: InfoFlags) -> Resul
         return Ok(vec![plain(address.ok_or_else(unreadable)?)]);
     }
     let port = service.map_or(Ok(0), port)?;
-    let mut addresses = match node {
+    // As for getaddrinfo, a star is no host in particular.
+    let mut addresses = match node.filter(|node| *node != "*") {
         Some(node) => host(node, flags.contains(InfoFlags::NUMERICHOST))?,
         None if flags.contains(InfoFlags::SOURCE) => both(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
         None => both(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),

@@ -134,7 +134,7 @@ fn find_addresses(config: &Config, ports: &mut [Usable]) -> Result<()> {
     let interfaces = if_addrs::get_if_addrs().map_err(|error| Fault::system("cannot list the interfaces", error))?;
     let cm = Cm::new()?;
     for interface in interfaces.iter().filter(|interface| !interface.is_loopback() && !interface.is_link_local()) {
-        if config.iface.as_ref().is_none_or(|filter| filter.admits(&interface.name))
+        if config.iface.as_ref().is_none_or(|filter| filter.lists_prefix_of(&interface.name) != filter.excludes())
             && let Some(binding) = cm.binding_of(interface.ip())
             && let Some(usable) = ports.iter_mut().find(|it| binding.is_to(&it.port))
         {

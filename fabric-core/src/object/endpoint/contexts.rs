@@ -1,6 +1,5 @@
 //! Scalable endpoints, their contexts, and the contexts that endpoints share.
 
-use super::rules::Rules;
 use super::{Endpoint, confirm};
 use crate::provider::Bindings;
 use crate::{Caps, Domain, ErrorKind, Fault, Info, Result, RxAttr, TxAttr};
@@ -75,7 +74,7 @@ impl Endpoint {
         let info = confirm(domain, info)?;
         let role = if direction == Direction::Transmit { Role::SharedTransmit } else { Role::SharedReceive };
         let context = Self::new(domain, domain.inner().open_shared_context(direction, &info)?, info, role, None);
-        context.0.rules.get_or_init(|| Rules::new(&context, &Bindings::default(), &context.0.setup.lock().sizes));
+        context.set_rules(&mut context.0.setup.lock(), &Bindings::default());
         Ok(context)
     }
 

@@ -3,20 +3,25 @@
 mod bind;
 mod connection;
 mod contexts;
+mod habits;
 mod options;
 mod rules;
 mod transfers;
 mod triggered;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rustix_futex_sync::Mutex;
 
 pub(super) use bind::already_bound;
 pub use contexts::{Direction, Role};
 
+use rules::Kind;
+
 use crate::lifecycle::{Hold, Node, Object, object};
-use crate::{Address, Context, Domain, Error, ErrorKind, Fault, Info, Result, provider};
+use crate::{Address, Context, Domain, ErrorKind, Fault, Info, Result, provider, tolerance};
 
 /// Sends, receives and reaches into peers' memory. Its [`Role`] may leave it only a part of that.
 #[derive(Clone)]
@@ -25,8 +30,8 @@ pub struct Endpoint(Arc<Shared>);
 /// The provider's endpoint comes first, so that it closes before what it is bound to.
 struct Shared {
     inner: Box<dyn provider::Endpoint>,
-    /// Set by enabling.
-    rules: OnceLock<rules::Rules>,
+    /// Null until it is enabled, and then the last of the setup's.
+    rules: AtomicPtr<rules::Rules>,
     setup: Mutex<Setup>,
     info: Info,
     role: Role,
@@ -36,10 +41,13 @@ struct Shared {
     domain: Hold<Domain>,
 }
 
-/// What can change until the endpoint is enabled.
+/// What the rules follow from.
 struct Setup {
     bound: bind::Bound,
     sizes: options::Sizes,
+    habits: habits::Habits,
+    /// All that the endpoint has had, since another thread may still be using any.
+    rules: Vec<Arc<rules::Rules>>,
 }
 
 object!(Endpoint);
@@ -54,8 +62,13 @@ impl Endpoint {
         let node = domain.node().child(role.name());
         Self(Arc::new(Shared {
             inner,
-            rules: OnceLock::new(),
-            setup: Mutex::new(Setup { bound: bind::Bound::default(), sizes: options::Sizes::new(&info) }),
+            rules: AtomicPtr::default(),
+            setup: Mutex::new(Setup {
+                bound: bind::Bound::default(),
+                sizes: options::Sizes::new(&info),
+                habits: habits::Habits::default(),
+                rules: Vec::new(),
+            }),
             info,
             role,
             parent: parent.map(|parent| Hold::new(parent, &node)),
@@ -90,18 +103,24 @@ impl Endpoint {
     /// Makes it ready for transfers. A refusal lists everything that is missing, and the call can
     /// be repeated once that is mended. Enabling twice does nothing.
     pub fn enable(&self) -> Result<()> {
-        let setup = self.0.setup.lock();
-        if self.0.rules.get().is_none() {
-            let bindings = self.bindings(&setup.bound).map_err(self.0.node.in_call("fi_enable"))?;
-            self.0.inner.enable(&bindings).map_err(self.0.node.in_call("fi_enable"))?;
-            self.0.rules.get_or_init(|| rules::Rules::new(self, &bindings, &setup.sizes));
+        let mut setup = self.0.setup.lock();
+        let bindings = self.bindings(&setup.bound);
+        let is_shared = matches!(self.0.role, Role::SharedTransmit | Role::SharedReceive);
+        let checked = if is_shared { Ok(()) } else { self.check_bound(&bindings) };
+        checked.and_then(|()| self.start(&mut setup, &bindings)).map_err(self.0.node.in_call("fi_enable"))
+    }
+
+    fn start(&self, setup: &mut Setup, bindings: &provider::Bindings) -> Result<()> {
+        if !self.is_enabled() {
+            self.0.inner.enable(bindings)?;
+            self.set_rules(setup, bindings);
         }
         Ok(())
     }
 
     /// Fails one operation that has this context with [`ErrorKind::Canceled`], if it is not too late.
     pub fn cancel(&self, context: Context) -> Result<()> {
-        let canceled = self.rules().and_then(|_| self.0.inner.cancel(context));
+        let canceled = self.rules(Kind::Send).and_then(|_| self.0.inner.cancel(context));
         canceled.map_err(self.0.node.in_call("fi_cancel"))
     }
 
@@ -124,18 +143,41 @@ impl Endpoint {
         &*self.0.inner
     }
 
+    fn is_enabled(&self) -> bool {
+        !self.0.rules.load(Acquire).is_null()
+    }
+
     #[inline(always)]
-    fn rules(&self) -> Result<&rules::Rules> {
-        #[cold]
-        fn not_enabled() -> Error {
-            Fault::new(ErrorKind::BadState, "the endpoint is not enabled").remedy("call fi_enable first").into()
+    fn rules(&self, kind: Kind) -> Result<&rules::Rules> {
+        // SAFETY: it is null, or points to rules that the setup keeps unchanged for as long as the endpoint lasts.
+        match unsafe { self.0.rules.load(Acquire).as_ref() } {
+            Some(rules) => Ok(rules),
+            None => self.enable_for(kind),
         }
-        self.0.rules.get().ok_or_else(not_enabled)
+    }
+
+    #[cold]
+    fn enable_for(&self, kind: Kind) -> Result<&rules::Rules> {
+        let fault = Fault::new(ErrorKind::BadState, "the endpoint is not enabled").remedy("call fi_enable first");
+        let mut setup = self.0.setup.lock();
+        let bindings = self.bindings(&setup.bound);
+        // A receive only waits, and what is missing can follow it.
+        if !tolerance::is_granted() || !kind.is_receive() && self.check_bound(&bindings).is_err() {
+            return Err(fault.into());
+        }
+        tolerance::excuse(kind.call(), fault, "it is enabled now");
+        self.start(&mut setup, &bindings).and_then(|()| self.rules(kind))
+    }
+
+    fn set_rules(&self, setup: &mut Setup, bindings: &provider::Bindings) {
+        let rules = Arc::new(rules::Rules::new(self, bindings, setup));
+        self.0.rules.store(Arc::as_ptr(&rules).cast_mut(), Release);
+        setup.rules.push(rules);
     }
 
     fn too_late(&self, what: &str) -> Option<Fault> {
         let fault = || Fault::new(ErrorKind::BadState, "the endpoint is already enabled");
-        self.0.rules.get().map(|_| fault().remedy(format!("{what} before fi_enable")))
+        self.is_enabled().then(|| fault().remedy(format!("{what} before fi_enable")))
     }
 }
 

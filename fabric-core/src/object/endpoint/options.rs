@@ -1,7 +1,7 @@
 //! `fi_getopt` and `fi_setopt`.
 
 use super::Endpoint;
-use crate::{Code, EndpointOption as Opt, ErrorKind, Fault, Faults, Info, Result};
+use crate::{Code, EndpointOption as Opt, ErrorKind, Fault, Faults, Info, Result, tolerance};
 
 /// `FI_HMEM_P2P_REQUIRED`: the one policy for device memory that a host-only library cannot keep.
 const PEER_TO_PEER_REQUIRED: usize = 1;
@@ -55,11 +55,13 @@ impl Endpoint {
         if let Some(index) = Sizes::index(option) {
             let mut setup = self.0.setup.lock();
             let mut faults = Faults::new();
-            faults.add(self.too_late("set it"));
+            faults.add(tolerance::excuse("fi_setopt", self.too_late("set it"), "the limit stays as it is"));
             faults.add(Fault::above_limit(ErrorKind::Invalid, &option.to_string(), value, setup.sizes.offered[index]));
             faults.into_result()?;
-            self.0.inner.set_option(option, value)?;
-            setup.sizes.chosen[index] = value;
+            if !self.is_enabled() {
+                self.0.inner.set_option(option, value)?;
+                setup.sizes.chosen[index] = value;
+            }
             return Ok(());
         }
         if self.0.inner.set_option(option, value)? {

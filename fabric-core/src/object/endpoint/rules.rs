@@ -1,14 +1,43 @@
 //! What each kind of transfer may ask for, worked out once so that a valid call pays one test.
 
-use super::Endpoint;
-use super::options::Sizes;
+use std::ops::Index;
+
+use super::{Endpoint, Role, Setup};
 use crate::provider::{Bindings, QueueBinding};
-use crate::{Buffers, Caps, EndpointOption as Opt, Error, ErrorKind, Fault, Faults, OpFlags};
+use crate::{Buffers, Caps, EndpointOption as Opt, ErrorKind, Fault, Faults, OpFlags};
+
+/// The transfers that have a rule each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Send,
+    TaggedSend,
+    Receive,
+    TaggedReceive,
+    Read,
+    Write,
+    Update,
+    Fetch,
+}
+
+impl Kind {
+    pub(super) const COUNT: usize = Self::Fetch as usize + 1;
+
+    #[inline(always)]
+    pub(super) fn of_send(tag: Option<u64>) -> Self {
+        if tag.is_some() { Self::TaggedSend } else { Self::Send }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_receive(tag: Option<u64>) -> Self {
+        if tag.is_some() { Self::TaggedReceive } else { Self::Receive }
+    }
+}
 
 /// The rule of one kind of transfer.
-#[derive(Clone, Copy)]
 pub(super) struct Rule {
-    flags: OpFlags,
+    pub(super) flags: OpFlags,
+    /// Those of them that the provider sees. The rest are tolerated.
+    passed: OpFlags,
     /// [`OpFlags::COMPLETION`], unless the application chooses which operations report success.
     pub(super) forced: OpFlags,
     /// One more than the most segments; zero shuts out every call.
@@ -16,9 +45,9 @@ pub(super) struct Rule {
     max_len: usize,
     max_inject_len: usize,
     /// The capabilities that the endpoint would need, and lacks.
-    missing: Caps,
+    pub(super) missing: Caps,
     /// Where to post such a transfer, if the object is the wrong one for it.
-    elsewhere: Option<&'static str>,
+    pub(super) elsewhere: Option<&'static str>,
 }
 
 impl Rule {
@@ -31,9 +60,20 @@ impl Rule {
             & segments.iter().all(|segment| !segment.base.is_null() | (segment.len == 0))
     }
 
+    /// The flags of an allowed call, without those that are ignored.
+    #[inline(always)]
+    pub(super) fn pass(&self, flags: OpFlags) -> OpFlags {
+        flags & self.passed
+    }
+
     #[inline(always)]
     fn len_limit(&self, flags: OpFlags) -> usize {
         if flags.contains(OpFlags::INJECT) { self.max_inject_len } else { self.max_len }
+    }
+
+    pub(super) fn lacks_capability(missing: Caps) -> Fault {
+        let fault = Fault::flags(ErrorKind::Unsupported, "capability", missing, "is missing from the endpoint");
+        fault.remedy(format!("add {missing} to the caps in the hints"))
     }
 
     /// Lists what is wrong with a call that is not allowed.
@@ -44,12 +84,10 @@ impl Rule {
             return faults;
         }
         if !self.missing.is_empty() {
-            let fault =
-                Fault::flags(ErrorKind::Unsupported, "capability", self.missing, "is missing from the endpoint");
-            faults.add(fault.remedy(format!("add {} to the caps in the hints", self.missing)));
+            faults.add(Self::lacks_capability(self.missing));
             return faults;
         }
-        faults.add(Fault::stray_flags("flag", flags, self.flags));
+        faults.add(Fault::stray_flags("flag", flags - self.flags, self.passed));
         faults.add(Fault::above_limit(
             ErrorKind::Invalid,
             "iov_count",
@@ -66,36 +104,38 @@ impl Rule {
         }
         faults
     }
-
-    #[cold]
-    pub(super) fn refusal(&self, buffers: &Buffers<'_>, flags: OpFlags) -> Error {
-        self.faults(buffers, flags).into_result().err().unwrap_or(ErrorKind::Invalid.into())
-    }
 }
 
-/// The rules of an enabled endpoint. The pairs are indexed by whether the message is tagged.
+/// The rules of an enabled endpoint.
 pub(super) struct Rules {
-    pub(super) send: [Rule; 2],
-    pub(super) receive: [Rule; 2],
-    pub(super) read: Rule,
-    pub(super) write: Rule,
-    pub(super) update: Rule,
-    pub(super) fetch: Rule,
+    by_kind: [Rule; Kind::COUNT],
     pub(super) max_spans: usize,
 }
 
+impl Index<Kind> for Rules {
+    type Output = Rule;
+
+    #[inline(always)]
+    fn index(&self, kind: Kind) -> &Rule {
+        &self.by_kind[kind as usize]
+    }
+}
+
 impl Rules {
-    pub(super) fn new(endpoint: &Endpoint, bindings: &Bindings, sizes: &Sizes) -> Self {
+    pub(super) fn new(endpoint: &Endpoint, bindings: &Bindings, Setup { sizes, habits, .. }: &Setup) -> Self {
         let info = endpoint.info();
         let (excluded, elsewhere) = match bindings.shared_receive {
             Some(_) => (Caps::RECV, "post it to the shared receive context"),
             None => endpoint.role().excludes(),
         };
-        let caps = info.caps.with_implied_directions() - excluded;
+        let caps = (info.caps.with_implied_directions() | habits.caps) - excluded;
+        // A shared context's receives are reported as its endpoints are bound.
+        let may_get_queue = endpoint.role() != Role::SharedReceive;
         let given = |condition: bool, flags: OpFlags| if condition { flags } else { OpFlags::empty() };
         let rule = |needs: Caps, flags, queue: &Option<QueueBinding>, segments: usize, limits: [usize; 2]| Rule {
             flags,
-            forced: given(queue.as_ref().is_some_and(|queue| !queue.selective), OpFlags::COMPLETION),
+            passed: flags,
+            forced: given(queue.as_ref().map_or(may_get_queue, |queue| !queue.selective), OpFlags::COMPLETION),
             segments_below: if caps.contains(needs) { segments.max(1).saturating_add(1) } else { 0 },
             max_len: limits[0].min(isize::MAX as usize),
             max_inject_len: limits[1],
@@ -114,29 +154,27 @@ impl Rules {
         let rma = [Opt::MAX_RMA_SIZE, Opt::INJECT_RMA_SIZE];
         let atomic = [Opt::MAX_ATOMIC_SIZE, Opt::INJECT_ATOMIC_SIZE];
 
-        // MPIs pass their transmit flags to receives, where they mean nothing.
-        let inbound = OpFlags::COMPLETION | OpFlags::MORE | OpFlags::REMOTE_CQ_DATA | OpFlags::LEVELS;
+        let inbound = OpFlags::COMPLETION | OpFlags::MORE;
         let probing = OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD;
         let multi = |cap| given(caps.contains(cap), OpFlags::MULTI_RECV);
         let receive = |kind, flags| {
             rule(kind | Caps::RECV, inbound | flags, &bindings.receive, info.rx.iov_limit, [usize::MAX; 2])
         };
 
-        Self {
-            send: [
-                transmit(Caps::MSG | Caps::SEND, send, [Opt::MAX_MSG_SIZE, Opt::INJECT_MSG_SIZE]),
-                transmit(Caps::TAGGED | Caps::SEND, send, [Opt::MAX_TAGGED_SIZE, Opt::INJECT_TAGGED_SIZE]),
-            ],
-            receive: [
-                receive(Caps::MSG, multi(Caps::MULTI_RECV)),
-                receive(Caps::TAGGED, probing | multi(Caps::TAGGED_MULTI_RECV)),
-            ],
+        let mut by_kind = [
+            transmit(Caps::MSG | Caps::SEND, send, [Opt::MAX_MSG_SIZE, Opt::INJECT_MSG_SIZE]),
+            transmit(Caps::TAGGED | Caps::SEND, send, [Opt::MAX_TAGGED_SIZE, Opt::INJECT_TAGGED_SIZE]),
+            receive(Caps::MSG, multi(Caps::MULTI_RECV)),
+            receive(Caps::TAGGED, probing | multi(Caps::TAGGED_MULTI_RECV)),
             // A read has no source to inject, but the flag may be among the endpoint's defaults.
-            read: transmit(Caps::RMA | Caps::READ, outbound - OpFlags::REMOTE_CQ_DATA, [Opt::MAX_RMA_SIZE; 2]),
-            write: transmit(Caps::RMA | Caps::WRITE, outbound, rma),
-            update: transmit(Caps::ATOMIC | Caps::WRITE, outbound, atomic),
-            fetch: transmit(Caps::ATOMIC | Caps::READ, outbound, atomic),
-            max_spans: info.tx.rma_iov_limit.max(1),
+            transmit(Caps::RMA | Caps::READ, outbound - OpFlags::REMOTE_CQ_DATA, [Opt::MAX_RMA_SIZE; 2]),
+            transmit(Caps::RMA | Caps::WRITE, outbound, rma),
+            transmit(Caps::ATOMIC | Caps::WRITE, outbound, atomic),
+            transmit(Caps::ATOMIC | Caps::READ, outbound, atomic),
+        ];
+        for (rule, ignored) in by_kind.iter_mut().zip(habits.ignored) {
+            rule.flags |= ignored;
         }
+        Self { by_kind, max_spans: info.tx.rma_iov_limit.max(1) }
     }
 }

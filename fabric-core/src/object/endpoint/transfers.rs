@@ -1,11 +1,10 @@
 //! The data path: check a transfer against its rule, and hand it to the provider.
 
 use super::Endpoint;
-use super::rules::{Rule, Rules};
-use crate::log::Throttle;
+use super::rules::{Kind, Rule, Rules};
 use crate::{
     Atomic, AtomicClass, AtomicOp, Buffers, Context, EndpointType, Error, ErrorKind, Fault, Faults, IoVec, Message,
-    OpFlags, Receive, RemoteSpan, Result, Rma,
+    OpFlags, Receive, RemoteSpan, Result, Rma, tolerance,
 };
 
 /// Whether an operation may report its success.
@@ -72,9 +71,9 @@ impl Endpoint {
     #[inline]
     pub unsafe fn read(&self, mut rma: Rma<'_>) -> Result<()> {
         let mut post = || {
-            let rules = self.rules()?;
-            check_rma(rules, &rules.read, &rma)?;
-            rma.flags = (rma.flags | rules.read.forced) - OpFlags::INJECT;
+            let rules = self.rules_for(Kind::Read, &mut rma.flags)?;
+            check_rma(rules, &rules[Kind::Read], &rma)?;
+            rma.flags = (rma.flags | rules[Kind::Read].forced) - OpFlags::INJECT;
             // SAFETY: the caller's promise is the one that is needed.
             unsafe { self.0.inner.read(&rma) }
         };
@@ -126,41 +125,54 @@ impl Endpoint {
 
     #[inline(always)]
     unsafe fn post_send(&self, message: Message<'_>, report: Report) -> Result<()> {
-        let rule = &self.rules()?.send[usize::from(message.tag.is_some())];
+        let kind = Kind::of_send(message.tag);
+        let rule = &self.rules(kind)?[kind];
         let flags = report.apply(message.flags, rule);
-        // Only copies have their address taken, so that the checks run on registers and constants.
-        if !rule.allows(&message.buffers, flags) {
-            return Err(rule.refusal(&{ message.buffers }, flags));
-        }
         // SAFETY: the public callers pass their promise on.
-        unsafe { self.0.inner.send(&Message { flags, ..message }) }
+        unsafe {
+            // Only copies have their address taken, so that the checks run on registers and constants.
+            if !rule.allows(&message.buffers, flags) {
+                return self.post_unusual_send(&mut Message { flags, ..message });
+            }
+            self.0.inner.send(&Message { flags: rule.pass(flags), ..message })
+        }
+    }
+
+    /// One that is tolerated, or else refused.
+    #[cold]
+    unsafe fn post_unusual_send(&self, message: &mut Message<'_>) -> Result<()> {
+        let kind = Kind::of_send(message.tag);
+        self.rules_for(kind, &mut message.flags)?[kind].faults(&message.buffers, message.flags).into_result()?;
+        // SAFETY: the public callers pass their promise on.
+        unsafe { self.0.inner.send(message) }
     }
 
     #[inline(always)]
     unsafe fn post_receive(&self, receive: Receive<'_>) -> Result<()> {
-        let rule = &self.rules()?.receive[usize::from(receive.tag.is_some())];
+        let kind = Kind::of_receive(receive.tag);
+        let rule = &self.rules(kind)?[kind];
         let special = OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD | OpFlags::MULTI_RECV;
         // SAFETY: the public caller passes its promise on.
         unsafe {
             if receive.flags.intersects(special) || !rule.allows(&receive.buffers, receive.flags) {
-                return self.post_unusual_receive(rule, &mut { receive });
+                return self.post_unusual_receive(&mut { receive });
             }
-            self.0.inner.receive(&Receive { flags: receive.flags | rule.forced, ..receive })
+            self.0.inner.receive(&Receive { flags: rule.pass(receive.flags) | rule.forced, ..receive })
         }
     }
 
-    /// One that is special, or else refused.
+    /// One that is special or tolerated, or else refused.
     #[inline(never)]
-    unsafe fn post_unusual_receive(&self, rule: &Rule, receive: &mut Receive<'_>) -> Result<()> {
+    unsafe fn post_unusual_receive(&self, receive: &mut Receive<'_>) -> Result<()> {
+        let kind = Kind::of_receive(receive.tag);
+        let rule = &self.rules_for(kind, &mut receive.flags)?[kind];
         // Programs for connected endpoints post no memory, and any length, for an empty message.
         if let [IoVec { base, len: len @ 1.. }] = *receive.buffers.segments()
             && base.is_null()
             && self.0.info.endpoint.kind == EndpointType::MSG
         {
-            static LINES: Throttle = Throttle::new();
-            LINES.announce(format_args!(
-                "fi_recv({self}): buf NULL cannot hold {len} bytes, so only an empty message fits"
-            ));
+            let fault = Fault::value(ErrorKind::Invalid, "buf", "NULL", format!("cannot hold {len} bytes"));
+            tolerance::check("fi_recv", fault, "only an empty message fits")?;
             receive.buffers = Buffers::default();
         }
         check_special_receive(rule, receive)?;
@@ -171,9 +183,9 @@ impl Endpoint {
 
     #[inline(always)]
     unsafe fn post_write(&self, mut rma: Rma<'_>, report: Report) -> Result<()> {
-        let rules = self.rules()?;
-        rma.flags = report.apply(rma.flags, &rules.write);
-        check_rma(rules, &rules.write, &rma)?;
+        let rules = self.rules_for(Kind::Write, &mut rma.flags)?;
+        rma.flags = report.apply(rma.flags, &rules[Kind::Write]);
+        check_rma(rules, &rules[Kind::Write], &rma)?;
         // SAFETY: the public callers pass their promise on.
         unsafe { self.0.inner.write(&rma) }
     }
@@ -186,8 +198,9 @@ impl Endpoint {
 
     /// Also clears the lists that the operation does not use.
     pub(super) fn check_atomic(&self, atomic: &mut Atomic<'_>, report: Report) -> Result<()> {
-        let rules = self.rules()?;
-        let rule = if atomic.class == AtomicClass::Update { &rules.update } else { &rules.fetch };
+        let kind = if atomic.class == AtomicClass::Update { Kind::Update } else { Kind::Fetch };
+        let rules = self.rules_for(kind, &mut atomic.flags)?;
+        let rule = &rules[kind];
         atomic.flags = report.apply(atomic.flags, rule);
         if atomic.op == AtomicOp::READ {
             atomic.operands = Buffers::default();

@@ -1,6 +1,7 @@
 //! Transfers that wait for a counter.
 
 use super::Endpoint;
+use super::rules::Kind;
 use super::transfers::{Report, check_rma, check_special_receive};
 use crate::provider::Trigger;
 use crate::{Caps, Context, Counter, Error, ErrorKind, Fault, OpFlags, Result, Threshold, Transfer};
@@ -50,11 +51,18 @@ impl Endpoint {
             );
             self.0.node.in_call("fi_trigger")(fault.remedy("add FI_TRIGGER to the caps in the hints").into())
         };
-        if self.0.info.caps.contains(Caps::TRIGGER) { Ok(()) } else { Err(fault()) }
+        if self.0.info.caps.contains(Caps::TRIGGER) || self.0.setup.lock().habits.caps.contains(Caps::TRIGGER) {
+            return Ok(());
+        }
+        if !self.could_have("fi_trigger", Caps::TRIGGER) {
+            return Err(fault());
+        }
+        self.0.setup.lock().habits.caps |= Caps::TRIGGER;
+        Ok(())
     }
 
     unsafe fn put_off(&self, mut transfer: Transfer<'_>, trigger: Trigger, report: Report) -> Result<()> {
-        let rules = self.rules()?;
+        self.rules(Kind::Send)?;
         self.check_can_trigger()?;
         // The source is read only once the trigger is met, when an inject's would be gone.
         let unfit = OpFlags::INJECT | OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD | OpFlags::MULTI_RECV;
@@ -65,19 +73,22 @@ impl Endpoint {
         let reads = matches!(transfer, Transfer::Read(_));
         match &mut transfer {
             Transfer::Send(message) => {
-                let rule = &rules.send[usize::from(message.tag.is_some())];
-                message.flags = report.apply(fit(message.flags)?, rule);
+                let (kind, mut flags) = (Kind::of_send(message.tag), fit(message.flags)?);
+                let rule = &self.rules_for(kind, &mut flags)?[kind];
+                message.flags = report.apply(flags, rule);
                 rule.faults(&message.buffers, message.flags).into_result()?;
             }
             Transfer::Receive(receive) => {
-                let rule = &rules.receive[usize::from(receive.tag.is_some())];
-                receive.flags = report.apply(fit(receive.flags)?, rule);
+                let (kind, mut flags) = (Kind::of_receive(receive.tag), fit(receive.flags)?);
+                let rule = &self.rules_for(kind, &mut flags)?[kind];
+                receive.flags = report.apply(flags, rule);
                 check_special_receive(rule, receive)?;
             }
             Transfer::Read(rma) | Transfer::Write(rma) => {
-                let rule = if reads { &rules.read } else { &rules.write };
-                rma.flags = report.apply(fit(rma.flags)?, rule);
-                check_rma(rules, rule, rma)?;
+                let (kind, mut flags) = (if reads { Kind::Read } else { Kind::Write }, fit(rma.flags)?);
+                let rules = self.rules_for(kind, &mut flags)?;
+                rma.flags = report.apply(flags, &rules[kind]);
+                check_rma(rules, &rules[kind], rma)?;
             }
             Transfer::Atomic(atomic) => {
                 atomic.flags = fit(atomic.flags)?;

@@ -7,7 +7,8 @@ mod client;
 mod server;
 
 pub use client::Controlled;
-pub(crate) use server::start_if_asked;
+#[doc(hidden)]
+pub use server::start_if_asked;
 
 use crate::settings::{Kind, Setting};
 

@@ -22,7 +22,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// How long the listener rests when there is no descriptor to accept with.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub(crate) fn start_if_asked() -> Result<()> {
+/// Starts to take orders, if the environment says so.
+pub fn start_if_asked() -> Result<()> {
     if ENABLED.boolean()? != Some(true) {
         return Ok(());
     }
@@ -31,6 +32,7 @@ pub(crate) fn start_if_asked() -> Result<()> {
         let name = format!("{NAME_PREFIX}{:016x}", nonce());
         SocketAddr::from_abstract_name(name)
             .and_then(|address| UnixListener::bind_addr(&address))
+            .map(|listener| UnixListener::from(crate::system::above_stdio(listener.into())))
             .and_then(|listener| spawn_quietly("rfabric-control", move || serve(&listener)))
             .map_err(|error| Fault::system(format!("cannot listen for orders, as {} asks", ENABLED.name), error))?;
         *is_controlled = true;

@@ -161,6 +161,14 @@ impl State {
 }
 
 impl Engine {
+    /// A context that joins a pool late must have no receives of its own.
+    pub(crate) fn check_no_receives(&mut self, ctx: ContextId) -> Result<()> {
+        let fault = || {
+            Fault::new(ErrorKind::BadState, "the endpoint has receives of its own").remedy("bind before posting any")
+        };
+        if self.state.contexts[ctx].inbox.depths().0 == 0 { Ok(()) } else { Err(fault().into()) }
+    }
+
     pub(crate) fn join_pool(&mut self, ctx: ContextId, membership: Option<Membership>) {
         self.state.contexts[ctx].inbox.pool = membership;
         // A message may have come while the context was being bound.

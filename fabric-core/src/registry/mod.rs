@@ -1,17 +1,19 @@
 //! A list of providers, and the search through it.
 
+mod names;
+
 use std::sync::Arc;
+use std::time::Instant;
 
-use crate::negotiate::negotiate;
+use names::{Choice, all as names};
+
+use crate::negotiate::{negotiate, tolerated};
 use crate::provider::Provider;
-use crate::settings::{KEY, Kind, NameFilter, PEER_TIMEOUT, STATISTICS, Setting};
-use crate::{Error, ErrorKind, Fabric, FabricAttr, Fault, Info, InfoFlags, Query, Result, Version, log};
-
-static PROVIDER: Setting = Setting::new(
-    "FI_PROVIDER",
-    Kind::Text,
-    "Use only these providers, separated by commas, or after ^ all but these (default: all).",
-);
+use crate::settings::{KEY, Kind, NameFilter, PEER_TIMEOUT, PROVIDER, STATISTICS, Setting};
+use crate::{
+    AddressFormat, Caps, Error, ErrorKind, Fabric, FabricAttr, Fault, Info, InfoFlags, Query, Result, Version, fork,
+    log, tolerance,
+};
 
 static PLUG_INS: Setting =
     Setting::new("FI_PROVIDER_PATH", Kind::Text, "Not used: this library loads no provider plug-ins.");
@@ -47,7 +49,7 @@ impl Registry {
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
         let mut settings = [
-            &[&PROVIDER, &PLUG_INS, &STATISTICS, &KEY, &PEER_TIMEOUT],
+            &[&PROVIDER, &PLUG_INS, &STATISTICS, &KEY, &PEER_TIMEOUT, &tolerance::STRICT],
             &log::SETTINGS[..],
             &crate::cache::SETTINGS[..],
             &crate::suspension::SETTINGS[..],
@@ -64,7 +66,9 @@ impl Registry {
     /// Every endpoint that fits `query`, best first: `fi_getinfo`. If there is none, the error
     /// gives the reasons provider by provider.
     pub fn discover(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        self.search(query, PROVIDER.filter().as_ref()).map_err(|error| error.in_call("fi_getinfo"))
+        let (_no_fork, hints) = (fork::defer(), query.hints.map(tolerated));
+        let query = Query { hints: hints.as_ref(), asked_at: Some(Instant::now()), ..*query };
+        self.search(&query, PROVIDER.filter().as_ref()).map_err(|error| error.in_call("fi_getinfo"))
     }
 
     /// Opens the fabric of an answer from [`discover`](Self::discover).
@@ -75,6 +79,12 @@ impl Registry {
         provider.and_then(|provider| Fabric::open(provider.clone(), attr)).map_err(|error| error.in_call("fi_fabric"))
     }
 
+    /// Whether `name` selects any provider, as it would in `FI_PROVIDER`.
+    #[doc(hidden)]
+    pub fn knows(&self, name: &str) -> bool {
+        self.providers.iter().any(|provider| names::admits(&NameFilter::parse(name), &**provider))
+    }
+
     fn search(&self, query: &Query<'_>, environment: Option<&NameFilter>) -> Result<Vec<Info>> {
         check_query(query)?;
         let plug_ins = PLUG_INS.text().map(|path| PLUG_INS.refuse(&path, "is not used: no provider plug-in is loaded"));
@@ -83,31 +93,48 @@ impl Registry {
         }
         let hinted = query.hints.and_then(|hints| hints.fabric.prov_name.as_deref()).map(NameFilter::parse);
         let hinted = hinted.filter(|filter| !filter.names().is_empty());
-        let mut answers = Vec::new();
-        let mut faults = Vec::new();
-        for provider in &self.providers {
-            if hinted.as_ref().is_some_and(|filter| !admits(filter, &**provider)) {
-                continue;
-            }
-            if environment.is_some_and(|filter| !admits(filter, &**provider)) {
-                if hinted.is_some() {
-                    let value = PROVIDER.text().unwrap_or_default();
-                    faults.push(PROVIDER.refuse(&value, "rules it out").scope(provider.name()));
-                }
-                continue;
-            }
-            let asked_as = [hinted.as_ref(), environment]
+        let (choice, mut answers, mut faults) =
+            (Choice { hinted: hinted.as_ref(), environment }, Vec::new(), Vec::new());
+        let (mut first, mut further) = (Vec::new(), Vec::new());
+        for provider in self.providers.iter().map(|provider| &**provider) {
+            let mut chosen = choice
+                .names(provider, query.flags.contains(InfoFlags::PROV_ATTR_ONLY))
                 .into_iter()
-                .flatten()
-                .find_map(|filter| names(&**provider).find(|name| !filter.excludes() && filter.lists(name)));
-            let name = asked_as.unwrap_or(provider.name());
+                .map(|name| (provider, name));
+            if chosen.len() == 0 && choice.is_overruled(provider) {
+                faults
+                    .push(PROVIDER.refuse(&PROVIDER.text().unwrap_or_default(), "rules it out").scope(provider.name()));
+            }
+            first.extend(chosen.next());
+            // They come last, so that a program which takes the first that fits is not affected.
+            further.extend(chosen);
+        }
+        for (index, &(provider, name)) in first.iter().chain(&further).enumerate() {
+            let is_first = index < first.len();
             if query.flags.contains(InfoFlags::PROV_ATTR_ONLY) {
-                answers.push(name_only(name, provider.version(), query.version));
-            } else if asked_as.is_some() || !provider.is_on_request() {
-                match negotiate(&**provider, name, query) {
-                    Ok(found) => answers.extend(found),
-                    Err(error) => faults.extend(error.into_faults().into_iter().map(|fault| fault.scope(name))),
+                answers.extend(is_first.then(|| name_only(name, provider.version(), query.version)));
+                continue;
+            }
+            let may_be_local = first.len() == 1 || provider.negotiates();
+            match negotiate(provider, name, query)
+                .and_then(|found| if may_be_local { Ok(found) } else { check_reach(query, found) })
+            {
+                Ok(found) => answers.extend(found),
+                Err(error) if is_first => {
+                    // Nobody sees the refusal of a probe, nor that a stale setting has left only a lesser provider.
+                    let is_setting =
+                        |fault: &&Fault| fault.field.as_ref().is_some_and(|field| field.starts_with("FI_"));
+                    for fault in error
+                        .faults()
+                        .iter()
+                        .filter(is_setting)
+                        .filter(|fault| fault.kind == ErrorKind::Invalid && answers.is_empty())
+                    {
+                        log::announce_once(&fault.clone().into());
+                    }
+                    faults.extend(error.into_faults().into_iter().map(|fault| fault.scope(name)));
                 }
+                Err(_) => {}
             }
         }
         if !answers.is_empty() {
@@ -116,7 +143,7 @@ impl Registry {
         faults.extend(self.unknown_names("fabric_attr.prov_name", hinted.as_ref()));
         faults.extend(self.unknown_names(PROVIDER.name, environment));
         faults.extend(plug_ins);
-        if environment.is_some_and(|filter| !self.providers.iter().any(|provider| admits(filter, &**provider))) {
+        if environment.is_some_and(|filter| !self.providers.iter().any(|provider| names::admits(filter, &**provider))) {
             // No query can succeed, so this is not the answer to a probe.
             let fault = PROVIDER.refuse(&PROVIDER.text().unwrap_or_default(), "leaves no provider");
             let fault = fault.one_of(self.providers.iter().map(|provider| provider.name()));
@@ -135,7 +162,7 @@ impl Registry {
 
     fn unknown_names(&self, field: &str, filter: Option<&NameFilter>) -> Vec<Fault> {
         let wanted = filter.filter(|filter| !filter.excludes()).map_or(&[][..], NameFilter::names);
-        let unknown = wanted.iter().filter(|name| self.find(name).is_none());
+        let unknown = wanted.iter().filter(|name| !self.knows(name));
         unknown.map(|name| self.unknown(ErrorKind::NoData, field, name)).collect()
     }
 
@@ -145,13 +172,21 @@ impl Registry {
     }
 }
 
-fn names(provider: &dyn Provider) -> impl Iterator<Item = &str> {
-    [provider.name()].into_iter().chain(provider.aliases().iter().copied())
-}
-
-/// An alias selects its provider, but only the provider's own name excludes it.
-fn admits(filter: &NameFilter, provider: &dyn Provider) -> bool {
-    if filter.excludes() { filter.admits(provider.name()) } else { names(provider).any(|name| filter.admits(name)) }
+/// Refuses answers that reach only this host, for a query that names an IP host or a port.
+fn check_reach(query: &Query<'_>, mut answers: Vec<Info>) -> Result<Vec<Info>> {
+    let wants_text = query.hints.is_some_and(|hints| hints.addr_format == AddressFormat::STR);
+    let parts = [("node", query.node), ("service", query.service)];
+    let named = parts.into_iter().find_map(|(field, text)| Some((field, text.filter(|text| !text.trim().is_empty())?)));
+    let Some((field, text)) = named.filter(|(_, text)| !wants_text && !text.contains("://")) else {
+        return Ok(answers);
+    };
+    answers.retain(|answer| answer.caps & (Caps::LOCAL_COMM | Caps::REMOTE_COMM) != Caps::LOCAL_COMM);
+    let fault = || Fault::value(ErrorKind::NoData, field, format!("\"{text}\""), "is for a network, and it has none");
+    if answers.is_empty() {
+        Err(fault().remedy("name this provider alone, if it is meant").into())
+    } else {
+        Ok(answers)
+    }
 }
 
 fn name_only(name: &str, prov_version: Version, api_version: Version) -> Info {
@@ -171,6 +206,6 @@ fn check_query(query: &Query<'_>) -> Result<()> {
         let fault = Fault::value(ErrorKind::NotImplemented, "version", query.version, "is newer than this library");
         faults.add(fault.accepted(format!("1.0 to {}", Version::CURRENT)));
     }
-    faults.add(Fault::stray_flags("flag", query.flags, InfoFlags::all()));
+    faults.add(tolerance::stray_flags("fi_getinfo", "flag", query.flags, InfoFlags::all(), InfoFlags::empty()));
     faults.into_result()
 }

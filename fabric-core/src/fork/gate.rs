@@ -1,0 +1,110 @@
+//! Keeping a fork out of the stretches in which a thread has something that the whole process shares.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+use crate::sync::Deadline;
+
+/// How long a fork waits for other threads. One that takes longer is waiting for a name server or a peer.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How many threads defer a fork.
+static INSIDE: AtomicU32 = AtomicU32::new(0);
+static IS_CLOSED: AtomicBool = AtomicBool::new(false);
+static FORKING: rustix_futex_sync::Mutex<()> = rustix_futex_sync::Mutex::new(());
+
+thread_local!(static DEPTH: Cell<u32> = const { Cell::new(0) });
+
+/// While it lasts, another thread's `fork` waits. A thread may hold several.
+#[must_use]
+pub struct Deferral(PhantomData<*mut ()>);
+
+/// Waits for a fork that is under way, and defers the next.
+pub fn defer() -> Deferral {
+    if DEPTH.replace(DEPTH.get() + 1) == 0 {
+        INSIDE.fetch_add(1, SeqCst);
+        while IS_CLOSED.load(SeqCst) {
+            INSIDE.fetch_sub(1, SeqCst);
+            drop(FORKING.lock());
+            INSIDE.fetch_add(1, SeqCst);
+        }
+    }
+    Deferral(PhantomData)
+}
+
+impl Drop for Deferral {
+    fn drop(&mut self) {
+        if DEPTH.replace(DEPTH.get() - 1) == 1 {
+            INSIDE.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+/// While it lasts, only this thread gets a [`Deferral`].
+pub(super) struct Closed {
+    _forking: rustix_futex_sync::MutexGuard<'static, ()>,
+    _own: Deferral,
+}
+
+pub(super) fn close() -> Closed {
+    let (_forking, _own, deadline) = (FORKING.lock(), defer(), Deadline::after(Some(PATIENCE)));
+    IS_CLOSED.store(true, SeqCst);
+    while INSIDE.load(SeqCst) > 1 && !deadline.has_passed() {
+        std::thread::sleep(Duration::from_micros(20));
+    }
+    Closed { _forking, _own }
+}
+
+impl Closed {
+    pub(super) fn forget_other_threads(&self) {
+        INSIDE.store(1, SeqCst);
+    }
+}
+
+impl Drop for Closed {
+    fn drop(&mut self) {
+        IS_CLOSED.store(false, SeqCst);
+    }
+}
+
+/// A mutex that a forked child finds unlocked.
+#[derive(Debug, Default)]
+pub struct Mutex<T>(rustix_futex_sync::Mutex<T>);
+
+/// Access to what a [`Mutex`] guards.
+#[must_use]
+pub struct MutexGuard<'a, T> {
+    guard: rustix_futex_sync::MutexGuard<'a, T>,
+    _deferral: Deferral,
+}
+
+impl<T> Mutex<T> {
+    /// A mutex around `value`.
+    pub const fn new(value: T) -> Self {
+        Self(rustix_futex_sync::Mutex::new(value))
+    }
+
+    /// Locks it.
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        let _deferral = defer();
+        MutexGuard { guard: self.0.lock(), _deferral }
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}

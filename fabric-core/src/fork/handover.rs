@@ -1,0 +1,216 @@
+//! Deciding whether the parent or the child goes on with the endpoints that were open at a fork.
+//!
+//! A daemon needs its parent's sockets, and any other child must not keep them open. So the child gets none,
+//! and they travel in a Unix socket that both can read. The first to use an endpoint takes them out.
+
+use std::any::Any;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use rustix::process::{Pid, getpid, getppid, getsid};
+
+use super::Mutex;
+use crate::sync::unshared;
+use crate::system::above_stdio;
+
+/// For how long after a fork the parent's threads in the background leave its endpoints alone.
+pub const GRACE: Duration = Duration::from_millis(100);
+/// How long a child waits for its parent either to go or to go on.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How many descriptors go in one message. The kernel takes 253.
+const BATCH: usize = 64;
+
+static MEMBERS: Mutex<Vec<Weak<dyn Heritable>>> = Mutex::new(Vec::new());
+static INHERITED: Mutex<Vec<Weak<Handover>>> = Mutex::new(Vec::new());
+
+/// What a child can take over.
+pub trait Heritable: Send + Sync {
+    /// Keeps all threads out while the process forks, and has its next use [claim](Handover::claim) it. `None` says
+    /// that no child can have it.
+    fn freeze(self: Arc<Self>, handover: &Arc<Handover>) -> Option<Frozen>;
+
+    /// What has become of the handover in this process.
+    fn settle(self: Arc<Self>, outcome: Outcome);
+}
+
+/// A member that no thread is using.
+pub struct Frozen {
+    /// Dropping it lets them in again.
+    pub lock: Box<dyn Any>,
+    /// Whether a child could disturb a job by taking it.
+    pub has_peers: bool,
+}
+
+/// Who has the members of a [`Handover`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// This process, which had them before.
+    Kept,
+    /// This process, which is a child. It has their sockets again.
+    Inherited,
+    /// Another process.
+    Lost,
+}
+
+/// Offers `member` to the children that are forked from now on.
+pub fn enrol(member: Weak<dyn Heritable>) {
+    let mut members = MEMBERS.lock();
+    if members.len() == members.capacity() {
+        members.retain(|member| member.strong_count() > 0);
+    }
+    members.push(member);
+}
+
+/// The choice that one fork has left open.
+pub struct Handover {
+    parent: Pid,
+    session: Option<Pid>,
+    since: Instant,
+    /// The process that reads it has won.
+    token: OwnedFd,
+    sockets: OwnedFd,
+    /// The inode of the other end of `sockets`, which stands in for each of them in a child.
+    stand_in: u64,
+    contents: OnceLock<Contents>,
+    is_settled: rustix_futex_sync::Mutex<bool>,
+}
+
+struct Contents {
+    members: Vec<Weak<dyn Heritable>>,
+    has_peers: bool,
+    /// The numbers of the sockets, unless they could not all be sent.
+    numbers: Option<Vec<RawFd>>,
+}
+
+/// A handover while its fork is under way.
+pub(super) struct Offer {
+    handover: Arc<Handover>,
+    stand_in: OwnedFd,
+    _frozen: Vec<Frozen>,
+}
+
+impl Offer {
+    pub(super) fn make() -> Option<Self> {
+        let candidates: Vec<_> = MEMBERS.lock().iter().filter_map(Weak::upgrade).collect();
+        candidates.first()?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (stand_in, sockets) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).ok()?;
+        let handover = Arc::new(Handover {
+            parent: getpid(),
+            session: getsid(None).ok(),
+            since: Instant::now(),
+            token: above_stdio(eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?),
+            sockets: above_stdio(sockets),
+            stand_in: rustix::fs::fstat(&stand_in).ok()?.st_ino,
+            contents: OnceLock::new(),
+            is_settled: false.into(),
+        });
+        let freeze = |member: Arc<dyn Heritable>| Some((Arc::downgrade(&member), member.freeze(&handover)?));
+        let (members, frozen): (Vec<_>, Vec<_>) = candidates.into_iter().filter_map(freeze).unzip();
+        members.first()?;
+        let numbers = Some(unshared::numbers().collect::<Vec<_>>())
+            .filter(|numbers| numbers.chunks(BATCH).all(|batch| send(&stand_in, batch)));
+        handover.contents.get_or_init(|| Contents {
+            members,
+            has_peers: frozen.iter().any(|it| it.has_peers),
+            numbers,
+        });
+        Some(Self { handover, stand_in, _frozen: frozen })
+    }
+
+    /// In the child.
+    pub(super) fn receive(self) {
+        unshared::replace_all(Some(self.stand_in.as_fd()));
+        INHERITED.lock().push(Arc::downgrade(&self.handover));
+    }
+}
+
+fn send(socket: &OwnedFd, numbers: &[RawFd]) -> bool {
+    // SAFETY: the descriptors are only named to the kernel, which refuses one that has just been closed.
+    let files: Vec<_> = numbers.iter().map(|&number| unsafe { BorrowedFd::borrow_raw(number) }).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files))
+        && net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).is_ok()
+}
+
+fn has_event(descriptor: &OwnedFd, event: PollFlags) -> bool {
+    let mut watched = [PollFd::new(descriptor, event)];
+    poll(&mut watched, Some(&Timespec::default())).is_ok() && watched[0].revents().intersects(event)
+}
+
+pub(super) fn claim_inherited() {
+    let inherited = std::mem::take(&mut *INHERITED.lock());
+    for handover in inherited.iter().filter_map(Weak::upgrade) {
+        handover.claim();
+    }
+}
+
+impl Handover {
+    /// Takes the members unless another process has, and settles them all. No member's lock may be held.
+    pub fn claim(&self) {
+        let _no_fork = super::defer();
+        let mut is_settled = self.is_settled.lock();
+        let Some(contents) = self.contents.get().filter(|_| !std::mem::replace(&mut *is_settled, true)) else { return };
+        let outcome = match &contents.numbers {
+            _ if getpid() == self.parent && self.take_token() => {
+                // A message that is read without its descriptors closes them.
+                while net::recv(&self.sockets, &mut [0], RecvFlags::empty()).is_ok_and(|(len, _)| len > 0) {}
+                Outcome::Kept
+            }
+            Some(numbers) if self.may_inherit(contents) && self.take_token() && self.restore(numbers) => {
+                Outcome::Inherited
+            }
+            _ => Outcome::Lost,
+        };
+        for member in contents.members.iter().filter_map(Weak::upgrade) {
+            member.settle(outcome);
+        }
+    }
+
+    /// How much is left of the [`GRACE`].
+    pub fn grace_left(&self) -> Duration {
+        GRACE.saturating_sub(self.since.elapsed())
+    }
+
+    /// Whether a child lives that has not started another program.
+    pub fn has_heir(&self) -> bool {
+        !has_event(&self.sockets, PollFlags::RDHUP)
+    }
+
+    fn take_token(&self) -> bool {
+        rustix::io::read(&self.token, &mut [0; 8]).is_ok()
+    }
+
+    /// Endpoints that have peers go only to a daemon: a child that has left its parent, or has been left.
+    fn may_inherit(&self, contents: &Contents) -> bool {
+        let (is_daemon, asked_at) =
+            (|| getppid() != Some(self.parent) || getsid(None).ok() != self.session, Instant::now());
+        while contents.has_peers && !is_daemon() {
+            if !has_event(&self.token, PollFlags::IN) || asked_at.elapsed() > PATIENCE {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        true
+    }
+
+    fn restore(&self, numbers: &[RawFd]) -> bool {
+        numbers.chunks(BATCH).all(|batch| {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            _ = net::recvmsg(&self.sockets, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC);
+            let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { return false };
+            batch.iter().zip(files).map(|(&number, file)| unshared::restore(number, self.stand_in, file)).count()
+                == batch.len()
+        })
+    }
+}
