@@ -22,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 SCRIPTS = HERE.parent.parent / "scripts"
 MIB = 1 << 20
 OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare", "MPICH's own"
-ONE_THREAD = "rfabric, FI_THREAD_DOMAIN"
+ONE_THREAD, SHALLOW = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep"
 UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
 
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
@@ -60,7 +60,7 @@ class Rig:
     def build(self) -> None:
         found = [f"-I{self.peers}/include", f"-L{self.peers}/lib", f"-Wl,-rpath,{self.peers}/lib"]
         programs = {"fabric": ["-O2", "-lfabric"], "floor": ["-O2"], "ucx": ["-O2", *found, "-lucp", "-lucs"],
-                    "mpi": ["-O3", *found, "-lmpi"]}
+                    "mpi": ["-O3", *found, "-lmpi"], "depth": ["-O2", "-lfabric"]}
         for name, flags in programs.items():
             subprocess.run(["cc", "-o", str(self.work / name), str(HERE / f"{name}.c"), *flags], check=True)
         (self.work / "libfabric.so.1").symlink_to(self.ours)
@@ -113,6 +113,9 @@ def hidden_rows(rig: Rig) -> Iterator[Row]:
             commands = rig.mpi(provider, test, ["taskset", "-c", two_cores, rig.peers / "bin/mpiexec", "-n", 8])
             commands = {who: commands[who] for who in (OURS, UPSTREAM, UCX)}
             yield Row(f"{provider} {MPI_WORKLOADS[test]}, 8 ranks on 2 cores", commands, (UPSTREAM,), 1)
+    for test, name in (("cancel", "cancelling the newest receive"), ("masks", "matching among 17 masks")):
+        command: Command = [f"LD_LIBRARY_PATH={rig.work}", rig.work / "depth", "shm", test]
+        yield Row(f"{name}, 10,000 deep", {OURS: [*command, 10000], SHALLOW: [*command, 1000]}, (SHALLOW,), 1 / 1.5)
 
 
 def time_once(who: str, command: Command) -> float:
@@ -122,7 +125,7 @@ def time_once(who: str, command: Command) -> float:
     if not done.returncode:
         return float(done.stdout.split()[-1])
     print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
-    if who in (OURS, ONE_THREAD):
+    if who in (OURS, ONE_THREAD, SHALLOW):
         sys.exit(2)
     return math.inf
 
@@ -133,7 +136,8 @@ def shown(figure: float, style: str, instead: str) -> str:
 
 def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
     """Prints the rows as they are timed, and gives the speed-ups of those that a rival could run."""
-    columns = [who for who in (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD) if any(who in row.commands for row in rows)]
+    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, SHALLOW)
+    columns = [who for who in everyone if any(who in row.commands for row in rows)]
     print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
     for row in rows:
         times = [{who: time_once(who, command) for who, command in row.commands.items()} for _ in range(runs)]

@@ -17,8 +17,8 @@ use crate::peer::PeerId;
 /// Up to this length, walking a queue beats hashing.
 const SHORT: usize = 8;
 
-/// With more kinds of selector than this in play, hashing stops paying.
-const MAX_SHAPES: usize = 256;
+/// With more kinds of selector than this in play, hashing stops paying. The tests must get beyond it.
+const MAX_SHAPES: usize = if cfg!(test) { 24 } else { 256 };
 /// Each kind has its own index of the waiting messages. Beyond the first few, that many entries are the most.
 const FREE_SHAPES: usize = 16;
 const MAX_INDEXED: usize = 1 << 22;

@@ -86,3 +86,18 @@ proptest! {
         agree_with_the_model(steps);
     }
 }
+
+#[test]
+fn cancelling_looks_at_each_receive_once_however_many_are_posted() {
+    const DEPTH: u64 = 10_000;
+    let (mut receives, looks) = (Receives::default(), std::cell::Cell::new(0));
+    let name_of = |&name: &u64| {
+        looks.set(looks.get() + 1);
+        name
+    };
+    (0..DEPTH).for_each(|name| _ = receives.push(Selector { source: None, tag: 0, ignore: 0 }, name));
+    for name in (0..DEPTH).rev() {
+        assert_eq!(receives.named(name, name_of).map(|slot| receives.remove(slot)), Some(name));
+    }
+    assert!(looks.get() < 2 * DEPTH, "{}", looks.get());
+}

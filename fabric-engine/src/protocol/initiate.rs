@@ -6,7 +6,7 @@ use fabric_core::{
 };
 use zerocopy::IntoBytes;
 
-use super::operation::{Awaits, Operation};
+use super::operation::Operation;
 use super::peers::{Path, Peer};
 
 use super::{ContextId, Engine, Origin, State};
@@ -227,24 +227,6 @@ impl Engine {
         self.submit(operation)
     }
 
-    /// Cancels one receive, or one operation that has not started.
-    pub(crate) fn cancel(&mut self, ctx: ContextId, context: Context) -> bool {
-        if self.state.cancel_receive(ctx, context) {
-            return true;
-        }
-        let is_waiting = |operation: &Operation| {
-            (operation.origin.ctx, operation.context) == (ctx, context)
-                && operation.awaits.contains(Awaits::START)
-                && !operation.is_first_inject
-        };
-        let found = self.state.operations.iter().find(|(_, operation)| is_waiting(operation)).map(|(id, _)| id as u32);
-        if let Some(id) = found {
-            self.state.cancel_operation(id);
-        }
-        self.answer();
-        found.is_some()
-    }
-
     #[inline]
     fn prepare(
         &mut self,
@@ -295,7 +277,9 @@ impl Engine {
             unsafe { operation.take_copy() };
         }
         let inject = inject && !operation.is_first_inject;
+        let context = operation.context;
         let id = self.state.operations.insert(operation) as u32;
+        self.state.cancel_index.note(context, id, self.state.operations.len());
         self.state.contexts[ctx].room -= 1;
         if let Some(refusal) = refusal {
             self.state.fail_unstarted(id, refusal.fault.into());

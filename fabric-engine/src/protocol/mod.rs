@@ -1,6 +1,7 @@
 //! The protocol of one endpoint. It has no lock or socket: it is stepped from outside.
 
 mod aliases;
+mod cancel;
 mod closing;
 mod connection;
 mod contexts;
@@ -38,6 +39,7 @@ use fabric_core::{Address, EndpointType, Fault, Info, Result};
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
+use cancel::CancelIndex;
 pub(crate) use closing::{COURTESY, Linger};
 use connection::Reception;
 pub(crate) use connection::{Announcer, Caller};
@@ -97,6 +99,7 @@ pub(crate) struct State {
     reception: Reception,
     /// What this side has initiated, by the number that goes on the wire.
     operations: Slab<Operation>,
+    cancel_index: CancelIndex,
     /// RTSs that were matched, by the number that goes on the wire.
     rndvs: Slab<Rendezvous>,
     loans: Slab<Loan>,
@@ -177,6 +180,7 @@ impl Engine {
             receive_contexts: (info.endpoint.kind != EndpointType::MSG).into(),
             reception: Reception::default(),
             operations: Slab::new(),
+            cancel_index: CancelIndex::default(),
             rndvs: Slab::new(),
             loans: Slab::new(),
             native: Native::default(),

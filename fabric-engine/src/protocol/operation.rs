@@ -163,7 +163,10 @@ impl State {
     /// Cancels an operation that has not started.
     pub(super) fn cancel_operation(&mut self, id: u32) {
         let requests = &mut self.peers[self.operations[id as usize].peer].requests;
-        if let Some(index) = requests.iter().position(|&request| request == id) {
+        // Programs cancel from either end.
+        let is_newest = requests.back() == Some(&id);
+        if let Some(index) = if is_newest { Some(requests.len() - 1) } else { requests.iter().position(|&it| it == id) }
+        {
             requests.remove(index);
         }
         self.fail_unstarted(id, ErrorKind::Canceled.into());

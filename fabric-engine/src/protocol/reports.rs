@@ -61,7 +61,7 @@ impl From<ContextId> for Origin {
 
 impl Default for Reports {
     fn default() -> Self {
-        Self { is_open: false, ..Self::new(None, None, Vec::new()) }
+        Self { outbound: NO_LANE, inbound: NO_LANE, counters: Vec::new(), is_open: false }
     }
 }
 
