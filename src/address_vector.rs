@@ -174,7 +174,7 @@ unsafe fn insert_each(
         }
         outcome
     });
-    if vector.attr().flags.contains(AvFlags::EVENT) {
+    if vector.reports_insertions() {
         vector.insert_with_events(insertions, context.into()).map(|()| 0)
     } else {
         Ok(insertions.filter(Result::is_ok).count())

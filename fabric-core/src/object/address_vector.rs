@@ -118,11 +118,18 @@ impl AddressVector {
         )
     }
 
+    /// Whether insertions go by [`insert_with_events`](Self::insert_with_events). Upstream's tcp pays no heed to the
+    /// flag, so a tolerant process may give it and bind no queue.
+    #[doc(hidden)]
+    pub fn reports_insertions(&self) -> bool {
+        let is_excused = || tolerance::excuse("fi_av_insert", no_event_queue(), "the call gives the count").is_none();
+        self.0.attr.flags.contains(AvFlags::EVENT) && (self.0.events.get().is_some() || !is_excused())
+    }
+
     /// Runs `insertions` and reports them to the event queue: each failure, and then the count.
     pub fn insert_with_events(&self, insertions: impl Iterator<Item = Result<Addr>>, context: Context) -> Result<()> {
         let Some(&(ref queue, subject)) = self.0.events.get() else {
-            let fault = Fault::new(ErrorKind::NoEventQueue, "no event queue is bound, and the vector has FI_EVENT");
-            return Err(Error::from(fault.remedy("bind one with fi_av_bind")).during("fi_av_insert", self));
+            return Err(Error::from(no_event_queue()).during("fi_av_insert", self));
         };
         let mut count = 0;
         for (index, outcome) in insertions.enumerate() {
@@ -171,4 +178,9 @@ impl AddressVector {
     pub(super) fn inner(&self) -> &Arc<dyn provider::AddressVector> {
         &self.0.inner
     }
+}
+
+fn no_event_queue() -> Fault {
+    Fault::new(ErrorKind::NoEventQueue, "no event queue is bound, and the vector has FI_EVENT")
+        .remedy("bind one with fi_av_bind")
 }

@@ -50,8 +50,8 @@ impl Endpoint {
         }
     }
 
-    /// Lists everything that is missing from the bindings.
-    pub(super) fn check_bound(&self, bindings: &Bindings) -> Result<()> {
+    /// Lists everything that is missing from the bindings. One that `connects` now cannot wait for its event queue.
+    pub(super) fn check_bound(&self, bindings: &Bindings, connects: bool) -> Result<()> {
         let may_follow = self.domain().fabric().binds_late();
         let unless_it_may_follow =
             |fault| if may_follow { tolerance::excuse("fi_enable", fault, "it may follow") } else { Some(fault) };
@@ -79,8 +79,9 @@ impl Endpoint {
             faults.add(unless_it_may_follow(fault.remedy("bind one with fi_ep_bind")));
         }
         if bindings.events.is_none() && info.endpoint.kind == EndpointType::MSG {
-            let fault = Fault::new(ErrorKind::NoEventQueue, "no event queue is bound");
-            faults.add(unless_it_may_follow(fault.remedy("bind one with fi_ep_bind")));
+            let fault =
+                Fault::new(ErrorKind::NoEventQueue, "no event queue is bound").remedy("bind one with fi_ep_bind");
+            faults.add(if connects { Some(fault) } else { tolerance::excuse("fi_enable", fault, "it may follow") });
         }
         faults.into_result()
     }

@@ -47,6 +47,6 @@ impl Endpoint {
     fn prepare_to_greet(&self, data: &[u8]) -> Result<()> {
         self.check_has_connection()?;
         check_data(data, self.0.inner.option(EndpointOption::CM_DATA_SIZE)?.unwrap_or(0))?;
-        self.enable()
+        self.enable_if_bound(true)
     }
 }

@@ -103,10 +103,14 @@ impl Endpoint {
     /// Makes it ready for transfers. A refusal lists everything that is missing, and the call can
     /// be repeated once that is mended. Enabling twice does nothing.
     pub fn enable(&self) -> Result<()> {
+        self.enable_if_bound(false)
+    }
+
+    fn enable_if_bound(&self, connects: bool) -> Result<()> {
         let mut setup = self.0.setup.lock();
         let bindings = self.bindings(&setup.bound);
         let is_shared = matches!(self.0.role, Role::SharedTransmit | Role::SharedReceive);
-        let checked = if is_shared { Ok(()) } else { self.check_bound(&bindings) };
+        let checked = if is_shared { Ok(()) } else { self.check_bound(&bindings, connects) };
         checked.and_then(|()| self.start(&mut setup, &bindings)).map_err(self.0.node.in_call("fi_enable"))
     }
 
@@ -162,7 +166,7 @@ impl Endpoint {
         let mut setup = self.0.setup.lock();
         let bindings = self.bindings(&setup.bound);
         // A receive only waits, and what is missing can follow it.
-        if !tolerance::is_granted() || !kind.is_receive() && self.check_bound(&bindings).is_err() {
+        if !tolerance::is_granted() || !kind.is_receive() && self.check_bound(&bindings, false).is_err() {
             return Err(fault.into());
         }
         tolerance::excuse(kind.call(), fault, "it is enabled now");
