@@ -285,6 +285,11 @@ fn the_bytes_are_limited() {
 }
 
 #[test]
+fn minus_one_is_no_limit() {
+    kept_with("FI_MR_CACHE_MAX_SIZE", "-1", 10);
+}
+
+#[test]
 fn the_monitor_can_be_disabled() {
     kept_with("FI_MR_CACHE_MONITOR", "Disabled", 0);
 }

@@ -117,12 +117,15 @@ fn a_refusal_names_its_field() {
 }
 
 #[test]
-fn the_list_of_interfaces_is_kept_until_a_rescan() {
+fn the_list_of_interfaces_is_current() {
     on_host(&[], || {
-        let before = summary(&Query::default());
-        assert!(shell("ip address add 10.2.0.1/24 dev spare"));
-        assert_eq!(summary(&Query::default()), before);
-        assert!(summary(&query(None, None, InfoFlags::RESCAN)).contains(&"spare 10.2.0.1:0".to_owned()));
+        let is_offered = || {
+            let now = Query { asked_at: Some(std::time::Instant::now()), ..Query::default() };
+            summary(&now).contains(&"spare 10.2.0.1:0".to_owned())
+        };
+        assert!(!is_offered() && shell("ip address add 10.2.0.1/24 dev spare"));
+        assert!(is_offered() && shell("ip address del 10.2.0.1/24 dev spare"));
+        assert!(!is_offered());
     });
 }
 

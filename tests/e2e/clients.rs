@@ -27,7 +27,11 @@ fn fi_info_lists_filters_and_shows_settings() {
     };
     assert_eq!(
         ["FI_PROVIDER=", "FI_PROVIDER= SHM, tcp", "FI_PROVIDER=^auto"].map(providers),
-        ["auto tcp shm", "tcp shm", "tcp shm"]
+        [
+            "auto tcp shm udp tcp;ofi_rxm sockets udp;ofi_rxd",
+            "tcp shm tcp;ofi_rxm",
+            "tcp shm udp tcp;ofi_rxm sockets udp;ofi_rxd"
+        ]
     );
     let (verbose, _) = succeeds(preloaded(30).args(["fi_info", "-p", "tcp", "-v"]));
     assert!(

@@ -3,8 +3,11 @@
 mod c_programs;
 mod checkpoint;
 mod clients;
+mod differential;
 mod exports;
+mod guest;
 mod mpi;
+mod names;
 mod open_mpi;
 mod own_provider;
 mod packaging;

@@ -178,3 +178,16 @@ fn digest(parts: &[&str]) -> u128 {
 fn trouble(error: io::Error) -> Error {
     Fault::system(format!("cannot keep the shared address vector in {DIRECTORY}"), error).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Journal;
+
+    /// The ranks of MVAPICH and of MPICH 4.2 all look for one at once, and rely on finding none.
+    #[test]
+    fn readers_do_not_take_each_other_for_the_owner() {
+        let name = format!("nobody's, in {}", std::process::id());
+        let look = || (0..2000).for_each(|_| assert!(Journal::open("test", &name, true).is_err()));
+        std::thread::scope(|scope| _ = [(); 3].map(|()| scope.spawn(look)));
+    }
+}

@@ -45,6 +45,7 @@ fn devices_and_ports_are_chosen_by_name() {
     };
     assert_eq!(chosen(" MLX4_1, mlx4_0:2").unwrap(), "mlx4_0:2 mlx4_1:1 mlx4_1:2");
     assert_eq!(chosen("^mlx4_0,mlx4_1:1").unwrap(), "mlx4_1:2");
+    assert_eq!(chosen("mlx4").unwrap(), "mlx4_0:1 mlx4_0:2 mlx4_1:1 mlx4_1:2");
     assert_says(chosen("mlx5_0").unwrap_err(), &["FI_VERBS_DEVICE_NAME \"mlx5_0\" leaves no port", "mlx4_1"]);
 }
 
