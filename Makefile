@@ -12,7 +12,7 @@ all:
 IS_BUILT := $(wildcard $(or $(CARGO_TARGET_DIR),target)/release/libfabric.so)
 built: $(if $(or $(BUILD),$(SUDO_USER)),,$(if $(IS_BUILT),$(if $(shell command -v cargo),all),all))
 
-# scripts/install explains PREFIX, DESTDIR, BUILD and SHADOW.
+# scripts/install explains PREFIX, DESTDIR, BUILD, HEADERS and SHADOW.
 install: built
 	@scripts/install add
 

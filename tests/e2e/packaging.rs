@@ -68,6 +68,14 @@ fn the_installed_tree_works_and_can_be_removed() {
         cc empty.c $(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --cflags --libs rfabric) && ./a.out"#;
     succeeds(&mut without_checkout(directory.path(), script));
 
+    // A client's build asks pkg-config for libfabric, or is given a prefix.
+    let script = r#"printf '#include <rdma/fabric.h>\nint main(void) { return fi_version() != FI_VERSION(2, 6); }\n' >new.c
+        ofi=$PWD/prefix/lib/rfabric; export PKG_CONFIG_PATH=$ofi/pkgconfig
+        cc new.c $(pkg-config --cflags --libs 'libfabric >= 2.6') && ./a.out
+        test -r $ofi/include/rdma/fabric.h -a -r $ofi/include/rfabric.h -a -r $ofi/lib/pkgconfig/libfabric.pc
+        cc new.c -I$ofi/include -L$ofi/lib -Wl,-rpath,$ofi/lib -lfabric && ./a.out"#;
+    succeeds(&mut without_checkout(directory.path(), script));
+
     std::fs::write(prefix.join("share/man/man1/rfabric-of-another.1"), "").unwrap();
     succeeds(&mut make("uninstall", &[("PREFIX", &prefix)]));
     assert_eq!(files_under(&prefix), ["share/man/man1/rfabric-of-another.1"]);
