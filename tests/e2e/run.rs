@@ -73,6 +73,12 @@ fn mpich_runs_inside_it_and_around_it() {
     assert_eq!(summaries(&job("rfabric run --stats --json -- mpiexec -n 2 ./two_ranks")), [(2, "shm".to_owned())]);
     let each = summaries(&job("mpiexec -n 2 rfabric run -p tcp --stats --json -- ./two_ranks"));
     assert_eq!(each, [(1, "tcp".to_owned()), (1, "tcp".to_owned())]);
+    assert_eq!(
+        summaries(&job("rfabric run --stats --json -p udp -- mpiexec -n 2 ./two_ranks")),
+        [(2, "tcp".to_owned())]
+    );
+    let unshared = job("FI_PROVIDER=^shm rfabric run --stats --json -- mpiexec -n 2 ./two_ranks");
+    assert_eq!(summaries(&unshared), [(2, "tcp".to_owned())]);
     let text = job("rfabric run --stats -p gni-sim -- mpiexec -n 2 ./two_ranks");
     for part in ["2 endpoints in 2 processes", "\n  gni-sim ", "unexpected: ", "registration cache hits: "] {
         assert!(text.contains(part), "{text}");
@@ -97,6 +103,42 @@ fn open_mpi_needs_no_options() {
 }
 
 #[test]
+#[ignore = "downloads Intel MPI; make test-full runs it"]
+fn intel_mpi_needs_no_options() {
+    let Some(intel) = peer("intel-mpi") else { return };
+    let _turn = all_cores();
+    for (options, route) in [("", "shm"), ("-p tcp", "tcp")] {
+        for benchmarks in ["IMB-MPI1", "IMB-RMA", "IMB-NBC"] {
+            let script =
+                format!("rfabric run --stats --json {options} -- mpiexec -n 2 {benchmarks} -msglog 18 -iter 20");
+            let mut job = shell(&scratch(), &intel, &script);
+            job.env("LD_LIBRARY_PATH", intel.join("lib")).env("I_MPI_HYDRA_BOOTSTRAP", "fork");
+            let (said, errors) = succeeds(&mut job);
+            assert!(said.contains("All processes entering MPI_Finalize"), "{script}: {said}");
+            assert_eq!(summaries(&errors), [(2, route.to_owned())], "{script}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads NIXL; make test-full runs it"]
+fn nixl_reads_and_writes_pages() {
+    let Some(nixl) = peer("nixl") else { return };
+    let _turn = all_cores();
+    for (options, route) in [("", "shm"), ("-p tcp", "tcp")] {
+        let script = format!(
+            r#"for name in libcuda.so.1 libcudart.so.12; do
+                cc -shared -fPIC -Wl,-soname,$name,--default-symver -o $name "$0/no_cuda.c"
+            done
+            LD_LIBRARY_PATH=$PWD rfabric run --stats --json {options} -- python "$0/nixl_pages.py""#
+        );
+        let (said, errors) = succeeds(shell(&scratch(), &nixl, &script).arg(workspace_root().join("tests/clients")));
+        assert!(said.ends_with("read and written\n"), "{said}");
+        assert_eq!(summaries(&errors), [(2, route.to_owned())]);
+    }
+}
+
+#[test]
 fn it_ends_as_its_program_does() {
     for options in ["", "--stats"] {
         for (program, status) in
@@ -117,9 +159,12 @@ fn it_ends_as_its_program_does() {
 
 #[test]
 fn the_users_own_choices_stay() {
-    let script = "LD_PRELOAD=libm.so.6 OMPI_MCA_pml=ob1 MPIR_CVAR_CH4_NETMOD=ucx rfabric run -- env | grep -E '^(LD_PRE|OMPI_MCA|MPIR_CVAR_CH4)' | sort";
-    let expected =
-        format!("LD_PRELOAD=libm.so.6:{}\nMPIR_CVAR_CH4_NETMOD=ucx\nOMPI_MCA_pml=ob1\n", library().display());
+    let script = "LD_PRELOAD=libm.so.6 OMPI_MCA_pml=ob1 MPIR_CVAR_CH4_NETMOD=ucx I_MPI_FABRICS=shm \
+        rfabric run -- env | grep -E '^(I_MPI|LD_PRE|OMPI_MCA|MPIR_CVAR_CH4)' | sort";
+    let expected = format!(
+        "I_MPI_FABRICS=shm\nI_MPI_OFI_LIBRARY_INTERNAL=0\nLD_PRELOAD=libm.so.6:{}\nMPIR_CVAR_CH4_NETMOD=ucx\nOMPI_MCA_pml=ob1\n",
+        library().display()
+    );
     assert_eq!(succeeds(&mut plain_shell(script)).0, expected);
 }
 

@@ -23,8 +23,8 @@ const EXAMPLES: &str = "Examples:
   rfabric run --stats -- mpiexec -n 4 ./program
   mpiexec -n 64 rfabric run -- ./program      for a launcher that does not pass variables on to other hosts
 
-It preloads the library, which beats an RPATH. It also tells MPICH and Open MPI to use libfabric, in each of their \
-variables that is not set already.";
+It preloads the library, which beats an RPATH. It also tells MPICH, Open MPI and Intel MPI to use libfabric, in each \
+of their variables that is not set already.";
 
 #[derive(Args)]
 #[command(after_long_help = EXAMPLES)]
@@ -78,7 +78,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(ExitCode::from(status.code().unwrap_or(1) as u8))
 }
 
-/// Left alone, most builds of either MPI prefer another network library, and never call ours.
+/// Left alone, most builds of an MPI prefer another network library, and never call ours.
 fn choose_libfabric_in_mpi(command: &mut Command, providers: Option<String>) {
     let filter = NameFilter::parse(&providers.unwrap_or_default());
     let names = if filter.excludes() { Vec::new() } else { filter.names().to_vec() };
@@ -95,7 +95,9 @@ fn choose_libfabric_in_mpi(command: &mut Command, providers: Option<String>) {
     let is_set = |name: &str| std::env::var_os(name).is_some();
     let has_chosen = is_set("OMPI_MCA_pml") || is_set("OMPI_MCA_mtl_ofi_provider_exclude");
     let open_mpi = layers.into_iter().filter(|_| !has_chosen).map(|(name, value)| (format!("OMPI_MCA_{name}"), value));
-    command.envs(open_mpi.chain([("MPIR_CVAR_CH4_NETMOD".to_owned(), "ofi")]).filter(|(name, _)| !is_set(name)));
+    let others = [("MPIR_CVAR_CH4_NETMOD", "ofi"), ("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_LIBRARY_INTERNAL", "0")];
+    let others = others.map(|(name, value)| (name.to_owned(), value));
+    command.envs(open_mpi.chain(others).filter(|(name, _)| !is_set(name)));
 }
 
 /// Runs `command` to its end, and passes on the signals that processes send to this one.
