@@ -159,7 +159,7 @@ impl Reactor {
             ticking: Mutex::default(),
         });
         let running = reactor.clone();
-        fabric_core::sync::spawn_quietly("rfabric-reactor", move || running.run()).map_err(refused)?;
+        fabric_core::sync::detach_quietly(c"rfabric-reactor", move || running.run()).map_err(refused)?;
         Ok(current.insert(reactor).clone())
     }
 

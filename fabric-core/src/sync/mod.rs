@@ -12,8 +12,8 @@ pub use bell::{Bell, Deadline, wait_readable};
 pub use biased::{BiasedGuard, BiasedLock};
 #[doc(hidden)]
 pub use spin::spin_for;
-#[doc(hidden)]
-pub use thread::spawn_quietly;
 pub(crate) use thread::without_broken_pipe_signal;
+#[doc(hidden)]
+pub use thread::{detach_quietly, spawn_quietly};
 #[doc(hidden)]
 pub use unshared::Unshared;

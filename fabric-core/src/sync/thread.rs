@@ -1,5 +1,6 @@
 //! What the library needs from the system's threads.
 
+use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
@@ -52,13 +53,50 @@ pub(super) fn fence_all() {
 /// Starts a thread of the library's own, which never takes a signal that the application is
 /// waiting for.
 pub fn spawn_quietly(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
+    with_signals_blocked(|| std::thread::Builder::new().name(name.to_owned()).spawn(work))
+}
+
+/// As [`spawn_quietly`], for a thread that nobody waits for. One of the standard library's would end the process if
+/// memory ran out before it had begun to run.
+#[doc(hidden)]
+pub fn detach_quietly(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    const STACK_LEN: usize = 2 << 20;
+    type Work = Box<dyn FnOnce() + Send>;
+    extern "C" fn run(work: *mut c_void) -> *mut c_void {
+        // SAFETY: it is the box that was made for this thread.
+        let work = unsafe { Box::from_raw(work.cast::<Work>()) };
+        // A panic has been printed, and must not unwind into C.
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        std::ptr::null_mut()
+    }
+    let work: *mut Work = Box::into_raw(Box::new(Box::new(move || {
+        _ = rustix::thread::set_name(name);
+        work()
+    })));
+    let (mut attr, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the attributes are initialised before their use. The thread owns `work` if it has been made.
+    unsafe {
+        libc::pthread_attr_init(attr.as_mut_ptr());
+        libc::pthread_attr_setstacksize(attr.as_mut_ptr(), STACK_LEN);
+        libc::pthread_attr_setdetachstate(attr.as_mut_ptr(), libc::PTHREAD_CREATE_DETACHED);
+        let code = with_signals_blocked(|| libc::pthread_create(thread.as_mut_ptr(), attr.as_ptr(), run, work.cast()));
+        libc::pthread_attr_destroy(attr.as_mut_ptr());
+        if code != 0 {
+            drop(Box::from_raw(work));
+            return Err(std::io::Error::from_raw_os_error(code));
+        }
+    }
+    Ok(())
+}
+
+/// A thread that `spawn` starts inherits the full mask.
+fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read. The thread inherits the full mask, and the
-    // caller's is put back as it was.
+    // SAFETY: each set is filled before it is read, and the caller's mask is put back as it was.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+        let spawned = spawn();
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
         spawned
     }

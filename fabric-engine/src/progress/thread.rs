@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use fabric_core::fork::{self, Mutex};
-use fabric_core::sync::spawn_quietly;
+use fabric_core::sync::detach_quietly;
 use hashbrown::HashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
@@ -106,7 +106,7 @@ impl ProgressThread {
 
     fn start(self: &Arc<Self>) -> Option<()> {
         let serving = self.clone();
-        spawn_quietly("rfabric", move || serving.serve()).ok().map(drop)
+        detach_quietly(c"rfabric", move || serving.serve()).ok()
     }
 
     fn is_running(&self) -> bool {

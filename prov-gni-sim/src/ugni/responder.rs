@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use fabric_core::sync::{Bell, Deadline, spawn_quietly, wait_readable};
+use fabric_core::sync::{Bell, Deadline, detach_quietly, wait_readable};
 use fabric_core::{Fault, Result};
 use rustix_futex_sync::{Mutex, MutexGuard};
 
@@ -43,7 +43,7 @@ impl Responder {
             theirs.run(epoll.as_fd());
             drop((theirs, epoll, alive));
         };
-        spawn_quietly("gni-sim nic", work).map_err(|error| Fault::system("cannot start the NIC", error))?;
+        detach_quietly(c"gni-sim nic", work).map_err(|error| Fault::system("cannot start the NIC", error))?;
         Ok(Self { shared, thread })
     }
 

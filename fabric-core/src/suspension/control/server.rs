@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{ENABLED, NAME_PREFIX};
 use crate::suspension::process::{Process, lock};
 use crate::suspension::{resume, status, suspend_for};
-use crate::sync::spawn_quietly;
+use crate::sync::detach_quietly;
 use crate::{ErrorKind, Fault, Rejected, Result};
 
 const MAX_ORDER_LEN: u64 = 64;
@@ -33,7 +33,7 @@ pub fn start_if_asked() -> Result<()> {
         SocketAddr::from_abstract_name(name)
             .and_then(|address| UnixListener::bind_addr(&address))
             .map(|listener| UnixListener::from(crate::system::above_stdio(listener.into())))
-            .and_then(|listener| spawn_quietly("rfabric-control", move || serve(&listener)))
+            .and_then(|listener| detach_quietly(c"rfabric-control", move || serve(&listener)))
             .map_err(|error| Fault::system(format!("cannot listen for orders, as {} asks", ENABLED.name), error))?;
         *is_controlled = true;
     }
