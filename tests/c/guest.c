@@ -58,6 +58,8 @@ static void whole_life(void)
 	struct fi_info *found;
 	OK(fi_getinfo(FI_VERSION(2, 1), "127.0.0.1", "7471", 0, NULL, &found));
 	fi_freeinfo(found);
+	/* The other transfers are only tolerated. */
+	wanted_caps = FI_TAGGED;
 	open_rig();
 	fi_tostr_r(text, sizeof text, info, FI_TYPE_INFO);
 	struct side other = open_side();
@@ -236,12 +238,17 @@ static void ask(fi_addr_t server, char byte)
 	CHECK(answer[0] == byte && answer[sizeof answer - 1] == byte);
 }
 
-enum { BY_DAEMON, BY_EXIT, TWICE, PARENT_WAITS, WAYS };
+enum { BY_DAEMON, BY_EXIT, TWICE, PARENT_WAITS, AFTER_HELPER, WAYS };
 
 static void detach(int way)
 {
 	pid_t child;
-	if (way == BY_DAEMON) {
+	if (way == AFTER_HELPER) {
+		if (!(child = fork()))
+			_exit(0);
+		join(child);
+	}
+	if (way == BY_DAEMON || way == AFTER_HELPER) {
 		OK(daemon(0, 1));
 	} else if ((child = fork())) {
 		if (way == PARENT_WAITS)
@@ -347,11 +354,66 @@ static void closed_streams(void)
 	CHECK(dup2(out, 1) == 1);
 }
 
+static pthread_mutex_t own_lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_int has_forked;
+
+static void take_own_lock(void) { pthread_mutex_lock(&own_lock); }
+static void give_own_lock(void) { pthread_mutex_unlock(&own_lock); }
+
+/* As in a program that loads the library later, its handler runs after the library's. */
+static void register_own_handlers(void) { pthread_atfork(take_own_lock, give_own_lock, give_own_lock); }
+__attribute__((section(".preinit_array"), used)) static void (*const early)(void) = register_own_handlers;
+
+static void *poll_under_own_lock(void *unused)
+{
+	for (struct fi_cq_tagged_entry entry; !has_forked; usleep(100)) {
+		take_own_lock();
+		usleep(2000);
+		CHECK(fi_cq_read(cq, &entry, 1) == -FI_EAGAIN);
+		give_own_lock();
+	}
+	return unused;
+}
+
+static void own_fork_handlers(void)
+{
+	pthread_t thread;
+	open_rig();
+	OK(pthread_create(&thread, NULL, poll_under_own_lock, NULL));
+	for (int i = 0; i < 4; i++) {
+		usleep(5000);
+		pid_t child = fork();
+		if (!child)
+			_exit(fi_close(&ep->fid));
+		join(child);
+	}
+	has_forked = 1;
+	OK(pthread_join(thread, NULL));
+	OK(fi_recv(ep, window, 8, NULL, FI_ADDR_UNSPEC, NULL));
+	OK(fi_inject(ep, "own", 3, self));
+	CHECK(next().len == 3);
+}
+
+/* A region that a daemon closes before its first transfer is closed for its peers. */
+static void daemon_closes_region(void)
+{
+	struct fi_cq_err_entry entry = { 0 };
+	uint64_t word = 1;
+	open_rig();
+	OK(fi_write(ep, &word, 8, NULL, self, 0, KEY, NULL));
+	next();
+	detach(PARENT_WAITS);
+	OK(fi_close(&mr->fid));
+	OK(fi_write(ep, &word, 8, NULL, self, 0, KEY, NULL));
+	CHECK(fi_cq_sread(cq, &entry, 1, NULL, 20000) == -FI_EAVAIL && fi_cq_readerr(cq, &entry, 0) == 1);
+	CHECK(entry.err == FI_EKEYREJECTED);
+}
+
 int main(int argc, char **argv)
 {
 #define HABIT(function) if (argc == 2 && !strcmp(argv[1], #function)) function(); else
 	HABIT(whole_life) HABIT(small_stack) HABIT(cancellation) HABIT(pending_cancellation) HABIT(forks) HABIT(daemons)
-	HABIT(meddling_child) HABIT(broken_pipe) HABIT(closed_streams)
+	HABIT(meddling_child) HABIT(broken_pipe) HABIT(closed_streams) HABIT(own_fork_handlers) HABIT(daemon_closes_region)
 	return 2;
 	puts("done");
 }

@@ -38,6 +38,12 @@ fn a_child_opens_its_own_while_its_parents_threads_do() {
 #[test]
 fn a_daemon_goes_on_with_what_it_has_opened() {
     assert_eq!(bears("daemons", &["auto", "tcp", "shm", "sockets"], ""), "");
+    assert_eq!(bears("daemon_closes_region", ALL, ""), "");
+}
+
+#[test]
+fn a_fork_handler_of_the_programs_may_wait_for_a_thread_that_calls() {
+    assert_eq!(bears("own_fork_handlers", ALL, ""), "");
 }
 
 #[test]

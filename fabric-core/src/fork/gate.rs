@@ -12,9 +12,17 @@ use crate::sync::Deadline;
 /// How long a fork waits for other threads. One that takes longer is waiting for a name server or a peer.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// How long a thread waits for a fork that is ready. A handler of the program's may be waiting for that thread.
+const MAX_DELAY: Duration = Duration::from_millis(500);
+const POLL_PERIOD: Duration = Duration::from_micros(20);
+
 /// How many threads defer a fork.
 static INSIDE: AtomicU32 = AtomicU32::new(0);
 static IS_CLOSED: AtomicBool = AtomicBool::new(false);
+/// The fork waits for nothing of the library's any more.
+static IS_READY: AtomicBool = AtomicBool::new(false);
+/// A thread has stopped waiting for it.
+static IS_BREACHED: AtomicBool = AtomicBool::new(false);
 static FORKING: rustix_futex_sync::Mutex<()> = rustix_futex_sync::Mutex::new(());
 
 thread_local!(static DEPTH: Cell<u32> = const { Cell::new(0) });
@@ -27,13 +35,30 @@ pub struct Deferral(PhantomData<*mut ()>);
 pub fn defer() -> Deferral {
     if DEPTH.replace(DEPTH.get() + 1) == 0 {
         INSIDE.fetch_add(1, SeqCst);
-        while IS_CLOSED.load(SeqCst) {
+        while is_barred() {
             INSIDE.fetch_sub(1, SeqCst);
-            drop(FORKING.lock());
+            wait_for_fork();
             INSIDE.fetch_add(1, SeqCst);
         }
     }
     Deferral(PhantomData)
+}
+
+fn is_barred() -> bool {
+    IS_CLOSED.load(SeqCst) && !IS_BREACHED.load(SeqCst)
+}
+
+#[cold]
+fn wait_for_fork() {
+    let mut deadline = None;
+    while is_barred() {
+        if !IS_READY.load(SeqCst) {
+            deadline = None;
+        } else if deadline.get_or_insert_with(|| Deadline::after(Some(MAX_DELAY))).has_passed() {
+            IS_BREACHED.store(true, SeqCst);
+        }
+        std::thread::sleep(POLL_PERIOD);
+    }
 }
 
 impl Drop for Deferral {
@@ -52,14 +77,24 @@ pub(super) struct Closed {
 
 pub(super) fn close() -> Closed {
     let (_forking, _own, deadline) = (FORKING.lock(), defer(), Deadline::after(Some(PATIENCE)));
+    IS_BREACHED.store(false, SeqCst);
     IS_CLOSED.store(true, SeqCst);
     while INSIDE.load(SeqCst) > 1 && !deadline.has_passed() {
-        std::thread::sleep(Duration::from_micros(20));
+        std::thread::sleep(POLL_PERIOD);
     }
     Closed { _forking, _own }
 }
 
 impl Closed {
+    pub(super) fn note_ready(&self) {
+        IS_READY.store(true, SeqCst);
+    }
+
+    /// Whether another thread has gone on all the same.
+    pub(super) fn is_breached(&self) -> bool {
+        IS_BREACHED.load(SeqCst)
+    }
+
     pub(super) fn forget_other_threads(&self) {
         INSIDE.store(1, SeqCst);
     }
@@ -67,6 +102,7 @@ impl Closed {
 
 impl Drop for Closed {
     fn drop(&mut self) {
+        IS_READY.store(false, SeqCst);
         IS_CLOSED.store(false, SeqCst);
     }
 }

@@ -3,7 +3,6 @@
 //! A daemon needs its parent's sockets, and any other child must not keep them open. So the child gets none,
 //! and they travel in a Unix socket that both can read. The first to use an endpoint takes them out.
 
-use std::any::Any;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -29,24 +28,24 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const BATCH: usize = 64;
 
 static MEMBERS: Mutex<Vec<Weak<dyn Heritable>>> = Mutex::new(Vec::new());
+static LAST_OFFERED: Mutex<Weak<Handover>> = Mutex::new(Weak::new());
 static INHERITED: Mutex<Vec<Weak<Handover>>> = Mutex::new(Vec::new());
 
 /// What a child can take over.
 pub trait Heritable: Send + Sync {
-    /// Keeps all threads out while the process forks, and has its next use [claim](Handover::claim) it. `None` says
-    /// that no child can have it.
-    fn freeze(self: Arc<Self>, handover: &Arc<Handover>) -> Option<Frozen>;
+    /// Has its next use [claim](Handover::claim) it, which waits for the fork. Gives whether it has peers, whose
+    /// job a child could disturb. `None` says that no child can have it.
+    fn freeze(&self, handover: &Arc<Handover>) -> Option<bool>;
+
+    /// Forgets a thread that was on its way to a claim when the process forked.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the only thread of a new child, and is not inside the member.
+    unsafe fn thaw(&self);
 
     /// What has become of the handover in this process.
     fn settle(self: Arc<Self>, outcome: Outcome);
-}
-
-/// A member that no thread is using.
-pub struct Frozen {
-    /// Dropping it lets them in again.
-    pub lock: Box<dyn Any>,
-    /// Whether a child could disturb a job by taking it.
-    pub has_peers: bool,
 }
 
 /// Who has the members of a [`Handover`].
@@ -94,13 +93,16 @@ struct Contents {
 pub(super) struct Offer {
     handover: Arc<Handover>,
     stand_in: OwnedFd,
-    _frozen: Vec<Frozen>,
+    members: Vec<Arc<dyn Heritable>>,
 }
 
 impl Offer {
     pub(super) fn make() -> Option<Self> {
         let candidates: Vec<_> = MEMBERS.lock().iter().filter_map(Weak::upgrade).collect();
         candidates.first()?;
+        // What an earlier child has not taken is offered to this one.
+        let earlier = LAST_OFFERED.lock().upgrade().filter(|earlier| earlier.parent == getpid());
+        earlier.iter().for_each(|earlier| earlier.claim());
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (stand_in, sockets) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).ok()?;
         let handover = Arc::new(Handover {
@@ -113,21 +115,25 @@ impl Offer {
             contents: OnceLock::new(),
             is_settled: false.into(),
         });
-        let freeze = |member: Arc<dyn Heritable>| Some((Arc::downgrade(&member), member.freeze(&handover)?));
-        let (members, frozen): (Vec<_>, Vec<_>) = candidates.into_iter().filter_map(freeze).unzip();
+        let freeze = |member: Arc<dyn Heritable>| member.freeze(&handover).map(|has_peers| (member, has_peers));
+        let (members, have_peers): (Vec<_>, Vec<_>) = candidates.into_iter().filter_map(freeze).unzip();
         members.first()?;
         let numbers = Some(unshared::numbers().collect::<Vec<_>>())
             .filter(|numbers| numbers.chunks(BATCH).all(|batch| send(&stand_in, batch)));
-        handover.contents.get_or_init(|| Contents {
-            members,
-            has_peers: frozen.iter().any(|it| it.has_peers),
-            numbers,
-        });
-        Some(Self { handover, stand_in, _frozen: frozen })
+        let (weak, has_peers) = (members.iter().map(Arc::downgrade).collect(), have_peers.contains(&true));
+        handover.contents.get_or_init(|| Contents { members: weak, has_peers, numbers });
+        *LAST_OFFERED.lock() = Arc::downgrade(&handover);
+        Some(Self { handover, stand_in, members })
     }
 
-    /// In the child.
-    pub(super) fn receive(self) {
+    /// In the child. With `is_in_use`, a thread of the parent's has not waited for the fork.
+    pub(super) fn receive(self, is_in_use: bool) {
+        // SAFETY: the child has one thread, and a member that it was inside has not been frozen.
+        self.members.iter().for_each(|member| unsafe { member.thaw() });
+        if is_in_use {
+            self.members.into_iter().for_each(|member| member.settle(Outcome::Lost));
+            return unshared::replace_all(None);
+        }
         unshared::replace_all(Some(self.stand_in.as_fd()));
         INHERITED.lock().push(Arc::downgrade(&self.handover));
     }

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use gate::{Deferral, Mutex, MutexGuard, defer};
-pub use handover::{Frozen, GRACE, Handover, Heritable, Outcome, enrol};
+pub use handover::{GRACE, Handover, Heritable, Outcome, enrol};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
@@ -40,6 +40,7 @@ extern "C" fn before() {
     let closed = gate::close();
     // A panic has been printed, and must not unwind into C.
     let offer = std::panic::catch_unwind(handover::Offer::make).unwrap_or(None);
+    closed.note_ready();
     HELD.set(Some(ManuallyDrop::new(Held { offer, closed })));
 }
 
@@ -52,7 +53,7 @@ extern "C" fn in_child() {
     let Some(Held { offer, closed }) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     closed.forget_other_threads();
     match offer {
-        Some(offer) => offer.receive(),
+        Some(offer) => offer.receive(closed.is_breached()),
         None => crate::sync::unshared::replace_all(None),
     }
 }

@@ -41,6 +41,13 @@ struct Bias {
     next_owner: *const Holder,
 }
 
+impl Bias {
+    fn new() -> Self {
+        let needed_streak = if thread::can_fence_all() { FIRST_STREAK } else { u32::MAX };
+        Self { holders: Vec::new(), last_thread: 0, streak: 0, needed_streak, next_owner: &NOBODY }
+    }
+}
+
 /// Mutual exclusion that is biased towards the thread that keeps coming.
 pub struct BiasedLock<T: ?Sized> {
     owner: AtomicPtr<Holder>,
@@ -60,13 +67,11 @@ unsafe impl<T: ?Sized + Send> Sync for BiasedLock<T> {}
 impl<T> BiasedLock<T> {
     /// A lock around `value`.
     pub fn new(value: T) -> Self {
-        let needed_streak = if thread::can_fence_all() { FIRST_STREAK } else { u32::MAX };
-        let bias = Bias { holders: Vec::new(), last_thread: 0, streak: 0, needed_streak, next_owner: &NOBODY };
         Self {
             owner: AtomicPtr::new(ptr::from_ref(&NOBODY).cast_mut()),
             mutex: RawMutex::INIT,
             mutex_holder: AtomicUsize::new(0),
-            bias: UnsafeCell::new(bias),
+            bias: UnsafeCell::new(Bias::new()),
             #[cfg(debug_assertions)]
             level: None,
             value: UnsafeCell::new(value),
@@ -125,6 +130,23 @@ impl<T: ?Sized> BiasedLock<T> {
         }
         self.mutex_holder.store(thread::token(), Relaxed);
         Some(self.revoke_bias())
+    }
+
+    /// Unlocks it in a forked child, which has none of the threads that held it or waited for it.
+    ///
+    /// # Safety
+    ///
+    /// No other thread exists, and this one has no guard.
+    #[doc(hidden)]
+    pub unsafe fn forget_holders(&self) {
+        self.owner.store(ptr::from_ref(&NOBODY).cast_mut(), Relaxed);
+        self.mutex_holder.store(0, Relaxed);
+        _ = self.mutex.try_lock();
+        // SAFETY: nobody else can reach the bias, whose list may be half grown and is not dropped. The mutex is locked.
+        unsafe {
+            self.bias.get().write(Bias::new());
+            self.mutex.unlock();
+        }
     }
 
     /// The value, to one who has the lock to itself.

@@ -57,6 +57,8 @@ pub(super) struct Inside {
     enabled: bool,
     /// The process has forked, and has not used the worker since.
     handover: Option<Arc<Handover>>,
+    /// The regions that a child has closed since then.
+    revoked: Vec<(u64, Arc<RegionEntry>)>,
 }
 
 struct Watching {
@@ -92,9 +94,9 @@ impl Worker {
     }
 
     pub(super) fn install(&self, engine: Engine) {
-        let (watched, thread_sleeps, reads_without_poll, watches, enabled, handover) = Default::default();
+        let (watched, thread_sleeps, reads_without_poll, watches, enabled, handover, revoked) = Default::default();
         *self.lock.lock_unbiased() =
-            Some(Inside { engine, watched, thread_sleeps, reads_without_poll, watches, enabled, handover });
+            Some(Inside { engine, watched, thread_sleeps, reads_without_poll, watches, enabled, handover, revoked });
     }
 
     /// Every call but a shortcut passes here.
@@ -292,9 +294,9 @@ impl Worker {
         });
     }
 
-    pub(super) fn revoke(&self, key: u64, region: &RegionEntry) {
+    pub(super) fn revoke(&self, key: u64, region: &Arc<RegionEntry>) {
         if self.is_inherited() {
-            return self.forfeit();
+            return self.revoke_later(key, region);
         }
         self.lock_unbiased(|inside| inside.engine.revoke(key, region));
     }

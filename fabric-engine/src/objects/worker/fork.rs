@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use fabric_core::fork::{self, Frozen, Handover, Heritable, Outcome};
+use fabric_core::fork::{self, Handover, Heritable, Outcome};
 use fabric_core::sync::{BiasedGuard, Deadline};
 use fabric_core::{Error, ErrorKind, Fault, suspension};
 
 use super::{Inside, Worker};
 use crate::progress;
+use crate::protocol::RegionEntry;
 
 /// How long a fork waits for a thread that is inside. A daemon has no such thread.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -18,12 +19,6 @@ const PATIENCE: Duration = Duration::from_millis(20);
 const NOBODY: u32 = 0;
 
 type Guard<'a> = BiasedGuard<'a, Option<Inside>>;
-
-/// The guard goes first.
-struct Locked {
-    _guard: Guard<'static>,
-    _worker: Arc<Worker>,
-}
 
 impl Worker {
     /// Whether it is another process's. A forked child has its memory, but not its connections.
@@ -34,6 +29,15 @@ impl Worker {
     /// A child has closed something that the worker uses, which it therefore cannot take over any more.
     pub(in crate::objects) fn forfeit(&self) {
         self.process.store(NOBODY, SeqCst);
+    }
+
+    /// A child has closed a region. That takes effect if it goes on with the worker, and before anything else does.
+    pub(super) fn revoke_later(&self, key: u64, region: &Arc<RegionEntry>) {
+        let mut guard = self.lock.try_lock_unbiased();
+        match guard.as_mut().and_then(|guard| guard.as_mut()).filter(|inside| inside.handover.is_some()) {
+            Some(inside) => inside.revoked.push((key, region.clone())),
+            None => self.forfeit(),
+        }
     }
 
     /// Takes `guard` again once it is decided who goes on after a fork.
@@ -54,7 +58,9 @@ impl Worker {
             return ErrorKind::BadState.into();
         }
         let fault = Fault::new(ErrorKind::BadState, "another process has gone on with the endpoint after a fork");
-        fault.remedy("use an endpoint in one process only, and open another in this one").into()
+        let remedy =
+            "open another in this process; a daemon must make a call, or its parent exit, within 0.1 s of the fork";
+        fault.remedy(remedy).into()
     }
 
     /// Before an exit: whether the worker is left to a child, which may be a daemon.
@@ -87,7 +93,7 @@ impl Worker {
 }
 
 impl Heritable for Worker {
-    fn freeze(self: Arc<Self>, handover: &Arc<Handover>) -> Option<Frozen> {
+    fn freeze(&self, handover: &Arc<Handover>) -> Option<bool> {
         let deadline = Deadline::after(Some(PATIENCE));
         let mut guard = loop {
             if self.is_inherited() || self.is_closing.load(SeqCst) || deadline.has_passed() {
@@ -98,8 +104,7 @@ impl Heritable for Worker {
                 None => std::thread::yield_now(),
             }
         };
-        // One that has not been used since an earlier fork is still offered by that one's handover.
-        let inside = guard.as_mut().filter(|inside| inside.handover.is_none() && inside.engine.survives_fork())?;
+        let inside = guard.as_mut().filter(|inside| inside.engine.survives_fork())?;
         inside.engine.flush();
         (inside.handover, inside.watched) = (Some(handover.clone()), true);
         let has_peers = inside.engine.has_peers();
@@ -107,26 +112,33 @@ impl Heritable for Worker {
         if has_peers {
             self.watcher.set(fork::GRACE);
         }
-        // SAFETY: the guard is kept with the worker that it borrows, and dropped before it.
-        let _guard = unsafe { std::mem::transmute::<Guard<'_>, Guard<'static>>(guard) };
-        Some(Frozen { lock: Box::new(Locked { _guard, _worker: self }), has_peers })
+        Some(has_peers)
+    }
+
+    unsafe fn thaw(&self) {
+        // SAFETY: the caller vouches that no other thread exists, and that it holds no guard.
+        unsafe { self.lock.forget_holders() }
     }
 
     fn settle(self: Arc<Self>, outcome: Outcome) {
         let mut guard = self.lock.lock_unbiased();
         let Some(inside) = guard.as_mut() else { return };
+        // A worker that was in use during the fork may be half way through any change.
+        if outcome == Outcome::Lost {
+            self.forfeit();
+            // Dropping it would disturb the process that has it.
+            return std::mem::forget(guard.take());
+        }
         inside.handover = None;
         match outcome {
-            Outcome::Kept => {}
+            Outcome::Kept | Outcome::Lost => {}
             Outcome::Inherited if self.process.load(SeqCst) == NOBODY => *guard = None,
             Outcome::Inherited => {
+                for (key, region) in std::mem::take(&mut inside.revoked) {
+                    inside.engine.revoke(key, &region);
+                }
                 drop(guard);
                 self.move_in();
-            }
-            Outcome::Lost => {
-                self.forfeit();
-                // Dropping it would disturb the process that has it.
-                std::mem::forget(guard.take());
             }
         }
     }
