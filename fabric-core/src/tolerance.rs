@@ -4,6 +4,8 @@
 //! It covers a caller's own objects, and never a region's rights, bounds, key or lifetime, nor authentication.
 
 use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -26,11 +28,25 @@ pub(crate) const TRANSMIT_DEFAULTS: OpFlags =
     OpFlags::COMMIT_COMPLETE.union(OpFlags::MATCH_COMPLETE).union(OpFlags::FENCE);
 
 static IS_GRANTED: AtomicBool = AtomicBool::new(false);
+static IS_DENIED: AtomicBool = AtomicBool::new(false);
+static ON_LARGE_STACK: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
 
-/// Makes this process tolerant, unless `FI_RFABRIC_STRICT` says otherwise.
-pub fn grant() -> Result<()> {
-    IS_GRANTED.store(STRICT.boolean()? != Some(true), Relaxed);
+/// Makes this process tolerant, unless `FI_RFABRIC_STRICT` says otherwise. A transfer that is tolerated may do the
+/// work of a control call, for which `on_large_stack` gives it room.
+pub fn grant(on_large_stack: fn(&mut dyn FnMut())) -> Result<()> {
+    let is_strict = STRICT.boolean()? == Some(true);
+    ON_LARGE_STACK.get_or_init(|| on_large_stack);
+    IS_GRANTED.store(!is_strict, Relaxed);
+    IS_DENIED.store(is_strict, Relaxed);
     Ok(())
+}
+
+/// Runs `work` where it has the stack of a control call.
+pub(crate) fn with_room<T>(work: impl FnOnce() -> T) -> T {
+    let Some(on_large_stack) = ON_LARGE_STACK.get() else { return work() };
+    let (mut work, mut outcome) = (Some(work), None);
+    on_large_stack(&mut || outcome = work.take().map(|work| catch_unwind(AssertUnwindSafe(work))));
+    outcome.expect("it has run").unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// Whether this process is tolerant.
@@ -62,6 +78,11 @@ pub fn excuse(call: &str, fault: impl Into<Option<Fault>>, instead: &str) -> Opt
 /// As [`excuse`], for a call that has no other faults.
 pub fn check(call: &str, fault: impl Into<Option<Fault>>, instead: &str) -> Result<()> {
     excuse(call, fault, instead).map_or(Ok(()), |fault| Err(fault.into()))
+}
+
+/// As [`check`], for what rfabric promises beyond the manual. Only `FI_RFABRIC_STRICT` refuses that.
+pub(crate) fn check_extension(call: &str, fault: impl Into<Option<Fault>>, instead: &str) -> Result<()> {
+    if is_granted() || IS_DENIED.load(Relaxed) { check(call, fault, instead) } else { Ok(()) }
 }
 
 /// The fault of those among the `given` flags that are not `accepted`. A tolerant process ignores all but the

@@ -40,6 +40,11 @@ impl Provider for GniSim {
         SETTINGS.to_vec()
     }
 
+    /// As Cray's provider does.
+    fn checks_access(&self) -> bool {
+        true
+    }
+
     fn is_on_request(&self) -> bool {
         true
     }

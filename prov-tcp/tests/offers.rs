@@ -165,9 +165,9 @@ fn endpoints_keep_to_the_port_range_unless_they_name_a_port() {
 
 #[test]
 fn ports_that_are_no_ports_are_both_refused() {
-    on_host(&[("FI_TCP_PORT_LOW_RANGE", "low"), ("FI_TCP_PORT_HIGH_RANGE", "65536")], || {
+    on_host(&[("FI_TCP_PORT_LOW_RANGE", "low"), ("FI_TCP_PORT_HIGH_RANGE", "high")], || {
         assert_refused(&Query::default(), "FI_TCP_PORT_LOW_RANGE \"low\"");
-        assert_refused(&Query::default(), "FI_TCP_PORT_HIGH_RANGE \"65536\"");
+        assert_refused(&Query::default(), "FI_TCP_PORT_HIGH_RANGE \"high\"");
     });
 }
 

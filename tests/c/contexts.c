@@ -89,7 +89,7 @@ static void imported_log(void)
 	struct fi_ops_log functions = { .size = sizeof functions, .enabled = wants_warnings, .log = keep_line };
 	struct fid_logging log = { .ops = &functions };
 	OK(fi_import_log(FI_VERSION(2, 1), 0, &log));
-	CHECK(fi_ep_bind(ep, &cq->fid, FI_RECV) == -FI_EOPBADSTATE && strstr(logged, "already enabled"));
+	CHECK(fi_ep_bind(ep, &cq->fid, FI_RECV | FI_MULTI_RECV) == -FI_EBADFLAGS && strstr(logged, "FI_MULTI_RECV"));
 	OK(fi_close(&log.fid));
 }
 

@@ -11,13 +11,17 @@ const KIND: ErrorKind = ErrorKind::NoData;
 
 /// The faults of `offer`. Its `siblings` supply the other values that a field could take.
 pub(super) fn between(offer: &Info, hints: &Info, version: Version, siblings: &[Info]) -> Vec<Fault> {
-    let mut check = Check { offer, hints, siblings, faults: Faults::new() };
+    let mut check = Check { offer, hints, siblings, faults: Faults::new(), tolerated: Vec::new() };
     check.identity();
     check.capabilities();
     check.duties(version);
     check.models();
     check.limits();
-    check.faults.into_vec()
+    let faults = check.faults.into_vec();
+    for fault in check.tolerated.into_iter().filter(|_| faults.is_empty()) {
+        tolerance::excuse("fi_getinfo", fault, "the answer has the limit");
+    }
+    faults
 }
 
 /// The ways of registering that the application has said it can work with.
@@ -38,6 +42,7 @@ struct Check<'a> {
     hints: &'a Info,
     siblings: &'a [Info],
     faults: Faults,
+    tolerated: Vec<Fault>,
 }
 
 impl Check<'_> {
@@ -109,8 +114,14 @@ impl Check<'_> {
         at_most!(firm, endpoint as "ep_attr": max_order_raw_size, max_order_war_size, max_order_waw_size);
         at_most!(firm, domain as "domain_attr": cq_data_size, cntr_cnt, mr_iov_limit, mr_cnt, auth_key_size);
         at_most!(firm, domain as "domain_attr": max_ep_auth_key, max_group_id, max_cntr_value, max_err_cntr_value);
-        // Upstream does not look at these.
-        let loose = |fault| tolerance::excuse("fi_getinfo", fault, "the answer has the limit");
+        // Upstream does not look at these. They are logged only of an offer that is taken.
+        let mut loose = |fault: Option<Fault>| {
+            if !tolerance::is_granted() {
+                return fault;
+            }
+            self.tolerated.extend(fault);
+            None
+        };
         at_most!(loose, endpoint as "ep_attr": protocol_version);
         at_most!(loose, domain as "domain_attr": mr_key_size, cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt);
         at_most!(loose, domain as "domain_attr": max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx);

@@ -83,7 +83,7 @@ impl CompletionQueue {
     /// As [`read`](Self::read), but waits for an entry, a [`signal`](Self::signal) or the timeout.
     pub fn read_blocking(&self, entries: &mut Entries<'_>, timeout: Option<Duration>) -> Result<()> {
         let read = match self.0.wait {
-            WaitObject::NONE => wait::poll("fi_cq_sread", timeout, ErrorKind::Again, || self.0.inner.read(entries)),
+            WaitObject::NONE => wait::poll_queue("fi_cq_sread", timeout, || self.0.inner.read(entries)),
             _ => self.0.inner.read_blocking(entries, timeout),
         };
         read.map_err(self.0.node.in_call("fi_cq_sread"))

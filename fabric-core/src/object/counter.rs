@@ -128,7 +128,9 @@ impl Counter {
     pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
         let waited = if self.0.wait == WaitObject::NONE {
             let failures = self.read_errors();
-            wait::poll("fi_cntr_wait", timeout, ErrorKind::TimedOut, || match self.read() >= threshold {
+            tolerance::check_extension("fi_cntr_wait", wait::no_wait_object(), wait::POLLS)
+                .map_err(self.0.node.in_call("fi_cntr_wait"))?;
+            wait::poll(timeout, ErrorKind::TimedOut, || match self.read() >= threshold {
                 true => Ok(()),
                 false if self.read_errors() == failures => Err(ErrorKind::Again.into()),
                 false => Err(ErrorKind::FailureAvailable.into()),

@@ -143,7 +143,7 @@ impl EventQueue {
     /// As [`read_if`](Self::read_if), but waits for an entry or the timeout.
     pub fn read_blocking_if(&self, takes: impl Fn(&Event) -> Result<bool>, timeout: Option<Duration>) -> Result<Event> {
         if self.0.wait == WaitObject::NONE {
-            let read = wait::poll("fi_eq_sread", timeout, ErrorKind::Again, || self.read_if(&takes));
+            let read = wait::poll_queue("fi_eq_sread", timeout, || self.read_if(&takes));
             return read.map_err(self.0.node.in_call("fi_eq_sread"));
         }
         let deadline = Deadline::after(timeout);

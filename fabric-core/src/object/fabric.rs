@@ -84,6 +84,11 @@ impl Fabric {
         negotiate(&*self.0.provider, self.provider_name(), query)
     }
 
+    /// The bits of a region's access that are refused, and not ignored, if they mean nothing.
+    pub(super) fn checked_access(&self) -> crate::Access {
+        crate::Access::from_bits_retain(if self.0.provider.checks_access() { u64::MAX } else { 0 })
+    }
+
     pub(super) fn binds_late(&self) -> bool {
         self.0.provider.binds_late(self.provider_name())
     }

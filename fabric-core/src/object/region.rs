@@ -122,7 +122,7 @@ fn check(domain: &Domain, attr: &RegionAttr<'_>) -> Result<()> {
     let essential = MrFlags::MR_DMABUF | MrFlags::MR_SINGLE_USE | MrFlags::RMA_PMEM | MrFlags::AUTH_KEY;
     faults.add(tolerance::stray_flags("fi_mr_reg", "flag", attr.flags, ACCEPTED_FLAGS, essential));
     faults.add(
-        tolerance::stray_flags("fi_mr_reg", "access", attr.access, Access::all(), Access::empty())
+        tolerance::stray_flags("fi_mr_reg", "access", attr.access, Access::all(), domain.fabric().checked_access())
             .map(|fault| Fault { kind: ErrorKind::Invalid, ..fault }),
     );
     if attr.offset != 0 {

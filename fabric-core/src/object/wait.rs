@@ -42,19 +42,22 @@ pub(super) fn join(
     set.filter(|_| wait == WaitObject::SET).map(|set| set.admit(member, node)).transpose()
 }
 
-/// Waits for an object that has no wait object, which the manual forbids. At the timeout the error is of kind `late`.
-pub(super) fn poll<T>(
-    call: &str,
-    timeout: Option<Duration>,
-    late: ErrorKind,
-    mut read: impl FnMut() -> Result<T>,
-) -> Result<T> {
+/// What a wait for an object that has no wait object does, although the manual forbids it.
+pub(super) const POLLS: &str = "the call polls";
+
+pub(super) fn no_wait_object() -> Fault {
     let fault = Fault::value(ErrorKind::Invalid, "wait_obj", WaitObject::NONE, "does not allow waiting");
-    tolerance::check(
-        call,
-        fault.one_of(&SUPPORTED[1..]).remedy("open the object with a wait object"),
-        "the call polls",
-    )?;
+    fault.one_of(&SUPPORTED[1..]).remedy("open the object with a wait object")
+}
+
+/// Waits for a queue that has no wait object, if that is tolerated.
+pub(super) fn poll_queue<T>(call: &str, timeout: Option<Duration>, read: impl FnMut() -> Result<T>) -> Result<T> {
+    tolerance::check(call, no_wait_object(), POLLS)?;
+    poll(timeout, ErrorKind::Again, read)
+}
+
+/// At the timeout the error is of kind `late`.
+pub(super) fn poll<T>(timeout: Option<Duration>, late: ErrorKind, mut read: impl FnMut() -> Result<T>) -> Result<T> {
     let deadline = Deadline::after(timeout);
     loop {
         match read() {

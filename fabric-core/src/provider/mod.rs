@@ -82,6 +82,11 @@ pub trait Provider: Send + Sync + 'static {
     /// An unspecified progress or address vector type means that each is possible.
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>>;
 
+    /// Whether it refuses C programs too a region whose access has bits that mean nothing.
+    fn checks_access(&self) -> bool {
+        false
+    }
+
     /// Its offers under one of its names, if each name has settings of its own.
     fn offers_as(&self, _name: &str, query: &Query<'_>) -> Result<Vec<Info>> {
         self.offers(query)

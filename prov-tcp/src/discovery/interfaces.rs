@@ -85,10 +85,15 @@ pub(super) fn rank(interfaces: &mut [&Interface], routed: Option<SocketAddr>) {
 /// The addresses that the last scan found, or those of a new one if that began before `since`.
 pub(crate) fn all(since: Option<Instant>) -> Result<Arc<[Interface]>> {
     static FOUND: Mutex<Option<(Instant, Arc<[Interface]>)>> = Mutex::new(None);
-    if let Some((_, found)) = FOUND.lock().clone().filter(|(at, _)| Some(*at) >= since) {
+    let last = FOUND.lock().clone();
+    if let Some((_, found)) = last.clone().filter(|(at, _)| Some(*at) >= since) {
         return Ok(found);
     }
-    let (at, found) = (Instant::now(), Arc::<[Interface]>::from(scan()?));
+    let (at, found) = match (Instant::now(), scan()) {
+        (at, Ok(found)) => (at, Arc::<[Interface]>::from(found)),
+        // Without a descriptor to spare, opening an endpoint says that better.
+        (_, Err(error)) => return last.map(|(_, found)| found).ok_or(error),
+    };
     *FOUND.lock() = Some((at, found.clone()));
     Ok(found)
 }

@@ -121,7 +121,8 @@ fn each_port_of_a_mixed_card_is_a_domain_with_its_own_addressing() {
     cards[1].change(|model| model.ports[0].mtu = 4);
     let place = |domain| Place::new(provider(Config::default()), domain);
     let names: Vec<_> = place("").offers().unwrap().into_iter().map(|offer| offer.domain.name.unwrap()).collect();
-    assert_eq!(names, ["mlx4_0:1", "mlx4_1:1", "mlx4_0:2", "mlx4_1:2"]);
+    // Each is listed as verbs, and as verbs;ofi_rxm.
+    assert_eq!(names, ["mlx4_0:1", "mlx4_1:1", "mlx4_0:2", "mlx4_1:2"].repeat(2));
 
     let paths = |near, far| {
         linked(&place(near), &place(far));

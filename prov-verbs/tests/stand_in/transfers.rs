@@ -157,7 +157,7 @@ fn the_layered_name_offers_reliable_connectionless_endpoints_only() {
     assert_eq!(kinds("verbs;ofi_rxm"), [(EndpointType::RDM, Protocol::RXM)]);
     assert_eq!(
         kinds("verbs").into_iter().map(|it| it.0).collect::<Vec<_>>(),
-        [EndpointType::RDM, EndpointType::MSG, EndpointType::DGRAM]
+        [EndpointType::RDM, EndpointType::MSG, EndpointType::DGRAM, EndpointType::RDM]
     );
 }
 

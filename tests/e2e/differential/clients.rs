@@ -38,9 +38,9 @@ fn openshmem_binds_a_shared_context_and_a_counter_after_enabling() {
     let opening = format!("{} hint:ep_attr->tx_ctx_cnt={SHARED}", hints(Caps::RMA));
     let counter = format!("open:cntr bind:ep:cntr={}", BindFlags::WRITE.bits());
     let late = format!("{} {} open:stx bind:ep:stx {counter} do:write counted:cntr=1", hints(Caps::RMA), endpoint());
-    is_tolerated(&late, "bind:ep:stx", &["fi_ep_bind", "fi_ep_bind"]);
+    is_tolerated(&late, "bind:ep:stx", &["already enabled"]);
     let unbound = format!("{opening} {} open:stx bind:ep:stx {counter} do:write counted:cntr=1", endpoint());
-    is_tolerated(&unbound, "enable:ep", &["fi_enable", "fi_ep_bind", "fi_ep_bind"]);
+    is_tolerated(&unbound, "bind:ep:stx", &["already enabled"]);
 }
 
 #[test]
@@ -50,6 +50,15 @@ fn mpich_closes_the_domain_before_its_contexts() {
     is_tolerated(&format!("{shared} close:domain close:fabric"), "close:domain", &["fi_close", "fi_close"]);
     let contexts = format!("open:sep bind:sep:av open:tx open:rx bind:tx:cq={SEND} bind:rx:cq={RECV}");
     is_tolerated(&format!("{opening} {contexts} close:av close:tx close:rx close:sep"), "close:av", &["fi_close"]);
+}
+
+#[test]
+fn a_valid_program_is_told_of_nothing() {
+    let Some(program) = crate::c_programs::build_with("interpreter", "-O0") else { return };
+    let sequence = format!("{} {} do:plain", hints(Caps::MSG), endpoint());
+    for provider in ["auto", "tcp", "shm"] {
+        assert_eq!(run(&program, provider, "FI_LOG_LEVEL=warn", &sequence), ("ok\n".to_owned(), String::new()));
+    }
 }
 
 #[test]

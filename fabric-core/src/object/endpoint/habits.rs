@@ -51,7 +51,7 @@ impl Endpoint {
     pub(super) fn rules_for(&self, kind: Kind, flags: &mut OpFlags) -> Result<&Rules> {
         let mut rules = self.rules(kind)?;
         if !(rules[kind].flags.contains(*flags) & rules[kind].missing.is_empty()) {
-            *flags = self.tolerate(kind, &rules[kind], *flags)?;
+            *flags = self.tolerate_with_room(kind, &rules[kind], *flags)?;
             rules = self.rules(kind)?;
         }
         let rule = &rules[kind];
@@ -59,8 +59,12 @@ impl Endpoint {
         Ok(rules)
     }
 
-    /// Changes the rules so that they allow as much of the transfer as can work, and gives its flags.
     #[cold]
+    fn tolerate_with_room(&self, kind: Kind, rule: &Rule, flags: OpFlags) -> Result<OpFlags> {
+        tolerance::with_room(|| self.tolerate(kind, rule, flags))
+    }
+
+    /// Changes the rules so that they allow as much of the transfer as can work, and gives its flags.
     fn tolerate(&self, kind: Kind, rule: &Rule, mut flags: OpFlags) -> Result<OpFlags> {
         if !tolerance::is_granted() || rule.elsewhere.is_some() {
             return Ok(flags);

@@ -170,7 +170,7 @@ impl Endpoint {
             return Err(fault.into());
         }
         tolerance::excuse(kind.call(), fault, "it is enabled now");
-        self.start(&mut setup, &bindings).and_then(|()| self.rules(kind))
+        tolerance::with_room(|| self.start(&mut setup, &bindings)).and_then(|()| self.rules(kind))
     }
 
     fn set_rules(&self, setup: &mut Setup, bindings: &provider::Bindings) {

@@ -172,7 +172,7 @@ impl Endpoint {
             && self.0.info.endpoint.kind == EndpointType::MSG
         {
             let fault = Fault::value(ErrorKind::Invalid, "buf", "NULL", format!("cannot hold {len} bytes"));
-            tolerance::check("fi_recv", fault, "only an empty message fits")?;
+            tolerance::check_extension("fi_recv", fault, "only an empty message fits")?;
             receive.buffers = Buffers::default();
         }
         check_special_receive(rule, receive)?;

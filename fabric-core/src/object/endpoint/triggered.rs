@@ -54,7 +54,7 @@ impl Endpoint {
         if self.0.info.caps.contains(Caps::TRIGGER) || self.0.setup.lock().habits.caps.contains(Caps::TRIGGER) {
             return Ok(());
         }
-        if !self.could_have("fi_trigger", Caps::TRIGGER) {
+        if !crate::tolerance::with_room(|| self.could_have("fi_trigger", Caps::TRIGGER)) {
             return Err(fault());
         }
         self.0.setup.lock().habits.caps |= Caps::TRIGGER;
