@@ -30,7 +30,7 @@ fn a_layer_selects_or_excludes_each_name_that_has_it() {
     assert_eq!(providers("FI_PROVIDER=ofi_rxm fi_info"), "tcp;ofi_rxm");
     assert_eq!(providers("fi_info -p 'tcp;^ofi_rxm'"), "tcp");
     assert_eq!(providers("FI_PROVIDER=^shm fi_info"), ON_IP);
-    assert_eq!(providers("FI_PROVIDER=^tcp fi_info"), "shm udp sockets udp;ofi_rxd");
+    assert_eq!(providers("FI_PROVIDER=^tcp fi_info"), "sockets shm udp udp;ofi_rxd");
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn each_name_has_upstreams_defaults() {
     if !has_debians_tools() {
         return;
     }
-    let progress = |name| listed("data_progress: ", &format!("fi_info -v -t FI_EP_RDM -p '{name}'")).0;
+    let progress = |name| listed("progress: ", &format!("fi_info -v -t FI_EP_RDM -p '{name}'")).0;
     assert_eq!(["sockets", "tcp"].map(progress), ["FI_PROGRESS_AUTO", "FI_PROGRESS_MANUAL"]);
     assert_eq!(listed("protocol: ", "fi_info -p 'tcp;ofi_rxm'").0, "FI_PROTO_RXM");
 }
@@ -79,5 +79,5 @@ fn auto_leaves_out_interfaces_that_lead_to_no_other_host() {
         ip address add 172.17.0.1/16 dev docker0; ip address add 10.1.0.1/24 dev eth0
         ip link set docker0 up; ip link set eth0 up; fi_info -t FI_EP_RDM -a FI_SOCKADDR_IN";
     let domains = |options| listed("domain: ", &format!("{host} {options}")).0;
-    assert_eq!(["-p auto", "-p auto -d lo", "-p tcp"].map(domains), ["eth0", "lo", "eth0 docker0 lo"]);
+    assert_eq!(["-p auto", "-p auto -d lo", "-p 'tcp;^ofi_rxm'"].map(domains), ["eth0", "lo", "eth0 docker0 lo"]);
 }
