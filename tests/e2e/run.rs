@@ -115,7 +115,11 @@ fn intel_mpi_needs_no_options() {
             job.env("LD_LIBRARY_PATH", intel.join("lib")).env("I_MPI_HYDRA_BOOTSTRAP", "fork");
             let (said, errors) = succeeds(&mut job);
             assert!(said.contains("All processes entering MPI_Finalize"), "{script}: {said}");
-            assert_eq!(summaries(&errors), [(2, route.to_owned())], "{script}");
+            // Some benchmarks have a rank send to itself.
+            assert!(
+                matches!(&summaries(&errors)[..], [(2, used)] if used.trim_start_matches("self ") == route),
+                "{errors}"
+            );
         }
     }
 }

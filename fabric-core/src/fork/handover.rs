@@ -14,7 +14,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use rustix::process::{Pid, getpid, getppid, getsid};
+use rustix::process::{Pid, getpid, getppid};
 
 use super::Mutex;
 use crate::sync::unshared;
@@ -71,7 +71,7 @@ pub fn enrol(member: Weak<dyn Heritable>) {
 /// The choice that one fork has left open.
 pub struct Handover {
     parent: Pid,
-    session: Option<Pid>,
+    session: libc::pid_t,
     since: Instant,
     /// The process that reads it has won.
     token: OwnedFd,
@@ -107,7 +107,7 @@ impl Offer {
         let (stand_in, sockets) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).ok()?;
         let handover = Arc::new(Handover {
             parent: getpid(),
-            session: getsid(None).ok(),
+            session: session(),
             since: Instant::now(),
             token: above_stdio(eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?),
             sockets: above_stdio(sockets),
@@ -146,6 +146,12 @@ fn send(socket: &OwnedFd, numbers: &[RawFd]) -> bool {
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files))
         && net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).is_ok()
+}
+
+/// It is 0 in a container whose session began outside, which no [`Pid`] can hold.
+fn session() -> libc::pid_t {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::getsid(0) }
 }
 
 fn has_event(descriptor: &OwnedFd, event: PollFlags) -> bool {
@@ -198,8 +204,7 @@ impl Handover {
 
     /// Endpoints that have peers go only to a daemon: a child that has left its parent, or has been left.
     fn may_inherit(&self, contents: &Contents) -> bool {
-        let (is_daemon, asked_at) =
-            (|| getppid() != Some(self.parent) || getsid(None).ok() != self.session, Instant::now());
+        let (is_daemon, asked_at) = (|| getppid() != Some(self.parent) || session() != self.session, Instant::now());
         while contents.has_peers && !is_daemon() {
             if !has_event(&self.token, PollFlags::IN) || asked_at.elapsed() > PATIENCE {
                 return false;
