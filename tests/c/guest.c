@@ -293,6 +293,58 @@ static void daemons(void)
 	}
 }
 
+/* A parent that ends right after a fork is dead to its peers, although a child or a grandchild lives on. */
+static void orphans(void)
+{
+	for (int way = 0; way < 4; way++) {
+		int line[2];
+		char theirs[sizeof name];
+		OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, line));
+		pid_t server = fork();
+		OK(close(line[!server]));
+		open_rig();
+		CHECK(write(line[!!server], name, sizeof name) > 0 && read(line[!!server], theirs, sizeof theirs) > 0);
+		fi_addr_t peer = insert(theirs);
+		server ? ask(peer, 1) : serve(peer);
+		if (!server) {
+			CHECK(read(line[0], theirs, 1) == 1);
+			if (fork())
+				way & 1 ? exit(0) : _exit(0);
+			if (way & 2 && fork())
+				_exit(0);
+			_exit(read(line[0], theirs, 1));
+		}
+		CHECK(write(line[1], "", 1) == 1);
+		join(server);
+		struct fi_cq_err_entry entry = { 0 };
+		OK(fi_read(ep, request, 8, NULL, peer, 0, KEY, NULL));
+		CHECK(fi_cq_sread(cq, &entry, 1, NULL, 20000) == -FI_EAVAIL && fi_cq_readerr(cq, &entry, 0) == 1);
+		CHECK(entry.err == FI_ECONNREFUSED || entry.err == FI_ECONNRESET || entry.err == FI_ENOTCONN);
+		CHECK(recv(line[1], theirs, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN);
+		OK(close(line[1]));
+		close_objects();
+	}
+}
+
+static int is_offered(in_addr_t host)
+{
+	struct fi_info *found;
+	int count = 0;
+	OK(fi_getinfo(FI_VERSION(2, 1), NULL, NULL, 0, NULL, &found));
+	for (struct fi_info *it = found; it; it = it->next)
+		count += it->addr_format == FI_SOCKADDR_IN && ((struct sockaddr_in *)it->src_addr)->sin_addr.s_addr == host;
+	fi_freeinfo(found);
+	return count > 0;
+}
+
+static void changing_interfaces(void)
+{
+	in_addr_t host = htonl(10 << 24 | 1);
+	CHECK(!is_offered(host) && !system("ip address add 10.0.0.1/24 dev lo"));
+	CHECK(is_offered(host) && !system("ip address del 10.0.0.1/24 dev lo"));
+	CHECK(!is_offered(host));
+}
+
 /* A child that polls what it has inherited takes nothing from a parent that has peers and goes on. */
 static void meddling_child(void)
 {
@@ -414,6 +466,8 @@ int main(int argc, char **argv)
 #define HABIT(function) if (argc == 2 && !strcmp(argv[1], #function)) function(); else
 	HABIT(whole_life) HABIT(small_stack) HABIT(cancellation) HABIT(pending_cancellation) HABIT(forks) HABIT(daemons)
 	HABIT(meddling_child) HABIT(broken_pipe) HABIT(closed_streams) HABIT(own_fork_handlers) HABIT(daemon_closes_region)
+	HABIT(orphans) HABIT(changing_interfaces)
+
 	return 2;
 	puts("done");
 }

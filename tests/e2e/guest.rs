@@ -42,6 +42,16 @@ fn a_daemon_goes_on_with_what_it_has_opened() {
 }
 
 #[test]
+fn a_child_that_is_no_daemon_does_not_hide_its_parents_end() {
+    assert_eq!(bears("orphans", ALL, ""), "");
+}
+
+#[test]
+fn each_query_sees_the_interfaces_as_they_are() {
+    assert_eq!(bears("changing_interfaces", &["auto", "tcp"], ""), "");
+}
+
+#[test]
 fn a_fork_handler_of_the_programs_may_wait_for_a_thread_that_calls() {
     assert_eq!(bears("own_fork_handlers", ALL, ""), "");
 }

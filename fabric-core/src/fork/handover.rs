@@ -17,13 +17,15 @@ use rustix::net::{
 use rustix::process::{Pid, getpid, getppid};
 
 use super::Mutex;
-use crate::sync::unshared;
+use crate::sync::{detach_quietly, unshared};
 use crate::system::above_stdio;
 
 /// For how long after a fork the parent's threads in the background leave its endpoints alone.
 pub const GRACE: Duration = Duration::from_millis(100);
 /// How long a child waits for its parent either to go or to go on.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// For how long a child that is no daemon can keep connections open. Their peers must notice a death within a second.
+const LEASE: Duration = Duration::from_millis(800);
 /// How many descriptors go in one message. The kernel takes 253.
 const BATCH: usize = 64;
 
@@ -76,7 +78,9 @@ pub struct Handover {
     /// The process that reads it has won.
     token: OwnedFd,
     sockets: OwnedFd,
-    /// The inode of the other end of `sockets`, which stands in for each of them in a child.
+    /// The inode of `sockets`.
+    inode: u64,
+    /// The inode of its other end, which stands in for each socket in a child.
     stand_in: u64,
     contents: OnceLock<Contents>,
     is_settled: rustix_futex_sync::Mutex<bool>,
@@ -110,8 +114,9 @@ impl Offer {
             session: session(),
             since: Instant::now(),
             token: above_stdio(eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?),
+            inode: inode(&sockets)?,
             sockets: above_stdio(sockets),
-            stand_in: rustix::fs::fstat(&stand_in).ok()?.st_ino,
+            stand_in: inode(&stand_in)?,
             contents: OnceLock::new(),
             is_settled: false.into(),
         });
@@ -154,6 +159,10 @@ fn session() -> libc::pid_t {
     unsafe { libc::getsid(0) }
 }
 
+fn inode(descriptor: &OwnedFd) -> Option<u64> {
+    rustix::fs::fstat(descriptor).ok().map(|status| status.st_ino)
+}
+
 fn has_event(descriptor: &OwnedFd, event: PollFlags) -> bool {
     let mut watched = [PollFd::new(descriptor, event)];
     poll(&mut watched, Some(&Timespec::default())).is_ok() && watched[0].revents().intersects(event)
@@ -166,6 +175,19 @@ pub(super) fn claim_inherited() {
     }
 }
 
+/// In a new child: sees to it that connections end with a parent that dies before anyone has claimed them.
+///
+/// That takes a thread, because the child may never call the library, and the kernel has no timer that closes a file.
+pub(super) fn start_leases() {
+    let inherited: Vec<_> = INHERITED.lock().iter().filter_map(Weak::upgrade).collect();
+    for handover in inherited.into_iter().filter(|handover| handover.is_leased()) {
+        let held = handover.clone();
+        if detach_quietly(c"rfabric-fork", move || held.serve_lease()).is_err() {
+            handover.discard();
+        }
+    }
+}
+
 impl Handover {
     /// Takes the members unless another process has, and settles them all. No member's lock may be held.
     pub fn claim(&self) {
@@ -174,8 +196,8 @@ impl Handover {
         let Some(contents) = self.contents.get().filter(|_| !std::mem::replace(&mut *is_settled, true)) else { return };
         let outcome = match &contents.numbers {
             _ if getpid() == self.parent && self.take_token() => {
-                // A message that is read without its descriptors closes them.
-                while net::recv(&self.sockets, &mut [0], RecvFlags::empty()).is_ok_and(|(len, _)| len > 0) {}
+                self.discard();
+
                 Outcome::Kept
             }
             Some(numbers) if self.may_inherit(contents) && self.take_token() && self.restore(numbers) => {
@@ -196,6 +218,30 @@ impl Handover {
     /// Whether a child lives that has not started another program.
     pub fn has_heir(&self) -> bool {
         !has_event(&self.sockets, PollFlags::RDHUP)
+    }
+
+    /// Whether this child keeps connections open that nobody has claimed, and has not become a daemon.
+    fn is_leased(&self) -> bool {
+        self.contents.get().is_some_and(|contents| contents.has_peers)
+            // A child may close every descriptor, and use the numbers again.
+            && inode(&self.sockets) == Some(self.inode)
+            && has_event(&self.token, PollFlags::IN)
+            && session() == self.session
+    }
+
+    fn serve_lease(&self) {
+        while self.is_leased() {
+            if self.since.elapsed() > LEASE {
+                let (_no_fork, _no_claim) = (super::defer(), self.is_settled.lock());
+                return self.discard();
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    /// Leaves the sockets to the parent alone. A message that is read without its descriptors closes them.
+    fn discard(&self) {
+        while net::recv(&self.sockets, &mut [0], RecvFlags::empty()).is_ok_and(|(len, _)| len > 0) {}
     }
 
     fn take_token(&self) -> bool {

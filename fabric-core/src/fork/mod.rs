@@ -56,6 +56,7 @@ extern "C" fn in_child() {
         Some(offer) => offer.receive(closed.is_breached()),
         None => crate::sync::unshared::replace_all(None),
     }
+    handover::start_leases();
 }
 
 /// Tells an object that is not an endpoint that a forked child is using it, which then wants its endpoints too.

@@ -59,7 +59,7 @@ impl Worker {
         }
         let fault = Fault::new(ErrorKind::BadState, "another process has gone on with the endpoint after a fork");
         let remedy =
-            "open another in this process; a daemon must make a call, or its parent exit, within 0.1 s of the fork";
+            "open another in this process; or have a daemon call setsid, and its parent exit, right after the fork";
         fault.remedy(remedy).into()
     }
 
@@ -123,17 +123,16 @@ impl Heritable for Worker {
     fn settle(self: Arc<Self>, outcome: Outcome) {
         let mut guard = self.lock.lock_unbiased();
         let Some(inside) = guard.as_mut() else { return };
-        // A worker that was in use during the fork may be half way through any change.
-        if outcome == Outcome::Lost {
-            self.forfeit();
-            // Dropping it would disturb the process that has it.
-            return std::mem::forget(guard.take());
-        }
-        inside.handover = None;
         match outcome {
-            Outcome::Kept | Outcome::Lost => {}
+            Outcome::Kept => inside.handover = None,
+            // It may be half way through any change, and dropping it would disturb the process that has it.
+            Outcome::Lost => {
+                self.forfeit();
+                std::mem::forget(guard.take());
+            }
             Outcome::Inherited if self.process.load(SeqCst) == NOBODY => *guard = None,
             Outcome::Inherited => {
+                inside.handover = None;
                 for (key, region) in std::mem::take(&mut inside.revoked) {
                     inside.engine.revoke(key, &region);
                 }
