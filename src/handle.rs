@@ -46,7 +46,7 @@ pub(crate) trait Object: Display + Sized + 'static {
         None
     }
 
-    /// Carries out a command of `fi_control`; `None` if it is not one of this object's.
+    /// Carries out a command of `fi_control`, inside a [`call`] or a [`probe`]; `None` if it is not one of this object's.
     ///
     /// # Safety
     ///
@@ -184,21 +184,15 @@ unsafe extern "C" fn bind<T: Object>(this: *mut fid, other: *mut fid, flags: u64
 }
 
 unsafe extern "C" fn control<T: Object>(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-    probe("fi_control", || {
-        // SAFETY: the call came through this type's table.
-        let object = unsafe { Handle::<T>::get(this) };
-        let unknown = || {
-            let fault = Fault::value(
-                ErrorKind::NotImplemented,
-                "command",
-                crate::text::command_name(command),
-                "is not supported",
-            );
-            Error::from(fault).during("fi_control", object)
-        };
-        // SAFETY: the argument is what the command takes. A negative code passes through unchanged.
-        unsafe { object.control(command, argument) }.map(|status| status as usize).ok_or_else(unknown)
-    })
+    // SAFETY: the call came through this type's table.
+    let object = unsafe { Handle::<T>::get(this) };
+    let unknown = || {
+        let name = crate::text::command_name(command);
+        Err(Error::from(Fault::value(ErrorKind::NotImplemented, "command", name, "is not supported"))
+            .during("fi_control", object))
+    };
+    // SAFETY: the argument is what the command takes.
+    unsafe { object.control(command, argument) }.unwrap_or_else(|| probe("fi_control", unknown))
 }
 
 unsafe extern "C" fn open_ops<T: Object>(
