@@ -219,6 +219,13 @@ pub(crate) fn read_spans(mut bytes: &[u8]) -> Option<(Spans, usize)> {
     bytes.is_empty().then_some((spans, total))
 }
 
+/// The span in `bytes`, if there is exactly one.
+#[inline(always)]
+pub(crate) fn read_only_span(bytes: &[u8]) -> Option<RemoteSpan> {
+    let [address, len, key] = <[U64; 3]>::read_from_bytes(bytes).ok()?;
+    Some(RemoteSpan { address: address.get(), len: len.get().try_into().ok()?, key: key.get() })
+}
+
 /// What an atomic frame asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AtomicRequest {

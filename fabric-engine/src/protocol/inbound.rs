@@ -120,7 +120,12 @@ impl State {
                 self.arrive(label, payload);
                 return Ok(());
             }
-            self.deliver_other(label, rest, payload)
+            match header.kind {
+                kind::WRITE if self.write_short(&label, rest, payload) => Ok(()),
+                kind::ACK if payload.is_empty() => self.acknowledged(peer, &header),
+                kind::REPLY => self.replied(peer, header.op.get(), payload),
+                _ => self.deliver_other(label, rest, payload),
+            }
         });
         if let Err(violation) = handled {
             self.violation(peer, violation);
@@ -134,7 +139,7 @@ impl State {
             kind::ATOMIC => self.atomic_requested(&label, rest, payload),
 
             kind::CALL | kind::WELCOME | kind::DENY | kind::FAREWELL => self.greeted(peer, &header, payload),
-            kind::MESSAGE | kind::DATA | kind::WRITE | kind::REPLY => {
+            kind::MESSAGE | kind::DATA | kind::WRITE => {
                 self.open(label, rest).map(|(room, purpose)| {
                     // SAFETY: the room of a purpose can be written until it is concluded.
                     unsafe { memory::scatter(payload, &room) };
@@ -144,7 +149,6 @@ impl State {
             _ if !payload.is_empty() => Err("sent a payload with a frame that has none"),
             kind::RTS => self.rts_arrived(label, rest),
             kind::CTS => self.accepted(peer, &header),
-            kind::ACK => self.acknowledged(peer, &header),
             kind::READ => self.read_requested(&label, rest),
             kind::ABANDON => {
                 self.abandoned(peer, &header);
@@ -216,13 +220,24 @@ impl State {
                     Purpose::Rendezvous { number, acknowledge: header.has(flag::ACK_ON_ARRIVAL) },
                 ))
             }
-            kind::REPLY => {
-                let operation = self.awaiting(peer, number, Awaits::REPLY).filter(|operation| operation.len == len);
-                Ok((operation.ok_or("sent a reply that was not asked for")?.result.clone(), Purpose::Reply(number)))
-            }
+            kind::REPLY => Ok((self.room_for_reply(peer, number, len)?.clone(), Purpose::Reply(number))),
             kind::WRITE => self.write_requested(&label, rest).map(|(room, write)| (room, Purpose::Write(write))),
             _ => Err("sent a payload that is too long for its frame"),
         }
+    }
+
+    #[inline(always)]
+    fn room_for_reply(&mut self, peer: PeerId, id: u32, len: usize) -> Result<&Segments, Violation> {
+        let operation = self.awaiting(peer, id, Awaits::REPLY).filter(|operation| operation.len == len);
+        Ok(&operation.ok_or("sent a reply that was not asked for")?.result)
+    }
+
+    fn replied(&mut self, peer: PeerId, id: u32, payload: &[u8]) -> Result<(), Violation> {
+        let room = self.room_for_reply(peer, id, payload.len())?;
+        // SAFETY: an operation's result is the engine's until it finishes.
+        unsafe { memory::scatter(payload, room) };
+        self.advance(id, Awaits::REPLY);
+        Ok(())
     }
 
     fn flow(&mut self, peer: PeerId, opened: Result<(Segments, Purpose), Violation>, len: usize) {

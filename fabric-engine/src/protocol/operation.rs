@@ -150,6 +150,8 @@ impl State {
     }
 
     /// Notes that `happened` has, and finishes the operation if that was all.
+    #[inline]
+
     pub(super) fn advance(&mut self, id: u32, happened: Awaits) {
         let operation = &mut self.operations[id as usize];
         operation.awaits -= happened;
@@ -190,13 +192,14 @@ impl State {
     }
 
     /// Reports an operation and forgets it.
+
     pub(super) fn finish(&mut self, id: u32) {
         self.report_operation(id);
         self.operations.remove(id as usize);
     }
 
     /// Reports an operation, unless that has been done.
-    #[inline]
+    #[inline(always)]
     pub(super) fn report_operation(&mut self, id: u32) {
         let operation = &mut self.operations[id as usize];
         if std::mem::replace(&mut operation.is_reported, true) {
@@ -207,10 +210,14 @@ impl State {
         self.contexts[origin.ctx].room += 1;
         match operation.error.take() {
             None => self.succeed(origin, completion, None, wanted, len),
-            Some(error) => {
-                let error = error.during(operation.call(), format_args!("to {}", self.peers.address(operation.peer)));
-                self.fail(origin, completion, None, error.into());
-            }
+            Some(error) => self.report_failure(id, completion, error),
         }
+    }
+
+    #[cold]
+    fn report_failure(&mut self, id: u32, completion: Completion, error: Error) {
+        let operation = &self.operations[id as usize];
+        let error = error.during(operation.call(), format_args!("to {}", self.peers.address(operation.peer)));
+        self.fail(operation.origin, completion, None, error.into());
     }
 }

@@ -48,6 +48,13 @@ impl RegionEntry {
         Some(())
     }
 
+    /// The memory of `len` bytes at a peer's `address`, if all of it is in the first segment.
+    #[inline(always)]
+    pub(crate) fn locate_in_first(&self, address: u64, len: usize) -> Option<IoVec> {
+        let (first, offset) = (self.segments.first()?, usize::try_from(address.checked_sub(self.base)?).ok()?);
+        (offset.checked_add(len)? <= first.len).then(|| IoVec { base: first.base.wrapping_add(offset), len })
+    }
+
     pub(crate) fn device_handle(&self) -> Option<DeviceHandle> {
         self.device.lock().as_ref()?.handle()
     }

@@ -46,15 +46,11 @@ impl Events<'_> {
 
     #[inline(never)]
     fn deliver_other(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
-        let peer = self.peer(id);
         match header.first() {
             Some(&CONTROL) => self.control(id, Control::read(header, payload)),
             _ if header == TAIL => {
                 self.begin(id, header, payload.len());
                 self.absorb(id, payload);
-            }
-            _ if self.count(peer, HEADER_UNITS + payload.len() as u64) => {
-                self.state.deliver_in_general(peer, header, payload)
             }
             _ => self.control(id, Control::Stray),
         }
@@ -90,6 +86,11 @@ unsafe impl Sink for Events<'_> {
             if is_muted || !self.state.arrive_short(peer, short, payload) {
                 self.state.deliver_in_general(peer, header, payload);
             }
+        } else if header.first() != Some(&CONTROL)
+            && header != TAIL
+            && self.count(peer, HEADER_UNITS + payload.len() as u64)
+        {
+            self.state.deliver_in_general(peer, header, payload);
         } else {
             self.deliver_other(id, header, payload);
         }

@@ -20,7 +20,7 @@ use crate::carrier::DeviceHandle;
 use crate::carrier::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
 use crate::memory::{self, Segments};
 use crate::peer::PeerId;
-use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_spans};
+use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_only_span, read_spans};
 
 pub(super) struct Target {
     rights: Access,
@@ -121,6 +121,14 @@ impl Target {
         Ok(segments)
     }
 
+    /// The usual [`locate`](Self::locate): one span, in a region that peers have used. `None` declines.
+    #[inline(always)]
+    fn locate_short(&self, spans: &[u8], rights: Access) -> Option<(&RegionEntry, IoVec)> {
+        let span = read_only_span(spans).filter(|span| span.len > 0)?;
+        let region = self.regions.get(&span.key).filter(|region| (self.rights & region.access).contains(rights))?;
+        Some((region, region.locate_in_first(span.address, span.len)?))
+    }
+
     fn count_writes(&self, spans: &[RemoteSpan]) {
         for (index, span) in spans.iter().enumerate() {
             let same_region = |other: &&RemoteSpan| other.key == span.key;
@@ -147,6 +155,24 @@ impl State {
         Ok((room.unwrap_or_default(), write))
     }
 
+    /// Does the usual write, which has come whole. `false` declines with no effect.
+    #[inline(always)]
+    pub(super) fn write_short(
+        &mut self,
+        &Label { peer, ctx, header, len }: &Label,
+        spans: &[u8],
+        bytes: &[u8],
+    ) -> bool {
+        let found = self.contexts[ctx].target.locate_short(spans, Access::REMOTE_WRITE);
+        let Some((region, room)) = found.filter(|(_, room)| room.len == bytes.len()) else { return false };
+        // SAFETY: a region in the table is open, and this one may be written.
+        unsafe { memory::copy(bytes.as_ptr(), room.base, room.len) };
+        region.count_write(|| len);
+        self.accessed((ctx, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE, header.cq_data(), len);
+        self.answer(peer, Answer::Bare(Header::ack(header.op.get())));
+        true
+    }
+
     pub(super) fn written(&mut self, peer: PeerId, write: Write) {
         let op = write.header.op.get();
         if let Some(refusal) = write.refusal {
@@ -164,7 +190,20 @@ impl State {
 
     pub(super) fn read_requested(&mut self, label: &Label, spans: &[u8]) -> Result<(), &'static str> {
         let Label { peer, ctx, header, .. } = *label;
-        let (op, (spans, len)) = (header.op.get(), read_spans(spans).ok_or(MALFORMED)?);
+        let (op, short) = (header.op.get(), self.contexts[ctx].target.locate_short(spans, Access::REMOTE_READ));
+        if let Some((_, IoVec { base, len: len @ ..=SMALL_PAYLOAD_LEN })) = short {
+            let mut bytes = Snapshot::with_capacity(len);
+            // SAFETY: a region in the table is open, and the copy fills the room that was reserved.
+            unsafe {
+                memory::copy(base, bytes.as_mut_ptr(), len);
+                bytes.set_len(len);
+            }
+            self.accessed((ctx, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_READ, None, len);
+            self.answer(peer, Answer::Reply { op, bytes });
+            return Ok(());
+        }
+        let (spans, len) = read_spans(spans).ok_or(MALFORMED)?;
+
         let answer = match self.contexts[ctx].target.locate(&spans, Access::REMOTE_READ) {
             Err(refusal) => Answer::Bare(refusal.to_ack(op)),
             Ok(segments) if len <= SMALL_PAYLOAD_LEN => {

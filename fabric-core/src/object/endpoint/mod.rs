@@ -153,11 +153,13 @@ impl Endpoint {
 
     #[inline(always)]
     fn rules(&self, kind: Kind) -> Result<&rules::Rules> {
+        self.rules_if_enabled().map_or_else(|| self.enable_for(kind), Ok)
+    }
+
+    #[inline(always)]
+    fn rules_if_enabled(&self) -> Option<&rules::Rules> {
         // SAFETY: it is null, or points to rules that the setup keeps unchanged for as long as the endpoint lasts.
-        match unsafe { self.0.rules.load(Acquire).as_ref() } {
-            Some(rules) => Ok(rules),
-            None => self.enable_for(kind),
-        }
+        unsafe { self.0.rules.load(Acquire).as_ref() }
     }
 
     #[cold]

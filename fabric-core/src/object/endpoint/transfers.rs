@@ -68,7 +68,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// As for [`receive`](Self::receive).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn read(&self, mut rma: Rma<'_>) -> Result<()> {
         let mut post = || {
             let rules = self.rules_for(Kind::Read, &mut rma.flags)?;
@@ -85,7 +85,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// As for [`send`](Self::send).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn write(&self, rma: Rma<'_>) -> Result<()> {
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { self.post_write(rma, Report::AsBound) }.map_err(self.0.node.in_call("fi_writemsg"))
@@ -125,23 +125,24 @@ impl Endpoint {
 
     #[inline(always)]
     unsafe fn post_send(&self, message: Message<'_>, report: Report) -> Result<()> {
-        let kind = Kind::of_send(message.tag);
-        let rule = &self.rules(kind)?[kind];
-        let flags = report.apply(message.flags, rule);
+        let rule = self.rules_if_enabled().map(|rules| &rules[Kind::of_send(message.tag)]);
         // SAFETY: the public callers pass their promise on.
         unsafe {
             // Only copies have their address taken, so that the checks run on registers and constants.
-            if !rule.allows(&message.buffers, flags) {
-                return self.post_unusual_send(&mut Message { flags, ..message });
+            match rule.map(|rule| (rule, report.apply(message.flags, rule))) {
+                Some((rule, flags)) if rule.allows(&message.buffers, flags) => {
+                    self.0.inner.send(&Message { flags: rule.pass(flags), ..message })
+                }
+                _ => self.post_unusual_send(&mut { message }, report),
             }
-            self.0.inner.send(&Message { flags: rule.pass(flags), ..message })
         }
     }
 
     /// One that is tolerated, or else refused.
     #[cold]
-    unsafe fn post_unusual_send(&self, message: &mut Message<'_>) -> Result<()> {
+    unsafe fn post_unusual_send(&self, message: &mut Message<'_>, report: Report) -> Result<()> {
         let kind = Kind::of_send(message.tag);
+        message.flags = report.apply(message.flags, &self.rules(kind)?[kind]);
         self.rules_for(kind, &mut message.flags)?[kind].faults(&message.buffers, message.flags).into_result()?;
         // SAFETY: the public callers pass their promise on.
         unsafe { self.0.inner.send(message) }
@@ -149,15 +150,15 @@ impl Endpoint {
 
     #[inline(always)]
     unsafe fn post_receive(&self, receive: Receive<'_>) -> Result<()> {
-        let kind = Kind::of_receive(receive.tag);
-        let rule = &self.rules(kind)?[kind];
         let special = OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD | OpFlags::MULTI_RECV;
         // SAFETY: the public caller passes its promise on.
         unsafe {
-            if receive.flags.intersects(special) || !rule.allows(&receive.buffers, receive.flags) {
-                return self.post_unusual_receive(&mut { receive });
+            match self.rules_if_enabled().map(|rules| &rules[Kind::of_receive(receive.tag)]) {
+                Some(rule) if !receive.flags.intersects(special) && rule.allows(&receive.buffers, receive.flags) => {
+                    self.0.inner.receive(&Receive { flags: rule.pass(receive.flags) | rule.forced, ..receive })
+                }
+                _ => self.post_unusual_receive(&mut { receive }),
             }
-            self.0.inner.receive(&Receive { flags: rule.pass(receive.flags) | rule.forced, ..receive })
         }
     }
 
