@@ -28,6 +28,7 @@ fn run(program: &Path, variables: &[&str]) -> (String, String) {
 fn every_bit_of_every_call_is_accepted_or_named() {
     let Some(program) = build("every_bit") else { return };
     assert_eq!(run(&program, &["FI_RFABRIC_STRICT=1"]).0, "47 calls\n");
+    assert_eq!(run(&program, &[]).0, "47 calls\n");
 }
 
 #[test]

@@ -220,6 +220,24 @@ fn a_stranger_waits_for_a_suspended_endpoint() {
 }
 
 #[test]
+fn nothing_is_reported_as_sent_to_a_peer_that_is_suspended() {
+    run_isolated(60, || {
+        on_every_transport(|mut nodes| {
+            greet(&mut nodes);
+            let received = nodes[0].receive(1, 1, 100);
+            suspend(&mut nodes, &[0]);
+            run_until(&mut nodes, |nodes| describe(&nodes[1]).endpoints[0]["peers"][0]["state"] == "suspended");
+            let sent = nodes[1].send(0, 1, pattern(100, 1), NONE);
+            (0..2000).for_each(|step| nodes[step % 2].step());
+            assert!(!nodes[1].outcomes.contains_key(&sent));
+            member(&nodes[0]).resume().unwrap();
+            run_until(&mut nodes, all_ended);
+            assert!(nodes[1].outcomes[&sent].is_ok() && nodes[0].buffers[received] == pattern(100, 1));
+        });
+    });
+}
+
+#[test]
 fn a_peer_that_is_computing_is_not_waited_for() {
     run_isolated(60, || {
         on_sockets_and_memory(|mut nodes| {

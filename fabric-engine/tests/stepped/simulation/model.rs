@@ -477,7 +477,6 @@ impl Model {
             let (send, receive) = (&self.entries[sent], &self.entries[taker]);
             for (number, earlier) in self.entries[..sent].iter().enumerate() {
                 // A receive takes nothing by an address before a call has shown whose that is, also after a restart.
-
                 let is_alike = |other: &Entry| {
                     let is_open = |it: &Entry| matches!(it.act, Act::Receive { from: None, .. });
                     let is_same_name = !self.uses_aliases || !is_open(other) && other.via == receive.via;
