@@ -151,7 +151,6 @@ impl State {
 
     /// Notes that `happened` has, and finishes the operation if that was all.
     #[inline]
-
     pub(super) fn advance(&mut self, id: u32, happened: Awaits) {
         let operation = &mut self.operations[id as usize];
         operation.awaits -= happened;
@@ -192,7 +191,6 @@ impl State {
     }
 
     /// Reports an operation and forgets it.
-
     pub(super) fn finish(&mut self, id: u32) {
         self.report_operation(id);
         self.operations.remove(id as usize);
