@@ -29,7 +29,7 @@ pub trait Device: Send + Sync + 'static {
     /// Its name, for a refusal.
     fn describe(&self) -> String;
 
-    /// Pins whole pages.
+    /// Pins whole pages, or for [`ProtectionDomain::acquire_exact`] any bytes.
     ///
     /// # Safety
     ///
@@ -120,16 +120,24 @@ impl<D: Device> ProtectionDomain<D> {
         unsafe { self.pin(whole_pages(range)?, access) }
     }
 
+    /// As [`acquire_exclusive`](Self::acquire_exclusive), of exactly these bytes. The device must take any range.
+    ///
+    /// # Safety
+    ///
+    /// As for [`acquire`](Self::acquire).
+    pub unsafe fn acquire_exact(&self, range: Range<usize>, access: Access) -> Result<Lease<D>> {
+        whole_pages(range.clone())?;
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.pin(range, access) }
+    }
+
     unsafe fn pin(&self, pages: Range<usize>, access: Access) -> Result<Lease<D>> {
-        let mut batch = 1;
-        loop {
-            // SAFETY: the callers vouch for the memory.
-            match unsafe { self.device.register(pages.clone(), access) } {
-                Ok(registration) => return Ok(Lease(Entry::new(&self.cache.counts, pages, registration), PhantomData)),
-                Err(Refusal::Other(error)) => return Err(error),
-                Err(Refusal::Exhausted(_)) if self.cache.evict(batch) > 0 => batch *= 2,
-                Err(Refusal::Exhausted(exhaustion)) => return Err(self.explain(&exhaustion, pages.len()).into()),
-            }
+        // SAFETY: the callers vouch for the memory.
+        let register = || unsafe { self.device.register(pages.clone(), access) };
+        match with_room(register, |refusal| matches!(refusal, Refusal::Exhausted(_))) {
+            Ok(registration) => Ok(Lease(Entry::new(&self.cache.counts, pages, registration), PhantomData)),
+            Err(Refusal::Other(error)) => Err(error),
+            Err(Refusal::Exhausted(exhaustion)) => Err(self.explain(&exhaustion, pages.len()).into()),
         }
     }
 
@@ -218,6 +226,17 @@ pub fn statistics() -> Statistics {
         cache.catch_up();
         cache.counts.read()
     })
+}
+
+/// Runs `attempt`, which pins memory of its own. While it fails for `lack` of that, idle registrations give way.
+pub fn with_room<T, E>(mut attempt: impl FnMut() -> Result<T, E>, lack: impl Fn(&E) -> bool) -> Result<T, E> {
+    let mut batch = 1;
+    loop {
+        match attempt() {
+            Err(error) if lack(&error) && Cache::if_started().is_some_and(|cache| cache.evict(batch) > 0) => batch *= 2,
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Gives up every idle registration.
