@@ -96,7 +96,7 @@ impl Channel {
         }
         let mut due = self.wire.book(Path::Fma, len);
         for retransmits in 0.. {
-            if !injector.loses_transaction() {
+            if !injector.loses_short_message() {
                 break;
             } else if retransmits == SMSG_RETRANSMITS {
                 return Err(Return::TransactionError);

@@ -25,7 +25,7 @@ pub struct FaultPlan {
 #[derive(Debug, Default)]
 pub struct Injector {
     plan: FaultPlan,
-    chances: [AtomicU64; 4],
+    chances: [AtomicU64; 5],
 }
 
 impl Injector {
@@ -40,6 +40,11 @@ impl Injector {
 
     pub(super) fn loses_transaction(&self) -> bool {
         self.strikes(0, self.plan.transaction_errors)
+    }
+
+    /// These are counted apart, because the clock decides when the engine's acknowledgements go.
+    pub(super) fn loses_short_message(&self) -> bool {
+        self.strikes(4, self.plan.transaction_errors)
     }
 
     pub(super) fn hides_credits(&self) -> bool {
