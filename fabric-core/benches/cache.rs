@@ -28,7 +28,8 @@ impl Device for Free {
 /// a request uses `pages`.
 fn time(entries: usize, threads: usize, pages: usize) -> f64 {
     let domain = ProtectionDomain::shared("free", || Ok(Free)).unwrap();
-    let memory = vec![0u8; (2 * entries + 1) * PAGE];
+    // Not zeros: the pages are to be present, as pinned ones are.
+    let memory = vec![1u8; (2 * entries + 1) * PAGE];
     let start = memory.as_ptr().addr().next_multiple_of(PAGE);
     let acquire = |index: usize, pages: usize| {
         let buffer = start + 2 * index * PAGE;

@@ -17,7 +17,7 @@ const AMPLE_MEMLOCK: u64 = 1 << 30;
 const AMPLE_DESCRIPTORS: u64 = 4096;
 
 pub fn examine(has_rdma: bool) -> Vec<Finding> {
-    vec![memlock(prov_verbs::lock_limit(), has_rdma), descriptors(), ptrace(), userfaultfd(has_rdma)]
+    [vec![memlock(prov_verbs::lock_limit(), has_rdma), descriptors(), ptrace()], userfaultfd(has_rdma)].concat()
 }
 
 fn memlock(limit: Option<u64>, has_rdma: bool) -> Finding {
@@ -92,13 +92,20 @@ fn ptrace() -> Finding {
     }
 }
 
-fn userfaultfd(has_rdma: bool) -> Finding {
+fn userfaultfd(has_rdma: bool) -> Vec<Finding> {
     const CHECK: &str = "userfaultfd";
+    let level = if has_rdma { Level::Warning } else { Level::Note };
     match cache::probe().map_err(|error| error.into_fault()) {
-        Ok(true) => Level::Ok.finding(CHECK, "it works, so registrations are cached"),
-        Ok(false) => Level::Note.finding(CHECK, "the settings turn the registration cache off"),
-        Err(fault) if fault.field.is_some() => Level::Note.finding(CHECK, "not tried, because of a variable below"),
-        Err(fault) => if has_rdma { Level::Warning } else { Level::Note }.of_fault(CHECK, &fault, "allow the call"),
+        Ok(Some(limits)) => {
+            let works = Level::Ok.finding(CHECK, "a buffer was cached, and dropped when its page was discarded");
+            let limits = limits.iter().map(|limit| Level::Note.of_fault(CHECK, limit, "register the buffers once"));
+            [works].into_iter().chain(limits).collect()
+        }
+        Ok(None) => vec![Level::Note.finding(CHECK, "the settings turn the registration cache off")],
+        Err(fault) if fault.field.is_some() => {
+            vec![Level::Note.finding(CHECK, "not tried, because of a variable below")]
+        }
+        Err(fault) => vec![level.of_fault(CHECK, &fault, "register the buffers once")],
     }
 }
 

@@ -83,7 +83,12 @@ fn doubtful_interfaces_are_named() {
 
 /// Runs the rest of a script's line under a filter that answers one system call with `action`.
 fn forbidding(call: libc::c_long, action: u32) -> String {
-    let filter = format!("0x20,0,0,0, 0x15,0,1,{call}, 6,0,0,{action}, 6,0,0,{}", libc::SECCOMP_RET_ALLOW);
+    forbidding_word(0, call, action)
+}
+
+/// The same for the calls that have `value` at this offset of `struct seccomp_data`.
+fn forbidding_word(offset: u32, value: libc::c_long, action: u32) -> String {
+    let filter = format!("0x20,0,0,{offset}, 0x15,0,1,{value}, 6,0,0,{action}, 6,0,0,{}", libc::SECCOMP_RET_ALLOW);
     format!(
         r#"python3 -c 'import ctypes as c, os, struct, sys
 code = c.create_string_buffer(struct.pack("HBBI" * 4, {filter}))
@@ -108,6 +113,20 @@ fn calls_that_a_sandbox_forbids_are_named() {
     let without_device = "[ ! -e /dev/userfaultfd ] || mount --bind /dev/null /dev/userfaultfd";
     Report::after(&format!("{without_device}; {}", forbidding(libc::SYS_userfaultfd, refusal)))
         .has(&["note userfaultfd", "Operation not permitted"]);
+}
+
+#[test]
+fn the_cache_is_really_tried() {
+    const SECOND_ARGUMENT: u32 = 24;
+    const UFFDIO_REGISTER: libc::c_long = 0xc020_aa00;
+    Report::after("").has(&["ok userfaultfd: a buffer was cached"]);
+    let answering = |errno| forbidding_word(SECOND_ARGUMENT, UFFDIO_REGISTER, libc::SECCOMP_RET_ERRNO | errno as u32);
+    // As on arm64 with Linux 6.1, and then as in a sandbox that only pretends.
+    for (errno, text) in [(libc::EINVAL, "no write protection"), (0, "does not work")] {
+        let report = Report::after(&answering(errno));
+        report.has(&["note userfaultfd", text]);
+        assert!(!report.1.iter().any(|line| line.starts_with("ok userfaultfd")), "{:?}", report.1);
+    }
 }
 
 fn between(hosts: &Hosts, variables: [&str; 2], options: &str) -> Report {

@@ -1,11 +1,44 @@
 //! What kind of mapping an address lies in.
 
+use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
-/// `struct procmap_query` of Linux 6.11, as far as it is used.
+#[derive(Debug, PartialEq)]
+pub(super) struct Mapping {
+    pub(super) span: Range<usize>,
+    pub(super) backing: Backing,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Backing {
+    Anonymous,
+    /// Private `MAP_HUGETLB`. It has an inode, but one that no program can open.
+    Huge,
+    /// A private mapping of a file, such as a program's static data.
+    File {
+        inode: u64,
+        path: PathBuf,
+    },
+    Shared,
+}
+
+impl Backing {
+    fn of(is_shared: bool, inode: u64, name: &[u8]) -> Self {
+        match (is_shared, inode, name) {
+            (true, ..) => Self::Shared,
+            (_, _, b"/anon_hugepage (deleted)") => Self::Huge,
+            (_, 0, _) => Self::Anonymous,
+            _ => Self::File { inode, path: OsStr::from_bytes(name).into() },
+        }
+    }
+}
+
+/// `struct procmap_query` of Linux 6.11.
 #[derive(Default)]
 #[repr(C)]
 struct Query {
@@ -18,72 +51,95 @@ struct Query {
     page_size: u64,
     offset: u64,
     inode: u64,
-    rest: [u64; 4],
+    device: [u32; 2],
+    name_size: u32,
+    build_id_size: u32,
+    name: u64,
+    build_id: u64,
 }
 
 const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as libc::Ioctl;
 const SHARED: u64 = 8;
 
-/// The whole mappings that hold `pages`, if all of them are private and anonymous. The pages of
-/// any other kind can be replaced with no event: by truncation, hole punching or `shmdt`.
-pub(super) fn private_anonymous(pages: &Range<usize>) -> Option<Range<usize>> {
-    let maps = File::open("/proc/self/maps").ok()?;
-    by_query(&maps, pages).unwrap_or_else(|| by_reading(BufReader::new(maps), pages))
+/// The whole mappings that hold `pages`, in order. A gap is `EFAULT`.
+pub(super) fn holding(pages: &Range<usize>) -> io::Result<Vec<Mapping>> {
+    let maps = File::open("/proc/self/maps")?;
+    by_query(&maps, pages).or_else(|_| by_reading(BufReader::new(maps), pages))
 }
 
-/// `None` if the kernel has no such query.
-fn by_query(maps: &File, pages: &Range<usize>) -> Option<Option<Range<usize>>> {
-    let mut whole = pages.start..pages.start;
-    while whole.end < pages.end {
-        let mut query = Query { size: size_of::<Query>() as u64, address: whole.end as u64, ..Query::default() };
-        // SAFETY: the struct has the size that the request names, and asks for no text.
+fn by_query(maps: &File, pages: &Range<usize>) -> io::Result<Vec<Mapping>> {
+    let (mut found, mut next, mut name) = (Vec::new(), pages.start, vec![0u8; libc::PATH_MAX as usize]);
+    while next < pages.end {
+        let mut query = Query {
+            size: size_of::<Query>() as u64,
+            address: next as u64,
+            name_size: name.len() as u32,
+            name: name.as_mut_ptr().expose_provenance() as u64,
+            ..Query::default()
+        };
+        // SAFETY: the struct has the size that the request names, and the name has the room that it states.
         if unsafe { libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY, &raw mut query) } != 0 {
-            return (std::io::Error::last_os_error().raw_os_error() == Some(libc::ENOENT)).then_some(None);
+            return Err(io::Error::last_os_error());
         }
-        if query.inode != 0 || query.flags & SHARED != 0 {
-            return Some(None);
-        }
-        whole = whole.start.min(query.start as usize)..query.end as usize;
+        let name = &name[..(query.name_size as usize).saturating_sub(1)];
+        next = query.end as usize;
+        let backing = Backing::of(query.flags & SHARED != 0, query.inode, name);
+        found.push(Mapping { span: query.start as usize..next, backing });
     }
-    Some(Some(whole))
+    Ok(found)
 }
 
-fn by_reading(maps: impl BufRead, pages: &Range<usize>) -> Option<Range<usize>> {
-    let mut whole = pages.start..pages.start;
+fn by_reading(maps: impl BufRead, pages: &Range<usize>) -> io::Result<Vec<Mapping>> {
+    let (mut found, mut next) = (Vec::new(), pages.start);
     for line in maps.split(b'\n') {
-        let line = line.ok()?;
-        let line = String::from_utf8_lossy(&line);
-        let [span, rights, _, _, inode] = line.split_whitespace().take(5).collect::<Vec<_>>().try_into().ok()?;
-        let (start, end) = span.split_once('-')?;
-        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
-        if end <= whole.end {
+        let line = line?;
+        let span = span_of(&line).ok_or(io::ErrorKind::InvalidData)?;
+        if span.end <= next {
             continue;
         }
-        if start > whole.end || !rights.ends_with('p') || inode != "0" {
-            return None;
+        if span.start > next {
+            break;
         }
-        whole = whole.start.min(start)..end;
-        if whole.end >= pages.end {
-            return Some(whole);
+        next = span.end;
+        found.push(Mapping { span, backing: backing_of(&line).ok_or(io::ErrorKind::InvalidData)? });
+        if next >= pages.end {
+            return Ok(found);
         }
     }
-    None
+    Err(io::Error::from_raw_os_error(libc::EFAULT))
+}
+
+/// The addresses with which a line of `maps` starts.
+pub(super) fn span_of(line: &[u8]) -> Option<Range<usize>> {
+    let (start, end) = str::from_utf8(line.split(|&byte| byte == b' ').next()?).ok()?.split_once('-')?;
+    Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+}
+
+fn backing_of(line: &[u8]) -> Option<Backing> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let (rights, inode) = (fields.nth(1)?, str::from_utf8(fields.nth(2)?).ok()?.parse().ok()?);
+    Some(Backing::of(!rights.ends_with(b"p"), inode, fields.next().unwrap_or_default().trim_ascii_start()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const MAPS: &str = "1000-3000 rw-p 00000000 00:00 0 [heap]\n3000-5000 r--p 00000000 00:00 0\n\
-        6000-7000 rw-p 00000000 00:00 0\n7000-8000 rw-s 00000000 00:01 0\n8000-9000 rw-p 00000000 08:01 77 /a file\n";
+    const MAPS: &str = "1000-3000 rw-p 00000000 00:00 0    [heap]\n3000-5000 r--p 00000000 00:00 0\n\
+        7000-8000 rw-s 00000000 00:01 0\n8000-9000 rw-p 00000000 08:01 77    /a file\n\
+        9000-a000 rw-p 00000000 00:10 78    /anon_hugepage (deleted)\n";
 
     #[test]
-    fn the_text_gives_whole_mappings_and_refuses_gaps_files_and_sharing() {
-        let find = |pages| by_reading(MAPS.as_bytes(), &pages);
-        assert_eq!([find(0x2000..0x4000), find(0x6000..0x7000)], [Some(0x1000..0x5000), Some(0x6000..0x7000)]);
-        assert_eq!(
-            [0x4000..0x7000, 0x6000..0x8000, 0x8000..0x9000, 0x9000..0xa000].map(find),
-            [None, None, None, None]
-        );
+    fn the_text_gives_whole_mappings_with_their_backing_and_refuses_gaps() {
+        let find = |pages| {
+            let found = by_reading(MAPS.as_bytes(), &pages).ok()?;
+            Some(found.into_iter().map(|mapping| (mapping.span, mapping.backing)).collect::<Vec<_>>())
+        };
+        let anonymous = [0x1000..0x3000, 0x3000..0x5000].map(|span| (span, Backing::Anonymous));
+        assert_eq!(find(0x2000..0x4000).unwrap(), anonymous);
+        let file = Backing::File { inode: 77, path: "/a file".into() };
+        let others = [(0x7000..0x8000, Backing::Shared), (0x8000..0x9000, file), (0x9000..0xa000, Backing::Huge)];
+        assert_eq!(find(0x7000..0xa000).unwrap(), others);
+        assert_eq!([0x4000..0x8000, 0x9000..0xb000].map(find), [None, None]);
     }
 }

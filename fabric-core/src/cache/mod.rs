@@ -3,10 +3,16 @@
 //! It reserves nothing ahead, gives idle registrations up when a device runs out, and never serves
 //! one whose pages have changed. `docs/cache.md` says how.
 
+mod files;
+mod guards;
 mod mappings;
 mod monitor;
+mod obstacle;
 mod process;
+mod scratch;
 mod store;
+mod trial;
+mod watch;
 
 use std::any::Any;
 use std::fmt;
@@ -18,6 +24,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use process::Cache;
 pub(crate) use process::SETTINGS;
 use store::Entry;
+use watch::Watch;
 
 use crate::{Access, Error, ErrorKind, Fault, Result};
 
@@ -100,11 +107,13 @@ impl<D: Device> ProtectionDomain<D> {
             return Ok(Lease(entry, PhantomData));
         }
         // Watching starts before the pinning, so that no change can fall between them.
-        let cacheable = self.cache.watch(&pages);
+        let watch = self.cache.watch(&pages);
+        let obstacle = watch.as_ref().err().copied();
         // SAFETY: the caller vouches for the memory.
-        let lease = unsafe { self.pin(pages, access) }?;
-        if cacheable {
-            self.cache.keep(self.id, access, lease.0.clone());
+        let lease = unsafe { self.pin(pages, access, watch.ok()) }?;
+        match obstacle {
+            None => self.cache.keep(self.id, access, &lease.0),
+            Some(obstacle) => self.cache.note(obstacle, &lease.0.pages),
         }
         Ok(lease)
     }
@@ -117,7 +126,7 @@ impl<D: Device> ProtectionDomain<D> {
     /// As for [`acquire`](Self::acquire).
     pub unsafe fn acquire_exclusive(&self, range: Range<usize>, access: Access) -> Result<Lease<D>> {
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.pin(whole_pages(range)?, access) }
+        unsafe { self.pin(whole_pages(range)?, access, None) }
     }
 
     /// As [`acquire_exclusive`](Self::acquire_exclusive), of exactly these bytes. The device must take any range.
@@ -128,14 +137,14 @@ impl<D: Device> ProtectionDomain<D> {
     pub unsafe fn acquire_exact(&self, range: Range<usize>, access: Access) -> Result<Lease<D>> {
         whole_pages(range.clone())?;
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.pin(range, access) }
+        unsafe { self.pin(range, access, None) }
     }
 
-    unsafe fn pin(&self, pages: Range<usize>, access: Access) -> Result<Lease<D>> {
+    unsafe fn pin(&self, pages: Range<usize>, access: Access, watch: Option<Watch>) -> Result<Lease<D>> {
         // SAFETY: the callers vouch for the memory.
         let register = || unsafe { self.device.register(pages.clone(), access) };
         match with_room(register, |refusal| matches!(refusal, Refusal::Exhausted(_))) {
-            Ok(registration) => Ok(Lease(Entry::new(&self.cache.counts, pages, registration), PhantomData)),
+            Ok(registration) => Ok(Lease(Entry::new(&self.cache.counts, pages, registration, watch), PhantomData)),
             Err(Refusal::Other(error)) => Err(error),
             Err(Refusal::Exhausted(exhaustion)) => Err(self.explain(&exhaustion, pages.len()).into()),
         }
@@ -214,10 +223,12 @@ pub struct Statistics {
     pub pinned_bytes: u64,
 }
 
-/// Whether this process's settings turn the cache on; or why they, or the system, do not let it work.
+/// Tries the cache, and gives what limits it here, or `None` if the settings turn it off. It fails
+/// if they, or the system, do not let it work.
 #[doc(hidden)]
-pub fn probe() -> Result<bool> {
-    Cache::of_this_process()?.probe()
+pub fn probe() -> Result<Option<Vec<Fault>>> {
+    let cache = Cache::of_this_process()?;
+    cache.is_enabled().then(|| trial::run(cache)).transpose()
 }
 
 /// The statistics of this process. Asking does not start the cache.
@@ -258,4 +269,10 @@ pub(crate) fn is_monitored() -> bool {
 #[cfg(feature = "test-hooks")]
 pub fn disable_invalidation() {
     process::IGNORES_CHANGES.store(true, Ordering::SeqCst);
+}
+
+/// Makes the monitor do without write protection from now on, as some kernels must.
+#[cfg(feature = "test-hooks")]
+pub fn disable_write_protection() {
+    monitor::LACKS_WRITE_PROTECTION.store(true, Ordering::SeqCst);
 }

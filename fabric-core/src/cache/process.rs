@@ -6,10 +6,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, RwLock, Weak};
 
+use super::files::Files;
+use super::guards::Guards;
 use super::monitor::Monitor;
+use super::obstacle::{Obstacle, Repeats};
 use super::store::{Counts, Entry, Store};
+use super::watch::{Verdict, Watch, errno};
 use crate::settings::{Kind, Setting};
-use crate::{Access, Fault, Faults, Result, log};
+use crate::{Access, Faults, Result};
 
 static MAX_COUNT: Setting = Setting::new(
     "FI_MR_CACHE_MAX_COUNT",
@@ -24,8 +28,15 @@ static MAX_SIZE: Setting = Setting::new(
 static MONITOR: Setting = Setting::new(
     "FI_MR_CACHE_MONITOR",
     Kind::Text,
-    "How the cache learns of changes to memory: userfaultfd (default), or disabled. memhooks and kdreg2 mean userfaultfd.",
+    "How the cache learns of changes to memory: userfaultfd (default), unguarded (the same, for a program that puts no guard region in a buffer), or disabled. memhooks and kdreg2 mean userfaultfd.",
 );
+
+#[derive(Clone, Copy, PartialEq)]
+enum Monitoring {
+    Full,
+    Unguarded,
+    Disabled,
+}
 
 pub(crate) static SETTINGS: [&Setting; 3] = [&MAX_COUNT, &MAX_SIZE, &MONITOR];
 
@@ -40,12 +51,19 @@ pub(super) struct Cache {
     pub(super) counts: Counts,
     pub(super) domains: Mutex<Vec<(String, Weak<dyn Any + Send + Sync>)>>,
     store: RwLock<Store>,
-    /// Started by the first miss; `None` if nothing can be cached.
-    monitor: OnceLock<Option<&'static Monitor>>,
+    /// Started by the first miss.
+    monitor: OnceLock<&'static Monitor>,
+    /// The errno with which the system refused it for good.
+    refusal: OnceLock<i32>,
+    /// `None` if the user rules them out.
+    guards: Option<Guards>,
+    files: Files,
+    repeats: Repeats,
     /// On older kernels a fork can leave the pinned pages with the child.
     forked: AtomicBool,
     max_count: usize,
     max_bytes: usize,
+    has_chosen_size: bool,
 }
 
 impl Cache {
@@ -73,46 +91,102 @@ impl Cache {
     fn new() -> Result<Self> {
         let mut faults = Faults::new();
         let [count, bytes] = [&MAX_COUNT, &MAX_SIZE].map(|limit| faults.absorb(limit.limit()).flatten());
-        let monitors =
-            [("userfaultfd", true), ("uffd", true), ("disabled", false), ("memhooks", true), ("kdreg2", true)];
-        let monitored = faults.absorb(MONITOR.choice(&monitors)).flatten().unwrap_or(true);
+        let monitors = [
+            ("userfaultfd", Monitoring::Full),
+            ("uffd", Monitoring::Full),
+            ("unguarded", Monitoring::Unguarded),
+            ("disabled", Monitoring::Disabled),
+            ("memhooks", Monitoring::Full),
+            ("kdreg2", Monitoring::Full),
+        ];
+        let monitoring = faults.absorb(MONITOR.choice(&monitors)).flatten().unwrap_or(Monitoring::Full);
         faults.into_result()?;
         Ok(Self {
             counts: Counts::default(),
             domains: Mutex::default(),
             store: RwLock::default(),
             monitor: OnceLock::new(),
+            refusal: OnceLock::new(),
+            guards: (monitoring == Monitoring::Full).then(Guards::default),
+            files: Files::default(),
+            repeats: Repeats::default(),
             forked: false.into(),
-            max_count: if monitored { count.unwrap_or(128 << 10) as usize } else { 0 },
+            max_count: if monitoring == Monitoring::Disabled { 0 } else { count.unwrap_or(128 << 10) as usize },
             max_bytes: bytes.map_or_else(share_of_memory, |bytes| bytes as usize),
+            has_chosen_size: bytes.is_some(),
         })
     }
 
+    pub(super) fn is_enabled(&self) -> bool {
+        self.max_count > 0
+    }
+
     pub(super) fn find(&self, domain: u64, pages: &Range<usize>, access: Access) -> Option<Arc<Entry>> {
-        let watched = self.monitor().is_some_and(Monitor::settle);
-        self.catch_up();
-        let entry = watched
-            .then(|| self.store.read().unwrap_or_else(PoisonError::into_inner).find(domain, pages, access))
-            .flatten();
+        let look_up = || {
+            self.catch_up();
+            self.store.read().unwrap_or_else(PoisonError::into_inner).find(domain, pages, access)
+        };
+        // The check brings in the events that were due, which may take the entry out.
+        let is_kept = |entry: &Arc<Entry>| look_up().is_some_and(|kept| Arc::ptr_eq(&kept, entry));
+        let entry = look_up().filter(|entry| self.is_unchanged(entry, pages) && is_kept(entry));
         if entry.is_some() { &self.counts.hits } else { &self.counts.misses }.fetch_add(1, Relaxed);
         entry
     }
 
-    /// Starts watching `pages`, and says whether a registration of them may be cached.
-    pub(super) fn watch(&self, pages: &Range<usize>) -> bool {
-        let start = || start_monitor().inspect_err(log::announce_once).ok();
-        let fits = self.max_count > 0 && pages.len() <= self.max_bytes;
-        fits && self
-            .monitor
-            .get_or_init(start)
-            .is_some_and(|monitor| monitor.ensure_running().is_ok() && monitor.watch(pages))
+    /// Looks for the changes that cause no event, and drops the entries that they concern.
+    fn is_unchanged(&self, entry: &Entry, pages: &Range<usize>) -> bool {
+        let (Some(monitor), Some(watch)) = (self.monitor(), &entry.watch) else { return false };
+        let verdict = watch.check(monitor, self.guards(), pages, &entry.pages);
+        if verdict == Verdict::Doubtful {
+            self.note(Obstacle::Guards, pages);
+        }
+        if matches!(verdict, Verdict::Changed | Verdict::Doubtful) {
+            self.invalidate(pages);
+        }
+        verdict == Verdict::Unchanged || IGNORES_CHANGES.load(Relaxed)
     }
 
-    pub(super) fn probe(&self) -> Result<bool> {
-        if self.max_count > 0 && self.monitor().is_none() {
-            start_monitor()?.stop();
+    /// Starts watching `pages`, so that a registration of them may be cached.
+    pub(super) fn watch(&self, pages: &Range<usize>) -> Result<Watch, Obstacle> {
+        if !self.is_enabled() {
+            return Err(Obstacle::Passing);
         }
-        Ok(self.max_count > 0)
+        if pages.len() > self.max_bytes {
+            return Err(if self.has_chosen_size { Obstacle::Passing } else { Obstacle::TooLarge });
+        }
+        let monitor = self.running_monitor().map_err(Obstacle::NoMonitor)?;
+        let watch = Watch::start(monitor, &self.files, pages, |span| self.invalidate(span));
+        // Events from before the watch must not take out the entry that follows.
+        self.catch_up();
+        watch
+    }
+
+    fn running_monitor(&self) -> Result<&'static Monitor, i32> {
+        if let Some(&refusal) = self.refusal.get() {
+            return Err(refusal);
+        }
+        let monitor = *self.monitor.get_or_init(Monitor::new);
+        let prepare = || {
+            if let Some(guards) = &self.guards {
+                guards.try_out(monitor);
+            }
+        };
+        match monitor.ensure_running(prepare).map_err(|error| errno(&error)) {
+            Err(errno @ (libc::EPERM | libc::EACCES | libc::ENOSYS)) => Err(*self.refusal.get_or_init(|| errno)),
+            started => started.map(|()| monitor),
+        }
+    }
+
+    /// Counts a registration that `obstacle` keeps out of the cache.
+    pub(super) fn note(&self, obstacle: Obstacle, pages: &Range<usize>) {
+        if obstacle != Obstacle::Passing {
+            self.repeats.note(obstacle, pages, self.counts.hits.load(Relaxed));
+        }
+    }
+
+    /// The guard regions, if hits have to look out for them.
+    pub(super) fn guards(&self) -> Option<&Guards> {
+        self.guards.as_ref().filter(|guards| guards.are_silent())
     }
 
     pub(super) fn suspend(&self) {
@@ -121,8 +195,9 @@ impl Cache {
         self.catch_up();
     }
 
-    /// Caches `entry`, if evicting makes room for it.
-    pub(super) fn keep(&self, domain: u64, access: Access, entry: Arc<Entry>) {
+    /// Caches `entry`, if it is watched and evicting makes room for it.
+    pub(super) fn keep(&self, domain: u64, access: Access, entry: &Arc<Entry>) {
+        let Some(watch) = &entry.watch else { return };
         self.change(|store, out| {
             if store.find(domain, &entry.pages, access).is_some() {
                 return;
@@ -133,8 +208,11 @@ impl Cache {
                 }
                 self.counts.evictions.fetch_add(1, Relaxed);
             }
-            store.insert(domain, access, entry, out);
+            store.insert(domain, access, entry.clone(), out);
         });
+        if self.guards().is_some() {
+            watch.count_faults();
+        }
     }
 
     /// Gives up stale registrations and up to `count` idle ones, and says how many went.
@@ -166,8 +244,17 @@ impl Cache {
         })
     }
 
+    fn invalidate(&self, changed: &Range<usize>) {
+        if !IGNORES_CHANGES.load(Relaxed) {
+            self.change(|store, out| {
+                store.invalidate(changed, out);
+                self.counts.invalidations.fetch_add(out.len() as u64, Relaxed);
+            });
+        }
+    }
+
     pub(super) fn monitor(&self) -> Option<&'static Monitor> {
-        self.monitor.get().copied().flatten()
+        self.monitor.get().copied()
     }
 
     /// Changes the store, and deregisters what that takes out once the lock is released.
@@ -178,14 +265,6 @@ impl Cache {
         drop(store);
         outcome
     }
-}
-
-fn start_monitor() -> Result<&'static Monitor> {
-    Monitor::start().map_err(|error| {
-        Fault::system("registrations are not cached, because userfaultfd is not available", error)
-            .remedy("allow the userfaultfd system call, or set FI_MR_CACHE_MONITOR=disabled to silence this")
-            .into()
-    })
 }
 
 /// Every processor may run a process with a cache of its own.

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use hashbrown::HashMap;
 
 use super::Statistics;
+use super::watch::Watch;
 use crate::Access;
 
 const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
@@ -41,16 +42,23 @@ impl Counts {
 pub(super) struct Entry {
     pub(super) pages: Range<usize>,
     pub(super) registration: Box<dyn Any + Send + Sync>,
+    /// `None` if it is not to be cached.
+    pub(super) watch: Option<Watch>,
     /// Whether it was used since eviction last passed it by.
     recent: AtomicBool,
     counts: &'static Counts,
 }
 
 impl Entry {
-    pub(super) fn new(counts: &'static Counts, pages: Range<usize>, registration: impl Any + Send + Sync) -> Arc<Self> {
+    pub(super) fn new(
+        counts: &'static Counts,
+        pages: Range<usize>,
+        registration: impl Any + Send + Sync,
+        watch: Option<Watch>,
+    ) -> Arc<Self> {
         counts.registrations.fetch_add(1, Relaxed);
         counts.pinned_bytes.fetch_add(pages.len() as u64, Relaxed);
-        Arc::new(Self { pages, registration: Box::new(registration), recent: false.into(), counts })
+        Arc::new(Self { pages, registration: Box::new(registration), watch, recent: false.into(), counts })
     }
 }
 

@@ -2,6 +2,10 @@
 //!
 //! The cache belongs to the process, so each test has a process of its own.
 
+mod kinds;
+mod notices;
+mod silent;
+
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -10,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use fabric_core::cache::{self, Device, Exhaustion, Lease, ProtectionDomain, Refusal};
 use fabric_core::{Access, ErrorKind};
-use test_support::{run_isolated, run_isolated_with};
+use test_support::{run_isolated, run_isolated_with, skip};
 
 const PAGE: usize = 64 << 10;
 
@@ -304,33 +308,4 @@ fn a_bad_setting_is_refused_by_name() {
             assert!(refused.err().unwrap().to_string().contains("FI_MR_CACHE_MAX_SIZE \"lots\""));
         },
     );
-}
-
-#[test]
-fn without_userfaultfd_nothing_is_cached_and_that_is_said_once() {
-    run_isolated(60, || {
-        let statement = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-        let filter = [
-            statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-            statement(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_userfaultfd as u32),
-            statement(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-            statement(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        ];
-        let (mut said, stderr) = std::io::pipe().unwrap();
-        // SAFETY: the filter outlives the call, and only this test's own process is changed.
-        let before = unsafe {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-            assert_eq!(
-                libc::prctl(libc::PR_SET_SECCOMP, 2, &libc::sock_fprog { len: 4, filter: filter.as_ptr().cast_mut() }),
-                0
-            );
-            (libc::dup(2), libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&stderr), 2)).0
-        };
-        let (domain, page) = (open(u64::MAX), map(PAGE));
-        let fresh = (1..4).all(|mark| is_fresh(&domain, page, mark));
-        // SAFETY: it puts standard error back.
-        drop((unsafe { libc::dup2(before, 2) }, stderr));
-        let said = std::io::read_to_string(&mut said).unwrap();
-        assert!(fresh && said.matches("registrations are not cached").count() == 1, "{said}");
-    });
 }
