@@ -16,15 +16,57 @@ fn mapped() -> *mut u8 {
     map(std::ptr::null_mut(), LEN, 0)
 }
 
+/// A mapping that joins no other: one that has held a guard is not trusted again.
+fn apart() -> *mut u8 {
+    let base = map(std::ptr::null_mut(), 3 * LEN, 0);
+    for edge in [0, 2 * LEN] {
+        // SAFETY: the mapping is the test's.
+        assert_eq!(unsafe { libc::mprotect(base.wrapping_add(edge).cast(), LEN, libc::PROT_NONE) }, 0);
+    }
+    base.wrapping_add(LEN)
+}
+
 /// Each process of these tests does nothing else, so no other thread takes a freed address.
-const WAYS: [Way; 6] = [
+const WAYS: [Way; 8] = [
     Way { name: "munmap", get: mapped, replace: unmap_and_map },
     Way { name: "MAP_FIXED", get: mapped, replace: |base| _ = map(base, LEN, libc::MAP_FIXED) },
     Way { name: "mremap from", get: mapped, replace: |base| remap(base, mapped(), true) },
     Way { name: "mremap onto", get: mapped, replace: |base| remap(mapped(), base, false) },
     Way { name: "madvise", get: mapped, replace: discard },
     Way { name: "free and malloc", get: allocate, replace: free_and_allocate },
+    Way { name: "shmat", get: mapped, replace: attach },
+    Way { name: "guard", get: apart, replace: guard },
 ];
+
+const MADV_GUARD_INSTALL: i32 = 102;
+const MADV_GUARD_REMOVE: i32 = 103;
+
+fn has_guards() -> bool {
+    // SAFETY: advice for no bytes changes nothing.
+    unsafe { libc::madvise(std::ptr::null_mut(), 0, MADV_GUARD_INSTALL) == 0 }
+}
+
+/// Those that this kernel has.
+fn ways() -> impl Iterator<Item = &'static Way> {
+    WAYS.iter().filter(|way| way.name != "guard" || has_guards())
+}
+
+unsafe fn attach(base: *mut u8) {
+    // SAFETY: the mapping is the test's, and so is the new segment.
+    unsafe {
+        let segment = libc::shmget(libc::IPC_PRIVATE, LEN, 0o600);
+        let attached = libc::shmat(segment, base.cast(), libc::SHM_REMAP);
+        libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+        assert_eq!(attached, base.cast());
+    }
+}
+
+unsafe fn guard(base: *mut u8) {
+    for advice in [MADV_GUARD_INSTALL, MADV_GUARD_REMOVE] {
+        // SAFETY: the mapping is the test's.
+        assert_eq!(unsafe { libc::madvise(base.cast(), LEN, advice) }, 0);
+    }
+}
 
 unsafe fn unmap_and_map(base: *mut u8) {
     // SAFETY: the mapping is the test's.
@@ -67,7 +109,7 @@ fn stale_transfers() -> Vec<String> {
     let (mut sender, mut receiver) = pair(config());
     let other = Pages::filled(LEN, 0);
     let mut stale = Vec::new();
-    for (way, side) in WAYS.iter().flat_map(|way| [(way, "source"), (way, "destination")]) {
+    for (way, side) in ways().flat_map(|way| [(way, "source"), (way, "destination")]) {
         let memory = std::mem::ManuallyDrop::new(Pages { base: (way.get)(), len: LEN });
         let (from, to) = if side == "source" { (&*memory, &other) } else { (&other, &*memory) };
         let mut arrives = |byte| {
@@ -108,10 +150,14 @@ fn stale_in_a_process_of_its_own(prepare: fn()) -> Option<String> {
 #[test]
 fn replaced_pages_are_never_used() {
     stale_in_a_process_of_its_own(|| ()).inspect(|stale| assert_eq!(stale, ""));
+    if role().is_none() && !has_guards() {
+        test_support::skip("guard regions came with Linux 6.13");
+    }
 }
 
 #[test]
 fn without_invalidation_every_way_would_use_them() {
-    let all = WAYS.map(|Way { name, .. }| format!("{name} of the source, {name} of the destination")).join(", ");
+    let all = Vec::from_iter(ways().map(|Way { name, .. }| format!("{name} of the source, {name} of the destination")))
+        .join(", ");
     stale_in_a_process_of_its_own(cache::disable_invalidation).inspect(|stale| assert_eq!(*stale, all));
 }
