@@ -5,6 +5,19 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use crate::{fid, fid_domain, fid_fabric};
 
 c_items! {
+    /// A value of `fi_bus_attr::bus_type`.
+    const c_uint {
+        FI_BUS_UNKNOWN = 0,
+        FI_BUS_PCI = 1,
+    }
+
+    /// A value of `fi_link_attr::state`.
+    const c_uint {
+        FI_LINK_UNKNOWN = 0,
+        FI_LINK_DOWN = 1,
+        FI_LINK_UP = 2,
+    }
+
     /// The context count that asks for a shared context.
     const usize {
         FI_SHARED_CONTEXT = usize::MAX,

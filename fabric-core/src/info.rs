@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::{
-    Address, AddressFormat, AvType, Caps, EndpointType, InfoFlags, Mode, MrMode, OpFlags, Order, Progress, Protocol,
-    ResourceManagement, Threading,
+    Address, AddressFormat, AvType, Caps, EndpointType, InfoFlags, Mode, MrMode, Nic, OpFlags, Order, Progress,
+    Protocol, ResourceManagement, Threading,
 };
 use crate::{ErrorKind, Fault, Result};
 
@@ -120,6 +120,8 @@ pub struct Info {
     pub domain: DomainAttr,
     /// The fabric and its provider.
     pub fabric: FabricAttr,
+    /// The network card, if the provider has one. It is ignored in hints.
+    pub nic: Option<Nic>,
     #[doc(hidden)]
     pub _non_exhaustive: crate::NonExhaustive,
 }

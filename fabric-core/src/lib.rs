@@ -19,6 +19,8 @@ mod info;
 mod lifecycle;
 pub mod log;
 mod negotiate;
+#[doc(hidden)]
+pub mod nic;
 mod object;
 #[doc(hidden)]
 pub mod parcel;
@@ -46,6 +48,8 @@ pub use flags::{
     Order, QueueFlags,
 };
 pub use info::{DomainAttr, EndpointAttr, FabricAttr, Info, Query, RxAttr, TxAttr, Version};
+#[doc(inline)]
+pub use nic::{DeviceAttr, LinkAttr, Nic, NicAttr, PciAddress};
 pub use object::{
     AddressVector, Alias, AvAttr, CompletionQueue, ConnectionRequest, Counter, CounterAttr, CounterChange, CqAttr,
     Direction, Domain, Endpoint, EqAttr, Event, EventFailure, EventQueue, Fabric, Listener, PollMember, PollSet,

@@ -44,7 +44,7 @@ pub(super) unsafe extern "C" fn getinfo<const MINOR: u8>(
         let mut hints = (!c_hints.is_null()).then(|| info::read(c_hints, abi(MINOR))).transpose()?;
         hints.iter_mut().try_for_each(|hints| opened.narrow(hints))?;
         let (node, service, flags) = (node.as_deref(), service.as_deref(), InfoFlags::from_raw(flags));
-        let answers = crate::providers::registry()?.discover(&Query {
+        let mut answers = crate::providers::registry()?.discover(&Query {
             version: Version(version),
             node,
             service,
@@ -52,6 +52,7 @@ pub(super) unsafe extern "C" fn getinfo<const MINOR: u8>(
             hints: hints.as_ref(),
             ..Query::default()
         })?;
+        fabric_core::nic::hide_lesser_cards(&mut answers);
 
         let mut list = ptr::null_mut();
         for answer in answers.iter().rev() {

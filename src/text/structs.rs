@@ -72,7 +72,7 @@ impl Yaml {
                 abi::FI_TYPE_CQ_ERR_ENTRY => {
                     yaml.failure(&read_prefix(data.cast(), abi::cq_err_entry_size(Version::new(1, 5).0)))
                 }
-                abi::FI_TYPE_FID => yaml.line("fid", pointer(data)),
+                abi::FI_TYPE_FID => yaml.object("fid", data.cast()),
                 _ => return None,
             }
         }
@@ -90,6 +90,14 @@ impl Yaml {
         self.depth += 1;
         fields(self, data);
         self.depth -= 1;
+    }
+
+    unsafe fn object(&mut self, key: &str, object: *const abi::fid) {
+        // SAFETY: the caller vouches for it.
+        match unsafe { abi::info::nic_text(object) } {
+            Some(text) => self.text += &text,
+            None => self.line(key, pointer(object)),
+        }
     }
 
     unsafe fn info(&mut self, info: *const abi::fi_info) {
@@ -118,7 +126,7 @@ impl Yaml {
                 yaml.endpoint(info.ep_attr);
                 yaml.domain(info.domain_attr);
                 yaml.fabric(info.fabric_attr);
-                yaml.line("nic", pointer(info.nic));
+                yaml.object("nic", info.nic.cast());
             });
         }
     }

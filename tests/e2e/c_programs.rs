@@ -38,6 +38,13 @@ fn every_symbol_version_keeps_to_its_structs() {
 }
 
 #[test]
+fn the_nic_describes_the_card_and_survives_every_call() {
+    let Some(program) = build("nic") else { return };
+    let said = succeeds(isolated(60).arg(workspace_root().join("tests/c/nic-host")).arg(program));
+    assert_eq!(said, (include_str!("../c/nic.txt").to_owned(), String::new()));
+}
+
+#[test]
 fn every_entry_point_moves_the_right_bytes() {
     let Some(program) = build("entry_points") else { return };
     for provider in ["tcp", "shm", "auto"] {

@@ -9,10 +9,10 @@ use fabric_core::ErrorKind;
 use super::reading::{fabric_attr_size, read_prefix};
 use crate::{Abi, FI_DUP, fi_domain_attr, fi_ep_attr, fi_fabric_attr, fi_info, fi_rx_attr, fid_nic};
 
-/// An entry and its five attribute structs, three names, two addresses and two keys.
+/// An entry and its five attribute structs, three names, two addresses and two keys. An adapter has fewer.
 const MOST_BLOCKS: usize = 13;
 
-/// Allocates the blocks of one entry: all of them, or in the end none.
+/// Allocates the blocks of one entry or adapter: all of them, or in the end none.
 #[derive(Default)]
 pub(super) struct Heap {
     blocks: RefCell<[*mut c_void; MOST_BLOCKS]>,
@@ -45,7 +45,7 @@ impl Heap {
     /// # Safety
     ///
     /// `text` is null or ends in a zero byte.
-    unsafe fn copy_text(&self, text: *const c_char) -> *mut c_char {
+    pub(super) unsafe fn copy_text(&self, text: *const c_char) -> *mut c_char {
         // SAFETY: the caller vouches for the text.
         unsafe { self.copy(text, if text.is_null() { 0 } else { libc::strlen(text) }) }
     }
@@ -55,7 +55,12 @@ impl Heap {
     /// # Safety
     ///
     /// As for [`read_prefix`].
-    unsafe fn widen<T: Copy + Default>(&self, old: *const T, size: usize, deepen: impl FnOnce(T) -> T) -> *mut T {
+    pub(super) unsafe fn widen<T: Copy + Default>(
+        &self,
+        old: *const T,
+        size: usize,
+        deepen: impl FnOnce(T) -> T,
+    ) -> *mut T {
         if old.is_null() {
             return null_mut();
         }
@@ -79,7 +84,7 @@ impl Heap {
     }
 
     /// `entry` if every block was had. Otherwise null, with all of them freed.
-    pub(super) fn finish(self, entry: *mut fi_info) -> *mut fi_info {
+    pub(super) fn finish<T>(self, entry: *mut T) -> *mut T {
         if !self.failed.get() {
             return entry;
         }

@@ -5,10 +5,12 @@
 //! and key is null or as long as its length field says, and `nic` is null or an open object.
 
 mod heap;
+mod nic;
 mod reading;
 mod writing;
 
 pub use heap::{allocate_empty, duplicate, free};
+pub use nic::nic_text;
 pub use reading::{
     MAX_AUTH_KEY_LEN, MAX_NAME_LEN, read, read_domain_attr, read_ep_attr, read_fabric_attr, read_name, read_prefix,
     read_rx_attr, read_tx_attr,

@@ -33,7 +33,18 @@ pub fn allocate(info: &Info) -> *mut fi_info {
         fabric_attr: heap.value(fabric_attr(&heap, &info.fabric)),
         nic: null_mut(),
     });
-    heap.finish(entry)
+    let entry = heap.finish(entry);
+    if let Some(nic) = info.nic.as_deref().filter(|_| !entry.is_null()) {
+        // SAFETY: the entry is whole, and nobody else has seen it.
+        unsafe {
+            (*entry).nic = super::nic::allocate(nic);
+            if (*entry).nic.is_null() {
+                super::free(entry);
+                return null_mut();
+            }
+        }
+    }
+    entry
 }
 
 /// C reads as many bytes as the size says, so a key that is present decides it.

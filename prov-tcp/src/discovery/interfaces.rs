@@ -7,9 +7,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fabric_core::fork::Mutex;
-use fabric_core::{Fault, Result};
+use fabric_core::{Fault, Nic, Result};
 
+use super::card::Link;
 use super::resolve::read_socket_address;
+
+const SYSFS: &str = "/sys/class/net";
 
 /// The names that container and virtual machine managers give to what leads nowhere but to guests.
 const GUEST_PREFIXES: [&str; 10] =
@@ -37,6 +40,8 @@ pub(crate) struct Interface {
     pub prefix_len: u32,
     pub class: Class,
     pub is_up: bool,
+    /// The addresses of an interface share it, and so one reading.
+    pub nic: Nic,
 }
 
 impl Interface {
@@ -104,11 +109,15 @@ fn scan() -> Result<Vec<Interface>> {
     if unsafe { libc::getifaddrs(&mut list) } != 0 {
         return Err(Fault::system("cannot list the network interfaces", std::io::Error::last_os_error()).into());
     }
-    let mut found = Vec::new();
+    let (mut found, mut hardware) = (Vec::<Interface>::new(), Vec::new());
     // SAFETY: each entry, with the name and the addresses that it points to, lasts until the list is freed.
     unsafe {
         for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
-            let Some(address) = read_socket_address(entry.ifa_addr) else { continue };
+            let Some(address) = read_socket_address(entry.ifa_addr) else {
+                // The links come first in the list.
+                hardware.extend(read_link_address(entry.ifa_addr).map(|it| (CStr::from_ptr(entry.ifa_name), it)));
+                continue;
+            };
             let prefix_len = match read_socket_address(entry.ifa_netmask).map(|mask| mask.ip()) {
                 Some(IpAddr::V4(mask)) => mask.to_bits().count_ones(),
                 Some(IpAddr::V6(mask)) => mask.to_bits().count_ones(),
@@ -124,11 +133,38 @@ fn scan() -> Result<Vec<Interface>> {
                 classify(&name)
             };
             let is_up = has(libc::IFF_UP) && (has(libc::IFF_RUNNING) || has(libc::IFF_LOOPBACK));
-            found.push(Interface { name, address, prefix_len, class, is_up });
+            let device = device_of(&name);
+            let sibling = found.iter().rfind(|other| device_of(&other.name) == device);
+            let nic = sibling.map(|other| other.nic.clone()).unwrap_or_else(|| {
+                let own = hardware.iter().find(|(name, _)| name.to_bytes() == device.as_bytes());
+                let link = Link { name: device.to_owned(), class, is_up, hardware: own.map(|(_, it)| it.clone()) };
+                Nic::lazy(move || link.describe(Path::new(SYSFS)))
+            });
+            found.push(Interface { name, address, prefix_len, class, is_up, nic });
         }
         libc::freeifaddrs(list);
     }
     Ok(found)
+}
+
+/// The `ARPHRD_` type and the bytes of a link-level address.
+///
+/// # Safety
+///
+/// `address` is null, or an address in the list of `getifaddrs`.
+unsafe fn read_link_address(address: *const libc::sockaddr) -> Option<(u16, Vec<u8>)> {
+    // SAFETY: the family tells the struct. The list has room for addresses beyond its 8 bytes, such as InfiniBand's.
+    unsafe {
+        address.as_ref().filter(|address| i32::from(address.sa_family) == libc::AF_PACKET)?;
+        let link = address.cast::<libc::sockaddr_ll>();
+        let bytes = std::slice::from_raw_parts((&raw const (*link).sll_addr).cast(), (*link).sll_halen.into());
+        Some(((*link).sll_hatype, bytes.to_vec()))
+    }
+}
+
+/// The interface of an address with this label, such as `eth0:1`.
+fn device_of(label: &str) -> &str {
+    label.split(':').next().unwrap_or(label)
 }
 
 /// Whether an interface is named as those of container and virtual machine managers are.
@@ -137,8 +173,8 @@ pub fn leads_to_guests(name: &str) -> bool {
 }
 
 fn classify(label: &str) -> Class {
-    let device = label.split(':').next().unwrap_or(label);
-    let has = |entry: &str| Path::new("/sys/class/net").join(device).join(entry).exists();
+    let device = device_of(label);
+    let has = |entry: &str| Path::new(SYSFS).join(device).join(entry).exists();
     if leads_to_guests(device) {
         Class::Guests
     } else if has("device") || has("bonding") {
@@ -158,7 +194,7 @@ mod tests {
 
     fn interface(name: &str, address: &str, prefix_len: u32, class: Class) -> Interface {
         let address = SocketAddr::new(address.parse().unwrap(), 0);
-        Interface { name: name.to_owned(), address, prefix_len, class, is_up: true }
+        Interface { name: name.to_owned(), address, prefix_len, class, is_up: true, nic: Nic::lazy(Default::default) }
     }
 
     fn ranked(routed: Option<&str>) -> Vec<String> {

@@ -1,5 +1,6 @@
 //! What the provider offers: each kind of endpoint for each usable interface address.
 
+mod card;
 pub(crate) mod interfaces;
 pub(crate) mod resolve;
 
@@ -58,6 +59,7 @@ impl Wishes<'_> {
             info.endpoint.protocol = Protocol::XNET;
             info.domain.name = Some(interface.name.clone());
             info.fabric.name = Some(interface.network());
+            info.nic = Some(interface.nic.clone());
             Some(info)
         };
         let mut offers =

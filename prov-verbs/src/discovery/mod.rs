@@ -1,5 +1,6 @@
 //! What the provider offers: a domain for each active port.
 
+mod card;
 mod ends;
 mod host;
 
@@ -67,6 +68,7 @@ fn template(query: &Query<'_>, port: &Port) -> Info {
     info.endpoint.protocol = Protocol::IB_RDM;
     info.domain.mr_mode = MrMode::ALLOCATED;
     info.domain.name = Some(port.domain_name());
+    info.nic = Some(card::shared(port, query.asked_at));
     let prefix = port.gid(0).map_or(0, |gid| gid.value.to_bits() >> 64);
     info.fabric.name = Some(match port.link_layer {
         LinkLayer::InfiniBand => format!("IB-{prefix:#018x}"),
