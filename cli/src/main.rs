@@ -1,6 +1,7 @@
 //! The `rfabric` command.
 
 mod bench;
+mod card;
 mod conform;
 mod control;
 mod doctor;
@@ -9,7 +10,9 @@ mod info;
 mod machine;
 mod meeting;
 mod output;
+mod profile;
 mod reference;
+mod report;
 mod run;
 mod system;
 mod values;
@@ -43,7 +46,7 @@ enum Command {
     Run(run::Options),
     /// Time latency, message rate and bandwidth, on one host or between two
     Bench(bench::Options),
-    /// Check a provider against libfabric's manual
+    /// Check a provider against libfabric's manual, on one host or between two
     Conform(conform::Options),
     /// Make running processes ready for a checkpoint
     Suspend(control::SuspendOptions),
@@ -58,7 +61,7 @@ enum Command {
 }
 
 /// Whose providers a command works with.
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 struct Source {
     /// Use the providers of this libfabric.so.1 in place of the built-in ones
     #[arg(long, value_name = "PATH")]

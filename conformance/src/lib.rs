@@ -15,11 +15,14 @@
 
 mod case;
 mod cases;
+mod partner;
+mod process;
 mod report;
 mod rig;
 mod suite;
 mod worker;
 
 pub use case::{Case, Group};
+pub use partner::Role;
 pub use report::{Outcome, Report, Verdict};
 pub use suite::Suite;

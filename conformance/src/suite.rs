@@ -1,21 +1,18 @@
 //! Choosing the cases, and running each in a process of its own.
 
 use std::ffi::OsString;
-use std::io::Read;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, Stdio};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_core::provider::Provider;
-use fabric_core::{ErrorKind, Fault, Registry, Result};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use fabric_core::{Caps, ErrorKind, Fault, Info, Registry, Result};
 
+use crate::case::Body;
+use crate::partner::Partner;
+use crate::process::{GLANCE, Process};
 use crate::rig::Target;
-use crate::{Case, Group, Outcome, Report, Verdict, cases, worker};
-
-/// How much of a case's output is kept.
-const MAX_OUTPUT: usize = 64 << 10;
+use crate::{Case, Group, Outcome, Report, Role, Verdict, cases, worker};
 
 /// The suite, aimed at one provider.
 #[must_use]
@@ -101,69 +98,94 @@ impl Suite {
         self.run_with(std::env::args_os().skip(1).collect(), on_outcome)
     }
 
+    /// Runs the suite together with another host, with one endpoint of each case on either. Both get the same report.
+    ///
+    /// The other host has the same filters and the other role, and `socket` is a stream to it, on which the
+    /// initiator speaks first. Started with `arguments`, this program must arrive at [`run`](Self::run) for the same
+    /// provider. The case `hosts.reach` comes first, and if it fails the others are skipped.
+    pub fn run_between(
+        self,
+        socket: BorrowedFd<'_>,
+        role: Role,
+        arguments: &[OsString],
+        on_outcome: impl FnMut(&Outcome),
+    ) -> Result<Report> {
+        self.probe()?;
+        let lost = |error| Fault::system("cannot go on with the other host", error);
+        let partner = Partner::new(socket, role, self.limit()).map_err(lost)?;
+        let (reach, mut is_cut_off) = (cases::reach(), false);
+        let judge = |case: &Case| {
+            let excuse = match case.body {
+                Body::Bare(_) | Body::Solo(_) => Some("it has only one process; a run on one host has it"),
+                _ if case.needs.caps.contains(Caps::SHARED_AV) => Some("it shares memory; a run on one host has it"),
+                _ if is_cut_off => Some("the hosts do not reach each other"),
+                _ => self.excuse(case),
+            };
+            let verdict = partner.judge(case, arguments, excuse).map_err(lost)?;
+            is_cut_off |= case.name == reach.name && matches!(verdict, Verdict::Failed(_));
+            Ok(verdict)
+        };
+        self.report([vec![reach.clone()], self.cases()].concat(), judge, on_outcome)
+    }
+
+    /// The provider's best reliable endpoint. It is an error if there is none, or the filters choose no case.
+    pub fn probe(&self) -> Result<Info> {
+        if self.cases().is_empty() {
+            let fault = Fault::value(ErrorKind::Invalid, "filter", format!("{:?}", self.filters), "chooses no case");
+            return Err(fault.accepted("a part of a case's name, such as \"tagged.\" or \"peek\"").into());
+        }
+        self.target.find(&self.target.hints()).map(|mut answers| answers.swap_remove(0))
+    }
+
     /// Whether this process was started to run one case, and so must print nothing of its own.
     pub fn is_worker() -> bool {
         worker::assignment().is_some()
     }
 
-    fn run_with(self, arguments: Vec<OsString>, mut on_outcome: impl FnMut(&Outcome)) -> Result<Report> {
-        let cases = self.cases();
+    fn run_with(self, arguments: Vec<OsString>, on_outcome: impl FnMut(&Outcome)) -> Result<Report> {
         if let Some(name) = worker::assignment() {
-            worker::run(cases.iter().find(|case| case.name == name), &self.target);
+            let case = self.cases().into_iter().chain([cases::reach()]).find(|case| case.name == name);
+            worker::run(case.as_ref(), &self.target);
         }
-        if cases.is_empty() {
-            let fault = Fault::value(ErrorKind::Invalid, "filter", format!("{:?}", self.filters), "chooses no case");
-            return Err(fault.accepted("a part of a case's name, such as \"tagged.\" or \"peek\"").into());
-        }
-        self.target.find(&self.target.hints())?;
+        self.probe()?;
+        let judge = |case: &Case| match self.excuse(case) {
+            Some(reason) => Ok(Verdict::Skipped(reason.to_owned())),
+            None => self.judge(case, &arguments).map_err(|error| Fault::system("cannot run a case", error).into()),
+        };
+        self.report(self.cases(), judge, on_outcome)
+    }
+
+    fn report(
+        &self,
+        cases: Vec<Case>,
+        mut judge: impl FnMut(&Case) -> Result<Verdict>,
+        mut on_outcome: impl FnMut(&Outcome),
+    ) -> Result<Report> {
         let mut outcomes = Vec::new();
         for case in cases {
             let began = Instant::now();
-            let verdict = match self.is_foreign && case.group == Group::Core {
-                true => Verdict::Skipped("rfabric's core would answer before the library is asked".to_owned()),
-                false => self.judge(&case, &arguments).map_err(|error| Fault::system("cannot run a case", error))?,
-            };
+            let verdict = judge(&case)?;
             let outcome = Outcome { case, verdict, time: began.elapsed() };
             on_outcome(&outcome);
             outcomes.push(outcome);
         }
-        Ok(Report { provider: self.target.provider, outcomes })
+        Ok(Report { provider: self.target.provider.clone(), outcomes })
+    }
+
+    fn excuse(&self, case: &Case) -> Option<&'static str> {
+        (self.is_foreign && case.group == Group::Core)
+            .then_some("rfabric's core would answer before the library is asked")
+    }
+
+    fn limit(&self) -> Duration {
+        self.target.patience.saturating_mul(3)
     }
 
     fn judge(&self, case: &Case, arguments: &[OsString]) -> std::io::Result<Verdict> {
-        let (mut output, writer) = std::io::pipe()?;
-        let mut child = Command::new(std::env::current_exe()?)
-            .args(arguments)
-            .env(worker::VARIABLE, &case.name)
-            .stdin(Stdio::null())
-            .stdout(writer.try_clone()?)
-            .stderr(writer)
-            .process_group(0)
-            .spawn()?;
-        let reader = std::thread::spawn(move || {
-            // The verdict comes last, so it is the end that is kept.
-            let mut bytes = Vec::new();
-            while (&mut output).take(MAX_OUTPUT as u64).read_to_end(&mut bytes).is_ok_and(|len| len > 0) {
-                bytes.drain(..bytes.len().saturating_sub(MAX_OUTPUT));
-            }
-            String::from_utf8_lossy(&bytes).into_owned()
-        });
-
-        let (group, limit, began) = (Pid::from_child(&child), self.target.patience.saturating_mul(3), Instant::now());
-        // The child is not reaped until its group has been ended, so that its number stays ours.
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        while rustix::process::waitid(WaitId::Pid(group), options)?.is_none() && began.elapsed() < limit {
-            std::thread::sleep(Duration::from_millis(2));
+        let process = Process::start(case, arguments, self.limit(), None)?;
+        while process.is_running()? {
+            std::thread::sleep(GLANCE);
         }
-        let hung = began.elapsed() >= limit;
-        let _ = rustix::process::kill_process_group(group, Signal::KILL);
-        let status = child.wait()?;
-        let output = reader.join().unwrap_or_default();
-        Ok(match (worker::verdict_in(&output), status.signal()) {
-            (Some(verdict), _) => verdict,
-            _ if hung => Verdict::Failed(format!("it hung, and was ended after {limit:?}\n{output}")),
-            (_, Some(signal)) => Verdict::Failed(format!("it crashed with signal {signal}\n{output}")),
-            (_, None) => Verdict::Failed(format!("it ended with {status} and no verdict\n{output}")),
-        })
+        process.finish(false)
     }
 }

@@ -2,16 +2,20 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use rustix::process::{Pid, Signal, WaitOptions};
 
 use crate::case::Body;
 use crate::rig::{Side, Target};
-use crate::{Case, Verdict};
+use crate::{Case, Role, Verdict};
 
 /// Names the case that this process was started for.
 pub(crate) const VARIABLE: &str = "RFABRIC_CONFORM_CASE";
+
+/// Names its role, if its peer is on another host. Its standard input is then the line to that.
+pub(crate) const ROLE: &str = "RFABRIC_CONFORM_ROLE";
 
 /// Surrounds a verdict in the output, where a provider may also write.
 const MARK: char = '\u{1e}';
@@ -48,6 +52,12 @@ pub(crate) fn run(case: Option<&Case>, target: &Target) -> ! {
     match &case.body {
         Body::Bare(body) => body(target),
         Body::Solo(body) => Side::open(target, &case.needs, None, true).run(&**body),
+        Body::Pair(body) if std::env::var_os(ROLE).is_some() => {
+            let is_initiator = std::env::var(ROLE).is_ok_and(|name| name == Role::Initiator.name());
+            blame(if is_initiator { "the initiator: " } else { "the target: " });
+            let line = std::io::stdin().as_fd().try_clone_to_owned().expect("the line can be duplicated");
+            Side::open(target, &case.needs, Some(line.into()), is_initiator).run(&**body);
+        }
         Body::Pair(body) => {
             let (near, far) = UnixStream::pair().expect("a socket pair can be made");
             // SAFETY: no other thread of this process is at work yet, so the child inherits no held lock.

@@ -6,13 +6,17 @@ use std::time::Duration;
 
 use rfabric::ErrorKind;
 use rfabric::raw::{log, settings};
+use rfabric_conformance::Role;
 use serde::{Deserialize, Serialize};
 
+use super::conformance;
 use super::finding::{Finding, Level};
 use super::trial::{Opening, Outcome, Stop, Trial};
 use crate::machine::{self, Interface};
 use crate::meeting::Channel;
 use crate::output::bytes;
+use crate::profile::{self, Profile};
+use crate::report::Report;
 use crate::{Result, values};
 
 const RELIABLE: [&str; 4] = ["auto", "verbs", "tcp", "shm"];
@@ -27,12 +31,13 @@ pub fn patience(text: &str) -> std::result::Result<Duration, &'static str> {
 pub struct Plan {
     named: Vec<String>,
     patience: Duration,
+    conforms: bool,
 }
 
 impl Plan {
-    pub fn new(named: &[String], patience: Duration) -> Result<Self> {
+    pub fn new(named: &[String], patience: Duration, conforms: bool) -> Result<Self> {
         crate::check_provider_names(&rfabric::registry(), named)?;
-        Ok(Self { named: named.to_vec(), patience })
+        Ok(Self { named: named.to_vec(), patience, conforms })
     }
 
     fn trials(&self, others: &[&str]) -> Vec<Trial> {
@@ -51,11 +56,9 @@ impl Plan {
 /// What one side tells of itself.
 #[derive(Serialize, Deserialize)]
 struct Host {
-    name: String,
-    neighbourhood: String,
+    profile: Profile,
     /// The interface on which the two sides talk.
     route: Option<Interface>,
-    address: Option<IpAddr>,
     link_layers: Vec<String>,
     has_key: bool,
     peer_timeout: Option<Duration>,
@@ -66,10 +69,8 @@ impl Host {
     fn this(address: Option<IpAddr>, findings: Vec<Finding>) -> Self {
         let active = machine::ports().into_iter().filter(prov_verbs::Port::is_active);
         Self {
-            name: machine::host_name(),
-            neighbourhood: machine::neighbourhood(),
+            profile: Profile::of_this_host(address),
             route: machine::interfaces().into_iter().find(|it| address.is_some_and(|ip| it.addresses.contains(&ip))),
-            address,
             link_layers: active.map(|port| port.link_layer.to_string()).collect(),
             has_key: settings::KEY.bytes().is_some(),
             peer_timeout: settings::peer_timeout().ok(),
@@ -81,6 +82,8 @@ impl Host {
 #[derive(Serialize, Deserialize)]
 enum Order {
     Try(Trial),
+    /// Run the conformance suite on this provider.
+    Conform(String),
     Report(Vec<Finding>),
 }
 
@@ -89,12 +92,13 @@ fn order(channel: &mut Channel, trial: &Trial) -> Result<Outcome> {
     trial.run(channel, true)
 }
 
-fn follow(mut channel: Channel) -> Result<Vec<Finding>> {
+fn follow(mut channel: Channel, report: &mut Report) -> Result<Vec<Finding>> {
     loop {
         match channel.hear()? {
             Order::Try(trial) => {
                 _ = Trial { patience: trial.patience.min(MOST_PATIENCE), ..trial }.run(&mut channel, false)?
             }
+            Order::Conform(provider) => _ = conformance::examine(&mut channel, Role::Target, &provider, report)?,
             Order::Report(findings) => return Ok(findings),
         }
     }
@@ -104,7 +108,7 @@ fn follow(mut channel: Channel) -> Result<Vec<Finding>> {
 pub fn examine_alone(plan: &Plan) -> Result<Vec<Finding>> {
     let (ours, theirs) = UnixStream::pair()?;
     let (mut channel, theirs) = (Channel::over(ours)?, Channel::over(theirs)?);
-    std::thread::spawn(|| follow(theirs).is_ok());
+    std::thread::spawn(|| follow(theirs, &mut Report::default()).is_ok());
     let (mut findings, mut is_any_offered) = (Vec::new(), false);
     for trial in plan.trials(&[]) {
         let Outcome { openings: [opening, second], traffic } = order(&mut channel, &trial)?;
@@ -144,30 +148,52 @@ fn is_about_a_bad_setting(text: &str) -> bool {
 }
 
 /// The report on two hosts, of which this one has `findings`. The side with the plan leads.
-pub fn examine(mut channel: Channel, plan: Option<&Plan>, findings: Vec<Finding>) -> Result<Vec<Finding>> {
+pub fn examine(
+    mut channel: Channel,
+    plan: Option<&Plan>,
+    findings: Vec<Finding>,
+    report: &mut Report,
+) -> Result<Vec<Finding>> {
     let this = Host::this(channel.local, findings);
     let that = channel.swap(&this)?;
-    let Some(plan) = plan else { return follow(channel) };
-    let mut hosts = [this, that];
-    if hosts[0].name == hosts[1].name {
-        hosts.iter_mut().for_each(|host| host.name = host.address.map_or(host.name.clone(), |ip| ip.to_string()));
-    }
-
-    let mut findings = Vec::new();
+    let mut hosts = if plan.is_some() { [this, that] } else { [that, this] };
+    profile::tell_apart(hosts.each_mut().map(|host| &mut host.profile));
     for host in &hosts {
-        let notable = host.findings.iter().filter(|it| it.level >= Level::Warning || it.check == "program");
-        findings.extend(notable.map(|it| Finding { text: format!("on {}: {}", host.name, it.text), ..it.clone() }));
+        report.host(&host.profile)?;
+        report.findings(&format!("Findings on {}", host.profile.name), &host.findings)?;
     }
-    findings.extend(differences(&hosts));
+    let findings = match plan {
+        Some(plan) => lead(channel, plan, &hosts, report)?,
+        None => follow(channel, report)?,
+    };
+    report.findings("Findings between the hosts", &findings).map(|()| findings)
+}
+
+fn lead(mut channel: Channel, plan: &Plan, hosts: &[Host; 2], report: &mut Report) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for host in hosts {
+        let notable = host.findings.iter().filter(|it| it.level >= Level::Warning || it.check == "program");
+        findings
+            .extend(notable.map(|it| Finding { text: format!("on {}: {}", host.profile.name, it.text), ..it.clone() }));
+    }
+    findings.extend(differences(hosts));
     for trial in plan.trials(&["udp"]) {
-        findings.extend(connect(&mut channel, &hosts, trial, plan.absence())?);
+        let provider = trial.provider.clone();
+        let calls = connect(&mut channel, hosts, trial, plan.absence())?;
+        // The suite needs a reliable endpoint.
+        let conforms = plan.conforms && provider != "udp" && calls.iter().all(|call| call.level == Level::Ok);
+        findings.extend(calls);
+        if conforms {
+            channel.tell(&Order::Conform(provider.clone()))?;
+            findings.push(conformance::examine(&mut channel, Role::Initiator, &provider, report)?);
+        }
     }
     channel.tell(&Order::Report(findings.clone()))?;
     Ok(findings)
 }
 
 fn differences([this, that]: &[Host; 2]) -> Vec<Finding> {
-    let (mut findings, here, there) = (Vec::new(), &this.name, &that.name);
+    let (mut findings, here, there) = (Vec::new(), &this.profile.name, &that.profile.name);
     let mut warn = |check, text: String, remedy| findings.push(Level::Warning.finding(check, text).remedy(remedy));
     if let (Some(Interface { name, mtu: Some(mtu), .. }), Some(Interface { name: other, mtu: Some(theirs), .. })) =
         (&this.route, &that.route)
@@ -194,7 +220,7 @@ fn differences([this, that]: &[Host; 2]) -> Vec<Finding> {
 /// Calls from each side in turn, since a firewall may let only one of them.
 fn connect(channel: &mut Channel, hosts: &[Host; 2], trial: Trial, absence: Level) -> Result<Vec<Finding>> {
     let finding = |level: Level, text: String| level.finding(&trial.provider, text);
-    if matches!(&*trial.provider, "shm" | "gni-sim") && hosts[0].neighbourhood != hosts[1].neighbourhood {
+    if profile::is_out_of_reach(&trial.provider, hosts.each_ref().map(|host| &host.profile)) {
         return Ok(vec![finding(Level::Note, "not tried: it reaches only one host and network namespace".to_owned())]);
     }
     let mut findings = Vec::new();
@@ -203,8 +229,8 @@ fn connect(channel: &mut Channel, hosts: &[Host; 2], trial: Trial, absence: Leve
         let Outcome { openings, traffic } = order(channel, &trial)?;
         let Some(traffic) = traffic else { return Ok(unopened(&trial.provider, hosts, &openings, absence)) };
         let end = |side: usize| match &openings[side] {
-            Opening::Open { domain, .. } => format!("{} ({domain})", hosts[side].name),
-            _ => hosts[side].name.clone(),
+            Opening::Open { domain, .. } => format!("{} ({domain})", hosts[side].profile.name),
+            _ => hosts[side].profile.name.clone(),
         };
         let way = format!("from {} to {}", end(caller), end(called));
         findings.push(match traffic {
@@ -231,11 +257,11 @@ fn unopened(provider: &str, hosts: &[Host; 2], openings: &[Opening; 2], absence:
     }
     let of_host = |(host, opening): (&Host, &Opening)| match opening {
         Opening::Open { .. } => None,
-        Opening::Absent(why) => {
-            Some(absence.max(Level::Warning).finding(provider, format!("not available on {}: {why}", host.name)))
-        }
+        Opening::Absent(why) => Some(
+            absence.max(Level::Warning).finding(provider, format!("not available on {}: {why}", host.profile.name)),
+        ),
         Opening::Failed(why) => {
-            Some(Level::Problem.finding(provider, format!("cannot open an endpoint on {}: {why}", host.name)))
+            Some(Level::Problem.finding(provider, format!("cannot open an endpoint on {}: {why}", host.profile.name)))
         }
     };
     hosts.iter().zip(openings).filter_map(of_host).collect()
@@ -254,7 +280,9 @@ fn remedy(
         return Ok(match hosts.each_ref().map(|host| host.has_key) {
             [false, false] => "run both sides as the same user".to_owned(),
             [true, true] => "the two hosts' FI_RFABRIC_KEY differ: make them the same".to_owned(),
-            [first, _] => format!("set the same FI_RFABRIC_KEY on {}, which has none", hosts[usize::from(first)].name),
+            [first, _] => {
+                format!("set the same FI_RFABRIC_KEY on {}, which has none", hosts[usize::from(first)].profile.name)
+            }
         });
     }
     if !stop.is_at_the_first_message() {
@@ -264,7 +292,7 @@ fn remedy(
     }
     let strays = hosts.iter().zip(openings).filter_map(|(host, opening)| match (&host.route, opening) {
         (Some(route), Opening::Open { domain, .. }) if *domain != route.name => {
-            Some(format!("FI_{}_IFACE={} on {}", if is_verbs { "VERBS" } else { "TCP" }, route.name, host.name))
+            Some(format!("FI_{}_IFACE={} on {}", if is_verbs { "VERBS" } else { "TCP" }, route.name, host.profile.name))
         }
         _ => None,
     });
@@ -274,7 +302,7 @@ fn remedy(
     {
         return Ok(format!("it works with {}", strays.join(" and ")));
     }
-    let host = &hosts[called].name;
+    let host = &hosts[called].profile.name;
     Ok(match &*trial.provider {
         _ if is_verbs => {
             "check that both ports are on one fabric and partition and, for RoCE, that UDP port 4791 passes".to_owned()

@@ -52,8 +52,7 @@ pub fn count(findings: &[Finding], level: Level) -> usize {
     findings.iter().filter(|finding| finding.level == level).count()
 }
 
-pub fn print(findings: &[Finding]) -> std::io::Result<()> {
-    let mut out = anstream::stdout().lock();
+pub fn write(out: &mut impl Write, findings: &[Finding]) -> std::io::Result<()> {
     let width =
         findings.iter().map(|finding| finding.check.chars().count()).max().unwrap_or(0).min(crate::output::MAX_WIDTH);
     let indent = "problem".len() + 2 + width + 2;

@@ -1,7 +1,8 @@
 //! `rfabric doctor`: what breaks fabrics, each with its remedy.
 
 mod between;
-mod finding;
+mod conformance;
+pub mod finding;
 mod interfaces;
 mod kernel;
 mod loader;
@@ -19,6 +20,7 @@ use serde_json::json;
 
 use crate::meeting::Place;
 use crate::output::print_json;
+use crate::report::{Report, Wish};
 use crate::{Result, status, values};
 
 const EXAMPLES: &str = "Examples:
@@ -26,6 +28,7 @@ const EXAMPLES: &str = "Examples:
   rfabric doctor ./my_mpi_program
   rfabric doctor --listen            on one host, and then on another:
   rfabric doctor --peer node1
+  rfabric doctor --peer node1 --conform --report report.txt
 
 Run it as the job would run: as its user, with its limits and variables, in its container.";
 
@@ -43,6 +46,11 @@ pub struct Options {
     /// How long a message may take
     #[arg(long, value_name = "SECONDS", default_value = "4", value_parser = between::patience, conflicts_with = "listen")]
     timeout: Duration,
+    /// Then run the conformance suite between the hosts, on each provider that connects them
+    #[arg(long, requires = "peer")]
+    conform: bool,
+    #[command(flatten)]
+    report: Wish,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -50,15 +58,14 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let program = options.program.as_deref().map(loader::find).transpose()?;
-    let plan = between::Plan::new(&options.provider, options.timeout)?;
-    let mut findings = examine(&plan, program)?;
-    if let Some(channel) = options.place.meet("doctor")? {
-        findings = between::examine(channel, options.place.peer.is_some().then_some(&plan), findings)?;
-    }
+    let plan = between::Plan::new(&options.provider, options.timeout, options.conform)?;
+    let mut report = options.report.open("doctor")?;
+    let findings = examine(&plan, program).and_then(|findings| widen(options, &plan, findings, &mut report));
+    let findings = report.close(findings)?;
     let [problems, warnings] = [Level::Problem, Level::Warning].map(|level| finding::count(&findings, level));
     match options.json {
         true => print_json(&json!({"findings": findings, "problems": problems, "warnings": warnings}))?,
-        false => finding::print(&findings)?,
+        false => finding::write(&mut anstream::stdout().lock(), &findings)?,
     }
     Ok(status(problems == 0))
 }
@@ -71,4 +78,15 @@ fn examine(plan: &between::Plan, program: Option<PathBuf>) -> Result<Vec<Finding
     let (interfaces, providers) = (interfaces::examine(), between::examine_alone(plan)?);
     let program = program.as_deref().map(loader::examine).into_iter().collect();
     Ok([kernel, interfaces, ports, variables::examine(), providers, program].concat())
+}
+
+/// The findings on both hosts, if there is another, and otherwise those of this one.
+fn widen(options: &Options, plan: &between::Plan, findings: Vec<Finding>, report: &mut Report) -> Result<Vec<Finding>> {
+    match options.place.meet("doctor")? {
+        Some(channel) => between::examine(channel, options.place.peer.is_some().then_some(plan), findings, report),
+        None => {
+            report.this_host()?;
+            report.findings("Findings", &findings).map(|()| findings)
+        }
+    }
 }

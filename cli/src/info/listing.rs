@@ -3,14 +3,15 @@
 use std::io::Write;
 
 use anstream::stdout;
-use rfabric::raw::settings::{KEY, Setting};
+use rfabric::raw::settings::Setting;
 use rfabric::raw::{Info, Printable, Registry};
 use serde_json::{Map, Value, json};
 
 use super::Verdict;
 use super::fields::FIELDS;
 use crate::output::{BAD, GOOD, HEADING, QUIET, Table, lines, print_json, sentence};
-use crate::{Result, machine};
+use crate::profile::shown;
+use crate::{Result, card, machine};
 
 fn text(name: &Option<String>) -> &str {
     name.as_deref().unwrap_or("-")
@@ -81,13 +82,20 @@ pub fn table(verdicts: &[Verdict], with_those_down: bool) -> Result<()> {
 pub fn fields(verdicts: &[Verdict], part: &str) -> Result<()> {
     let (mut out, part) = (stdout().lock(), part.trim().to_ascii_lowercase());
     let chosen: Vec<_> = FIELDS.iter().filter(|field| field.name.contains(&part)).collect();
-    if chosen.is_empty() {
+    if chosen.is_empty() && !card::fields(None).iter().any(|(name, _)| name.contains(&part)) {
         return Err(format!("--info {part}: no field's name contains that").into());
     }
     for offer in verdicts.iter().flat_map(|verdict| &verdict.offers) {
         let place = format!("{} {} {}", text(&offer.domain.name), short_address(offer), offer.endpoint.kind);
         let mut table = Table::new([text(&offer.fabric.prov_name), &place]);
         chosen.iter().for_each(|field| table.row([format!("  {}", field.name), field.show(&(field.get)(offer))]));
+        for (name, value) in card::fields(offer.nic.as_ref()).into_iter().filter(|(name, _)| name.contains(&part)) {
+            match value {
+                Value::Null => {}
+                Value::String(text) => table.row([format!("  {name}"), text]),
+                number => table.row([format!("  {name}"), number.to_string()]),
+            }
+        }
         table.write(&mut out)?;
     }
     Ok(())
@@ -122,6 +130,7 @@ pub fn json(verdicts: &[Verdict]) -> Result<()> {
         fields.insert("src_addr".to_owned(), json!(offer.source));
         fields.insert("dest_addr".to_owned(), json!(offer.destination));
         fields.insert("link".to_owned(), json!(links.state(offer)));
+        fields.extend(card::fields(offer.nic.as_ref()).map(|(name, value)| (name.to_owned(), value)));
         fields
     };
     let provider = |verdict: &Verdict| {
@@ -148,15 +157,12 @@ pub fn names(names: &[String], as_json: bool) -> Result<()> {
 pub fn settings(registry: &Registry, part: &str, as_json: bool) -> Result<bool> {
     let mut settings = registry.settings();
     settings.retain(|setting| setting.name.contains(&part.trim().to_ascii_uppercase()));
-    let value = |setting: &Setting| {
-        setting.text().map(|text| if setting.name == KEY.name { "(hidden)".to_owned() } else { text })
-    };
     if as_json {
-        let describe = |it: &&Setting| json!({"name": it.name, "help": it.help, "value": value(it)});
+        let describe = |it: &&Setting| json!({"name": it.name, "help": it.help, "value": shown(it)});
         print_json(&Value::from_iter(settings.iter().map(describe)))?;
     } else {
         for setting in &settings {
-            let value = value(setting).map(|text| format!("={}", Printable(&text))).unwrap_or_default();
+            let value = shown(setting).map(|text| format!("={}", Printable(&text))).unwrap_or_default();
             writeln!(stdout(), "{HEADING}{}{HEADING:#}{value}\n  {}", setting.name, setting.help)?;
         }
     }

@@ -207,3 +207,27 @@ fn a_wrong_interface_is_found_with_the_right_one() {
         ]);
     });
 }
+
+#[test]
+fn the_suite_follows_only_where_the_hosts_connect() {
+    with_two_hosts(|hosts| {
+        let report = between(hosts, ["FI_RFABRIC_KEY=one", ""], "-p tcp,udp,shm --conform");
+        assert!(report.1.iter().all(|finding| !finding.contains("conformance")), "{:?}", report.1);
+        report.has(&["problem tcp"]).has(&["ok udp"]);
+    });
+}
+
+#[test]
+#[ignore = "runs the whole suite once more; make test-full runs it"]
+fn one_command_examines_two_hosts_and_judges_their_provider() {
+    with_two_hosts(|hosts| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        between(hosts, ["", ""], &format!("-p tcp --conform --report {}", file.path().display()))
+            .has(&["ok tcp: conformance: ", " 0 failed"])
+            .has_problems(0);
+        let report = std::fs::read_to_string(file).unwrap();
+        for heading in ["Host 10.77.0.1", "Findings on 10.77.0.2", "Conformance of tcp", "Findings between the hosts"] {
+            assert!(report.contains(&format!("\n== {heading}")), "{report}");
+        }
+    });
+}

@@ -60,3 +60,17 @@ fn the_key_is_never_shown() {
         assert_eq!(said.contains("(hidden)"), options.starts_with("-e"));
     }
 }
+
+#[test]
+fn the_card_is_shown_and_reported() {
+    let host = test_support::workspace_root().join("tests/c/nic-host");
+    let on_host = |arguments: &str| script(&format!(r#"'{}' "$0" {arguments}"#, host.display())).1;
+    let offers = json(&on_host("info -p tcp -t rdm --json"))[0]["offers"].take();
+    let slow = offers.as_array().unwrap().iter().find(|offer| offer["domain_attr.name"] == "slow").unwrap();
+    assert!(slow["nic.bus_attr.pci"] == "0000:13:00.1" && slow["nic.link_attr.speed"] == 1_000_000_000, "{slow}");
+    assert_eq!(rows(&on_host("info -p tcp -t rdm -d left --info driver"))[0], "nic.device_attr.driver mlx5_core");
+    let report = on_host("doctor -p tcp --report /dev/stdout");
+    let card =
+        "left: PCI 0000:11:00.1, vendor 0x15b3, device 0x101b, revision 0x00, driver mlx5_core, Ethernet, 100 Gb/s";
+    assert!(report.contains(card) && report.contains("== Findings\n"), "{report}");
+}

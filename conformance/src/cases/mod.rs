@@ -19,7 +19,9 @@ mod threads;
 mod triggers;
 mod waiting;
 
-use crate::case::Topic;
+use fabric_core::Caps;
+
+use crate::case::{Topic, needs};
 use crate::{Case, Group};
 
 pub(crate) fn all() -> Vec<Case> {
@@ -54,6 +56,20 @@ pub(crate) fn all() -> Vec<Case> {
     let connected = connections::over_connections(&cases);
     cases.extend(connected);
     cases
+}
+
+/// What a run between hosts tries first, so that a firewall does not cost every case its patience.
+pub(crate) fn reach() -> Case {
+    let mut cases = Vec::new();
+    let mut topic = Topic { cases: &mut cases, prefix: "hosts", page: "fi_msg(3)", group: Group::Manual };
+    let rule = "A message passes each way between the hosts. If none does, `rfabric doctor --peer` says why.";
+    topic.both("reach", rule, needs(Caps::MSG), |side| {
+        let room = side.empty(8);
+        let receiving = side.receive(room).post();
+        side.all_done([side.send(side.filled(8, 1)).post(), receiving]);
+        room.holds_pattern(1);
+    });
+    cases.remove(0)
 }
 
 #[cfg(test)]
