@@ -59,6 +59,12 @@ fn a_closing_receiver_acknowledges_more_messages_than_it_has_credits() {
     sender.meet(&receiver.endpoint.address().unwrap());
     let (bytes, mut room) = (pattern(16384), vec![0; 16384]);
     (0..10).for_each(|_| sender.send(bytes[..].into()));
+    // Two hellos and every RTS come first: a read that is matched later waits behind the acknowledgements.
+    crate::support::until(|| {
+        let are_sent = sender.statistics().short_messages >= 2 + 10;
+        receiver.poll();
+        are_sent.then_some(())
+    });
     (0..10).for_each(|_| receiver.receive(room.as_mut_slice().into()));
     (0..10).for_each(|_| receiver.finish_alone().unwrap());
     std::thread::scope(|scope| {
