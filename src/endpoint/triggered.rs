@@ -40,14 +40,19 @@ pub(super) unsafe fn post(
         }
         // Only then is the context known to be a trigger.
         endpoint.check_can_trigger()?;
-        let context = required("context", context.cast::<fi_triggered_context>())?;
+        let context = required("the FI_TRIGGER context", context.cast::<fi_triggered_context>())?;
         if context.event_type != FI_TRIGGER_THRESHOLD {
             let fault = Fault::value(ErrorKind::NotImplemented, "event_type", context.event_type, "is not supported");
             return Err(fault.accepted("FI_TRIGGER_THRESHOLD").into());
         }
         let fi_trigger_threshold { cntr, threshold } = context.trigger.threshold;
-        endpoint
-            .trigger(transfer, Threshold { counter: Handle::checked("cntr", cntr.cast())?, value: threshold as u64 })
+        endpoint.trigger(
+            transfer,
+            Threshold {
+                counter: Handle::checked("the FI_TRIGGER context's cntr", cntr.cast())?,
+                value: threshold as u64,
+            },
+        )
     }
 }
 
