@@ -43,7 +43,7 @@ fn a_daemon_goes_on_with_what_it_has_opened() {
 
 #[test]
 fn a_child_that_is_no_daemon_does_not_hide_its_parents_end() {
-    assert_eq!(bears("orphans", ALL, ""), "");
+    assert_eq!(bears("orphans", ALL, "").matches("fi_read(to ").count(), 4 * ALL.len());
 }
 
 #[test]
