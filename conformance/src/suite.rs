@@ -36,7 +36,13 @@ impl Suite {
             .providers()
             .iter()
             .any(|provider| provider.name().eq_ignore_ascii_case(name) && provider.negotiates());
-        let target = Target { registry, provider: name.to_owned(), domain: None, patience: Duration::from_secs(20) };
+        let target = Target {
+            registry,
+            provider: name.to_owned(),
+            domain: None,
+            patience: Duration::from_secs(20),
+            uses_threads: false,
+        };
         Self { target, is_foreign, promises: false, filters: Vec::new() }
     }
 
@@ -60,6 +66,12 @@ impl Suite {
     /// How long a case waits for any one thing, 20 s unless set. A case is ended after three times that.
     pub fn patience(mut self, patience: Duration) -> Self {
         self.target.patience = patience;
+        self
+    }
+
+    /// Runs both sides of a case in one process, for a provider over a mock that lives there.
+    pub fn in_threads(mut self) -> Self {
+        self.target.uses_threads = true;
         self
     }
 

@@ -58,6 +58,13 @@ pub(crate) fn run(case: Option<&Case>, target: &Target) -> ! {
             let line = std::io::stdin().as_fd().try_clone_to_owned().expect("the line can be duplicated");
             Side::open(target, &case.needs, Some(line.into()), is_initiator).run(&**body);
         }
+        Body::Pair(body) if target.uses_threads => {
+            let (near, far) = UnixStream::pair().expect("a socket pair can be made");
+            std::thread::scope(|scope| {
+                scope.spawn(|| Side::open(target, &case.needs, Some(far), false).run(&**body));
+                Side::open(target, &case.needs, Some(near), true).run(&**body);
+            });
+        }
         Body::Pair(body) => {
             let (near, far) = UnixStream::pair().expect("a socket pair can be made");
             // SAFETY: no other thread of this process is at work yet, so the child inherits no held lock.

@@ -13,6 +13,8 @@ pub(crate) struct Target {
     pub(crate) provider: String,
     pub(crate) domain: Option<String>,
     pub(crate) patience: Duration,
+    /// Whether the two sides of a case are threads of one process.
+    pub(crate) uses_threads: bool,
 }
 
 impl Target {
