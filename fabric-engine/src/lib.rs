@@ -31,7 +31,7 @@ pub use network::Network;
 #[cfg(feature = "test-hooks")]
 pub use objects::endpoint_at;
 pub use objects::fabric;
-pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, with_every_kind};
+pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, relax_order, with_every_kind};
 pub use progress::{Timer, Watcher};
 pub use protocol::Routes;
 #[cfg(feature = "test-hooks")]

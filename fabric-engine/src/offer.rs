@@ -96,6 +96,18 @@ pub fn offer(query: &Query<'_>) -> Info {
     }
 }
 
+/// The orders that have a device's access wait a round trip for earlier messages.
+pub(crate) const AFTER_MESSAGES: Order = Order::RAS.union(Order::WAS);
+
+/// For a provider whose device does RMA: leaves `FI_ORDER_RAS` and `FI_ORDER_WAS` to the hints that ask for them.
+pub fn relax_order(offer: &mut Info, query: &Query<'_>) {
+    if let Some(hints) = query.hints {
+        let unwanted = AFTER_MESSAGES - (hints.tx.msg_order | hints.rx.msg_order);
+        offer.tx.msg_order -= unwanted;
+        offer.rx.msg_order -= unwanted;
+    }
+}
+
 /// Describes a provider's variable for the transmit queue.
 pub const TX_SIZE_HELP: &str = "Allow at least this many outstanding operations, up to 16m (default and least: 64k).";
 /// Describes a provider's variable for the receive queue.

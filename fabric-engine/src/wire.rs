@@ -37,7 +37,7 @@ pub(crate) mod kind {
     /// Asks what the key `a` stands for to the device.
     pub(crate) const RESOLVE: u8 = 11;
     /// The key `a` gives the device the rights `b`. Then the region's base and length and the
-    /// device's address and registration, or nothing if the key names no region now.
+    /// device's address and registration, or nothing if the key names no region now. `op` marks the connection.
     pub(crate) const GRANT: u8 = 12;
     /// Asks a listener for a connection. The payload is the application's, as in the next two.
     pub(crate) const CALL: u8 = 13;
@@ -49,6 +49,10 @@ pub(crate) mod kind {
     pub(crate) const FAREWELL: u8 = 16;
     /// The receiver has given up the RTS `op`, which it had accepted under its number `b`.
     pub(crate) const ABANDON: u8 = 17;
+    /// Asks for the next kind, which shows that the frames before this one have been taken.
+    pub(crate) const SYNC: u8 = 18;
+    /// Has the same `a`.
+    pub(crate) const SYNCED: u8 = 19;
 
     /// Whether the frame starts an operation, and so names a receive context in the top byte of `op`.
     pub(crate) fn is_request(kind: u8) -> bool {

@@ -16,7 +16,8 @@ pub use frame::{
     SMALL_PAYLOAD_LEN,
 };
 pub use remote_memory::{
-    DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome, DeviceRegion, MAX_RKEY_LEN, RemoteMemory, Rkey,
+    DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome, DeviceRegion, DeviceTransfer, MAX_RKEY_LEN, RemoteMemory,
+    Rkey,
 };
 pub use sink::{Cause, End, Salvage, Sink, SocketPair};
 
@@ -214,6 +215,9 @@ pub unsafe trait Carrier: Send + 'static {
     fn undelivered(&mut self, _connection: ConnectionId) -> usize {
         0
     }
+
+    /// The next frame is the connection's last, and is offered only once. Flow control should let it pass.
+    fn expect_goodbye(&mut self, _connection: ConnectionId) {}
 
     /// Takes no more from the peer, in a way that the peer's carrier can tell. Polls deliver all that the
     /// peer may count as delivered, and then report [`Sink::ended`], with no help from the peer.

@@ -38,6 +38,13 @@ pub trait RemoteMemory {
     /// Ends an exposure: the peer has pulled the message, or has asked for it to be sent instead.
     fn conceal(&mut self, connection: ConnectionId, token: Token);
 
+    /// As [`conceal`](Self::conceal), where the send may wait. After `true` the end is reported by
+    /// [`Sink::transacted`](super::Sink::transacted).
+    fn conceal_later(&mut self, connection: ConnectionId, token: Token) -> bool {
+        self.conceal(connection, token);
+        false
+    }
+
     /// Starts to fill `room` from the start of the memory that the peer exposed on this connection, and
     /// later reports [`Sink::pulled`](super::Sink::pulled). `false` declines, and the peer sends the
     /// message instead. The rkey comes from the peer and must be checked. Pulls need no order.
@@ -74,6 +81,35 @@ pub trait RemoteMemory {
     ) -> bool {
         false
     }
+
+    /// As [`access`](Self::access), which gets those that it can express, for any read or write.
+    ///
+    /// # Safety
+    ///
+    /// The segments can be used until it is reported or the connection is closed, and an inject's during the call.
+    unsafe fn transfer(
+        &mut self,
+        connection: ConnectionId,
+        transfer: &DeviceTransfer<'_>,
+        descriptor: Descriptor,
+        target: DeviceHandle,
+        token: Token,
+    ) -> bool {
+        let DeviceTransfer { segments: &[stretch], is_read, is_inject: false, .. } = *transfer else { return false };
+        let access = if is_read { DeviceAccess::Read(stretch) } else { DeviceAccess::Write(stretch) };
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.access(connection, access, descriptor, target, token) }
+    }
+
+    /// Whether an access that is [revoked](DeviceOutcome::Revoked) takes all later ones with it, whatever their
+    /// registration. If not, those to different regions are never under way together.
+    fn revokes_all(&self) -> bool {
+        false
+    }
+
+    /// An access waits for the answer to the next frame. If the peer's program makes no call, its
+    /// progress thread should be woken.
+    fn expect_answer(&mut self, _connection: ConnectionId) {}
 
     /// At most how many of the last frames the peer's sink has not had, if that is known. An access must not pass them.
     fn unread(&self, _connection: ConnectionId) -> Option<usize> {
@@ -124,6 +160,22 @@ pub enum DeviceAccess<'a> {
     Write(IoVec),
     /// Works on one element.
     Atomic(DeviceAtomic<'a>),
+}
+
+/// A read or a write of one stretch of a peer's memory.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DeviceTransfer<'a> {
+    /// Whether it fills the segments.
+    pub is_read: bool,
+    /// The local memory. A segment may be empty.
+    pub segments: &'a [IoVec],
+    /// The sum of their lengths, which is not 0.
+    pub len: usize,
+    /// Whether the device must take the bytes during the call.
+    pub is_inject: bool,
+    /// Whether it is done only once the peer's processor can see the bytes, and not when its device has them.
+    pub awaits_delivery: bool,
 }
 
 /// An atomic operation on one element. The slices last only for the call.

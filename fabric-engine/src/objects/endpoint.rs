@@ -321,7 +321,13 @@ unsafe impl provider::Endpoint for Endpoint {
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.worker.call(|engine| unsafe { engine.write(self.ctx.into(), rma) })
+        unsafe {
+            let done = self.worker.shortcut(
+                #[inline(always)]
+                |engine| engine.write_short(self.ctx, rma),
+            );
+            if done { Ok(()) } else { self.worker.call(|engine| engine.write(self.ctx.into(), rma)) }
+        }
     }
 
     unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {

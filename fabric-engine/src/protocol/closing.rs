@@ -59,7 +59,7 @@ impl Engine {
         let peers = self.state.peers.sessions.directory.ids();
         for &peer in &peers {
             // They would arrive after injects that were called later.
-            self.state.fail_requests(peer, &ErrorKind::Canceled.into(), |operation| !operation.is_first_inject);
+            self.state.fail_requests(peer, &ErrorKind::Canceled.into(), |operation| !operation.is_held_inject());
         }
         self.state.stop_receiving();
         for route in &mut self.transport.routes.list {
@@ -115,6 +115,7 @@ impl Engine {
     pub(crate) fn finish_closing(&mut self) {
         for id in self.state.peers.sessions.directory.ids() {
             if let Some(connection) = self.state.peers[id].path.connection() {
+                self.transport.routes.outlet(connection).carrier.expect_goodbye(connection.id());
                 self.send_hello(connection, Hello::goodbye(), Some(id));
                 self.transport.unsent.remove(&connection);
                 self.state.peers[id].stream.close(self.transport.routes.outlet(connection), drop);
@@ -170,7 +171,7 @@ impl Engine {
         [
             self.state.unacknowledged(id, peer.stream.given()),
             peer.answers.iter().filter(is_awaited).count(),
-            undelivered,
+            undelivered + peer.injects_with_device(),
         ]
     }
 

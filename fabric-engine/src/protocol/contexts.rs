@@ -18,6 +18,7 @@ use super::reports::Reports;
 use super::target::Target;
 use super::{Engine, State};
 use crate::host;
+use crate::offer::AFTER_MESSAGES;
 use crate::peer::PeerId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +35,7 @@ pub(crate) struct EndpointContext {
     /// How many more operations it may initiate.
     pub(super) room: usize,
     pub(super) connection: Option<Connection>,
+    pub(super) accesses_follow_messages: bool,
 }
 
 impl EndpointContext {
@@ -46,6 +48,7 @@ impl EndpointContext {
             reports: Reports::default(),
             target: Target::new(caps, info.endpoint.kind != EndpointType::DGRAM, regions),
             room: info.tx.size,
+            accesses_follow_messages: info.tx.msg_order.intersects(AFTER_MESSAGES),
             connection: is_connected.then(Connection::default),
         }
     }
@@ -136,7 +139,7 @@ impl Engine {
     /// Cancels all of a context's that has not started, injects apart, and ends its connection.
     pub(crate) fn halt(&mut self, ctx: ContextId) {
         let unstarted = self.state.operations.iter().filter(|(_, operation)| {
-            operation.origin.ctx == ctx && operation.awaits.contains(Awaits::START) && !operation.is_first_inject
+            operation.origin.ctx == ctx && operation.awaits.contains(Awaits::START) && !operation.is_held_inject()
         });
         for id in unstarted.map(|(id, _)| id as u32).collect::<Vec<_>>() {
             self.state.cancel_operation(id);

@@ -289,7 +289,8 @@ impl Engine {
         for connection in driver.delivering.extract_if(.., is_delivered) {
             state.peers.sessions.delivered(connection);
         }
-        let drained: Vec<_> = driver.draining.extract_if(.., |(peer, _)| !state.native.is_busy(*peer)).collect();
+        let drained: Vec<_> =
+            driver.draining.extract_if(.., |(peer, _)| !state.peers[*peer].has_device_work()).collect();
         for (_, connection) in drained {
             self.shut_down(connection);
         }

@@ -83,7 +83,7 @@ impl State {
                 self.report(&rndv.label, rndv.claim, Some(error.clone()));
             }
         }
-        self.native.forget(id);
+        self.holders.forget(id);
         self.loans.retain(|_, loan| loan.peer != id);
         self.chores.retain(|chore| chore.peer() != Some(id));
         self.peers[id].refuse_next(&fault, lost > 0 && !is_told);

@@ -158,6 +158,14 @@ impl State {
                 self.answer(peer, Answer::Grant(header.a.get()));
                 Ok(())
             }
+            kind::SYNC => {
+                self.answer(peer, Answer::Bare(Header::new(kind::SYNCED, 0, 0, header.a.get(), 0)));
+                Ok(())
+            }
+            kind::SYNCED => {
+                self.synced(peer, header.a.get());
+                Ok(())
+            }
             kind::GRANT => self.granted(peer, &header, rest),
             kind::CREDIT if header.b.get() != 0 => {
                 let is_waiting = header.b.get() == ASK_FOR_ADVANCE

@@ -47,7 +47,7 @@ use contexts::Contexts;
 pub(crate) use contexts::{ContextId, EndpointContext};
 pub(crate) use cq_buffer::{CqBuffer, CqBufferId, CqBufferState};
 use driver::{Acknowledgements, Driver};
-use native::Native;
+use native::Holders;
 use operation::Operation;
 use peers::Peers;
 use receive::Rendezvous;
@@ -103,7 +103,7 @@ pub(crate) struct State {
     /// RTSs that were matched, by the number that goes on the wire.
     rndvs: Slab<Rendezvous>,
     loans: Slab<Loan>,
-    native: Native,
+    holders: Holders,
     atomic_unit: Option<&'static Mutex<()>>,
     /// One for each completion queue.
     cq_buffers: Vec<CqBuffer>,
@@ -118,6 +118,8 @@ pub(crate) struct State {
     is_lossy: bool,
     received: u64,
     unexpected: u64,
+    /// How many RMA and atomic operations a device has done.
+    by_device: u64,
     /// The peers that have frames waiting to go.
     ready: Vec<PeerId>,
     chores: Vec<Chore>,
@@ -183,7 +185,7 @@ impl Engine {
             cancel_index: CancelIndex::default(),
             rndvs: Slab::new(),
             loans: Slab::new(),
-            native: Native::default(),
+            holders: Holders::default(),
             atomic_unit: transport
                 .routes
                 .list
@@ -198,6 +200,7 @@ impl Engine {
             is_lossy: info.endpoint.kind == EndpointType::DGRAM,
             received: 0,
             unexpected: 0,
+            by_device: 0,
             ready: Vec::new(),
             chores: Vec::new(),
             waste: Vec::new(),

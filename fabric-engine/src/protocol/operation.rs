@@ -14,7 +14,8 @@ bitflags::bitflags! {
     pub(super) struct Awaits: u16 {
         /// Its turn to start.
         const START = 1;
-
+        /// The device's word that an exposure has ended.
+        const INVALIDATION = 2;
         /// The release of the lent source.
         const RELEASE = 4;
         /// The receiver's answer to an RTS.
@@ -56,6 +57,8 @@ pub(super) struct Operation {
     pub(super) is_reported: bool,
     /// It is an inject that waits for the first contact, and has a copy of its source.
     pub(super) is_first_inject: bool,
+    /// The device has found its registration gone, so it goes as frames.
+    pub(super) was_revoked: bool,
     /// The nonce and the number under which it has gone ahead of the handshake.
     pub(super) early: Option<(u64, u32)>,
     /// The receiver's number for a rendezvous that it has accepted.
@@ -85,6 +88,7 @@ impl From<Token> for Lender {
 }
 
 impl Operation {
+    #[inline(always)]
     pub(super) fn new(
         origin: Origin,
         peer: PeerId,
@@ -112,9 +116,15 @@ impl Operation {
             is_orphan: false,
             is_first_inject: false,
             is_reported: false,
+            was_revoked: false,
             early: None,
             rndv: u32::MAX,
         }
+    }
+
+    /// Whether it waits in a queue although its call has reported it as sent.
+    pub(super) fn is_held_inject(&self) -> bool {
+        self.is_first_inject || self.flags.contains(OpFlags::INJECT)
     }
 
     /// Replaces the source with a copy of its own.

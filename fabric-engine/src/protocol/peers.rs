@@ -10,6 +10,7 @@ use super::connection::Standing;
 use super::credit::Credit;
 use super::first_injects::FirstInjects;
 use super::inbound::Inflow;
+use super::native::Remote;
 use super::statistics::Traffic;
 use super::transmit::Answer;
 use crate::address_table::AddressTable;
@@ -56,6 +57,7 @@ pub(super) struct Peer {
     pub(super) is_owed_ack: bool,
     /// Boxed, because few of many peers are in the middle of a frame.
     pub(super) inflow: Option<Box<Inflow>>,
+    pub(super) remote: Option<Box<Remote>>,
     /// Changes when its session ends or its number passes on, to tell what belongs to an earlier life.
     pub(super) epoch: u32,
     /// Marks the rkeys of the present connection.

@@ -12,7 +12,7 @@ use super::Engine;
 /// What was initiated towards one peer.
 #[derive(Default)]
 pub(super) struct Traffic {
-    operations: u64,
+    pub(super) operations: u64,
     bytes: u64,
     pub(super) route: &'static str,
 }
@@ -56,7 +56,7 @@ impl Engine {
             "address": self.address().to_string(),
             "sent": sent,
             "received": self.state.received,
-            "unexpected": self.state.unexpected,
+            "by_device": self.state.by_device, "unexpected": self.state.unexpected,
             "cache": {"hits": cache.hits, "misses": cache.misses},
         });
         // One write in append mode, so that the processes of a job can share the file.

@@ -61,7 +61,7 @@ impl Engine {
         self.state.sessions().handle_timeout(host::now());
         self.do_chores();
         // An access cannot be repeated, so it must not be cut short.
-        let awaited = self.state.native.busy_peer().map(Some).or_else(|| self.state.sessions().leave(host::now()));
+        let awaited = self.state.peer_with_device_work().map(Some).or_else(|| self.state.sessions().leave(host::now()));
         self.do_chores();
         self.transport.routes.flush();
         match (awaited, self.departure) {

@@ -137,8 +137,10 @@ impl Engine {
             .awaiting(peer, id, Awaits::CONCEAL)
             .is_some_and(|operation| !operation.awaits.contains(Awaits::CTS))
         {
-            if let Some((memory, connection)) = self.transport.remote_memory(self.state.peers[peer].path) {
-                memory.conceal(connection, Lender::Operation(id).into());
+            if let Some((memory, connection)) = self.transport.remote_memory(self.state.peers[peer].path)
+                && memory.conceal_later(connection, Lender::Operation(id).into())
+            {
+                self.state.operations[id as usize].awaits |= Awaits::INVALIDATION;
             }
             self.state.advance(id, Awaits::CONCEAL);
         }
@@ -206,7 +208,7 @@ impl Engine {
     }
 
     fn open_short_path(&mut self, id: PeerId) {
-        let is_open = self.state.outdated.is_none() && !self.state.native.is_busy(id);
+        let is_open = self.state.outdated.is_none() && !self.state.peers[id].has_device_work();
         let peer = &mut self.state.peers[id];
         peer.first_injects = None;
         if let (Path::Open(_), Some(properties), None, true) =
