@@ -37,6 +37,9 @@ impl Provider for Auto {
         }
         let (mut offers, fast) = (Tcp.offers(query)?, verbs::addresses()?);
         drop_dead_ends(&mut offers, query);
+        for offer in &mut offers {
+            verbs::adapt(offer, query, &fast);
+        }
         // The route to a destination has already chosen the interface.
         offers.sort_by_key(|offer| {
             let source = offer.source.as_ref().and_then(Address::as_socket);
@@ -46,8 +49,11 @@ impl Provider for Auto {
     }
 
     unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
-        let has_verbs = !verbs::addresses()?.is_empty();
-        Ok(fabric_engine::fabric(move |info: &Info| Ok(AutoNetwork { remote: TcpNetwork::new(info)?, has_verbs })))
+        Ok(if verbs::addresses()?.is_empty() {
+            fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(AutoNetwork::new))
+        } else {
+            fabric_engine::fabric(|info: &Info| verbs::WithVerbs::new(info).map(AutoNetwork::new))
+        })
     }
 }
 

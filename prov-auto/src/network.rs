@@ -9,24 +9,22 @@ use fabric_engine::carrier::{Blockers, DeviceRegion};
 use fabric_engine::{DatagramSocket, Network, Routes, Timer};
 use prov_shm::ShmCarrier;
 
-use crate::{NAME, verbs};
+use crate::NAME;
 
 /// Adds shared memory to the network `R`, whose addresses it keeps.
 #[derive(Debug)]
 pub struct AutoNetwork<R> {
-    pub(crate) remote: R,
-    /// Whether verbs comes between the two.
-    pub(crate) has_verbs: bool,
+    remote: R,
 }
 
 impl<R: Network> AutoNetwork<R> {
     /// Uses `remote` for the peers that shared memory does not reach.
     pub fn new(remote: R) -> Self {
-        Self { remote, has_verbs: false }
+        Self { remote }
     }
 }
 
-fn go_without(route: &str, own: &Address, error: &Error) {
+pub(crate) fn go_without(route: &str, own: &Address, error: &Error) {
     log::write(NAME, Level::Warn, Subsystem::EndpointControl, format_args!("{own} goes without {route}: {error}"));
 }
 
@@ -37,13 +35,6 @@ impl<R: Network> Network for AutoNetwork<R> {
     fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
         let mut routes = self.remote.open(info, timer.sibling())?;
         let own = routes.address();
-        if self.has_verbs {
-            match verbs::open(info, &own, timer.sibling()) {
-                Ok(Some(verbs)) => routes = routes.prefer(verbs),
-                Ok(None) => {}
-                Err(error) => go_without("verbs", &own, &error),
-            }
-        }
         if exclusion_of("shm").is_some() {
             return Ok(routes);
         }

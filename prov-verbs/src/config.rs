@@ -28,12 +28,14 @@ settings! {
     MIN_RNR_TIMER: Integer, "The code of a sender's wait for a receive buffer, from 0 to 31 (default: 12, which is 0.64 ms).";
     RD_ATOMIC: Integer, "The most RDMA reads and atomics under way on a connection (default: 16, or the device's limit).";
     TX_SIZE: Size, "The depth of each send queue, up to the device's limit (default: 128).";
-    RX_SIZE: Size, "The buffers in an endpoint's shared receive queue, up to the device's limit (default: 256).";
+    RX_SIZE: Size, "The receive buffers that an endpoint starts with; it adds more for many peers (default: 256).";
     INLINE_SIZE: Size, "The most bytes that are sent inline, up to the device's limit, which 0 stands for (default: 220).";
+    TRAFFIC_CLASS: Integer, "The traffic class, from 0 to 255, where the program's tclass names no DSCP; it is four times the DSCP (default: rdma_cm's, or 0).";
+    SERVICE_LEVEL: Integer, "The service level, from 0 to 15 (default: rdma_cm's, or 0).";
     KEEPALIVE: Text, "The time after which a silent peer is probed; 0 turns that off (default: 5s, or an eighth of FI_RFABRIC_PEER_TIMEOUT if that is less).";
 }
 
-/// More than any device takes. Opening a queue pair halves it until that does.
+/// More than any device takes. Opening a queue pair lowers it until that does.
 const MOST_INLINE: u32 = 1024;
 
 const USUAL_DEPTH: u64 = 16;
@@ -61,6 +63,8 @@ pub struct Config {
     pub tx_size: u32,
     pub rx_size: u32,
     pub inline_size: u32,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
     pub keepalive: Option<Duration>,
 }
 
@@ -82,6 +86,8 @@ impl Default for Config {
             tx_size: 128,
             rx_size: 256,
             inline_size: 220,
+            traffic_class: None,
+            service_level: None,
             keepalive: Some(USUAL_KEEPALIVE),
         }
     }
@@ -109,6 +115,8 @@ impl Config {
         let mtu = faults.absorb(MTU.choice(&mtus)).flatten();
         let limit = faults.absorb(peer_timeout());
         let keepalive = faults.absorb(KEEPALIVE.seconds(0..=u32::MAX.into())).flatten();
+        let [traffic_class, service_level] = [(&TRAFFIC_CLASS, 255), (&SERVICE_LEVEL, 15)]
+            .map(|(setting, most)| faults.absorb(setting.number(0..=most)).flatten().map(|value| value as u8));
         let mut number = |setting: &Setting, least| faults.absorb(setting.number(least..=u32::MAX.into())).flatten();
         let usual = Self { retry_cnt: number(&RETRY_CNT, 0).unwrap_or(usual.retry_cnt), ..usual };
         let usual = limit.into_iter().fold(usual, Self::with_peer_timeout);
@@ -129,6 +137,8 @@ impl Config {
             rx_size: number(&RX_SIZE, 2).map_or(usual.rx_size, |size| size as u32),
             inline_size: number(&INLINE_SIZE, 0)
                 .map_or(usual.inline_size, |size| if size == 0 { MOST_INLINE } else { size as u32 }),
+            traffic_class,
+            service_level,
             keepalive: keepalive.or(usual.keepalive).filter(|interval| !interval.is_zero()),
         };
         faults.into_result().map(|()| config)

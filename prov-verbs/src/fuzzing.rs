@@ -47,6 +47,7 @@ fn messages(mut input: &[u8]) {
             }
             Some(Part::More(next)) => due = due.checked_sub(next.len()).filter(|_| due > 0).expect("it is due"),
             Some(Part::LaneRequest(far) | Part::LaneAnswer(far)) => assert!(bytes.starts_with(far.as_bytes())),
+            Some(Part::Nothing) => assert!(bytes.is_empty()),
             None => return,
         }
     }
@@ -91,7 +92,7 @@ mod tests {
     fn the_parsers_accept_the_usual_inputs() {
         let begin = [&1u32.to_be_bytes()[..], &[9, 0], &9000u64.to_le_bytes(), &[7]].concat();
         for input in
-            [&b""[..], b"rfv2 and its terms", b"rfa2 and its terms", &[1; 65], &[b'R'; 400], b"\n\x1b[2J", &begin]
+            [&b""[..], b"rfv3 and its terms", b"rfa3 and its terms", &[1; 65], &[b'R'; 400], b"\n\x1b[2J", &begin]
         {
             PARSERS.iter().for_each(|parser| parser(input));
         }

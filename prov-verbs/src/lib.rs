@@ -5,6 +5,7 @@
 
 mod carrier;
 pub mod check;
+mod class;
 mod config;
 mod connect;
 mod datagram;

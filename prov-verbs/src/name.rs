@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::sys::*;
 use crate::{Gid, LinkLayer, Port};
 
-pub(crate) const HOP_LIMIT: u8 = 64;
+const HOP_LIMIT: u8 = 64;
 
 /// A datagram queue pair, in `FI_ADDR_IB_UD`.
 #[repr(C)]

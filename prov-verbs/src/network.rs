@@ -8,11 +8,13 @@ use fabric_core::{Address, ErrorKind, Fault, Info, RegionAttr, Result};
 use fabric_engine::carrier::{Blockers, DeviceRegion};
 use fabric_engine::{DatagramSocket, Network, Routes, Timer};
 
+use crate::carrier::Role;
+use crate::class::Class;
 use crate::datagram::Socket;
 use crate::discovery::Host;
 use crate::name::{self, PairName};
 use crate::open_port::Tenancy;
-use crate::region::Region;
+use crate::region::{Region, RegionOnDemand};
 use crate::{Port, VerbsCarrier, check};
 
 /// One port, as the source of a domain's carriers.
@@ -23,15 +25,40 @@ pub struct VerbsNetwork {
 }
 
 impl VerbsNetwork {
-    pub(crate) fn new(host: &Host, port: &Port, address: Option<IpAddr>) -> Result<Self> {
-        let tenancy = Arc::new(Tenancy::new(host.tables.verbs, port.clone(), host.config.clone()));
-        tenancy.hold().map(|()| Self { tenancy, cm: address })
+    pub(crate) fn new(host: &Host, port: &Port, address: Option<IpAddr>) -> Self {
+        Self { tenancy: Arc::new(Tenancy::new(host.tables.verbs, port.clone(), host.config.clone())), cm: address }
+    }
+
+    /// Keeps the device open also while no endpoint or region does.
+    pub(crate) fn held(self) -> Result<Self> {
+        self.tenancy.hold().map(|()| self)
     }
 
     /// Opens a carrier under the IP port of another route, which takes the peers that this one does not
-    /// reach within `patience`. It pairs only with its like, and keeps the device open by itself.
-    pub fn open_beside(self, _info: &Info, port: u16, patience: Duration, timer: Timer) -> Result<VerbsCarrier> {
-        self.carrier(port, Some(patience), timer).inspect(|_| self.tenancy.let_go())
+    /// reach within `patience`. It pairs only with its like. `has_regions` says whether the domain's are on this port.
+    pub fn open_beside(
+        &self,
+        info: &Info,
+        port: u16,
+        patience: Duration,
+        has_regions: bool,
+        timer: Timer,
+    ) -> Result<VerbsCarrier> {
+        self.carrier(port, Role { patience: Some(patience), has_regions, class: self.class(info) }, timer)
+    }
+
+    /// A region that is pinned once a peer's device wants it, for a domain whose peers may all use other routes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Network::register`].
+    pub unsafe fn register_on_demand(&self, attr: &RegionAttr<'_>) -> Option<Box<dyn DeviceRegion>> {
+        // SAFETY: the caller's promise is the one that is needed.
+        Some(Box::new(unsafe { RegionOnDemand::new(&self.tenancy, attr) }?))
+    }
+
+    fn class(&self, info: &Info) -> Class {
+        Class::new(info, &self.tenancy.config)
     }
 
     fn check_unnamed(&self, info: &Info) -> Result<()> {
@@ -53,8 +80,8 @@ impl VerbsNetwork {
         Err(fault.remedy("give none, and ask fi_getname").into())
     }
 
-    fn carrier(&self, service: u16, patience: Option<Duration>, timer: Timer) -> Result<VerbsCarrier> {
-        VerbsCarrier::open(self.tenancy.clone(), self.cm.map(|ip| SocketAddr::new(ip, service)), patience, timer)
+    fn carrier(&self, service: u16, role: Role, timer: Timer) -> Result<VerbsCarrier> {
+        VerbsCarrier::open(self.tenancy.clone(), self.cm.map(|ip| SocketAddr::new(ip, service)), role, timer)
     }
 }
 
@@ -70,13 +97,17 @@ impl Network for VerbsNetwork {
             let fault = Fault::value(ErrorKind::Invalid, "src_addr", source.ip(), "is not the domain's address");
             return Err(fault.accepted(own).into());
         }
-        self.carrier(source.map_or(0, |source| source.port()), None, timer).map(Routes::new)
+        let role = Role { patience: None, has_regions: true, class: self.class(info) };
+        self.carrier(source.map_or(0, |source| source.port()), role, timer).map(Routes::new)
     }
 
     /// A datagram queue pair has no IP port, so under one the messages go by reliable pairs.
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
         self.check_unnamed(info)?;
-        self.cm.is_none().then(|| Ok(Box::new(Socket::open(&self.tenancy.open_port()?)?) as _)).transpose()
+        self.cm
+            .is_none()
+            .then(|| Ok(Box::new(Socket::open(&self.tenancy.open_port()?, self.class(info))?) as _))
+            .transpose()
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {

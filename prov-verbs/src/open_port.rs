@@ -15,7 +15,7 @@ pub(crate) struct Tenancy {
     table: &'static VerbsTable,
     /// As it was when the domain was opened.
     pub port: Port,
-    config: Config,
+    pub config: Config,
     pub descriptors: Arc<Descriptors>,
     held: Mutex<Option<Arc<OpenPort>>>,
 }

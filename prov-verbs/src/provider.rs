@@ -84,17 +84,17 @@ impl Verbs {
         let host = self.host(false)?;
         let fault = || Fault::value(ErrorKind::NoDevice, "src_addr", address, "is no address of an active port");
         let usable = host.ports.iter().find(|usable| usable.addresses.contains(&address)).ok_or_else(fault)?;
-        VerbsNetwork::new(&host, &usable.port, Some(address))
+        Ok(VerbsNetwork::new(&host, &usable.port, Some(address)))
     }
 
     fn network(&self, info: &Info) -> Result<VerbsNetwork> {
         if let Some(source) = info.source.as_ref().filter(|_| info.addr_format != AddressFormat::IB_UD) {
-            return self.network_at(name::socket(ErrorKind::Invalid, "src_addr", source)?.ip());
+            return self.network_at(name::socket(ErrorKind::Invalid, "src_addr", source)?.ip())?.held();
         }
         let (host, name) = (self.host(false)?, info.domain.name.as_deref().unwrap_or_default());
         let fault = || Fault::value(ErrorKind::NoDevice, "domain_attr.name", name, "is no active port");
         let usable = host.ports.iter().find(|usable| usable.port.domain_name() == name).ok_or_else(fault)?;
-        VerbsNetwork::new(&host, &usable.port, None)
+        VerbsNetwork::new(&host, &usable.port, None).held()
     }
 
     fn tables(&self) -> Result<Tables> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use fabric_core::{Access, Descriptor, Error, ErrorKind, Fault, IoVec, RegionAttr, Result, log};
 use fabric_engine::carrier::{DeviceHandle, DeviceRegion};
@@ -36,6 +36,7 @@ fn range(stretch: IoVec) -> Range<usize> {
 pub(crate) enum Use {
     Source,
     Destination,
+    /// A peer reads it, with no window between.
     Exposed,
 }
 
@@ -83,8 +84,75 @@ pub(crate) struct Region {
 }
 
 struct Pins {
-    /// The lease ends peers' access with the region, so no transfer shares it.
-    remote: Option<(DeviceHandle, Lease)>,
+    remote: Option<RemotePin>,
+}
+
+/// A region's own registration, of exactly its bytes. Peers' access ends with it.
+struct RemotePin {
+    handle: DeviceHandle,
+    _lease: Lease,
+    /// Later endpoints must share its protection domain.
+    _open_port: Arc<OpenPort>,
+}
+
+impl RemotePin {
+    /// # Safety
+    ///
+    /// The memory is mapped for as long as the result lasts.
+    unsafe fn new(open_port: Arc<OpenPort>, range: Range<usize>, access: Access) -> Result<Self> {
+        static GENERATION: AtomicU32 = AtomicU32::new(0);
+        // SAFETY: the caller's promise is the one that is needed.
+        let lease = unsafe { open_port.protection.acquire_exact(range.clone(), access) }?;
+        let registration = u64::from(GENERATION.fetch_add(1, Ordering::Relaxed)) << 32 | u64::from(lease.rkey);
+        Ok(Self {
+            handle: DeviceHandle { address: range.start as u64, registration },
+            _lease: lease,
+            _open_port: open_port,
+        })
+    }
+}
+
+/// A key names one stretch.
+fn only_stretch(attr: &RegionAttr<'_>) -> Option<Range<usize>> {
+    let mut segments = attr.segments.iter().filter(|segment| segment.len > 0);
+    segments.next().filter(|_| segments.next().is_none()).copied().map(range)
+}
+
+/// One that is pinned when its handle is first asked for.
+pub(crate) struct RegionOnDemand {
+    range: Range<usize>,
+    access: Access,
+    pin: OnceLock<Option<RemotePin>>,
+    tenancy: Arc<Tenancy>,
+}
+
+impl RegionOnDemand {
+    /// `None` for a region that no peer's device could use.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fabric_engine::Network::register`].
+    pub unsafe fn new(tenancy: &Arc<Tenancy>, attr: &RegionAttr<'_>) -> Option<Self> {
+        let (range, access) = (only_stretch(attr)?, attr.access & REMOTE);
+        (!access.is_empty()).then(|| Self { range, access, pin: OnceLock::new(), tenancy: tenancy.clone() })
+    }
+}
+
+impl DeviceRegion for RegionOnDemand {
+    fn handle(&self) -> Option<DeviceHandle> {
+        // SAFETY: whoever registered the region vouched for its memory until it is dropped.
+        let pin = |open_port| unsafe { RemotePin::new(open_port, self.range.clone(), self.access) };
+        let pinned = self.pin.get_or_init(|| self.tenancy.open_port().and_then(pin).inspect_err(warn_of_copies).ok());
+        pinned.as_ref().map(|pin| pin.handle)
+    }
+
+    fn suspend(&mut self) {
+        self.pin.take();
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Region {
@@ -94,14 +162,11 @@ impl Region {
     ///
     /// As for [`fabric_engine::Network::register`].
     pub unsafe fn register(tenancy: &Arc<Tenancy>, attr: &RegionAttr<'_>) -> Result<Option<Self>> {
-        let mut segments = attr.segments.iter().filter(|segment| segment.len > 0);
-        if segments.clone().any(|segment| segment.base.is_null()) {
+        if attr.segments.iter().any(|segment| segment.len > 0 && segment.base.is_null()) {
             let fault = Fault::value(ErrorKind::Invalid, "buf", "NULL", "cannot be pinned");
             return Err(fault.accepted("allocated memory, as FI_MR_ALLOCATED requires").into());
         }
-        // A key names one stretch.
-        let (Some(&stretch), None) = (segments.next(), segments.next()) else { return Ok(None) };
-        let range = range(stretch);
+        let Some(range) = only_stretch(attr) else { return Ok(None) };
         let place = lock(&tenancy.descriptors.0).insert(Described { range: range.clone(), recent: Default::default() });
         let mut region = Self { range, access: attr.access, place, pins: None, tenancy: tenancy.clone() };
         match region.resume().inspect_err(warn_of_copies) {
@@ -118,7 +183,7 @@ impl Region {
 
 impl DeviceRegion for Region {
     fn handle(&self) -> Option<DeviceHandle> {
-        Some(self.pins.as_ref()?.remote.as_ref()?.0)
+        Some(self.pins.as_ref()?.remote.as_ref()?.handle)
     }
 
     fn descriptor(&self) -> Descriptor {
@@ -131,7 +196,6 @@ impl DeviceRegion for Region {
     }
 
     fn resume(&mut self) -> Result<()> {
-        static GENERATION: AtomicU32 = AtomicU32::new(0);
         if self.pins.is_some() {
             return Ok(());
         }
@@ -145,10 +209,7 @@ impl DeviceRegion for Region {
             None
         } else {
             // SAFETY: as above.
-            let lease = unsafe { open_port.protection.acquire_exclusive(range, local | remote) }?;
-            let generation = u64::from(GENERATION.fetch_add(1, Ordering::Relaxed)) << 32;
-            let registration = generation | u64::from(lease.rkey);
-            Some((DeviceHandle { address: self.range.start as u64, registration }, lease))
+            Some(unsafe { RemotePin::new(open_port, range, local | remote) }?)
         };
         self.pins = Some(Pins { remote });
         Ok(())

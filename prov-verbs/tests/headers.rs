@@ -16,20 +16,23 @@ const KERNEL_HEADER: &str = "/usr/include/rdma/rdma_user_cm.h";
 const FILES: [&str; 6] = ["attributes", "cm", "constants", "functions", "objects", "work"];
 
 /// What C leaves without a name, puts in a union or names by a macro.
-const ELSEWHERE: [(&str, &str); 9] = [
+const ELSEWHERE: [(&str, &str); 11] = [
     ("IBV_QPF_GRH_REQUIRED", "IB_UVERBS_QPF_GRH_REQUIRED"),
     ("ibv_event_element", "ibv_async_event__bindgen_ty_1"),
     ("ibv_target", "ibv_send_wr__bindgen_ty_2"),
     ("ibv_rdma_target", "ibv_send_wr__bindgen_ty_2__bindgen_ty_1"),
     ("ibv_atomic_target", "ibv_send_wr__bindgen_ty_2__bindgen_ty_2"),
     ("ibv_ud_target", "ibv_send_wr__bindgen_ty_2__bindgen_ty_3"),
+    ("ibv_binding", "ibv_send_wr__bindgen_ty_4__bindgen_ty_1"),
+    ("ibv_send_wr.bind_mw", "__bindgen_anon_2.bind_mw"),
     ("ibv_send_wr.imm_data", "__bindgen_anon_1.imm_data"),
     ("ibv_wc.imm_data", "__bindgen_anon_1.imm_data"),
     ("rdma_ucm_event_resp.param", "param.conn"),
 ];
 
 /// The structures of which only the start is declared. The libraries allocate them, or fill no more.
-const PREFIXES: &str = "ibv_ah ibv_comp_channel ibv_context ibv_cq ibv_device ibv_pd ibv_port_attr ibv_qp ibv_srq";
+const PREFIXES: &str =
+    "ibv_ah ibv_comp_channel ibv_context ibv_cq ibv_device ibv_mw ibv_pd ibv_port_attr ibv_qp ibv_srq";
 
 const PRELUDE: &str = r#"
 fn size<S, T>(_: impl FnOnce(&S) -> *const T) -> usize { size_of::<T>() }
@@ -138,9 +141,9 @@ fn each_kind_of_mistake_would_be_noticed() {
     let spoil = |source: String| {
         let mistakes = [
             ("IBV_QPS_SQD: u32 = 4", "IBV_QPS_SQD: u32 = 5"),
-            ("ibv_target,\n    pub _rest: [u64; 7]", "ibv_target,\n    pub _rest: [u64; 6]"),
+            ("pub _qp_type: u32", "pub _qp_type: [u32; 3]"),
             ("pub lid: u16", "pub lid: u8"),
-            ("[usize; 11]", "[usize; 12]"),
+            ("_before_poll_cq: [usize; 1]", "_before_poll_cq: [usize; 2]"),
             ("ibv_ack_cq_events(*mut ibv_cq, u32)", "ibv_ack_cq_events(*mut ibv_cq, u64)"),
         ];
         mistakes.into_iter().fold(source, |source, (right, wrong)| source.replace(right, wrong))

@@ -166,7 +166,7 @@ fn a_host_without_a_device_says_so_and_loads_no_verbs_library() {
 /// The counts include the Soft-RoCE driver's part in user space, a little over 200 for both.
 #[test]
 #[ignore = "runs valgrind in the guest, which takes minutes"]
-fn a_small_send_takes_fewer_instructions_than_upstreams() {
+fn a_small_send_or_write_takes_fewer_instructions_than_upstreams() {
     let (Some(upstream), directory) = (peer("mpich"), scratch()) else { return };
     let mut cc = Command::new("cc");
     succeeds(
@@ -181,7 +181,7 @@ fn a_small_send_takes_fewer_instructions_than_upstreams() {
         done"#;
     let Some((rounds, _)) = in_guest(&directory, script, &[&upstream.join("lib")]) else { return };
     let rounds: u64 = rounds.lines().next().unwrap().parse().unwrap();
-    for call in ["measured_send", "measured_inject"] {
+    for call in ["measured_send", "measured_inject", "measured_write"] {
         let [ours, theirs] = ["ours.out", "lib.out"].map(|file| {
             let (table, _) = succeeds(
                 Command::new("callgrind_annotate")

@@ -1,8 +1,9 @@
-/* Sends tagged messages of 8 bytes to a second endpoint, one at a time, for callgrind to count measured(). */
+/* Sends and writes 8 bytes to a second endpoint, one at a time, for callgrind to count the measured functions. */
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,7 +21,7 @@ enum { WARM_UP = 64, MEASURED = 512 };
 static struct fid_ep *ep[2];
 static struct fid_cq *cq[2];
 static fi_addr_t address[2];
-static uint64_t word, room;
+static uint64_t word, room, key, base;
 
 __attribute__((noipa)) static ssize_t measured_send(void)
 {
@@ -30,6 +31,11 @@ __attribute__((noipa)) static ssize_t measured_send(void)
 __attribute__((noipa)) static ssize_t measured_inject(void)
 {
 	return fi_tinject(ep[0], &word, sizeof word, address[1], 1);
+}
+
+__attribute__((noipa)) static ssize_t measured_write(void)
+{
+	return fi_write(ep[0], &word, sizeof word, NULL, address[1], base, key, NULL);
 }
 
 static int completes(int side)
@@ -43,7 +49,7 @@ static int completes(int side)
 int main(void)
 {
 	struct fi_info *hints = fi_allocinfo(), *info;
-	hints->caps = FI_TAGGED;
+	hints->caps = FI_TAGGED | FI_RMA;
 	hints->ep_attr->type = FI_EP_RDM;
 	hints->domain_attr->threading = FI_THREAD_DOMAIN;
 	hints->domain_attr->mr_mode = FI_MR_ALLOCATED | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY;
@@ -76,6 +82,17 @@ int main(void)
 		while (due > 0)
 			due -= completes(0) + completes(1);
 		CHECK(room == word);
+	}
+
+	struct fid_mr *mr;
+	CHECK(fi_mr_reg(domain, &room, sizeof room, FI_REMOTE_WRITE, 0, 0, 0, &mr, NULL) == 0);
+	key = fi_mr_key(mr);
+	base = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)&room : 0;
+	for (word = 0; word < WARM_UP + MEASURED; word++) {
+		CHECK((word < WARM_UP ? fi_write(ep[0], &word, sizeof word, NULL, address[1], base, key, NULL) : measured_write()) == 0);
+		while (!completes(0))
+			CHECK(!completes(1));
+		CHECK(*(volatile uint64_t *)&room == word);
 	}
 	printf("%d\n", MEASURED);
 	return 0;

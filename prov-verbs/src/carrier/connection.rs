@@ -8,11 +8,14 @@ use fabric_engine::carrier::{ConnectionId, Token};
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::credit::Credit;
+use super::exposure::Exposed;
+use super::inbox::Allotment;
 use super::lane::Lane;
 use super::transmit::Loan;
 use super::wire::LaneEnd;
 use crate::connect::{CmId, Path};
-use crate::device::{Lease, QueuePair};
+use crate::device::QueuePair;
 use crate::sys::*;
 use crate::{Config, Port};
 
@@ -36,6 +39,10 @@ pub(super) enum AccessLane {
 }
 
 impl AccessLane {
+    pub fn open(&mut self) -> Option<&mut Lane> {
+        if let Self::Open(lane) = self { Some(lane) } else { None }
+    }
+
     pub fn take(&mut self) -> Option<Lane> {
         match std::mem::take(self) {
             Self::Requested(lane) | Self::Open(lane) => Some(*lane),
@@ -63,15 +70,19 @@ pub(super) struct Connection {
     pub stage: Stage,
     pub loan: Option<Box<Loan>>,
     /// The control messages that wait for room.
-    pub lane_request: Option<LaneEnd>,
-    pub lane_answer: Option<LaneEnd>,
+    pub lane_request: Option<Box<LaneEnd>>,
+    pub lane_answer: Option<Box<LaneEnd>>,
     /// Whether it is in the list of those that wait for room.
     pub is_listed: bool,
+    /// Whether it is in the list of those whose peer may have to be woken, and the frame that the peer must answer.
+    pub is_waking: bool,
+    pub awaited_frame: Option<u32>,
 
-    /// Frames that were accepted for the peer, that its engine has had, and that ours has had.
+    pub credit: Credit,
+    pub allotment: Allotment,
+    /// Frames that were accepted for the peer, and that its engine has had.
     pub sent: u32,
     pub confirmed: u32,
-    pub delivered: u32,
     /// What is still to come of a frame that has begun to arrive.
     pub due: usize,
     /// The last request with a frame that was not lent, and the last that the peer's device is known to have.
@@ -79,7 +90,9 @@ pub(super) struct Connection {
     pub acknowledged: u64,
     /// The last request as of the last round of probes.
     pub last_seen: u64,
-    pub exposures: HashMap<Token, Lease>,
+    pub exposures: HashMap<Token, Exposed>,
+    /// The one whose window is bound with the next send.
+    pub unbound: Option<Token>,
 
     /// It has broken the protocol, so what else it has sent is dropped.
     pub is_ignored: bool,
@@ -92,7 +105,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(peer: Address, cm_id: CmId, main: Lane, stage: Stage) -> Self {
+    pub fn new(peer: Address, cm_id: CmId, (main, allotment): (Lane, Allotment), stage: Stage) -> Self {
         Self {
             main: Some(main),
             access: AccessLane::Absent,
@@ -102,14 +115,18 @@ impl Connection {
             lane_request: None,
             lane_answer: None,
             is_listed: false,
+            is_waking: false,
+            awaited_frame: None,
+            credit: Credit::new(allotment.window()),
+            allotment,
             sent: 0,
             confirmed: 0,
-            delivered: 0,
             due: 0,
             last_sent: 0,
             acknowledged: 0,
             last_seen: 0,
             exposures: HashMap::new(),
+            unbound: None,
             is_ignored: false,
             peer,
             cm_id,
@@ -146,8 +163,8 @@ impl Connections {
         ConnectionId(self.0.insert(connection) as u32)
     }
 
-    pub fn remove(&mut self, id: ConnectionId) {
-        self.0.remove(id.index());
+    pub fn remove(&mut self, id: ConnectionId) -> Connection {
+        self.0.remove(id.index())
     }
 
     pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {

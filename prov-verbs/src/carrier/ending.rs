@@ -6,7 +6,8 @@ use fabric_core::sync::Deadline;
 use fabric_core::{ErrorKind, Fault};
 use fabric_engine::carrier::{Cause, ConnectionId, End};
 
-use super::connection::Stage;
+use super::connection::{Connection, Stage};
+use super::lane::Lane;
 use super::worker::{Report, Worker};
 use crate::name;
 use crate::sys::*;
@@ -95,13 +96,13 @@ impl Worker {
         self.connections[id].stage = Stage::Ended;
         self.dismantle(id);
         self.reports.retain(|(of, report)| {
-            if let (true, Report::Arrival(arrival)) = (*of == id, report) {
-                self.inbox.give_back(arrival.wr_id as u32);
+            if let (true, Report::Arrival(arrival), Some(_)) = (*of == id, report, &self.inbox.shared) {
+                self.inbox.ring.give_back(arrival.wr_id as u32);
             }
             *of != id
         });
+        self.inbox.release(self.connections.remove(id).allotment);
         self.refill();
-        self.connections.remove(id);
     }
 
     fn await_last_frames(&mut self, id: ConnectionId) {
@@ -137,11 +138,13 @@ impl Worker {
             return;
         }
         self.post_gathered();
-        self.stop(id);
+        self.stop(id, |connection| connection.main.as_mut());
+        self.stop(id, |connection| connection.access.open());
         // What did arrive is delivered before the end, and destroying the pair may discard it.
         while self.set_arrivals_aside() {}
         self.disconnect(id);
         self.waiting.retain(|&other| other != id);
+        self.waking.forget(id);
         let connection = &mut self.connections[id];
         for lane in [connection.main.take(), connection.access.take()].into_iter().flatten() {
             self.by_pair.remove(&lane.pair.number);
@@ -152,19 +155,25 @@ impl Worker {
         self.has_news |= self.is_awaited;
     }
 
-    /// Has the device give back the shared receive buffer that the pair may be filling.
-    fn stop(&mut self, id: ConnectionId) {
-        let Some(lane) = self.connections[id].main.as_mut().filter(|lane| lane.pair.state == IBV_QPS_RTS) else {
+    /// Has the device hand back every request of a lane, and the shared receive buffer that it may be filling.
+    fn stop(&mut self, id: ConnectionId, lane_of: fn(&mut Connection) -> Option<&mut Lane>) {
+        let Some(lane) = lane_of(&mut self.connections[id]).filter(|lane| lane.pair.state == IBV_QPS_RTS) else {
             return;
         };
         if lane.pair.modify(&self.port, ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0).is_err() {
             return;
         }
+        let sharer = lane.pair.shape.shared.is_some().then_some(lane.pair.number);
         self.outbox.add_probe(lane, true);
         let deadline =
             Deadline::after(Some(if self.outbox.post(lane).is_ok() { FLUSH_PATIENCE } else { Duration::ZERO }));
-        while self.connections[id].main.as_ref().is_some_and(|lane| lane.outstanding() > 0) && !deadline.has_passed() {
+        // It looks once even if it has lost its processor until after the deadline.
+        while self.reap() {}
+        while lane_of(&mut self.connections[id]).is_some_and(|lane| lane.outstanding() > 0) && !deadline.has_passed() {
             self.reap_or_yield();
+        }
+        if let Some(number) = sharer {
+            self.shape.adapter.await_last_receive(number);
         }
     }
 }

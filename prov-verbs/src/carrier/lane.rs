@@ -5,7 +5,7 @@ use std::io;
 
 use fabric_engine::carrier::Token;
 
-use super::jobs::Job;
+use super::jobs::{Job, Task};
 use super::wire::LaneEnd;
 use crate::device::{QueuePair, Slots};
 use crate::sys::*;
@@ -23,6 +23,8 @@ pub(super) enum Held {
     Slot(u32),
     /// The request is the last of a lent frame.
     Loan(Token),
+    /// It is an access that needs nothing kept.
+    Access(Token),
     Job(Job),
 }
 
@@ -36,6 +38,10 @@ pub(super) struct Lane {
     pub signalled: u64,
     /// The last read or atomic, which a later write must not pass.
     pub last_fetch: u64,
+    /// Where a read shows that earlier writes have been placed.
+    pub flush_target: ibv_rdma_target,
+    /// The target has closed a region under an access. That has failed the pair, and none after it took effect.
+    pub is_revoked: bool,
     slots_held: usize,
     held: VecDeque<(u64, Held)>,
     /// Those that are not wholly posted.
@@ -44,9 +50,10 @@ pub(super) struct Lane {
 
 impl Lane {
     /// `serial` starts its numbers apart from those of any earlier pair with the same number.
-    pub fn new(pair: QueuePair, psn: u32, depth: u32, serial: u64) -> Self {
+    pub fn new(pair: QueuePair, psn: u32, serial: u64) -> Self {
         let first = (serial & 0x7fff) << 48;
-        let (held, jobs, depth) = (VecDeque::new(), VecDeque::new(), depth.into());
+        // One place is kept for the request that ends the lane.
+        let (held, jobs, depth) = (VecDeque::new(), VecDeque::new(), u64::from(pair.shape.cap.max_send_wr) - 1);
         Self {
             pair,
             psn,
@@ -55,6 +62,8 @@ impl Lane {
             completed: first,
             signalled: first,
             last_fetch: 0,
+            flush_target: ibv_rdma_target::default(),
+            is_revoked: false,
             slots_held: 0,
             held,
             jobs,
@@ -62,7 +71,7 @@ impl Lane {
     }
 
     pub fn end(&self) -> LaneEnd {
-        LaneEnd { qp_num: self.pair.number.into(), psn: self.psn.into() }
+        LaneEnd { qp_num: self.pair.number.into(), psn: self.psn.into(), ..LaneEnd::default() }
     }
 
     #[inline(always)]
@@ -92,7 +101,10 @@ pub(super) struct Outbox {
     capacity: u64,
     /// How many completions are sure to come.
     pub awaited: usize,
-    chain: Vec<(ibv_send_wr, ibv_sge)>,
+    pub flush_byte: Option<Slots>,
+    chain: Vec<ibv_send_wr>,
+    /// Those of the chain's requests, in order.
+    entries: Vec<ibv_sge>,
     /// The chain's slots that the driver copies while it is posted.
     inlined: Vec<u32>,
 }
@@ -103,13 +115,18 @@ unsafe impl Send for Outbox {}
 impl Outbox {
     pub fn new(slots: Slots, capacity: u32) -> Self {
         let (free, capacity) = ((0..slots.count).collect(), capacity.into());
-        let (chain, inlined) = (Vec::with_capacity(BATCH), Vec::with_capacity(BATCH));
-        Self { slots, free, room: capacity, capacity, awaited: 0, chain, inlined }
+        let (chain, entries, inlined) =
+            (Vec::with_capacity(BATCH), Vec::with_capacity(BATCH), Vec::with_capacity(BATCH));
+        Self { slots, free, room: capacity, capacity, awaited: 0, flush_byte: None, chain, entries, inlined }
     }
 
     #[inline(always)]
     pub fn has_room(&self, lane: &Lane) -> bool {
         lane.outstanding() < lane.depth.min(self.room)
+    }
+
+    pub fn has_room_for(&self, lane: &Lane, requests: u64) -> bool {
+        lane.outstanding() + requests <= lane.depth && lane.outstanding() + 2 * requests <= self.room + 1
     }
 
     /// A buffer for the next request, if there is room for both.
@@ -125,11 +142,17 @@ impl Outbox {
         self.free.push(slot);
     }
 
-    /// Numbers the lane's next request, and signals it if one is due.
+    /// Numbers the lane's next request.
     #[inline(always)]
-    pub fn number(&mut self, lane: &mut Lane, request: &mut ibv_send_wr) {
+    pub fn count(&mut self, lane: &mut Lane, request: &mut ibv_send_wr) {
         (lane.posted, self.room) = (lane.posted + 1, self.room.wrapping_sub(1));
         request.wr_id = lane.posted;
+    }
+
+    /// As [`count`](Self::count), and signals it if one is due.
+    #[inline(always)]
+    pub fn number(&mut self, lane: &mut Lane, request: &mut ibv_send_wr) {
+        self.count(lane, request);
         let is_due = lane.posted - lane.signalled >= SIGNAL_INTERVAL.min(lane.depth / 2);
         if is_due || self.room < self.capacity / 2 {
             self.signal(lane, request, Held::Nothing);
@@ -137,6 +160,7 @@ impl Outbox {
     }
 
     /// Signals the lane's last request.
+    #[inline]
     pub fn signal(&mut self, lane: &mut Lane, request: &mut ibv_send_wr, held: Held) {
         request.send_flags |= IBV_SEND_SIGNALED;
         lane.signalled = lane.posted;
@@ -157,7 +181,7 @@ impl Outbox {
     /// Adds a send of the first `len` bytes of `slot` to the chain.
     #[inline]
     pub fn add_send(&mut self, lane: &mut Lane, slot: u32, len: usize, imm_data: u32) {
-        let mut request = ibv_send_wr { opcode: IBV_WR_SEND_WITH_IMM, imm_data, ..Default::default() };
+        let mut request = ibv_send_wr { opcode: IBV_WR_SEND_WITH_IMM, imm_data, num_sge: 1, ..Default::default() };
         self.number(lane, &mut request);
         if len <= lane.pair.inline_max {
             request.send_flags |= IBV_SEND_INLINE;
@@ -165,42 +189,58 @@ impl Outbox {
         } else {
             self.hold(lane, Held::Slot(slot));
         }
-        self.chain.push((request, self.slots.entry(slot, len)));
+        self.chain.push(request);
+        self.entries.push(self.slots.entry(slot, len));
+    }
+
+    /// Adds a send of nothing but its immediate data.
+    pub fn add_empty_send(&mut self, lane: &mut Lane, imm_data: u32, is_solicited: bool) {
+        let send_flags = if is_solicited { IBV_SEND_SOLICITED } else { 0 };
+        self.add(
+            lane,
+            ibv_send_wr { opcode: IBV_WR_SEND_WITH_IMM, imm_data, send_flags, ..Default::default() },
+            &[],
+            None,
+        );
     }
 
     /// Adds any other request to the chain. One that holds something is signalled.
-    pub fn add(&mut self, lane: &mut Lane, mut request: ibv_send_wr, entry: ibv_sge, held: Option<Held>) {
+    pub fn add(&mut self, lane: &mut Lane, mut request: ibv_send_wr, entries: &[ibv_sge], held: Option<Held>) {
         self.number(lane, &mut request);
         if let Some(held) = held {
             self.signal(lane, &mut request, held);
         }
-        self.chain.push((request, entry));
+        request.num_sge = entries.len() as i32;
+        self.chain.push(request);
+        self.entries.extend_from_slice(entries);
     }
 
     /// Adds a write of no bytes, which the peer's device acknowledges and its endpoint never sees.
     pub fn add_probe(&mut self, lane: &mut Lane, is_signalled: bool) {
         let request = ibv_send_wr { opcode: IBV_WR_RDMA_WRITE, ..Default::default() };
-        self.add(lane, request, ibv_sge::default(), is_signalled.then_some(Held::Nothing));
+        self.add(lane, request, &[], is_signalled.then_some(Held::Nothing));
     }
 
     /// Posts the chain, which is all this lane's.
     pub fn post(&mut self, lane: &mut Lane) -> io::Result<()> {
-        let Some((last, _)) = self.chain.last_mut() else { return Ok(()) };
+        let Some(last) = self.chain.last_mut() else { return Ok(()) };
         // Otherwise a slot or a loan would not come back until later traffic.
         if lane.held.back().is_some_and(|&(request, _)| request > lane.signalled) {
             last.send_flags |= IBV_SEND_SIGNALED;
             lane.signalled = lane.posted;
         }
-        let mut next = std::ptr::null_mut();
-        for (request, entry) in self.chain.iter_mut().rev() {
-            // To some devices, a length of 0 means 2 GiB.
-            (request.next, request.num_sge) = (next, (entry.length > 0).into());
-            request.sg_list = entry;
+        let (mut next, mut entries) = (std::ptr::null_mut(), &mut self.entries[..]);
+        for request in self.chain.iter_mut().rev() {
+            let own = entries.split_off_mut(entries.len() - request.num_sge as usize..).unwrap_or_default();
+            // irdma reads the first entry of any list that is not null.
+            request.sg_list = if own.is_empty() { std::ptr::null_mut() } else { own.as_mut_ptr() };
+            request.next = next;
             next = request;
         }
         // SAFETY: each request's memory is held until it completes, or is inline and held until now.
         let outcome = unsafe { lane.pair.post_send(next) };
         self.chain.clear();
+        self.entries.clear();
         lane.slots_held -= self.inlined.len();
         self.free.append(&mut self.inlined);
         outcome
@@ -220,8 +260,8 @@ impl Outbox {
         None
     }
 
-    /// Destroys a lane, and gives its unfinished jobs in order.
-    pub fn dismantle(&mut self, mut lane: Lane) -> Vec<Job> {
+    /// Destroys a lane, and gives the tokens of its unfinished jobs in order.
+    pub fn dismantle(&mut self, mut lane: Lane) -> Vec<Token> {
         let last = lane.posted;
         let mut jobs = Vec::new();
         while let Some(held) = self.retire(&mut lane, last) {
@@ -230,9 +270,13 @@ impl Outbox {
             }
         }
         jobs.extend(lane.jobs.drain(..));
-        self.free.extend(jobs.iter_mut().filter_map(|job| job.slot.take()));
         // The device has let go of the jobs' memory before they are dropped.
         drop(lane);
-        jobs
+        for job in &jobs {
+            if let Task::Atomic { slot: Some(slot), .. } = job.task {
+                self.free.push(slot);
+            }
+        }
+        jobs.into_iter().map(|job| job.token).collect()
     }
 }

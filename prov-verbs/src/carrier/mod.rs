@@ -1,13 +1,19 @@
-//! The engine's carrier over reliable queue pairs, one for each connection, that share a receive queue.
+//! The engine's carrier over reliable queue pairs, one for each connection.
 
+mod access;
 mod connection;
+mod credit;
 mod ending;
+mod exposure;
+mod inbox;
 mod jobs;
 mod lane;
 mod opening;
 mod receive;
+mod remote_memory;
 mod transmit;
 mod upkeep;
+mod waking;
 pub(crate) mod wire;
 mod worker;
 
@@ -25,6 +31,7 @@ use fabric_engine::{Carrier, Timer};
 use worker::Worker;
 
 use crate::NAME;
+use crate::class::Class;
 use crate::connect::{ByAddress, ByNumber, ConnectionManager};
 use crate::name::{self, PairName};
 use crate::open_port::Tenancy;
@@ -32,33 +39,38 @@ use crate::open_port::Tenancy;
 /// Above this, two copies cost more than a registration from the cache and a round trip.
 const EAGER_MAX: usize = 16 << 10;
 
+/// What an endpoint wants of its carrier.
+#[derive(Clone, Copy)]
+pub(crate) struct Role {
+    /// How long a peer has to answer, if it is beside another route.
+    pub patience: Option<Duration>,
+    /// Whether the domain's regions are on this port's device, so that peers' devices can reach them.
+    pub has_regions: bool,
+    pub class: Class,
+}
+
 /// One endpoint on one port.
 pub struct VerbsCarrier {
     /// `None` while it is suspended.
     worker: Option<Worker>,
     tenancy: Arc<Tenancy>,
     address: Address,
-    patience: Option<Duration>,
+    role: Role,
     /// Whether it has given its IP port up, which a resumption then does not need.
     is_refusing: bool,
     timer: Timer,
 }
 
 impl VerbsCarrier {
-    /// With no `source` it connects by queue-pair numbers. It has a `patience` if it is beside another route.
-    pub(crate) fn open(
-        tenancy: Arc<Tenancy>,
-        source: Option<SocketAddr>,
-        patience: Option<Duration>,
-        timer: Timer,
-    ) -> Result<Self> {
+    /// With no `source` it connects by queue-pair numbers.
+    pub(crate) fn open(tenancy: Arc<Tenancy>, source: Option<SocketAddr>, role: Role, timer: Timer) -> Result<Self> {
         let open_port = tenancy.open_port()?;
-        let worker = Worker::open(open_port.clone(), patience, &timer, |port| -> Result<Box<dyn ConnectionManager>> {
-            let Some(source) = source else { return Ok(Box::new(ByNumber::open(&open_port, port)?)) };
-            Ok(Box::new(ByAddress::open(source, true)?))
+        let worker = Worker::open(open_port.clone(), role, &timer, |port| -> Result<Box<dyn ConnectionManager>> {
+            let Some(source) = source else { return Ok(Box::new(ByNumber::open(&open_port, port, role.class)?)) };
+            Ok(Box::new(ByAddress::open(source, true, role.class.traffic_class)?))
         })?;
         let address = worker.manager.address();
-        Ok(Self { worker: Some(worker), tenancy, address, patience, is_refusing: false, timer })
+        Ok(Self { worker: Some(worker), tenancy, address, role, is_refusing: false, timer })
     }
 
     #[inline(always)]
@@ -138,6 +150,10 @@ unsafe impl Carrier for VerbsCarrier {
         self.worker().undelivered(id)
     }
 
+    fn expect_goodbye(&mut self, id: ConnectionId) {
+        self.worker().connections[id].credit.overdraw();
+    }
+
     fn shutdown(&mut self, id: ConnectionId) {
         self.worker().shutdown(id);
     }
@@ -186,8 +202,8 @@ unsafe impl Carrier for VerbsCarrier {
     fn resume(&mut self) -> Result<()> {
         if self.worker.is_none() {
             let own = name::socket(ErrorKind::Invalid, "address", &self.address)?;
-            let worker = Worker::open(self.tenancy.open_port()?, self.patience, &self.timer, |_| {
-                Ok(Box::new(ByAddress::open(own, !self.is_refusing)?))
+            let worker = Worker::open(self.tenancy.open_port()?, self.role, &self.timer, |_| {
+                Ok(Box::new(ByAddress::open(own, !self.is_refusing, self.role.class.traffic_class)?))
             })?;
             self.worker.insert(worker).start_timer();
         }

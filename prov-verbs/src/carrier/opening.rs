@@ -7,11 +7,14 @@ use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 use fabric_engine::carrier::{Cause, ConnectionId, End};
 
 use super::connection::{Connection, Stage, Terms};
+use super::credit::Credit;
+use super::inbox::Allotment;
 use super::lane::Lane;
 use super::wire::LaneEnd;
 use super::worker::{Report, Worker};
 use crate::connect::{CmId, Event, Path, Rejection, Request, Setup};
 use crate::device::{QueuePair, Shape};
+use crate::sys::ibv_qp_cap;
 use crate::{LinkLayer, Mtu, announce, check, name};
 
 const MAX_STALE_RETRIES: u8 = 4;
@@ -48,26 +51,51 @@ fn rejection(End { cause, fault }: End) -> Rejection {
 impl Worker {
     pub(super) fn new_lane(&mut self, shape: Shape) -> Result<Lane> {
         self.lanes_made += 1;
-        // One place is kept for the request that ends the lane.
-        let depth = shape.cap.max_send_wr - 1;
         let pair = QueuePair::new(shape)?;
-        self.shape.cap.max_inline_data = self.shape.cap.max_inline_data.min(pair.inline_max as u32);
-        Ok(Lane::new(pair, random_psn()?, depth, self.lanes_made))
+        // The next pair need not find the driver's limits again.
+        (self.shape.cap.max_inline_data, self.shape.cap.max_send_wr) =
+            (pair.shape.cap.max_inline_data, pair.shape.cap.max_send_wr);
+        Ok(Lane::new(pair, random_psn()?, self.lanes_made))
     }
 
-    /// A main lane, and what to tell the peer of it.
-    fn new_main_lane(&mut self) -> Result<(Lane, Setup), Box<End>> {
+    fn protocol(&self) -> [u8; 4] {
+        Setup::protocol(self.role.patience.is_some())
+    }
+
+    /// Gives `open` a main lane and what to tell the peer of it, and takes its buffers back if that fails.
+    fn with_main_lane<T>(
+        &mut self,
+        open: impl FnOnce(&mut Self, &mut Lane, &Allotment, Setup) -> Result<T, Box<End>>,
+    ) -> Result<((Lane, Allotment), T), Box<End>> {
         self.outage.clone().map_or(Ok(()), Err)?;
-        let lane = self.new_lane(self.shape.clone()).map_err(refused_by_device)?;
+        let allotment = self.inbox.admit(self.port.limits.queue_len).map_err(refused_by_device)?;
+        self.refill();
+        let opened = self
+            .new_main_lane(&allotment)
+            .and_then(|(mut lane, setup)| open(self, &mut lane, &allotment, setup).map(|it| (lane, it)));
+        match opened {
+            Ok((lane, outcome)) => Ok(((lane, allotment), outcome)),
+            Err(end) => {
+                self.inbox.release(allotment);
+                Err(end)
+            }
+        }
+    }
+
+    fn new_main_lane(&mut self, allotment: &Allotment) -> Result<(Lane, Setup), Box<End>> {
+        let own = allotment.own.len() as u32;
+        let cap = ibv_qp_cap { max_recv_wr: own, max_recv_sge: own.min(1), ..self.shape.cap };
+        let lane = self.new_lane(Shape { cap, ..self.shape.clone() }).map_err(refused_by_device)?;
         let (port, config) = (&self.port, &self.open_port.config);
         let setup = Setup {
-            protocol: Setup::protocol(self.is_beside_another),
+            protocol: self.protocol(),
             link_layer: port.link_layer.code(),
             mtu: config.mtu(port).code() as u8,
             responder_depth: config.depth(port.limits.responder_depth),
             has_global_atomics: port.limits.has_global_atomics.into(),
             qp_num: lane.end().qp_num,
             psn: lane.end().psn,
+            credit: allotment.window(),
         };
         Ok((lane, setup))
     }
@@ -80,18 +108,26 @@ impl Worker {
         id
     }
 
-    fn request(&mut self, to: &Address) -> Result<(Lane, CmId), Box<End>> {
-        let (lane, setup) = self.new_main_lane()?;
-        Ok((lane, self.manager.connect(to, setup).map_err(refused_by_manager)?))
+    fn request(&mut self, to: &Address) -> Result<((Lane, Allotment), CmId), Box<End>> {
+        self.with_main_lane(|this, _, _, setup| this.manager.connect(to, setup).map_err(refused_by_manager))
+    }
+
+    /// Takes a main lane to RTS, with its buffers.
+    fn connect(&self, terms: &Terms, lane: &mut Lane, allotment: &Allotment, theirs: Setup) -> Result<(), Box<End>> {
+        let far = LaneEnd { qp_num: theirs.qp_num, psn: theirs.psn, ..LaneEnd::default() };
+        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config).map_err(refused_by_device)?;
+        let explain =
+            |error| refused_by_device(Fault::system(format!("{} takes no receive buffers", self.port), error).into());
+        self.inbox.post_own(&lane.pair, &allotment.own).map_err(explain)
     }
 
     pub(super) fn dial(&mut self, to: &Address) -> Result<ConnectionId, Box<End>> {
-        if self.is_beside_another && to.as_socket().is_none_or(|to| to.ip().is_loopback()) {
+        if self.role.patience.is_some() && to.as_socket().is_none_or(|to| to.ip().is_loopback()) {
             let reason = format!("{to} is not on the network of {}", self.port);
             return Err(End::new(Cause::Refused, Fault::new(ErrorKind::ConnectionRefused, reason)));
         }
         let ((lane, cm_id), deadline) = (self.request(to)?, Instant::now() + self.patience);
-        let (pair, stage) = (lane.pair.number, Stage::Connecting);
+        let (pair, stage) = (lane.0.pair.number, Stage::Connecting);
         let id = self
             .insert(Connection { deadline: Some(deadline), ..Connection::new(to.clone(), cm_id, lane, stage) }, pair);
         self.next_review.get_or_insert(deadline);
@@ -101,12 +137,14 @@ impl Worker {
 
     /// Asks again with another queue pair. The old one lasts until then, so that the number differs.
     fn request_again(&mut self, id: ConnectionId) -> Result<(), Box<End>> {
-        let (lane, cm_id) = self.request(&self.connections[id].peer.clone())?;
+        let ((lane, allotment), cm_id) = self.request(&self.connections[id].peer.clone())?;
         self.disconnect(id);
         self.by_pair.insert(lane.pair.number, id);
         self.by_cm_id.insert(cm_id, id);
         let connection = &mut self.connections[id];
         (connection.cm_id, connection.stale_retries) = (cm_id, connection.stale_retries + 1);
+        connection.credit = Credit::new(allotment.window());
+        self.inbox.release(std::mem::replace(&mut connection.allotment, allotment));
         if let Some(old) = connection.main.replace(lane) {
             self.by_pair.remove(&old.pair.number);
         }
@@ -146,16 +184,16 @@ impl Worker {
     }
 
     fn take_acceptance(&mut self, id: ConnectionId, theirs: Setup, path: Path) -> Result<(), Box<End>> {
-        if let Some((cause, words)) = theirs.objection(Setup::protocol(self.is_beside_another)) {
+        if let Some((cause, words)) = theirs.objection(self.protocol()) {
             self.lose(id, cause, Fault::new(ErrorKind::Protocol, words));
             return Ok(());
         }
         let terms = self.terms(&self.connections[id].peer, theirs, path)?;
+        let Some(mut lane) = self.connections[id].main.take() else { return Ok(()) };
+        let connected = self.connect(&terms, &mut lane, &self.connections[id].allotment, theirs);
         let connection = &mut self.connections[id];
-        let Some(lane) = &mut connection.main else { return Ok(()) };
-        let far = LaneEnd { qp_num: theirs.qp_num, psn: theirs.psn };
-        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config).map_err(refused_by_device)?;
-        connection.terms = Some(terms);
+        (connection.main, connection.terms, connection.credit.limit) = (Some(lane), Some(terms), theirs.credit);
+        connected?;
         self.manager.establish(connection.cm_id).map_err(refused_by_manager)?;
         self.establish(id);
         self.reports.push_back((id, Report::Opened));
@@ -163,7 +201,7 @@ impl Worker {
     }
 
     fn take_request(&mut self, cm_id: CmId, request: Request) {
-        let objection = request.setup.objection(Setup::protocol(self.is_beside_another));
+        let objection = request.setup.objection(self.protocol());
         let rejection = match objection {
             Some((cause, words)) => Rejection { cause, reason: format!("it {words}") },
             None => match self.accept(cm_id, &request) {
@@ -184,28 +222,32 @@ impl Worker {
         Request { from, sockets, setup: theirs, path }: &Request,
     ) -> Result<(), Box<End>> {
         let terms = self.terms(from, *theirs, *path)?;
-        let (mut lane, ours) = self.new_main_lane()?;
-        let far = LaneEnd { qp_num: theirs.qp_num, psn: theirs.psn };
-        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config).map_err(refused_by_device)?;
-        if let Err(error) = self.manager.accept(cm_id, ours) {
+        let ((lane, allotment), accepted) = self.with_main_lane(|this, lane, allotment, ours| {
+            this.connect(&terms, lane, allotment, *theirs).map(|()| this.manager.accept(cm_id, ours))
+        })?;
+        if let Err(error) = accepted {
+            drop(lane);
+            self.inbox.release(allotment);
             // Mostly the peer has withdrawn, which is worth no line.
             self.manager.reject(cm_id, rejection(*refused_by_manager(error)));
             return Ok(());
         }
-        let (pair, stage) = (lane.pair.number, Stage::Accepting);
-        let id =
-            self.insert(Connection { terms: Some(terms), ..Connection::new(from.clone(), cm_id, lane, stage) }, pair);
+        let (pair, mut connection) =
+            (lane.pair.number, Connection::new(from.clone(), cm_id, (lane, allotment), Stage::Accepting));
+        (connection.terms, connection.credit.limit) = (Some(terms), theirs.credit);
+        let id = self.insert(connection, pair);
         self.reports.push_back((id, Report::Accepted(sockets.map(Box::new))));
         Ok(())
     }
 
     /// What both ports can do.
-    fn terms(&self, peer: &Address, theirs: Setup, path: Path) -> Result<Terms, Box<End>> {
+    fn terms(&self, peer: &Address, theirs: Setup, mut path: Path) -> Result<Terms, Box<End>> {
         let (peer, config) = (name::describe(peer), &self.open_port.config);
         let no_mtu = || End::new(Cause::Fatal, Fault::new(ErrorKind::Protocol, format!("{peer} names no MTU")));
         let mtu = Mtu::from_code(theirs.mtu.into()).ok_or_else(no_mtu)?;
         let shared = check::pairing(&self.port, &peer, LinkLayer::from_code(theirs.link_layer), mtu);
         let mtu = shared.map_err(|error| End::new(Cause::Fatal, error.into_fault()))?;
+        self.role.class.apply(&mut path.ah_attr);
         Ok(Terms {
             path: Path { mtu: mtu.min(config.mtu(&self.port)).min(path.mtu), ..path },
             initiator_depth: config.depth(self.port.limits.initiator_depth).min(theirs.responder_depth),

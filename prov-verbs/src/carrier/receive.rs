@@ -1,7 +1,7 @@
 //! What has arrived, and what else the engine has yet to hear.
 
 use fabric_core::{ErrorKind, Fault};
-use fabric_engine::carrier::{Cause, ConnectionId, Sink};
+use fabric_engine::carrier::{Cause, ConnectionId, DeviceOutcome, Sink};
 
 use super::connection::Stage;
 use super::wire::{LaneEnd, Part, Stamp};
@@ -16,10 +16,10 @@ impl Worker {
         let arrivals = self.shape.receives.poll(&mut room);
         if !arrivals.is_empty() {
             for arrival in arrivals {
-                if let Some(id) = self.sender_of(arrival) {
-                    self.arrive(id, arrival, sink);
+                match self.sender_of(arrival) {
+                    Some(id) => self.arrive(id, arrival, sink),
+                    None => self.discard(arrival),
                 }
-                self.inbox.give_back(arrival.wr_id as u32);
             }
             self.refill();
         }
@@ -32,7 +32,7 @@ impl Worker {
         for arrival in &*arrivals {
             match self.sender_of(arrival) {
                 Some(id) => self.reports.push_back((id, Report::Arrival(*arrival))),
-                None => self.inbox.give_back(arrival.wr_id as u32),
+                None => self.discard(arrival),
             }
         }
         self.refill();
@@ -41,9 +41,15 @@ impl Worker {
 
     #[inline(always)]
     pub(super) fn refill(&mut self) {
-        // SAFETY: the ring's buffers outlive the queue.
-        if let Err(error) = self.inbox.refill(|first| unsafe { self.shared.post(first) }) {
+        if let Err(error) = self.inbox.refill() {
             self.break_down(Fault::system(format!("{} takes no receive buffers", self.port), error));
+        }
+    }
+
+    /// The buffers of a pair's own queue come back together, once the pair has gone.
+    pub(super) fn discard(&mut self, arrival: &ibv_wc) {
+        if self.inbox.shared.is_some() {
+            self.inbox.ring.give_back(arrival.wr_id as u32);
         }
     }
 
@@ -64,13 +70,31 @@ impl Worker {
 
     #[inline(always)]
     fn arrive(&mut self, id: ConnectionId, arrival: &ibv_wc, sink: &mut impl Sink) {
+        self.read(id, arrival, sink);
+        if self.inbox.shared.is_some() {
+            self.inbox.ring.give_back(arrival.wr_id as u32);
+        } else if let Some(lane) = self.connections[id].ready_lane()
+            && let Err(error) = self.inbox.post_own(&lane.pair, &[arrival.wr_id as u32])
+        {
+            self.lose_to_post(id, error);
+        }
+    }
+
+    #[inline(always)]
+    fn read(&mut self, id: ConnectionId, arrival: &ibv_wc, sink: &mut impl Sink) {
         let (connection, stamp) = (&mut self.connections[id], Stamp::unpack(arrival.imm_data));
-        // SAFETY: the slot has completed, and is not posted again until this has returned.
-        let bytes = unsafe { self.inbox.slots.bytes(arrival.wr_id as u32, arrival.byte_len as usize) };
         if arrival.wc_flags & IBV_WC_WITH_IMM == 0 || connection.is_ignored {
             return self.violation(id);
         }
         connection.confirmed = stamp.delivered;
+        if connection.credit.take(stamp) {
+            self.inbox.widen(&mut connection.allotment, &mut connection.credit);
+            if !std::mem::replace(&mut connection.is_listed, true) {
+                self.waiting.push_back(id);
+            }
+        }
+        // SAFETY: the slot has completed, and is not posted again until this has returned.
+        let bytes = unsafe { self.inbox.ring.bytes(arrival.wr_id as u32, arrival.byte_len as usize) };
         match Part::read(stamp, bytes, connection.due) {
             Some(Part::Whole { header, payload }) => sink.deliver(id, header, payload),
             Some(Part::Begin { header, total, first }) => {
@@ -84,9 +108,10 @@ impl Worker {
             }
             Some(Part::LaneRequest(far)) => return self.take_lane_request(id, far),
             Some(Part::LaneAnswer(far)) => return self.take_lane_answer(id, far),
+            Some(Part::Nothing) => return,
             None => return self.violation(id),
         }
-        connection.delivered = connection.delivered.wrapping_add((connection.due == 0).into());
+        connection.credit.delivered = connection.credit.delivered.wrapping_add((connection.due == 0).into());
     }
 
     /// An honest peer has one request under way.
@@ -117,9 +142,10 @@ impl Worker {
             match report {
                 Report::Accepted(sockets) => sink.accepted(id, sockets.map(|sockets| *sockets)),
                 Report::Opened => sink.opened(id),
-                Report::Arrival(arrival) => {
-                    self.arrive(id, &arrival, sink);
-                    self.inbox.give_back(arrival.wr_id as u32);
+                Report::Arrival(arrival) => self.arrive(id, &arrival, sink),
+                Report::Concealed(token, window) => {
+                    self.keep_window(window);
+                    sink.transacted(token, DeviceOutcome::Done);
                 }
                 Report::Released(token) => sink.released(id, token),
                 Report::Pulled(token, has_succeeded) => sink.pulled(token, has_succeeded),

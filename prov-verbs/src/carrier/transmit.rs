@@ -9,8 +9,10 @@ use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
 use super::connection::{AccessLane, Connection, Stage};
+use super::credit::Credit;
+use super::jobs::is_refusal;
 use super::lane::{BATCH, Held, Lane, Outbox};
-use super::wire::{self, SLOT_LEN, Stamp};
+use super::wire::{self, SLOT_LEN};
 use super::worker::{Report, Worker};
 use crate::device::Completions;
 use crate::sys::*;
@@ -58,17 +60,21 @@ impl Loan {
 }
 
 impl Outbox {
+    fn take_credited_slot(&mut self, lane: &mut Lane, credit: &Credit) -> Option<u32> {
+        if credit.can_send() { self.take_slot(lane) } else { None }
+    }
+
     /// Chains as much of the rest of `loan` as there is room for, and says whether that was all.
-    fn add_rest(&mut self, lane: &mut Lane, loan: &mut Loan, delivered: u32) -> io::Result<bool> {
+    fn add_rest(&mut self, lane: &mut Lane, loan: &mut Loan, credit: &mut Credit) -> io::Result<bool> {
         while loan.offset < loan.len {
             // The device starts on one chain while the next is copied.
             if self.chain_len() >= BATCH / 4 {
                 self.post(lane)?;
             }
-            let Some(slot) = self.take_slot(lane) else { return Ok(false) };
+            let Some(slot) = self.take_credited_slot(lane, credit) else { return Ok(false) };
             // SAFETY: a lent payload can be read until it is released, and the slot is free.
             let len = unsafe { loan.fill(self.slots.start(slot), 0) };
-            self.add_send(lane, slot, len, Stamp { kind: wire::MORE, header_len: 0, delivered }.pack());
+            self.add_send(lane, slot, len, credit.stamp(wire::MORE, 0));
         }
         self.hold(lane, Held::Loan(loan.token));
         Ok(true)
@@ -130,8 +136,14 @@ impl Worker {
         token: Option<Token>,
     ) -> bool {
         let connection = &mut self.connections[id];
-        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, .. } = connection else { return false };
-        if parts.iter().map(|part| part.len).sum::<usize>() > lane.pair.inline_max || !self.outbox.has_room(lane) {
+        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, unbound: None, credit, .. } = connection
+        else {
+            return false;
+        };
+        if parts.iter().map(|part| part.len).sum::<usize>() > lane.pair.inline_max
+            || !self.outbox.has_room(lane)
+            || !credit.can_send()
+        {
             return false;
         }
         let entry =
@@ -142,7 +154,7 @@ impl Worker {
             num_sge: parts.len() as i32,
             opcode: IBV_WR_SEND_WITH_IMM,
             send_flags: IBV_SEND_INLINE,
-            imm_data: Stamp { kind: wire::WHOLE, header_len, delivered: connection.delivered }.pack(),
+            imm_data: credit.stamp(wire::WHOLE, header_len),
             ..Default::default()
         };
         self.outbox.number(lane, &mut request);
@@ -178,15 +190,17 @@ impl Worker {
             payload.copy_to(start.add(header.len()));
         }
         let lane = connection.main.as_mut().ok_or(Full)?;
-        let stamp = Stamp { kind: wire::WHOLE, header_len: header.len(), delivered: connection.delivered };
-        self.outbox.add_send(lane, slot, len, stamp.pack());
+        self.outbox.add_send(lane, slot, len, connection.credit.stamp(wire::WHOLE, header.len()));
         match token {
             Some(token) => self.outbox.hold(lane, Held::Loan(token)),
             None => connection.last_sent = lane.posted,
         }
         connection.sent = connection.sent.wrapping_add(1);
         self.burst.1 = self.burst.1.saturating_add(1);
-        let may_wait = self.burst.1 > LONG_BURST && len <= GATHER_MAX && self.outbox.chain_len() < BATCH;
+        let may_wait = self.burst.1 > LONG_BURST
+            && len <= GATHER_MAX
+            && self.outbox.chain_len() < BATCH
+            && connection.credit.can_send();
         if !(may_wait && (self.gather_timer.is_set() || self.gather_timer.set(GATHER_DELAY))) {
             self.post_chain(id);
         }
@@ -218,10 +232,9 @@ impl Worker {
             start.add(header.len()).copy_from_nonoverlapping(total.as_ptr(), total.len());
             loan.fill(start, header.len() + total.len())
         };
-        let stamp = Stamp { kind: wire::BEGIN, header_len: header.len(), delivered: connection.delivered };
-        self.outbox.add_send(lane, slot, filled, stamp.pack());
+        self.outbox.add_send(lane, slot, filled, connection.credit.stamp(wire::BEGIN, header.len()));
         connection.sent = connection.sent.wrapping_add(1);
-        let added = self.outbox.add_rest(lane, &mut loan, connection.delivered);
+        let added = self.outbox.add_rest(lane, &mut loan, &mut connection.credit);
         match added.and_then(|is_whole| self.outbox.post(lane).map(|()| is_whole)) {
             Ok(true) => {}
             Ok(false) => {
@@ -234,10 +247,17 @@ impl Worker {
     }
 
     fn slot_for(&mut self, id: ConnectionId) -> Option<u32> {
-        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, .. } = &mut self.connections[id] else {
+        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, credit, unbound, .. } =
+            &mut self.connections[id]
+        else {
             return None;
         };
-        self.outbox.take_slot(lane)
+        let slot = self.outbox.take_credited_slot(lane, credit)?;
+        if unbound.is_some() && !self.bind_window(id) {
+            self.outbox.give_back(self.connections[id].main.as_mut()?, slot);
+            return None;
+        }
+        Some(slot)
     }
 
     #[cold]
@@ -246,6 +266,9 @@ impl Worker {
         self.reap();
         let slot = self.slot_for(id);
         self.is_awaited |= slot.is_none();
+        if slot.is_none() && !self.connections[id].credit.can_send() {
+            self.await_peer(id);
+        }
         slot
     }
 
@@ -272,7 +295,7 @@ impl Worker {
     }
 
     #[cold]
-    fn lose_to_post(&mut self, id: ConnectionId, error: io::Error) {
+    pub(super) fn lose_to_post(&mut self, id: ConnectionId, error: io::Error) {
         let fault = Fault::system(format!("is lost: {} refuses requests to it", self.port), error);
         self.lose(id, Cause::Unreachable, fault);
     }
@@ -280,7 +303,11 @@ impl Worker {
     /// Posts as much of what waits on a connection as there is room for.
     pub(super) fn advance(&mut self, id: ConnectionId) {
         self.post_gathered();
-        match self.post_waiting(id) {
+        let posted = self.post_waiting(id);
+        if matches!(posted, Ok(false)) && !self.connections[id].credit.can_send() {
+            self.await_peer(id);
+        }
+        match posted {
             Ok(true) => {}
             Ok(false) if std::mem::replace(&mut self.connections[id].is_listed, true) => {}
             Ok(false) => self.waiting.push_back(id),
@@ -291,32 +318,36 @@ impl Worker {
     /// Says whether nothing is left.
     fn post_waiting(&mut self, id: ConnectionId) -> io::Result<bool> {
         let (connection, outbox) = (&mut self.connections[id], &mut self.outbox);
-        let Connection { stage: Stage::Ready, main: Some(lane), delivered, .. } = connection else { return Ok(true) };
+        let Connection { stage: Stage::Ready, main: Some(lane), credit, .. } = connection else { return Ok(true) };
         let controls =
             [(wire::LANE_REQUEST, &mut connection.lane_request), (wire::LANE_ANSWER, &mut connection.lane_answer)];
         let mut is_done = true;
         for (kind, owed) in controls {
-            if let Some(end) = *owed
-                && let Some(slot) = outbox.take_slot(lane)
+            if let Some(end) = owed.as_deref()
+                && let Some(slot) = outbox.take_credited_slot(lane, credit)
             {
                 let bytes = end.as_bytes();
                 // SAFETY: the slot is free, and far longer.
                 unsafe { outbox.slots.start(slot).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-                let stamp = Stamp { kind, header_len: bytes.len(), delivered: *delivered };
-                outbox.add_send(lane, slot, bytes.len(), stamp.pack());
+                outbox.add_send(lane, slot, bytes.len(), credit.stamp(kind, bytes.len()));
                 *owed = None;
             }
             is_done &= owed.is_none();
         }
         if let Some(loan) = &mut connection.loan
-            && outbox.add_rest(lane, loan, *delivered)?
+            && outbox.add_rest(lane, loan, credit)?
         {
             connection.loan = None;
         }
+        if credit.is_owed && outbox.has_room(lane) {
+            outbox.add_empty_send(lane, credit.stamp(wire::CREDIT, 0), false);
+        }
         let piece_max = self.port.max_message as usize;
         outbox.post_jobs(lane, piece_max)?;
-        is_done &= connection.loan.is_none() && lane.jobs.is_empty();
-        if let AccessLane::Open(lane) = &mut connection.access {
+        is_done &= connection.loan.is_none() && lane.jobs.is_empty() && !credit.is_owed;
+        if let AccessLane::Open(lane) = &mut connection.access
+            && !lane.is_revoked
+        {
             outbox.post_jobs(lane, piece_max)?;
             is_done &= lane.jobs.is_empty();
         }
@@ -356,25 +387,28 @@ impl Worker {
             return;
         }
         let has_succeeded = completion.status == IBV_WC_SUCCESS;
-        let is_refusal =
-            matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR);
-        if is_refusal && !is_main {
-            return self.revoke_accesses(id);
-        }
+        lane.is_revoked |= !is_main && is_refusal(completion.status);
         if has_succeeded && is_main {
             connection.acknowledged = completion.wr_id;
         }
         while let Some(held) = self.outbox.retire(lane, completion.wr_id) {
             let report = match held {
                 Held::Loan(token) if has_succeeded => Some(Report::Released(token)),
-                Held::Job(job) => self.outbox.conclude(lane, job, has_succeeded, is_refusal),
+                Held::Access(token) => lane.report(token, completion.status),
+                Held::Job(job) => self.outbox.conclude(lane, job, completion.status),
                 _ => None,
             };
             if let Some(report) = report {
                 self.reports.push_back((id, report));
             }
         }
-        if !has_succeeded && connection.stage != Stage::Ended {
+        if lane.is_revoked {
+            // qedr's library would follow a later completion to the pair that it has freed.
+            if lane.outstanding() == 0 {
+                self.drop_access_lane(id);
+            }
+        } else if !has_succeeded && connection.stage != Stage::Ended {
+            self.note_status(completion.status);
             self.lose_to_status(id, completion);
         }
     }

@@ -45,6 +45,8 @@ impl Worker {
             self.last_probes = now;
             self.next_probe.get_or_insert(0);
         }
+        self.wake_peers(now);
+        self.watch_channel(now);
         self.next_probe = self.next_probe.and_then(|first| self.probe(first));
         self.advance_waiting();
         self.end_failing();
@@ -56,7 +58,8 @@ impl Worker {
         let probes = keepalive.map(|interval| self.last_probes + interval);
         let until = |moment: Instant| moment.saturating_duration_since(Instant::now());
         let round = self.next_probe.map(|_| PROBE_PAUSE);
-        let waits = [self.next_review.map(until), probes.map(until), round, self.manager.repeat()];
+        let waking = self.waking.next_time().map(until);
+        let waits = [self.next_review.map(until), probes.map(until), waking, round, self.manager.repeat()];
         let wait = waits.into_iter().flatten().min();
         // Without a timer or a thread, every poll looks at the time and the events instead.
         self.is_timed = wait.is_some() || !self.has_progress_thread;
@@ -69,20 +72,22 @@ impl Worker {
         let fatal = |what: &str, event| {
             Fault::new(ErrorKind::NoDevice, format!("{} has had a fatal error{what}", self.port.device)).cause(event)
         };
-        let queues = [self.shape.sends.identity(), self.shape.receives.identity(), self.shared.identity()];
+        let shared = self.shape.shared.as_ref().map_or(0, |shared| shared.identity());
+        let queues = [self.shape.sends.identity(), self.shape.receives.identity(), shared];
         match notice {
             _ if self.is_broken() => {}
             Notice::Fatal(event) => self.break_down(fatal("", event)),
             Notice::QueueBroken(queue, event) if queues.contains(&queue) => {
                 self.break_down(fatal(" in a queue of this endpoint", event));
             }
+            // The connections are left to their retries, which outlast a flap.
             Notice::PortDown(port) if port == self.port.number => {
                 let fault = Fault::new(ErrorKind::NetworkDown, format!("{} has gone down", self.port));
-                self.fail_all(Cause::Unreachable, fault);
+                self.outage = Some(End::new(Cause::Unreachable, fault));
             }
             Notice::PortChanged(port) if port == self.port.number => match self.open_port.port() {
                 Ok(port) => (self.port, self.outage) = (port, None),
-                Err(error) => self.fail_all(Cause::Unreachable, error.into_fault()),
+                Err(error) => self.outage = Some(End::new(Cause::Unreachable, error.into_fault())),
             },
             Notice::PairBroken(number, event) => {
                 if let Some(&id) = self.by_pair.get(&number)
@@ -103,18 +108,15 @@ impl Worker {
     /// Nothing will work on this endpoint again.
     #[cold]
     pub(super) fn break_down(&mut self, fault: Fault) {
-        if !self.is_broken() {
-            self.fail_all(Cause::Fatal, fault);
+        if self.is_broken() {
+            return;
         }
-    }
-
-    fn fail_all(&mut self, cause: Cause, fault: Fault) {
         let mut lost = fault.clone();
         lost.reason = format!("is lost: {}", fault.reason);
         for id in self.connections.ids() {
-            self.lose(id, cause, lost.clone());
+            self.lose(id, Cause::Fatal, lost.clone());
         }
-        self.outage = Some(End::new(cause, fault));
+        self.outage = Some(End::new(Cause::Fatal, fault));
     }
 
     fn review_deadlines(&mut self, now: Instant) {
@@ -146,7 +148,9 @@ impl Worker {
             if is_idle {
                 connection.slim();
             }
+            self.inbox.review(&mut connection.allotment, &mut connection.credit);
             self.post_chain(id);
+            self.advance(id);
         }
         (end < self.connections.capacity()).then_some(end)
     }

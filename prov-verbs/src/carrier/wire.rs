@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(super) const SLOT_LEN: usize = (MAX_HEADER_LEN + SMALL_PAYLOAD_LEN).next_multiple_of(64);
 
 /// Counts of frames wrap here, far above the number that can be on their way.
-pub(super) const COUNT_MASK: u32 = (1 << 21) - 1;
+pub(super) const COUNT_MASK: u32 = (1 << 13) - 1;
 
 /// A header and its whole payload.
 pub(super) const WHOLE: u8 = 0;
@@ -20,6 +20,10 @@ pub(super) const MORE: u8 = 2;
 pub(super) const LANE_REQUEST: u8 = 3;
 /// The responder's [`LaneEnd`], or zeros if there is none.
 pub(super) const LANE_ANSWER: u8 = 4;
+/// Nothing but its stamp. It takes no credit.
+pub(super) const CREDIT: u8 = 5;
+/// Nothing but an event, which wakes the receiver's progress thread.
+pub(super) const WAKE: u8 = 6;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Stamp {
@@ -27,18 +31,26 @@ pub(crate) struct Stamp {
     pub header_len: usize,
     /// How many of the peer's frames the sender's engine has had.
     pub delivered: u32,
+    /// How many sends the peer may have posted in all, modulo 256.
+    pub limit: u8,
 }
 
 impl Stamp {
     #[inline(always)]
     pub fn pack(self) -> u32 {
-        (self.delivered << 11 | (self.header_len as u32) << 3 | u32::from(self.kind)).to_be()
+        (self.delivered << 19 | u32::from(self.limit) << 11 | (self.header_len as u32) << 3 | u32::from(self.kind))
+            .to_be()
     }
 
     #[inline(always)]
     pub fn unpack(immediate: u32) -> Self {
         let word = u32::from_be(immediate);
-        Self { kind: word as u8 & 7, header_len: (word >> 3) as u8 as usize, delivered: word >> 11 }
+        Self {
+            kind: word as u8 & 7,
+            header_len: (word >> 3) as u8 as usize,
+            delivered: word >> 19,
+            limit: (word >> 11) as u8,
+        }
     }
 }
 
@@ -49,6 +61,7 @@ pub(crate) enum Part<'a> {
     More(&'a [u8]),
     LaneRequest(LaneEnd),
     LaneAnswer(LaneEnd),
+    Nothing,
 }
 
 impl<'a> Part<'a> {
@@ -70,6 +83,7 @@ impl<'a> Part<'a> {
             (MORE, _) => (1..=due).contains(&rest.len()).then_some(Self::More(rest)),
             (LANE_REQUEST, _) => LaneEnd::read_from_bytes(header).ok().map(Self::LaneRequest),
             (LANE_ANSWER, _) => LaneEnd::read_from_bytes(header).ok().map(Self::LaneAnswer),
+            (CREDIT | WAKE, _) => bytes.is_empty().then_some(Self::Nothing),
             _ => None,
         }
     }
@@ -80,6 +94,9 @@ impl<'a> Part<'a> {
 pub(crate) struct LaneEnd {
     pub qp_num: U32,
     pub psn: U32,
+    /// A responder's byte that means nothing. A read of it returns only when earlier writes are in memory.
+    pub flush_address: U64,
+    pub flush_rkey: U32,
 }
 
 /// Where a message lies that its receiver may read.

@@ -14,20 +14,19 @@ use fabric_engine::carrier::{ConnectionId, DeviceOutcome, End, Sink, SocketPair,
 use fabric_engine::{Timer, Watcher};
 use hashbrown::HashMap;
 
+use super::Role;
 use super::connection::Connections;
+use super::inbox::{FEWEST_BUFFERS, Inbox};
 use super::lane::Outbox;
-use super::wire::{COUNT_MASK, SLOT_LEN};
+use super::waking::{Listener, Waking};
+use super::wire::SLOT_LEN;
 use crate::Port;
 use crate::connect::{CmId, ConnectionManager};
-use crate::device::{Channel, CompletionQueue, ReceiveRing, Shape, SharedQueue, Slots, Subscription, lock_limit};
+use crate::device::{Channel, CompletionQueue, Shape, Slots, Subscription, Window, lock_limit};
 use crate::open_port::OpenPort;
 use crate::sys::*;
 
 const SEND_BUFFERS: u32 = 128;
-const FEWEST_BUFFERS: u32 = 4;
-
-/// The count of delivered frames must not wrap while they wait here.
-const MOST_BUFFERS: u32 = COUNT_MASK / 4;
 
 /// The most requests under way, on all connections together.
 const SEND_COMPLETIONS: u32 = 4096;
@@ -42,6 +41,7 @@ pub(super) enum Report {
     Released(Token),
     Pulled(Token, bool),
     Transacted(Token, DeviceOutcome),
+    Concealed(Token, Window),
     /// Always a connection's last.
     Ended(Box<End>),
 }
@@ -52,10 +52,11 @@ pub(super) struct Worker {
     pub connections: Connections,
     /// That of each connection's main pair.
     pub shape: Shape,
-    pub shared: Arc<SharedQueue>,
-    channel: Arc<Channel>,
-    pub inbox: ReceiveRing,
+    pub channel: Arc<Channel>,
+    pub inbox: Inbox,
     pub outbox: Outbox,
+    /// `None` if windows are not used.
+    pub spare_windows: Option<Vec<Window>>,
 
     pub by_pair: HashMap<u32, ConnectionId>,
     pub by_cm_id: HashMap<CmId, ConnectionId>,
@@ -72,7 +73,9 @@ pub(super) struct Worker {
     /// and whether that may have come.
     pub is_awaited: bool,
     pub has_news: bool,
-    is_armed: bool,
+    /// Whether every completion raises an event.
+    pub is_armed: bool,
+    pub waking: Waking,
 
     pub device_events: Subscription,
     pub watcher: Watcher,
@@ -89,7 +92,7 @@ pub(super) struct Worker {
     pub last_vain_wait: Option<Instant>,
     /// How long a dial may go unanswered.
     pub patience: Duration,
-    pub is_beside_another: bool,
+    pub role: Role,
     /// Why no connection can be made: for good, if the cause is fatal.
     pub outage: Option<Box<End>>,
     pub lanes_made: u64,
@@ -100,7 +103,7 @@ pub(super) struct Worker {
 impl Worker {
     pub fn open(
         open_port: Arc<OpenPort>,
-        patience: Option<Duration>,
+        role: Role,
         timer: &Timer,
         open_manager: impl FnOnce(&Port) -> Result<Box<dyn ConnectionManager>>,
     ) -> Result<Self> {
@@ -113,34 +116,37 @@ impl Worker {
         let affordable = |share: u64, each: usize, least: u32| {
             lock_limit().map_or(u32::MAX, |limit| (limit / share / each as u64).clamp(least.into(), 1 << 30) as u32)
         };
-        let buffers = |wanted: u32, share| {
-            let wanted = wanted.min(affordable(share, SLOT_LEN, FEWEST_BUFFERS));
-            Slots::new(&open_port.protection, SLOT_LEN, wanted, FEWEST_BUFFERS)
-        };
         let (manager, channel) = (open_manager(&port)?, Channel::new(&adapter)?);
+        let watched = channel.as_fd().try_clone_to_owned();
+        let watched = watched.map_err(|error| Fault::system("cannot watch for completions", error))?;
         let completions = SEND_COMPLETIONS.min(limits.completions).min(affordable(32, size_of::<ibv_wc>(), 64));
         let sends = CompletionQueue::new(&channel, completions)?;
-        let inbox = buffers(config.rx_size.min(limits.shared_queue_len).min(limits.completions).min(MOST_BUFFERS), 4)?;
-        let (receives, shared) =
-            (CompletionQueue::new(&channel, inbox.count)?, SharedQueue::new(&adapter, inbox.count)?);
+        // Peers that cannot share buffers need more of them.
+        let share = if limits.shared_queue_len > 0 { 4 } else { 2 };
+        let inbox = Inbox::new(&open_port, &limits, affordable(share, SLOT_LEN, FEWEST_BUFFERS))?;
+        let receives = CompletionQueue::new(&channel, inbox.capacity)?;
+        let send_buffers = SEND_BUFFERS.min(affordable(8, SLOT_LEN, FEWEST_BUFFERS));
         // One completion is kept for the request that ends a lane.
-        let outbox = Outbox::new(buffers(SEND_BUFFERS, 8)?, completions - 1);
+        let outbox =
+            Outbox::new(Slots::new(&open_port.protection, SLOT_LEN, send_buffers, FEWEST_BUFFERS)?, completions - 1);
         let cap = ibv_qp_cap {
             max_send_wr: config.tx_size.min(limits.queue_len).min(completions).max(2),
             max_send_sge: limits.segments.min(2),
             max_inline_data: config.inline_size.min(SLOT_LEN as u32),
             ..Default::default()
         };
+        // A binding and its send go together.
+        let spare_windows = (adapter.has_windows && cap.max_send_wr >= 8).then(Vec::new);
         let mut worker = Self {
-            patience: patience.unwrap_or(manager.patience().min(peer_timeout()?)),
-            is_beside_another: patience.is_some(),
+            patience: role.patience.unwrap_or(manager.patience().min(peer_timeout()?)),
+            role,
             manager,
             connections: Connections::default(),
-            shape: Shape { adapter, qp_type: IBV_QPT_RC, sends, receives, shared: Some(shared.clone()), cap },
-            shared,
+            shape: Shape { adapter, qp_type: IBV_QPT_RC, sends, receives, shared: inbox.shared.clone(), cap },
             channel,
-            inbox: ReceiveRing::new(inbox),
+            inbox,
             outbox,
+            spare_windows,
             by_pair: HashMap::new(),
             by_cm_id: HashMap::new(),
             waiting: VecDeque::new(),
@@ -152,6 +158,7 @@ impl Worker {
             is_awaited: false,
             has_news: false,
             is_armed: false,
+            waking: Waking::new(watched),
             device_events,
             watcher: timer.watcher(),
             is_roused: false,
@@ -168,7 +175,9 @@ impl Worker {
             open_port,
         };
         worker.watcher.watch_input(worker.manager.descriptor());
+        worker.watcher.watch_input(worker.waking.descriptor.as_fd());
         worker.refill();
+        worker.listen();
         worker.tend();
         worker.outage.take().map_or(Ok(worker), |end| Err(end.fault.into()))
     }
@@ -180,6 +189,9 @@ impl Worker {
         if self.needs_tending() {
             self.tend();
         }
+        if matches!(self.waking.listener, Listener::Both) {
+            self.listen();
+        }
         self.quiet_polls = self.quiet_polls.wrapping_add(1);
         if self.outbox.awaited > 0 || self.quiet_polls.is_multiple_of(QUIET_REAP_INTERVAL) {
             self.reap();
@@ -190,6 +202,8 @@ impl Worker {
             self.report(sink);
         }
         self.receive(sink);
+        // What has arrived may have brought credit, or made some due.
+        self.advance_waiting();
     }
 
     #[inline]
@@ -209,6 +223,7 @@ impl Worker {
 
     pub fn arm(&mut self) -> bool {
         self.flush();
+        self.lend_channel();
         if self.channel.clear() || !self.is_armed {
             let armed = self.shape.receives.arm().and_then(|()| self.shape.sends.arm());
             self.is_armed = armed.is_ok();
@@ -228,5 +243,6 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.watcher.forget(self.manager.descriptor());
+        self.watcher.forget(self.waking.descriptor.as_fd());
     }
 }

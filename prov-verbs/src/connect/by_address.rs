@@ -1,5 +1,6 @@
 //! Connecting through rdma_cm, between IP addresses.
 
+use std::fmt::Display;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,9 +15,9 @@ use zerocopy::FromBytes;
 use super::cm::{Cm, CmEvent, Id};
 use super::setup::FOREIGN;
 use super::{CmId, ConnectionManager, Event, Path, Rejection, Request, Setup};
-use crate::name::{self, HOP_LIMIT};
+use crate::name;
 use crate::sys::*;
-use crate::{GidKind, LinkLayer, Mtu, Port, announce};
+use crate::{Mtu, Port, announce};
 
 /// Reasons for a rejection, from the InfiniBand specification.
 const TIMED_OUT: i32 = 4;
@@ -40,11 +41,12 @@ pub(crate) struct ByAddress {
     listener: Option<Id>,
     cm: Arc<Cm>,
     own: SocketAddr,
+    traffic_class: Option<u8>,
 }
 
 impl ByAddress {
-    pub fn open(own: SocketAddr, listens: bool) -> Result<Self> {
-        let mut manager = Self { ids: HashMap::new(), last_id: 0, listener: None, cm: Cm::new()?, own };
+    pub fn open(own: SocketAddr, listens: bool, traffic_class: Option<u8>) -> Result<Self> {
+        let mut manager = Self { ids: HashMap::new(), last_id: 0, listener: None, cm: Cm::new()?, own, traffic_class };
         manager.set_listening(listens).map(|()| manager)
     }
 
@@ -62,9 +64,9 @@ impl ByAddress {
         Ok(outcome.map_err(|error| Fault::system(format!("rdma_cm cannot {what} the connection"), error))?)
     }
 
-    fn take_request(&mut self, cm_id: CmId, id: Id, private_data: &[u8], port: &Port) -> Option<Event> {
+    fn take_request(&mut self, cm_id: CmId, id: Id, private_data: &[u8]) -> Option<Event> {
         let remote = id.ends().ok()?[1]?;
-        let (cause, reason) = match (Setup::read_from_prefix(private_data), path(&id, port)) {
+        let (cause, reason) = match (Setup::read_from_prefix(private_data), path(&id)) {
             (Ok((setup, _)), Ok(path)) => {
                 self.ids.insert(cm_id, (id, None));
                 // The port that a request comes from is not its endpoint's.
@@ -90,11 +92,14 @@ impl ByAddress {
         };
         let cause = || io::Error::from_raw_os_error(status.saturating_abs());
         match kind {
-            RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route().err().map(|error| unreachable("it has no route", error)),
+            RDMA_CM_EVENT_ADDR_RESOLVED => {
+                let classed = self.traffic_class.map_or(Ok(()), |class| id.set_traffic_class(class));
+                classed.and_then(|()| id.resolve_route()).err().map(|error| unreachable("it has no route", error))
+            }
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 id.connect(&unsent.take()?.setup).err().map(|error| unreachable("the request cannot be sent", error))
             }
-            RDMA_CM_EVENT_CONNECT_RESPONSE => Some(match (Setup::read_from_prefix(&private_data), path(id, port)) {
+            RDMA_CM_EVENT_CONNECT_RESPONSE => Some(match (Setup::read_from_prefix(&private_data), path(id)) {
                 (Ok((setup, _)), Ok(path)) => Event::Accepted(setup, path),
                 (_, Err(error)) => unreachable("rdma_cm gives no path", error),
                 _ => Event::Ended(Cause::Fatal, Fault::new(ErrorKind::Protocol, FOREIGN)),
@@ -107,7 +112,7 @@ impl ByAddress {
                 let is_retried = wait.is_some_and(|&wait| id.resolve_address(self.own.ip(), *to, wait).is_ok());
                 (!is_retried).then(|| unreachable("its address does not resolve", cause()))
             }
-            RDMA_CM_EVENT_ROUTE_ERROR => Some(unreachable("it has no route", cause())),
+            RDMA_CM_EVENT_ROUTE_ERROR => Some(failed_look_up(port, cause())),
             RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => Some(unreachable("it does not answer", cause())),
             RDMA_CM_EVENT_REJECTED => Some(rejection(status, &private_data)),
             RDMA_CM_EVENT_DISCONNECTED => Some(Event::closed()),
@@ -120,6 +125,13 @@ impl ByAddress {
     }
 }
 
+/// A subnet administrator that is busy, as at a large job's start, drops or refuses queries. As a timeout,
+/// that has the engine call again until the peer timeout.
+fn failed_look_up(port: impl Display, cause: io::Error) -> Event {
+    let reason = format!("cannot be reached from {port}: the look-up of its route has failed");
+    Event::Ended(Cause::Unreachable, Fault::new(ErrorKind::TimedOut, reason).cause(cause))
+}
+
 pub(crate) fn rejection(status: i32, private_data: &[u8]) -> Event {
     match status {
         TIMED_OUT => Event::closed(),
@@ -129,17 +141,9 @@ pub(crate) fn rejection(status: i32, private_data: &[u8]) -> Event {
     }
 }
 
-fn path(id: &Id, port: &Port) -> io::Result<Path> {
-    let (mut ah_attr, path_mtu) = id.route()?;
-    if port.link_layer == LinkLayer::Ethernet {
-        // A host may be set up to have rdma_cm choose RoCE v1, which no router passes.
-        let chosen = port.gid(ah_attr.grh.sgid_index.into()).filter(|gid| gid.kind != GidKind::RoceV2);
-        let twin =
-            chosen.and_then(|v1| port.gids.iter().find(|gid| gid.value == v1.value && gid.kind == GidKind::RoceV2));
-        if let Some(index) = twin.and_then(|gid| u8::try_from(gid.index).ok()) {
-            (ah_attr.grh.sgid_index, ah_attr.grh.hop_limit) = (index, HOP_LIMIT);
-        }
-    }
+/// The kernel gives the side that accepts the RoCE version of the request, so its choice stands on both.
+fn path(id: &Id) -> io::Result<Path> {
+    let (ah_attr, path_mtu) = id.route()?;
     let mtu = Mtu::from_code(path_mtu).unwrap_or(Mtu::MAX);
     Ok(Path { ah_attr, mtu, pkey_index: id.pkey_index()? })
 }
@@ -205,7 +209,7 @@ impl ConnectionManager for ByAddress {
             let (event, newcomer) = self.cm.next(CmId(self.last_id))?;
             let cm_id = event.cm_id;
             let news = match newcomer {
-                Some(id) => self.take_request(cm_id, id, &event.private_data, port),
+                Some(id) => self.take_request(cm_id, id, &event.private_data),
                 None => self.step(event, port),
             };
             if let Some(news) = news {

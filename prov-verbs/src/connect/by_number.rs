@@ -13,6 +13,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{CmId, ConnectionManager, Event, Path, Rejection, Request, Setup};
+use crate::class::Class;
 use crate::datagram::{Datagram, Datagrams, Purpose};
 use crate::name::PairName;
 use crate::open_port::OpenPort;
@@ -76,9 +77,9 @@ pub(crate) struct ByNumber {
 }
 
 impl ByNumber {
-    pub fn open(open_port: &Arc<OpenPort>, port: &Port) -> Result<Self> {
+    pub fn open(open_port: &Arc<OpenPort>, port: &Port, class: Class) -> Result<Self> {
         let max_len = size_of::<Envelope>() + Rejection::MAX_LEN;
-        let purpose = Purpose { qkey: QKEY, max_len, nonce: random()?, always_routes: false };
+        let purpose = Purpose { qkey: QKEY, max_len, nonce: random()?, always_routes: false, class };
         let datagrams = Datagrams::open(open_port, port, purpose)?;
         Ok(Self {
             datagrams,

@@ -18,6 +18,8 @@ use crate::sys::*;
 
 const NODE: &str = "/dev/infiniband/rdma_cm";
 
+const ABI_VERSION: &str = "/sys/class/misc/rdma_cm/abi_version";
+
 const ROUTE_MILLISECONDS: u32 = 5000;
 
 /// The kernel lowers it to its own limit.
@@ -67,8 +69,20 @@ fn warn_of_credentials(cmd: u32, error: &io::Error) {
     }
 }
 
+/// A container may hide the file, and the version has not changed since Linux 2.6.22.
+fn check_abi(stated: Option<&str>) -> Result<()> {
+    match stated.map(str::trim).filter(|stated| stated.parse() != Ok(RDMA_USER_CM_ABI_VERSION)) {
+        Some(stated) => {
+            let fault = Fault::value(ErrorKind::Unsupported, "rdma_cm's ABI version", stated, "is not known");
+            Err(fault.accepted(RDMA_USER_CM_ABI_VERSION).into())
+        }
+        None => Ok(()),
+    }
+}
+
 impl Cm {
     pub fn new() -> Result<Arc<Self>> {
+        check_abi(std::fs::read_to_string(ABI_VERSION).ok().as_deref()).inspect_err(log::announce_once)?;
         let file = rustix::fs::open(NODE, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
         let file = file.map_err(|error| {
             Fault::system(format!("cannot open {NODE}"), error)
@@ -81,7 +95,7 @@ impl Cm {
     ///
     /// # Safety
     ///
-    /// The command and `R` are those of `cmd`, and the command holds no other address.
+    /// The command and `R` are those of `cmd`, and the kernel writes at no other address that the command holds.
     unsafe fn ask<C, R>(&self, cmd: u32, build: impl FnOnce(u64) -> C) -> io::Result<R>
     where
         C: IntoBytes + Immutable,
@@ -174,6 +188,15 @@ impl Id {
         unsafe { self.cm.ask(RDMA_USER_CM_CMD_RESOLVE_IP, |_| command) }
     }
 
+    /// Before the route is resolved, so that the kernel chooses the service level that goes with it.
+    pub fn set_traffic_class(&self, class: u8) -> io::Result<()> {
+        let (optval, level, optname) =
+            ((&raw const class).expose_provenance() as u64, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS);
+        let command = rdma_ucm_set_option { optval, id: self.id, level, optname, optlen: 1 };
+        // SAFETY: the type is the command's, which has no response and only reads the value.
+        unsafe { self.cm.ask(RDMA_USER_CM_CMD_SET_OPTION, |_| command) }
+    }
+
     pub fn resolve_route(&self) -> io::Result<()> {
         let command = rdma_ucm_resolve_route { id: self.id, timeout_ms: ROUTE_MILLISECONDS };
         // SAFETY: the type is the command's, which has no response.
@@ -249,5 +272,14 @@ fn parameters(setup: &Setup) -> rdma_ucm_conn_param {
         qp_num: setup.qp_num.get(),
         valid: 1,
         ..FromZeros::new_zeroed()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn another_abi_version_is_refused_by_name() {
+        assert!(super::check_abi(Some("4\n")).and(super::check_abi(None)).is_ok());
+        assert!(super::check_abi(Some("5\n")).unwrap_err().to_string().contains("ABI version 5 is not known"));
     }
 }

@@ -18,12 +18,14 @@ pub(crate) struct Setup {
     pub has_global_atomics: u8,
     pub qp_num: U32,
     pub psn: U32,
+    /// How many sends the other side may post before it hears more.
+    pub credit: u8,
 }
 
 impl Setup {
     /// An endpoint beside another route, under that one's IP port, must not be taken for one that owns the port.
     pub fn protocol(is_beside_another: bool) -> [u8; 4] {
-        if is_beside_another { *b"rfa2" } else { *b"rfv2" }
+        if is_beside_another { *b"rfa3" } else { *b"rfv3" }
     }
 
     /// Why an endpoint with the protocol `own` does not take it, as the rest of a sentence that starts with the sender.

@@ -14,13 +14,14 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 pub(crate) use socket::Socket;
 
+use crate::class::Class;
 use crate::device::{AddressHandle, Channel, Completions, QueuePair, ReceiveRing, Shape, Slots};
 use crate::device::{CompletionQueue, lock_limit};
 use crate::name::PairName;
 use crate::obstacle::Obstacle;
 use crate::open_port::OpenPort;
 use crate::sys::*;
-use crate::{Gid, Port};
+use crate::{Gid, Port, announce};
 
 /// Each received datagram follows room for a routing header.
 const ROUTE_LEN: usize = 40;
@@ -42,6 +43,7 @@ pub(crate) struct Purpose {
     pub nonce: u64,
     /// Whether InfiniBand too gets a global route, which tells the receiver the sender's GID.
     pub always_routes: bool,
+    pub class: Class,
 }
 
 pub(crate) struct Datagram<'a> {
@@ -75,7 +77,7 @@ pub(crate) struct Datagrams {
 
 impl Datagrams {
     pub fn open(open_port: &Arc<OpenPort>, port: &Port, purpose: Purpose) -> Result<Self> {
-        let Purpose { qkey, max_len, nonce, .. } = purpose;
+        let Purpose { max_len, nonce, .. } = purpose;
         let (adapter, limits) = (open_port.adapter(), port.limits);
         let source =
             open_port.config.gid(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, format!("{port} has no GID")))?;
@@ -83,7 +85,8 @@ impl Datagrams {
             let slot_len = (ROUTE_LEN + len).next_multiple_of(64);
             let affordable =
                 lock_limit().map_or(u32::MAX, |limit| (limit / 8 / slot_len as u64).clamp(2, 1 << 20) as u32);
-            let count = wanted.min(limits.queue_len).min(limits.completions).min(affordable);
+            let count =
+                wanted.min(limits.queue_len).min(limits.completions).min(affordable).min(ReceiveRing::MAX_CHUNK);
             Slots::new(&open_port.protection, slot_len, count, 2)
         };
         // Anyone may send up to the MTU, and a datagram that overflows its buffer stops the pair.
@@ -96,10 +99,10 @@ impl Datagrams {
             max_recv_wr: inbox.count,
             max_send_sge: 1,
             max_recv_sge: 1,
-            max_inline_data: open_port.config.inline_size,
+            max_inline_data: open_port.config.inline_size.min(max_len as u32),
         };
         let (qp_type, adapter) = (IBV_QPT_UD, adapter.clone());
-        let mut pair = QueuePair::new(Shape {
+        let pair = QueuePair::new(Shape {
             adapter,
             qp_type,
             sends: sends.clone(),
@@ -107,18 +110,6 @@ impl Datagrams {
             shared: None,
             cap,
         })?;
-        let attr = ibv_qp_attr {
-            pkey_index: open_port.config.pkey_index as u16,
-            port_num: port.number,
-            qkey,
-            ..Default::default()
-        };
-        let steps = [
-            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
-            (IBV_QPS_RTR, 0),
-            (IBV_QPS_RTS, IBV_QP_SQ_PSN),
-        ];
-        steps.into_iter().try_for_each(|(qp_state, mask)| pair.modify(port, ibv_qp_attr { qp_state, ..attr }, mask))?;
         let name = PairName { qp_num: pair.number.into(), nonce: nonce.into(), ..PairName::of_port(port, source) };
         let mut datagrams = Self {
             pair,
@@ -128,7 +119,7 @@ impl Datagrams {
             channel,
             inbox: ReceiveRing::new(inbox),
             arrived: VecDeque::new(),
-            free: (0..outbox.count).collect(),
+            free: Vec::new(),
             lent: None,
             outbox,
             purpose,
@@ -139,8 +130,52 @@ impl Datagrams {
             _obstacle: Obstacle::raise(name)?,
             process: std::process::id(),
         };
-        datagrams.refill().map_err(|error| Fault::system(format!("{port} takes no receive buffers"), error))?;
-        Ok(datagrams)
+        datagrams.start().map(|()| datagrams)
+    }
+
+    /// Takes the pair from RESET to RTS, and gives it its buffers.
+    fn start(&mut self) -> Result<()> {
+        let (pkey_index, port) = (self.open_port.config.pkey_index as u16, &self.port);
+        let attr = ibv_qp_attr { pkey_index, port_num: port.number, qkey: self.purpose.qkey, ..Default::default() };
+        for (qp_state, mask) in [
+            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
+            (IBV_QPS_RTR, 0),
+            (IBV_QPS_RTS, IBV_QP_SQ_PSN),
+        ] {
+            self.pair.modify(port, ibv_qp_attr { qp_state, ..attr }, mask)?;
+        }
+        self.free = (0..self.send_depth()).collect();
+        self.inbox.recall(self.lent);
+        Ok(self.refill().map_err(|error| Fault::system(format!("{} takes no receive buffers", self.port), error))?)
+    }
+
+    fn send_depth(&self) -> u32 {
+        self.pair.shape.cap.max_send_wr
+    }
+
+    /// A failure stops the send queue, or on some cards the whole pair.
+    #[cold]
+    fn recover(&mut self) -> Result<()> {
+        self.pair.refresh_state();
+        let attr = |qp_state| ibv_qp_attr { qp_state, cur_qp_state: IBV_QPS_SQE, ..Default::default() };
+        match self.pair.state {
+            // Without the present state, mlx4 and mlx5 start from the last one that they have set.
+            IBV_QPS_SQE => self.pair.modify(&self.port, attr(IBV_QPS_RTS), IBV_QP_CUR_STATE),
+            IBV_QPS_ERR => {
+                self.pair.modify(&self.port, attr(IBV_QPS_RESET), 0)?;
+                let mut room = Completions::new();
+                while !self.sends.poll(&mut room).is_empty() || !self.receives.poll(&mut room).is_empty() {}
+                self.arrived.clear();
+                self.start()
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn recover_or_announce(&mut self) {
+        if let Err(error) = self.recover() {
+            announce(format_args!("cannot restart its datagrams after a failure: {error}"));
+        }
     }
 
     /// `false` means that there is no room now.
@@ -153,9 +188,8 @@ impl Datagrams {
         if let Some(fault) = Fault::above_limit(ErrorKind::Invalid, "len", payload.len, self.purpose.max_len) {
             return Err(fault.into());
         }
-        if self.free.is_empty() {
-            self.reap();
-        }
+        // A failure that has not been noticed would take this one along.
+        self.reap();
         let ah = self.handle(to)?;
         let Some(slot) = self.free.pop() else { return Ok(false) };
         // SAFETY: the caller vouches for the payload, which fits the slot.
@@ -163,8 +197,8 @@ impl Datagrams {
         let mut entry = self.outbox.entry(slot, payload.len);
         let mut request = ibv_send_wr {
             wr_id: slot.into(),
-            sg_list: &mut entry,
-            // To some devices, a length of 0 means 2 GiB.
+            // To some devices, a length of 0 means 2 GiB. irdma reads the first entry of any list.
+            sg_list: if payload.len > 0 { &mut entry } else { std::ptr::null_mut() },
             num_sge: (payload.len > 0).into(),
             opcode: IBV_WR_SEND,
             send_flags: IBV_SEND_SIGNALED | if payload.len <= self.pair.inline_max { IBV_SEND_INLINE } else { 0 },
@@ -188,6 +222,7 @@ impl Datagrams {
             Entry::Vacant(place) => {
                 let mut route = to.route(&self.port, self.source);
                 route.is_global |= u8::from(self.purpose.always_routes && to.gid != [0; 16]);
+                self.purpose.class.apply(&mut route);
                 place.insert(AddressHandle::new(self.open_port.adapter(), &self.port, route)?)
             }
         };
@@ -201,16 +236,14 @@ impl Datagrams {
             self.free.push(completion.wr_id as u32);
         }
         if has_failed {
-            // A failed send stops the send queue, and datagrams may be lost.
-            self.pair.state = IBV_QPS_SQE;
-            _ = self.pair.modify(&self.port, ibv_qp_attr { qp_state: IBV_QPS_RTS, ..Default::default() }, 0);
+            self.recover_or_announce();
         }
     }
 
     /// Waits a moment for everything to leave, and says whether it has.
     pub fn await_sends(&mut self) -> bool {
         let deadline = Deadline::after(Some(SEND_PATIENCE));
-        while self.free.len() < self.outbox.count as usize {
+        while self.free.len() < self.send_depth() as usize {
             if deadline.has_passed() {
                 return false;
             }
@@ -229,15 +262,15 @@ impl Datagrams {
         }
         let completion = loop {
             self.has_arrivals();
-            // After a failure the pair would hand the buffer straight back.
-            if let completion @ ibv_wc { status: IBV_WC_SUCCESS, .. } = self.arrived.pop_front()? {
-                break completion;
+            match self.arrived.pop_front()? {
+                completion @ ibv_wc { status: IBV_WC_SUCCESS, .. } => break completion,
+                // The restart takes every buffer back.
+                _ => self.recover_or_announce(),
             }
         };
         let slot = *self.lent.insert(completion.wr_id as u32);
         // SAFETY: the slot has completed, and is not posted again while it is borrowed.
-        let (route, payload) =
-            unsafe { self.inbox.slots.bytes(slot, completion.byte_len as usize) }.split_first_chunk()?;
+        let (route, payload) = unsafe { self.inbox.bytes(slot, completion.byte_len as usize) }.split_first_chunk()?;
         Some(Datagram { completion, route, payload })
     }
 

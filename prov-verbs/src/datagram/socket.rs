@@ -10,6 +10,7 @@ use fabric_engine::DatagramSocket;
 use fabric_engine::carrier::{Full, Payload};
 
 use super::{Datagram, Datagrams, Purpose};
+use crate::class::Class;
 use crate::name::PairName;
 use crate::open_port::OpenPort;
 use crate::sys::IBV_WC_GRH;
@@ -20,9 +21,9 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    pub fn open(open_port: &Arc<OpenPort>) -> Result<Self> {
+    pub fn open(open_port: &Arc<OpenPort>, class: Class) -> Result<Self> {
         let port = open_port.port()?;
-        let purpose = Purpose { qkey: 0x7266_6302, max_len: port.mtu.bytes(), nonce: 0, always_routes: true };
+        let purpose = Purpose { qkey: 0x7266_6302, max_len: port.mtu.bytes(), nonce: 0, always_routes: true, class };
         Ok(Self { datagrams: Datagrams::open(open_port, &port, purpose)? })
     }
 }

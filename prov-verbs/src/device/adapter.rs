@@ -5,13 +5,18 @@ use std::sync::Arc;
 
 use fabric_core::{ErrorKind, Fault, Result};
 
-use super::events::Subscribers;
+use super::events::{Drained, Subscribers};
 use super::{Context, Owned, creation_fault, make_nonblocking};
 use crate::sys::*;
 
 /// The fields end in this order.
 pub(crate) struct Adapter {
     pub(super) subscribers: Subscribers,
+    pub(super) drained: Drained,
+    /// Whether it has memory windows that outlive their queue pair.
+    pub has_windows: bool,
+    /// The most segments that both a read and a write can have.
+    pub segments: u32,
     pub(super) pd: Owned<ibv_pd>,
     pub context: Context,
 }
@@ -21,9 +26,17 @@ impl Adapter {
         let gone = || Fault::new(ErrorKind::NoDevice, format!("{name} has gone"));
         let context = Context::open_each(table, |found| found == name)?.pop().ok_or_else(gone)??;
         // SAFETY: the context is open, and outlives the protection domain.
-        let pd = unsafe { Owned::new((table.ibv_alloc_pd)(context.raw.as_ptr()), table.ibv_dealloc_pd) };
+        let pd = unsafe { Owned::new(|| (table.ibv_alloc_pd)(context.raw.as_ptr()), table.ibv_dealloc_pd) };
         let pd = pd.map_err(|error| creation_fault("a protection domain", name, error))?;
-        let adapter = Arc::new(Self { subscribers: Subscribers::default(), pd, context });
+        let (device, ops) = (context.attributes()?, context.ops());
+        // Some drivers set the flag and have no window to give, or no way to give one.
+        let has_windows = device.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0
+            && device.max_mw > 0
+            && ops.alloc_mw.is_some()
+            && ops.dealloc_mw.is_some();
+        let segments = device.max_sge.min(device.max_sge_rd).max(1) as u32;
+        let (subscribers, drained) = Default::default();
+        let adapter = Arc::new(Self { subscribers, drained, has_windows, segments, pd, context });
         make_nonblocking(adapter.events()).map(|()| adapter)
     }
 

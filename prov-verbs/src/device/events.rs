@@ -2,10 +2,15 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use fabric_core::sync::Deadline;
 use fabric_core::{Fault, Result};
 use fabric_engine::Watcher;
+use hashbrown::HashSet;
 use slab::Slab;
 
 use super::Adapter;
@@ -28,6 +33,19 @@ pub(crate) enum Notice {
 
 /// What each endpoint of a device has yet to take, and how to wake it.
 pub(super) type Subscribers = Mutex<Slab<(Vec<Notice>, Watcher)>>;
+
+/// The queue pairs that have failed, and take no more from their shared receive queue.
+#[derive(Default)]
+pub(super) struct Drained {
+    numbers: Mutex<HashSet<u32>>,
+    /// Whether the last wait for that was in vain. qedr never tells, and bnxt_re does not always.
+    is_untold: AtomicBool,
+}
+
+/// How long a device is given to tell, and how long one that did not the last time.
+const DRAIN_PATIENCE: [Duration; 2] = [Duration::from_millis(20), Duration::from_micros(200)];
+/// A thread that loses its processor may find either over before it has looked.
+const DRAIN_LOOKS: u32 = 8;
 
 /// Gives an endpoint the events that its device has from now on.
 pub(crate) struct Subscription {
@@ -62,6 +80,25 @@ impl Drop for Subscription {
 }
 
 impl Adapter {
+    /// A pair that was destroyed before the device has let go of it could take a shared receive buffer along.
+    pub fn await_last_receive(&self, number: u32) {
+        let Drained { numbers, is_untold } = &self.drained;
+        let deadline = Deadline::after(Some(DRAIN_PATIENCE[usize::from(is_untold.load(Relaxed))]));
+        for look in 0.. {
+            self.distribute(&mut lock(&self.subscribers));
+            let is_told = lock(numbers).remove(&number);
+            if is_told || look >= DRAIN_LOOKS && deadline.has_passed() {
+                return is_untold.store(!is_told, Relaxed);
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// What was told of an earlier pair with this number no longer holds.
+    pub(super) fn forget_pair(&self, number: u32) {
+        lock(&self.drained.numbers).remove(&number);
+    }
+
     fn distribute(&self, subscribers: &mut Slab<(Vec<Notice>, Watcher)>) {
         for notice in std::iter::from_fn(|| self.next_event()).flatten() {
             for (_, (notices, watcher)) in subscribers.iter_mut() {
@@ -92,6 +129,10 @@ impl Adapter {
                 IBV_EVENT_QP_FATAL => pair("IBV_EVENT_QP_FATAL"),
                 IBV_EVENT_QP_REQ_ERR => pair("IBV_EVENT_QP_REQ_ERR"),
                 IBV_EVENT_QP_ACCESS_ERR => pair("IBV_EVENT_QP_ACCESS_ERR"),
+                IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    lock(&self.drained.numbers).insert((*element.qp).qp_num);
+                    None
+                }
                 _ => None,
             };
             (self.table().ibv_ack_async_event)(event.as_mut_ptr());

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::ptr::null_mut;
 
 use fabric_core::{ErrorKind, Fault, Result};
 
@@ -49,7 +50,8 @@ impl Context {
         // SAFETY: as above, and the name ends in a zero.
         let opened = unsafe {
             let node = CStr::from_ptr((&raw const (*device).dev_name).cast()).to_string_lossy();
-            check_permission(&node).and_then(|()| Owned::new((table.ibv_open_device)(device), table.ibv_close_device))
+            check_permission(&node)
+                .and_then(|()| Owned::new(|| (table.ibv_open_device)(device), table.ibv_close_device))
         };
         match opened {
             Ok(raw) => Ok(Self { table, name, raw }),
@@ -69,6 +71,29 @@ impl Context {
     pub fn port(&self, number: u8) -> Result<Port> {
         let missing = || Fault::new(ErrorKind::NoDevice, format!("{} has no port {number}", self.name)).into();
         self.ports()?.into_iter().find(|port| port.number == number).ok_or_else(missing)
+    }
+
+    pub(super) fn attributes(&self) -> Result<ibv_device_attr> {
+        // SAFETY: the context is open.
+        unsafe { query_device(self.table, self.raw.as_ptr()) }
+    }
+
+    /// No query tells that, and qedr has none. A failure for any other reason counts as a yes.
+    pub fn has_datagrams(&self) -> bool {
+        let (table, context) = (self.table, self.raw.as_ptr());
+        // SAFETY: the context is open, and each object ends before those that it was made from.
+        let attempt = || unsafe {
+            let pd = Owned::new(|| (table.ibv_alloc_pd)(context), table.ibv_dealloc_pd).ok()?;
+            let cq = Owned::new(|| (table.ibv_create_cq)(context, 2, null_mut(), null_mut(), 0), table.ibv_destroy_cq)
+                .ok()?;
+            let cap =
+                ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
+            let (send_cq, recv_cq) = (cq.as_ptr(), cq.as_ptr());
+            let mut attr = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type: IBV_QPT_UD, ..Default::default() };
+            let pair = Owned::new(|| (table.ibv_create_qp)(pd.as_ptr(), &mut attr), table.ibv_destroy_qp);
+            pair.err()?.raw_os_error()
+        };
+        !matches!(attempt(), Some(libc::EOPNOTSUPP | libc::EINVAL))
     }
 
     pub(super) fn ops(&self) -> &ibv_context_ops {
@@ -96,18 +121,28 @@ unsafe fn device_name(device: *mut ibv_device) -> String {
     unsafe { CStr::from_ptr((&raw const (*device).name).cast()) }.to_string_lossy().into_owned()
 }
 
+/// # Safety
+///
+/// As for [`query_ports`].
+unsafe fn query_device(table: &VerbsTable, context: *mut ibv_context) -> Result<ibv_device_attr> {
+    // SAFETY: the caller vouches for the context, and zeros are valid attributes.
+    unsafe {
+        let mut device = std::mem::zeroed();
+        let explain = |error| Fault::system(format!("cannot query the limits of {}", Context::name_of(context)), error);
+        succeeded((table.ibv_query_device)(context, &mut device)).map_err(explain)?;
+        Ok(device)
+    }
+}
+
 /// Every port of a device. There is at least one.
 ///
 /// # Safety
 ///
 /// `context` is open, and of the library of `table`.
 pub(crate) unsafe fn query_ports(table: &VerbsTable, context: *mut ibv_context) -> Result<Vec<Port>> {
-    // SAFETY: the caller vouches for the context, and zeros are valid attributes.
-    let (name, mut device) = unsafe { (Context::name_of(context), std::mem::zeroed::<ibv_device_attr>()) };
+    // SAFETY: the caller vouches for the context.
+    let (name, device) = unsafe { (Context::name_of(context), query_device(table, context)?) };
     let failed = |what: &str, error| Fault::system(format!("cannot query {what} of {name}"), error);
-    // SAFETY: as above.
-    succeeded(unsafe { (table.ibv_query_device)(context, &mut device) })
-        .map_err(|error| failed("the limits", error))?;
 
     let mut attrs = vec![ibv_port_attr::default(); device.phys_port_cnt.max(1).into()];
     for (attr, number) in attrs.iter_mut().zip(1..=u8::MAX) {

@@ -36,7 +36,7 @@ pub(crate) struct Pinner {
 pub(crate) struct Registration {
     pub lkey: u32,
     pub rkey: u32,
-    _raw: Owned<ibv_mr>,
+    pub(super) raw: Owned<ibv_mr>,
     _adapter: Arc<Adapter>,
 }
 
@@ -85,14 +85,16 @@ impl Device for Pinner {
             (Access::REMOTE_READ, IBV_ACCESS_REMOTE_READ),
             (Access::REMOTE_WRITE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | atomic),
         ];
-        let flags = rights.iter().filter(|(right, _)| access.contains(*right)).fold(0, |all, (_, flags)| all | flags);
+        let bind = if self.adapter.has_windows { IBV_ACCESS_MW_BIND } else { 0 };
+        let flags =
+            rights.iter().filter(|(right, _)| access.contains(*right)).fold(bind, |all, (_, flags)| all | flags);
         let (table, start) = (self.adapter.table(), std::ptr::with_exposed_provenance_mut(pages.start));
         // SAFETY: the protection domain outlives the region, whose keys only a lease's holder gives out.
         unsafe {
-            let raw = (table.ibv_reg_mr)(self.adapter.pd.as_ptr(), start, pages.len(), flags as i32);
-            let raw = Owned::new(raw, table.ibv_dereg_mr).map_err(|error| self.explain(pages.len(), error))?;
+            let register = || (table.ibv_reg_mr)(self.adapter.pd.as_ptr(), start, pages.len(), flags as i32);
+            let raw = Owned::new(register, table.ibv_dereg_mr).map_err(|error| self.explain(pages.len(), error))?;
             let ibv_mr { lkey, rkey, .. } = *raw.as_ptr();
-            Ok(Registration { lkey, rkey, _raw: raw, _adapter: self.adapter.clone() })
+            Ok(Registration { lkey, rkey, raw, _adapter: self.adapter.clone() })
         }
     }
 }
@@ -114,7 +116,7 @@ impl Drop for Mapping {
 
 /// Registered buffers of one size. The registration ends before the pages go.
 pub(crate) struct Slots {
-    _lease: Lease,
+    lease: Lease,
     mapping: Mapping,
     lkey: u32,
     pub slot_len: usize,
@@ -124,7 +126,7 @@ pub(crate) struct Slots {
 impl Slots {
     /// As many as the memlock limit leaves room for, from `wanted` down to `least`.
     pub fn new(protection: &Protection, slot_len: usize, wanted: u32, least: u32) -> Result<Self> {
-        match Self::exactly(protection, slot_len, wanted) {
+        match Self::exactly(protection, slot_len, wanted, LOCAL_WRITE) {
             Err(error) if error.kind() == ErrorKind::NoMemory && wanted > least => {
                 Self::new(protection, slot_len, (wanted / 2).max(least), least)
             }
@@ -132,7 +134,16 @@ impl Slots {
         }
     }
 
-    fn exactly(protection: &Protection, slot_len: usize, count: u32) -> Result<Self> {
+    /// One that peers can read.
+    pub fn exposed(protection: &Protection, len: usize) -> Result<Self> {
+        Self::exactly(protection, len, 1, LOCAL_WRITE | Access::REMOTE_READ)
+    }
+
+    pub fn rkey(&self) -> u32 {
+        self.lease.rkey
+    }
+
+    fn exactly(protection: &Protection, slot_len: usize, count: u32, rights: Access) -> Result<Self> {
         let (len, access) = (slot_len * count as usize, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping replaces nothing.
         let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE) };
@@ -141,8 +152,8 @@ impl Slots {
         // SAFETY: the mapping is this function's. Before Linux 5.12 a fork could leave the pinned pages to the child.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
         // SAFETY: the mapping outlives the lease.
-        let lease = unsafe { protection.acquire_exclusive(mapping.range.clone(), LOCAL_WRITE) }?;
-        Ok(Self { lkey: lease.lkey, _lease: lease, mapping, slot_len, count })
+        let lease = unsafe { protection.acquire_exact(mapping.range.clone(), rights) }?;
+        Ok(Self { lkey: lease.lkey, lease, mapping, slot_len, count })
     }
 
     /// The first byte of a slot.

@@ -6,6 +6,7 @@ mod inventory;
 mod memory;
 mod pair;
 mod queues;
+mod window;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -13,18 +14,21 @@ use std::ptr::NonNull;
 
 pub(crate) use adapter::Adapter;
 pub(crate) use events::{Notice, Subscription};
-use fabric_core::{Fault, Result};
+use fabric_core::{Fault, Result, cache};
 pub(crate) use inventory::{Context, query_ports};
 pub use memory::lock_limit;
 pub(crate) use memory::{LOCAL_READ, LOCAL_WRITE, Lease, Pinner, Protection, Slots};
 pub(crate) use pair::{AddressHandle, QueuePair, Shape};
 pub(crate) use queues::{Channel, CompletionQueue, Completions, ReceiveRing, SharedQueue};
 use rustix::io::Errno;
+pub(crate) use window::Window;
+
+type Destroy<T> = unsafe extern "C" fn(*mut T) -> i32;
 
 /// A C object, and the function that ends it.
 pub(crate) struct Owned<T> {
     raw: NonNull<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> i32,
+    destroy: Destroy<T>,
     /// A forked child shares the device's descriptor, and would destroy its parent's object.
     process: u32,
 }
@@ -35,14 +39,27 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Takes what a call has just returned. Null gives that call's `errno`.
+    /// Takes what `create` returns. Null gives its `errno`, or `EINVAL` if the driver has set none, as bnxt_re does.
     ///
     /// # Safety
     ///
-    /// `raw` is null, or a live object that nobody else will destroy.
-    pub unsafe fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> i32) -> io::Result<Self> {
-        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
+    /// `create` gives null, or a live object that nobody else will destroy.
+    pub unsafe fn new(create: impl FnOnce() -> *mut T, destroy: Destroy<T>) -> io::Result<Self> {
+        // SAFETY: it is this thread's.
+        unsafe { *libc::__errno_location() = libc::EINVAL };
+        let raw = NonNull::new(create()).ok_or_else(io::Error::last_os_error)?;
         Ok(Self { raw, destroy, process: std::process::id() })
+    }
+
+    /// As [`new`](Self::new), for a queue. Most drivers pin those, so the cache gives way while the error is one of `lacks`.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`.
+    pub unsafe fn pinned(mut create: impl FnMut() -> *mut T, destroy: Destroy<T>, lacks: &[i32]) -> io::Result<Self> {
+        let is_lack = |error: &io::Error| error.raw_os_error().is_some_and(|it| lacks.contains(&it));
+        // SAFETY: the caller's promise is the one that is needed.
+        cache::with_room(|| unsafe { Self::new(&mut create, destroy) }, is_lack)
     }
 
     #[inline(always)]

@@ -12,6 +12,9 @@ use crate::Port;
 use crate::check::{self, Transition};
 use crate::sys::*;
 
+/// No driver that states a higher limit refuses this depth.
+const SURE_DEPTH: u32 = 128;
+
 /// What a queue pair is made from.
 #[derive(Clone)]
 pub(crate) struct Shape {
@@ -31,11 +34,13 @@ pub(crate) struct QueuePair {
     pub state: u32,
     /// The most bytes in an inline request.
     pub inline_max: usize,
-    shape: Shape,
+    /// With the sizes that the driver has agreed to.
+    pub shape: Shape,
 }
 
 impl QueuePair {
-    /// No query gives the limit on inline data, so that is halved until the driver agrees.
+    /// No query gives the limit on inline data, and the limit on the depth may be lower than the one that is stated.
+    /// So both are lowered until the driver agrees.
     pub fn new(mut shape: Shape) -> Result<Self> {
         let (adapter, table) = (&shape.adapter, shape.adapter.table());
         let ops = adapter.context.ops();
@@ -49,15 +54,23 @@ impl QueuePair {
             ..Default::default()
         };
         // SAFETY: the pair keeps its queues and the protection domain.
-        match unsafe { Owned::new((table.ibv_create_qp)(adapter.pd.as_ptr(), &mut attr), table.ibv_destroy_qp) } {
+        let create = || unsafe { (table.ibv_create_qp)(adapter.pd.as_ptr(), &mut attr) };
+        // SAFETY: the pair is new.
+        match unsafe { Owned::pinned(create, table.ibv_destroy_qp, &[libc::ENOMEM]) } {
             Ok(raw) => {
                 // SAFETY: the pair is live.
                 let number = unsafe { (*raw.as_ptr()).qp_num };
-                let inline_max = attr.cap.max_inline_data.min(shape.cap.max_inline_data) as usize;
+                adapter.forget_pair(number);
+                shape.cap.max_inline_data = attr.cap.max_inline_data.min(shape.cap.max_inline_data);
+                let inline_max = shape.cap.max_inline_data as usize;
                 Ok(Self { raw, post_send, post_recv, number, state: IBV_QPS_RESET, inline_max, shape })
             }
             Err(error) if shape.cap.max_inline_data > 0 && error.raw_os_error() == Some(libc::EINVAL) => {
-                shape.cap.max_inline_data /= 2;
+                shape.cap.max_inline_data = shape.cap.max_inline_data * 3 / 4;
+                Self::new(shape)
+            }
+            Err(error) if shape.cap.max_send_wr > SURE_DEPTH && error.raw_os_error() == Some(libc::EINVAL) => {
+                shape.cap.max_send_wr /= 2;
                 Self::new(shape)
             }
             // A caller is told only the start of it, where the sizes would leave no room for the cause.
@@ -82,6 +95,17 @@ impl QueuePair {
             returned => return Err(transition.refused(errno_of(returned))),
         }
         Ok(())
+    }
+
+    /// Learns of a transition that a failure has caused.
+    pub fn refresh_state(&mut self) {
+        let (mut attr, table) = (ibv_qp_attr::default(), self.shape.adapter.table());
+        // SAFETY: the pair is live.
+        if unsafe { (table.ibv_query_qp)(self.raw.as_ptr(), &mut attr, IBV_QP_STATE as i32, &mut Default::default()) }
+            == 0
+        {
+            self.state = attr.qp_state;
+        }
     }
 
     /// # Safety
@@ -113,7 +137,7 @@ impl AddressHandle {
         check::address(port, &attr)?;
         let table = adapter.table();
         // SAFETY: the handle keeps the protection domain.
-        let raw = unsafe { Owned::new((table.ibv_create_ah)(adapter.pd.as_ptr(), &mut attr), table.ibv_destroy_ah) };
+        let raw = unsafe { Owned::new(|| (table.ibv_create_ah)(adapter.pd.as_ptr(), &mut attr), table.ibv_destroy_ah) };
         let (gid, lid) = (std::net::Ipv6Addr::from(attr.grh.dgid.raw), attr.dlid);
         let explain = |error| Fault::system(format!("{port} finds no way to GID {gid}, LID {lid}"), error);
         Ok(Self { raw: raw.map_err(explain)?, _adapter: adapter.clone() })

@@ -30,7 +30,7 @@ impl Channel {
         let (table, context) = (adapter.table(), &adapter.context);
         // SAFETY: the channel keeps the context open.
         let raw = unsafe {
-            Owned::new((table.ibv_create_comp_channel)(context.raw.as_ptr()), table.ibv_destroy_comp_channel)
+            Owned::new(|| (table.ibv_create_comp_channel)(context.raw.as_ptr()), table.ibv_destroy_comp_channel)
         };
         let raw = raw.map_err(|error| creation_fault("a completion channel", &context.name, error))?;
         let channel = Self { raw, adapter: adapter.clone() };
@@ -83,8 +83,10 @@ impl CompletionQueue {
         let (poll, notify) = (data_path(ops.poll_cq, adapter)?, data_path(ops.req_notify_cq, adapter)?);
         // SAFETY: the queue keeps its channel, and that the context.
         let raw = unsafe {
-            let raw = (table.ibv_create_cq)(context.raw.as_ptr(), len as i32, null_mut(), channel.raw.as_ptr(), 0);
-            Owned::new(raw, table.ibv_destroy_cq)
+            let create =
+                || (table.ibv_create_cq)(context.raw.as_ptr(), len as i32, null_mut(), channel.raw.as_ptr(), 0);
+            // qedr turns every failure into EINVAL.
+            Owned::pinned(create, table.ibv_destroy_cq, &[libc::ENOMEM, libc::EINVAL])
         };
         let raw = raw.map_err(|error| creation_fault(format!("a completion queue of {len}"), &context.name, error))?;
         Ok(Arc::new(Self { raw, poll, notify, _channel: channel.clone() }))
@@ -107,6 +109,12 @@ impl CompletionQueue {
         succeeded(unsafe { (self.notify)(self.raw.as_ptr(), 0) })
     }
 
+    /// As [`arm`](Self::arm), for a failure or a message whose sender has asked for an event.
+    pub fn arm_for_solicited(&self) -> io::Result<()> {
+        // SAFETY: the queue is live.
+        succeeded(unsafe { (self.notify)(self.raw.as_ptr(), 1) })
+    }
+
     /// What the device's events call it.
     pub fn identity(&self) -> usize {
         self.raw.as_ptr().addr()
@@ -125,7 +133,13 @@ impl SharedQueue {
         let attr = ibv_srq_attr { max_wr: len, max_sge: 1, srq_limit: 0 };
         let mut attr = ibv_srq_init_attr { srq_context: null_mut(), attr };
         // SAFETY: the queue keeps the protection domain.
-        let raw = unsafe { Owned::new((table.ibv_create_srq)(adapter.pd.as_ptr(), &mut attr), table.ibv_destroy_srq) };
+        let raw = unsafe {
+            Owned::pinned(
+                || (table.ibv_create_srq)(adapter.pd.as_ptr(), &mut attr),
+                table.ibv_destroy_srq,
+                &[libc::ENOMEM],
+            )
+        };
         let explain = |error| creation_fault(format!("a shared receive queue of {len}"), &adapter.context.name, error);
         Ok(Arc::new(Self { raw: raw.map_err(explain)?, post, _adapter: adapter.clone() }))
     }
@@ -146,14 +160,40 @@ impl SharedQueue {
 
 /// Receive buffers, which go back to the device a batch at a time. A request's number is its slot.
 pub(crate) struct ReceiveRing {
-    pub slots: Slots,
+    /// The upper half of a slot's number says which.
+    chunks: Vec<Slots>,
     idle: Vec<u32>,
-    batch: usize,
+    pub count: u32,
+    pub batch: usize,
 }
 
 impl ReceiveRing {
+    /// The most slots in one chunk.
+    pub const MAX_CHUNK: u32 = 1 << 16;
+
     pub fn new(slots: Slots) -> Self {
-        Self { idle: (0..slots.count).collect(), batch: (slots.count as usize / 4).clamp(1, BATCH), slots }
+        let batch = (slots.count as usize / 4).clamp(1, BATCH);
+        let mut ring = Self { chunks: Vec::new(), idle: Vec::new(), count: 0, batch };
+        ring.add(slots);
+        ring
+    }
+
+    pub fn add(&mut self, slots: Slots) {
+        let first = self.chunks.len() as u32 * Self::MAX_CHUNK;
+        self.idle.extend(first..first + slots.count);
+        self.count += slots.count;
+        self.chunks.push(slots);
+    }
+
+    /// The first `len` bytes of a slot.
+    ///
+    /// # Safety
+    ///
+    /// The device does not write the slot while they are used.
+    #[inline(always)]
+    pub unsafe fn bytes(&self, slot: u32, len: usize) -> &[u8] {
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.chunks[(slot / Self::MAX_CHUNK) as usize].bytes(slot % Self::MAX_CHUNK, len) }
     }
 
     #[inline(always)]
@@ -161,25 +201,44 @@ impl ReceiveRing {
         self.idle.push(slot);
     }
 
+    /// Takes every buffer back from a queue that has been reset, but one that is `kept`.
+    pub fn recall(&mut self, kept: Option<u32>) {
+        let slots = self
+            .chunks
+            .iter()
+            .zip(0..)
+            .flat_map(|(chunk, index)| (0..chunk.count).map(move |slot| index * Self::MAX_CHUNK + slot));
+        self.idle = slots.filter(|&slot| Some(slot) != kept).collect();
+    }
+
+    /// Takes idle buffers out for a queue of their own, if there are enough.
+    pub fn take(&mut self, count: usize) -> Option<Vec<u32>> {
+        Some(self.idle.split_off(self.idle.len().checked_sub(count)?))
+    }
+
     /// Has `post` give the device the idle buffers, in whole batches.
     #[inline(always)]
     pub fn refill(&mut self, mut post: impl FnMut(*mut ibv_recv_wr) -> io::Result<()>) -> io::Result<()> {
-        while self.idle.len() >= self.batch {
-            self.post_batch(&mut post)?;
+        while let Some(rest) = self.idle.len().checked_sub(self.batch) {
+            let posted = self.post(&self.idle[rest..], &mut post);
+            self.idle.truncate(rest);
+            posted?;
         }
         Ok(())
     }
 
+    /// Has `post` give the device these buffers.
     #[inline(never)]
-    fn post_batch(&mut self, post: &mut impl FnMut(*mut ibv_recv_wr) -> io::Result<()>) -> io::Result<()> {
-        let (mut entries, mut requests) = ([ibv_sge::default(); BATCH], [ibv_recv_wr::default(); BATCH]);
-        let mut next = null_mut();
-        let places = entries.iter_mut().zip(&mut requests);
-        for (slot, (entry, request)) in self.idle.drain(self.idle.len() - self.batch..).zip(places) {
-            *entry = self.slots.entry(slot, self.slots.slot_len);
-            *request = ibv_recv_wr { wr_id: slot.into(), next, sg_list: entry, num_sge: 1 };
-            next = request;
-        }
-        post(next)
+    pub fn post(&self, slots: &[u32], post: &mut impl FnMut(*mut ibv_recv_wr) -> io::Result<()>) -> io::Result<()> {
+        slots.chunks(BATCH).try_for_each(|slots| {
+            let (mut entries, mut requests) = ([MaybeUninit::uninit(); BATCH], [MaybeUninit::uninit(); BATCH]);
+            let mut next = null_mut();
+            for (&slot, (entry, request)) in slots.iter().zip(entries.iter_mut().zip(&mut requests)) {
+                let chunk = &self.chunks[(slot / Self::MAX_CHUNK) as usize];
+                let sg_list = entry.write(chunk.entry(slot % Self::MAX_CHUNK, chunk.slot_len));
+                next = request.write(ibv_recv_wr { wr_id: slot.into(), next, sg_list, num_sge: 1 });
+            }
+            post(next)
+        })
     }
 }

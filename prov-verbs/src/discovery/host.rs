@@ -43,6 +43,8 @@ pub(crate) struct Usable {
     pub port: Port,
     /// Those that rdma_cm takes to this port, IPv4 first.
     pub addresses: Vec<IpAddr>,
+    /// Without them it has no 32-byte addresses either.
+    pub has_datagrams: bool,
 }
 
 #[derive(Debug)]
@@ -68,13 +70,22 @@ impl Host {
             names.push(name.to_owned());
             config.admits_device(name)
         };
-        for found in Context::open_each(tables.verbs, wanted)?.into_iter().map(|context| context?.ports()) {
-            for port in found.map_err(|error| absences.extend(error.into_faults())).unwrap_or_default() {
-                if config.admits_port(&port) {
-                    match check_usable(&port, &config) {
-                        Ok(()) => ports.push(Usable { port, addresses: Vec::new() }),
-                        Err(error) => absences.extend(error.into_faults()),
-                    }
+        let inspect = |context: Result<Context>| {
+            let (context, mut has_datagrams) = (context?, None);
+            let usable = |port: Port| {
+                check_usable(&port, &config)?;
+                // InfiniBand cannot do without.
+                let has_datagrams = port.link_layer == LinkLayer::InfiniBand
+                    || *has_datagrams.get_or_insert_with(|| context.has_datagrams());
+                Ok(Usable { port, addresses: Vec::new(), has_datagrams })
+            };
+            Ok(context.ports()?.into_iter().filter(|port| config.admits_port(port)).map(usable).collect())
+        };
+        for found in Context::open_each(tables.verbs, wanted)?.into_iter().map(inspect) {
+            for usable in found.unwrap_or_else(|error| vec![Err(error)]) {
+                match usable {
+                    Ok(usable) => ports.push(usable),
+                    Err(error) => absences.extend(Error::into_faults(error)),
                 }
             }
         }
@@ -90,6 +101,11 @@ impl Host {
             let named = config::IFACE.text().unwrap_or_default();
             absences
                 .extend(ports.is_empty().then(|| config::IFACE.refuse(&named, "leaves no address of an active port")));
+        }
+        for Usable { port, .. } in ports.extract_if(.., |usable| !usable.has_datagrams && usable.addresses.is_empty()) {
+            let reason = format!("{port} has neither datagram queue pairs nor an IP address that rdma_cm can use");
+            absences
+                .push(Fault::new(ErrorKind::Unsupported, reason).remedy("give its network interface an IP address"));
         }
         // A port with an address is reached from more places, and InfiniBand is the faster half of a mixed card.
         ports.sort_by_key(|usable| (usable.port.link_layer != LinkLayer::InfiniBand, usable.addresses.is_empty()));
@@ -117,13 +133,10 @@ pub(crate) fn check_usable(port: &Port, config: &Config) -> Result<()> {
         IBV_PORT_INIT | IBV_PORT_ARMED => ("is not active yet", "start a subnet manager"),
         _ => ("is down", "check its cable and, on Ethernet, that its network interface is up"),
     };
-    let lacks = |what: &str| Err(Fault::new(ErrorKind::Unsupported, format!("{port} has no {what}")).into());
     if !port.is_active() {
         Err(Fault::new(ErrorKind::NetworkDown, format!("{port} {state}")).remedy(remedy).into())
-    } else if port.limits.shared_queue_len == 0 {
-        lacks("shared receive queues")
     } else if port.best_gid().is_none() {
-        lacks("GID")
+        Err(Fault::new(ErrorKind::Unsupported, format!("{port} has no GID")).into())
     } else {
         config.check(port)
     }

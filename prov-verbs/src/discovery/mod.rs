@@ -25,10 +25,11 @@ impl Host {
         let by_number = query.hints.is_some_and(|hints| hints.addr_format == AddressFormat::IB_UD)
             || [&ends.source, &ends.destination].iter().any(|end| matches!(end, End::Pair(_)));
         let mut offers = Vec::new();
-        for Usable { port, addresses } in &self.ports {
+        for Usable { port, addresses, has_datagrams } in &self.ports {
             let template = template(query, port);
             let every_kind = |offers| fabric_engine::with_every_kind(offers, |offer| describe_datagrams(offer, port));
-            let mut of_port = every_kind(numbered(&template, port, self.config.gid(port), &ends).into_iter().collect());
+            let numbered = numbered(&template, port, self.config.gid(port), &ends).filter(|_| *has_datagrams);
+            let mut of_port = every_kind(numbered.into_iter().collect());
             if !by_number && !addresses.is_empty() {
                 of_port.retain(|offer| offer.endpoint.kind == EndpointType::DGRAM);
                 let addressed = addresses.iter().filter_map(|&own| addressed(&template, own, &ends, domain.is_some()));
@@ -53,7 +54,7 @@ impl Host {
             End::Sockets(sockets) => sockets.iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(" or "),
             End::Pair(name) => format!("the {} port with {name}", name.link_layer()),
         };
-        let ports = self.ports.iter().map(|Usable { port, addresses }| match addresses.first() {
+        let ports = self.ports.iter().map(|Usable { port, addresses, .. }| match addresses.first() {
             Some(address) => format!("{port} ({}, {address})", port.link_layer),
             None => format!("{port} ({}, no IP address)", port.link_layer),
         });
@@ -64,6 +65,7 @@ impl Host {
 
 fn template(query: &Query<'_>, port: &Port) -> Info {
     let mut info = fabric_engine::offer(query);
+    fabric_engine::relax_order(&mut info, query);
     info.caps |= Caps::LOCAL_COMM | Caps::REMOTE_COMM;
     info.endpoint.protocol = Protocol::IB_RDM;
     info.domain.mr_mode = MrMode::ALLOCATED;

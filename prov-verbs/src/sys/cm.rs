@@ -1,5 +1,7 @@
 //! The commands of `/dev/infiniband/rdma_cm`, and their responses.
 
+pub const RDMA_USER_CM_ABI_VERSION: u32 = 4;
+
 pub const RDMA_USER_CM_CMD_CREATE_ID: u32 = 0;
 pub const RDMA_USER_CM_CMD_DESTROY_ID: u32 = 1;
 pub const RDMA_USER_CM_CMD_BIND_IP: u32 = 2;
@@ -12,6 +14,10 @@ pub const RDMA_USER_CM_CMD_ACCEPT: u32 = 8;
 pub const RDMA_USER_CM_CMD_REJECT: u32 = 9;
 pub const RDMA_USER_CM_CMD_INIT_QP_ATTR: u32 = 11;
 pub const RDMA_USER_CM_CMD_GET_EVENT: u32 = 12;
+pub const RDMA_USER_CM_CMD_SET_OPTION: u32 = 14;
+
+pub const RDMA_OPTION_ID: u32 = 0;
+pub const RDMA_OPTION_ID_TOS: u32 = 0;
 
 #[repr(C)]
 #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
@@ -196,4 +202,14 @@ pub struct rdma_ucm_event_resp {
     pub status: u32,
     pub param: rdma_ucm_conn_param,
     pub _rest: [u32; 11],
+}
+
+#[repr(C)]
+#[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+pub struct rdma_ucm_set_option {
+    pub optval: u64,
+    pub id: u32,
+    pub level: u32,
+    pub optname: u32,
+    pub optlen: u32,
 }

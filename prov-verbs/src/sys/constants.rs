@@ -18,10 +18,14 @@ pub const IBV_GID_TYPE_ROCE_V2: u32 = 2;
 
 pub const IBV_ATOMIC_GLOB: u32 = 2;
 
+pub const IBV_DEVICE_MEM_WINDOW_TYPE_2B: u32 = 1 << 24;
+pub const IBV_MW_TYPE_2: u32 = 2;
+
 pub const IBV_ACCESS_LOCAL_WRITE: u32 = 1;
 pub const IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
 pub const IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
 pub const IBV_ACCESS_REMOTE_ATOMIC: u32 = 1 << 3;
+pub const IBV_ACCESS_MW_BIND: u32 = 1 << 4;
 
 pub const IBV_QPT_RC: u32 = 2;
 pub const IBV_QPT_UC: u32 = 3;
@@ -64,9 +68,12 @@ pub const IBV_WR_SEND_WITH_IMM: u32 = 3;
 pub const IBV_WR_RDMA_READ: u32 = 4;
 pub const IBV_WR_ATOMIC_CMP_AND_SWP: u32 = 5;
 pub const IBV_WR_ATOMIC_FETCH_AND_ADD: u32 = 6;
+pub const IBV_WR_LOCAL_INV: u32 = 7;
+pub const IBV_WR_BIND_MW: u32 = 8;
 
 pub const IBV_SEND_FENCE: u32 = 1;
 pub const IBV_SEND_SIGNALED: u32 = 1 << 1;
+pub const IBV_SEND_SOLICITED: u32 = 1 << 2;
 pub const IBV_SEND_INLINE: u32 = 1 << 3;
 
 pub const IBV_WC_SUCCESS: u32 = 0;
@@ -74,6 +81,7 @@ pub const IBV_WC_LOC_LEN_ERR: u32 = 1;
 pub const IBV_WC_LOC_QP_OP_ERR: u32 = 2;
 pub const IBV_WC_LOC_PROT_ERR: u32 = 4;
 pub const IBV_WC_WR_FLUSH_ERR: u32 = 5;
+pub const IBV_WC_MW_BIND_ERR: u32 = 6;
 pub const IBV_WC_REM_INV_REQ_ERR: u32 = 9;
 pub const IBV_WC_REM_ACCESS_ERR: u32 = 10;
 pub const IBV_WC_REM_OP_ERR: u32 = 11;
@@ -93,6 +101,7 @@ pub const IBV_EVENT_PORT_ERR: u32 = 10;
 pub const IBV_EVENT_LID_CHANGE: u32 = 11;
 pub const IBV_EVENT_PKEY_CHANGE: u32 = 12;
 pub const IBV_EVENT_SRQ_ERR: u32 = 14;
+pub const IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
 pub const IBV_EVENT_GID_CHANGE: u32 = 18;
 
 pub const RDMA_PS_TCP: u32 = 0x106;

@@ -18,7 +18,11 @@ pub struct ibv_device {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ibv_context_ops {
-    pub _before_poll_cq: [usize; 11],
+    pub _before_alloc_mw: [usize; 7],
+    pub alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw>,
+    pub _before_dealloc_mw: usize,
+    pub dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> i32>,
+    pub _before_poll_cq: [usize; 1],
     pub poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32>,
     pub req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, i32) -> i32>,
     pub _before_post_srq_recv: [usize; 7],
@@ -53,6 +57,14 @@ pub struct ibv_mr {
     pub length: usize,
     pub handle: u32,
     pub lkey: u32,
+    pub rkey: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ibv_mw {
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
     pub rkey: u32,
 }
 

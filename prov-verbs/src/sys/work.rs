@@ -1,6 +1,6 @@
 //! Work requests and their completions.
 
-use super::ibv_ah;
+use super::{ibv_ah, ibv_mr, ibv_mw};
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,6 +49,23 @@ impl Default for ibv_target {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ibv_mw_bind_info {
+    pub mr: *mut ibv_mr,
+    pub addr: u64,
+    pub length: u64,
+    pub mw_access_flags: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ibv_binding {
+    pub mw: *mut ibv_mw,
+    pub rkey: u32,
+    pub bind_info: ibv_mw_bind_info,
+}
+
+#[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct ibv_send_wr {
     pub wr_id: u64,
@@ -57,9 +74,11 @@ pub struct ibv_send_wr {
     pub num_sge: i32,
     pub opcode: u32,
     pub send_flags: u32,
+    /// Also the rkey to invalidate, which is not in network order.
     pub imm_data: u32,
     pub wr: ibv_target,
-    pub _rest: [u64; 7],
+    pub _qp_type: u32,
+    pub bind_mw: ibv_binding,
 }
 
 #[repr(C)]

@@ -18,6 +18,9 @@ impl Echo {
     /// The role of one that forks a child, which lives until its input ends.
     pub const WITH_A_CHILD: &str = "parent";
 
+    /// The role of one that has a region, with the key 1.
+    pub const WITH_A_REGION: &str = "target";
+
     /// Runs the calling test again, as far as [`serve_if_started`](Self::serve_if_started), and has `side` meet it.
     pub fn start(role: &str, side: &mut Side) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
@@ -43,6 +46,8 @@ impl Echo {
         let (peer, role) = orders.split_once(' ').unwrap();
         let (mut side, mut room) = (Side::at(&place_of_role(role)), vec![0; Self::MAX_LEN]);
         side.meet(&peer.parse().unwrap());
+        let mut memory = vec![0; Self::MAX_LEN];
+        let _region = (role == Self::WITH_A_REGION).then(|| side.register(&mut memory, 1).unwrap());
         // SAFETY: the child only makes system calls.
         unsafe {
             if role == Self::WITH_A_CHILD && libc::fork() == 0 {

@@ -6,6 +6,7 @@ mod echo;
 mod failures;
 mod inventory;
 mod pinning;
+mod rma;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;

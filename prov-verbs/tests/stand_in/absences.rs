@@ -16,7 +16,11 @@ fn a_host_with_no_usable_port_says_why() {
     assert_says(reason(|model| model.ports[0].state = IBV_PORT_DOWN), &["mlx5_0 port 1 is down", "cable"]);
     assert_says(reason(|model| model.ports[0].state = IBV_PORT_INIT), &["not active yet", "subnet manager"]);
     assert_says(reason(|model| model.refuses_to_open = Some(libc::EACCES)), &["no permission to open mlx5_0"]);
-    assert_says(reason(|model| model.max_srq_wr = 0), &["has no shared receive queues"]);
+    let real_qedr = |model: &mut Model| {
+        personalities::qedr(model);
+        model.has_datagrams = false;
+    };
+    assert_says(reason(real_qedr), &["has neither datagram queue pairs nor an IP address"]);
     assert_says(reason(|model| model.ports[0].gids.clear()), &["has no GID"]);
 }
 

@@ -13,9 +13,10 @@ const ACKNOWLEDGEMENT_LEN: usize = 10;
 /// Of both sides together, for [`MESSAGES`] messages.
 #[derive(Debug)]
 struct Cost {
-    /// Without the acknowledgements, whose number depends on the time.
+    /// Without the acknowledgements, whose number depends on the time, and the messages that return credit.
     posts: usize,
     acknowledgements: usize,
+    credits: usize,
     inline: usize,
     signalled: usize,
     receive_posts: usize,
@@ -48,9 +49,11 @@ fn cost(
     let names = |it: &Posted, at: u64| it.remote_addr == at || it.entries.iter().any(|entry| entry.addr == at);
     let is_acknowledgement = |it: &&Posted| it.len() == ACKNOWLEDGEMENT_LEN;
     let acknowledgements = requests().filter(is_acknowledgement).count();
+    let credits = requests().filter(|it| it.opcode == IBV_WR_SEND_WITH_IMM && it.len() == 0).count();
     let cost = Cost {
-        posts: sum(|record| record.post_sends) - acknowledgements,
+        posts: sum(|record| record.post_sends) - acknowledgements - credits,
         acknowledgements,
+        credits,
         inline: requests().filter(|request| request.flags & IBV_SEND_INLINE != 0).count() - acknowledgements,
         signalled: requests().filter(|request| request.flags & IBV_SEND_SIGNALED != 0).count(),
         receive_posts: sum(|record| record.post_receives),
@@ -63,6 +66,8 @@ fn cost(
     // Each side sends one every 10 ms, and one for every 256 KiB.
     let bytes: usize = requests().map(Posted::len).sum();
     assert!(cost.acknowledgements <= 2 * (periods + 2) + (bytes >> 18), "{what}");
+    // One returns half of the largest window.
+    assert!(cost.credits <= MESSAGES / 60 + periods + 2, "{what}");
     // A timer that the connecting has left may go off meanwhile.
     assert!(cost.registrations == 0 && cost.allocations < 8, "{what}");
     cost
@@ -94,8 +99,8 @@ fn a_small_send_is_one_inline_post() {
         let cost = cost_of_messages(hosts, 8, 1);
         assert!(cost.posts <= MESSAGES + 2 && cost.inline == cost.posts, "{cost:?}");
         assert!(
-            cost.signalled <= MESSAGES + cost.acknowledgements / 32 + 1
-                && cost.receive_posts <= (MESSAGES + cost.acknowledgements) / 16 + 2,
+            cost.signalled <= MESSAGES + (cost.acknowledgements + cost.credits) / 32 + 1
+                && cost.receive_posts <= (MESSAGES + cost.acknowledgements + cost.credits) / 16 + 2,
             "{cost:?}"
         );
     });
@@ -111,7 +116,7 @@ fn an_inject_is_one_inline_unsignalled_post() {
             receiver.finish(&mut sender).unwrap();
         });
         assert!(cost.posts <= MESSAGES + 2 && cost.inline == cost.posts, "{cost:?}");
-        assert!(cost.signalled <= (MESSAGES + cost.acknowledgements) / 32 + 2, "{cost:?}");
+        assert!(cost.signalled <= (MESSAGES + cost.acknowledgements + cost.credits) / 32 + 2, "{cost:?}");
     });
 }
 

@@ -63,7 +63,7 @@ fn a_peer_that_is_probed_gives_back_what_a_flood_has_needed() {
         let (message, mut room, mut kept) = (pattern(12_000), vec![0; 12_000], usize::MAX);
         // The first only warms the process up.
         for keepalive in [None, None, Some(Duration::from_millis(20))] {
-            let config = Config { keepalive, rx_size: 8, ..Config::default() };
+            let config = Config { keepalive, ..Config::default() };
             let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
             let (mut sender, mut receiver) = hosts.linked();
             let before = heap::bytes();

@@ -48,6 +48,26 @@ fn a_port_that_goes_down_and_comes_back_loses_nothing() {
 }
 
 #[test]
+fn a_flap_that_the_retries_outlast_ends_no_connection_and_fails_no_access() {
+    let hosts = Hosts::usual();
+    let ((mut initiator, mut target), mut memory) = (hosts.linked(), [0; 8]);
+    let _region = target.register(&mut memory, 1).unwrap();
+    initiator.resolve(&mut target, 1);
+    let retry = |is_stalled| hosts.cards.iter().for_each(|card| card.change(|model| model.is_stalled = is_stalled));
+    retry(true);
+    hosts.cards[0].take_record();
+    initiator.write(b"flapping", 1);
+    for state in [IBV_PORT_DOWN, IBV_PORT_ACTIVE] {
+        set_port(&hosts.cards[0], state);
+        std::thread::sleep(Duration::from_millis(20));
+        assert!((0..200).all(|_| initiator.try_finish().is_none()));
+    }
+    retry(false);
+    initiator.finish_alone().unwrap();
+    assert_eq!((memory, hosts.cards[0].take_record().transitions.len()), (*b"flapping", 0));
+}
+
+#[test]
 fn retries_that_run_out_lose_nothing() {
     outlasts(|hosts, is_cut_off| hosts.cards[1].change(|model| model.is_cut_off = is_cut_off));
 }
@@ -55,7 +75,8 @@ fn retries_that_run_out_lose_nothing() {
 #[test]
 fn a_port_that_stays_down() {
     impatiently(|| {
-        let hosts = Hosts::usual();
+        let config = Config { keepalive: Some(Duration::from_millis(20)), ..Config::default() };
+        let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
         let ((mut sender, mut receiver), message) = (hosts.linked(), pattern(100_000));
         sender.send(&message);
         set_port(&hosts.cards[0], IBV_PORT_DOWN);

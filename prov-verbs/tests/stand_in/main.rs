@@ -1,19 +1,22 @@
 //! The provider on cards that Soft-RoCE cannot play: InfiniBand, mixed, strict, small and failing ones.
 
 mod absences;
+mod cards;
 mod checker;
+mod conformance;
 mod counts;
 mod crowds;
 mod driver;
 mod failures;
 mod heap;
 mod reports;
+mod rma;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 mod transfers;
 
-use driver::{Card, Model, PortModel, provider};
+use driver::{Card, Model, PortModel, personalities, provider};
 use fabric_core::*;
 use prov_verbs::sys::*;
 use prov_verbs::{Config, Mtu, Port};

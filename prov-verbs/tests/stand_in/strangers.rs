@@ -24,7 +24,7 @@ fn undisturbed(key: &str, visit: impl FnOnce(&Hosts, &Side, &mut Side, &Stderr))
 fn request(protocol: &[u8; 4], from: &Address, to: &Address) -> Vec<u8> {
     let envelope = [&[1][..], protocol, &[7; 4], from.as_bytes(), &to.as_bytes()[24..]].concat();
     let numbers = [0xabcdu32, 0].map(u32::to_le_bytes);
-    [&envelope[..], protocol, &[IBV_LINK_LAYER_INFINIBAND, 5, 16, 0], numbers.as_flattened()].concat()
+    [&envelope[..], protocol, &[IBV_LINK_LAYER_INFINIBAND, 5, 16, 0], numbers.as_flattened(), &[4]].concat()
 }
 
 /// An address on the same port that no endpoint has.
@@ -41,8 +41,8 @@ fn stray_datagrams_and_other_protocols() {
         let visits = [
             (b"GET / HTTP/1.1".to_vec(), "drops 14 bytes on far port 1 that are not rfabric's"),
             (vec![1; 4096], "drops 4096 bytes"),
-            (claim(b"rfv2")[..64].to_vec(), "drops 64 bytes"),
-            (claim(b"rfv3"), "has another version of rfabric's protocol"),
+            (claim(b"rfv3")[..64].to_vec(), "drops 64 bytes"),
+            (claim(b"rfv4"), "has another version of rfabric's protocol"),
             (claim(b"rxm1"), "is not an rfabric endpoint"),
         ];
         for (number, (bytes, line)) in (1..).zip(visits) {
@@ -73,7 +73,7 @@ fn a_flood_of_them_gets_few_lines() {
 #[test]
 fn a_caller_that_falls_silent() {
     undisturbed("", |hosts, peer, server, stderr| {
-        hosts.cards[1].deliver_stray(None, &request(b"rfv2", &beside(peer), &server.address()));
+        hosts.cards[1].deliver_stray(None, &request(b"rfv3", &beside(peer), &server.address()));
         assert_says(stderr.line(1), &["dropped a caller", "sent no hello in 5 s"]);
     });
 }
@@ -101,7 +101,8 @@ fn a_peer_whose_lengths_are_wrong() {
             (stamp(1, 0), begin(100, 10)),
             (stamp(1, 0), begin(8193, 8200)),
             (stamp(2, 0), vec![0; 1]),
-            (stamp(4, 8), vec![1; 8]),
+            (stamp(4, 20), vec![1; 20]),
+            (stamp(5, 0), vec![0; 1]),
             (stamp(7, 0), vec![]),
         ];
         for (number, (immediate, bytes)) in (1..).zip(sends) {

@@ -17,6 +17,11 @@ fn on_every_card(scenario: fn(&Place, &Place)) {
         let hosts = hosts();
         scenario(&hosts.near, &hosts.far);
     }
+    for (name, personality) in personalities::ALL {
+        println!("{name}");
+        let hosts = Hosts::of(PortModel::infiniband, Config::default(), personality);
+        scenario(&hosts.near, &hosts.far);
+    }
 }
 
 macro_rules! scenarios {

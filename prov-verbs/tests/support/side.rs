@@ -104,6 +104,14 @@ impl Side {
         self.access(memory.into(), key, |rma| unsafe { self.endpoint.write(rma) });
     }
 
+    /// Writes to the start of a region.
+    pub fn try_write(&self, segments: &[IoVec], key: u64, flags: OpFlags) -> Result<()> {
+        let buffers = Buffers::new(segments);
+        let remote = &[RemoteSpan { address: 0, len: buffers.len(), key }];
+        // SAFETY: see the type.
+        unsafe { self.endpoint.write(Rma { buffers, peer: self.peer, remote, data: 0, context: Context(0), flags }) }
+    }
+
     fn access(&self, memory: IoVec, key: u64, call: impl FnOnce(Rma<'_>) -> Result<()>) {
         let (buffers, remote) =
             (Buffers::new(std::slice::from_ref(&memory)), &[RemoteSpan { address: 0, len: memory.len, key }]);

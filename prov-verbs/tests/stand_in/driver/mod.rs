@@ -4,8 +4,10 @@
 //! complaint, and a card with a complaint fails its test.
 
 mod objects;
+pub mod personalities;
 mod table;
 mod transitions;
+mod windows;
 mod work;
 
 use std::cell::{Cell, RefCell};
@@ -53,6 +55,23 @@ impl PortModel {
     }
 }
 
+/// What becomes of a queue pair with too much inline data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Excess {
+    Refused,
+    RefusedInSilence,
+    Lowered,
+}
+
+/// What destroying a pair does to the completions that it has left.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Destruction {
+    Removes,
+    Keeps,
+    /// The next poll would follow them to freed memory.
+    Dangles,
+}
+
 /// What a card is. A test may change it at any time.
 #[derive(Clone)]
 pub struct Model {
@@ -62,7 +81,27 @@ pub struct Model {
     pub max_qp_wr: u32,
     pub max_srq_wr: u32,
     pub max_cqe: u32,
+    /// The deepest send queue that it takes, whatever it states.
+    pub max_send_wr: u32,
+    pub max_sge: u32,
     pub max_inline: u32,
+    pub excess_inline: Excess,
+    pub has_windows: bool,
+    pub has_datagrams: bool,
+    /// How many bytes can be pinned for it.
+    pub memlock: usize,
+    /// What it charges to that for each entry of a send, a receive and a completion queue.
+    pub entry_lens: [usize; 3],
+    /// The errno of a completion queue beyond that.
+    pub lack_for_completions: i32,
+    pub tells_of_last_receive: bool,
+    pub destruction: Destruction,
+    /// Whether a datagram that fails takes its pair to ERR, and not to SQE.
+    pub fails_whole_pair: bool,
+    /// How many of the next datagrams fail.
+    pub failing_datagrams: u32,
+    /// Peers' writes stay in the card until a read or a message follows them.
+    pub holds_writes: bool,
     pub max_rd_atom: u8,
     pub has_global_atomics: bool,
     /// The errno of opening it.
@@ -84,7 +123,20 @@ impl Model {
             max_qp_wr: 16384,
             max_srq_wr: 16384,
             max_cqe: 65535,
+            max_send_wr: u32::MAX,
+            max_sge: 4,
             max_inline: 256,
+            excess_inline: Excess::Refused,
+            has_windows: false,
+            has_datagrams: true,
+            memlock: usize::MAX,
+            entry_lens: [0; 3],
+            lack_for_completions: libc::ENOMEM,
+            tells_of_last_receive: true,
+            destruction: Destruction::Removes,
+            fails_whole_pair: false,
+            failing_datagrams: 0,
+            holds_writes: false,
             max_rd_atom: 16,
             has_global_atomics: false,
             refuses_to_open: None,
@@ -103,7 +155,10 @@ pub struct Record {
     pub post_receives: usize,
     /// The polls that found something.
     pub fruitful_polls: usize,
+    /// How often a send to it has found no receive buffer.
+    pub receiver_not_ready: usize,
     pub registrations: Vec<Range<usize>>,
+    pub routes: Vec<ibv_ah_attr>,
     /// Those of reliable pairs.
     pub requests: Vec<Posted>,
     /// Those of reliable pairs, whether or not they succeeded.
@@ -116,6 +171,7 @@ pub struct Posted {
     pub flags: u32,
     pub entries: Vec<ibv_sge>,
     pub remote_addr: u64,
+    pub rkey: u32,
 }
 
 thread_local! {
@@ -123,6 +179,14 @@ thread_local! {
     static INSTALLED: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
     /// Whether this thread is in the stand-in, whose allocations are not the provider's.
     pub static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The cards that a thread sees which has installed none, such as one of the library's.
+static SHARED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+fn installed() -> Vec<usize> {
+    let own = INSTALLED.with_borrow(Vec::clone);
+    if own.is_empty() { SHARED.lock().unwrap().clone() } else { own }
 }
 
 fn with<R>(work: impl FnOnce(&mut World) -> R) -> R {
@@ -147,6 +211,29 @@ impl Card {
         let index = with(|world| world.add_card(model));
         INSTALLED.with_borrow_mut(|cards| cards.push(index));
         Self(index)
+    }
+
+    /// Shows it to every thread, in a process that is the test's alone.
+    pub fn share(&self) {
+        SHARED.lock().unwrap().push(self.0);
+    }
+
+    /// For a process that exits without dropping it.
+    pub fn abort_on_complaint(&self) {
+        with(|world| world.is_unforgiving = true);
+    }
+
+    /// Whether a peer's device could read these bytes with `rkey`.
+    pub fn exposes(&self, rkey: u32, start: u64, len: usize) -> bool {
+        with(|world| {
+            let mut pairs = world.pairs_of(self.0);
+            pairs.any(|(&pair, _)| world.permits_peer(pair, rkey, start, len, IBV_ACCESS_REMOTE_READ))
+        })
+    }
+
+    /// How many bytes are pinned for it.
+    pub fn pinned(&self) -> usize {
+        with(|world| world.pinned(self.0))
     }
 
     pub fn change(&self, change: impl FnOnce(&mut Model)) {

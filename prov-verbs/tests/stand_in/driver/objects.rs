@@ -7,13 +7,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use prov_verbs::sys::*;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::windows::Window;
 use super::work::Request;
 use super::{IS_INSIDE, Model, PortModel, Record};
 
 #[derive(Default)]
 pub struct World {
     pub cards: Vec<CardState>,
-    pub contexts: BTreeMap<usize, (usize, Events<u32>)>,
+    pub contexts: BTreeMap<usize, (usize, Events<(u32, usize)>)>,
     /// The card of each protection domain.
     pub domains: BTreeMap<usize, usize>,
     pub channels: BTreeMap<usize, Events<usize>>,
@@ -23,7 +24,11 @@ pub struct World {
     pub receive_queues: BTreeMap<usize, ReceiveQueue>,
     pub pairs: BTreeMap<usize, Pair>,
     pub handles: BTreeMap<usize, ibv_ah_attr>,
+    pub windows: BTreeMap<usize, Window>,
+    /// The card and the pinned bytes of each queue and region.
+    pub charges: BTreeMap<usize, (usize, usize)>,
     pub last_number: u32,
+    pub is_unforgiving: bool,
 }
 
 pub struct CardState {
@@ -31,6 +36,7 @@ pub struct CardState {
     pub device: usize,
     pub record: Record,
     pub complaints: Vec<String>,
+    pub held_writes: Vec<(u64, Vec<u8>)>,
 }
 
 /// Events behind a descriptor that is readable while there is one.
@@ -70,8 +76,10 @@ pub struct Queue {
     pub len: usize,
     /// Each with the pair whose send queue it frees, and up to which request.
     pub entries: VecDeque<(ibv_wc, Option<(usize, u64)>)>,
-    pub is_armed: bool,
+    /// Whether the next completion raises an event, and the next solicited one.
+    pub is_armed: [bool; 2],
     pub unacknowledged: u32,
+    pub is_dangling: bool,
 }
 
 pub struct Region {
@@ -88,6 +96,7 @@ pub struct ReceiveQueue {
 }
 
 pub struct Pair {
+    pub context: usize,
     pub card: usize,
     pub pd: usize,
     pub number: u32,
@@ -102,6 +111,8 @@ pub struct Pair {
     pub posted: u64,
     /// As on hardware, a request keeps its place until its completion or a later one has been polled.
     pub freed: u64,
+    /// The shared buffer that it was filling when it failed, and after how many looks at the events it lets go.
+    pub last_receive: Option<(Option<u64>, u32)>,
 }
 
 /// A C structure that is never freed, so that no later one has its address.
@@ -119,12 +130,66 @@ impl World {
         let device =
             leak(ibv_device { _ops: [0; 2], node_type: 1, transport_type: IBV_TRANSPORT_IB, name, dev_name: [0; 64] })
                 .addr();
-        self.cards.push(CardState { model, device, record: Record::default(), complaints: Vec::new() });
+        self.cards.push(CardState {
+            model,
+            device,
+            record: Record::default(),
+            complaints: Vec::new(),
+            held_writes: Vec::new(),
+        });
         self.cards.len() - 1
     }
 
     pub fn raise(&mut self, card: usize, event_type: u32) {
-        self.contexts.values_mut().filter(|(of, _)| *of == card).for_each(|(_, events)| events.push(event_type));
+        self.contexts.values_mut().filter(|(of, _)| *of == card).for_each(|(_, events)| events.push((event_type, 1)));
+    }
+
+    pub fn pinned(&self, card: usize) -> usize {
+        self.charges.values().filter(|(of, _)| *of == card).map(|(_, len)| len).sum()
+    }
+
+    /// Pins whole pages for an object, if the limit allows that.
+    pub fn charge(&mut self, card: usize, object: usize, len: usize) -> bool {
+        let (len, limit) = (len.next_multiple_of(4096), self.cards[card].model.memlock);
+        let fits = limit == usize::MAX || self.pinned(card) + len <= limit;
+        self.charges.extend(fits.then_some((object, (card, len))));
+        fits
+    }
+
+    /// Takes a pair to ERR.
+    pub fn fail_pair(&mut self, address: usize) {
+        let pair = self.pairs.get_mut(&address).unwrap();
+        if std::mem::replace(&mut pair.attr.qp_state, IBV_QPS_ERR) == IBV_QPS_ERR {
+            return;
+        }
+        let buffers = &mut self.receive_queues.get_mut(&pair.receive_queue).unwrap().buffers;
+        if pair.receive_queue == address {
+            for (wr_id, _) in std::mem::take(buffers) {
+                self.flush_receive(address, wr_id);
+            }
+        } else if self.cards[pair.card].model.tells_of_last_receive {
+            pair.last_receive = Some((buffers.pop_front().map(|(wr_id, _)| wr_id), 3));
+        }
+    }
+
+    fn flush_receive(&mut self, address: usize, wr_id: u64) {
+        let &Pair { number: qp_num, recv_cq, .. } = &self.pairs[&address];
+        self.complete(recv_cq, ibv_wc { wr_id, status: IBV_WC_WR_FLUSH_ERR, qp_num, ..Default::default() }, None, true);
+    }
+
+    /// Lets the failed pairs of a context come closer to their last receive.
+    pub fn drain(&mut self, context: usize) {
+        let is_its = |pair: &Pair| pair.last_receive.is_some() && pair.context == context;
+        for address in Vec::from_iter(self.pairs.iter().filter(|(_, pair)| is_its(pair)).map(|(&address, _)| address)) {
+            let due = self.pairs.get_mut(&address).unwrap().last_receive.take_if(|(_, looks)| {
+                *looks -= 1;
+                *looks == 0
+            });
+            if let Some((buffer, _)) = due {
+                buffer.into_iter().for_each(|wr_id| self.flush_receive(address, wr_id));
+                self.contexts.get_mut(&context).unwrap().1.push((IBV_EVENT_QP_LAST_WQE_REACHED, address));
+            }
+        }
     }
 
     pub fn next_number(&mut self) -> u32 {
@@ -134,6 +199,10 @@ impl World {
 
     /// Notes a mistake, and gives the errno for it.
     pub fn complain(&mut self, card: usize, complaint: impl ToString) -> i32 {
+        if self.is_unforgiving {
+            eprintln!("{}", complaint.to_string());
+            std::process::abort();
+        }
         self.cards[card].complaints.push(complaint.to_string());
         libc::EINVAL
     }
@@ -146,10 +215,11 @@ impl World {
         self.cards[card].model.ports.get(usize::from(number).wrapping_sub(1))
     }
 
-    pub fn complete(&mut self, queue: usize, completion: ibv_wc, frees: Option<(usize, u64)>) {
+    pub fn complete(&mut self, queue: usize, completion: ibv_wc, frees: Option<(usize, u64)>, is_solicited: bool) {
         let state = self.queues.get_mut(&queue).unwrap();
         state.entries.push_back((completion, frees));
-        if std::mem::take(&mut state.is_armed) {
+        if state.is_armed[0] || state.is_armed[1] && is_solicited {
+            state.is_armed = [false; 2];
             self.channels.get_mut(&state.channel).unwrap().push(queue);
         }
         if let Queue { card, len, ref entries, .. } = *state

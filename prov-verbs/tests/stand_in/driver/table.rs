@@ -12,8 +12,9 @@ use prov_verbs::sys::*;
 
 use super::objects::{Events, Pair, Queue, ReceiveQueue, Region, leak};
 use super::transitions::is_route;
+use super::windows::{Bind, alloc_mw, dealloc_mw};
 use super::work::Target;
-use super::{INSTALLED, with};
+use super::{Destruction, Excess, installed, with};
 
 macro_rules! table {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
@@ -34,7 +35,7 @@ fn card_of(context: *mut ibv_context) -> usize {
 table! {
     fn ibv_get_device_list(count: *mut i32) -> *mut *mut ibv_device {
         let device = |&card: &usize| with_exposed_provenance_mut(with(|world| world.cards[card].device));
-        let devices: Vec<_> = INSTALLED.with_borrow(|cards| cards.iter().map(device).chain([null_mut()]).collect());
+        let devices: Vec<_> = installed().iter().map(device).chain([null_mut()]).collect();
         *count = devices.len() as i32 - 1;
         with(|_| devices.clone().leak().as_mut_ptr())
     }
@@ -46,7 +47,10 @@ table! {
             let card = world.cards.iter().position(|card| card.device == device.addr()).unwrap();
             world.cards[card].record.openings += 1;
             world.cards[card].model.refuses_to_open.map_or(Ok(()), Err)?;
+            let has_windows = world.cards[card].model.has_windows;
             let ops = ibv_context_ops {
+                alloc_mw: has_windows.then_some(alloc_mw),
+                dealloc_mw: has_windows.then_some(dealloc_mw),
                 poll_cq: Some(poll_cq),
                 req_notify_cq: Some(req_notify_cq),
                 post_srq_recv: Some(post_recv::<ibv_srq>),
@@ -72,13 +76,17 @@ table! {
         *attr = ibv_device_attr {
             node_guid: (card as u64 + 1).to_be(),
             max_qp_wr: model.max_qp_wr as i32,
-            max_sge: 4,
+            max_sge: model.max_sge as i32,
+            max_sge_rd: model.max_sge as i32,
+            // As bnxt_re does, which has none to give.
+            device_cap_flags: IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+            max_mw: 1 << 16,
             max_cqe: model.max_cqe as i32,
             max_mr: 1 << 16,
             max_qp_rd_atom: model.max_rd_atom.into(),
             max_qp_init_rd_atom: model.max_rd_atom.into(),
             atomic_cap: if model.has_global_atomics { IBV_ATOMIC_GLOB } else { 1 },
-            max_srq: 1 << 16,
+            max_srq: model.max_srq_wr as i32,
             max_srq_wr: model.max_srq_wr as i32,
             phys_port_cnt: model.ports.len() as u8,
             ..std::mem::zeroed()
@@ -115,8 +123,9 @@ table! {
     }
 
     fn ibv_get_async_event(context: *mut ibv_context, event: *mut ibv_async_event) -> i32 {
-        let Some(event_type) = with(|world| world.contexts.get_mut(&context.addr())?.1.pop()) else { return -1 };
-        ((*event).event_type, (*event).element.port_num) = (event_type, 1);
+        with(|world| world.drain(context.addr()));
+        let Some((event_type, element)) = with(|world| world.contexts.get_mut(&context.addr())?.1.pop()) else { return -1 };
+        ((*event).event_type, (*event).element.qp) = (event_type, with_exposed_provenance_mut(element));
         0
     }
 
@@ -132,6 +141,7 @@ table! {
         with(|world| {
             let (pd, card) = (pd.addr(), world.domains.remove(&pd.addr()).unwrap());
             let is_busy = world.regions.values().any(|it| it.pd == pd) || world.receive_queues.values().any(|it| it.pd == pd);
+            let is_busy = is_busy || world.windows.values().any(|it| it.pd == pd);
             if is_busy { world.complain(card, "a protection domain has ended before its objects") } else { 0 }
         })
     }
@@ -144,6 +154,9 @@ table! {
             }
             let mr = leak(ibv_mr { context: (*pd).context, pd, addr, length, handle: 0, lkey: key, rkey: key });
             let range = addr.addr()..addr.addr() + length;
+            if !world.charge(card, mr.addr(), length + addr.addr() % 4096) {
+                return failure(libc::ENOMEM);
+            }
             world.cards[card].record.registrations.push(range.clone());
             world.regions.insert(mr.addr(), Region { pd: pd.addr(), key, range, access });
             mr
@@ -151,7 +164,11 @@ table! {
     }
 
     fn ibv_dereg_mr(mr: *mut ibv_mr) -> i32 {
-        with(|world| world.regions.remove(&mr.addr()).map_or(libc::EINVAL, |_| 0))
+        with(|world| {
+            let (region, _) = (world.regions.remove(&mr.addr()).unwrap(), world.charges.remove(&mr.addr()));
+            let is_bound = world.windows.values().any(|it| it.binding.as_ref().is_some_and(|it| it.region == mr.addr()));
+            if is_bound { world.complain(world.domains[&region.pd], "a registration has ended under a window") } else { 0 }
+        })
     }
 
     fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
@@ -174,8 +191,11 @@ table! {
             if !(1..=world.cards[card].model.max_cqe).contains(&(len as u32)) {
                 return failure(world.complain(card, format!("a completion queue of {len}")));
             }
+            if !world.charge(card, cq.addr(), len as usize * world.cards[card].model.entry_lens[2]) {
+                return failure(world.cards[card].model.lack_for_completions);
+            }
             let (channel, len, entries) = (channel.addr(), len as usize, VecDeque::new());
-            world.queues.insert(cq.addr(), Queue { card, channel, len, entries, is_armed: false, unacknowledged: 0 });
+            world.queues.insert(cq.addr(), Queue { card, channel, len, entries, is_armed: [false; 2], unacknowledged: 0, is_dangling: false });
             cq
         })
     }
@@ -183,7 +203,8 @@ table! {
     fn ibv_destroy_cq(cq: *mut ibv_cq) -> i32 {
         with(|world| {
             let (cq, queue) = (cq.addr(), world.queues.remove(&cq.addr()).unwrap());
-            world.channels.get_mut(&queue.channel).unwrap().retain(|&of| of != cq);
+            world.charges.remove(&cq);
+            world.channels.get_mut(&queue.channel).into_iter().for_each(|events| events.retain(|&of| of != cq));
             let is_busy = queue.unacknowledged > 0 || world.pairs.values().any(|it| it.send_cq == cq || it.recv_cq == cq);
             if is_busy { world.complain(queue.card, "a completion queue has ended while it was in use") } else { 0 }
         })
@@ -208,6 +229,9 @@ table! {
             if len > world.cards[card].model.max_srq_wr {
                 return failure(world.complain(card, format!("a shared receive queue of {len}")));
             }
+            if !world.charge(card, srq.addr(), len as usize * world.cards[card].model.entry_lens[1]) {
+                return failure(libc::ENOMEM);
+            }
             world.receive_queues.insert(srq.addr(), ReceiveQueue { pd: pd.addr(), len: len as usize, buffers: VecDeque::new() });
             srq
         })
@@ -216,30 +240,41 @@ table! {
     fn ibv_destroy_srq(srq: *mut ibv_srq) -> i32 {
         with(|world| match world.pairs.values().find(|pair| pair.receive_queue == srq.addr()) {
             Some(pair) => world.complain(pair.card, "a shared receive queue has ended before its pair"),
-            None => world.receive_queues.remove(&srq.addr()).map_or(libc::EINVAL, |_| 0),
+            None => world.charges.remove(&srq.addr()).and(world.receive_queues.remove(&srq.addr())).map_or(libc::EINVAL, |_| 0),
         })
     }
 
     fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
-        let ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. } = *init;
+        let ibv_qp_init_attr { send_cq, recv_cq, srq, mut cap, qp_type, .. } = *init;
         let created = with(|world| {
             let (card, number) = (world.domains[&pd.addr()], world.next_number());
-            // No query gives this limit, so trying is no mistake.
-            if cap.max_inline_data > world.cards[card].model.max_inline {
-                return Err(libc::EINVAL);
+            let model = world.cards[card].model.clone();
+            // No query gives these limits, so trying is no mistake.
+            match model.excess_inline {
+                _ if qp_type == IBV_QPT_UD && !model.has_datagrams => return Err(libc::EOPNOTSUPP),
+                _ if cap.max_send_wr > model.max_send_wr => return Err(libc::EINVAL),
+                _ if cap.max_inline_data <= model.max_inline => {}
+                Excess::Refused => return Err(libc::EINVAL),
+                Excess::RefusedInSilence => return Ok(null_mut()),
+                Excess::Lowered => (cap.max_inline_data, (*init).cap.max_inline_data) = (model.max_inline, model.max_inline),
             }
-            if cap.max_send_wr.max(cap.max_recv_wr) > world.cards[card].model.max_qp_wr {
+            if cap.max_send_wr.max(cap.max_recv_wr) > model.max_qp_wr || cap.max_send_sge > model.max_sge {
                 return Err(world.complain(card, format!("a queue pair with {cap:?}")));
             }
             if world.cards[card].model.max_qp != usize::MAX && world.pairs_of(card).count() >= world.cards[card].model.max_qp {
                 return Err(libc::ENOMEM);
             }
             let qp = leak(ibv_qp { context: (*pd).context, pd, qp_num: number, qp_type, ..Default::default() });
+            let [sends, receives, _] = model.entry_lens;
+            if !world.charge(card, qp.addr(), cap.max_send_wr as usize * sends + cap.max_recv_wr as usize * receives) {
+                return Err(libc::ENOMEM);
+            }
             let own = ReceiveQueue { pd: pd.addr(), len: cap.max_recv_wr as usize, buffers: VecDeque::new() };
             world.receive_queues.insert(qp.addr(), own);
             let receive_queue = if srq.is_null() { qp.addr() } else { srq.addr() };
             let ([pd, send_cq, recv_cq], (attr, pending)) = ([pd.addr(), send_cq.addr(), recv_cq.addr()], Default::default());
-            let pair = Pair { card, pd, number, qp_type, cap, send_cq, recv_cq, receive_queue, attr, pending, posted: 0, freed: 0 };
+            let context = (*qp).context.addr();
+            let pair = Pair { context, card, pd, number, qp_type, cap, send_cq, recv_cq, receive_queue, attr, pending, posted: 0, freed: 0, last_receive: None };
             world.pairs.insert(qp.addr(), pair);
             Ok(qp)
         });
@@ -258,8 +293,17 @@ table! {
     fn ibv_destroy_qp(qp: *mut ibv_qp) -> i32 {
         with(|world| {
             let (pair, _) = (world.pairs.remove(&qp.addr()).unwrap(), world.receive_queues.remove(&qp.addr()));
-            // As mlx5 does.
-            world.queues.values_mut().for_each(|queue| queue.entries.retain(|(it, _)| it.qp_num != pair.number));
+            world.charges.remove(&qp.addr());
+            world.contexts.get_mut(&pair.context).unwrap().1.retain(|&(_, element)| element != qp.addr());
+            let destruction = world.cards[pair.card].model.destruction;
+            for queue in [pair.send_cq, pair.recv_cq] {
+                let queue = world.queues.get_mut(&queue).unwrap();
+                queue.is_dangling |= destruction == Destruction::Dangles && queue.entries.iter().any(|(it, _)| it.qp_num == pair.number);
+                queue.entries.retain(|(it, _)| it.qp_num != pair.number || destruction == Destruction::Keeps);
+            }
+            if pair.last_receive.is_some() {
+                world.complain(pair.card, "a pair has ended with a shared receive buffer");
+            }
             world.run();
         });
         0
@@ -271,6 +315,7 @@ table! {
             if !world.port(card, route.port_num).is_some_and(|port| is_route(port, &route)) {
                 return failure(world.complain(card, format!("an address handle with {route:?}")));
             }
+            world.cards[card].record.routes.push(route);
             world.handles.insert(ah.addr(), route);
             ah
         })
@@ -288,18 +333,23 @@ table! {
 unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, len: i32, room: *mut ibv_wc) -> i32 {
     with(|world| {
         let queue = world.queues.get_mut(&cq.addr()).unwrap();
+        if std::mem::take(&mut queue.is_dangling) {
+            world.cards[queue.card].complaints.push("a poll has met a completion of a pair that has ended".into());
+        }
         let count = queue.entries.len().min(len as usize);
         world.cards[queue.card].record.fruitful_polls += usize::from(count > 0);
         for (index, (completion, frees)) in queue.entries.drain(..count).enumerate() {
             room.add(index).write(completion);
-            frees.into_iter().for_each(|(pair, serial)| world.pairs.get_mut(&pair).unwrap().freed = serial);
+            if let Some((pair, serial)) = frees.and_then(|(pair, serial)| Some((world.pairs.get_mut(&pair)?, serial))) {
+                pair.freed = pair.freed.max(serial);
+            }
         }
         count as i32
     })
 }
 
-unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, _solicited_only: i32) -> i32 {
-    with(|world| world.queues.get_mut(&cq.addr()).unwrap().is_armed = true);
+unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: i32) -> i32 {
+    with(|world| world.queues.get_mut(&cq.addr()).unwrap().is_armed[solicited_only as usize] = true);
     0
 }
 
@@ -313,6 +363,8 @@ unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, _bad: *
                     number: wr.wr.ud.remote_qpn,
                     qkey: wr.wr.ud.remote_qkey,
                 },
+                (_, IBV_WR_BIND_MW) => Target::Bind(Bind::new(wr.bind_mw)),
+                (_, IBV_WR_LOCAL_INV) => Target::Invalidation(wr.imm_data),
                 (_, IBV_WR_SEND_WITH_IMM) => Target::Memory(Default::default()),
                 (_, IBV_WR_RDMA_READ | IBV_WR_RDMA_WRITE) => {
                     let ibv_rdma_target { remote_addr, rkey } = wr.wr.rdma;
@@ -320,7 +372,9 @@ unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, _bad: *
                 }
                 _ => Target::Memory(wr.wr.atomic),
             };
-            world.post_send(qp.addr(), wr, std::slice::from_raw_parts(wr.sg_list, wr.num_sge as usize), target)
+            let entries =
+                if wr.num_sge == 0 { &[] } else { std::slice::from_raw_parts(wr.sg_list, wr.num_sge as usize) };
+            world.post_send(qp.addr(), wr, entries, target)
         });
         let errno = outcomes.find(|&errno| errno != 0);
         world.run();

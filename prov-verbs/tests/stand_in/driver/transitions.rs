@@ -15,7 +15,9 @@ fn required(qp_type: u32, from: u32, to: u32) -> Option<u32> {
         (IBV_QPT_RC, IBV_QPS_RTR, IBV_QPS_RTS) => IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | retries,
         (IBV_QPT_UD, IBV_QPS_RESET, IBV_QPS_INIT) => IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
         (IBV_QPT_UD, IBV_QPS_RTR, IBV_QPS_RTS) => IBV_QP_SQ_PSN,
-        (IBV_QPT_UD, IBV_QPS_INIT, IBV_QPS_RTR) | (_, _, IBV_QPS_ERR) => 0,
+        // Without it, mlx5 would make the transition from RTS.
+        (IBV_QPT_UD, IBV_QPS_SQE, IBV_QPS_RTS) => IBV_QP_CUR_STATE,
+        (IBV_QPT_UD, IBV_QPS_INIT, IBV_QPS_RTR) | (_, _, IBV_QPS_ERR | IBV_QPS_RESET) => 0,
         _ => return None,
     };
     Some(bits | IBV_QP_STATE)
@@ -39,7 +41,8 @@ impl World {
                 return libc::EINVAL;
             }
         }
-        if required(qp_type, attr.qp_state, new.qp_state) != Some(mask) {
+        let is_misled = mask & IBV_QP_CUR_STATE != 0 && new.cur_qp_state != attr.qp_state;
+        if required(qp_type, attr.qp_state, new.qp_state) != Some(mask) || is_misled {
             return self.complain(card, format!("mask {mask:#x} from state {} to {}", attr.qp_state, new.qp_state));
         }
         macro_rules! take {
@@ -64,7 +67,15 @@ impl World {
         if !is_valid {
             return self.complain(card, format!("invalid attributes: {attr:?}"));
         }
-        self.pairs.get_mut(&address).unwrap().attr = attr;
+        if attr.qp_state == IBV_QPS_ERR {
+            self.fail_pair(address);
+        }
+        let pair = self.pairs.get_mut(&address).unwrap();
+        if attr.qp_state == IBV_QPS_RESET {
+            (pair.freed, pair.pending) = (pair.posted, Default::default());
+            self.receive_queues.get_mut(&address).unwrap().buffers.clear();
+        }
+        pair.attr = attr;
         self.run();
         0
     }

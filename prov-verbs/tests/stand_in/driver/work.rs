@@ -7,6 +7,7 @@ use prov_verbs::sys::*;
 
 use super::Posted;
 use super::objects::{Pair, World};
+use super::windows::Bind;
 
 const ROUTE_LEN: usize = 40;
 
@@ -24,6 +25,8 @@ pub struct Request {
 pub enum Target {
     Memory(ibv_atomic_target),
     Datagram { handle: usize, number: u32, qkey: u32 },
+    Bind(Bind),
+    Invalidation(u32),
 }
 
 fn read(address: u64, len: usize) -> Vec<u8> {
@@ -49,11 +52,13 @@ impl Posted {
 impl World {
     pub fn post_send(&mut self, address: usize, wr: &ibv_send_wr, entries: &[ibv_sge], target: Target) -> i32 {
         let pair = self.pairs.get_mut(&address).unwrap();
-        let remote_addr = if let Target::Memory(memory) = target { memory.remote_addr } else { 0 };
-        let posted = Posted { opcode: wr.opcode, flags: wr.send_flags, entries: entries.to_vec(), remote_addr };
+        let (remote_addr, rkey) =
+            if let Target::Memory(memory) = target { (memory.remote_addr, memory.rkey) } else { (0, 0) };
+        let posted = Posted { opcode: wr.opcode, flags: wr.send_flags, entries: entries.to_vec(), remote_addr, rkey };
         let (card, is_inline) = (pair.card, wr.send_flags & IBV_SEND_INLINE != 0);
         let mistakes = [
-            (!matches!(pair.attr.qp_state, IBV_QPS_RTS | IBV_QPS_ERR), "a send before RTS"),
+            (!matches!(pair.attr.qp_state, IBV_QPS_RTS | IBV_QPS_SQE | IBV_QPS_ERR), "a send before RTS"),
+            (entries.is_empty() && !wr.sg_list.is_null(), "an empty list, whose first entry irdma reads"),
             (pair.posted - pair.freed >= pair.cap.max_send_wr.into(), "a send queue has overflowed"),
             (entries.len() > pair.cap.max_send_sge as usize, "too many segments"),
             (entries.iter().any(|entry| entry.length == 0), "an empty segment, which means 2 GiB"),
@@ -91,14 +96,19 @@ impl World {
                     pair.pending.push_front(request);
                     break;
                 };
-                if status != IBV_WC_SUCCESS {
-                    pair.attr.qp_state = IBV_QPS_ERR;
+                let (completion, queue) =
+                    (ibv_wc { wr_id: request.wr_id, status, qp_num: pair.number, ..Default::default() }, pair.send_cq);
+                if status != IBV_WC_SUCCESS
+                    && pair.qp_type == IBV_QPT_UD
+                    && !self.cards[pair.card].model.fails_whole_pair
+                {
+                    pair.attr.qp_state = IBV_QPS_SQE;
+                } else if status != IBV_WC_SUCCESS {
+                    self.fail_pair(address);
                 } else if request.posted.flags & IBV_SEND_SIGNALED == 0 {
                     continue;
                 }
-                let completion = ibv_wc { wr_id: request.wr_id, status, qp_num: pair.number, ..Default::default() };
-                let queue = pair.send_cq;
-                self.complete(queue, completion, Some((address, request.serial)));
+                self.complete(queue, completion, Some((address, request.serial)), status != IBV_WC_SUCCESS);
             }
         }
     }
@@ -118,7 +128,7 @@ impl World {
     /// The request's status, or `None` if it has to wait.
     fn attempt(&mut self, address: usize, request: &Request) -> Option<u32> {
         let (pair, posted) = (&self.pairs[&address], &request.posted);
-        if pair.attr.qp_state == IBV_QPS_ERR {
+        if matches!(pair.attr.qp_state, IBV_QPS_SQE | IBV_QPS_ERR) {
             return Some(IBV_WC_WR_FLUSH_ERR);
         }
         if self.cards[pair.card].model.is_stalled {
@@ -133,6 +143,8 @@ impl World {
         let payload = request.inlined.clone().unwrap_or_else(|| gather(&posted.entries));
         let memory = match request.target {
             Target::Memory(memory) => memory,
+            Target::Bind(bind) => return Some(self.bind(address, bind)),
+            Target::Invalidation(rkey) => return Some(self.invalidate(address, rkey)),
             Target::Datagram { handle, number, qkey } => {
                 return self.send_datagram(address, handle, number, qkey, &payload);
             }
@@ -151,10 +163,15 @@ impl World {
             return Some(self.access(far, posted, memory, &payload));
         }
         let completion = ibv_wc { imm_data: request.imm_data, wc_flags: IBV_WC_WITH_IMM, ..Default::default() };
-        match self.deliver(far, completion, &payload) {
-            Some(()) => Some(IBV_WC_SUCCESS),
-            None => (ours.rnr_retry != 7).then_some(IBV_WC_RNR_RETRY_EXC_ERR),
+        if self.deliver(far, completion, &payload, posted.flags & IBV_SEND_SOLICITED != 0).is_some() {
+            return Some(IBV_WC_SUCCESS);
         }
+        self.cards[self.pairs[&far].card].record.receiver_not_ready += 1;
+        (ours.rnr_retry != 7).then_some(IBV_WC_RNR_RETRY_EXC_ERR)
+    }
+
+    fn place_writes(&mut self, card: usize) {
+        self.cards[card].held_writes.drain(..).for_each(|(address, bytes)| write(address, &bytes));
     }
 
     fn access(&mut self, far: usize, posted: &Posted, target: ibv_atomic_target, payload: &[u8]) -> u32 {
@@ -165,16 +182,22 @@ impl World {
             _ => IBV_ACCESS_REMOTE_ATOMIC,
         };
         let (pair, len) = (&self.pairs[&far], posted.len());
-        if pair.attr.qp_access_flags & right == 0 || len > 0 && !self.permits(pair.pd, rkey, remote_addr, len, right) {
-            self.pairs.get_mut(&far).unwrap().attr.qp_state = IBV_QPS_ERR;
+        if pair.attr.qp_access_flags & right == 0 || len > 0 && !self.permits_peer(far, rkey, remote_addr, len, right) {
+            self.fail_pair(far);
             return IBV_WC_REM_ACCESS_ERR;
         }
+        let card = pair.card;
         if posted.opcode == IBV_WR_RDMA_WRITE {
-            write(remote_addr, payload);
+            self.cards[card].held_writes.push((remote_addr, payload.to_vec()));
+            if !self.cards[card].model.holds_writes {
+                self.place_writes(card);
+            }
             return IBV_WC_SUCCESS;
         }
+        self.place_writes(card);
         let former = read(remote_addr, len);
-        write(posted.entries[0].addr, &former);
+        let mut rest = &former[..];
+        posted.entries.iter().for_each(|entry| write(entry.addr, rest.split_off(..entry.length as usize).unwrap()));
         match (posted.opcode, former.try_into().map(u64::from_ne_bytes)) {
             (IBV_WR_ATOMIC_FETCH_AND_ADD, Ok(word)) => {
                 write(remote_addr, &word.wrapping_add(compare_add).to_ne_bytes())
@@ -186,6 +209,10 @@ impl World {
     }
 
     fn send_datagram(&mut self, address: usize, handle: usize, number: u32, qkey: u32, payload: &[u8]) -> Option<u32> {
+        let failing = &mut self.cards[self.pairs[&address].card].model.failing_datagrams;
+        if std::mem::replace(failing, failing.saturating_sub(1)) > 0 {
+            return Some(IBV_WC_LOC_PROT_ERR);
+        }
         let pair = &self.pairs[&address];
         let port = self.port(pair.card, pair.attr.port_num).unwrap();
         let Some(route) = self.handles.get(&handle).filter(|_| payload.len() <= 128 << port.mtu) else {
@@ -205,7 +232,7 @@ impl World {
         let slid = if port.link_layer == IBV_LINK_LAYER_ETHERNET { 0x5555 } else { port.lid };
         let completion = ibv_wc { src_qp: pair.number, slid, wc_flags, ..Default::default() };
         if let Some(far) = self.destination(pair, route, number).filter(|far| self.pairs[far].attr.qkey == qkey) {
-            self.deliver(far, completion, &[&header, payload].concat());
+            self.deliver(far, completion, &[&header, payload].concat(), false);
         }
         Some(IBV_WC_SUCCESS)
     }
@@ -217,11 +244,11 @@ impl World {
         let (&far, _) = pairs.max_by_key(|(_, pair)| pair.number).unwrap();
         let completion =
             ibv_wc { imm_data: immediate.unwrap_or(0).to_be(), wc_flags: IBV_WC_WITH_IMM, ..Default::default() };
-        self.deliver(far, completion, &[route, bytes].concat());
+        self.deliver(far, completion, &[route, bytes].concat(), false);
     }
 
     /// `None` if there is no buffer.
-    fn deliver(&mut self, far: usize, completion: ibv_wc, bytes: &[u8]) -> Option<()> {
+    fn deliver(&mut self, far: usize, completion: ibv_wc, bytes: &[u8], is_solicited: bool) -> Option<()> {
         let &Pair { card, pd, number, recv_cq, receive_queue, .. } = &self.pairs[&far];
         let (wr_id, room) = self.receive_queues.get_mut(&receive_queue).unwrap().buffers.pop_front()?;
         if bytes.len() > room.length as usize
@@ -229,8 +256,14 @@ impl World {
         {
             self.complain(card, "a receive buffer is too short, or is not registered");
         } else {
+            self.place_writes(card);
             write(room.addr, bytes);
-            self.complete(recv_cq, ibv_wc { wr_id, byte_len: bytes.len() as u32, qp_num: number, ..completion }, None);
+            self.complete(
+                recv_cq,
+                ibv_wc { wr_id, byte_len: bytes.len() as u32, qp_num: number, ..completion },
+                None,
+                is_solicited,
+            );
         }
         Some(())
     }

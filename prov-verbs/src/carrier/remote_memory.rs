@@ -1,0 +1,198 @@
+//! The engine's way into peers' memory.
+
+use fabric_core::{AtomicOp, Datatype, Descriptor};
+use fabric_engine::carrier::{
+    ConnectionId, DeviceAccess, DeviceAtomic, DeviceHandle, DeviceTransfer, Payload, RemoteMemory, Rkey, Token,
+};
+use zerocopy::FromBytes;
+
+use super::connection::{AccessLane, Connection, Stage};
+use super::jobs::{Job, Task, Transfer, WORD};
+use super::lane::Held;
+use super::wire::{COUNT_MASK, Exposure};
+use super::worker::Worker;
+use crate::sys::*;
+
+/// The opcode and operands of an atomic operation that verbs has.
+fn translate(atomic: &DeviceAtomic<'_>) -> Option<(u32, [u64; 2])> {
+    let word = |bytes: &[u8]| Some(u64::from_ne_bytes(bytes.try_into().ok()?));
+    match (atomic.datatype, atomic.op) {
+        (Datatype::INT64 | Datatype::UINT64, AtomicOp::SUM) => {
+            Some((IBV_WR_ATOMIC_FETCH_AND_ADD, [word(atomic.operand)?, 0]))
+        }
+        (Datatype::INT64 | Datatype::UINT64, AtomicOp::CSWAP) => {
+            Some((IBV_WR_ATOMIC_CMP_AND_SWP, [word(atomic.compare)?, word(atomic.operand)?]))
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn rdma_target(target: DeviceHandle) -> ibv_rdma_target {
+    ibv_rdma_target { remote_addr: target.address, rkey: target.registration as u32 }
+}
+
+impl RemoteMemory for Worker {
+    unsafe fn expose(
+        &mut self,
+        id: ConnectionId,
+        payload: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> Option<Rkey> {
+        let &[source] = payload.segments else { return None };
+        // SAFETY: the caller vouches for the payload until it is concealed.
+        unsafe { self.open_buffer(id, source, descriptor, token) }
+    }
+
+    fn conceal(&mut self, id: ConnectionId, token: Token) {
+        self.close_buffer(id, token);
+    }
+
+    fn conceal_later(&mut self, id: ConnectionId, token: Token) -> bool {
+        self.close_buffer_later(id, token)
+    }
+
+    unsafe fn pull(
+        &mut self,
+        id: ConnectionId,
+        rkey: &[u8],
+        room: Payload<'_>,
+        descriptor: Descriptor,
+        token: Token,
+    ) -> bool {
+        let (Ok(source), connection) = (Exposure::read_from_bytes(rkey), &mut self.connections[id]) else {
+            return false;
+        };
+        let can_read = connection.terms.is_some_and(|terms| terms.initiator_depth > 0);
+        let Some(lane) =
+            connection.ready_lane().filter(|_| can_read && (1..=source.len.get()).contains(&(room.len as u64)))
+        else {
+            return false;
+        };
+        let (target, pinning) = (
+            ibv_rdma_target { remote_addr: source.address.get(), rkey: source.rkey.get() },
+            Some((&*self.open_port, descriptor)),
+        );
+        // SAFETY: the caller vouches for the room until the pull is reported.
+        let Some(transfer) = (unsafe { Transfer::new(IBV_WR_RDMA_READ, room.segments, room.len, target, pinning) })
+        else {
+            return false;
+        };
+        lane.jobs.push_back(Job { token, task: Task::Pull(transfer) });
+        self.advance(id);
+        true
+    }
+
+    unsafe fn access(
+        &mut self,
+        id: ConnectionId,
+        access: DeviceAccess<'_>,
+        _: Descriptor,
+        target: DeviceHandle,
+        token: Token,
+    ) -> bool {
+        let DeviceAccess::Atomic(atomic) = access else { return false };
+        // Otherwise the device's atomics would not hold against those that the target's engine does.
+        let is_global = self.connections[id].terms.is_some_and(|terms| terms.has_global_atomics);
+        let Some((opcode, [compare_add, swap])) =
+            translate(&atomic).filter(|_| is_global && target.address.is_multiple_of(WORD as u64))
+        else {
+            return false;
+        };
+        let target =
+            ibv_atomic_target { remote_addr: target.address, compare_add, swap, rkey: target.registration as u32 };
+        let Some(lane) = self.access_lane(id) else { return false };
+        lane.jobs.push_back(Job { token, task: Task::Atomic { opcode, target, result: atomic.result, slot: None } });
+        self.advance(id);
+        true
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        id: ConnectionId,
+        transfer: &DeviceTransfer<'_>,
+        descriptor: Descriptor,
+        target: DeviceHandle,
+        token: Token,
+    ) -> bool {
+        if let Connection { stage: Stage::Ready, access: AccessLane::Open(lane), .. } = &mut self.connections[id]
+            && let DeviceTransfer { segments: &[source], is_read: false, awaits_delivery: false, .. } = *transfer
+            && source.len <= lane.pair.inline_max
+            && lane.jobs.is_empty() & !lane.is_revoked & self.outbox.has_room(lane)
+        {
+            let mut entry =
+                ibv_sge { addr: source.base.expose_provenance() as u64, length: source.len as u32, lkey: 0 };
+            let mut request = ibv_send_wr {
+                sg_list: &mut entry,
+                num_sge: 1,
+                opcode: IBV_WR_RDMA_WRITE,
+                send_flags: IBV_SEND_INLINE | lane.fence(),
+                wr: ibv_target { rdma: rdma_target(target) },
+                ..Default::default()
+            };
+            self.outbox.count(lane, &mut request);
+            self.outbox.signal(lane, &mut request, Held::Access(token));
+            // SAFETY: the caller vouches for the source during the call.
+            if let Err(error) = unsafe { lane.pair.post_send(&mut request) } {
+                self.lose_to_post(id, error);
+            }
+            return true;
+        }
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.queue_transfer(id, transfer, descriptor, target, token) }.is_some()
+    }
+
+    fn revokes_all(&self) -> bool {
+        true
+    }
+
+    fn expect_answer(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        connection.awaited_frame = Some(connection.sent.wrapping_add(1));
+        self.await_peer(id);
+    }
+
+    fn unread(&self, id: ConnectionId) -> Option<usize> {
+        let connection = &self.connections[id];
+        Some((connection.sent.wrapping_sub(connection.confirmed) & COUNT_MASK) as usize)
+    }
+}
+
+impl Worker {
+    /// # Safety
+    ///
+    /// As for [`RemoteMemory::transfer`].
+    #[inline(never)]
+    unsafe fn queue_transfer(
+        &mut self,
+        id: ConnectionId,
+        wanted: &DeviceTransfer<'_>,
+        descriptor: Descriptor,
+        target: DeviceHandle,
+        token: Token,
+    ) -> Option<()> {
+        self.access_lane(id)?;
+        let (lane, is_open) = match &mut self.connections[id].access {
+            AccessLane::Open(lane) => (lane, true),
+            AccessLane::Requested(lane) => (lane, false),
+            _ => return None,
+        };
+        let is_inline = !wanted.is_read && wanted.len <= lane.pair.inline_max;
+        let leaves_now = is_open
+            && !lane.is_revoked
+            && lane.jobs.is_empty()
+            && self.outbox.has_room_for(lane, wanted.segments.len() as u64);
+        if wanted.is_inject && !(is_inline && leaves_now) {
+            return None;
+        }
+        let opcode = if wanted.is_read { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
+        let pinning = (!is_inline).then_some((&*self.open_port, descriptor));
+        // SAFETY: the caller vouches for the segments until the access is reported. An inject is posted below.
+        let mut transfer = unsafe { Transfer::new(opcode, wanted.segments, wanted.len, rdma_target(target), pinning) }?;
+        transfer.needs_flush = wanted.awaits_delivery;
+        lane.jobs.push_back(Job { token, task: Task::Transfer(transfer) });
+        self.advance(id);
+        Some(())
+    }
+}

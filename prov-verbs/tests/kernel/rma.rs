@@ -1,0 +1,97 @@
+//! RMA is the device's, on `verbs` and on the default provider.
+
+use super::*;
+
+/// On one device and on the other. Without shared memory, `auto`'s are as on two hosts.
+fn places_of(provider: &str) -> [Place; 2] {
+    auto::set("FI_PROVIDER", "^shm");
+    auto::set("FI_AUTO_VERBS_TIMEOUT", "30000");
+    let names = if provider == "auto" { ["rdma0", "rdma1"] } else { ["rxe0", "rxe1"] };
+    names.map(|name| auto::place(provider, name))
+}
+
+/// How many of `rounds` writes, each followed by a notice, the device has done.
+fn device_writes([near, far]: &[Place; 2], rounds: usize, depth: usize) -> usize {
+    const FILE: &str = "/dev/shm/device writes";
+    _ = std::fs::remove_file(FILE);
+    auto::set("FI_RFABRIC_STATS", FILE);
+    let ((mut initiator, mut target), data, mut memory) = (linked(near, far), pattern(65_536), vec![0; 65_536]);
+    let (_region, mut notice) = (target.register(&mut memory, 1).unwrap(), [0]);
+    for round in 0..rounds + depth - 1 {
+        if round < rounds {
+            target.receive(&mut notice);
+            initiator.write(&data, 1);
+            initiator.send(b"!");
+        }
+        if round >= depth - 1 {
+            initiator
+                .finish(&mut target)
+                .and(initiator.finish(&mut target))
+                .and(target.finish(&mut initiator))
+                .unwrap();
+        }
+    }
+    assert!(memory == data);
+    drop(initiator);
+    let record: serde_json::Value = serde_json::from_slice(&std::fs::read(FILE).unwrap()).unwrap();
+    record["by_device"].as_u64().unwrap() as usize
+}
+
+fn assert_writes_are_the_devices(rounds: usize) {
+    for (provider, depth) in [("auto", 1), ("auto", 64), ("verbs", 1), ("verbs", 64)] {
+        let count = device_writes(&places_of(provider), rounds, depth);
+        println!("{provider}, {depth} deep: {count} of {rounds}");
+        assert!(count * 100 >= rounds * 99);
+    }
+}
+
+#[test]
+fn writes_that_notices_follow_are_the_devices() {
+    run_test(|| assert_writes_are_the_devices(100));
+}
+
+#[test]
+#[ignore = "takes minutes in the guest"]
+fn ten_thousand_of_them_are() {
+    run_test(|| assert_writes_are_the_devices(10_000));
+}
+
+#[test]
+fn without_the_promise_that_pages_stay_auto_pins_none() {
+    run_test(|| {
+        let places = places_of("auto").map(|place| place.with(|hints| hints.domain.mr_mode = MrMode::empty()));
+        assert_eq!(device_writes(&places, 4, 1), 0);
+    });
+}
+
+fn serves_while_stopped(provider: &str) {
+    let [near, far] = places_of(provider);
+    Echo::serve_if_started(|_| far);
+    let (mut initiator, data, mut room) = (Side::at(&near), pattern(Echo::MAX_LEN), vec![0; Echo::MAX_LEN]);
+    let target = Echo::start(Echo::WITH_A_REGION, &mut initiator);
+    initiator.read(&mut room, 1);
+    initiator.finish_alone().unwrap();
+    target.stop();
+    initiator.try_write(&[data[..].into()], 1, OpFlags::DELIVERY_COMPLETE).unwrap();
+    initiator.read(&mut room, 1);
+    initiator.finish_alone().and(initiator.finish_alone()).unwrap();
+    assert!(room == data);
+}
+
+#[test]
+fn a_target_on_auto_serves_while_it_is_stopped() {
+    run_test(|| serves_while_stopped("auto"));
+}
+
+#[test]
+fn so_does_one_on_verbs() {
+    run_test(|| serves_while_stopped("verbs"));
+}
+
+#[test]
+fn a_connection_with_a_traffic_class_works() {
+    run_test(|| {
+        let [near, far] = places(&Config { traffic_class: Some(106), service_level: Some(3), ..Config::default() });
+        scenarios::accesses_by_the_device(&near, &far);
+    });
+}
