@@ -4,6 +4,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crate::system::{Credentials, nonce};
@@ -13,14 +15,27 @@ use serde_json::{Value, json};
 use super::{ENABLED, NAME_PREFIX};
 use crate::suspension::process::{Process, lock};
 use crate::suspension::{resume, status, suspend_for};
-use crate::sync::detach_quietly;
+use crate::sync::{Deadline, detach_quietly};
 use crate::{ErrorKind, Fault, Rejected, Result};
 
 const MAX_ORDER_LEN: u64 = 64;
 /// How long a caller may take to give its order, or to take the answer.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long an exit waits for an answer to be given.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 /// How long the listener rests when there is no descriptor to accept with.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The process in which a resumption has been ordered and not yet answered, or 0.
+static RESUMING: AtomicU32 = AtomicU32::new(0);
+
+/// A program may exit as soon as it runs again, and whoever has resumed it must still hear that it worked.
+extern "C" fn await_answer() {
+    let deadline = Deadline::after(Some(EXIT_PATIENCE));
+    while RESUMING.load(SeqCst) == std::process::id() && !deadline.has_passed() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
 
 /// Starts to take orders, if the environment says so.
 pub fn start_if_asked() -> Result<()> {
@@ -35,6 +50,8 @@ pub fn start_if_asked() -> Result<()> {
             .map(|listener| UnixListener::from(crate::system::above_stdio(listener.into())))
             .and_then(|listener| detach_quietly(c"rfabric-control", move || serve(&listener)))
             .map_err(|error| Fault::system(format!("cannot listen for orders, as {} asks", ENABLED.name), error))?;
+        // SAFETY: the handler is a function of the library, which is never unloaded.
+        unsafe { libc::atexit(await_answer) };
         *is_controlled = true;
     }
     Ok(())
@@ -44,7 +61,10 @@ fn serve(listener: &UnixListener) {
     loop {
         match listener.accept() {
             // A panic has been printed, and a caller that has gone needs no answer.
-            Ok((caller, _)) => _ = std::panic::catch_unwind(|| answer(&caller)),
+            Ok((caller, _)) => {
+                _ = std::panic::catch_unwind(|| answer(&caller));
+                RESUMING.store(0, SeqCst);
+            }
             // The application has closed the descriptor.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK | libc::EINVAL)) => return,
             Err(_) => std::thread::sleep(ACCEPT_PAUSE),
@@ -89,7 +109,10 @@ fn read_order(caller: &UnixStream) -> Result<String> {
 fn obey(order: &str) -> Result<Value> {
     match order.split_whitespace().collect::<Vec<_>>()[..] {
         ["status"] => return Ok(status()),
-        ["resume"] => return resume().map(|()| Value::Null),
+        ["resume"] => {
+            RESUMING.store(std::process::id(), SeqCst);
+            return resume().map(|()| Value::Null);
+        }
         ["suspend", milliseconds] => {
             if let Ok(milliseconds) = milliseconds.parse() {
                 return suspend_for(None, Some(Duration::from_millis(milliseconds))).map(Value::from);
