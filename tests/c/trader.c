@@ -54,7 +54,7 @@ static void fail(const char *what)
 	char text[2048];
 	snprintf(text, sizeof text, "%s: %s", what, rfabric_last_error());
 	publish("result", text);
-	_exit(1);
+	exit(1);
 }
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(#condition))
