@@ -10,7 +10,7 @@ use fabric_core::{ErrorKind, Fault};
 
 use super::handshake::{Purpose, Stage};
 use super::session::Reach;
-use super::suspension::Absence;
+use super::suspension::{Absence, Belief};
 use super::{Action, Connection, Dial, PeerId, Sessions, Timed};
 use crate::carrier::{Cause, End};
 
@@ -148,6 +148,13 @@ impl Sessions {
             let fault = Fault::new(ErrorKind::ConnectionAborted, "the connection was dropped on this side");
             self.lose_connection(peer, End { cause: Cause::Unreachable, fault }, now);
         }
+    }
+
+    /// Whether this side has just resumed, and its first call to a peer that was suspended too is still open. If
+    /// that peer has resumed as well, it would take this side's end for a dump.
+    pub(crate) fn is_announcing_return(&self, peer: PeerId, now: Instant) -> bool {
+        self.directory[peer].session.as_ref().is_some_and(|session| session.belief == Belief::Suspended)
+            && self.outages.get(&peer).is_some_and(|outage| outage.calls == 0 && now < outage.since + RECALL_GRACE)
     }
 
     /// Whether the peer has been out of reach for so long that operations have failed.

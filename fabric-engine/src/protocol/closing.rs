@@ -139,7 +139,9 @@ impl Engine {
         }
         if lacks == [0; 3] {
             let is_sending = peer.path.connection().is_some() && (peer.stream.has_loans() || !peer.answers.is_empty());
-            return is_courteous && (is_sending || sessions.is_misled(id) || sessions.owes_receipt(id));
+            let owes_word =
+                sessions.is_misled(id) || sessions.is_announcing_return(id, now) || sessions.owes_receipt(id);
+            return is_courteous && (is_sending || owes_word);
         }
         let timeout = sessions.config().peer_timeout;
         if sessions.is_presumed_dead(id) || now >= awaited.since + timeout {
