@@ -200,7 +200,9 @@ impl Handover {
 
                 Outcome::Kept
             }
-            Some(numbers) if self.may_inherit(contents) && self.take_token() && self.restore(numbers) => {
+            Some(numbers)
+                if self.may_inherit(contents) && self.holds(numbers) && self.take_token() && self.restore(numbers) =>
+            {
                 Outcome::Inherited
             }
             _ => Outcome::Lost,
@@ -242,6 +244,11 @@ impl Handover {
     /// Leaves the sockets to the parent alone. A message that is read without its descriptors closes them.
     fn discard(&self) {
         while net::recv(&self.sockets, &mut [0], RecvFlags::empty()).is_ok_and(|(len, _)| len > 0) {}
+    }
+
+    /// Whether these sockets are still there. Once a lease has ended, the token is the parent's alone.
+    fn holds(&self, numbers: &[RawFd]) -> bool {
+        numbers.is_empty() || rustix::io::ioctl_fionread(&self.sockets).is_ok_and(|len| len > 0)
     }
 
     fn take_token(&self) -> bool {
