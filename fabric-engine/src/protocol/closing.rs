@@ -165,7 +165,7 @@ impl Engine {
     fn lacks(&mut self, id: PeerId) -> [usize; 3] {
         let peer = &self.state.peers[id];
         let Some(connection) = peer.path.connection() else {
-            return [self.state.unacknowledged(id, peer.stream.delivered), 0, 0];
+            return [self.state.unacknowledged(id, peer.stream.delivered), 0, self.state.injects_with_device(id)];
         };
         let is_awaited =
             |answer: &&Answer| matches!(answer, Answer::Bare(_) | Answer::Reply { .. } | Answer::Greeting(..));
@@ -173,7 +173,7 @@ impl Engine {
         [
             self.state.unacknowledged(id, peer.stream.given()),
             peer.answers.iter().filter(is_awaited).count(),
-            undelivered + peer.injects_with_device(),
+            undelivered + self.state.injects_with_device(id),
         ]
     }
 

@@ -64,10 +64,6 @@ impl Peer {
         self.remote.as_ref().is_some_and(|remote| remote.under_way > 0)
     }
 
-    pub(super) fn injects_with_device(&self) -> usize {
-        self.remote.as_ref().map_or(0, |remote| remote.injects)
-    }
-
     #[inline(always)]
     fn note_device_work(&mut self, handle: DeviceHandle, len: usize, is_inject: bool) {
         let Some(remote) = &mut self.remote else { return };
@@ -269,6 +265,15 @@ impl State {
         if let Some(remote) = &mut peer.remote {
             (remote.synced, remote.is_syncing) = (remote.synced.max(operations.min(peer.traffic.operations)), false);
         }
+    }
+
+    /// How many injects to a peer are with the device, or wait to be repeated as frames.
+    pub(super) fn injects_with_device(&self, id: PeerId) -> usize {
+        let peer = &self.peers[id];
+        let (under_way, revoked) =
+            peer.remote.as_ref().map_or((0, &[][..]), |remote| (remote.injects, &remote.revoked));
+        let waiting = revoked.iter().chain(&peer.requests).map(|&id| &self.operations[id as usize]);
+        under_way + waiting.take_while(|it| it.was_revoked).filter(|it| it.flags.contains(OpFlags::INJECT)).count()
     }
 
     pub(super) fn peer_with_device_work(&self) -> Option<PeerId> {
