@@ -64,6 +64,16 @@ impl OpenPort {
             recent => Some(recent.insert((range.clone(), acquire()?)).1.clone()),
         }
     }
+
+    /// One through which peers can read just these bytes, and which is not cached.
+    ///
+    /// # Safety
+    ///
+    /// As for [`lease`](Self::lease).
+    pub unsafe fn lease_exactly(&self, stretch: IoVec) -> Option<Lease> {
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.protection.acquire_exact(range(stretch), Access::REMOTE_READ) }.inspect_err(warn_of_copies).ok()
+    }
 }
 
 /// A limit on pinning costs speed and no more, and the user should know which it is.

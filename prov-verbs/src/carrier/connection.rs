@@ -136,6 +136,16 @@ impl Connection {
         }
     }
 
+    /// Soft-RoCE cannot destroy a pair that a window is bound to.
+    pub fn free_windows(&mut self) {
+        for exposed in self.exposures.values_mut() {
+            exposed.window = None;
+        }
+        if let Some(lane) = &mut self.main {
+            lane.free_windows();
+        }
+    }
+
     /// Gives back the memory that past traffic has needed.
     pub fn slim(&mut self) {
         self.exposures.shrink_to_fit();

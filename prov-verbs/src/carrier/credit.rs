@@ -19,7 +19,7 @@ pub(super) struct Credit {
 
     /// How many frames the engine has had.
     pub delivered: u32,
-    pub received: u8,
+    received: u8,
     granted: u8,
     /// How far ahead of `received` a grant is.
     pub window: u8,
@@ -64,7 +64,8 @@ impl Credit {
     #[inline(always)]
     pub fn stamp(&mut self, kind: u8, header_len: usize) -> u32 {
         if kind == wire::CREDIT {
-            self.unseen = self.outstanding();
+            // After a window has shrunk, the peer may send less than it had been granted.
+            self.unseen = self.outstanding().min(self.window - 1);
         } else {
             self.used = self.used.wrapping_add(1);
         }
@@ -89,6 +90,19 @@ mod tests {
     use std::collections::VecDeque;
 
     use super::*;
+
+    #[test]
+    fn a_sender_gets_credit_after_its_window_has_shrunk() {
+        let (mut sender, mut receiver) = (Credit { limit: 100, ..Credit::new(4) }, Credit::new(100));
+        receiver.window = 4;
+        for _ in 0..3 {
+            sender.take(Stamp::unpack(receiver.stamp(wire::CREDIT, 0)));
+            while sender.can_send() {
+                receiver.take(Stamp::unpack(sender.stamp(wire::WHOLE, 0)));
+            }
+            assert!(receiver.is_owed);
+        }
+    }
 
     /// Both sides send whenever they may and read at random, so every order of crossing messages comes up.
     #[test]

@@ -146,6 +146,7 @@ impl Worker {
         self.waiting.retain(|&other| other != id);
         self.waking.forget(id);
         let connection = &mut self.connections[id];
+        connection.free_windows();
         for lane in [connection.main.take(), connection.access.take()].into_iter().flatten() {
             self.by_pair.remove(&lane.pair.number);
             self.outbox.dismantle(lane);

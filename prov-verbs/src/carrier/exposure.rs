@@ -1,10 +1,10 @@
 //! Large messages, which their receiver's device reads from their sender's buffer.
 //!
-//! A memory window opens exactly that buffer to that peer, until the send completes. On a card that has none, the
-//! cached registration itself is readable.
+//! A memory window opens exactly that buffer to that peer, until the send completes. A buffer that no window
+//! can cover is registered for that long instead. On a card that has none, the cached registration itself is readable.
 
-use fabric_core::{Descriptor, IoVec};
-use fabric_engine::carrier::{ConnectionId, Rkey, Token};
+use fabric_core::{Descriptor, ErrorKind, Fault, IoVec};
+use fabric_engine::carrier::{Cause, ConnectionId, Rkey, Token};
 use zerocopy::IntoBytes;
 
 use super::connection::{Connection, Stage};
@@ -17,6 +17,9 @@ use crate::sys::*;
 
 /// The most windows that are kept for later messages.
 const SPARE_WINDOWS: usize = 64;
+
+/// mlx5 binds no more.
+const MAX_WINDOW_LEN: usize = 1 << 31;
 
 /// The window ends first: a registration cannot end under it.
 pub(super) struct Exposed {
@@ -53,15 +56,17 @@ impl Worker {
         if self.connections[id].stage != Stage::Ready {
             return None;
         }
-        // A card that has run out of windows copies, and one that has none is told apart from it.
-        let window = if self.spare_windows.is_some() { Some(self.take_window()?) } else { None };
         // SAFETY: the caller vouches for the source until it is concealed.
-        let lease = unsafe {
-            self.open_port.lease(descriptor, source, if window.is_some() { Use::Source } else { Use::Exposed })
-        };
-        let Some(lease) = lease else {
-            self.keep_window(window?);
-            return None;
+        let (lease, window) = unsafe {
+            if self.spare_windows.is_none() {
+                (self.open_port.lease(descriptor, source, Use::Exposed)?, None)
+            } else {
+                let lease = self.open_port.lease(descriptor, source, Use::Source)?;
+                match (lease.takes_windows && source.len <= MAX_WINDOW_LEN).then(|| self.take_window()).flatten() {
+                    Some(window) => (lease, Some(window)),
+                    None => (self.open_port.lease_exactly(source)?, None),
+                }
+            }
         };
         let (address, len) = (source.base.addr() as u64, source.len as u64);
         let rkey = window.as_ref().map_or(lease.rkey, |window| window.rkey);
@@ -85,15 +90,23 @@ impl Worker {
         true
     }
 
-    /// Ends an exposure at once. Freeing a window that is bound takes a system call.
+    /// Ends an exposure at once. If the peer may yet read it, the connection ends too: the read would fail its pair
+    /// later, and the engine has the message sent over the next one.
     pub(super) fn close_buffer(&mut self, id: ConnectionId, token: Token) {
-        self.post_gathered();
         let connection = &mut self.connections[id];
-        let is_unbound = connection.unbound.take_if(|unbound| *unbound == token).is_some();
-        if let Some(window) =
-            connection.exposures.remove(&token).and_then(|exposed| exposed.window).filter(|_| is_unbound)
-        {
-            self.keep_window(window);
+        if connection.unbound.take_if(|unbound| *unbound == token).is_some() {
+            if let Some(window) = connection.exposures.remove(&token).and_then(|exposed| exposed.window) {
+                self.keep_window(window);
+            }
+        } else if connection.exposures.get(&token).is_some_and(|exposed| exposed.window.is_some()) {
+            self.lose(
+                id,
+                Cause::Closed,
+                Fault::new(ErrorKind::ConnectionAborted, "may not read a send that was given up"),
+            );
+            self.end_failing();
+        } else {
+            connection.exposures.remove(&token);
         }
     }
 

@@ -49,8 +49,8 @@ pub(super) struct Allotment {
     extra: Option<u8>,
     /// The buffers in its pair's own queue.
     pub own: Box<[u32]>,
-    /// Its count of arrivals at the last review.
-    seen: u8,
+    /// How many frames it had brought at the last review.
+    seen: u32,
 }
 
 impl Allotment {
@@ -154,7 +154,7 @@ impl Inbox {
 
     /// Takes back what a connection has been lent, if it has been idle since the last review. That makes a `CREDIT` due.
     pub fn review(&mut self, allotment: &mut Allotment, credit: &mut Credit) {
-        if std::mem::replace(&mut allotment.seen, credit.received) == credit.received && allotment.extra.is_some() {
+        if std::mem::replace(&mut allotment.seen, credit.delivered) == credit.delivered && allotment.extra.is_some() {
             self.set_extra(allotment, None);
             (credit.window, credit.is_owed) = (allotment.window(), true);
         }

@@ -84,6 +84,16 @@ impl Lane {
         self.jobs.shrink_to_fit();
     }
 
+    pub fn free_windows(&mut self) {
+        let posted =
+            self.held.iter_mut().filter_map(|(_, held)| if let Held::Job(job) = held { Some(job) } else { None });
+        for job in posted.chain(&mut self.jobs) {
+            if let Task::Invalidation(exposed) = &mut job.task {
+                exposed.window = None;
+            }
+        }
+    }
+
     pub fn awaits(&self, request: u64) -> bool {
         self.completed < request && request <= self.posted
     }

@@ -173,6 +173,7 @@ impl Worker {
         token: Token,
     ) -> Option<()> {
         self.access_lane(id)?;
+        self.post_gathered();
         let (lane, is_open) = match &mut self.connections[id].access {
             AccessLane::Open(lane) => (lane, true),
             AccessLane::Requested(lane) => (lane, false),
@@ -192,6 +193,10 @@ impl Worker {
         let mut transfer = unsafe { Transfer::new(opcode, wanted.segments, wanted.len, rdma_target(target), pinning) }?;
         transfer.needs_flush = wanted.awaits_delivery;
         lane.jobs.push_back(Job { token, task: Task::Transfer(transfer) });
+        // Before the main lane can take the room.
+        if leaves_now && let Err(error) = self.outbox.post_jobs(lane, self.port.max_message as usize) {
+            self.lose_to_post(id, error);
+        }
         self.advance(id);
         Some(())
     }

@@ -17,6 +17,14 @@ const WAKE_DELAY: Duration = Duration::from_millis(2);
 /// For how long sleepers have the channel to themselves. They are not told apart from those that have gone to compute.
 const LOAN: Duration = Duration::from_millis(10);
 
+/// Which completions of a queue raise its next event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Armed {
+    No,
+    Solicited,
+    All,
+}
+
 /// Whom the completion channel wakes.
 #[derive(Clone, Copy)]
 pub(super) enum Listener {
@@ -106,7 +114,7 @@ impl Worker {
     /// Has the progress thread hear the next peer that wakes it.
     pub(super) fn watch_channel(&mut self, now: Instant) {
         match self.waking.listener {
-            Listener::Thread if self.channel.clear() => self.listen(),
+            Listener::Thread => self.listen(),
             Listener::Sleeper(until) if until <= now => {
                 self.watcher.watch_input(self.waking.descriptor.as_fd());
                 self.waking.listener = Listener::Both;
@@ -118,12 +126,40 @@ impl Worker {
     /// Leaves the channel to solicited events.
     #[cold]
     pub(super) fn listen(&mut self) {
-        self.channel.clear();
-        (self.waking.listener, self.is_armed) = (Listener::Thread, false);
-        // Only a dead device refuses, which an event of its own tells of.
-        _ = self.shape.receives.arm_for_solicited();
-        // What has come before the arming raises no event.
-        while self.set_arrivals_aside() {}
+        self.take_events();
+        self.waking.listener = Listener::Thread;
+        // irdma would answer a second arming by arming for everything after the next event.
+        if self.receives_armed == Armed::No {
+            // Only a dead device refuses, which an event of its own tells of.
+            _ = self.shape.receives.arm_for_solicited();
+            self.receives_armed = Armed::Solicited;
+            // What has come before the arming raises no event.
+            while self.set_arrivals_aside() {}
+        }
+    }
+
+    fn take_events(&mut self) {
+        self.channel.clear(|queue| {
+            if queue == self.shape.receives.identity() {
+                self.receives_armed = Armed::No;
+            } else {
+                self.are_sends_armed = false;
+            }
+        });
+    }
+
+    /// Has every completion raise an event.
+    pub(super) fn arm_queues(&mut self) -> std::io::Result<()> {
+        self.take_events();
+        if self.receives_armed != Armed::All {
+            self.shape.receives.arm()?;
+            self.receives_armed = Armed::All;
+        }
+        if !self.are_sends_armed {
+            self.shape.sends.arm()?;
+            self.are_sends_armed = true;
+        }
+        Ok(())
     }
 
     /// Before a sleep, in which every event would wake the thread too.

@@ -18,7 +18,7 @@ use super::Role;
 use super::connection::Connections;
 use super::inbox::{FEWEST_BUFFERS, Inbox};
 use super::lane::Outbox;
-use super::waking::{Listener, Waking};
+use super::waking::{Armed, Listener, Waking};
 use super::wire::SLOT_LEN;
 use crate::Port;
 use crate::connect::{CmId, ConnectionManager};
@@ -73,8 +73,8 @@ pub(super) struct Worker {
     /// and whether that may have come.
     pub is_awaited: bool,
     pub has_news: bool,
-    /// Whether every completion raises an event.
-    pub is_armed: bool,
+    pub receives_armed: Armed,
+    pub are_sends_armed: bool,
     pub waking: Waking,
 
     pub device_events: Subscription,
@@ -157,7 +157,8 @@ impl Worker {
             quiet_polls: 0,
             is_awaited: false,
             has_news: false,
-            is_armed: false,
+            receives_armed: Armed::No,
+            are_sends_armed: false,
             waking: Waking::new(watched),
             device_events,
             watcher: timer.watcher(),
@@ -224,12 +225,8 @@ impl Worker {
     pub fn arm(&mut self) -> bool {
         self.flush();
         self.lend_channel();
-        if self.channel.clear() || !self.is_armed {
-            let armed = self.shape.receives.arm().and_then(|()| self.shape.sends.arm());
-            self.is_armed = armed.is_ok();
-            if let Err(error) = armed {
-                self.break_down(Fault::system(format!("{} cannot arm a completion queue", self.port), error));
-            }
+        if let Err(error) = self.arm_queues() {
+            self.break_down(Fault::system(format!("{} cannot arm a completion queue", self.port), error));
         }
         // What completed before the arming raises no event.
         while self.reap() {}
@@ -242,6 +239,9 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        for id in self.connections.ids() {
+            self.connections[id].free_windows();
+        }
         self.watcher.forget(self.manager.descriptor());
         self.watcher.forget(self.waking.descriptor.as_fd());
     }

@@ -288,7 +288,7 @@ impl Datagrams {
 
     /// Makes the next datagram wake the descriptor. `false` if one is there already.
     pub fn arm(&mut self) -> bool {
-        self.channel.clear();
+        self.channel.clear(drop);
         // Only a dead device refuses, and nothing arrives on that.
         _ = self.receives.arm();
         !self.has_arrivals()

@@ -13,7 +13,7 @@ use crate::sys::*;
 pub(crate) struct Adapter {
     pub(super) subscribers: Subscribers,
     pub(super) drained: Drained,
-    /// Whether it has memory windows that outlive their queue pair.
+    /// Whether it has memory windows that belong to one queue pair.
     pub has_windows: bool,
     /// The most segments that both a read and a write can have.
     pub segments: u32,

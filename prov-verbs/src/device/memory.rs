@@ -36,6 +36,7 @@ pub(crate) struct Pinner {
 pub(crate) struct Registration {
     pub lkey: u32,
     pub rkey: u32,
+    pub takes_windows: bool,
     pub(super) raw: Owned<ibv_mr>,
     _adapter: Arc<Adapter>,
 }
@@ -85,16 +86,27 @@ impl Device for Pinner {
             (Access::REMOTE_READ, IBV_ACCESS_REMOTE_READ),
             (Access::REMOTE_WRITE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | atomic),
         ];
-        let bind = if self.adapter.has_windows { IBV_ACCESS_MW_BIND } else { 0 };
-        let flags =
-            rights.iter().filter(|(right, _)| access.contains(*right)).fold(bind, |all, (_, flags)| all | flags);
+        let flags = rights.iter().filter(|(right, _)| access.contains(*right)).fold(0, |all, (_, flags)| all | flags);
         let (table, start) = (self.adapter.table(), std::ptr::with_exposed_provenance_mut(pages.start));
         // SAFETY: the protection domain outlives the region, whose keys only a lease's holder gives out.
         unsafe {
-            let register = || (table.ibv_reg_mr)(self.adapter.pd.as_ptr(), start, pages.len(), flags as i32);
-            let raw = Owned::new(register, table.ibv_dereg_mr).map_err(|error| self.explain(pages.len(), error))?;
+            let register = |flags: u32| {
+                Owned::new(
+                    || (table.ibv_reg_mr)(self.adapter.pd.as_ptr(), start, pages.len(), flags as i32),
+                    table.ibv_dereg_mr,
+                )
+            };
+            // The kernel pins pages for writing if windows may be bound, which read-only ones refuse.
+            let wants_windows =
+                self.adapter.has_windows && !access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
+            let (raw, takes_windows) = match wants_windows.then(|| register(flags | IBV_ACCESS_MW_BIND)) {
+                Some(Err(error)) if error.raw_os_error() == Some(libc::EFAULT) => (register(flags), false),
+                Some(outcome) => (outcome, true),
+                None => (register(flags), false),
+            };
+            let raw = raw.map_err(|error| self.explain(pages.len(), error))?;
             let ibv_mr { lkey, rkey, .. } = *raw.as_ptr();
-            Ok(Registration { lkey, rkey, raw, _adapter: self.adapter.clone() })
+            Ok(Registration { lkey, rkey, takes_windows, raw, _adapter: self.adapter.clone() })
         }
     }
 }

@@ -38,17 +38,16 @@ impl Channel {
         Ok(Arc::new(channel))
     }
 
-    /// Takes every event, and says whether there was one. A queue that has raised one is no longer armed.
-    pub fn clear(&self) -> bool {
-        let (table, mut queue, mut context, mut any) = (self.adapter.table(), null_mut(), null_mut(), false);
+    /// Takes every event, and tells `raised` the identity of each one's queue, which is no longer armed.
+    pub fn clear(&self, mut raised: impl FnMut(usize)) {
+        let (table, mut queue, mut context) = (self.adapter.table(), null_mut(), null_mut());
         // SAFETY: the channel is live, and an event's queue is until the event is acknowledged.
         unsafe {
             while (table.ibv_get_cq_event)(self.raw.as_ptr(), &mut queue, &mut context) == 0 {
                 (table.ibv_ack_cq_events)(queue, 1);
-                any = true;
+                raised(queue.addr());
             }
         }
-        any
     }
 }
 

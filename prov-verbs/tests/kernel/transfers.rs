@@ -17,6 +17,8 @@ macro_rules! scenarios {
 
 scenarios!(
     messages_of_every_size,
+    constant_data,
+    a_large_send_that_nobody_takes,
     crossing_floods,
     completed_sends_outlast_their_sender,
     accesses_by_the_device,

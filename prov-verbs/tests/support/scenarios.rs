@@ -16,6 +16,26 @@ pub fn messages_of_every_size(near: &Place, far: &Place) {
     }
 }
 
+/// The kernel will not pin it for writing.
+pub fn constant_data(near: &Place, far: &Place) {
+    static CONSTANT: [u8; 50_000] = [7; 50_000];
+    let (mut one, mut other) = linked(near, far);
+    for access in [Access::SEND, Access::REMOTE_READ] {
+        let attr = RegionAttr { segments: &[CONSTANT[..].into()], access, ..Default::default() };
+        // SAFETY: the memory outlives the region.
+        let _region = unsafe { one.domain.register(&attr) }.unwrap();
+        assert_carries(&mut one, &mut other, &CONSTANT);
+    }
+}
+
+/// Its buffer is still open to the peer when the endpoints close.
+pub fn a_large_send_that_nobody_takes(near: &Place, far: &Place) {
+    let ((mut sender, receiver), message) = (linked(near, far), pattern(50_000));
+    sender.send(&message);
+    drop(receiver);
+    assert_says(sender.finish_alone().unwrap_err(), &["has closed its endpoint"]);
+}
+
 /// Both call at once, and each sends more than the other has buffers for before it polls.
 pub fn crossing_floods(near: &Place, far: &Place) {
     let messages: Vec<_> =

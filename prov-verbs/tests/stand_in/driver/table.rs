@@ -301,6 +301,9 @@ table! {
                 queue.is_dangling |= destruction == Destruction::Dangles && queue.entries.iter().any(|(it, _)| it.qp_num == pair.number);
                 queue.entries.retain(|(it, _)| it.qp_num != pair.number || destruction == Destruction::Keeps);
             }
+            if world.windows.values().any(|it| it.binding.as_ref().is_some_and(|it| it.pair == qp.addr())) {
+                world.complain(pair.card, "a pair has ended with a window bound to it, which Soft-RoCE waits for");
+            }
             if pair.last_receive.is_some() {
                 world.complain(pair.card, "a pair has ended with a shared receive buffer");
             }
@@ -349,7 +352,13 @@ unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, len: i32, room: *mut ibv_wc) -> i3
 }
 
 unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: i32) -> i32 {
-    with(|world| world.queues.get_mut(&cq.addr()).unwrap().is_armed[solicited_only as usize] = true);
+    with(|world| {
+        let queue = world.queues.get_mut(&cq.addr()).unwrap();
+        if std::mem::replace(&mut queue.is_armed[solicited_only as usize], true) && solicited_only != 0 {
+            let card = queue.card;
+            world.complain(card, "a queue is armed twice, after which irdma arms it for everything");
+        }
+    });
     0
 }
 

@@ -15,7 +15,7 @@ pub struct Window {
 }
 
 pub struct Binding {
-    pair: usize,
+    pub pair: usize,
     pub region: usize,
     range: Range<usize>,
     access: u32,
