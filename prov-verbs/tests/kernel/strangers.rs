@@ -64,11 +64,11 @@ fn each_is_rejected_with_a_line_and_none_displaces_a_peer() {
         let visits = [
             (Vec::new(), "is not an rfabric endpoint", "Fit is not an rfabric endpoint"),
             (vec![2; 56], "is not an rfabric endpoint", "Fit is not an rfabric endpoint"),
-            (claim(b"rfv3"), "has another version", "Fit has another version of rfabric's protocol"),
+            (claim(b"rfv4"), "has another version", "Fit has another version of rfabric's protocol"),
         ];
         // `auto` tries every peer, so it is turned away with no line.
         let stderr = Stderr::capture();
-        assert_eq!(rejection(&server.address(), &claim(b"rfa2")), "Rit is of another provider");
+        assert_eq!(rejection(&server.address(), &claim(b"rfa3")), "Rit is of another provider");
         for (number, (private_data, line, answer)) in (1..).zip(visits) {
             assert_eq!(rejection(&server.address(), &private_data), answer);
             assert_says(stderr.line(number), &["verbs refuses", "192.0.2.1", line]);

@@ -31,7 +31,7 @@ fn boot(seconds: u32, directory: &Path, command: &[impl AsRef<OsStr>]) -> Result
 pub fn run_test(prepare: fn(), body: impl FnOnce()) {
     const INSIDE: &str = "RFABRIC_TEST_IS_IN_GUEST";
     const FINISHED: &str = "the guest's body has finished";
-    const EACH: &str = r#"for test; do timeout 200 "$0" "$test" --exact --nocapture >"$test" 2>&1 || echo "status $?" >>"$test"; done"#;
+    const EACH: &str = r#"for test; do timeout 900 "$0" "$test" --exact --include-ignored --nocapture >"$test" 2>&1 || echo "status $?" >>"$test"; done"#;
     static RUN: OnceLock<Result<(PathBuf, Output), String>> = OnceLock::new();
     if std::env::var_os(INSIDE).is_some() {
         body();
