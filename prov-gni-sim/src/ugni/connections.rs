@@ -147,6 +147,8 @@ impl Connections {
             listener.shutdown();
             _ = epoll::delete(&self.epoll, listener);
             self.admit();
+            // One that the thread has accepted may have greeted since.
+            self.catch_up();
             self.listener = None;
         }
     }
