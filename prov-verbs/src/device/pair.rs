@@ -65,18 +65,19 @@ impl QueuePair {
                 let inline_max = shape.cap.max_inline_data as usize;
                 Ok(Self { raw, post_send, post_recv, number, state: IBV_QPS_RESET, inline_max, shape })
             }
-            Err(error) if shape.cap.max_inline_data > 0 && error.raw_os_error() == Some(libc::EINVAL) => {
-                shape.cap.max_inline_data = shape.cap.max_inline_data * 3 / 4;
-                Self::new(shape)
-            }
-            Err(error) if shape.cap.max_send_wr > SURE_DEPTH && error.raw_os_error() == Some(libc::EINVAL) => {
-                shape.cap.max_send_wr /= 2;
-                Self::new(shape)
-            }
             // A caller is told only the start of it, where the sizes would leave no room for the cause.
             Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => {
                 let what = "a queue pair, for lack of memory or of queue pairs";
                 Err(creation_fault(what, &adapter.context.name, error).into())
+            }
+            // Some drivers refuse a size and set no errno, which is then that of any call that they have made.
+            Err(_) if shape.cap.max_inline_data > 0 => {
+                shape.cap.max_inline_data = shape.cap.max_inline_data * 3 / 4;
+                Self::new(shape)
+            }
+            Err(_) if shape.cap.max_send_wr > SURE_DEPTH => {
+                shape.cap.max_send_wr /= 2;
+                Self::new(shape)
             }
             Err(error) => {
                 Err(creation_fault(format!("a queue pair with {:?}", shape.cap), &adapter.context.name, error).into())

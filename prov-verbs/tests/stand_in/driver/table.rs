@@ -255,7 +255,8 @@ table! {
                 _ if cap.max_send_wr > model.max_send_wr => return Err(libc::EINVAL),
                 _ if cap.max_inline_data <= model.max_inline => {}
                 Excess::Refused => return Err(libc::EINVAL),
-                Excess::RefusedInSilence => return Ok(null_mut()),
+                // The errno is that of some call that the driver has made.
+                Excess::RefusedInSilence => return Err(libc::EAGAIN),
                 Excess::Lowered => (cap.max_inline_data, (*init).cap.max_inline_data) = (model.max_inline, model.max_inline),
             }
             if cap.max_send_wr.max(cap.max_recv_wr) > model.max_qp_wr || cap.max_send_sge > model.max_sge {
