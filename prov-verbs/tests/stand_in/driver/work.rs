@@ -2,6 +2,8 @@
 
 use std::net::Ipv6Addr;
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use prov_verbs::sys::*;
 
@@ -56,6 +58,7 @@ impl World {
             if let Target::Memory(memory) = target { (memory.remote_addr, memory.rkey) } else { (0, 0) };
         let posted = Posted { opcode: wr.opcode, flags: wr.send_flags, entries: entries.to_vec(), remote_addr, rkey };
         let (card, is_inline) = (pair.card, wr.send_flags & IBV_SEND_INLINE != 0);
+        let is_atomic = matches!(wr.opcode, IBV_WR_ATOMIC_FETCH_AND_ADD | IBV_WR_ATOMIC_CMP_AND_SWP);
         let mistakes = [
             (!matches!(pair.attr.qp_state, IBV_QPS_RTS | IBV_QPS_SQE | IBV_QPS_ERR), "a send before RTS"),
             (entries.is_empty() && !wr.sg_list.is_null(), "an empty list, whose first entry irdma reads"),
@@ -64,6 +67,7 @@ impl World {
             (entries.iter().any(|entry| entry.length == 0), "an empty segment, which means 2 GiB"),
             (is_inline && posted.len() > pair.cap.max_inline_data as usize, "too much inline data"),
             (is_inline && wr.opcode >= IBV_WR_RDMA_READ, "an inline read or atomic"),
+            (is_atomic && (remote_addr % 8 != 0 || posted.len() != 8), "an atomic that is not one aligned word"),
         ];
         if let Some((_, mistake)) = mistakes.into_iter().find(|(is_made, _)| *is_made) {
             return self.complain(card, mistake);
@@ -195,15 +199,19 @@ impl World {
             return IBV_WC_SUCCESS;
         }
         self.place_writes(card);
-        let former = read(remote_addr, len);
-        let mut rest = &former[..];
-        posted.entries.iter().for_each(|entry| write(entry.addr, rest.split_off(..entry.length as usize).unwrap()));
-        match (posted.opcode, former.try_into().map(u64::from_ne_bytes)) {
-            (IBV_WR_ATOMIC_FETCH_AND_ADD, Ok(word)) => {
-                write(remote_addr, &word.wrapping_add(compare_add).to_ne_bytes())
+        // SAFETY: the word is registered, and posting has checked its alignment.
+        let word = || unsafe { AtomicU64::from_ptr(with_exposed_provenance_mut(remote_addr as usize)) };
+        let former = match posted.opcode {
+            IBV_WR_ATOMIC_FETCH_AND_ADD => word().fetch_add(compare_add, SeqCst).to_ne_bytes().to_vec(),
+            IBV_WR_ATOMIC_CMP_AND_SWP => {
+                let (Ok(former) | Err(former)) = word().compare_exchange(compare_add, swap, SeqCst, SeqCst);
+                former.to_ne_bytes().to_vec()
             }
-            (IBV_WR_ATOMIC_CMP_AND_SWP, Ok(word)) if word == compare_add => write(remote_addr, &swap.to_ne_bytes()),
-            _ => {}
+            _ => read(remote_addr, len),
+        };
+        let mut rest = &former[..];
+        for entry in &posted.entries {
+            write(entry.addr, rest.split_off(..entry.length as usize).unwrap());
         }
         IBV_WC_SUCCESS
     }
