@@ -76,8 +76,8 @@ impl Obstacle {
     fn patience(self, hits: u64) -> u64 {
         match self {
             Self::NoMonitor(_) | Self::NoWriteProtection => 1,
-            // A few are the price of a cache that works.
-            Self::Guards => 1000.max(hits / 10),
+            // Some are the price of a cache that works. So many take a card about a second.
+            Self::Guards => 20_000.max(hits / 10),
             _ => 32,
         }
     }

@@ -75,7 +75,7 @@ pub fn fault_between_uses_beside_a_guard() {
     let (domain, page, other) = (open(u64::MAX), map(2 * PAGE), map_with(0, PAGE, libc::MAP_SHARED));
     // SAFETY: the second page is the test's own, and is not used. A kernel without guards refuses.
     unsafe { libc::madvise((page + PAGE) as _, PAGE, silent::MADV_GUARD_INSTALL) };
-    for _ in 0..1100 {
+    for _ in 0..20_100 {
         replace(other, "MADV_DONTNEED");
         // SAFETY: the page is the test's own.
         unsafe { (other as *mut u8).write_volatile(1) };
