@@ -46,21 +46,18 @@ fn whole_suite(way: [&str; 3]) {
 }
 
 #[test]
-fn all_of_mpi4py_on_tcp() {
-    whole_suite(WAYS[0]);
+fn part_of_mpi4py_on_each_provider() {
+    for way in WAYS {
+        suite(way, &[&["test/main.py"], &PART_OF_MPI4PY[..]].concat(), TESTS_IN_PART, 1000);
+    }
 }
 
 #[test]
-fn part_of_mpi4py_on_the_others() {
-    WAYS[1..]
-        .iter()
-        .for_each(|&way| suite(way, &[&["test/main.py"], &PART_OF_MPI4PY[..]].concat(), TESTS_IN_PART, 1000));
-}
-
-#[test]
-#[ignore = "takes six minutes; make test-full runs it"]
-fn all_of_mpi4py_on_the_others() {
-    WAYS[1..].iter().copied().for_each(whole_suite);
+#[ignore = "takes eight minutes; make test-full runs it"]
+fn all_of_mpi4py_on_each_provider() {
+    for way in WAYS {
+        whole_suite(way);
+    }
 }
 
 /// Shows, with none of our code in the process, the fault that breaks `MPI_Dist_graph_create`. Once
