@@ -47,6 +47,7 @@ fn messages(mut input: &[u8]) {
             }
             Some(Part::More(next)) => due = due.checked_sub(next.len()).filter(|_| due > 0).expect("it is due"),
             Some(Part::LaneRequest(far) | Part::LaneAnswer(far)) => assert!(bytes.starts_with(far.as_bytes())),
+            Some(Part::Receives(count)) => assert!(bytes.starts_with(&count.to_le_bytes())),
             Some(Part::Nothing) => assert!(bytes.is_empty()),
             None => return,
         }

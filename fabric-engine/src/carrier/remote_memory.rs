@@ -101,6 +101,12 @@ pub trait RemoteMemory {
         unsafe { self.access(connection, access, descriptor, target, token) }
     }
 
+    /// Whether a [`transfer`](Self::transfer) may have CQ data, which the peer's carrier gives to
+    /// [`Sink::written`](super::Sink::written).
+    fn carries_data(&self) -> bool {
+        false
+    }
+
     /// Whether an access that is [revoked](DeviceOutcome::Revoked) takes all later ones with it, whatever their
     /// registration. If not, those to different regions are never under way together.
     fn revokes_all(&self) -> bool {
@@ -176,6 +182,8 @@ pub struct DeviceTransfer<'a> {
     pub is_inject: bool,
     /// Whether it is done only once the peer's processor can see the bytes, and not when its device has them.
     pub awaits_delivery: bool,
+    /// A write's CQ data.
+    pub data: Option<u64>,
 }
 
 /// An atomic operation on one element. The slices last only for the call.

@@ -92,6 +92,9 @@ pub unsafe trait Sink {
     /// An [`access`](super::RemoteMemory::access) has ended.
     fn transacted(&mut self, token: Token, outcome: DeviceOutcome);
 
+    /// The peer's device has written `len` bytes with CQ data.
+    fn written(&mut self, _connection: ConnectionId, _len: usize, _data: u64) {}
+
     /// Every frame that did arrive has been delivered, and nothing more is reported of the connection.
     /// It keeps its number until the engine closes it.
     fn ended(&mut self, connection: ConnectionId, end: Box<End>);
@@ -109,4 +112,7 @@ pub trait Salvage {
     /// A whole lent frame whose release has not been reported. It replaces the part that was given just
     /// before, if that is unfinished or had no [`begin`](Self::begin).
     fn lent(&mut self, token: Token);
+
+    /// A write that [`Sink::written`] has not been told of. It is done at its initiator, which will not repeat it.
+    fn written(&mut self, _len: usize, _data: u64) {}
 }

@@ -346,11 +346,13 @@ impl Stream {
         Some(backlog.entries.get((backlog.entries.len() - backlog.unsent).checked_sub(count + 1)?)?.end)
     }
 
-    /// Closes the connection, and takes back what the peer may lack.
-    pub(crate) fn close(&mut self, outlet: Outlet<'_>, mut release: impl FnMut(Token)) {
+    /// Closes the connection, and takes back what the peer may lack. Gives the length and the CQ data of each write by
+    /// the peer's device that no poll has reported.
+    pub(crate) fn close(&mut self, outlet: Outlet<'_>, mut release: impl FnMut(Token)) -> Vec<(usize, u64)> {
         let mut salvaged = Salvaged::default();
         self.acks.0 = 0;
         outlet.carrier.close(outlet.id, &mut salvaged);
+        let writes = std::mem::take(&mut salvaged.writes);
         let mut former = self.backlog.take().unwrap_or_default();
         for entry in former.entries.iter_mut().filter(|entry| matches!(entry.body, Body::InRing)) {
             let at = entry.ring_at - former.ring_start;
@@ -369,6 +371,7 @@ impl Stream {
             backlog.push(Entry { is_on_loan: false, ring_at: 0, is_kept: false, ..entry });
         }
         self.backlog = (backlog.unsent > 0).then(|| Box::new(backlog));
+        writes
     }
 
     /// Prepares to go on from `position` on a new connection.
@@ -432,7 +435,10 @@ impl Stream {
 
 /// What a closing connection gives back.
 #[derive(Default)]
-struct Salvaged(Vec<Piece>);
+struct Salvaged {
+    pieces: Vec<Piece>,
+    writes: Vec<(usize, u64)>,
+}
 
 enum Piece {
     /// With the length of the whole payload, unless it starts in the middle.
@@ -442,19 +448,23 @@ enum Piece {
 
 impl Salvage for Salvaged {
     fn begin(&mut self, header: &[u8], len: usize) {
-        self.0.push(Piece::Frame(header.into(), Some(len), Vec::new()));
+        self.pieces.push(Piece::Frame(header.into(), Some(len), Vec::new()));
     }
 
     fn absorb(&mut self, bytes: &[u8]) {
-        match self.0.last_mut() {
+        match self.pieces.last_mut() {
             Some(Piece::Frame(_, _, payload)) => payload.extend_from_slice(bytes),
-            _ => self.0.push(Piece::Frame(TAIL[..].into(), None, bytes.to_vec())),
+            _ => self.pieces.push(Piece::Frame(TAIL[..].into(), None, bytes.to_vec())),
         }
     }
 
     fn lent(&mut self, token: Token) {
-        self.0.pop_if(|piece| matches!(piece, Piece::Frame(_, len, payload) if *len != Some(payload.len())));
-        self.0.push(Piece::Lent(token));
+        self.pieces.pop_if(|piece| matches!(piece, Piece::Frame(_, len, payload) if *len != Some(payload.len())));
+        self.pieces.push(Piece::Lent(token));
+    }
+
+    fn written(&mut self, len: usize, data: u64) {
+        self.writes.push((len, data));
     }
 }
 
@@ -462,7 +472,7 @@ impl Salvaged {
     /// Numbers the frames backwards from `end`, as far as they make sense. Those that were lent come out of `loans`.
     fn into_entries(self, mut end: u64, loans: &mut VecDeque<Entry>) -> VecDeque<Entry> {
         let mut entries = VecDeque::new();
-        for piece in self.0.into_iter().rev() {
+        for piece in self.pieces.into_iter().rev() {
             let entry = match piece {
                 Piece::Frame(header, ..) if header.first() == Some(&CONTROL) => continue,
                 Piece::Frame(header, len, bytes) if len.is_none_or(|len| len == bytes.len()) => Some(Entry {

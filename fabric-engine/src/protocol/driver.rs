@@ -327,7 +327,9 @@ impl Engine {
             peer.stream.delivered = peer.stream.sent;
         }
         peer.set_path(Path::None);
-        peer.stream.close(outlet, |token| released.push(token));
+        for (len, data) in peer.stream.close(outlet, |token| released.push(token)) {
+            self.state.written_by_device(id, len, data);
+        }
         self.state.release_all(released);
         self.state.end_device_work(id);
     }

@@ -148,6 +148,13 @@ unsafe impl Sink for Events<'_> {
         self.state.device_finished(token.0 as u32, outcome);
     }
 
+    fn written(&mut self, id: ConnectionId, len: usize, data: u64) {
+        let peer = self.peer(id);
+        if peer != PeerId::NOBODY {
+            self.state.written_by_device(peer, len, data);
+        }
+    }
+
     fn ended(&mut self, id: ConnectionId, end: Box<End>) {
         self.state.sessions().ended(Connection::new(self.route, id), *end, host::now());
     }

@@ -188,6 +188,15 @@ impl State {
         self.answer(peer, Answer::Bare(Header::ack(op)));
     }
 
+    /// Reports the CQ data of a write that the peer's device has done.
+    pub(super) fn written_by_device(&mut self, peer: PeerId, len: usize, data: u64) {
+        if !(self.peers[peer].is_muted || self.is_closing)
+            && let Ok(Some(ctx)) = self.context_for(peer, 0)
+        {
+            self.accessed((ctx, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE, Some(data), len);
+        }
+    }
+
     pub(super) fn read_requested(&mut self, label: &Label, spans: &[u8]) -> Result<(), &'static str> {
         let Label { peer, ctx, header, .. } = *label;
         let (op, short) = (header.op.get(), self.contexts[ctx].target.locate_short(spans, Access::REMOTE_READ));

@@ -5,6 +5,7 @@ use fabric_core::{Error, Result};
 use fabric_engine::carrier::{ConnectionId, DeviceOutcome, MAX_SEGMENTS};
 
 use super::connection::{AccessLane, Stage};
+use super::immediate::{RECEIVES, Responder};
 use super::lane::Lane;
 use super::opening::random_psn;
 use super::wire::LaneEnd;
@@ -24,16 +25,12 @@ impl Worker {
             self.advance(id);
             self.await_peer(id);
         }
-        match &mut self.connections[id].access {
-            AccessLane::Requested(lane) | AccessLane::Open(lane) => Some(lane),
-            _ => None,
-        }
+        self.connections[id].access.any()
     }
 
-    /// Nothing is ever received on an access lane.
-    fn access_shape(&self, max_send_wr: u32) -> Shape {
+    fn access_shape(&self, max_send_wr: u32, max_recv_wr: u32) -> Shape {
         let max_send_sge = self.shape.adapter.segments.min(MAX_SEGMENTS as u32);
-        let cap = ibv_qp_cap { max_send_wr, max_send_sge, max_recv_wr: 1, max_recv_sge: 1, ..self.shape.cap };
+        let cap = ibv_qp_cap { max_send_wr, max_send_sge, max_recv_wr, max_recv_sge: 1, ..self.shape.cap };
         Shape { shared: None, cap, ..self.shape.clone() }
     }
 
@@ -45,7 +42,7 @@ impl Worker {
 
     fn request_lane(&mut self, id: ConnectionId) -> Result<Box<Lane>> {
         self.flush_byte()?;
-        let lane = self.new_lane(self.access_shape(self.shape.cap.max_send_wr))?;
+        let lane = self.new_lane(self.access_shape(self.shape.cap.max_send_wr, 1))?;
         self.by_pair.insert(lane.pair.number, id);
         self.connections[id].lane_request = Some(Box::new(lane.end()));
         Ok(Box::new(lane))
@@ -56,15 +53,16 @@ impl Worker {
         let Some(terms) = self.connections[id].terms.filter(|_| self.connections[id].stage == Stage::Ready) else {
             return;
         };
-        let has_regions = self.role.has_regions;
+        self.drop_responder(id);
+        let (has_regions, receives) = (self.role.has_regions, RECEIVES.min(self.port.limits.queue_len));
         let mut connected = || {
-            let (mut pair, psn) = (QueuePair::new(self.access_shape(1))?, random_psn()?);
+            let (mut pair, psn) = (QueuePair::new(self.access_shape(1, receives))?, random_psn()?);
             terms.connect(&mut pair, psn, far, &self.port, &self.open_port.config)?;
             let byte = self.flush_byte()?;
             let (flush_address, flush_rkey) = (byte.entry(0, 1).addr.into(), byte.rkey().into());
             Result::Ok((
                 LaneEnd { qp_num: pair.number.into(), psn: psn.into(), flush_address, flush_rkey },
-                Box::new(pair),
+                Box::new(Responder::new(pair)),
             ))
         };
         let (near, responder) = has_regions.then(|| connected().inspect_err(note_frames).ok()).flatten().unzip();

@@ -10,6 +10,7 @@ use slab::Slab;
 
 use super::credit::Credit;
 use super::exposure::Exposed;
+use super::immediate::{Receives, Responder};
 use super::inbox::Allotment;
 use super::lane::Lane;
 use super::transmit::Loan;
@@ -43,6 +44,16 @@ impl AccessLane {
         if let Self::Open(lane) = self { Some(lane) } else { None }
     }
 
+    /// Whether it is open or not.
+    pub fn any(&mut self) -> Option<&mut Lane> {
+        if let Self::Requested(lane) | Self::Open(lane) = self { Some(lane) } else { None }
+    }
+
+    /// Whether a write may be waiting for a receive of the responder.
+    pub fn lacks_receives(&self) -> bool {
+        matches!(self, Self::Open(lane) if lane.receives == Receives::Granted(0) && !lane.jobs.is_empty())
+    }
+
     pub fn take(&mut self) -> Option<Lane> {
         match std::mem::take(self) {
             Self::Requested(lane) | Self::Open(lane) => Some(*lane),
@@ -65,8 +76,7 @@ pub(super) struct Connection {
     /// `None` once it is dismantled.
     pub main: Option<Lane>,
     pub access: AccessLane,
-    /// The far end of the peer's access lane.
-    pub responder: Option<Box<QueuePair>>,
+    pub responder: Option<Box<Responder>>,
     pub stage: Stage,
     pub loan: Option<Box<Loan>>,
     /// The control messages that wait for room.

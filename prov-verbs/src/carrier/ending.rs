@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fabric_core::sync::Deadline;
 use fabric_core::{ErrorKind, Fault};
-use fabric_engine::carrier::{Cause, ConnectionId, End};
+use fabric_engine::carrier::{Cause, ConnectionId, End, Salvage};
 
 use super::connection::{Connection, Stage};
 use super::lane::Lane;
@@ -13,7 +13,7 @@ use crate::name;
 use crate::sys::*;
 
 /// How long a failed queue pair is given to hand its requests back. It needs microseconds.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(20);
+pub(super) const FLUSH_PATIENCE: Duration = Duration::from_millis(20);
 
 /// How long the last frames, such as a goodbye, are given to leave before their queue pair is stopped.
 /// They need a round trip. For a while after a wait in vain, the next are short, so that they do not add up.
@@ -90,14 +90,19 @@ impl Worker {
         self.end_failing();
     }
 
-    pub(super) fn close(&mut self, id: ConnectionId) {
+    pub(super) fn close(&mut self, id: ConnectionId, salvage: &mut dyn Salvage) {
         self.await_last_frames(id);
         self.failing.retain(|(other, _)| *other != id);
         self.connections[id].stage = Stage::Ended;
         self.dismantle(id);
         self.reports.retain(|(of, report)| {
-            if let (true, Report::Arrival(arrival), Some(_)) = (*of == id, report, &self.inbox.shared) {
-                self.inbox.ring.give_back(arrival.wr_id as u32);
+            match *report {
+                _ if *of != id => {}
+                Report::Arrival(arrival) if self.inbox.shared.is_some() => {
+                    self.inbox.ring.give_back(arrival.wr_id as u32);
+                }
+                Report::Written(len, data) => salvage.written(len, data),
+                _ => {}
             }
             *of != id
         });
@@ -140,6 +145,7 @@ impl Worker {
         self.post_gathered();
         self.stop(id, |connection| connection.main.as_mut());
         self.stop(id, |connection| connection.access.open());
+        self.drop_responder(id);
         // What did arrive is delivered before the end, and destroying the pair may discard it.
         while self.set_arrivals_aside() {}
         self.disconnect(id);
@@ -151,7 +157,7 @@ impl Worker {
             self.by_pair.remove(&lane.pair.number);
             self.outbox.dismantle(lane);
         }
-        (connection.responder, connection.loan) = (None, None);
+        connection.loan = None;
         connection.exposures.clear();
         self.has_news |= self.is_awaited;
     }

@@ -15,7 +15,7 @@ use crate::region::Use;
 use crate::sys::*;
 
 /// Devices state 2 GiB as their limit, and not all of them meet it.
-const MAX_PIECE: usize = 1 << 30;
+pub(super) const MAX_PIECE: usize = 1 << 30;
 
 pub(super) const WORD: usize = size_of::<u64>();
 
@@ -50,6 +50,8 @@ pub(super) struct Transfer {
     target: ibv_rdma_target,
     /// Whether a read has yet to follow, which shows that the write is in the peer's memory.
     pub needs_flush: bool,
+    /// The CQ data of a write in one piece. Its high half is cleared once that is posted.
+    pub data: Option<u64>,
 }
 
 type Entries = SmallVec<[ibv_sge; MAX_SEGMENTS]>;
@@ -67,7 +69,7 @@ impl Transfer {
         target: ibv_rdma_target,
         pinning: Option<(&OpenPort, Descriptor)>,
     ) -> Option<Self> {
-        let mut transfer = Self { opcode, segments: SmallVec::new(), len, target, needs_flush: false };
+        let mut transfer = Self { opcode, segments: SmallVec::new(), len, target, needs_flush: false, data: None };
         let purpose = if opcode == IBV_WR_RDMA_READ { Use::Destination } else { Use::Source };
         for segment in segments {
             let segment = IoVec { len: segment.len.min(len), ..*segment };
@@ -98,11 +100,16 @@ impl Transfer {
         }
         self.len -= piece_max - room;
         self.target.remote_addr = self.target.remote_addr.wrapping_add((piece_max - room) as u64);
-        ibv_send_wr { opcode: self.opcode, send_flags, wr, ..Default::default() }
+        let (opcode, low_half) = self.data.map_or((self.opcode, 0), |data| (IBV_WR_RDMA_WRITE_WITH_IMM, data as u32));
+        ibv_send_wr { opcode, send_flags, wr, imm_data: low_half.to_be(), ..Default::default() }
     }
 }
 
 impl Lane {
+    pub fn most_segments(&self) -> usize {
+        self.pair.shape.cap.max_send_sge.min(self.pair.shape.adapter.segments) as usize
+    }
+
     /// The responder may serve a read after it has taken a later write.
     #[inline(always)]
     pub fn fence(&self) -> u32 {
@@ -150,8 +157,18 @@ impl Outbox {
                 return Some((ibv_send_wr { opcode: IBV_WR_RDMA_READ, wr, ..Default::default() }, true));
             }
             Task::Pull(transfer) | Task::Transfer(transfer) => {
-                let most = lane.pair.shape.cap.max_send_sge.min(lane.pair.shape.adapter.segments) as usize;
-                let request = transfer.next_piece(piece_max.clamp(1, MAX_PIECE), most, entries);
+                if let Some(data) = &mut transfer.data {
+                    lane.receives.take_one()?;
+                    let imm_data = ((*data >> 32) as u32).to_be();
+                    *data &= u64::from(u32::MAX);
+                    if imm_data != 0 {
+                        return Some((
+                            ibv_send_wr { opcode: IBV_WR_SEND_WITH_IMM, imm_data, ..Default::default() },
+                            false,
+                        ));
+                    }
+                }
+                let request = transfer.next_piece(piece_max.clamp(1, MAX_PIECE), lane.most_segments(), entries);
                 (request, transfer.len == 0 && !transfer.needs_flush)
             }
             Task::Atomic { opcode, target, slot, .. } => {
@@ -163,7 +180,7 @@ impl Outbox {
         if request.opcode != IBV_WR_RDMA_READ {
             request.send_flags |= lane.fence();
         }
-        if request.opcode != IBV_WR_RDMA_WRITE {
+        if !matches!(request.opcode, IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM) {
             lane.last_fetch = lane.posted + 1;
         }
         Some((request, is_last))

@@ -5,8 +5,10 @@ use std::io;
 
 use fabric_engine::carrier::Token;
 
+use super::credit::Credit;
+use super::immediate::Receives;
 use super::jobs::{Job, Task};
-use super::wire::LaneEnd;
+use super::wire::{LaneEnd, SLOT_LEN};
 use crate::device::{QueuePair, Slots};
 use crate::sys::*;
 
@@ -42,6 +44,7 @@ pub(super) struct Lane {
     pub flush_target: ibv_rdma_target,
     /// The target has closed a region under an access. That has failed the pair, and none after it took effect.
     pub is_revoked: bool,
+    pub receives: Receives,
     slots_held: usize,
     held: VecDeque<(u64, Held)>,
     /// Those that are not wholly posted.
@@ -52,8 +55,10 @@ impl Lane {
     /// `serial` starts its numbers apart from those of any earlier pair with the same number.
     pub fn new(pair: QueuePair, psn: u32, serial: u64) -> Self {
         let first = (serial & 0x7fff) << 48;
+        // Most peers of a crowd never hold more.
+        let (held, jobs) = (VecDeque::with_capacity(1), VecDeque::new());
         // One place is kept for the request that ends the lane.
-        let (held, jobs, depth) = (VecDeque::new(), VecDeque::new(), u64::from(pair.shape.cap.max_send_wr) - 1);
+        let depth = u64::from(pair.shape.cap.max_send_wr) - 1;
         Self {
             pair,
             psn,
@@ -64,6 +69,7 @@ impl Lane {
             last_fetch: 0,
             flush_target: ibv_rdma_target::default(),
             is_revoked: false,
+            receives: Receives::Unwanted,
             slots_held: 0,
             held,
             jobs,
@@ -201,6 +207,16 @@ impl Outbox {
         }
         self.chain.push(request);
         self.entries.push(self.slots.entry(slot, len));
+    }
+
+    /// Adds a message of the carrier's own, if there is room and credit.
+    pub fn add_control(&mut self, lane: &mut Lane, credit: &mut Credit, kind: u8, bytes: &[u8]) -> bool {
+        let Some(slot) = self.take_credited_slot(lane, credit) else { return false };
+        assert!(bytes.len() <= SLOT_LEN);
+        // SAFETY: the slot is free, and long enough.
+        unsafe { self.slots.start(slot).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        self.add_send(lane, slot, bytes.len(), credit.stamp(kind, bytes.len()));
+        true
     }
 
     /// Adds a send of nothing but its immediate data.

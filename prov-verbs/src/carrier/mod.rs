@@ -5,6 +5,7 @@ mod connection;
 mod credit;
 mod ending;
 mod exposure;
+mod immediate;
 mod inbox;
 mod jobs;
 mod lane;
@@ -158,8 +159,8 @@ unsafe impl Carrier for VerbsCarrier {
         self.worker().shutdown(id);
     }
 
-    fn close(&mut self, id: ConnectionId, _salvage: &mut dyn Salvage) {
-        self.worker().close(id);
+    fn close(&mut self, id: ConnectionId, salvage: &mut dyn Salvage) {
+        self.worker().close(id, salvage);
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -4,6 +4,7 @@ use fabric_core::{ErrorKind, Fault};
 use fabric_engine::carrier::{Cause, ConnectionId, DeviceOutcome, Sink};
 
 use super::connection::Stage;
+use super::immediate::RECEIVE_ID;
 use super::wire::{LaneEnd, Part, Stamp};
 use super::worker::{Report, Worker};
 use crate::device::Completions;
@@ -18,7 +19,11 @@ impl Worker {
             for arrival in arrivals {
                 match self.sender_of(arrival) {
                     Some(id) => self.arrive(id, arrival, sink),
-                    None => self.discard(arrival),
+                    None => {
+                        if let Some((id, len, data)) = self.take_other(arrival) {
+                            sink.written(id, len, data);
+                        }
+                    }
                 }
             }
             self.refill();
@@ -32,7 +37,11 @@ impl Worker {
         for arrival in &*arrivals {
             match self.sender_of(arrival) {
                 Some(id) => self.reports.push_back((id, Report::Arrival(*arrival))),
-                None => self.discard(arrival),
+                None => {
+                    if let Some((id, len, data)) = self.take_other(arrival) {
+                        self.reports.push_back((id, Report::Written(len, data)));
+                    }
+                }
             }
         }
         self.refill();
@@ -46,11 +55,17 @@ impl Worker {
         }
     }
 
-    /// The buffers of a pair's own queue come back together, once the pair has gone.
-    pub(super) fn discard(&mut self, arrival: &ibv_wc) {
+    /// Takes a completion that has brought no message. It may be that of a write with CQ data.
+    #[inline(never)]
+    fn take_other(&mut self, arrival: &ibv_wc) -> Option<(ConnectionId, usize, u64)> {
+        if arrival.wr_id == RECEIVE_ID {
+            return self.take_immediate(arrival);
+        }
+        // The buffers of a pair's own queue come back together, once the pair has gone.
         if self.inbox.shared.is_some() {
             self.inbox.ring.give_back(arrival.wr_id as u32);
         }
+        None
     }
 
     /// The connection that a message has come by, if it has come whole.
@@ -108,6 +123,7 @@ impl Worker {
             }
             Some(Part::LaneRequest(far)) => return self.take_lane_request(id, far),
             Some(Part::LaneAnswer(far)) => return self.take_lane_answer(id, far),
+            Some(Part::Receives(count)) => return self.take_receives(id, count),
             Some(Part::Nothing) => return,
             None => return self.violation(id),
         }
@@ -147,6 +163,7 @@ impl Worker {
                     self.keep_window(window);
                     sink.transacted(token, DeviceOutcome::Done);
                 }
+                Report::Written(len, data) => sink.written(id, len, data),
                 Report::Released(token) => sink.released(id, token),
                 Report::Pulled(token, has_succeeded) => sink.pulled(token, has_succeeded),
                 Report::Transacted(token, outcome) => sink.transacted(token, outcome),

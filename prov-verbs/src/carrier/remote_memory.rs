@@ -7,7 +7,8 @@ use fabric_engine::carrier::{
 use zerocopy::FromBytes;
 
 use super::connection::{AccessLane, Connection, Stage};
-use super::jobs::{Job, Task, Transfer, WORD};
+use super::immediate::Receives;
+use super::jobs::{Job, MAX_PIECE, Task, Transfer, WORD};
 use super::lane::Held;
 use super::wire::{COUNT_MASK, Exposure};
 use super::worker::Worker;
@@ -117,7 +118,8 @@ impl RemoteMemory for Worker {
         token: Token,
     ) -> bool {
         if let Connection { stage: Stage::Ready, access: AccessLane::Open(lane), .. } = &mut self.connections[id]
-            && let DeviceTransfer { segments: &[source], is_read: false, awaits_delivery: false, .. } = *transfer
+            && let DeviceTransfer { segments: &[source], is_read: false, awaits_delivery: false, data: None, .. } =
+                *transfer
             && source.len <= lane.pair.inline_max
             && lane.jobs.is_empty() & !lane.is_revoked & self.outbox.has_room(lane)
         {
@@ -141,6 +143,10 @@ impl RemoteMemory for Worker {
         }
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { self.queue_transfer(id, transfer, descriptor, target, token) }.is_some()
+    }
+
+    fn carries_data(&self) -> bool {
+        true
     }
 
     fn revokes_all(&self) -> bool {
@@ -179,11 +185,26 @@ impl Worker {
             AccessLane::Requested(lane) => (lane, false),
             _ => return None,
         };
+        let receives = wanted.data.map_or(0, |data| 1 + u32::from(data >> 32 != 0));
+        if receives > 0 {
+            if lane.receives == Receives::Unwanted {
+                lane.receives = Receives::Wanted;
+                self.advance(id);
+                return None;
+            }
+            // The target learns the length from the one request that has the immediate.
+            let is_one_piece = wanted.len <= MAX_PIECE.min(self.port.max_message as usize)
+                && wanted.segments.iter().filter(|segment| segment.len > 0).count() <= lane.most_segments();
+            if !is_one_piece || !matches!(lane.receives, Receives::Granted(_)) {
+                return None;
+            }
+        }
         let is_inline = !wanted.is_read && wanted.len <= lane.pair.inline_max;
         let leaves_now = is_open
             && !lane.is_revoked
             && lane.jobs.is_empty()
-            && self.outbox.has_room_for(lane, wanted.segments.len() as u64);
+            && lane.receives.left() >= receives
+            && self.outbox.has_room_for(lane, wanted.segments.len() as u64 + u64::from(receives > 1));
         if wanted.is_inject && !(is_inline && leaves_now) {
             return None;
         }
@@ -191,7 +212,7 @@ impl Worker {
         let pinning = (!is_inline).then_some((&*self.open_port, descriptor));
         // SAFETY: the caller vouches for the segments until the access is reported. An inject is posted below.
         let mut transfer = unsafe { Transfer::new(opcode, wanted.segments, wanted.len, rdma_target(target), pinning) }?;
-        transfer.needs_flush = wanted.awaits_delivery;
+        (transfer.needs_flush, transfer.data) = (wanted.awaits_delivery, wanted.data);
         lane.jobs.push_back(Job { token, task: Task::Transfer(transfer) });
         // Before the main lane can take the room.
         if leaves_now && let Err(error) = self.outbox.post_jobs(lane, self.port.max_message as usize) {

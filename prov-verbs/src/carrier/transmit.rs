@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::connection::{AccessLane, Connection, Stage};
 use super::credit::Credit;
+use super::immediate::Receives;
 use super::jobs::is_refusal;
 use super::lane::{BATCH, Held, Lane, Outbox};
 use super::wire::{self, SLOT_LEN};
@@ -60,7 +61,7 @@ impl Loan {
 }
 
 impl Outbox {
-    fn take_credited_slot(&mut self, lane: &mut Lane, credit: &Credit) -> Option<u32> {
+    pub(super) fn take_credited_slot(&mut self, lane: &mut Lane, credit: &Credit) -> Option<u32> {
         if credit.can_send() { self.take_slot(lane) } else { None }
     }
 
@@ -304,7 +305,8 @@ impl Worker {
     pub(super) fn advance(&mut self, id: ConnectionId) {
         self.post_gathered();
         let posted = self.post_waiting(id);
-        if matches!(posted, Ok(false)) && !self.connections[id].credit.can_send() {
+        let connection = &self.connections[id];
+        if matches!(posted, Ok(false)) && (!connection.credit.can_send() || connection.access.lacks_receives()) {
             self.await_peer(id);
         }
         match posted {
@@ -323,16 +325,17 @@ impl Worker {
             [(wire::LANE_REQUEST, &mut connection.lane_request), (wire::LANE_ANSWER, &mut connection.lane_answer)];
         let mut is_done = true;
         for (kind, owed) in controls {
-            if let Some(end) = owed.as_deref()
-                && let Some(slot) = outbox.take_credited_slot(lane, credit)
-            {
-                let bytes = end.as_bytes();
-                // SAFETY: the slot is free, and far longer.
-                unsafe { outbox.slots.start(slot).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-                outbox.add_send(lane, slot, bytes.len(), credit.stamp(kind, bytes.len()));
-                *owed = None;
-            }
+            owed.take_if(|end| outbox.add_control(lane, credit, kind, end.as_bytes()));
             is_done &= owed.is_none();
+        }
+        // Both are of the lanes that the messages above tell of, and so follow them.
+        if let Some(access) = connection.access.any().filter(|it| it.receives == Receives::Wanted) {
+            is_done = is_done && outbox.add_control(lane, credit, wire::RECEIVES, &0u32.to_le_bytes());
+            access.receives = if is_done { Receives::Requested } else { Receives::Wanted };
+        }
+        if let Some(responder) = connection.responder.as_mut().filter(|it| it.ungranted > 0) {
+            is_done = is_done && outbox.add_control(lane, credit, wire::RECEIVES, &responder.ungranted.to_le_bytes());
+            responder.ungranted = if is_done { 0 } else { responder.ungranted };
         }
         if let Some(loan) = &mut connection.loan
             && outbox.add_rest(lane, loan, credit)?

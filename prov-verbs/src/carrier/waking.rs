@@ -71,6 +71,7 @@ impl Connection {
         !self.credit.can_send()
             || self.awaited_frame.is_some_and(lacks)
             || matches!(self.access, AccessLane::Requested(_))
+            || self.access.lacks_receives()
     }
 }
 

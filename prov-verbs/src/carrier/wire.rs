@@ -24,6 +24,8 @@ pub(super) const LANE_ANSWER: u8 = 4;
 pub(super) const CREDIT: u8 = 5;
 /// Nothing but an event, which wakes the receiver's progress thread.
 pub(super) const WAKE: u8 = 6;
+/// How many more receives a responder has for immediates. With 0 it asks for some instead.
+pub(super) const RECEIVES: u8 = 7;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Stamp {
@@ -61,6 +63,7 @@ pub(crate) enum Part<'a> {
     More(&'a [u8]),
     LaneRequest(LaneEnd),
     LaneAnswer(LaneEnd),
+    Receives(u32),
     Nothing,
 }
 
@@ -83,6 +86,7 @@ impl<'a> Part<'a> {
             (MORE, _) => (1..=due).contains(&rest.len()).then_some(Self::More(rest)),
             (LANE_REQUEST, _) => LaneEnd::read_from_bytes(header).ok().map(Self::LaneRequest),
             (LANE_ANSWER, _) => LaneEnd::read_from_bytes(header).ok().map(Self::LaneAnswer),
+            (RECEIVES, _) => U32::read_from_bytes(header).ok().map(|count| Self::Receives(count.get())),
             (CREDIT | WAKE, _) => bytes.is_empty().then_some(Self::Nothing),
             _ => None,
         }

@@ -16,6 +16,7 @@ use hashbrown::HashMap;
 
 use super::Role;
 use super::connection::Connections;
+use super::immediate::{MOST_RECEIVES, RECEIVES};
 use super::inbox::{FEWEST_BUFFERS, Inbox};
 use super::lane::Outbox;
 use super::waking::{Armed, Listener, Waking};
@@ -38,6 +39,8 @@ pub(super) enum Report {
     Accepted(Option<Box<SocketPair>>),
     Opened,
     Arrival(ibv_wc),
+    /// The length and the CQ data of a write.
+    Written(usize, u64),
     Released(Token),
     Pulled(Token, bool),
     Transacted(Token, DeviceOutcome),
@@ -59,6 +62,9 @@ pub(super) struct Worker {
     pub spare_windows: Option<Vec<Window>>,
 
     pub by_pair: HashMap<u32, ConnectionId>,
+    /// The responders that have receives, and how many more the completion queue has room for.
+    pub by_responder: HashMap<u32, ConnectionId>,
+    pub spare_receives: u32,
     pub by_cm_id: HashMap<CmId, ConnectionId>,
     /// The connections whose loan, control messages or jobs wait for room.
     pub waiting: VecDeque<ConnectionId>,
@@ -124,7 +130,11 @@ impl Worker {
         // Peers that cannot share buffers need more of them.
         let share = if limits.shared_queue_len > 0 { 4 } else { 2 };
         let inbox = Inbox::new(&open_port, &limits, affordable(share, SLOT_LEN, FEWEST_BUFFERS))?;
-        let receives = CompletionQueue::new(&channel, inbox.capacity)?;
+        let spare_receives = match role.has_regions && limits.queue_len >= RECEIVES {
+            true => MOST_RECEIVES.min(limits.completions - inbox.capacity).min(affordable(128, size_of::<ibv_wc>(), 0)),
+            false => 0,
+        };
+        let receives = CompletionQueue::new(&channel, inbox.capacity + spare_receives)?;
         let send_buffers = SEND_BUFFERS.min(affordable(8, SLOT_LEN, FEWEST_BUFFERS));
         // One completion is kept for the request that ends a lane.
         let outbox =
@@ -148,6 +158,8 @@ impl Worker {
             outbox,
             spare_windows,
             by_pair: HashMap::new(),
+            by_responder: HashMap::new(),
+            spare_receives,
             by_cm_id: HashMap::new(),
             waiting: VecDeque::new(),
             failing: Vec::new(),

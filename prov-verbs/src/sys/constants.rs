@@ -63,6 +63,7 @@ pub const IBV_QP_DEST_QPN: u32 = 1 << 20;
 pub const IBV_QP_RATE_LIMIT: u32 = 1 << 25;
 
 pub const IBV_WR_RDMA_WRITE: u32 = 0;
+pub const IBV_WR_RDMA_WRITE_WITH_IMM: u32 = 1;
 pub const IBV_WR_SEND: u32 = 2;
 pub const IBV_WR_SEND_WITH_IMM: u32 = 3;
 pub const IBV_WR_RDMA_READ: u32 = 4;
@@ -87,6 +88,8 @@ pub const IBV_WC_REM_ACCESS_ERR: u32 = 10;
 pub const IBV_WC_REM_OP_ERR: u32 = 11;
 pub const IBV_WC_RETRY_EXC_ERR: u32 = 12;
 pub const IBV_WC_RNR_RETRY_EXC_ERR: u32 = 13;
+
+pub const IBV_WC_RECV_RDMA_WITH_IMM: u32 = 129;
 
 pub const IBV_WC_GRH: u32 = 1;
 pub const IBV_WC_WITH_IMM: u32 = 1 << 1;

@@ -10,12 +10,25 @@ fn places_of(provider: &str) -> [Place; 2] {
     names.map(|name| auto::place(provider, name))
 }
 
+const STATISTICS: &str = "/dev/shm/device writes";
+
+/// Two for [`by_device`].
+fn recording(near: &Place, far: &Place) -> (Side, Side) {
+    _ = std::fs::remove_file(STATISTICS);
+    auto::set("FI_RFABRIC_STATS", STATISTICS);
+    linked(near, far)
+}
+
+/// How many of its accesses the device has done.
+fn by_device(initiator: Side) -> usize {
+    drop(initiator);
+    let record: serde_json::Value = serde_json::from_slice(&std::fs::read(STATISTICS).unwrap()).unwrap();
+    record["by_device"].as_u64().unwrap() as usize
+}
+
 /// How many of `rounds` writes, each followed by a notice, the device has done.
 fn device_writes([near, far]: &[Place; 2], rounds: usize, depth: usize) -> usize {
-    const FILE: &str = "/dev/shm/device writes";
-    _ = std::fs::remove_file(FILE);
-    auto::set("FI_RFABRIC_STATS", FILE);
-    let ((mut initiator, mut target), data, mut memory) = (linked(near, far), pattern(65_536), vec![0; 65_536]);
+    let ((mut initiator, mut target), data, mut memory) = (recording(near, far), pattern(65_536), vec![0; 65_536]);
     let (_region, mut notice) = (target.register(&mut memory, 1).unwrap(), [0]);
     for round in 0..rounds + depth - 1 {
         if round < rounds {
@@ -32,9 +45,7 @@ fn device_writes([near, far]: &[Place; 2], rounds: usize, depth: usize) -> usize
         }
     }
     assert!(memory == data);
-    drop(initiator);
-    let record: serde_json::Value = serde_json::from_slice(&std::fs::read(FILE).unwrap()).unwrap();
-    record["by_device"].as_u64().unwrap() as usize
+    by_device(initiator)
 }
 
 fn assert_writes_are_the_devices(rounds: usize) {
@@ -86,6 +97,28 @@ fn a_target_on_auto_serves_while_it_is_stopped() {
 #[test]
 fn so_does_one_on_verbs() {
     run_test(|| serves_while_stopped("verbs"));
+}
+
+#[test]
+fn cq_data_arrives_with_the_devices_writes() {
+    run_test(|| {
+        for provider in ["auto", "verbs"] {
+            let ([near, far], data, mut memory) = (places_of(provider), pattern(20_000), vec![0; 20_000]);
+            let (mut initiator, mut target) = recording(&near, &far);
+            let _region = target.register(&mut memory, 1).unwrap();
+            initiator.resolve_for_data(&mut target, 1);
+            let all = (0..100).map(|number| number << (number % 3 * 20));
+            for word in all.clone() {
+                initiator.try_write_data(&data, 1, word, OpFlags::empty()).unwrap();
+            }
+            for word in all {
+                initiator.finish(&mut target).unwrap();
+                let entry = target.finish(&mut initiator).unwrap();
+                assert_eq!((entry.len, entry.data, memory == data), (data.len(), word, true));
+            }
+            assert!(by_device(initiator) >= 100, "{provider}");
+        }
+    });
 }
 
 #[test]

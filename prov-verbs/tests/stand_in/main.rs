@@ -5,6 +5,7 @@ mod cards;
 mod checker;
 mod conformance;
 mod counts;
+mod cq_data;
 mod crowds;
 mod driver;
 mod failures;

@@ -112,6 +112,23 @@ impl Side {
         unsafe { self.endpoint.write(Rma { buffers, peer: self.peer, remote, data: 0, context: Context(0), flags }) }
     }
 
+    /// Writes to the start of a region with CQ data.
+    pub fn try_write_data(&self, memory: &[u8], key: u64, data: u64, flags: OpFlags) -> Result<()> {
+        let (segments, flags) = ([memory.into()], flags | OpFlags::REMOTE_CQ_DATA);
+        let (buffers, remote) = (Buffers::new(&segments), &[RemoteSpan { address: 0, len: memory.len(), key }]);
+        // SAFETY: see the type.
+        unsafe { self.endpoint.write(Rma { buffers, peer: self.peer, remote, data, context: Context(0), flags }) }
+    }
+
+    /// Writes with CQ data until the device does that.
+    pub fn resolve_for_data(&mut self, target: &mut Self, key: u64) {
+        self.resolve(target, key);
+        for _ in 0..2 {
+            self.try_write_data(&[0], key, 0, OpFlags::empty()).unwrap();
+            self.finish(target).and(target.finish(self)).unwrap();
+        }
+    }
+
     fn access(&self, memory: IoVec, key: u64, call: impl FnOnce(Rma<'_>) -> Result<()>) {
         let (buffers, remote) =
             (Buffers::new(std::slice::from_ref(&memory)), &[RemoteSpan { address: 0, len: memory.len, key }]);

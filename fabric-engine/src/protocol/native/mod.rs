@@ -75,9 +75,8 @@ impl Peer {
     }
 }
 
-/// The one span of an operation that a device could do, and the rights that it needs. CQ data needs the
-/// target's attention anyway.
-fn simple_access(operation: &Operation) -> Option<(RemoteSpan, Access)> {
+/// The one span of an operation that a device could do, and the rights that it needs.
+fn simple_access(operation: &Operation, carries_data: bool) -> Option<(RemoteSpan, Access)> {
     let &[span] = &operation.spans[..] else { return None };
     let rights = match operation.header.kind {
         kind::READ => Access::REMOTE_READ,
@@ -92,7 +91,10 @@ fn simple_access(operation: &Operation) -> Option<(RemoteSpan, Access)> {
         }
         _ => return None,
     };
-    let is_ordinary = !(operation.is_first_inject || operation.was_revoked || operation.header.has(flag::CQ_DATA));
+    // A device's write names no receive context.
+    let carries_data = carries_data && operation.header.kind == kind::WRITE && operation.header.op == 0;
+    let is_ordinary =
+        !(operation.is_first_inject || operation.was_revoked) && (carries_data || !operation.header.has(flag::CQ_DATA));
     (is_ordinary && span.len == operation.len).then_some((span, rights))
 }
 
@@ -124,7 +126,7 @@ impl Engine {
         let (segments, descriptor, entry) =
             (rma.buffers.segments(), rma.buffers.descriptor(0), state.operations.vacant_entry());
         let awaits_delivery = rma.flags.contains(OpFlags::DELIVERY_COMPLETE);
-        let transfer = DeviceTransfer { is_read: false, segments, len, is_inject: false, awaits_delivery };
+        let transfer = DeviceTransfer { is_read: false, segments, len, is_inject: false, awaits_delivery, data: None };
         let number = entry.key() as u32;
         // SAFETY: the caller vouches for the buffers until the operation finishes, which waits for the device.
         if !unsafe { memory.transfer(connection.id(), &transfer, descriptor, handle, Lender::Operation(number).into()) }
@@ -179,13 +181,14 @@ impl Engine {
     fn choose_way(&mut self, id: u32) -> Result<Way, Full> {
         let Self { transport, state, .. } = self;
         let operation = &state.operations[id as usize];
-        let Some((span, rights)) = simple_access(operation) else { return Ok(Way::Frames) };
         let peer = &mut state.peers[operation.peer];
+        let (mixes_regions, carries_data) =
+            transport.remote_memory(peer.path).map_or((false, false), |(it, _)| (it.revokes_all(), it.carries_data()));
+        let Some((span, rights)) = simple_access(operation, carries_data) else { return Ok(Way::Frames) };
         if operation.flags.contains(OpFlags::FENCE) && peer.under_way > 0 {
             return Err(Full);
         }
         let has_taken_all = peer.stream.delivered == peer.stream.sent || transport.unread(peer) == Some(0);
-        let mixes_regions = transport.remote_memory(peer.path).is_some_and(|(memory, _)| memory.revokes_all());
         let (remote, operations) = (peer.remote.as_mut().ok_or(Full)?, peer.traffic.operations);
         if has_taken_all {
             remote.synced = operations;
@@ -252,6 +255,7 @@ impl Engine {
                 len: operation.len,
                 is_inject: operation.flags.contains(OpFlags::INJECT),
                 awaits_delivery: !is_read && operation.flags.contains(OpFlags::DELIVERY_COMPLETE),
+                data: operation.header.cq_data(),
             };
             memory.transfer(connection, &transfer, operation.descriptor, handle, token)
         }

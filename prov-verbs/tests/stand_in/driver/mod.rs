@@ -167,6 +167,7 @@ pub struct Record {
 
 #[derive(Clone)]
 pub struct Posted {
+    pub qp_num: u32,
     pub opcode: u32,
     pub flags: u32,
     pub entries: Vec<ibv_sge>,

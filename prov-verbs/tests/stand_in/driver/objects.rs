@@ -162,13 +162,17 @@ impl World {
         if std::mem::replace(&mut pair.attr.qp_state, IBV_QPS_ERR) == IBV_QPS_ERR {
             return;
         }
-        let buffers = &mut self.receive_queues.get_mut(&pair.receive_queue).unwrap().buffers;
         if pair.receive_queue == address {
-            for (wr_id, _) in std::mem::take(buffers) {
-                self.flush_receive(address, wr_id);
-            }
+            self.flush_own_receives(address);
         } else if self.cards[pair.card].model.tells_of_last_receive {
+            let buffers = &mut self.receive_queues.get_mut(&pair.receive_queue).unwrap().buffers;
             pair.last_receive = Some((buffers.pop_front().map(|(wr_id, _)| wr_id), 3));
+        }
+    }
+
+    pub fn flush_own_receives(&mut self, address: usize) {
+        for (wr_id, _) in std::mem::take(&mut self.receive_queues.get_mut(&address).unwrap().buffers) {
+            self.flush_receive(address, wr_id);
         }
     }
 

@@ -376,7 +376,7 @@ unsafe extern "C" fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, _bad: *
                 (_, IBV_WR_BIND_MW) => Target::Bind(Bind::new(wr.bind_mw)),
                 (_, IBV_WR_LOCAL_INV) => Target::Invalidation(wr.imm_data),
                 (_, IBV_WR_SEND_WITH_IMM) => Target::Memory(Default::default()),
-                (_, IBV_WR_RDMA_READ | IBV_WR_RDMA_WRITE) => {
+                (_, IBV_WR_RDMA_READ | IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM) => {
                     let ibv_rdma_target { remote_addr, rkey } = wr.wr.rdma;
                     Target::Memory(ibv_atomic_target { remote_addr, rkey, ..Default::default() })
                 }
@@ -396,7 +396,8 @@ unsafe extern "C" fn post_recv<Q>(queue: *mut Q, first: *mut ibv_recv_wr, _bad: 
     with(|world| {
         world.cards[world.domains[&world.receive_queues[&queue.addr()].pd]].record.post_receives += 1;
         let chain = std::iter::successors(first.as_ref(), |wr| wr.next.as_ref());
-        let errno = chain.map(|wr| world.post_receive(queue.addr(), wr.wr_id, *wr.sg_list)).find(|&errno| errno != 0);
+        let entry = |wr: &ibv_recv_wr| if wr.num_sge == 0 { ibv_sge::default() } else { *wr.sg_list };
+        let errno = chain.map(|wr| world.post_receive(queue.addr(), wr.wr_id, entry(wr))).find(|&errno| errno != 0);
         world.run();
         errno.unwrap_or(0)
     })

@@ -56,7 +56,14 @@ impl World {
         let pair = self.pairs.get_mut(&address).unwrap();
         let (remote_addr, rkey) =
             if let Target::Memory(memory) = target { (memory.remote_addr, memory.rkey) } else { (0, 0) };
-        let posted = Posted { opcode: wr.opcode, flags: wr.send_flags, entries: entries.to_vec(), remote_addr, rkey };
+        let posted = Posted {
+            qp_num: pair.number,
+            opcode: wr.opcode,
+            flags: wr.send_flags,
+            entries: entries.to_vec(),
+            remote_addr,
+            rkey,
+        };
         let (card, is_inline) = (pair.card, wr.send_flags & IBV_SEND_INLINE != 0);
         let is_atomic = matches!(wr.opcode, IBV_WR_ATOMIC_FETCH_AND_ADD | IBV_WR_ATOMIC_CMP_AND_SWP);
         let mistakes = [
@@ -86,6 +93,9 @@ impl World {
             return self.complain(card, "a receive queue has overflowed");
         }
         queue.buffers.push_back((wr_id, entry));
+        if self.pairs.get(&address).is_some_and(|pair| pair.attr.qp_state == IBV_QPS_ERR) {
+            self.flush_own_receives(address);
+        }
         0
     }
 
@@ -163,12 +173,26 @@ impl World {
             self.complain(pair.card, format!("the two ends disagree: {ours:?} and {theirs:?}"));
             return Some(IBV_WC_RETRY_EXC_ERR);
         }
-        if posted.opcode != IBV_WR_SEND_WITH_IMM {
-            return Some(self.access(far, posted, memory, &payload));
-        }
         let completion = ibv_wc { imm_data: request.imm_data, wc_flags: IBV_WC_WITH_IMM, ..Default::default() };
-        if self.deliver(far, completion, &payload, posted.flags & IBV_SEND_SOLICITED != 0).is_some() {
-            return Some(IBV_WC_SUCCESS);
+        let status = match posted.opcode {
+            IBV_WR_SEND_WITH_IMM => {
+                self.deliver(far, completion, &payload, posted.flags & IBV_SEND_SOLICITED != 0).map(|()| IBV_WC_SUCCESS)
+            }
+            IBV_WR_RDMA_WRITE_WITH_IMM if self.receive_queues[&self.pairs[&far].receive_queue].buffers.is_empty() => {
+                None
+            }
+            IBV_WR_RDMA_WRITE_WITH_IMM => {
+                let status = self.access(far, posted, memory, &payload);
+                if status == IBV_WC_SUCCESS {
+                    let (opcode, byte_len) = (IBV_WC_RECV_RDMA_WITH_IMM, payload.len() as u32);
+                    self.deliver(far, ibv_wc { opcode, byte_len, ..completion }, &[], false);
+                }
+                Some(status)
+            }
+            _ => Some(self.access(far, posted, memory, &payload)),
+        };
+        if status.is_some() {
+            return status;
         }
         self.cards[self.pairs[&far].card].record.receiver_not_ready += 1;
         (ours.rnr_retry != 7).then_some(IBV_WC_RNR_RETRY_EXC_ERR)
@@ -181,7 +205,7 @@ impl World {
     fn access(&mut self, far: usize, posted: &Posted, target: ibv_atomic_target, payload: &[u8]) -> u32 {
         let ibv_atomic_target { remote_addr, compare_add, swap, rkey } = target;
         let right = match posted.opcode {
-            IBV_WR_RDMA_WRITE => IBV_ACCESS_REMOTE_WRITE,
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => IBV_ACCESS_REMOTE_WRITE,
             IBV_WR_RDMA_READ => IBV_ACCESS_REMOTE_READ,
             _ => IBV_ACCESS_REMOTE_ATOMIC,
         };
@@ -191,7 +215,7 @@ impl World {
             return IBV_WC_REM_ACCESS_ERR;
         }
         let card = pair.card;
-        if posted.opcode == IBV_WR_RDMA_WRITE {
+        if right == IBV_ACCESS_REMOTE_WRITE {
             self.cards[card].held_writes.push((remote_addr, payload.to_vec()));
             if !self.cards[card].model.holds_writes {
                 self.place_writes(card);
@@ -260,7 +284,7 @@ impl World {
         let &Pair { card, pd, number, recv_cq, receive_queue, .. } = &self.pairs[&far];
         let (wr_id, room) = self.receive_queues.get_mut(&receive_queue).unwrap().buffers.pop_front()?;
         if bytes.len() > room.length as usize
-            || !self.permits(pd, room.lkey, room.addr, bytes.len(), IBV_ACCESS_LOCAL_WRITE)
+            || room.length > 0 && !self.permits(pd, room.lkey, room.addr, bytes.len(), IBV_ACCESS_LOCAL_WRITE)
         {
             self.complain(card, "a receive buffer is too short, or is not registered");
         } else {
@@ -268,7 +292,7 @@ impl World {
             write(room.addr, bytes);
             self.complete(
                 recv_cq,
-                ibv_wc { wr_id, byte_len: bytes.len() as u32, qp_num: number, ..completion },
+                ibv_wc { wr_id, byte_len: completion.byte_len + bytes.len() as u32, qp_num: number, ..completion },
                 None,
                 is_solicited,
             );
