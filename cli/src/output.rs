@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
@@ -55,11 +56,18 @@ impl Destination {
         Ok(Self(file.map_err(|error| format!("{option} {}: {error}", path.display()))?))
     }
 
-    pub fn replace(mut self, content: &[u8]) -> io::Result<()> {
-        if self.0.metadata()?.is_file() {
-            self.0.set_len(0)?;
+    /// A pipe or a terminal takes its content only once.
+    pub fn is_replaceable(&self) -> bool {
+        self.0.metadata().is_ok_and(|metadata| metadata.is_file())
+    }
+
+    pub fn replace(&self, content: &[u8]) -> io::Result<()> {
+        if !self.is_replaceable() {
+            return (&self.0).write_all(content);
         }
-        self.0.write_all(content)
+        // In this order a signal never leaves it empty.
+        self.0.write_all_at(content, 0)?;
+        self.0.set_len(content.len() as u64)
     }
 }
 

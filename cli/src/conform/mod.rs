@@ -96,7 +96,7 @@ fn judge(options: &Options, plan: Plan, suite: Suite, report: &mut Report) -> Re
     let Some(mut channel) = options.place.meet("conform")? else {
         report.this_host()?;
         let place = place_of(&suite, &options.source)?;
-        let results = with_progress(suite.cases().len(), print, |on_outcome| suite.run(on_outcome))?;
+        let results = with_progress(suite.cases().len(), report, print, |on_outcome| suite.run(on_outcome))?;
         return report.conformance(&format!("on {place}"), &results).map(|()| results);
     };
     let this = Profile::of_this_host(channel.local);

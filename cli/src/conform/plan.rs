@@ -70,8 +70,9 @@ impl Plan {
             .extend(source.library.as_ref().map(|path| OsString::from_iter(["--library=".as_ref(), path.as_os_str()])));
         // One more case first tries whether the hosts reach each other.
         let count = suite.cases().len() + 1;
-        let results =
-            with_progress(count, print, |on_outcome| suite.run_between(channel.as_fd(), role, &arguments, on_outcome))?;
+        let results = with_progress(count, report, print, |on_outcome| {
+            suite.run_between(channel.as_fd(), role, &arguments, on_outcome)
+        })?;
         let [from, to] = if role == Role::Initiator { [here, there] } else { [there, here] };
         report.conformance(&format!("from {from} to {to}"), &results).map(|()| results)
     }
@@ -86,12 +87,14 @@ pub fn place_of(suite: &Suite, source: &Source) -> Result<String> {
 /// Shows a bar while `run` reports `count` cases.
 pub fn with_progress(
     count: usize,
+    report: &mut crate::report::Report,
     mut print: impl FnMut(&Outcome),
     run: impl FnOnce(&mut dyn FnMut(&Outcome)) -> rfabric::Result<Report>,
 ) -> Result<Report> {
     let progress = progress_bar(count)?;
     let results = run(&mut |outcome| {
         progress.suspend(|| print(outcome));
+        report.case(outcome);
         progress.set_message(outcome.case.name.clone());
         progress.inc(1);
     });

@@ -135,3 +135,20 @@ fn what_a_caller_says_stays_text() {
         assert!(report.contains(r"x\u{1b}[2J") && !(report + &errors).contains('\x1b'), "{errors}");
     });
 }
+
+#[test]
+fn a_run_that_is_killed_or_finds_no_peer_leaves_a_report_on_its_host() {
+    let directory = tempfile::tempdir().unwrap();
+    let [killed, alone] = ["killed", "alone"].map(|name| directory.path().join(name).display().to_string());
+    crate::script(&format!(
+        r#""$0" conform -p tcp --report {killed} &
+        until grep -qs "last case" {killed}; do sleep 0.1; done
+        kill -KILL $!
+        "$0" doctor -p tcp --peer 127.0.0.1 --report {alone}"#
+    ));
+    for (file, says) in [(killed, "The last case that ended was "), (alone, "rfabric doctor --listen")] {
+        let report = std::fs::read_to_string(file).unwrap();
+        let (before, after) = report.split_once("\n== The run broke off\n").expect(&report);
+        assert!(before.contains("\n== Host ") && after.contains(says), "{report}");
+    }
+}
