@@ -163,7 +163,7 @@ fn a_host_without_a_device_says_so_and_loads_no_verbs_library() {
     );
 }
 
-/// The counts include the Soft-RoCE driver's part in user space, a little over 200 for both.
+/// The counts include the Soft-RoCE driver's part in user space, about 260 for both.
 #[test]
 #[ignore = "runs valgrind in the guest, which takes minutes"]
 fn a_small_send_or_write_takes_fewer_instructions_than_upstreams() {
@@ -175,9 +175,10 @@ fn a_small_send_or_write_takes_fewer_instructions_than_upstreams() {
     std::fs::create_dir(directory.join("ours")).unwrap();
     std::os::unix::fs::symlink(library(), directory.join("ours/libfabric.so.1")).unwrap();
     // Upstream asks for a larger completion queue than the device has, unless it is told of a small job.
+    // Valgrind's usual lock can starve the progress thread for good.
     let script = r#"for lib in ours "$1"; do
         LD_LIBRARY_PATH=$lib FI_UNIVERSE_SIZE=16 FI_MR_CACHE_MONITOR=disabled \
-            valgrind -q --tool=callgrind --toggle-collect='measured_*' --callgrind-out-file="${lib##*/}.out" ./small_sends
+            valgrind -q --fair-sched=yes --tool=callgrind --toggle-collect='measured_*' --callgrind-out-file="${lib##*/}.out" ./small_sends
         done"#;
     let Some((rounds, _)) = in_guest(&directory, script, &[&upstream.join("lib")]) else { return };
     let rounds: u64 = rounds.lines().next().unwrap().parse().unwrap();

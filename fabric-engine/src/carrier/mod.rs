@@ -175,6 +175,18 @@ pub unsafe trait Carrier: Send + 'static {
         false
     }
 
+    /// Whether it has [`post_inline`](Self::post_inline).
+    fn posts_inline(&self) -> bool {
+        false
+    }
+
+    /// As [`send_inline`](Self::send_inline), for a carrier that does not retain. The frame has a header of
+    /// [`INLINE_HEADER_LEN`] bytes and then its payload. With a `token` it stands for [`lend`](Self::lend), but takes
+    /// the payload during the call.
+    fn post_inline(&mut self, _connection: ConnectionId, _frame: &[u8], _token: Option<Token>) -> bool {
+        false
+    }
+
     /// Sends a frame from the caller's memory, and reports [`Sink::released`] once all of it has left
     /// this process. The header is copied. The engine also lends a payload of more than
     /// [`SMALL_PAYLOAD_LEN`] bytes that `send` has refused.

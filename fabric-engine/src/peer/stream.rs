@@ -3,14 +3,18 @@
 //! A position in a stream counts [`HEADER_UNITS`] for each header and 1 for each byte of payload, so a
 //! new connection can go on in the middle of a frame.
 
+mod salvage;
+
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
 
 use fabric_core::IoVec;
 use smallvec::SmallVec;
 
-use super::CONTROL;
+use self::salvage::Salvaged;
 use crate::carrier::{
-    Carrier, ConnectionId, Full, MAX_EAGER_LEN, Payload, Properties, SMALL_PAYLOAD_LEN, Salvage, Token,
+    Carrier, ConnectionId, Full, INLINE_HEADER_LEN, INLINE_PAYLOAD_LEN, Inline, MAX_EAGER_LEN, Payload, Properties,
+    SMALL_PAYLOAD_LEN, Token,
 };
 use crate::memory::{self, Segments};
 
@@ -48,8 +52,9 @@ struct Backlog {
     ring_start: usize,
 }
 
-/// With room for an RTS and its rkey.
-type Header = SmallVec<[u8; 64]>;
+/// Enough for an RTS and its rkey.
+const HEADER_ROOM: usize = 64;
+type Header = SmallVec<[u8; HEADER_ROOM]>;
 
 struct Entry {
     end: u64,
@@ -71,6 +76,8 @@ enum Body {
     Lent(Segments),
     /// It is read only when its connection closes, and then becomes a copy.
     InRing,
+    /// The same, for an inline frame's, which follows its header in the same buffer.
+    AfterHeader,
 }
 
 /// Why a stream cannot go on from where the peer says that it is.
@@ -100,11 +107,22 @@ impl Entry {
         if matches!(self.body, Body::Lent(_)) { 0 } else { self.len as u64 + HEADER_UNITS }
     }
 
+    /// Gives an inline payload an address that lasts.
+    fn move_to_heap(&mut self) {
+        if matches!(self.body, Body::AfterHeader) {
+            self.body = Body::Copy(self.header.drain(INLINE_HEADER_LEN..).collect());
+        }
+    }
+
+    fn header(&self) -> &[u8] {
+        if matches!(self.body, Body::AfterHeader) { &self.header[..INLINE_HEADER_LEN] } else { &self.header }
+    }
+
     fn segments(&self) -> Segments {
         match &self.body {
             Body::Copy(bytes) => memory::keep(&[IoVec::from(&bytes[bytes.len() - self.len..])]),
             Body::Lent(segments) => segments.clone(),
-            Body::InRing => unreachable!("it has been sent on this connection"),
+            Body::InRing | Body::AfterHeader => unreachable!("it has been sent on this connection"),
         }
     }
 }
@@ -170,7 +188,7 @@ impl Stream {
 
     /// The headers of the frames that are held and were reported as sent, and the positions at which they end.
     pub(crate) fn unacknowledged(&self) -> impl Iterator<Item = (&[u8], u64)> {
-        self.entries().filter(|entry| entry.token.is_none()).map(|entry| (&entry.header[..], entry.end))
+        self.entries().filter(|entry| entry.token.is_none()).map(|entry| (entry.header(), entry.end))
     }
 
     /// Sends a frame by copying it.
@@ -215,7 +233,7 @@ impl Stream {
         let (ring_at, end, len, body) = (unsafe { backlog.keep(payload) }, self.sent, payload.len, Body::InRing);
         backlog.push(Entry {
             end,
-            header: header.into(),
+            header: Header::from_slice(header),
             len,
             body,
             ring_at,
@@ -223,6 +241,50 @@ impl Stream {
             token: None,
             is_on_loan: false,
         });
+    }
+
+    /// The short way to [`send`](Self::send) on a carrier that does not retain, or with a `token` to
+    /// [`lend`](Self::lend). `false` declines with no effect.
+    #[inline(always)]
+    pub(crate) fn post_inline(
+        &mut self,
+        carrier: &mut impl Carrier,
+        id: ConnectionId,
+        frame: Inline<'_>,
+        token: Option<Token>,
+    ) -> bool {
+        if !carrier.posts_inline() {
+            return false;
+        }
+        let Some(backlog) = self.backlog.as_deref_mut().filter(|it| it.copied < MAX_COPIED) else { return false };
+        let (len, units) = (frame.payload_len(), HEADER_UNITS + frame.payload_len() as u64);
+        let (end, mut bytes) = (self.sent + units, MaybeUninit::<[u8; HEADER_ROOM]>::uninit());
+        const { assert!(INLINE_HEADER_LEN + INLINE_PAYLOAD_LEN <= HEADER_ROOM) };
+        // SAFETY: any inline frame fits the bytes, and fills so many.
+        let joined = unsafe {
+            frame.copy_to(bytes.as_mut_ptr().cast());
+            std::slice::from_raw_parts(bytes.as_ptr().cast(), INLINE_HEADER_LEN + len)
+        };
+        if !carrier.post_inline(id, joined, token.map(|_| Token(end))) {
+            return false;
+        }
+        // With room for it, the entry is built in its place.
+        while backlog.entries.len() >= backlog.entries.capacity() {
+            backlog.entries.reserve(1);
+        }
+        backlog.entries.push_back(Entry {
+            end,
+            // SAFETY: as above.
+            header: unsafe { Header::from_buf_and_len_unchecked(bytes, INLINE_HEADER_LEN + len) },
+            len,
+            body: Body::AfterHeader,
+            ring_at: backlog.ring_start + backlog.ring.len(),
+            is_kept: false,
+            token,
+            is_on_loan: token.is_some(),
+        });
+        (backlog.copied, self.sent) = (backlog.copied + units, end);
+        true
     }
 
     /// Sends a frame from the lender's memory.
@@ -252,7 +314,7 @@ impl Stream {
             end,
             ring_at,
             is_kept,
-            header: header.into(),
+            header: Header::from_slice(header),
             len: payload.len,
             body,
             token: Some(token),
@@ -288,6 +350,7 @@ impl Stream {
         }
         let entry = &mut backlog.entries[index];
         entry.token = Some(Token::UNCLAIMED);
+        entry.move_to_heap();
         if let Some(Outlet { carrier, id, .. }) = outlet.filter(|_| entry.is_on_loan) {
             carrier.reclaim(id, Token(entry.end), Payload { segments: &entry.segments(), len: entry.len });
         }
@@ -354,9 +417,12 @@ impl Stream {
         outlet.carrier.close(outlet.id, &mut salvaged);
         let writes = std::mem::take(&mut salvaged.writes);
         let mut former = self.backlog.take().unwrap_or_default();
-        for entry in former.entries.iter_mut().filter(|entry| matches!(entry.body, Body::InRing)) {
-            let at = entry.ring_at - former.ring_start;
-            entry.body = Body::Copy(former.ring.range(at..at + entry.len).copied().collect());
+        for entry in &mut former.entries {
+            entry.move_to_heap();
+            if matches!(entry.body, Body::InRing) {
+                let at = entry.ring_at - former.ring_start;
+                entry.body = Body::Copy(former.ring.range(at..at + entry.len).copied().collect());
+            }
         }
         let unsent = former.entries.split_off(former.entries.len() - former.unsent);
         let mut entries = former.entries;
@@ -430,70 +496,5 @@ impl Stream {
 
     fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.backlog.iter().flat_map(|backlog| &backlog.entries)
-    }
-}
-
-/// What a closing connection gives back.
-#[derive(Default)]
-struct Salvaged {
-    pieces: Vec<Piece>,
-    writes: Vec<(usize, u64)>,
-}
-
-enum Piece {
-    /// With the length of the whole payload, unless it starts in the middle.
-    Frame(Header, Option<usize>, Vec<u8>),
-    Lent(Token),
-}
-
-impl Salvage for Salvaged {
-    fn begin(&mut self, header: &[u8], len: usize) {
-        self.pieces.push(Piece::Frame(header.into(), Some(len), Vec::new()));
-    }
-
-    fn absorb(&mut self, bytes: &[u8]) {
-        match self.pieces.last_mut() {
-            Some(Piece::Frame(_, _, payload)) => payload.extend_from_slice(bytes),
-            _ => self.pieces.push(Piece::Frame(TAIL[..].into(), None, bytes.to_vec())),
-        }
-    }
-
-    fn lent(&mut self, token: Token) {
-        self.pieces.pop_if(|piece| matches!(piece, Piece::Frame(_, len, payload) if *len != Some(payload.len())));
-        self.pieces.push(Piece::Lent(token));
-    }
-
-    fn written(&mut self, len: usize, data: u64) {
-        self.writes.push((len, data));
-    }
-}
-
-impl Salvaged {
-    /// Numbers the frames backwards from `end`, as far as they make sense. Those that were lent come out of `loans`.
-    fn into_entries(self, mut end: u64, loans: &mut VecDeque<Entry>) -> VecDeque<Entry> {
-        let mut entries = VecDeque::new();
-        for piece in self.pieces.into_iter().rev() {
-            let entry = match piece {
-                Piece::Frame(header, ..) if header.first() == Some(&CONTROL) => continue,
-                Piece::Frame(header, len, bytes) if len.is_none_or(|len| len == bytes.len()) => Some(Entry {
-                    end,
-                    header,
-                    len: bytes.len(),
-                    body: Body::Copy(bytes),
-                    ring_at: 0,
-                    is_kept: false,
-                    token: None,
-                    is_on_loan: false,
-                }),
-                Piece::Frame(..) => None,
-                Piece::Lent(token) => {
-                    loans.iter().rposition(|it| it.end == token.0 && it.end == end).and_then(|it| loans.remove(it))
-                }
-            };
-            let Some(entry) = entry.filter(|entry| entry.units() <= end) else { break };
-            end = entry.start();
-            entries.push_front(entry);
-        }
-        entries
     }
 }

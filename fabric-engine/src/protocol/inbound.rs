@@ -304,7 +304,7 @@ impl State {
         let len =
             len.filter(|_| rkey.len() <= MAX_RKEY_LEN + size_of::<u32>()).ok_or("sent an RTS that is too long")?;
 
-        self.take_rts(Label { len, ..label }, rkey.into());
+        self.take_rts(Label { len, ..label }, Bytes::from_slice(rkey));
         Ok(())
     }
 

@@ -6,9 +6,8 @@ use fabric_core::{
 };
 use zerocopy::IntoBytes;
 
-use super::operation::Operation;
+use super::operation::{Awaits, Lender, Operation};
 use super::peers::{Path, Peer};
-
 use super::{ContextId, Engine, Origin, State};
 use crate::carrier::{Carrier, ConnectionId, Inline, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
 use crate::memory;
@@ -68,7 +67,29 @@ fn trimmed(spans: &[RemoteSpan], mut len: usize) -> Spans {
     spans.iter().map(cut).filter(|span| span.len > 0).collect()
 }
 
+/// Whether a carrier that [needs confirmation](crate::carrier::Properties::needs_confirmation) must give it.
+#[inline(always)]
+fn is_confirmed(flags: OpFlags) -> bool {
+    flags & (OpFlags::INJECT | OpFlags::COMPLETION) != OpFlags::INJECT
+}
+
 impl Peer {
+    /// A message as an inline frame, if it fits one and can skip every queue.
+    ///
+    /// # Safety
+    ///
+    /// The message's buffers can be read while the frame lasts.
+    #[inline(always)]
+    unsafe fn inline<'a>(&self, message: &Message<'a>) -> Option<(Inline<'a>, ShortHeader)> {
+        let &[IoVec { base, len }] = message.buffers.segments() else { return None };
+        if base.is_null() || !takes_short_path(self, message.flags, len) || self.credit.is_due() {
+            return None;
+        }
+        let (header, _) = describe(message, 0);
+        // SAFETY: the caller vouches for the buffer.
+        Some((Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) })?, header))
+    }
+
     /// Gives the carrier a message that fits an inline frame. `false` declines with no effect.
     ///
     /// # Safety
@@ -81,23 +102,52 @@ impl Peer {
         id: ConnectionId,
         message: &Message<'_>,
     ) -> bool {
-        let &[IoVec { base, len }] = message.buffers.segments() else { return false };
-        if base.is_null() || !takes_short_path(self, message.flags, len) || self.credit.is_due() {
+        // SAFETY: the caller vouches for the buffer.
+        let Some((frame, header)) = (unsafe { self.inline(message) }) else { return false };
+        if carrier.send_inline(id, frame) {
+            self.stream.sent += HEADER_UNITS + frame.payload_len() as u64;
+        } else if !self.stream.post_inline(carrier, id, frame, None) {
             return false;
         }
-        let (header, _) = describe(message, 0);
-        // SAFETY: the caller vouches for the buffer.
-        let frame = Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) });
-        let is_sent = frame.is_some_and(|frame| carrier.send_inline(id, frame));
-        if is_sent {
-            self.stream.sent += HEADER_UNITS + len as u64;
-            account(self, header, len);
-        }
-        is_sent
+        account(self, header, frame.payload_len());
+        true
     }
 }
 
 impl State {
+    /// As [`Peer::send_inline`], for a message that completes when the carrier has confirmed it.
+    ///
+    /// # Safety
+    ///
+    /// The message's buffers can be read during the call.
+    #[inline(always)]
+    pub(super) unsafe fn lend_inline(
+        &mut self,
+        (carrier, id): (&mut impl Carrier, ConnectionId),
+        to: PeerId,
+        ctx: ContextId,
+        message: &Message<'_>,
+    ) -> bool {
+        let (peer, context) = (&mut self.peers[to], &mut self.contexts[ctx]);
+        // SAFETY: the caller vouches for the buffer.
+        let Some((frame, short)) = (unsafe { peer.inline(message) }) else { return false };
+        let (entry, len) = (self.operations.vacant_entry(), frame.payload_len());
+        let token = Lender::Operation(entry.key() as u32).into();
+        if context.room == 0
+            || entry.key() >> OPERATION_BITS > 0
+            || !peer.stream.post_inline(carrier, id, frame, Some(token))
+        {
+            return false;
+        }
+        let (header, what) =
+            (Header::new(kind::MESSAGE, short.flags, 0, short.tag, short.data), describe(message, 0).1);
+        let operation = entry.insert(Operation::new(ctx.into(), to, header, what, message.context, message.flags));
+        (operation.awaits, operation.len) = (Awaits::RELEASE, len);
+        (context.room, peer.under_way) = (context.room - 1, peer.under_way + 1);
+        account(peer, short, len);
+        true
+    }
+
     /// The peer and its receive context. A connection has only one, whatever `addr` is.
     #[inline(always)]
     fn destination(&mut self, ctx: ContextId, addr: Addr) -> Result<(PeerId, u8)> {
@@ -113,11 +163,15 @@ impl Engine {
     /// The usual short [`send`](Self::send), in as few instructions as can be. `false` declines with no effect.
     #[inline(always)]
     pub(crate) unsafe fn send_inline(&mut self, ctx: ContextId, message: &Message<'_>) -> bool {
-        let Some((_, peer)) = self.state.peers.known(message.peer) else { return false };
+        let Some((id, peer)) = self.state.peers.known(message.peer) else { return false };
         let Path::Open(connection) = peer.path else { return false };
-        let Some(carrier) = self.transport.routes.carrier_in_use(connection) else { return false };
-        // SAFETY: the caller vouches for the buffers.
-        if !unsafe { carrier.send_short(connection.id(), peer, message) } {
+        let Some(route) = self.transport.routes.in_use(connection) else { return false };
+        if route.properties.needs_confirmation && is_confirmed(message.flags) {
+            // SAFETY: the caller vouches for the buffers.
+            return unsafe { route.carrier.lend_short(connection.id(), &mut self.state, id, ctx, message) };
+        }
+        // SAFETY: as above.
+        if !unsafe { route.carrier.send_short(connection.id(), peer, message) } {
             return false;
         }
         if message.flags.contains(OpFlags::COMPLETION) || self.state.contexts[ctx].reports.has_counters() {
@@ -151,10 +205,10 @@ impl Engine {
             let (header, _) = describe(message, peer.credit.returnable_kib());
             let (payload, outlet) =
                 (Payload { segments: message.buffers.segments(), len }, self.transport.routes.outlet(connection));
-            let is_confirmed = !outlet.properties.needs_confirmation
-                || message.flags & (OpFlags::INJECT | OpFlags::COMPLETION) == OpFlags::INJECT;
+            let is_done_at_once = !(outlet.properties.needs_confirmation && is_confirmed(message.flags));
             // SAFETY: the caller vouches for the buffers.
-            if is_confirmed && unsafe { peer.stream.send(outlet, header.words().as_bytes(), payload, false) }.is_ok() {
+            if is_done_at_once && unsafe { peer.stream.send(outlet, header.words().as_bytes(), payload, false) }.is_ok()
+            {
                 account(peer, header, len);
                 self.report_sent(origin, message);
                 return Ok(());

@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use fabric_core::{Address, Fault, Message, Result};
 use rustix::event::epoll;
 
-use super::State;
 use super::peers::Peer;
 use super::sink::Events;
+use super::{ContextId, State};
 use crate::carrier::{Carrier, ConnectionId, Properties};
-use crate::peer::{Connection, MAX_ROUTES, Outlet};
+use crate::peer::{Connection, MAX_ROUTES, Outlet, PeerId};
 
 /// A route that is not the first in use takes part in this many polls after it was last used.
 const EAGER_POLLS: u32 = 1024;
@@ -45,6 +45,17 @@ pub(super) trait Polled: Carrier {
     ///
     /// As for [`Peer::send_inline`].
     unsafe fn send_short(&mut self, id: ConnectionId, peer: &mut Peer, message: &Message<'_>) -> bool;
+    /// # Safety
+    ///
+    /// As for [`State::lend_inline`].
+    unsafe fn lend_short(
+        &mut self,
+        id: ConnectionId,
+        state: &mut State,
+        to: PeerId,
+        ctx: ContextId,
+        message: &Message<'_>,
+    ) -> bool;
 }
 
 impl<C: Carrier> Polled for C {
@@ -57,6 +68,18 @@ impl<C: Carrier> Polled for C {
     unsafe fn send_short(&mut self, id: ConnectionId, peer: &mut Peer, message: &Message<'_>) -> bool {
         // SAFETY: the contract is the same.
         unsafe { peer.send_inline(self, id, message) }
+    }
+
+    unsafe fn lend_short(
+        &mut self,
+        id: ConnectionId,
+        state: &mut State,
+        to: PeerId,
+        ctx: ContextId,
+        message: &Message<'_>,
+    ) -> bool {
+        // SAFETY: the contract is the same.
+        unsafe { state.lend_inline((self, id), to, ctx, message) }
     }
 }
 
@@ -118,13 +141,13 @@ impl Routes {
     }
 
     #[inline(always)]
-    pub(super) fn carrier_in_use(&mut self, connection: Connection) -> Option<&mut dyn Polled> {
+    pub(super) fn in_use(&mut self, connection: Connection) -> Option<&mut Route> {
         let route = self.list.get_mut(connection.route())?;
         // A burst is as fast as its stores are few.
         if route.eager_polls != EAGER_POLLS {
             route.eager_polls = EAGER_POLLS;
         }
-        Some(&mut *route.carrier)
+        Some(route)
     }
 
     #[inline(always)]

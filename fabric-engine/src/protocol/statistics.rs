@@ -9,12 +9,13 @@ use serde_json::json;
 
 use super::Engine;
 
-/// What was initiated towards one peer.
+/// What was initiated towards one peer. Side by side, its counts would be added as a vector, which takes longer.
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Traffic {
     pub(super) operations: u64,
-    bytes: u64,
     pub(super) route: &'static str,
+    bytes: u64,
 }
 
 impl Traffic {

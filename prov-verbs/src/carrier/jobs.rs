@@ -129,7 +129,8 @@ impl Outbox {
                 break;
             };
             if is_last {
-                self.add(lane, request, &entries, Some(Held::Job(job)));
+                self.add(lane, request, &entries, Some(Held::Job));
+                lane.posted_jobs.push_back(job);
             } else {
                 self.add(lane, request, &entries, None);
                 lane.jobs.push_front(job);

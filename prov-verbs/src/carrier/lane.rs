@@ -27,7 +27,8 @@ pub(super) enum Held {
     Loan(Token),
     /// It is an access that needs nothing kept.
     Access(Token),
-    Job(Job),
+    /// It is the last of the first of the lane's posted jobs.
+    Job,
 }
 
 /// A reliable queue pair. Its requests are numbered in order, and a completion covers all before it.
@@ -35,6 +36,7 @@ pub(super) struct Lane {
     pub pair: QueuePair,
     pub psn: u32,
     depth: u64,
+    signal_interval: u64,
     pub posted: u64,
     pub completed: u64,
     pub signalled: u64,
@@ -47,7 +49,8 @@ pub(super) struct Lane {
     pub receives: Receives,
     slots_held: usize,
     held: VecDeque<(u64, Held)>,
-    /// Those that are not wholly posted.
+    /// Those that are wholly posted, and those that are not.
+    pub posted_jobs: VecDeque<Job>,
     pub jobs: VecDeque<Job>,
 }
 
@@ -55,14 +58,14 @@ impl Lane {
     /// `serial` starts its numbers apart from those of any earlier pair with the same number.
     pub fn new(pair: QueuePair, psn: u32, serial: u64) -> Self {
         let first = (serial & 0x7fff) << 48;
-        // Most peers of a crowd never hold more.
-        let (held, jobs) = (VecDeque::with_capacity(1), VecDeque::new());
+        let (held, posted_jobs, jobs) = Default::default();
         // One place is kept for the request that ends the lane.
         let depth = u64::from(pair.shape.cap.max_send_wr) - 1;
         Self {
             pair,
             psn,
             depth,
+            signal_interval: SIGNAL_INTERVAL.min(depth / 2),
             posted: first,
             completed: first,
             signalled: first,
@@ -72,6 +75,7 @@ impl Lane {
             receives: Receives::Unwanted,
             slots_held: 0,
             held,
+            posted_jobs,
             jobs,
         }
     }
@@ -87,13 +91,12 @@ impl Lane {
 
     pub fn slim(&mut self) {
         self.held.shrink_to_fit();
+        self.posted_jobs.shrink_to_fit();
         self.jobs.shrink_to_fit();
     }
 
     pub fn free_windows(&mut self) {
-        let posted =
-            self.held.iter_mut().filter_map(|(_, held)| if let Held::Job(job) = held { Some(job) } else { None });
-        for job in posted.chain(&mut self.jobs) {
+        for job in self.posted_jobs.iter_mut().chain(&mut self.jobs) {
             if let Task::Invalidation(exposed) = &mut job.task {
                 exposed.window = None;
             }
@@ -114,7 +117,7 @@ pub(super) struct Outbox {
     free: Vec<u32>,
     /// When a pair fails, even requests that were not signalled complete.
     room: u64,
-    capacity: u64,
+    half_room: u64,
     /// How many completions are sure to come.
     pub awaited: usize,
     pub flush_byte: Option<Slots>,
@@ -130,10 +133,20 @@ unsafe impl Send for Outbox {}
 
 impl Outbox {
     pub fn new(slots: Slots, capacity: u32) -> Self {
-        let (free, capacity) = ((0..slots.count).collect(), capacity.into());
+        let (free, capacity) = ((0..slots.count).collect(), u64::from(capacity));
         let (chain, entries, inlined) =
             (Vec::with_capacity(BATCH), Vec::with_capacity(BATCH), Vec::with_capacity(BATCH));
-        Self { slots, free, room: capacity, capacity, awaited: 0, flush_byte: None, chain, entries, inlined }
+        Self {
+            slots,
+            free,
+            room: capacity,
+            half_room: capacity / 2,
+            awaited: 0,
+            flush_byte: None,
+            chain,
+            entries,
+            inlined,
+        }
     }
 
     #[inline(always)]
@@ -169,14 +182,14 @@ impl Outbox {
     #[inline(always)]
     pub fn number(&mut self, lane: &mut Lane, request: &mut ibv_send_wr) {
         self.count(lane, request);
-        let is_due = lane.posted - lane.signalled >= SIGNAL_INTERVAL.min(lane.depth / 2);
-        if is_due || self.room < self.capacity / 2 {
+        let is_due = lane.posted - lane.signalled >= lane.signal_interval;
+        if is_due || self.room < self.half_room {
             self.signal(lane, request, Held::Nothing);
         }
     }
 
     /// Signals the lane's last request.
-    #[inline]
+    #[inline(always)]
     pub fn signal(&mut self, lane: &mut Lane, request: &mut ibv_send_wr, held: Held) {
         request.send_flags |= IBV_SEND_SIGNALED;
         lane.signalled = lane.posted;
@@ -184,7 +197,7 @@ impl Outbox {
     }
 
     /// Keeps something until the lane's last request has completed, which [`post`](Self::post) sees to.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, lane: &mut Lane, held: Held) {
         lane.held.push_back((lane.posted, held));
         self.awaited += 1;
@@ -289,13 +302,8 @@ impl Outbox {
     /// Destroys a lane, and gives the tokens of its unfinished jobs in order.
     pub fn dismantle(&mut self, mut lane: Lane) -> Vec<Token> {
         let last = lane.posted;
-        let mut jobs = Vec::new();
-        while let Some(held) = self.retire(&mut lane, last) {
-            if let Held::Job(job) = held {
-                jobs.push(job);
-            }
-        }
-        jobs.extend(lane.jobs.drain(..));
+        while self.retire(&mut lane, last).is_some() {}
+        let jobs = Vec::from_iter(lane.posted_jobs.drain(..).chain(lane.jobs.drain(..)));
         // The device has let go of the jobs' memory before they are dropped.
         drop(lane);
         for job in &jobs {

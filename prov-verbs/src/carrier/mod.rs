@@ -114,6 +114,15 @@ unsafe impl Carrier for VerbsCarrier {
         unsafe { self.worker().send_small(id, header, payload, None) }
     }
 
+    fn posts_inline(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn post_inline(&mut self, id: ConnectionId, frame: &[u8], token: Option<Token>) -> bool {
+        self.worker.as_mut().is_some_and(|worker| worker.post_joined(id, frame, token))
+    }
+
     #[inline]
     unsafe fn lend(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
         // SAFETY: the caller vouches for the payload until it is released, reclaimed or closed.

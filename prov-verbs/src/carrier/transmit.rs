@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use fabric_core::{Fault, IoVec};
-use fabric_engine::carrier::{Cause, ConnectionId, Full, INLINE_HEADER_LEN, INLINE_PAYLOAD_LEN, Payload, Token};
+use fabric_engine::carrier::{Cause, ConnectionId, Full, INLINE_HEADER_LEN, Payload, Token};
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
@@ -26,6 +26,24 @@ const GATHER_MAX: usize = 1024;
 
 /// How long the end of a burst waits, if the application makes no call.
 const GATHER_DELAY: Duration = Duration::from_micros(100);
+
+/// The request of an inline send. It is kept, because most of it never changes.
+pub(super) struct InlineSend {
+    request: ibv_send_wr,
+    entries: [ibv_sge; 2],
+}
+
+// SAFETY: its pointers are followed only in the call that sets them.
+unsafe impl Send for InlineSend {}
+
+impl Default for InlineSend {
+    fn default() -> Self {
+        Self {
+            request: ibv_send_wr { opcode: IBV_WR_SEND_WITH_IMM, ..Default::default() },
+            entries: Default::default(),
+        }
+    }
+}
 
 /// A lent payload of several slots that is not wholly posted.
 pub(super) struct Loan {
@@ -96,31 +114,44 @@ impl Worker {
         payload: Payload<'_>,
         token: Option<Token>,
     ) -> Result<(), Full> {
-        if self.burst.0 != id {
-            self.end_burst();
-            self.burst.0 = id;
-        }
-        // SAFETY: the caller vouches for the payload, and the joined frame fits its bytes, which last for the call.
+        // SAFETY: the caller vouches for the payload.
         unsafe {
-            let is_posted = match (<&[u8; INLINE_HEADER_LEN]>::try_from(header), payload.segments) {
-                _ if self.burst.1 >= LONG_BURST => false,
-                // One segment costs a driver less than two.
-                (Ok(header), _) if payload.len <= INLINE_PAYLOAD_LEN => {
-                    let mut bytes = [0; INLINE_HEADER_LEN + INLINE_PAYLOAD_LEN];
-                    bytes[..INLINE_HEADER_LEN].copy_from_slice(header);
-                    let whole = IoVec { base: bytes.as_mut_ptr(), len: INLINE_HEADER_LEN + payload.len };
-                    payload.copy_to(whole.base.add(INLINE_HEADER_LEN));
-                    self.post_inline(id, INLINE_HEADER_LEN, &[whole], token)
-                }
-                _ if header.is_empty() => false,
+            let is_posted = match payload.segments {
+                _ if self.is_long_burst(id) || header.is_empty() || self.connections[id].unbound.is_some() => false,
                 _ if payload.len == 0 => self.post_inline(id, header.len(), &[header.into()], token),
-                (_, &[segment]) if self.shape.cap.max_send_sge > 1 => {
+                &[segment] if self.shape.cap.max_send_sge > 1 => {
                     self.post_inline(id, header.len(), &[header.into(), segment], token)
                 }
                 _ => false,
             };
             if is_posted { Ok(()) } else { self.send_by_slot(id, header, payload, token) }
         }
+    }
+
+    /// Posts an inline frame as one segment, which costs a driver less than two. `false` declines.
+    #[inline(always)]
+    pub(super) fn post_joined(&mut self, id: ConnectionId, frame: &[u8], token: Option<Token>) -> bool {
+        // SAFETY: the frame is borrowed for the call.
+        !self.is_long_burst(id) && unsafe { self.post_inline(id, INLINE_HEADER_LEN, &[frame.into()], token) }
+            || self.gather_joined(id, frame, token)
+    }
+
+    #[inline(never)]
+    fn gather_joined(&mut self, id: ConnectionId, frame: &[u8], token: Option<Token>) -> bool {
+        let (header, payload) = frame.split_at(INLINE_HEADER_LEN);
+        let payload = Payload { segments: &[payload.into()], len: payload.len() };
+        // SAFETY: the frame is borrowed for the call.
+        unsafe { self.send_by_slot(id, header, payload, token) }.is_ok()
+    }
+
+    /// Whether a send is to be gathered. One on another connection starts a new burst.
+    #[inline(always)]
+    fn is_long_burst(&mut self, id: ConnectionId) -> bool {
+        if self.burst.0 != id {
+            self.end_burst();
+            self.burst.0 = id;
+        }
+        self.burst.1 >= LONG_BURST
     }
 
     /// Has the driver copy a frame straight from `parts`, which need no registration. `false` declines.
@@ -137,8 +168,7 @@ impl Worker {
         token: Option<Token>,
     ) -> bool {
         let connection = &mut self.connections[id];
-        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, unbound: None, credit, .. } = connection
-        else {
+        let Connection { stage: Stage::Ready, main: Some(lane), loan: None, credit, .. } = connection else {
             return false;
         };
         if parts.iter().map(|part| part.len).sum::<usize>() > lane.pair.inline_max
@@ -147,27 +177,23 @@ impl Worker {
         {
             return false;
         }
-        let entry =
-            |part: IoVec| ibv_sge { addr: part.base.expose_provenance() as u64, length: part.len as u32, lkey: 0 };
-        let mut entries = [entry(parts[0]), entry(parts[parts.len() - 1])];
-        let mut request = ibv_send_wr {
-            sg_list: entries.as_mut_ptr(),
-            num_sge: parts.len() as i32,
-            opcode: IBV_WR_SEND_WITH_IMM,
-            send_flags: IBV_SEND_INLINE,
-            imm_data: credit.stamp(wire::WHOLE, header_len),
-            ..Default::default()
-        };
-        self.outbox.number(lane, &mut request);
-        match token {
-            Some(token) => self.outbox.signal(lane, &mut request, Held::Loan(token)),
-            None => connection.last_sent = lane.posted,
+        let InlineSend { request, entries } = &mut self.inline_send;
+        for (entry, part) in entries.iter_mut().zip(parts) {
+            (entry.addr, entry.length) = (part.base.expose_provenance() as u64, part.len as u32);
         }
-        // SAFETY: the caller vouches for the parts.
-        let posted = unsafe { lane.pair.post_send(&mut request) };
+        (request.sg_list, request.num_sge) = (entries.as_mut_ptr(), parts.len() as i32);
+        (request.send_flags, request.imm_data) = (IBV_SEND_INLINE, credit.stamp(wire::WHOLE, header_len));
+        if let Some(token) = token {
+            self.outbox.count(lane, request);
+            self.outbox.signal(lane, request, Held::Loan(token));
+        } else {
+            self.outbox.number(lane, request);
+            connection.last_sent = lane.posted;
+        }
         connection.sent = connection.sent.wrapping_add(1);
         self.burst.1 += 1;
-        if let Err(error) = posted {
+        // SAFETY: the caller vouches for the parts.
+        if let Err(error) = unsafe { lane.pair.post_send(request) } {
             self.lose_to_post(id, error);
         }
         true
@@ -398,7 +424,9 @@ impl Worker {
             let report = match held {
                 Held::Loan(token) if has_succeeded => Some(Report::Released(token)),
                 Held::Access(token) => lane.report(token, completion.status),
-                Held::Job(job) => self.outbox.conclude(lane, job, completion.status),
+                Held::Job => {
+                    lane.posted_jobs.pop_front().and_then(|job| self.outbox.conclude(lane, job, completion.status))
+                }
                 _ => None,
             };
             if let Some(report) = report {

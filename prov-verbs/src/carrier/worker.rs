@@ -19,6 +19,7 @@ use super::connection::Connections;
 use super::immediate::{MOST_RECEIVES, RECEIVES};
 use super::inbox::{FEWEST_BUFFERS, Inbox};
 use super::lane::Outbox;
+use super::transmit::InlineSend;
 use super::waking::{Armed, Listener, Waking};
 use super::wire::SLOT_LEN;
 use crate::Port;
@@ -58,6 +59,7 @@ pub(super) struct Worker {
     pub channel: Arc<Channel>,
     pub inbox: Inbox,
     pub outbox: Outbox,
+    pub inline_send: InlineSend,
     /// `None` if windows are not used.
     pub spare_windows: Option<Vec<Window>>,
 
@@ -156,6 +158,7 @@ impl Worker {
             channel,
             inbox,
             outbox,
+            inline_send: InlineSend::default(),
             spare_windows,
             by_pair: HashMap::new(),
             by_responder: HashMap::new(),

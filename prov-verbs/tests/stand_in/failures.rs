@@ -25,11 +25,12 @@ fn set_port(card: &Card, state: u32) {
 fn outlasts(set_outage: impl Fn(&Hosts, bool)) {
     let hosts = Hosts::usual();
     let (mut sender, mut receiver) = hosts.linked();
-    let messages = [8, 9, 4000, 12_000, 100_000].map(pattern);
+    let messages = [32, 8, 9, 0, 33, 4000, 12_000, 100_000].map(pattern);
     let mut rooms = messages.each_ref().map(|message| vec![0; message.len()]);
     hosts.cards[0].change(|model| model.is_stalled = true);
-    sender.try_send(&messages[0], OpFlags::INJECT).unwrap();
-    messages[1..].iter().for_each(|message| sender.send(message));
+    sender.inject(&messages[0]);
+    sender.try_send(&messages[1], OpFlags::INJECT).unwrap();
+    messages[2..].iter().for_each(|message| sender.send(message));
     set_outage(&hosts, true);
     hosts.cards[0].change(|model| model.is_stalled = false);
     until(|| {
@@ -38,7 +39,8 @@ fn outlasts(set_outage: impl Fn(&Hosts, bool)) {
     });
     set_outage(&hosts, false);
     rooms.iter_mut().for_each(|room| receiver.receive(room));
-    messages.iter().for_each(|_| _ = receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap());
+    receiver.finish(&mut sender).unwrap();
+    messages[1..].iter().for_each(|_| _ = receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap());
     assert!(rooms == messages);
 }
 

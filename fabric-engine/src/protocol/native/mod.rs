@@ -120,7 +120,7 @@ impl Engine {
         let grant = remote.keys.recent.as_ref().filter(|(key, _)| is_usual && *key == span.key);
         let handle = grant.and_then(|(_, grant)| grant.locate(&span, Access::REMOTE_WRITE));
         let Some(handle) = handle.filter(|handle| handle.registration == remote.registration) else { return false };
-        let Some(memory) = transport.routes.carrier_in_use(connection).and_then(|it| it.remote_memory()) else {
+        let Some(memory) = transport.routes.in_use(connection).and_then(|it| it.carrier.remote_memory()) else {
             return false;
         };
         let (segments, descriptor, entry) =
