@@ -113,6 +113,9 @@ pub trait RemoteMemory {
         false
     }
 
+    /// Accesses are about to come. What they need of the peer can be asked for now, along with their key.
+    fn prepare_accesses(&mut self, _connection: ConnectionId) {}
+
     /// An access waits for the answer to the next frame. If the peer's program makes no call, its
     /// progress thread should be woken.
     fn expect_answer(&mut self, _connection: ConnectionId) {}

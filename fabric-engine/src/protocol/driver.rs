@@ -20,6 +20,8 @@ const DELIVERY_CHECK: Duration = Duration::from_millis(1);
 const ACK_UNITS: u64 = 256 << 10;
 const ACK_DELAY: Duration = Duration::from_millis(10);
 const WARM_PEERS: usize = 8;
+/// Most programs poll by then, and are disturbed by each look that the progress thread takes.
+const HELP_DELAY: Duration = Duration::from_millis(1);
 
 /// What no call can return, such as a stranger's visit, is announced at this pace.
 static LINES: Throttle = Throttle::new();
@@ -146,10 +148,17 @@ impl Engine {
     pub(crate) fn needs_polls(&self) -> bool {
         let is_behind = |&peer: &PeerId| {
             let peer = &self.state.peers[peer];
-            peer.stream.has_unsent() || peer.first_injects.is_some()
+            peer.stream.has_unsent() || peer.first_injects.is_some() || peer.waits_for_device()
         };
         let needs_driving = !(self.transport.unsent.is_empty() && self.driver.draining.is_empty());
         needs_driving || self.state.peers.sessions.awaits_input() || self.state.ready.iter().any(is_behind)
+    }
+
+    /// Has the progress thread see whether it [is needed](Self::needs_polls).
+    pub(super) fn call_thread(&self) {
+        if !self.driver.thread_polls {
+            self.driver.watcher.set(HELP_DELAY);
+        }
     }
 
     /// Says whether the progress thread goes on polling.

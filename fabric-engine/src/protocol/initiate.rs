@@ -139,8 +139,7 @@ impl State {
         {
             return false;
         }
-        let (header, what) =
-            (Header::new(kind::MESSAGE, short.flags, 0, short.tag, short.data), describe(message, 0).1);
+        let (header, what) = (Header::new(kind::MESSAGE, 0, 0, 0, 0), describe(message, 0).1);
         let operation = entry.insert(Operation::new(ctx.into(), to, header, what, message.context, message.flags));
         (operation.awaits, operation.len) = (Awaits::RELEASE, len);
         (context.room, peer.under_way) = (context.room - 1, peer.under_way + 1);
@@ -350,6 +349,8 @@ impl Engine {
             self.state.list(peer);
             if self.state.peers[peer].path == Path::None {
                 self.answer();
+            } else if self.state.peers[peer].waits_for_device() {
+                self.call_thread();
             }
         }
         Ok(())

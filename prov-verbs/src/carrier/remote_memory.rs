@@ -153,6 +153,10 @@ impl RemoteMemory for Worker {
         true
     }
 
+    fn prepare_accesses(&mut self, id: ConnectionId) {
+        self.access_lane(id);
+    }
+
     fn expect_answer(&mut self, id: ConnectionId) {
         let connection = &mut self.connections[id];
         connection.awaited_frame = Some(connection.sent.wrapping_add(1));

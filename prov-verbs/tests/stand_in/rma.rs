@@ -145,3 +145,75 @@ fn the_device_exposes_exactly_a_regions_bytes() {
     let exposes = |offset: usize, len| hosts.cards[1].exposes(rkey, memory[offset..].as_ptr().addr() as u64, len);
     assert_eq!([exposes(100, 64), exposes(99, 1), exposes(164, 1)], [true, false, false]);
 }
+
+/// Two whose keepalives cannot wake a progress thread.
+fn without_keepalives() -> Hosts {
+    Hosts::of(PortModel::infiniband, Config { keepalive: None, ..Config::default() }, |_| {})
+}
+
+#[test]
+fn a_notice_follows_its_write_although_the_sender_makes_no_more_calls() {
+    let (hosts, mut memory, data) = (without_keepalives(), vec![0; 20_000], pattern(20_000));
+    let (initiator, mut target) = hosts.linked();
+    let _region = target.register(&mut memory, 1).unwrap();
+    for _ in 0..5 {
+        let mut notice = [0];
+        memory.fill(0);
+        target.receive(&mut notice);
+        initiator.write(&data, 1);
+        initiator.send(b"!");
+        target.finish_alone().unwrap();
+        assert!(memory == data);
+    }
+}
+
+#[test]
+fn an_access_that_goes_as_frames_needs_no_call_by_the_target() {
+    let (hosts, [mut old, mut new]) = (without_keepalives(), [[0; 8]; 2]);
+    let (mut initiator, mut target) = hosts.linked();
+    let region = target.register(&mut old, 1).unwrap();
+    initiator.resolve(&mut target, 1);
+    hosts.cards[1].change(|model| model.is_stalled = true);
+    drop(region);
+    let _region = target.register(&mut new, 1).unwrap();
+    initiator.write(b"repeated", 1);
+    hosts.cards[1].change(|model| model.is_stalled = false);
+    initiator.finish_alone().unwrap();
+    assert_eq!(new, *b"repeated");
+    initiator.write(b"too long for it", 1);
+    assert_eq!(initiator.finish_alone().unwrap_err().kind(), ErrorKind::AccessDenied);
+}
+
+#[test]
+fn one_small_write_readies_the_device_for_the_next() {
+    let (hosts, mut memory) = (Hosts::usual(), [0; 8]);
+    let (mut initiator, mut target) = hosts.linked();
+    let _region = target.register(&mut memory, 1).unwrap();
+    initiator.write(b"a first.", 1);
+    initiator.finish(&mut target).unwrap();
+    hosts.cards[1].change(|model| model.is_stalled = true);
+    initiator.write(b"a second", 1);
+    initiator.finish_alone().unwrap();
+    hosts.cards[1].change(|model| model.is_stalled = false);
+    assert_eq!(memory, *b"a second");
+}
+
+#[test]
+fn no_access_after_a_fence_passes_a_message_before_it() {
+    for is_the_access_fenced in [true, false] {
+        let (hosts, mut memory, data) = (Hosts::usual(), vec![0; 20_000], pattern(20_000));
+        let (mut initiator, mut target) = linked(&hosts.near.with(|hints| hints.caps |= Caps::FENCE), &hosts.far);
+        let _region = target.register(&mut memory, 1).unwrap();
+        initiator.resolve(&mut target, 1);
+        target.receive(&mut memory[..64]);
+        initiator.inject(&[0xee; 64]);
+        if !is_the_access_fenced {
+            initiator.try_send(b"fence", OpFlags::FENCE).unwrap();
+            initiator.finish_alone().unwrap();
+        }
+        let flags = if is_the_access_fenced { OpFlags::FENCE } else { OpFlags::empty() };
+        initiator.try_write(&[data[..].into()], 1, flags).unwrap();
+        initiator.finish(&mut target).and(target.finish(&mut initiator)).unwrap();
+        assert!(memory == data);
+    }
+}

@@ -1,7 +1,8 @@
 //! Accesses that a carrier's device does itself, and their order with frames.
 //!
 //! No operation follows as a frame until the device has finished. An access waits until the peer has taken the
-//! earlier ones that went as frames, and the earlier messages too if the program has asked for that order.
+//! earlier ones that went as frames, and the earlier messages too if the program has asked for that order or
+//! has set a fence.
 
 mod keys;
 
@@ -39,7 +40,7 @@ pub(super) struct Remote {
     injects: usize,
     /// Those that found their registration gone, in order.
     revoked: Vec<u32>,
-    /// Counted in the peer's operations: the last access that went as frames, and the last that the peer has taken.
+    /// Counted in the peer's operations: the last that went as frames and must not be passed, and the last that the peer has taken.
     last_framed: u64,
     synced: u64,
     is_syncing: bool,
@@ -62,6 +63,12 @@ impl Remote {
 impl Peer {
     pub(super) fn has_device_work(&self) -> bool {
         self.remote.as_ref().is_some_and(|remote| remote.under_way > 0)
+    }
+
+    /// Whether operations may be queued behind an access or a key. A program that sends a notice after its write
+    /// expects it to leave with no further call.
+    pub(super) fn waits_for_device(&self) -> bool {
+        self.remote.is_some() && !self.requests.is_empty()
     }
 
     #[inline(always)]
@@ -149,6 +156,10 @@ impl Engine {
     pub(super) fn start_natively(&mut self, id: u32) -> Result<bool, Full> {
         let operation = &self.state.operations[id as usize];
         let (to, peer) = (operation.peer, &mut self.state.peers[operation.peer]);
+        // What a fence has waited for has only left this side.
+        if let Some(remote) = peer.remote.as_mut().filter(|_| operation.flags.contains(OpFlags::FENCE)) {
+            remote.last_framed = peer.traffic.operations;
+        }
         if operation.header.kind == kind::MESSAGE {
             return if peer.has_device_work() { Err(Full) } else { Ok(false) };
         }
@@ -174,6 +185,9 @@ impl Engine {
             remote.frames_allowed = FRAMES_AFTER_DECLINE;
         }
         remote.last_framed = peer.traffic.operations + 1;
+        if let Some((memory, connection)) = self.transport.remote_memory(peer.path) {
+            memory.expect_answer(connection);
+        }
         Ok(false)
     }
 
@@ -214,12 +228,11 @@ impl Engine {
                 (!may_be_framed && !remote.is_syncing).then(|| Header::new(kind::SYNC, 0, 0, operations, 0))
             }
         };
-        if let Some((memory, connection)) =
-            transport.remote_memory(peer.path).filter(|_| question.is_some() || may_be_framed)
-        {
-            memory.expect_answer(connection);
-        }
         if let Some(question) = question {
+            if let Some((memory, connection)) = transport.remote_memory(peer.path) {
+                memory.prepare_accesses(connection);
+                memory.expect_answer(connection);
+            }
             put_bytes(transport, (operation.peer, peer), question, &[])?;
         }
         let remote = peer.remote.as_mut().ok_or(Full)?;
