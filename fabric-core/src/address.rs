@@ -1,13 +1,17 @@
 //! Names of endpoints, and the numbers that an address vector gives them.
 
 mod gni;
+mod secret;
 
+use std::borrow::Cow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::str::FromStr;
 
 use smallvec::SmallVec;
 
+pub use self::secret::Secret;
 use crate::{AddressFormat, Error, ErrorKind, Fault, Printable, Result};
 
 const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
@@ -43,7 +47,10 @@ impl fmt::Display for Addr {
 }
 
 /// The name of an endpoint, as peers exchange it. It prints as text that parses back.
-#[derive(Clone, PartialEq, Eq, Hash)]
+///
+/// An endpoint's own IP address also carries a secret, which admits whoever has it. Its bytes, serde and
+/// [`to_string_with_secret`](Self::to_string_with_secret) keep that; printing and comparing leave it out.
+#[derive(Clone)]
 pub struct Address {
     format: AddressFormat,
     bytes: SmallVec<[u8; 32]>,
@@ -81,17 +88,25 @@ impl Address {
 
     /// The IP address and port, if this is one.
     pub fn as_socket(&self) -> Option<SocketAddr> {
-        if self.format != AddressFormat::UNSPEC && !AddressFormat::SOCKADDR.includes(self.format) {
-            return None;
-        }
-        let bytes = self.bytes.get(..Self::socket_len(*self.bytes.first_chunk()?)?)?;
+        let bytes = self.socket_bytes()?;
         let port = u16::from_be_bytes([bytes[2], bytes[3]]);
         Some(if bytes.len() == IPV4_LEN {
             SocketAddrV4::new(Ipv4Addr::from(*bytes[4..].first_chunk::<4>()?), port).into()
         } else {
-            let scope = u32::from_ne_bytes(*bytes.last_chunk()?);
+            let scope = if self.secret().is_some() { 0 } else { u32::from_ne_bytes(*bytes.last_chunk()?) };
             SocketAddrV6::new(Ipv6Addr::from(*bytes[8..].first_chunk::<16>()?), port, 0, scope).into()
         })
+    }
+
+    fn socket_bytes(&self) -> Option<&[u8]> {
+        if self.format != AddressFormat::UNSPEC && !AddressFormat::SOCKADDR.includes(self.format) {
+            return None;
+        }
+        self.bytes.get(..Self::socket_len(*self.bytes.first_chunk()?)?)
+    }
+
+    fn naming_bytes(&self) -> Cow<'_, [u8]> {
+        if self.secret().is_some() { self.without_secret().bytes.to_vec().into() } else { self.bytes[..].into() }
     }
 
     /// The length of the IP socket address that starts with `family`.
@@ -102,6 +117,20 @@ impl Address {
             libc::AF_INET6 => Some(IPV6_LEN),
             _ => None,
         }
+    }
+}
+
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.format == other.format && self.naming_bytes() == other.naming_bytes()
+    }
+}
+
+impl Eq for Address {}
+
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.format, self.naming_bytes()).hash(state);
     }
 }
 
@@ -153,6 +182,12 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
+        let is_socket = |(plain, _): &(&str, &str)| plain.to_ascii_lowercase().starts_with("fi_sockaddr");
+        if let Some((plain, digits)) = text.split_once('#').filter(is_socket) {
+            let fault =
+                || Fault::value(ErrorKind::Invalid, "address", format!("\"{plain}#...\""), "has a damaged secret");
+            return Ok(plain.parse::<Self>()?.with_secret(Some(secret::parse(digits).ok_or_else(fault)?)));
+        }
         let parsed = text.split_once("://").and_then(|(scheme, rest)| match &*scheme.to_ascii_lowercase() {
             "fi_sockaddr" | "fi_sockaddr_ip" => parse_socket(rest).map(Self::from),
             "fi_sockaddr_in" => parse_socket(rest).filter(SocketAddr::is_ipv4).map(Self::from),
@@ -172,7 +207,7 @@ impl FromStr for Address {
 #[cfg(feature = "serde")]
 impl serde::Serialize for Address {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        serializer.serialize_str(&self.to_string_with_secret())
     }
 }
 

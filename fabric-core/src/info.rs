@@ -122,6 +122,8 @@ pub struct Info {
     pub fabric: FabricAttr,
     /// The network card, if the provider has one. It is ignored in hints.
     pub nic: Option<Nic>,
+    /// Whom the endpoint admits, and whether it encrypts, beyond what the environment asks for.
+    pub protection: crate::Protection,
     #[doc(hidden)]
     pub _non_exhaustive: crate::NonExhaustive,
 }

@@ -16,6 +16,8 @@ pub mod fork;
 #[doc(hidden)]
 pub mod fuzzing;
 mod info;
+#[doc(hidden)]
+pub mod key_file;
 mod lifecycle;
 pub mod log;
 mod negotiate;
@@ -24,6 +26,7 @@ pub mod nic;
 mod object;
 #[doc(hidden)]
 pub mod parcel;
+mod protection;
 pub mod provider;
 mod registry;
 mod reserve;
@@ -36,6 +39,8 @@ pub mod system;
 pub mod tolerance;
 mod transfer;
 
+#[doc(hidden)]
+pub use address::Secret;
 pub use address::{Addr, Address};
 pub use codes::{
     AddressFormat, AtomicOp, AvType, Code, CounterEvents, Datatype, EndpointOption, EndpointType, Progress, Protocol,
@@ -55,6 +60,7 @@ pub use object::{
     Direction, Domain, Endpoint, EqAttr, Event, EventFailure, EventQueue, Fabric, Listener, PollMember, PollSet,
     Region, RegionAttr, Role, Threshold, WaitSet,
 };
+pub use protection::Protection;
 pub use registry::Registry;
 pub use reserve::Reserve;
 pub use transfer::{

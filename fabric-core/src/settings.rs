@@ -37,7 +37,7 @@ pub static STATISTICS: Setting = Setting::new(
 pub static KEY: Setting = Setting::new(
     "FI_RFABRIC_KEY",
     Kind::Text,
-    "A secret that peers must have too, for endpoints without an auth_key (default: anyone may connect).",
+    "The only key that admits a peer, for endpoints without an auth_key (default: the secret in an address does, and so does the key file).",
 );
 
 pub(crate) static PEER_TIMEOUT: Setting = Setting::new(

@@ -140,6 +140,18 @@ impl Hints {
         self
     }
 
+    /// Endpoints that anyone who can reach their port may use, as with `FI_RFABRIC_PUBLIC`.
+    pub fn public(mut self) -> Self {
+        self.info.protection.is_public = true;
+        self
+    }
+
+    /// Endpoints that encrypt and authenticate all that leaves the host, as with `FI_RFABRIC_ENCRYPT`.
+    pub fn encrypted(mut self) -> Self {
+        self.info.protection.encrypts = true;
+        self
+    }
+
     /// Changes any other field of the hints.
     pub fn with(mut self, change: impl FnOnce(&mut Info)) -> Self {
         change(&mut self.info);

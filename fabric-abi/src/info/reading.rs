@@ -105,6 +105,7 @@ pub unsafe fn read(info: *const fi_info, abi: Abi) -> Result<Info> {
             domain: faults.absorb(read_domain_attr(c.domain_attr, abi)).unwrap_or_default(),
             fabric: faults.absorb(read_fabric_attr(c.fabric_attr, abi)).unwrap_or_default(),
             nic: None,
+            protection: Default::default(),
             _non_exhaustive: Default::default(),
         }
     };

@@ -1,7 +1,7 @@
 //! What an application is told about an offer that meets its hints.
 
 use super::faults::accepted_mr_modes;
-use crate::{Caps, Info, Mode, MrMode, Progress, Query, Version};
+use crate::{Address, Caps, Info, Mode, MrMode, Progress, Query, Version};
 
 /// Secondary capabilities that cost nothing, and so come unasked.
 const FREE_CAPS: Caps = Caps::LOCAL_COMM.union(Caps::REMOTE_COMM).union(Caps::MULTI_RECV).union(Caps::FENCE);
@@ -67,6 +67,10 @@ fn adopt_choices(answer: &mut Info, hints: &Info) {
     adopt!(endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt, endpoint.auth_key, endpoint.auth_key_size);
     adopt!(domain.threading, domain.control_progress, domain.data_progress, domain.resource_mgmt, domain.av_type);
     adopt!(domain.tclass, domain.auth_key, domain.auth_key_size);
+    answer.protection = hints.protection;
+    if let Some(secret) = hints.destination.as_ref().and_then(Address::secret) {
+        answer.destination = answer.destination.take().map(|destination| destination.with_secret(Some(secret)));
+    }
     answer.endpoint.mem_tag_format = widen_tag_format(hints.endpoint.mem_tag_format, answer.endpoint.mem_tag_format);
 }
 

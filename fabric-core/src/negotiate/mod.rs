@@ -7,7 +7,7 @@ mod habits;
 mod tests;
 
 use crate::provider::Provider;
-use crate::{Error, ErrorKind, Fault, Info, Query, Result};
+use crate::{EndpointType, Error, ErrorKind, Fault, Info, Protection, Query, Result};
 
 pub(crate) use habits::tolerated;
 
@@ -15,6 +15,15 @@ pub(crate) use habits::tolerated;
 pub(crate) fn negotiate(provider: &dyn Provider, name: &str, query: &Query<'_>) -> Result<Vec<Info>> {
     let mut offers = provider.offers_as(name, query)?;
     offers.retain_mut(|offer| provider.adapt(name, offer));
+    if query.hints.map(|hints| hints.protection).unwrap_or_default().with_settings()?.encrypts {
+        let is_wanted = |offer: &&Info| {
+            query.hints.is_none_or(|hints| [EndpointType::UNSPEC, offer.endpoint.kind].contains(&hints.endpoint.kind))
+        };
+        if !offers.is_empty() && !offers.iter().filter(is_wanted).any(|offer| provider.is_confidential(offer)) {
+            return Err(Protection::cannot_encrypt(ErrorKind::NoData, "such an endpoint of this provider").into());
+        }
+        offers.retain(|offer| provider.is_confidential(offer));
+    }
     let mut answers = if provider.negotiates() { offers } else { fit(&offers, query)? };
     if answers.is_empty() {
         return Err(Fault::new(ErrorKind::NoData, "it has nothing to offer on this host").into());

@@ -55,6 +55,12 @@ pub trait Provider: Send + Sync + 'static {
         false
     }
 
+    /// Whether such an endpoint encrypts what leaves the host when it is [asked to](crate::Protection), or sends
+    /// nothing there. If not, it is not offered to those who ask.
+    fn is_confidential(&self, _offer: &Info) -> bool {
+        false
+    }
+
     /// Its version.
     fn version(&self) -> Version {
         Version::CURRENT

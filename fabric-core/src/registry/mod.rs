@@ -49,7 +49,8 @@ impl Registry {
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
         let mut settings = [
-            &[&PROVIDER, &PLUG_INS, &STATISTICS, &KEY, &PEER_TIMEOUT, &tolerance::STRICT],
+            &[&PROVIDER, &PLUG_INS, &STATISTICS, &PEER_TIMEOUT, &tolerance::STRICT][..],
+            &[&KEY, &crate::key_file::SETTING, &crate::protection::PUBLIC, &crate::protection::ENCRYPT],
             &log::SETTINGS[..],
             &crate::cache::SETTINGS[..],
             &crate::suspension::SETTINGS[..],
