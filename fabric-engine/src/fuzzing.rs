@@ -64,11 +64,12 @@ pub fn frames(input: &[u8]) {
     let Some((&mode, mut script)) = input.split_first() else { return };
     let clock = Rc::new(Clock(Cell::new((Instant::now(), 0))));
     crate::simulate(Some(clock.clone()));
-    let (mouthpiece, has_key) = (Mouthpiece::default(), mode % 16 == 0);
+    let (mouthpiece, has_key) = (Mouthpiece::default(), mode % 16 < 2);
     let registry: Registry = [Arc::new(mouthpiece.clone()) as _].into_iter().collect();
     let mut hints =
         Info { caps: Caps::MSG | Caps::TAGGED | Caps::RMA | Caps::ATOMIC | Caps::DIRECTED_RECV, ..Info::default() };
     (hints.domain.mr_mode, hints.domain.auth_key) = (MrMode::ALLOCATED, if has_key { vec![1] } else { Vec::new() });
+    hints.protection.encrypts = mode % 16 == 1;
     let info = registry.discover(&Query::from_hints(&hints)).unwrap().remove(0);
     let (mut writable, mut readable, mut buffers) = (Guarded::new(20_000), Guarded::new(100), Vec::<Guarded>::new());
 

@@ -14,6 +14,10 @@ pub trait Simulation {
     fn nonce(&self) -> u64;
     /// An endpoint that is closing waits for the rest of the world.
     fn wait(&self);
+    /// Whether IP addresses have secrets, and all endpoints one key file. If not, anyone is admitted.
+    fn has_default_keys(&self) -> bool {
+        false
+    }
 }
 
 #[cfg(feature = "test-hooks")]
@@ -37,6 +41,11 @@ macro_rules! simulated {
 pub(crate) fn is_simulated() -> bool {
     simulated!(_ => true);
     false
+}
+
+pub(crate) fn has_default_keys() -> bool {
+    simulated!(simulation => simulation.has_default_keys());
+    true
 }
 
 pub(crate) fn now() -> Instant {

@@ -8,6 +8,7 @@ mod address_table;
 mod atomic;
 pub mod carrier;
 mod datagram;
+mod encrypted;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -25,6 +26,7 @@ mod wire;
 
 pub use carrier::Carrier;
 pub use datagram::DatagramSocket;
+pub use encrypted::Encrypted;
 #[cfg(feature = "test-hooks")]
 pub use host::{Simulation, simulate};
 pub use network::Network;

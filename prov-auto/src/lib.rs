@@ -9,7 +9,7 @@ mod verbs;
 
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::{Setting, exclusion_of};
-use fabric_core::{Address, FabricAttr, Info, Query, Result};
+use fabric_core::{Address, EndpointType, FabricAttr, Info, Protection, Query, Result};
 use prov_shm::Shm;
 use prov_tcp::{Tcp, TcpNetwork};
 use prov_verbs::Verbs;
@@ -27,6 +27,10 @@ impl Provider for Auto {
         NAME
     }
 
+    fn is_confidential(&self, offer: &Info) -> bool {
+        offer.endpoint.kind != EndpointType::DGRAM
+    }
+
     fn settings(&self) -> Vec<&'static Setting> {
         [Shm.settings(), Tcp.settings(), Verbs::default().settings(), vec![&verbs::TIMEOUT]].concat()
     }
@@ -35,7 +39,8 @@ impl Provider for Auto {
         if let Some(fault) = exclusion_of(Tcp.name()) {
             return Err(fault.into());
         }
-        let (mut offers, fast) = (Tcp.offers(query)?, verbs::addresses()?);
+        let (mut offers, fast) =
+            (Tcp.offers(query)?, verbs::addresses(query.hints.map(|hints| hints.protection).unwrap_or_default())?);
         drop_dead_ends(&mut offers, query);
         for offer in &mut offers {
             verbs::adapt(offer, query, &fast);
@@ -49,7 +54,7 @@ impl Provider for Auto {
     }
 
     unsafe fn open_fabric(&self, _attr: &FabricAttr) -> Result<Box<dyn Fabric>> {
-        Ok(if verbs::addresses()?.is_empty() {
+        Ok(if verbs::addresses(Protection::default())?.is_empty() {
             fabric_engine::fabric(|info: &Info| TcpNetwork::new(info).map(AutoNetwork::new))
         } else {
             fabric_engine::fabric(|info: &Info| verbs::WithVerbs::new(info).map(AutoNetwork::new))

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use fabric_core::settings::{Kind, Setting, exclusion_of};
-use fabric_core::{Address, EndpointType, Info, MrMode, Query, RegionAttr, Result};
+use fabric_core::{Address, EndpointType, Info, MrMode, Protection, Query, RegionAttr, Result};
 use fabric_engine::carrier::DeviceRegion;
 use fabric_engine::{Carrier, DatagramSocket, Network, Routes, Timer};
 use prov_tcp::TcpNetwork;
@@ -24,8 +24,8 @@ fn patience() -> Result<Duration> {
 }
 
 /// The addresses at which an endpoint also has verbs.
-pub(crate) fn addresses() -> Result<Vec<IpAddr>> {
-    Ok(if patience()?.is_zero() || exclusion_of("verbs").is_some() {
+pub(crate) fn addresses(protection: Protection) -> Result<Vec<IpAddr>> {
+    Ok(if patience()?.is_zero() || protection.with_settings()?.encrypts || exclusion_of("verbs").is_some() {
         Vec::new()
     } else {
         Verbs::default().addresses().unwrap_or_default()
@@ -54,15 +54,15 @@ pub(crate) struct WithVerbs {
 
 impl WithVerbs {
     pub(crate) fn new(info: &Info) -> Result<Self> {
-        let own =
-            source_among(info, &addresses()?).filter(|_| info.domain.mr_mode.expanded().contains(MrMode::ALLOCATED));
+        let own = source_among(info, &addresses(info.protection)?)
+            .filter(|_| info.domain.mr_mode.expanded().contains(MrMode::ALLOCATED));
         let pinning = own.and_then(|own| Some((own, Verbs::default().network_at(own).ok()?)));
         Ok(Self { tcp: TcpNetwork::new(info)?, pinning })
     }
 
     /// Listens at `own` with rdma_cm, if it is the address of an active port.
     fn open_verbs(&self, info: &Info, own: &Address, timer: Timer) -> Result<Option<impl Carrier>> {
-        let fast = addresses()?;
+        let fast = addresses(info.protection)?;
         let Some(own) = own.as_socket().filter(|own| fast.contains(&own.ip())) else { return Ok(None) };
         let has_regions = self.pinning.as_ref().is_some_and(|(ip, _)| *ip == own.ip());
         Verbs::default().network_at(own.ip())?.open_beside(info, own.port(), patience()?, has_regions, timer).map(Some)

@@ -32,6 +32,10 @@ impl Provider for GniSim {
         NAME
     }
 
+    fn is_confidential(&self, _offer: &Info) -> bool {
+        true
+    }
+
     fn aliases(&self) -> &[&str] {
         &[ALIAS]
     }

@@ -20,6 +20,10 @@ impl Provider for Shm {
         NAME
     }
 
+    fn is_confidential(&self, _offer: &Info) -> bool {
+        true
+    }
+
     fn settings(&self) -> Vec<&'static Setting> {
         vec![&DISABLE_CMA, &TX_SIZE, &RX_SIZE]
     }

@@ -40,6 +40,10 @@ impl Provider for Tcp {
         NAME
     }
 
+    fn is_confidential(&self, offer: &Info) -> bool {
+        offer.endpoint.kind != fabric_core::EndpointType::DGRAM
+    }
+
     fn aliases(&self) -> &[&str] {
         &["tcp;ofi_rxm", "sockets", "net", "net;ofi_rxm"]
     }

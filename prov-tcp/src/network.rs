@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use fabric_core::sync::Unshared;
 use fabric_core::{Address, ErrorKind, Fault, Info, Result};
-use fabric_engine::{DatagramSocket, Network, Routes, Timer};
+use fabric_engine::{DatagramSocket, Encrypted, Network, Routes, Timer};
 use rustix::io::Errno;
 
 use crate::discovery::interfaces;
@@ -74,7 +74,8 @@ impl TcpNetwork {
 
 impl Network for TcpNetwork {
     fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
-        self.carrier(info, timer).map(Routes::new)
+        let (encrypts, carrier) = (info.protection.with_settings()?.encrypts, self.carrier(info, timer)?);
+        Ok(if encrypts { Routes::new(Encrypted::new(carrier)) } else { Routes::new(carrier) })
     }
 
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {

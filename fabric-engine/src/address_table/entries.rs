@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 
-use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Reserve, Result};
+use fabric_core::{Addr, Address, AddressFormat, Error, ErrorKind, Fault, Reserve, Result, Secret};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use smallvec::SmallVec;
 
@@ -20,6 +20,8 @@ pub(super) struct Entries {
     free: BinaryHeap<Reverse<u32>>,
     /// No number is used twice: another process may not have heard of its removal.
     pub(super) is_shared: bool,
+    /// By number, as far as any address has had one.
+    secrets: Vec<[u8; 8]>,
     pub(super) user_ids: HashMap<Addr, Addr>,
 }
 
@@ -44,10 +46,15 @@ impl Entries {
         let index = self.store.index_of(addr)?;
         let (slot, mut bytes) = (self.store.slots[index], SmallVec::<[u8; 64]>::from_slice(self.store.bytes(index)));
         bytes.resize(slot.len.into(), 0);
-        Ok(Address::new(AddressFormat(slot.format.into()), &bytes))
+        Ok(Address::new(AddressFormat(slot.format.into()), &bytes).with_secret(self.secret(index)))
+    }
+
+    fn secret(&self, index: usize) -> Option<Secret> {
+        Secret::from_bytes(*self.secrets.get(index)?)
     }
 
     pub(super) fn find(&self, address: &Address) -> Option<usize> {
+        let address = address.without_secret();
         let (len, bytes) = (address.as_bytes().len(), trimmed(address.as_bytes()));
         let same = |&index: &u32| {
             self.store.bytes(index as usize) == bytes && usize::from(self.store.slots[index as usize].len) == len
@@ -55,7 +62,20 @@ impl Entries {
         self.by_address.find(self.hasher.hash_one(bytes), same).map(|&index| index as usize)
     }
 
-    pub(super) fn insert(&mut self, address: &Address) -> Result<Addr> {
+    /// Also says whether an address that was there has got another secret, as that of a successor does.
+    pub(super) fn insert(&mut self, address: &Address) -> Result<(Addr, bool)> {
+        let Some(secret) = address.secret() else { return Ok((self.insert_name(address)?, false)) };
+        let more = self.store.slots.len() + 1 - self.secrets.len();
+        self.secrets.try_reserve(more).map_err(|_| Reserve::refusal("another address"))?;
+        let addr = self.insert_name(&address.without_secret())?;
+        let index = addr.0 as usize;
+        let has_changed = self.store.slots[index].insertions > 1 && self.secret(index) != Some(secret);
+        self.secrets.resize(self.store.slots.len(), [0; 8]);
+        self.secrets[index] = secret.to_bytes();
+        Ok((addr, has_changed))
+    }
+
+    fn insert_name(&mut self, address: &Address) -> Result<Addr> {
         if let Some(index) = self.find(address) {
             let insertions = &mut self.store.slots[index].insertions;
             *insertions = insertions.saturating_add(1);
@@ -98,6 +118,9 @@ impl Entries {
         }
         self.free.extend((!self.is_shared).then_some(Reverse(index as u32)));
         self.user_ids.remove(&addr);
+        if let Some(secret) = self.secrets.get_mut(index) {
+            *secret = [0; 8];
+        }
         Ok(true)
     }
 }

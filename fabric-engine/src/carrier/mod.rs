@@ -69,6 +69,9 @@ pub struct Properties {
     /// Whether a frame to a process that has ended makes its host drop what it has not sent yet, as with TCP.
     /// The engine then gives credit only to a sender that has stopped to ask for it.
     pub resets_on_input: bool,
+    /// Whether nobody on a network can read or change its frames: they are [encrypted](crate::Encrypted), or stay
+    /// on this host.
+    pub is_confidential: bool,
     /// Whether a forked child can go on with it, as a daemon does: it has no thread and no device, and each of
     /// its sockets is [`Unshared`](fabric_core::sync::Unshared).
     #[doc(hidden)]
@@ -86,6 +89,7 @@ impl Properties {
             needs_confirmation: false,
             has_accesses: false,
             resets_on_input: false,
+            is_confidential: false,
             survives_fork: false,
         }
     }

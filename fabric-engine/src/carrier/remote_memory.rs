@@ -113,6 +113,10 @@ pub trait RemoteMemory {
         false
     }
 
+    /// The peer has proved itself, and until now its device could reach nothing. With `is_mutual` it has been told the
+    /// same of this side. It may be called twice.
+    fn trust(&mut self, _connection: ConnectionId, _is_mutual: bool) {}
+
     /// Accesses are about to come. What they need of the peer can be asked for now, along with their key.
     fn prepare_accesses(&mut self, _connection: ConnectionId) {}
 

@@ -67,6 +67,10 @@ pub unsafe trait Sink {
     /// The peer's host has taken a connection that was dialled, whether or not the peer is running.
     fn opened(&mut self, connection: ConnectionId);
 
+    /// The connection is encrypted, and its other end has the same `channel` unless someone sits between them. This
+    /// comes before its frames.
+    fn secured(&mut self, _connection: ConnectionId, _channel: &[u8]) {}
+
     /// A whole frame. Each byte of the header is read once, so both may lie in shared memory.
     fn deliver(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]);
 

@@ -49,6 +49,10 @@ impl Provider for Mouthpiece {
         "mouthpiece"
     }
 
+    fn is_confidential(&self, _offer: &Info) -> bool {
+        true
+    }
+
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         Ok(vec![Info { addr_format: AddressFormat::STR, ..crate::offer(query) }])
     }
@@ -60,8 +64,9 @@ impl Provider for Mouthpiece {
 }
 
 impl Network for Mouthpiece {
-    fn open(&self, _info: &Info, _timer: Timer) -> Result<Routes> {
-        Ok(Routes::new(Ear { mouthpiece: self.clone(), lines: slab::Slab::new(), calls: 0 }))
+    fn open(&self, info: &Info, _timer: Timer) -> Result<Routes> {
+        let ear = Ear { mouthpiece: self.clone(), lines: slab::Slab::new(), calls: 0 };
+        Ok(if info.protection.encrypts { Routes::new(crate::Encrypted::new(ear)) } else { Routes::new(ear) })
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
@@ -80,8 +85,8 @@ struct Line {
     peer: u8,
     /// Tells the latest connection.
     serial: u64,
-    /// The answers to the engine's hellos.
-    replies: Vec<Vec<u8>>,
+    /// The answers to the engine's hellos and to its Noise handshake, with their headers.
+    replies: Vec<([u8; 2], Vec<u8>)>,
     /// What is missing of a payload that has begun.
     due: usize,
     loans: Vec<Token>,
@@ -152,7 +157,9 @@ unsafe impl Carrier for Ear {
         // SAFETY: the caller vouches for it, and the sanitizer holds it to that.
         let (bytes, line) = (unsafe { payload.to_vec() }, &mut self.lines[id.index()]);
         if header == Control::HELLO {
-            line.replies.extend(Hello::oblige(&bytes, u64::from(line.peer) + 1));
+            line.replies.extend(Hello::oblige(&bytes, u64::from(line.peer) + 1).map(|reply| (Control::HELLO, reply)));
+        } else if header == Control::ENCRYPTION && line.peer == 0 {
+            line.replies.extend(crate::encrypted::oblige(&bytes).map(|reply| (Control::ENCRYPTION, reply)));
         }
         Ok(())
     }
@@ -165,8 +172,8 @@ unsafe impl Carrier for Ear {
 
     fn poll(&mut self, sink: &mut impl Sink) {
         for (id, line) in self.lines.iter_mut().filter(|(_, line)| line.end.is_none() && line.due == 0) {
-            for reply in line.replies.drain(..) {
-                sink.deliver(ConnectionId(id as u32), &Control::HELLO, &reply);
+            for (header, reply) in line.replies.drain(..) {
+                sink.deliver(ConnectionId(id as u32), &header, &reply);
             }
         }
         for (peer, utterance) in std::mem::take(&mut *self.mouthpiece.clone().0.lock()) {

@@ -21,7 +21,7 @@ impl AddressVector {
 
 impl provider::AddressVector for AddressVector {
     fn insert(&self, address: &Address) -> Result<Addr> {
-        let address = (self.common.canonical)(address)?;
+        let address = self.common.peer_address(address)?;
         if let Some(fault) =
             Fault::above_limit(ErrorKind::Invalid, "address length", address.as_bytes().len(), Address::MAX_LEN)
         {

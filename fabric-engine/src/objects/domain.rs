@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use fabric_core::provider::{Origin, Trigger};
 use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{
-    AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction, EndpointType,
-    ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider, suspension,
+    Address, AtomicClass, AtomicOp, AvAttr, Context, CounterAttr, CounterChange, CqAttr, Datatype, Direction,
+    EndpointType, ErrorKind, Fault, Info, MrMode, RegionAttr, Result, provider, suspension,
 };
 
 use super::address_vector::AddressVector;
@@ -25,7 +25,7 @@ use super::shared::SharedContext;
 use super::triggers::{Action, Pending, Triggers};
 use crate::Network;
 use crate::atomic::Arithmetic;
-use crate::key::Key;
+use crate::key::Policy;
 use crate::peer::Canonical;
 use crate::protocol::{ContextId, EndpointContext, Engine, Medium};
 
@@ -65,7 +65,7 @@ fn open_local<N: Network>(
     info: &Info,
     regions: Arc<RegionTable>,
 ) -> Result<Arc<LocalEndpoint>> {
-    let checks = (Key::of(info)?, canonical(network.clone()));
+    let checks = (Policy::of(info)?, canonical(network.clone()));
     LocalEndpoint::open(info, checks, regions, move |info, timer| network.open(info, timer).map(Medium::Routes))
 }
 
@@ -81,7 +81,7 @@ struct Domain<N> {
     name: String,
     /// For the endpoints that have none of their own.
     auth_key: Vec<u8>,
-    /// What the connected endpoints that call share: one for each key.
+    /// What the connected endpoints that call share: one for each policy.
     dialling: Mutex<rank::Dialling, Vec<Weak<LocalEndpoint>>>,
 }
 
@@ -89,10 +89,16 @@ struct Domain<N> {
 pub(super) struct Common {
     regions: Arc<RegionTable>,
     pub(super) roster: Arc<Roster>,
-    pub(super) canonical: Canonical,
+    canonical: Canonical,
 }
 
 impl Common {
+    /// The one spelling of a peer's address that the application has given, with its secret.
+    pub(super) fn peer_address(&self, address: &Address) -> Result<Address> {
+        let secret = address.secret().or_else(|| address.as_text()?.parse::<Address>().ok()?.secret());
+        Ok((self.canonical)(address)?.with_secret(secret))
+    }
+
     /// A context of this domain, for `local`.
     pub(super) fn ctx(&self, local: &LocalEndpoint, info: &Info) -> EndpointContext {
         EndpointContext::new(info, self.regions.clone().source(Arc::downgrade(&local.worker)))
@@ -120,10 +126,11 @@ impl<N: Network> Domain<N> {
 
     /// A connected endpoint that is going to call. It costs one connection, and a poll of its queue nothing.
     fn open_client(&self, info: &Info) -> Result<Endpoint> {
-        let (key, mut locals) = (Key::of(&self.with_own_key(info))?, self.dialling.lock());
+        let (policy, mut locals) = (Policy::of(&self.with_own_key(info))?, self.dialling.lock());
         locals.retain(|local| local.strong_count() > 0);
         let shared =
-            match locals.iter().filter_map(Weak::upgrade).find(|local| local.key == key && !local.is_inherited()) {
+            match locals.iter().filter_map(Weak::upgrade).find(|local| local.policy == policy && !local.is_inherited())
+            {
                 Some(local) => local,
                 None => self
                     .open_dialling_local(&Info { source: None, ..info.clone() })
@@ -139,24 +146,30 @@ impl<N: Network> Domain<N> {
     /// A local endpoint on the network's own datagrams, if it has any.
     fn open_datagram_local(&self, info: &Info) -> Result<Option<Arc<LocalEndpoint>>> {
         let Some(first) = self.network.open_datagram(info)? else { return Ok(None) };
-        Key::check_absent(&self.with_own_key(info), first.name())?;
+        let policy = Policy::for_datagrams(&self.with_own_key(info), first.name())?;
         let (network, first) = (self.network.clone(), rustix_futex_sync::Mutex::new(Some(first)));
         let open = move |info: &Info, _| {
             let socket = first.lock().take().map_or_else(|| network.open_datagram(info), |first| Ok(Some(first)))?;
             Ok(Medium::Datagrams(socket.ok_or_else(|| provider::lacks("datagrams at this address"))?))
         };
-        LocalEndpoint::open(info, (None, canonical(self.network.clone())), self.common.regions.clone(), open).map(Some)
+        LocalEndpoint::open(info, (policy, canonical(self.network.clone())), self.common.regions.clone(), open)
+            .map(Some)
     }
 
     /// An endpoint on a new context of `local`.
     fn settle_at(&self, local: Arc<LocalEndpoint>, info: &Info) -> Result<(Endpoint, ContextId)> {
         let keyed = self.with_own_key(info);
-        if Key::is_given(&keyed) && Key::of(&keyed)? != local.key {
+        if Policy::has_own_key(&keyed) && Policy::of(&keyed)?.key != local.policy.key {
             let fault = Fault::new(
                 ErrorKind::Invalid,
                 "auth_key is not that of the passive endpoint, which admits the callers",
             );
             return Err(fault.remedy("open the passive endpoint with the same auth_key").into());
+        }
+        if info.protection.encrypts && !local.policy.protection.encrypts {
+            let fault =
+                Fault::new(ErrorKind::Invalid, "the passive endpoint, which admits the callers, does not encrypt");
+            return Err(fault.remedy("open the passive endpoint with the same hints").into());
         }
         let ctx = local.worker.manage(|engine| engine.add_context(self.common.ctx(&local, info)))?;
         Ok((Endpoint::new(local, ctx, self.common.clone(), None), ctx))

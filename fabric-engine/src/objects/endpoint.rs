@@ -253,7 +253,7 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
-        let (address, _admission) = ((self.common.canonical)(address)?, suspension::admit()?);
+        let (address, _admission) = (self.common.peer_address(address)?, suspension::admit()?);
         let own = self.address()?;
         self.worker.manage(|engine| engine.connect(self.ctx, own, &address, data))?
     }

@@ -7,7 +7,7 @@ use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reser
 
 use super::region::RegionTable;
 use super::worker::Worker;
-use crate::key::Key;
+use crate::key::{Keys, Policy};
 use crate::peer::Canonical;
 use crate::progress::{self, Timer};
 use crate::protocol::{Engine, Medium};
@@ -16,7 +16,7 @@ type Opener = dyn Fn(&Info, Timer) -> Result<Medium> + Send + Sync;
 
 pub(super) struct LocalEndpoint {
     pub(super) worker: Arc<Worker>,
-    pub(super) key: Option<Key>,
+    pub(super) policy: Policy,
     /// What it was opened with. The source is its address.
     info: Mutex<rank::LocalInfo, Info>,
     open_medium: Box<Opener>,
@@ -26,7 +26,7 @@ pub(super) struct LocalEndpoint {
 impl LocalEndpoint {
     pub(super) fn open(
         info: &Info,
-        (key, canonical): (Option<Key>, Canonical),
+        (policy, canonical): (Policy, Canonical),
         regions: Arc<RegionTable>,
         open_medium: impl Fn(&Info, Timer) -> Result<Medium> + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
@@ -34,24 +34,20 @@ impl LocalEndpoint {
         let (admission, timer, open_medium) = (suspension::admit()?, Timer::default(), Box::new(open_medium));
         let _no_fork = fork::defer();
         let medium = open_medium(info, timer.sibling())?;
-        let described = Mutex::new(Info { source: Some(medium.address()), ..info.clone() });
+        let address = medium.address();
+        let keys = Keys::new(policy.clone(), matches!(medium, Medium::Routes(_)).then_some(&address));
+        let described = Mutex::new(Info { source: Some(address.with_secret(keys.shown_secret())), ..info.clone() });
         // Connections come and go while the application reads no completion queue.
         let is_automatic = info.domain.data_progress == Progress::AUTO || info.endpoint.kind == EndpointType::MSG;
         let worker =
             Arc::new(Worker::new(timer.watcher(), is_automatic, info.fabric.prov_name.clone().unwrap_or_default()));
         let weak: Weak<Worker> = Arc::downgrade(&worker);
-        worker.install(Engine::new(
-            medium,
-            info,
-            (key.clone(), canonical),
-            regions.source(weak.clone()),
-            timer.watcher(),
-        )?);
+        worker.install(Engine::new(medium, info, (keys, canonical), regions.source(weak.clone()), timer.watcher())?);
         timer.assign(weak);
         super::worker::enrol(&worker, &admission);
         progress::drain_at_exit(Arc::<Worker>::downgrade(&worker));
         fork::enrol(Arc::<Worker>::downgrade(&worker));
-        Ok(Arc::new(Self { worker, key, info: described, open_medium, timer }))
+        Ok(Arc::new(Self { worker, policy, info: described, open_medium, timer }))
     }
 
     pub(super) fn info(&self) -> Info {
@@ -67,6 +63,7 @@ impl LocalEndpoint {
         let _admission = suspension::admit()?;
         let mut info = self.info.lock();
         if info.source.as_ref() == Some(address) {
+            info.source = Some(address.clone());
             return Ok(());
         }
         if Arc::strong_count(self) > 1 || self.worker.is_enabled() {
@@ -74,7 +71,10 @@ impl LocalEndpoint {
             return Err(fault.remedy("name an endpoint before anything is opened from it").into());
         }
         let medium = (self.open_medium)(&Info { source: Some(address.clone()), ..info.clone() }, self.timer.sibling())?;
-        info.source = Some(medium.address());
+        // Programs compare a whole name that they have set with the one that they get.
+        let is_whole = medium.address() == *address;
+        let secret = if is_whole { address.secret() } else { info.source.as_ref().and_then(Address::secret) };
+        info.source = Some(medium.address().with_secret(secret));
         self.worker.manage(|engine| engine.replace_medium(medium))?
     }
 

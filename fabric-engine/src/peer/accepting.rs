@@ -1,9 +1,9 @@
 //! The handshake of the side that is called.
 
-use std::net::SocketAddr;
 use std::time::Instant;
 
 use fabric_core::Address;
+use fabric_core::log::{self, Level, Subsystem};
 
 use super::dialling::CLAIM_PATIENCE;
 use super::handshake::{Greeting, Handshake, PATIENCE, Stage};
@@ -66,13 +66,23 @@ impl Sessions {
         let Some(handshake) = self.handshakes.get(&connection) else { return };
         let is_over = matches!(handshake.stage, Stage::Parting | Stage::ShutDown);
         let Some(hello) = hello else {
-            if !is_over {
-                let line = format!("dropped {}, which does not have the same key as this endpoint", handshake.caller());
+            let line = format!("dropped {}, which does not have the same key as this endpoint", handshake.caller());
+            // One that has the secret of an earlier endpoint at this address calls again, under the shared key.
+            if handshake.secret.is_some() && handshake.greeting.is_none() {
+                log::write("core", Level::Info, Subsystem::EndpointControl, format_args!("{line}"));
+            } else if !is_over {
                 self.actions.push_back(Action::Announce(line));
             }
             return self.reject(connection, Kind::WrongKey, now);
         };
         match (hello.kind, handshake.greeting.is_some()) {
+            (Kind::WrongCipher, false) if !is_over => {
+                let what =
+                    if self.config.keys.policy.protection.encrypts { "does not encrypt" } else { "demands encryption" };
+                let line = format!("dropped {}, which {what} (FI_RFABRIC_ENCRYPT)", handshake.caller());
+                self.actions.push_back(Action::Announce(line));
+                self.reject(connection, Kind::WrongCipher, now);
+            }
             (Kind::Call, false) => self.take_call(connection, hello, now),
             (Kind::Pause, _) => {
                 let identity = hello.fields.identity.get();
@@ -102,26 +112,14 @@ impl Sessions {
 
     fn take_call(&mut self, connection: Connection, mut call: Hello, now: Instant) {
         let Some(handshake) = self.handshakes.get_mut(&connection) else { return };
-        let (own, sockets) = (self.directory.address(PeerId::SELF), handshake.sockets);
         call.name = call.name.and_then(|name| (self.config.canonical)(&name).ok());
         if call.name.is_none() || call.fields.identity == 0 {
             return self.drop_offender(connection, "gave a bad address as its own", now);
         }
-        // Whoever is called by a holder of the key could otherwise pass that call on, and speak in its name.
-        let is_own = |called: &Address| match (called.as_socket(), own.as_socket()) {
-            (Some(called), Some(own)) => {
-                [own].into_iter().chain(sockets.map(|it| it.local)).any(|own| is_same(own, called))
-            }
-            _ => called == own,
-        };
-        if self.config.key.is_some() && !call.called.as_ref().is_some_and(is_own) {
-            let called = call.called.map(|called| called.to_string()).unwrap_or_default();
-            return self.drop_offender(connection, &format!("passed on a call that was sealed for {called}"), now);
-        }
-        let mut answer = Hello::new(Kind::Answer, call.fields.nonce.get());
-        (answer.fields.identity, answer.fields.nonce) = (self.identity.into(), handshake.nonce.into());
-        answer.name = Some(own.clone());
         handshake.greeting = Some(call.into());
+        let mut answer = Hello::new(Kind::Answer, handshake.seal(Kind::Answer));
+        (answer.fields.identity, answer.fields.nonce) = (self.identity.into(), handshake.nonce.into());
+        answer.name = Some(self.directory.address(PeerId::SELF).clone());
         if handshake.stage == Stage::Accepted {
             self.actions.push_back(Action::Send(connection, answer, None));
             self.advance(connection, Stage::Answered, Some(now + PATIENCE));
@@ -137,7 +135,8 @@ impl Sessions {
             return self.drop_offender(connection, "sent too much ahead of its handshake", now);
         }
         let Some(Greeting { identity, early_nonce, .. }) = handshake.greeting else { return };
-        let is_open = self.config.key.is_none() && !self.config.is_for_connections && !self.is_outdated;
+        let Some(header) = self.admit_early(connection, index, header, payload) else { return };
+        let is_open = !self.config.is_for_connections && !self.is_outdated;
         let peer = (is_open && identity != self.identity).then(|| self.place(connection, false, now));
         let Some((peer, _)) = peer.flatten() else { return };
         // Each resume tells the count, which must not change after that. And a session may have carried the same inject.
@@ -227,7 +226,7 @@ impl Sessions {
 
     fn take_proposal(&mut self, connection: Connection, resume: &Hello, now: Instant) {
         let (fields, handshake) = (&resume.fields, &self.handshakes[&connection]);
-        let (identity, binding) = (fields.identity.get(), handshake.binding());
+        let (identity, seal) = (fields.identity.get(), handshake.seal(Kind::Resume));
         if handshake.identity() != Some(identity) || identity == self.identity || fields.stream == 0 {
             return self.drop_offender(connection, "sent a malformed hello", now);
         }
@@ -272,7 +271,7 @@ impl Sessions {
             session.reach = reach;
         }
         self.establish(peer, connection, resume);
-        self.send_resume(peer, connection, binding);
+        self.send_resume(peer, connection, seal);
         let claim = self.directory[peer].other_names.as_ref().and_then(|names| names.claim.clone());
         if let Some((holder, claim)) = claim.and_then(|claim| Some((self.directory.find(&claim)?, claim)))
             && self.is_stalled(holder)
@@ -281,9 +280,4 @@ impl Sessions {
             self.end(holder, restarted(&claim), None);
         }
     }
-}
-
-/// Whether two addresses agree, their scopes apart.
-fn is_same(one: SocketAddr, other: SocketAddr) -> bool {
-    (one.ip(), one.port()) == (other.ip(), other.port())
 }

@@ -8,7 +8,6 @@ use super::lineage::Lineage;
 use super::session::{Reach, early_nonce, restarted};
 use super::{Action, Connection, Dial, PeerId, Sessions};
 use crate::carrier::{Cause, End};
-use crate::key::Key;
 use fabric_core::{ErrorKind, Fault};
 
 /// How long a call may go unheeded before it is made anew. A path that has healed is then soon found,
@@ -52,9 +51,11 @@ impl Sessions {
         let is_last = route + 1 == self.config.routes.len() || self.directory.is_met(peer);
         self.advance(connection, Stage::Dialling, is_last.then(|| now + patience));
 
-        let mut hello = self.introduce(if purpose == Purpose::Pause { Kind::Pause } else { Kind::Call }, peer, 0);
-        hello.fields.nonce = nonce.into();
-        (hello.name, hello.called) = (from.or_else(|| Some(self.directory.address(PeerId::SELF).clone())), Some(to));
+        let kind = if purpose == Purpose::Pause { Kind::Pause } else { Kind::Call };
+        let credential = self.choose_key(connection, peer, now);
+        let mut hello = self.introduce(kind, peer, self.handshakes[&connection].seal(kind));
+        (hello.fields.nonce, hello.fields.credential) = (nonce.into(), credential as u8);
+        hello.name = from.or_else(|| Some(self.directory.address(PeerId::SELF).clone()));
         self.actions.push_back(Action::Send(connection, hello, None));
         self.offer_early(peer, connection);
     }
@@ -72,11 +73,12 @@ impl Sessions {
         !self.directory.is_met(peer)
             && self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection))
             && matches!(self.stage_of(connection), Some(Stage::Dialling | Stage::Open))
+            && self.allows_early(connection)
     }
 
     fn offer_early(&mut self, peer: PeerId, connection: Connection) {
         let is_for_session = self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection));
-        if is_for_session && self.config.key.is_none() && !self.directory.is_met(peer) {
+        if is_for_session && self.allows_early(connection) && !self.directory.is_met(peer) {
             let nonce = early_nonce(self.session(peer, Reach::Direct).ours);
             self.actions.push_back(Action::SendEarly(peer, connection, nonce));
         }
@@ -96,10 +98,32 @@ impl Sessions {
     pub(super) fn hear_callee(&mut self, peer: PeerId, connection: Connection, hello: Option<Hello>, now: Instant) {
         let Some(handshake) = self.handshakes.get(&connection) else { return };
         let address = self.directory.address(peer);
-        let mut end = End { cause: Cause::Fatal, fault: Key::mismatch(address) };
-        let Some(hello) = hello else { return self.fail_handshake(connection, end, now) };
+        let mut end = End { cause: Cause::Fatal, fault: self.config.keys.mismatch(address) };
+        let Some(hello) = hello.filter(|hello| hello.kind != Kind::WrongKey) else {
+            let is_for_session = handshake.purpose == Purpose::Session && handshake.greeting.is_none();
+            return match handshake.secret.filter(|_| is_for_session) {
+                Some(secret) => {
+                    self.give_up_secret(peer, secret);
+                    self.call_again(peer, connection);
+                }
+                None => self.fail_handshake(connection, end, now),
+            };
+        };
         match (hello.kind, handshake.stage) {
-            (Kind::WrongKey, _) => {}
+            (Kind::WrongCipher, _) => {
+                let what =
+                    if self.config.keys.policy.protection.encrypts { "does not encrypt" } else { "demands encryption" };
+                end.fault = Fault::new(ErrorKind::AccessDenied, format!("the peer at {address} {what}"))
+                    .remedy("set FI_RFABRIC_ENCRYPT on both sides, or on neither");
+            }
+            (Kind::Answer, _) if self.may_be_relayed(peer, connection, hello.name.as_ref()) => {
+                if !self.directory[peer].is_secret_refused {
+                    return self.call_again(peer, connection);
+                }
+                let reason =
+                    format!("the peer at {address} has gone, and what has its address answers under another name");
+                end.fault = Fault::new(ErrorKind::ConnectionReset, reason).remedy("insert the peer's new address");
+            }
             (Kind::Suspended, _) => {
                 end = End { cause: Cause::Suspended, fault: Fault::new(ErrorKind::Again, "the peer is suspended") };
             }
@@ -114,6 +138,15 @@ impl Sessions {
             _ => return self.drop_offender(connection, "sent a hello out of turn", now),
         }
         self.fail_handshake(connection, end, now);
+    }
+
+    /// Calls again at once, under another key.
+    fn call_again(&mut self, peer: PeerId, connection: Connection) {
+        self.drop_handshake(connection);
+        if !self.is_leaving && self.outages.contains_key(&peer) && self.dial(peer, connection.route(), Purpose::Session)
+        {
+            self.outages.entry(peer).and_modify(|outage| outage.is_dialling = true);
+        }
     }
 
     fn take_answer(&mut self, mut peer: PeerId, connection: Connection, answer: Hello, now: Instant) {
@@ -145,10 +178,12 @@ impl Sessions {
         }
         self.session(peer, reach).reach = reach;
         self.note_life(peer, now);
-        let binding = answer.fields.nonce.get();
         self.handshakes.entry(connection).and_modify(|it| (it.peer, it.greeting) = (Some(peer), Some(answer.into())));
         self.advance(connection, Stage::Proposed, None);
-        self.send_resume(peer, connection, binding);
+        self.actions.push_back(Action::Trust(connection));
+        if let Some(handshake) = self.handshakes.get(&connection) {
+            self.send_resume(peer, connection, handshake.seal(Kind::Resume));
+        }
     }
 
     /// `from`, with which no session stands, is another address of `into`.

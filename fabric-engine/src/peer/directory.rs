@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-use fabric_core::Address;
+use fabric_core::{Address, Secret};
 use hashbrown::HashMap;
 
 use super::PeerId;
@@ -18,6 +18,9 @@ const MAX_STRAGGLERS: usize = 512;
 /// An address, an identity, or both.
 pub(crate) struct Entry {
     pub(super) address: Address,
+    /// The one that the application's address has, and whether a call under it has been refused in this session.
+    pub(super) given_secret: Option<Secret>,
+    pub(super) is_secret_refused: bool,
     pub(super) other_names: Option<Box<OtherNames>>,
     pub(super) past: Past,
     pub(super) session: Option<Session>,
@@ -44,6 +47,9 @@ pub(super) struct Past {
     pub(super) early: EarlyCount,
     /// It was met and then forgotten, and one of its calls may be yet to be read.
     pub(super) was_met: bool,
+    /// What its last resume has told.
+    pub(super) secret: Option<Secret>,
+    pub(super) is_public: bool,
 }
 
 #[derive(Default)]
@@ -58,6 +64,8 @@ pub(crate) struct Directory {
     /// A caller that never heard an answer sends its first injects again, however late.
     stragglers: VecDeque<(u64, EarlyCount)>,
     departed: VecDeque<u64>,
+    /// Whether those two lists have overflowed.
+    has_forgotten: bool,
     /// How many peers have come or gone since the last sweep.
     pub(crate) turnover: usize,
     /// Changes when an address passes from one peer to another.
@@ -111,11 +119,16 @@ impl Directory {
 
     /// The peer at a canonical address, which may be new.
     pub(crate) fn at(&mut self, address: &Address) -> PeerId {
-        self.find(address).unwrap_or_else(|| {
+        let peer = self.find(address).unwrap_or_else(|| {
             let peer = self.add(address.clone());
-            self.by_address.insert(address.clone(), peer);
+            self.by_address.insert(address.without_secret(), peer);
             peer
-        })
+        });
+        let entry = &mut self[peer];
+        if let Some(secret) = address.secret().filter(|&secret| entry.given_secret != Some(secret)) {
+            (entry.given_secret, entry.is_secret_refused) = (Some(secret), false);
+        }
+        peer
     }
 
     /// Whether a session has begun with the peer, or is being tried.
@@ -139,6 +152,8 @@ impl Directory {
         let aliases = aliases.unwrap_or_default();
         for alias in &aliases {
             self.by_address.remove(alias);
+            // It may have been this address's. The next send looks its own up again.
+            self[peer].given_secret = None;
             self.renamings = self.renamings.wrapping_add(1);
         }
     }
@@ -149,6 +164,11 @@ impl Directory {
 
     pub(super) fn with_identity(&self, identity: u64) -> Option<PeerId> {
         self.by_identity.get(&identity).copied()
+    }
+
+    /// Whether a call by this identity may be a recording of one that is over.
+    pub(super) fn may_have_left(&self, identity: u64) -> bool {
+        self.has_forgotten || self.departed.contains(&identity)
     }
 
     /// The oldest of the callers that gave this name, and a connected one if there is any.
@@ -162,7 +182,9 @@ impl Directory {
     pub(super) fn add(&mut self, address: Address) -> PeerId {
         let peer = self.vacant.pop().unwrap_or(PeerId(self.entries.len() as u32));
         self.entries.resize_with(self.entries.len().max(peer.index() + 1), || None);
-        self.entries[peer.index()] = Some(Entry { address, other_names: None, past: Past::default(), session: None });
+        let (given_secret, address, past) = (address.secret(), address.with_secret(None), Past::default());
+        self.entries[peer.index()] =
+            Some(Entry { address, given_secret, is_secret_refused: false, other_names: None, past, session: None });
         self.turnover += 1;
         peer
     }
@@ -203,6 +225,7 @@ impl Directory {
         }
         if renames {
             std::mem::swap(&mut self[into].address, &mut moved[0]);
+            self[into].given_secret = self[from].given_secret;
             moved.retain(|address| self.by_address.get(address) == Some(&into));
         }
         self[into].names().aliases.append(&mut moved);
@@ -235,6 +258,7 @@ impl Directory {
         if self.with_identity(identity) == Some(peer) {
             self.by_identity.remove(&identity);
         }
+        self.has_forgotten |= self.departed.len().max(self.stragglers.len()) == MAX_STRAGGLERS;
         if heard != (0, 0) {
             self.departed.truncate(MAX_STRAGGLERS - 1);
             self.departed.push_front(identity);

@@ -4,11 +4,12 @@
 use std::time::{Duration, Instant};
 
 use crate::host::nonce;
-use fabric_core::{Address, ErrorKind, Fault};
+use fabric_core::{Address, ErrorKind, Fault, Secret};
 
-use super::hello::{Control, Hello, Kind, Objection};
+use super::hello::{Control, Hello, Kind, Objection, Seal};
 use super::{Action, Connection, PeerId, Sessions, Timed};
 use crate::carrier::{Cause, End, SocketPair};
+use crate::key::Key;
 
 /// How long a caller has for each of its steps.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
@@ -26,6 +27,11 @@ pub(super) struct Handshake {
     pub(super) greeting: Option<Greeting>,
     /// How many first injects have come, and what they would cost to keep.
     pub(super) early: (u32, usize),
+    /// What its hellos are sealed with, and the secret that this is made from, if any is.
+    pub(super) key: Option<Box<Key>>,
+    pub(super) secret: Option<Secret>,
+    /// What both ends of an encrypted connection have in common.
+    pub(super) channel: Option<Box<[u8]>>,
     deadline: Option<Instant>,
 }
 
@@ -89,9 +95,22 @@ impl Handshake {
 
 impl Sessions {
     pub(super) fn begin_handshake(&mut self, connection: Connection, stage: Stage) -> &mut Handshake {
-        let (peer, sockets, greeting, early, deadline) = Default::default();
+        let (peer, sockets, greeting, early, key, secret, channel, deadline) = Default::default();
         let (purpose, began) = (Purpose::Session, self.next_serial());
-        let handshake = Handshake { stage, peer, purpose, sockets, nonce: nonce(), began, greeting, early, deadline };
+        let handshake = Handshake {
+            stage,
+            peer,
+            purpose,
+            sockets,
+            nonce: nonce(),
+            began,
+            greeting,
+            early,
+            key,
+            secret,
+            channel,
+            deadline,
+        };
         self.handshakes.entry(connection).insert(Box::new(handshake)).into_mut()
     }
 
@@ -137,7 +156,7 @@ impl Sessions {
             outage.call.take_if(|call| *call == connection);
         }
         if !matches!(handshake.stage, Stage::Parting | Stage::ShutDown) {
-            self.actions.push_back(Action::Send(connection, Hello::new(kind, handshake.binding()), None));
+            self.actions.push_back(Action::Send(connection, Hello::new(kind, handshake.seal(kind)), None));
             self.actions.push_back(Action::AwaitDelivery(connection));
             self.advance(connection, Stage::Parting, Some(now + PATIENCE));
         }
@@ -145,11 +164,13 @@ impl Sessions {
 
     pub(super) fn continue_handshake(&mut self, connection: Connection, control: Control<'_>, now: Instant) {
         let Some(handshake) = self.handshakes.get(&connection) else { return };
+        let dialled = handshake.peer;
         let hello = match control {
-            Control::Early(header, payload) if handshake.peer.is_none() => {
+            Control::Early(header, payload) if dialled.is_none() => {
                 return self.take_early(connection, header, payload, now);
             }
-            Control::Hello(bytes) => Hello::verify(bytes, self.config.key.as_ref(), handshake.nonce),
+            Control::Hello(bytes) => self.admit(connection, bytes, now),
+            Control::Encryption => Ok(*Hello::new(Kind::WrongCipher, Seal::default())),
             Control::OtherVersion(version) => {
                 let behaviour =
                     format!("speaks version {version} of rfabric's protocol, and this library {}", Control::HELLO[1]);
@@ -157,7 +178,7 @@ impl Sessions {
             }
             _ => Err(Objection::Malformed),
         };
-        match (hello, handshake.peer) {
+        match (hello, dialled) {
             (Err(Objection::Malformed), _) => self.drop_offender(connection, "sent a malformed hello", now),
             (hello, Some(peer)) => self.hear_callee(peer, connection, hello.ok(), now),
             (hello, None) => self.hear_caller(connection, hello.ok(), now),

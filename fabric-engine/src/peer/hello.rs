@@ -10,7 +10,8 @@ use crate::key::{Key, SEAL_LEN};
 /// The first byte of a control frame's header. No header of a stream starts so.
 pub(crate) const CONTROL: u8 = 0xff;
 /// The second byte: the version of the engine's frames, where the payload is a hello.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
+const ENCRYPTION: u8 = 0xfd;
 const ACK: u8 = 0xfe;
 const EARLY: u8 = 0xff;
 const PURPOSE: &str = "rfabric hello";
@@ -20,9 +21,11 @@ pub(crate) enum Control<'a> {
     Hello(&'a [u8]),
     /// How much the peer has of this side's stream.
     Ack(u64),
-    /// The header and the payload of a first inject.
+    /// The header of a first inject with its seal, and the payload.
     Early(&'a [u8], &'a [u8]),
     OtherVersion(u8),
+    /// Only one of the two sides encrypts.
+    Encryption,
     /// Not a control frame, or a malformed one.
     Stray,
 }
@@ -30,6 +33,7 @@ pub(crate) enum Control<'a> {
 impl<'a> Control<'a> {
     pub(crate) const HELLO: [u8; 2] = [CONTROL, VERSION];
     pub(crate) const EARLY: [u8; 2] = [CONTROL, EARLY];
+    pub(crate) const ENCRYPTION: [u8; 2] = [CONTROL, ENCRYPTION];
 
     pub(crate) fn read(header: &'a [u8], payload: &'a [u8]) -> Self {
         match *header {
@@ -38,6 +42,7 @@ impl<'a> Control<'a> {
             [CONTROL, ACK, ref count @ ..] => {
                 count.try_into().map_or(Self::Stray, |it| Self::Ack(u64::from_le_bytes(it)))
             }
+            [CONTROL, ENCRYPTION] => Self::Encryption,
             [CONTROL, version] => Self::OtherVersion(version),
             _ => Self::Stray,
         }
@@ -75,10 +80,41 @@ pub(super) enum Kind {
     Outdated,
     /// The sender has been told that.
     Retired,
+    /// Only one of the two encrypts.
+    WrongCipher,
+}
+
+/// What a call says that it is sealed with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Credential {
+    /// The shared key, if the caller has one.
+    Shared,
+    Secret,
+}
+
+/// What a hello is sealed with.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Seal {
+    pub(super) key: Option<Key>,
+    /// The receiver's nonce, which the seal covers so that a recording is worthless. It is not sent.
+    pub(super) binding: u64,
+}
+
+impl Seal {
+    /// Hides a secret from those who overhear it, or uncovers it again.
+    pub(super) fn mask(&self, secret: [u8; 8]) -> [u8; 8] {
+        let pad = self.key.as_ref().map_or([0; _], |key| key.seal("rfabric secret", &self.binding.to_le_bytes()));
+        std::array::from_fn(|index| secret[index] ^ pad[index])
+    }
+
+    /// Whether `seal` is that of a hello which has `said` this.
+    pub(super) fn fits(&self, kind: Kind, said: &[u8], seal: &[u8]) -> bool {
+        self.key.as_ref().is_some_and(|key| key.has_sealed(PURPOSE, &covered(kind, said, self.binding), seal))
+    }
 }
 
 impl Kind {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 11] = [
         Self::Call,
         Self::Answer,
         Self::Resume,
@@ -89,15 +125,16 @@ impl Kind {
         Self::Unknown,
         Self::Outdated,
         Self::Retired,
+        Self::WrongCipher,
     ];
 
     /// These go to callers that have proved nothing, and a seal would give them a sample to guess the key by.
-    fn is_for_strangers(self) -> bool {
-        matches!(self, Self::WrongKey | Self::Suspended)
+    pub(super) fn is_for_strangers(self) -> bool {
+        matches!(self, Self::WrongKey | Self::WrongCipher | Self::Suspended)
     }
 
     /// These can be the first thing said, so their seals cover no nonce of the receiver's.
-    fn opens(self) -> bool {
+    pub(super) fn opens(self) -> bool {
         matches!(self, Self::Call | Self::Pause)
     }
 }
@@ -128,8 +165,12 @@ pub(super) struct Fields {
     pub(super) discarded: U64,
     pub(super) early: EarlyCount,
     pub(super) lineage: Lineage,
+    pub(super) credential: u8,
+    /// In a resume: whether its sender admits anyone, and its secret under a [mask](Seal::mask).
+    pub(super) is_public: u8,
+    pub(super) secret: [u8; 8],
     address_format: U32,
-    address_lens: [U16; 2],
+    address_len: U16,
 }
 
 /// What two endpoints say about a connection.
@@ -139,10 +180,7 @@ pub(crate) struct Hello {
     pub(super) fields: Fields,
     /// The sender's own address.
     pub(super) name: Option<Address>,
-    /// The one that it dialled.
-    pub(super) called: Option<Address>,
-    /// The receiver's nonce, which the seal covers so that a recording is worthless. It is not sent.
-    pub(super) binding: u64,
+    pub(super) seal: Seal,
 }
 
 /// Why a hello is not taken.
@@ -153,13 +191,13 @@ pub(super) enum Objection {
 }
 
 impl Hello {
-    pub(super) fn new(kind: Kind, binding: u64) -> Box<Self> {
+    pub(super) fn new(kind: Kind, seal: Seal) -> Box<Self> {
         let fields = Fields { kind: kind as u8, ..FromZeros::new_zeroed() };
-        Box::new(Self { kind, fields, name: None, called: None, binding })
+        Box::new(Self { kind, fields, name: None, seal })
     }
 
     pub(crate) fn goodbye() -> Self {
-        *Self::new(Kind::Goodbye, 0)
+        *Self::new(Kind::Goodbye, Seal::default())
     }
 
     pub(crate) fn is_goodbye(&self) -> bool {
@@ -170,16 +208,18 @@ impl Hello {
         (self.fields.received, self.fields.discarded) = (received.into(), discarded.into());
     }
 
-    pub(crate) fn encode(&self, key: Option<&Key>) -> Vec<u8> {
-        let addresses = [&self.name, &self.called].map(|it| it.as_ref().map_or(&[][..], Address::as_bytes));
-        let fields = Fields {
-            address_format: self.name.as_ref().map_or(0, |name| name.format().0).into(),
-            address_lens: addresses.map(|bytes| (bytes.len() as u16).into()),
-            ..self.fields
-        };
-        let mut bytes = [fields.as_bytes(), addresses[0], addresses[1]].concat();
-        if let Some(key) = key.filter(|_| !self.kind.is_for_strangers()) {
-            bytes.extend(key.seal(PURPOSE, &covered(self.kind, &bytes, self.binding)));
+    pub(super) fn credential(&self) -> Credential {
+        if self.fields.credential == Credential::Secret as u8 { Credential::Secret } else { Credential::Shared }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let name = self.name.as_ref().map(Address::without_secret);
+        let address = name.as_ref().map_or(&[][..], Address::as_bytes);
+        let address_format = name.as_ref().map_or(0, |name| name.format().0).into();
+        let fields = Fields { address_format, address_len: (address.len() as u16).into(), ..self.fields };
+        let mut bytes = [fields.as_bytes(), address].concat();
+        if let Some(key) = self.seal.key.as_ref().filter(|_| !self.kind.is_for_strangers()) {
+            bytes.extend(key.seal(PURPOSE, &covered(self.kind, &bytes, self.seal.binding)));
         }
         bytes
     }
@@ -188,24 +228,11 @@ impl Hello {
     pub(super) fn decode(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {
         let (fields, rest) = Fields::read_from_prefix(bytes).ok()?;
         let kind = Kind::ALL.into_iter().find(|&kind| kind as u8 == fields.kind)?;
-        let (name, rest) = rest.split_at_checked(fields.address_lens[0].get().into())?;
-        let (called, seal) = rest.split_at_checked(fields.address_lens[1].get().into())?;
-        let address = |bytes: &[u8]| {
-            let is_given = (1..=Address::MAX_LEN).contains(&bytes.len());
-            is_given.then(|| Address::new(AddressFormat(fields.address_format.get()), bytes))
-        };
-        let hello = Self { kind, fields, name: address(name), called: address(called), binding: 0 };
+        let (name, seal) = rest.split_at_checked(fields.address_len.get().into())?;
+        let is_given = (1..=Address::MAX_LEN).contains(&name.len());
+        let name = is_given.then(|| Address::new(AddressFormat(fields.address_format.get()), name));
+        let hello = Self { kind, fields, name, seal: Seal::default() };
         matches!(seal.len(), 0 | SEAL_LEN).then_some((hello, &bytes[..bytes.len() - seal.len()], seal))
-    }
-
-    /// Reads a hello that has come by a connection on which this side's nonce is `binding`.
-    pub(super) fn verify(bytes: &[u8], key: Option<&Key>, binding: u64) -> Result<Self, Objection> {
-        // The bytes may lie in memory that the peer can change.
-        let bytes = bytes.to_vec();
-        let (hello, said, seal) = Self::decode(&bytes).ok_or(Objection::Malformed)?;
-        let is_sealed = |key: &Key| key.has_sealed(PURPOSE, &covered(hello.kind, said, binding), seal);
-        let is_welcome = hello.kind.is_for_strangers() || key.map_or(seal.is_empty(), is_sealed);
-        if is_welcome { Ok(hello) } else { Err(Objection::WrongKey) }
     }
 }
 
@@ -220,24 +247,24 @@ impl Hello {
     pub(crate) fn oblige(heard: &[u8], identity: u64) -> Option<Vec<u8>> {
         let (heard, ..) = Self::decode(heard)?;
         let mut reply = match heard.kind {
-            Kind::Call => Self::new(Kind::Answer, 0),
-            Kind::Resume => Self::new(Kind::Resume, 0),
+            Kind::Call => Self::new(Kind::Answer, Seal::default()),
+            Kind::Resume => Self::new(Kind::Resume, Seal::default()),
             _ => return None,
         };
         (reply.fields.identity, reply.fields.stream, reply.fields.expects) =
             (identity.into(), identity.into(), heard.fields.stream);
         reply.fields.serial = heard.fields.serial;
-        Some(reply.encode(None))
+        Some(reply.encode())
     }
 
     /// A hello whose first numbers are these small ones.
     pub(crate) fn forge(kind: u8, name: Address, numbers: &[u8]) -> Vec<u8> {
-        let mut hello = Self::new(Kind::ALL[usize::from(kind) % Kind::ALL.len()], 0);
+        let mut hello = Self::new(Kind::ALL[usize::from(kind) % Kind::ALL.len()], Seal::default());
         let Fields { identity, serial, stream, expects, received, discarded, .. } = &mut hello.fields;
         for (field, &number) in [identity, serial, stream, expects, received, discarded].into_iter().zip(numbers) {
             *field = if number == 0xff { u64::MAX } else { u64::from(number % 4) << ((number >> 6) * 4) }.into();
         }
         hello.name = Some(name);
-        hello.encode(None)
+        hello.encode()
     }
 }

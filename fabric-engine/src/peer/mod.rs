@@ -13,6 +13,7 @@
 //! ```
 
 mod accepting;
+mod admission;
 mod dialling;
 mod directory;
 mod handshake;
@@ -39,7 +40,7 @@ use outage::Outage;
 pub(crate) use stream::{HEADER_UNITS, Outlet, Rewind, Stream, TAIL};
 
 use crate::carrier::{ConnectionId, End};
-use crate::key::Key;
+use crate::key::Keys;
 
 /// The most routes of one endpoint.
 pub(crate) const MAX_ROUTES: usize = 8;
@@ -98,6 +99,8 @@ pub(crate) enum Action {
     Shutdown(Connection),
     /// With the peer whose streams it carried.
     Close(Connection, Option<PeerId>),
+    /// The side that was called has proved itself.
+    Trust(Connection),
     Establish(Established),
     /// The first peer has turned out to be another address of the second.
     Merge(PeerId, PeerId),
@@ -148,7 +151,7 @@ pub(crate) struct Goodbye {
 pub(crate) type Canonical = Box<dyn Fn(&Address) -> Result<Address> + Send + Sync>;
 
 pub(crate) struct Config {
-    pub(crate) key: Option<Key>,
+    pub(crate) keys: Keys,
     pub(crate) canonical: Canonical,
     pub(crate) peer_timeout: Duration,
     pub(crate) suspend_limit: Duration,
@@ -309,6 +312,7 @@ impl fmt::Debug for Action {
             Self::Drain(_, connection) => write!(f, "drain {connection:?}"),
             Self::Shutdown(connection) => write!(f, "shut {connection:?} down"),
             Self::Close(connection, _) => write!(f, "close {connection:?}"),
+            Self::Trust(connection) => write!(f, "trust {connection:?}"),
             Self::Establish(Established { peer, connection, received, .. }) => {
                 write!(f, "go on with {peer:?} on {connection:?} from {received}")
             }

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use crate::host::nonce;
-use fabric_core::{Address, ErrorKind, Fault};
+use fabric_core::{Address, ErrorKind, Fault, Secret};
 
-use super::hello::{Control, Hello, Kind};
+use super::hello::{Control, Hello, Kind, Seal};
 use super::lineage::Lineage;
 use super::suspension::Belief;
 use super::{Action, Connection, Established, Goodbye, PeerId, Rewind, Sessions};
@@ -53,7 +53,7 @@ impl Sessions {
     /// Ends the session with `peer` from this side, and tells it so if that can be done at once.
     pub(crate) fn disconnect(&mut self, peer: PeerId, fault: Fault) {
         if let Some(connection) = self.connection_of(peer) {
-            self.actions.push_back(Action::Send(connection, Hello::new(Kind::Goodbye, 0), Some(peer)));
+            self.actions.push_back(Action::Send(connection, Box::new(Hello::goodbye()), Some(peer)));
         }
         self.end(peer, fault, None);
     }
@@ -112,8 +112,8 @@ impl Sessions {
     }
 
     /// A hello that says who this side is to `peer`. Each connected endpoint that calls is an identity of its own.
-    pub(super) fn introduce(&mut self, kind: Kind, peer: PeerId, binding: u64) -> Box<Hello> {
-        let (mut hello, is_connected) = (Hello::new(kind, binding), self.own_name(peer).is_some());
+    pub(super) fn introduce(&mut self, kind: Kind, peer: PeerId, seal: Seal) -> Box<Hello> {
+        let (mut hello, is_connected) = (Hello::new(kind, seal), self.own_name(peer).is_some());
         hello.fields.serial = self.next_serial().into();
         let entry = &mut self.directory[peer];
         let (ours, theirs) = entry.session.as_ref().map_or((0, 0), |session| (session.ours, session.theirs));
@@ -128,8 +128,10 @@ impl Sessions {
         hello
     }
 
-    pub(super) fn send_resume(&mut self, peer: PeerId, connection: Connection, binding: u64) {
-        let hello = self.introduce(Kind::Resume, peer, binding);
+    pub(super) fn send_resume(&mut self, peer: PeerId, connection: Connection, seal: Seal) {
+        let mut hello = self.introduce(Kind::Resume, peer, seal);
+        hello.fields.secret = hello.seal.mask(self.config.keys.secret.map_or([0; 8], Secret::to_bytes));
+        hello.fields.is_public = self.config.keys.is_public().into();
         self.session(peer, Reach::None).belief = Belief::Present;
         self.actions.push_back(Action::Send(connection, hello, Some(peer)));
     }
@@ -141,6 +143,7 @@ impl Sessions {
         self.close_connection(peer);
         let past = &mut self.directory[peer].past;
         past.acquaintance.note(&resume.fields.lineage);
+        (past.secret, past.is_public) = (handshake.secret_in(resume), resume.fields.is_public != 0);
         past.heard = (resume.fields.lineage.era(), resume.fields.serial.get());
         let serial = self.next_serial();
         let session = self.session(peer, Reach::None);
@@ -178,7 +181,8 @@ impl Sessions {
     pub(super) fn drop_session(&mut self, peer: PeerId) {
         self.end_outage(peer);
         self.close_connection(peer);
-        self.directory[peer].session = None;
+        let entry = &mut self.directory[peer];
+        (entry.session, entry.is_secret_refused) = (None, false);
     }
 
     pub(super) fn hear_in_band(&mut self, peer: PeerId, control: Control<'_>, now: Instant) {

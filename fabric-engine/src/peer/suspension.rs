@@ -8,7 +8,7 @@ use crate::host::nonce;
 use fabric_core::{Address, ErrorKind, Fault};
 
 use super::handshake::{Purpose, Stage};
-use super::hello::{Hello, Kind};
+use super::hello::{Hello, Kind, Seal};
 use super::outage::Outage;
 use super::session::Reach;
 use super::{Action, Connection, PeerId, Sessions};
@@ -198,7 +198,7 @@ impl Sessions {
             (Belief::Present, None) if self.dial(peer, route, Purpose::Pause) => Belief::Pausing(None),
             (Belief::Present, None) => Belief::Suspended,
             (Belief::Present, Some(connection)) => {
-                let pause = self.introduce(Kind::Pause, peer, 0);
+                let pause = self.introduce(Kind::Pause, peer, Seal::default());
                 self.actions.extend([Action::Send(connection, pause, None), Action::AwaitDelivery(connection)]);
                 Belief::Pausing(Some(now + IN_BAND_PATIENCE))
             }

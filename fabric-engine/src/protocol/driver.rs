@@ -239,6 +239,7 @@ impl Engine {
                 }
                 Action::Shutdown(connection) => self.shut_down(connection),
                 Action::Close(connection, peer) => self.close_connection(connection, peer),
+                Action::Trust(connection) => self.trust(connection, false),
                 Action::Establish(established) => self.establish(established),
                 Action::Merge(from, into) => self.state.merge(from, into),
                 Action::Nudge(peer) => _ = self.acknowledge(peer),
@@ -278,7 +279,7 @@ impl Engine {
             }
         }
         let mut hellos = self.transport.unsent.remove(&connection).unwrap_or_default();
-        hellos.push_back(hello.encode(self.state.peers.sessions.config().key.as_ref()));
+        hellos.push_back(hello.encode());
         if !send_all(self.transport.routes.outlet(connection), &mut hellos) {
             self.transport.unsent.insert(connection, hellos);
         }
@@ -343,6 +344,12 @@ impl Engine {
         self.state.end_device_work(id);
     }
 
+    fn trust(&mut self, connection: Connection, is_mutual: bool) {
+        if let Some((memory, id)) = self.transport.remote_memory(Path::Open(connection)) {
+            memory.trust(id, is_mutual);
+        }
+    }
+
     fn establish(&mut self, Established { peer: id, connection, received, early, term, has_abandoned }: Established) {
         let (peer, mut released) = (&mut self.state.peers[id], Vec::new());
         let rewound = peer.stream.rewind(received, |token| released.push(token));
@@ -350,6 +357,7 @@ impl Engine {
         if let Err(why) = rewound {
             return self.state.peers.sessions.cannot_continue(id, connection, why);
         }
+        self.trust(connection, true);
         if has_abandoned {
             self.abandon_large_sends(id);
         }

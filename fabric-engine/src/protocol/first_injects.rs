@@ -57,21 +57,27 @@ impl Engine {
             |&(connection, ..): &(Connection, u64, u32)| self.state.peers.sessions.takes_early(id, connection);
         let early = self.state.peers[id].first_injects.as_ref().and_then(|first| first.early);
         let Some((connection, nonce, mut count)) = early.filter(takes_early) else { return Ok(()) };
-        let peer = &mut self.state.peers[id];
-        while let Some(operation) = peer.requests.get(count as usize).map(|&it| &mut self.state.operations[it as usize])
+        while let Some(&request) = self.state.peers[id].requests.get(count as usize)
+            && let operation = &mut self.state.operations[request as usize]
             && operation.is_first_inject
             && Header::is_unanswered_message(operation.header.as_bytes())
             && operation.early.is_none_or(|early| early == (nonce, count))
         {
             let (is_next, outlet) = (!self.transport.has_unsent(connection), self.transport.routes.outlet(connection));
-            let header = [&Control::EARLY, operation.header.as_bytes()].concat();
+            let seal = self.state.peers.sessions.seal_early(
+                connection,
+                count,
+                operation.header.as_bytes(),
+                &operation.gathered,
+            );
+            let header = [&Control::EARLY, operation.header.as_bytes(), &seal].concat();
             let payload = Payload { segments: &operation.source, len: operation.source_len };
             // SAFETY: the source is the operation's own copy.
             if !is_next || unsafe { outlet.carrier.send(outlet.id, &header, payload) }.is_err() {
                 return Err(Full);
             }
             (operation.early, count) = (Some((nonce, count)), count + 1);
-            peer.first_injects.get_or_insert_default().early = Some((connection, nonce, count));
+            self.state.peers[id].first_injects.get_or_insert_default().early = Some((connection, nonce, count));
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 use fabric_core::provider::Reporter;
-use fabric_core::{Address, EndpointType, Fault, Info, Result};
+use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Protection, Result};
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
@@ -63,7 +63,7 @@ pub(crate) use transport::Medium;
 use transport::Transport;
 
 use crate::address_table::AddressTable;
-use crate::key::Key;
+use crate::key::Keys;
 use crate::peer::{Canonical, Config, PeerId, Sessions};
 use crate::progress::Watcher;
 
@@ -153,15 +153,19 @@ impl Engine {
     pub(crate) fn new(
         medium: Medium,
         info: &Info,
-        (key, canonical): (Option<Key>, Canonical),
+        (keys, canonical): (Keys, Canonical),
         regions: RegionSource,
         watcher: Watcher,
     ) -> Result<Self> {
         let (own, mut transport) = (medium.address(), Transport::new(medium)?);
+        let is_exposed = |route: &&route::Route| keys.policy.protection.encrypts && !route.properties.is_confidential;
+        if let Some(route) = transport.routes.list.iter().find(is_exposed) {
+            return Err(Protection::cannot_encrypt(ErrorKind::Unsupported, route.properties.name).into());
+        }
         let has_aliases = own.as_socket().is_some() && info.endpoint.kind == EndpointType::RDM;
         let share = getrlimit(Resource::Nofile).current.map_or(MAX_NEWCOMERS, |limit| limit / NEWCOMERS_SHARE);
         let config = Config {
-            key,
+            keys,
             canonical,
             peer_timeout: fabric_core::settings::peer_timeout()?,
             suspend_limit: fabric_core::suspension::absence_limit()?,

@@ -76,6 +76,10 @@ unsafe impl Sink for Events<'_> {
         self.state.sessions().opened(Connection::new(self.route, id));
     }
 
+    fn secured(&mut self, id: ConnectionId, channel: &[u8]) {
+        self.state.sessions().secured(Connection::new(self.route, id), channel);
+    }
+
     #[inline(always)]
     fn deliver(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
         let peer = self.peer(id);

@@ -109,8 +109,8 @@ fn a_stranger_gets_no_seal_to_guess_the_key_by() {
     (0..20).for_each(|_| nodes[0].step());
     let call = overhear(&wire, 0, 0);
     let said = replay(&wire, call.clone(), &mut nodes);
-    // A call has two addresses of 16 bytes, and a seal would have as many.
-    assert!(said.len() == 1 && said[0].1.len() + 32 == call[0].1.len(), "{said:?}");
+    // A call has an address of 16 bytes and a seal of 32.
+    assert!(said.len() == 1 && said[0].1.len() + 16 + 32 == call[0].1.len(), "{said:?}");
 }
 
 #[test]
@@ -139,4 +139,48 @@ fn knowing_an_identity_displaces_nobody() {
     let sent = nodes[0].send(1, 1, vec![2], crate::LEVELS[2]);
     settle(&mut nodes, all_ended);
     assert!(nodes[0].outcomes[&sent].is_ok());
+}
+
+/// The first has the second's address with its secret, and has injected a message that it has not heard back about.
+fn injecting(wire: &Wire) -> ([Node; 2], Recording) {
+    let mut nodes = nodes_with(wire, [b"", b""]);
+    nodes[0].vector.insert(&nodes[1].endpoint.address().unwrap()).unwrap();
+    nodes[0].send(1, 1, pattern(8, 1), fabric_core::OpFlags::INJECT);
+    (0..20).for_each(|_| nodes[0].step());
+    let overheard = overhear(wire, 0, 0);
+    assert_eq!(overheard.len(), 2, "a call and the inject");
+    (nodes, overheard)
+}
+
+#[test]
+fn a_recorded_first_inject_is_taken_once_and_a_changed_one_never() {
+    let wire = Wire::new(8);
+    let (mut nodes, overheard) = injecting(&wire);
+    // The original is spoilt on its way, and its sender takes no further step.
+    wire.world().get(0).ends[0].frames[1].body = Body::Copied(vec![0; 8]);
+    let receives = [(); 2].map(|()| nodes[1].receive(0, 1, 8));
+    let mut changed = overheard.clone();
+    changed[1].1[0] ^= 1;
+    replay(&wire, changed, &mut nodes);
+    assert!(nodes[1].outcomes.is_empty());
+
+    let twice = [&overheard[..], &overheard[1..]].concat();
+    for _ in 0..2 {
+        replay(&wire, twice.clone(), &mut nodes);
+    }
+    assert!(nodes[1].outcomes.len() == 1 && nodes[1].buffers[receives[0]] == pattern(8, 1));
+}
+
+#[test]
+fn no_secret_of_an_address_is_overheard() {
+    let wire = Wire::new(10);
+    let (mut nodes, _) = injecting(&wire);
+    nodes[1].receive(0, 1, 8);
+    settle(&mut nodes, all_ended);
+    let said = Vec::from_iter([0, 1].into_iter().flat_map(|side| overhear(&wire, 0, side)).flat_map(|it| [it.0, it.1]));
+    assert!(said.len() >= 2 * 5, "both hellos of each side, and the inject");
+    for node in &nodes {
+        let secret = node.endpoint.address().unwrap().secret().unwrap().to_bytes();
+        assert!(said.iter().all(|bytes| !bytes.windows(4).any(|it| it == &secret[..4])));
+    }
 }

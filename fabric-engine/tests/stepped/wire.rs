@@ -42,7 +42,7 @@ pub fn keep_running(queue: &Arc<CompletionQueue>) {
 }
 
 /// The engine's view of the world. Its own lock is held while a carrier calls the sink.
-struct Clock(Wire, RefCell<Random>);
+struct Clock(Wire, RefCell<Random>, bool);
 
 thread_local!(static NOW: std::cell::Cell<(Instant, Duration)> = std::cell::Cell::new((Instant::now(), Duration::ZERO)));
 
@@ -53,6 +53,10 @@ impl Simulation for Clock {
 
     fn nonce(&self) -> u64 {
         self.1.borrow_mut().next().max(1)
+    }
+
+    fn has_default_keys(&self) -> bool {
+        self.2
     }
 
     /// Each wait is a little longer than the last, so that a timeout comes in a few hundred.
@@ -72,9 +76,14 @@ impl Simulation for Clock {
 impl Wire {
     /// This thread's endpoints live by the wire's clock from now on.
     pub fn new(seed: u64) -> Self {
+        Self::with_keys(seed, true)
+    }
+
+    /// Without the default keys anyone is admitted, as on a carrier that checks its callers' user.
+    pub fn with_keys(seed: u64, has_default_keys: bool) -> Self {
         let wire = Self { world: Arc::new(Mutex::new(World::new(seed))), retains: seed.is_multiple_of(2) };
         NOW.set((wire.world().now, Duration::ZERO));
-        fabric_engine::simulate(Some(Rc::new(Clock(wire.clone(), RefCell::new(Random(seed << 1))))));
+        fabric_engine::simulate(Some(Rc::new(Clock(wire.clone(), RefCell::new(Random(seed << 1)), has_default_keys))));
         wire
     }
 

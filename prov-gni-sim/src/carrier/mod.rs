@@ -94,6 +94,7 @@ unsafe impl Carrier for GniCarrier {
             copy_max: self.tuning.get(Knob::MailboxMessageSize) as usize,
             eager_max: self.tuning.get(Knob::RendezvousThreshold) as usize - 1,
             has_accesses: true,
+            is_confidential: true,
             ..Properties::new(NAME)
         }
     }

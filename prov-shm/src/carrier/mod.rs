@@ -223,6 +223,7 @@ unsafe impl Carrier for ShmCarrier {
             eager_max: EAGER_MAX,
             retains: true,
             survives_fork: true,
+            is_confidential: true,
             ..Properties::new(crate::NAME)
         }
     }

@@ -5,7 +5,7 @@ use rfabric::{AtomicOp, Endpoint, ErrorKind, Peer, RemoteKey, Rights};
 use crate::process::{listen, program, say};
 use crate::rig::*;
 
-on!([shm, auto, tcp, gni_sim]: a_refused_access_touches_nothing_and_leaves_the_pair_working);
+on!([shm, auto, tcp, encrypted, gni_sim]: a_refused_access_touches_nothing_and_leaves_the_pair_working);
 
 const LEN: usize = 1 << 20;
 

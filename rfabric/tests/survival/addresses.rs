@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rfabric::{Address, Endpoint, ErrorKind, Peer};
+use rfabric::{Address, Endpoint, Peer};
 
 use crate::hosts::{Host, forward};
 use crate::process::{Process, listen, program, say};
@@ -16,7 +16,7 @@ on!([auto, tcp]:
     a_forwarded_port_works_through_resets,
     a_client_that_drops_connections_works_through_resets,
     a_client_that_rejects_connections_works_through_resets,
-    a_key_does_not_pass_a_forwarded_port,
+    a_key_passes_a_forwarded_port,
 );
 
 pub const PRIVATE: &str = "10.79.0.2";
@@ -210,17 +210,16 @@ fn serve_behind_firewall(rig: Rig, verdict: &str) {
     serve_through_resets(&server, &mut [(&host, peer, process)]);
 }
 
-/// Otherwise whoever is called could relay the call, and take the caller's place.
-fn a_key_does_not_pass_a_forwarded_port(rig: Rig) {
+fn a_key_passes_a_forwarded_port(rig: Rig) {
     let open = || Endpoint::open(&rig.hints().auth_key("secret")).unwrap();
     let client = program(|address| {
         let endpoint = open();
-        let send = endpoint.send(meet(&endpoint, address), endpoint.buffer(8).unwrap());
-        let failed = send.wait(PATIENCE).map(drop).unwrap_err();
-        assert!(failed.error.kind() != ErrorKind::TimedOut && failed.to_string().contains(address), "{failed}");
+        let peer = meet(&endpoint, address);
+        call(&endpoint, peer);
+        echo(&endpoint, peer);
     });
     let server = open();
-    server.receive(server.buffer(8).unwrap()).post(0).unwrap();
     let mut client = client.start(forward("127.0.0.1", server.address()));
+    converse(&server, answer(&server));
     assert!(idle_during(&server, || client.wait()).success());
 }

@@ -17,7 +17,7 @@ on!([shm, auto, tcp, gni_sim]:
     a_thousand_clients_take_a_descriptor_each_and_no_port_and_slow_no_queue,
     a_listeners_address_is_free_once_it_has_closed,
 );
-on!([auto, tcp]:
+on!([auto, tcp, encrypted]:
     a_client_calls_from_the_address_that_it_asked_for,
     a_reset_is_survived_until_the_listener_has_closed,
     a_client_behind_a_forwarded_port_survives_a_reset_and_is_missed_when_killed,

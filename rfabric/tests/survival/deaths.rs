@@ -8,7 +8,7 @@ use crate::bare::Bare;
 use crate::process::{Process, Program, listen, program, say};
 use crate::rig::*;
 
-on!([shm, auto, tcp, gni_sim]:
+on!([shm, auto, tcp, encrypted, gni_sim]:
     a_killed_peer_fails_each_operation_once,
     a_killed_peer_fails_although_its_forked_child_lives,
     a_peer_that_starts_late_or_again_is_reached,

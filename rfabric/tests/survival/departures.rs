@@ -8,7 +8,7 @@ use rfabric::{Endpoint, ErrorKind, Event, Peer};
 use crate::process::{Complaints, Process, Program, argument, listen, program, say};
 use crate::rig::*;
 
-on!([shm, auto, tcp, gni_sim]:
+on!([shm, auto, tcp, encrypted, gni_sim]:
     what_was_sent_reaches_a_receiver_that_polls,
     what_was_sent_reaches_a_receiver_that_polls_only_afterwards,
     injects_are_refused_without_credit_and_the_rest_outlive_their_sender,

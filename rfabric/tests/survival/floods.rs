@@ -8,7 +8,7 @@ use crate::bare::Bare;
 use crate::process::{kibibytes, program, say};
 use crate::rig::*;
 
-on!([shm, auto, tcp, gni_sim]:
+on!([shm, auto, tcp, encrypted, gni_sim]:
     a_flood_of_small_messages_stays_with_its_sender,
     a_flood_of_medium_messages_stays_with_its_sender,
     a_flood_of_large_messages_stays_with_its_sender,

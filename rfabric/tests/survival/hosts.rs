@@ -1,6 +1,6 @@
 //! Other hosts: network namespaces, each on a link of its own to the test's.
 
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::process::{Child, Command};
 
 use rfabric::Address;
@@ -133,7 +133,11 @@ impl Drop for Host {
 
 /// Listens at `ip`, and relays each connection to `target` as `ssh -L` does. Returns where it listens.
 pub fn forward(ip: &str, target: &Address) -> String {
-    let (listener, target) = (TcpListener::bind((ip, 0)).unwrap(), target.as_socket().unwrap());
+    forward_from((ip, 0), target)
+}
+
+pub fn forward_from(place: impl ToSocketAddrs, target: &Address) -> String {
+    let (listener, target) = (TcpListener::bind(place).unwrap(), target.as_socket().unwrap());
     let address = format!("fi_sockaddr_in://{}", listener.local_addr().unwrap());
     let relay = |from: &TcpStream, to: &TcpStream| {
         let [mut from, mut to] = [from, to].map(|end| end.try_clone().unwrap());

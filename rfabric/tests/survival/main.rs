@@ -32,6 +32,7 @@ mod connections;
 mod crowds;
 mod deaths;
 mod departures;
+mod encryption;
 mod floods;
 mod holdings;
 mod hosts;
@@ -42,5 +43,6 @@ mod outages;
 #[allow(dead_code, reason = "each test program uses a part")]
 mod process;
 mod rig;
+mod strangers;
 mod surroundings;
 mod suspensions;

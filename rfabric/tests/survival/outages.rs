@@ -11,14 +11,14 @@ use crate::hosts::Host;
 use crate::process::{Complaints, Process, Program, listen, program, say};
 use crate::rig::*;
 
-on!(hastily [auto, tcp]:
+on!(hastily [auto, tcp, encrypted]:
     an_outage_leaves_no_gap,
     an_outage_fails_only_what_had_not_completed,
     closing_in_an_outage_that_lasts_says_what_is_lost,
     closing_waits_for_as_long_as_bytes_move,
     peers_need_not_share_a_timeout,
 );
-on!([auto, tcp]:
+on!([auto, tcp, encrypted]:
     closing_in_a_brief_outage_loses_nothing_that_completed,
     an_abrupt_death_on_a_slow_link_loses_nothing_that_completed,
 );

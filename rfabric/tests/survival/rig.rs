@@ -22,7 +22,7 @@ pub fn peer_timeout() -> Duration {
 pub const CALL: u64 = u64::MAX >> 16;
 pub const ANSWER: u64 = CALL - 1;
 
-/// The provider under test.
+/// The provider under test. `encrypted` is tcp with that hint.
 #[derive(Clone, Copy)]
 pub struct Rig(&'static str);
 
@@ -39,7 +39,8 @@ impl Rig {
 
     /// For endpoints with messages alone.
     pub fn plain_hints(self) -> Hints {
-        Hints::new().provider(self.0).bind("127.0.0.1", None)
+        let hints = Hints::new().bind("127.0.0.1", None);
+        if self.0 == "encrypted" { hints.provider("tcp").encrypted() } else { hints.provider(self.0) }
     }
 
     pub fn hints(self) -> Hints {

@@ -8,7 +8,7 @@ use crate::connections::{accept, connect, domain};
 use crate::process::{listen, program, say};
 use crate::rig::*;
 
-on!([shm, auto, tcp, gni_sim]: connections_last_through_suspensions_also_once_the_listener_has_closed);
+on!([shm, auto, tcp, encrypted, gni_sim]: connections_last_through_suspensions_also_once_the_listener_has_closed);
 on!(hastily [shm, auto, tcp, gni_sim]: an_exit_waits_only_the_peer_timeout_for_a_suspended_peer_that_was_killed);
 
 fn connections_last_through_suspensions_also_once_the_listener_has_closed(rig: Rig) {

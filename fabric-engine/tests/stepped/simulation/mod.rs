@@ -48,6 +48,19 @@ struct Job {
     random: Random,
     processes: Vec<Option<Process>>,
     model: Model,
+    secrets: Secrets,
+}
+
+/// What the nodes know of the secrets in each other's addresses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Secrets {
+    /// There are none, and no key file.
+    Absent,
+    Withheld,
+    /// A node gets those of the nodes that run when it starts, for the addresses that are their names.
+    Stale,
+    /// All get a node's when it starts.
+    Current,
 }
 
 impl Job {
@@ -61,6 +74,20 @@ impl Job {
         let mut addrs = Vec::new();
         for (which, other) in (0..2).flat_map(|which| (0..self.processes.len()).map(move |other| (which, other))) {
             addrs.push(node.vector.insert(&self.wire.world().addresses(other)[which]).unwrap());
+        }
+        let tell = |listener: &Node, speaker: &Node, place: usize| {
+            let own = speaker.endpoint.address().unwrap();
+            for address in self.wire.world().addresses(place) {
+                if self.secrets == Secrets::Current || self.secrets == Secrets::Stale && address == own {
+                    listener.vector.insert(&address.with_secret(own.secret())).unwrap();
+                }
+            }
+        };
+        for (place, other) in self.processes.iter().enumerate().filter_map(|(place, it)| Some((place, it.as_ref()?))) {
+            tell(&node, &other.node, place);
+            if self.secrets == Secrets::Current {
+                tell(&other.node, &node, at);
+            }
         }
         let (mut memory, mut counter) = (vec![0; slot_address(self.processes.len(), 0) + 64], Box::new(0));
         let (slots, word) = (memory.len() - 64, IoVec { base: (&raw mut *counter).cast(), len: 8 });
@@ -371,12 +398,11 @@ fn log_step(step: std::fmt::Arguments<'_>) {
     log::write("stepped", Level::Debug, Subsystem::Core, step);
 }
 
-fn simulate(seed: u64) -> Tally {
-    let (wire, mut random) = (Wire::new(seed), Random(!seed));
+fn simulate(seed: u64, secrets: Secrets) -> Tally {
+    let (wire, mut random) = (Wire::with_keys(seed, secrets != Secrets::Absent), Random(!seed));
     random.pick(&[Thresholds::USUAL, SCARCE, SCARCE]).set();
     let (count, key) = (2 + random.below(MAX_NODES - 1), random.pick(&[&b""[..], b"", b"", b"key"]));
-    // With a key, calls do not pass address translation.
-    let is_translated = key.is_empty() && random.below(2) == 0;
+    let is_translated = (key.is_empty() || secrets != Secrets::Absent) && random.below(2) == 0;
     let kinds =
         [Place::Open, Place::Forwarded, Place::Forwarded, Place::Masqueraded, Place::Dropping, Place::Rejecting];
     let places: Vec<_> = (0..count).map(|_| if is_translated { random.pick(&kinds) } else { Place::Open }).collect();
@@ -384,7 +410,7 @@ fn simulate(seed: u64) -> Tally {
     log_step(format_args!("{places:?}"));
     let model = Model::new(places, is_translated || random.below(2) == 0, wire.retains);
     let (fabric, processes) = (open_fabric(wire.clone(), key), (0..count).map(|_| None).collect());
-    let mut job = Job { wire, fabric, random, processes, model };
+    let mut job = Job { wire, fabric, random, processes, model, secrets };
     // The last may start late.
     (0..count - usize::from(seed.is_multiple_of(4))).for_each(|at| job.start(at));
     job.run();
@@ -395,7 +421,7 @@ fn simulate(seed: u64) -> Tally {
 #[test]
 fn rare_schedules_agree_with_the_model() {
     for seed in [344_733, 359_232, 394_781, 508_833, 562_433, 637_753, 694_679, 699_356, 761_958, 997_650] {
-        simulate(seed);
+        simulate(seed, Secrets::Absent);
     }
 }
 
@@ -406,7 +432,8 @@ fn every_schedule_agrees_with_the_model() {
     let (first, end): (u64, u64) = bounds.expect("RFABRIC_SEEDS is FIRST..END");
     let (mut total, mut failed) = (Tally::default(), Vec::new());
     for seed in first..end {
-        match std::panic::catch_unwind(|| simulate(seed)) {
+        let secrets = [Secrets::Absent, Secrets::Withheld, Secrets::Stale, Secrets::Current][seed as usize / 4 % 4];
+        match std::panic::catch_unwind(|| simulate(seed, secrets)) {
             Ok(tally) => total += tally,
             Err(_) => {
                 eprintln!("with seed {seed}");

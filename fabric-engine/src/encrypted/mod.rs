@@ -1,0 +1,296 @@
+//! A carrier that encrypts and authenticates the frames of another.
+//!
+//! Each connection starts with a Noise handshake, whose keys are new. That does not say who is at the other end: the
+//! engine's hellos do, whose seals cover the handshake's hash, as "Channel binding" in Noise's specification describes.
+
+mod inbound;
+mod outbound;
+mod salvage;
+
+use std::os::fd::BorrowedFd;
+
+use fabric_core::{Address, ErrorKind, Fault, Result};
+use snow::{Builder, HandshakeState, StatelessTransportState};
+
+use self::inbound::Opener;
+use self::outbound::Loan;
+use self::salvage::Records;
+use crate::carrier::{
+    Blockers, Calls, Carrier, Cause, ConnectionId, End, Full, MAX_HEADER_LEN, Payload, Properties, SMALL_PAYLOAD_LEN,
+    Salvage, Sink, Token,
+};
+
+const PROTOCOL: &str = "Noise_NN_25519_AESGCM_SHA256";
+const PROLOGUE: &[u8] = b"rfabric";
+
+/// The first byte of a record's header says whether it starts a frame. Any more of it is the start of the record.
+const FIRST: u8 = 0;
+const MORE: u8 = 1;
+/// Noise's limit.
+const MAX_RECORD_LEN: usize = 65_535;
+const TAG_LEN: usize = 16;
+/// A frame's first record starts with the length of its header in one byte, and that of its payload in eight.
+const PREFIX_LEN: usize = 9;
+
+/// Encrypts what `C` carries. It has no [`RemoteMemory`](crate::carrier::RemoteMemory), whose accesses would bypass it.
+pub struct Encrypted<C> {
+    inner: C,
+    /// By connection.
+    channels: Vec<Channel>,
+    /// The connections that have something to do in the next poll, or as soon as there is room.
+    busy: Vec<ConnectionId>,
+    released: Vec<(ConnectionId, Token)>,
+    /// A record in the clear, and sealed after a byte that is [`FIRST`].
+    plain: Vec<u8>,
+    sealed: Vec<u8>,
+    /// For the next record that arrives in pieces.
+    spare: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Channel {
+    stage: Stage,
+    ending: Option<Ending>,
+    /// This side's handshake message, until it has found room.
+    greeting: Option<Vec<u8>>,
+    /// How many records have gone each way, which is the next one's nonce.
+    sent: u64,
+    received: u64,
+    loan: Option<Box<Loan>>,
+    /// A record that is arriving in pieces, and how much of it has.
+    partial: Vec<u8>,
+    filled: usize,
+    /// What later records have yet to bring of a frame's payload.
+    due: usize,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Accepted,
+    Dialled(Box<HandshakeState>),
+    Open(Box<Keys>),
+    /// The other side does not encrypt. Nothing of its passes, and the engine's refusal goes as it is.
+    Refused,
+}
+
+/// How far a connection on which something has failed its check has come to its end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    Due,
+    Begun,
+}
+
+struct Keys {
+    cipher: StatelessTransportState,
+    /// The one that this side seals with.
+    own: [u8; 32],
+}
+
+impl Keys {
+    fn new(mut handshake: HandshakeState) -> Result<Self, snow::Error> {
+        let (initiators, responders) = handshake.dangerously_get_raw_split();
+        let own = if handshake.is_initiator() { initiators } else { responders };
+        Ok(Self { cipher: handshake.into_stateless_transport_mode()?, own })
+    }
+
+    /// For a connection that has closed. So no copy in the clear has to be kept of what may have to be repeated.
+    fn read_own_records(&mut self) {
+        self.cipher.rekey_manually(Some(&self.own), Some(&self.own));
+    }
+}
+
+/// The header, the length of the payload, and the payload if it is all here.
+fn split_first_record(plain: &[u8]) -> Option<(&[u8], usize, &[u8])> {
+    let (&[header_len, total @ ..], rest) = plain.split_first_chunk::<PREFIX_LEN>()?;
+    let (header, bytes) = rest.split_at_checked(header_len.into()).filter(|(it, _)| it.len() <= MAX_HEADER_LEN)?;
+    Some((header, usize::try_from(u64::from_le_bytes(total)).ok()?, bytes))
+}
+
+fn builder() -> Result<Builder<'static>, snow::Error> {
+    Builder::new(PROTOCOL.parse()?).prologue(PROLOGUE)
+}
+
+/// The next message of a handshake.
+fn greeting(handshake: &mut HandshakeState) -> Result<Vec<u8>, snow::Error> {
+    let mut message = [0; 64];
+    handshake.write_message(&[], &mut message).map(|len| message[..len].to_vec())
+}
+
+/// The fuzz target's answer to a handshake's first message.
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) fn oblige(message: &[u8]) -> Option<Vec<u8>> {
+    let mut handshake = builder().and_then(Builder::build_responder).ok()?;
+    handshake.read_message(message, &mut []).and_then(|_| greeting(&mut handshake)).ok()
+}
+
+fn channel(channels: &mut Vec<Channel>, id: ConnectionId) -> &mut Channel {
+    if channels.len() <= id.index() {
+        channels.resize_with(id.index() + 1, Channel::default);
+    }
+    &mut channels[id.index()]
+}
+
+impl<C: Carrier> Encrypted<C> {
+    /// Wraps a carrier that has no connection yet.
+    pub fn new(inner: C) -> Self {
+        let (channels, busy, released, spare) = Default::default();
+        Self {
+            inner,
+            channels,
+            busy,
+            released,
+            spare,
+            plain: vec![0; MAX_RECORD_LEN],
+            sealed: vec![FIRST; 1 + MAX_RECORD_LEN],
+        }
+    }
+
+    fn serve_busy(&mut self) {
+        for id in std::mem::take(&mut self.busy) {
+            self.serve(id);
+        }
+    }
+}
+
+// SAFETY: a payload is read during its call or through its loan, which goes before it is released and when its
+// connection closes. The inner carrier gets only this one's own buffers, and a sink gets copies.
+unsafe impl<C: Carrier> Carrier for Encrypted<C> {
+    fn address(&self) -> Address {
+        self.inner.address()
+    }
+
+    fn properties(&self) -> Properties {
+        const { assert!(PREFIX_LEN + MAX_HEADER_LEN + SMALL_PAYLOAD_LEN + TAG_LEN <= MAX_RECORD_LEN) };
+        let Properties { name, eager_max, retains, needs_confirmation, resets_on_input, survives_fork, .. } =
+            self.inner.properties();
+        assert!(!needs_confirmation, "{name} would have to confirm each record");
+        let copy_max = SMALL_PAYLOAD_LEN;
+        Properties {
+            copy_max,
+            eager_max,
+            retains,
+            resets_on_input,
+            survives_fork,
+            is_confidential: true,
+            ..Properties::new(name)
+        }
+    }
+
+    fn enable(&mut self) -> Result<()> {
+        self.inner.enable()
+    }
+
+    fn dial(&mut self, to: &Address, from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
+        let started = builder().and_then(Builder::build_initiator).and_then(|mut it| Ok((greeting(&mut it)?, it)));
+        let fault = |error| Fault::new(ErrorKind::Io, "cannot make the keys of a connection").cause(error);
+        let (greeting, handshake) = started.map_err(|error| End::new(Cause::Shortage, fault(error.to_string())))?;
+        let id = self.inner.dial(to, from)?;
+        *channel(&mut self.channels, id) =
+            Channel { stage: Stage::Dialled(Box::new(handshake)), greeting: Some(greeting), ..Channel::default() };
+        self.serve(id);
+        Ok(id)
+    }
+
+    unsafe fn send(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        // SAFETY: the contract is the same.
+        unsafe { self.send_whole(id, header, payload, false) }
+    }
+
+    unsafe fn send_lazily(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        // SAFETY: the contract is the same.
+        unsafe { self.send_whole(id, header, payload, true) }
+    }
+
+    unsafe fn lend(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
+        self.start_loan(id, header, payload, token)
+    }
+
+    fn reclaim(&mut self, id: ConnectionId, token: Token, copy: Payload<'_>) {
+        if let Some(loan) = &mut channel(&mut self.channels, id).loan {
+            loan.reclaim(token, copy);
+        }
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) {
+        let Self { inner, channels, busy, plain, spare, .. } = self;
+        inner.poll(&mut Opener { channels, busy, plain, spare, sink });
+        if !self.busy.is_empty() {
+            self.serve_busy();
+        }
+        for (id, token) in self.released.drain(..) {
+            // Nothing is reported after a connection's end.
+            if self.channels[id.index()].ending.is_none() {
+                sink.released(id, token);
+            }
+        }
+    }
+
+    fn rouse(&mut self) {
+        self.inner.rouse();
+    }
+
+    fn flush(&mut self) {
+        self.inner.flush();
+    }
+
+    fn undelivered(&mut self, id: ConnectionId) -> usize {
+        self.inner.undelivered(id)
+    }
+
+    fn expect_goodbye(&mut self, id: ConnectionId) {
+        self.inner.expect_goodbye(id);
+    }
+
+    fn shutdown(&mut self, id: ConnectionId) {
+        self.inner.shutdown(id);
+    }
+
+    fn close(&mut self, id: ConnectionId, salvage: &mut dyn Salvage) {
+        let mut records = Records::default();
+        self.inner.close(id, &mut records);
+        let channel = std::mem::take(channel(&mut self.channels, id));
+        if self.inner.properties().retains {
+            channel.salvage(records, &mut self.plain, salvage);
+        }
+        self.busy.retain(|&other| other != id);
+        self.released.retain(|&(other, _)| other != id);
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.inner.descriptor()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.serve_busy();
+        self.inner.arm() && self.released.is_empty()
+    }
+
+    fn admit(&mut self, calls: Calls) -> Result<()> {
+        self.inner.admit(calls)
+    }
+
+    fn reserve(&mut self, source: Option<&Address>) -> Result<Option<Address>> {
+        self.inner.reserve(source)
+    }
+
+    fn unreserve(&mut self, name: &Address) {
+        self.inner.unreserve(name);
+    }
+
+    fn check_suspension(&self) -> Result<()> {
+        self.inner.check_suspension()
+    }
+
+    fn suspend(&mut self) -> Result<()> {
+        self.inner.suspend()
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.inner.resume()
+    }
+
+    fn describe(&self, blockers: &mut Blockers) {
+        self.inner.describe(blockers);
+    }
+}
