@@ -4,7 +4,7 @@ use fabric_core::log::{self, Level, Subsystem};
 use fabric_core::{Error, Result};
 use fabric_engine::carrier::{ConnectionId, DeviceOutcome, MAX_SEGMENTS};
 
-use super::connection::{AccessLane, Stage};
+use super::connection::{AccessLane, Stage, remote_rights};
 use super::immediate::{RECEIVES, Responder};
 use super::lane::Lane;
 use super::opening::random_psn;
@@ -54,10 +54,11 @@ impl Worker {
             return;
         };
         self.drop_responder(id);
-        let (has_regions, receives) = (self.role.has_regions, RECEIVES.min(self.port.limits.queue_len));
+        let (has_regions, receives) =
+            (self.role.has_regions && self.connections[id].is_trusted, RECEIVES.min(self.port.limits.queue_len));
         let mut connected = || {
             let (mut pair, psn) = (QueuePair::new(self.access_shape(1, receives))?, random_psn()?);
-            terms.connect(&mut pair, psn, far, &self.port, &self.open_port.config)?;
+            terms.connect(&mut pair, psn, (far, remote_rights(&self.port)), &self.port, &self.open_port.config)?;
             let byte = self.flush_byte()?;
             let (flush_address, flush_rkey) = (byte.entry(0, 1).addr.into(), byte.rkey().into());
             Result::Ok((
@@ -78,7 +79,7 @@ impl Worker {
             return None;
         };
         lane.flush_target = ibv_rdma_target { remote_addr: far.flush_address.get(), rkey: far.flush_rkey.get() };
-        let mut connect = || terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config);
+        let mut connect = || terms.connect(&mut lane.pair, lane.psn, (far, 0), &self.port, &self.open_port.config);
         if far.qp_num != 0 && connect().inspect_err(note_frames).is_ok() {
             connection.access = AccessLane::Open(Box::new(connection.access.take()?));
             self.advance(id);

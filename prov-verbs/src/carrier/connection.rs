@@ -12,9 +12,9 @@ use super::credit::Credit;
 use super::exposure::Exposed;
 use super::immediate::{Receives, Responder};
 use super::inbox::Allotment;
-use super::lane::Lane;
+use super::lane::{Held, Lane, Outbox};
 use super::transmit::Loan;
-use super::wire::LaneEnd;
+use super::wire::{CREDIT, LaneEnd};
 use crate::connect::{CmId, Path};
 use crate::device::QueuePair;
 use crate::sys::*;
@@ -104,6 +104,9 @@ pub(super) struct Connection {
     /// The one whose window is bound with the next send.
     pub unbound: Option<Token>,
 
+    /// Whether the peer's device may reach memory through the main pair, and this one the peer's.
+    pub is_trusted: bool,
+    pub is_trusting: bool,
     /// It has broken the protocol, so what else it has sent is dropped.
     pub is_ignored: bool,
     pub peer: Address,
@@ -137,6 +140,8 @@ impl Connection {
             last_seen: 0,
             exposures: HashMap::new(),
             unbound: None,
+            is_trusted: false,
+            is_trusting: false,
             is_ignored: false,
             peer,
             cm_id,
@@ -164,6 +169,18 @@ impl Connection {
         }
         if let AccessLane::Open(lane) = &mut self.access {
             lane.slim();
+        }
+    }
+
+    /// Adds a request that only the peer's device answers, or a `CREDIT` if that might refuse it.
+    pub fn add_probe(&mut self, outbox: &mut Outbox, is_signalled: bool) {
+        let Some(lane) = &mut self.main else { return };
+        if self.is_trusting {
+            outbox.add_probe(lane, is_signalled);
+        } else {
+            let imm_data = self.credit.stamp(CREDIT, 0);
+            let request = ibv_send_wr { opcode: IBV_WR_SEND_WITH_IMM, imm_data, ..Default::default() };
+            outbox.add(lane, request, &[], is_signalled.then_some(Held::Nothing));
         }
     }
 
@@ -217,15 +234,27 @@ impl IndexMut<ConnectionId> for Connections {
     }
 }
 
+/// What a trusted peer's device may do.
+pub(super) fn remote_rights(port: &Port) -> u32 {
+    let atomic = if port.limits.has_global_atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomic
+}
+
 impl Terms {
-    /// Takes a new pair, whose first packet is to be `psn`, to RTS towards `far`.
-    pub fn connect(&self, pair: &mut QueuePair, psn: u32, far: LaneEnd, port: &Port, config: &Config) -> Result<()> {
-        let atomic = if port.limits.has_global_atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+    /// Takes a new pair, whose first packet is to be `psn`, to RTS towards `far`, which gets these `rights`.
+    pub fn connect(
+        &self,
+        pair: &mut QueuePair,
+        psn: u32,
+        (far, rights): (LaneEnd, u32),
+        port: &Port,
+        config: &Config,
+    ) -> Result<()> {
         // The settings have been checked against the port, so each fits its field.
         let attr = ibv_qp_attr {
             port_num: port.number,
             pkey_index: self.path.pkey_index,
-            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomic,
+            qp_access_flags: rights,
             ah_attr: self.path.ah_attr,
             path_mtu: self.path.mtu.code(),
             dest_qp_num: far.qp_num.get(),

@@ -77,7 +77,7 @@ impl Worker {
             self.is_awaited = true;
             // A lane without room has a completion to come.
             if lane.signalled < last_sent && self.outbox.has_room(lane) {
-                self.outbox.add_probe(lane, true);
+                connection.add_probe(&mut self.outbox, true);
                 self.post_chain(id);
             }
         }

@@ -115,7 +115,9 @@ impl Worker {
     /// Takes a main lane to RTS, with its buffers.
     fn connect(&self, terms: &Terms, lane: &mut Lane, allotment: &Allotment, theirs: Setup) -> Result<(), Box<End>> {
         let far = LaneEnd { qp_num: theirs.qp_num, psn: theirs.psn, ..LaneEnd::default() };
-        terms.connect(&mut lane.pair, lane.psn, far, &self.port, &self.open_port.config).map_err(refused_by_device)?;
+        terms
+            .connect(&mut lane.pair, lane.psn, (far, 0), &self.port, &self.open_port.config)
+            .map_err(refused_by_device)?;
         let explain =
             |error| refused_by_device(Fault::system(format!("{} takes no receive buffers", self.port), error).into());
         self.inbox.post_own(&lane.pair, &allotment.own).map_err(explain)

@@ -1,12 +1,12 @@
 //! The engine's way into peers' memory.
 
-use fabric_core::{AtomicOp, Datatype, Descriptor};
+use fabric_core::{AtomicOp, Datatype, Descriptor, ErrorKind, Fault};
 use fabric_engine::carrier::{
-    ConnectionId, DeviceAccess, DeviceAtomic, DeviceHandle, DeviceTransfer, Payload, RemoteMemory, Rkey, Token,
+    Cause, ConnectionId, DeviceAccess, DeviceAtomic, DeviceHandle, DeviceTransfer, Payload, RemoteMemory, Rkey, Token,
 };
 use zerocopy::FromBytes;
 
-use super::connection::{AccessLane, Connection, Stage};
+use super::connection::{AccessLane, Connection, Stage, remote_rights};
 use super::immediate::Receives;
 use super::jobs::{Job, MAX_PIECE, Task, Transfer, WORD};
 use super::lane::Held;
@@ -151,6 +151,20 @@ impl RemoteMemory for Worker {
 
     fn revokes_all(&self) -> bool {
         true
+    }
+
+    fn trust(&mut self, id: ConnectionId, is_mutual: bool) {
+        let connection = &mut self.connections[id];
+        connection.is_trusting |= is_mutual;
+        let attr =
+            ibv_qp_attr { qp_state: IBV_QPS_RTS, qp_access_flags: remote_rights(&self.port), ..Default::default() };
+        if !std::mem::replace(&mut connection.is_trusted, true)
+            && let Some(lane) = connection.ready_lane()
+            && let Err(error) = lane.pair.modify(&self.port, attr, IBV_QP_ACCESS_FLAGS)
+        {
+            let fault = Fault::new(ErrorKind::Io, "is lost: the queue pair to it has failed").cause(error.to_string());
+            self.lose(id, Cause::Unreachable, fault);
+        }
     }
 
     fn prepare_accesses(&mut self, id: ConnectionId) {

@@ -139,12 +139,12 @@ impl Worker {
         let end = first + PROBE_BATCH;
         for id in (first..end).map(|index| ConnectionId(index as u32)) {
             let Some(connection) = self.connections.get_mut(id).filter(|it| it.stage == Stage::Ready) else { continue };
-            let Some(lane) = &mut connection.main else { continue };
+            let Some(lane) = &connection.main else { continue };
             let is_idle = lane.posted == connection.last_seen;
             if is_idle && self.outbox.has_room(lane) {
-                self.outbox.add_probe(lane, false);
+                connection.add_probe(&mut self.outbox, false);
             }
-            connection.last_seen = lane.posted;
+            connection.last_seen = connection.main.as_ref().map_or(0, |lane| lane.posted);
             if is_idle {
                 connection.slim();
             }

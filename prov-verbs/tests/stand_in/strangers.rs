@@ -79,13 +79,16 @@ fn a_caller_that_falls_silent() {
 }
 
 #[test]
-fn a_caller_without_the_key_keeps_no_queue_pair_and_cannot_displace_a_peer() {
+fn a_caller_without_the_key_keeps_no_queue_pair_reaches_no_memory_and_cannot_displace_a_peer() {
     undisturbed("secret", |hosts, _, server, stderr| {
         for (number, key) in (1..).zip(["", "another"]) {
+            hosts.cards[1].take_record();
             let mut outsider = Side::at(&hosts.near.with_key(key));
             outsider.meet(&server.address());
             assert_eq!(outsider.failure_of_a_send().kind(), ErrorKind::AccessDenied);
             assert_says(stderr.line(number), &["dropped a caller", "does not have the same key"]);
+            let transitions = hosts.cards[1].take_record().transitions;
+            assert!(!transitions.is_empty() && transitions.iter().all(|attr| attr.qp_access_flags == 0));
         }
     });
 }

@@ -13,6 +13,7 @@ fn required(qp_type: u32, from: u32, to: u32) -> Option<u32> {
         (IBV_QPT_RC, IBV_QPS_RESET, IBV_QPS_INIT) => IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
         (IBV_QPT_RC, IBV_QPS_INIT, IBV_QPS_RTR) => path | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
         (IBV_QPT_RC, IBV_QPS_RTR, IBV_QPS_RTS) => IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | retries,
+        (IBV_QPT_RC, IBV_QPS_RTS, IBV_QPS_RTS) => IBV_QP_ACCESS_FLAGS,
         (IBV_QPT_UD, IBV_QPS_RESET, IBV_QPS_INIT) => IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
         (IBV_QPT_UD, IBV_QPS_RTR, IBV_QPS_RTS) => IBV_QP_SQ_PSN,
         // Without it, mlx5 would make the transition from RTS.
