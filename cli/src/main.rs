@@ -7,6 +7,7 @@ mod control;
 mod doctor;
 mod endpoints;
 mod info;
+mod key;
 mod machine;
 mod meeting;
 mod output;
@@ -48,6 +49,8 @@ enum Command {
     Bench(bench::Options),
     /// Check a provider against libfabric's manual, on one host or between two
     Conform(conform::Options),
+    /// Show where the key is that admits this user's clients to its servers, or install one
+    Key(key::Options),
     /// Make running processes ready for a checkpoint
     Suspend(control::SuspendOptions),
     /// Let suspended or restored processes carry on
@@ -95,6 +98,7 @@ fn main() -> ExitCode {
         Command::Run(options) => run::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Conform(options) => conform::run(&options),
+        Command::Key(options) => key::run(&options),
         Command::Suspend(options) => Ok(control::suspend(&options)),
         Command::Resume(processes) => Ok(control::resume(&processes)),
         Command::Status(options) => control::status(&options),

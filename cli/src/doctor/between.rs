@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rfabric::ErrorKind;
-use rfabric::raw::{log, settings};
+use rfabric::raw::{Protection, log, settings};
 use rfabric_conformance::Role;
 use serde::{Deserialize, Serialize};
 
@@ -43,7 +43,13 @@ impl Plan {
     fn trials(&self, others: &[&str]) -> Vec<Trial> {
         let usual = RELIABLE.iter().chain(others).map(|name| (*name).to_owned()).collect();
         let names = if self.named.is_empty() { usual } else { self.named.clone() };
-        let trial = |provider| Trial { provider, leader_calls: true, on_known_route: false, patience: self.patience };
+        let trial = |provider| Trial {
+            provider,
+            leader_calls: true,
+            on_known_route: false,
+            needs_key: false,
+            patience: self.patience,
+        };
         names.into_iter().map(trial).collect()
     }
 
@@ -61,6 +67,7 @@ struct Host {
     route: Option<Interface>,
     link_layers: Vec<String>,
     has_key: bool,
+    encrypts: bool,
     peer_timeout: Option<Duration>,
     findings: Vec<Finding>,
 }
@@ -73,6 +80,7 @@ impl Host {
             route: machine::interfaces().into_iter().find(|it| address.is_some_and(|ip| it.addresses.contains(&ip))),
             link_layers: active.map(|port| port.link_layer.to_string()).collect(),
             has_key: settings::KEY.bytes().is_some(),
+            encrypts: Protection::default().with_settings().is_ok_and(|protection| protection.encrypts),
             peer_timeout: settings::peer_timeout().ok(),
             findings,
         }
@@ -177,13 +185,17 @@ fn lead(mut channel: Channel, plan: &Plan, hosts: &[Host; 2], report: &mut Repor
             .extend(notable.map(|it| Finding { text: format!("on {}: {}", host.profile.name, it.text), ..it.clone() }));
     }
     findings.extend(differences(hosts));
+    let mut are_keys_compared = false;
     for trial in plan.trials(&["udp"]) {
         let provider = trial.provider.clone();
-        let calls = connect(&mut channel, hosts, trial, plan.absence())?;
-        // The suite needs a reliable endpoint.
-        let conforms = plan.conforms && provider != "udp" && calls.iter().all(|call| call.level == Level::Ok);
+        let calls = connect(&mut channel, hosts, trial.clone(), plan.absence())?;
+        // Keys and the suite need a reliable endpoint.
+        let connects = provider != "udp" && calls.iter().all(|call| call.level == Level::Ok);
         findings.extend(calls);
-        if conforms {
+        if connects && !std::mem::replace(&mut are_keys_compared, true) {
+            findings.extend(compare_keys(&mut channel, hosts, trial)?);
+        }
+        if connects && plan.conforms {
             channel.tell(&Order::Conform(provider.clone()))?;
             findings.push(conformance::examine(&mut channel, Role::Initiator, &provider, report)?);
         }
@@ -249,6 +261,19 @@ fn connect(channel: &mut Channel, hosts: &[Host; 2], trial: Trial, absence: Leve
     Ok(findings)
 }
 
+/// Calls as a client does that knows only its server's host and port, where the whole address is known to work.
+fn compare_keys(channel: &mut Channel, [this, that]: &[Host; 2], trial: Trial) -> Result<Option<Finding>> {
+    let traffic = order(channel, &Trial { needs_key: true, ..trial })?.traffic;
+    let is_refused =
+        traffic.and_then(std::result::Result::err).is_some_and(|it| it.errno == ErrorKind::AccessDenied.errno());
+    let (here, there) = (&this.profile.name, &that.profile.name);
+    let text = format!(
+        "{here} and {there} have different keys: an MPI job runs, but a client that knows only a host and a port is refused"
+    );
+    let remedy = format!("on {here}, run `rfabric key --print | ssh {there} rfabric key --install`");
+    Ok(is_refused.then(|| Level::Warning.finding("key", text).remedy(remedy)))
+}
+
 fn unopened(provider: &str, hosts: &[Host; 2], openings: &[Opening; 2], absence: Level) -> Vec<Finding> {
     if let [Opening::Absent(why), Opening::Absent(_)] = openings {
         return vec![
@@ -278,6 +303,9 @@ fn remedy(
     let is_verbs = trial.provider.starts_with("verbs");
     if stop.errno == ErrorKind::AccessDenied.errno() {
         return Ok(match hosts.each_ref().map(|host| host.has_key) {
+            _ if hosts[0].encrypts != hosts[1].encrypts => {
+                format!("set FI_RFABRIC_ENCRYPT on {} too", hosts[usize::from(hosts[0].encrypts)].profile.name)
+            }
             [false, false] => "run both sides as the same user".to_owned(),
             [true, true] => "the two hosts' FI_RFABRIC_KEY differ: make them the same".to_owned(),
             [first, _] => {

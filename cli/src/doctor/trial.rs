@@ -21,6 +21,8 @@ pub struct Trial {
     pub leader_calls: bool,
     /// Whether to use the interfaces on which the two sides talk, and not those that a job would get.
     pub on_known_route: bool,
+    /// Whether the caller knows only the host and the port, as a client does of its server.
+    pub needs_key: bool,
     pub patience: Duration,
 }
 
@@ -84,7 +86,8 @@ impl Trial {
         let traffic = match (&endpoint, &theirs) {
             (Ok(endpoint), Opening::Open { address, .. }) if leads == self.leader_calls => {
                 channel.hear::<()>()?;
-                let traffic = self.call(endpoint, address);
+                let traffic =
+                    self.call(endpoint, &if self.needs_key { address.without_secret() } else { address.clone() });
                 channel.tell(&traffic)?;
                 Some(traffic)
             }

@@ -209,6 +209,16 @@ fn a_wrong_interface_is_found_with_the_right_one() {
 }
 
 #[test]
+fn differing_key_files_and_encryption_on_one_side_are_named() {
+    with_two_hosts(|hosts| {
+        between(hosts, ["FI_RFABRIC_KEY_FILE=/dev/shm/other", ""], "-p tcp")
+            .has(&["warning key", "different keys", "rfabric key --install"])
+            .has_problems(0);
+        between(hosts, ["FI_RFABRIC_ENCRYPT=1", ""], "-p tcp").has(&["problem tcp", "set FI_RFABRIC_ENCRYPT on"]);
+    });
+}
+
+#[test]
 fn the_suite_follows_only_where_the_hosts_connect() {
     with_two_hosts(|hosts| {
         let report = between(hosts, ["FI_RFABRIC_KEY=one", ""], "-p tcp,udp,shm --conform");

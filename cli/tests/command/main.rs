@@ -98,3 +98,20 @@ fn a_closed_standard_error_changes_no_status() {
     drop(reader);
     assert_eq!(run(isolated(60).args([COMMAND, "info", "-p", "tpc"]).stderr(writer)).0, 2);
 }
+
+#[test]
+fn a_key_is_made_shown_installed_and_replaced() {
+    let (status, said, errors) = script(
+        r#"mkdir /dev/shm/one /dev/shm/two
+        HOME=/dev/shm/one "$0" key
+        HOME=/dev/shm/one "$0" key --print | HOME=/dev/shm/two "$0" key --install
+        cmp /dev/shm/one/.rfabric-key /dev/shm/two/.rfabric-key
+        stat -c %a /dev/shm/two/.rfabric-key
+        echo short | HOME=/dev/shm/two "$0" key --install || cmp /dev/shm/one/.rfabric-key /dev/shm/two/.rfabric-key
+        HOME=/dev/shm/two "$0" key --new
+        ! cmp -s /dev/shm/one/.rfabric-key /dev/shm/two/.rfabric-key"#,
+    );
+    let [one, two] = ["one", "two"].map(|home| format!("/dev/shm/{home}/.rfabric-key"));
+    assert_eq!((status, said), (0, format!("{one}\n{two}\n600\n{two}\n")), "{errors}");
+    assert!(errors.contains("16 to 4096 bytes"), "{errors}");
+}
