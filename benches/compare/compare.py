@@ -22,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 SCRIPTS = HERE.parent.parent / "scripts"
 MIB = 1 << 20
 OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare", "MPICH's own"
-ONE_THREAD, SHALLOW = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep"
+ONE_THREAD, SHALLOW, PLAIN = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep", "rfabric, not encrypted"
 UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
 
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
@@ -118,6 +118,13 @@ def hidden_rows(rig: Rig) -> Iterator[Row]:
         yield Row(f"{name}, 10,000 deep", {OURS: [*command, 10000], SHALLOW: [*command, 1000]}, (SHALLOW,), 1 / 1.5)
 
 
+def encrypted_rows(rig: Rig) -> Iterator[Row]:
+    for test, size, target in (("lat", 8, 1 / 1.15), ("rate", MIB, 0.5)):
+        plain = rig.fabric("tcp", test, size)[OURS]
+        commands = {OURS: ["FI_RFABRIC_ENCRYPT=1", *plain], PLAIN: plain}
+        yield Row(f"encrypted tcp {WORKLOADS[test]}, {sized(size)}", commands, (PLAIN,), target)
+
+
 def time_once(who: str, command: Command) -> float:
     """A failure of ours ends the comparison. A rival's is told, and gives no time."""
     words = [str(word) for word in [SCRIPTS / "isolated", 30, "env", *command]]
@@ -125,7 +132,7 @@ def time_once(who: str, command: Command) -> float:
     if not done.returncode:
         return float(done.stdout.split()[-1])
     print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
-    if who in (OURS, ONE_THREAD, SHALLOW):
+    if who in (OURS, ONE_THREAD, SHALLOW, PLAIN):
         sys.exit(2)
     return math.inf
 
@@ -136,7 +143,7 @@ def shown(figure: float, style: str, instead: str) -> str:
 
 def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
     """Prints the rows as they are timed, and gives the speed-ups of those that a rival could run."""
-    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, SHALLOW)
+    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, SHALLOW, PLAIN)
     columns = [who for who in everyone if any(who in row.commands for row in rows)]
     print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
     for row in rows:
@@ -173,7 +180,8 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as work:
         rig = Rig(Path(work), Path(peers.stdout.strip()), arguments.library.resolve())
-        tables = [[row for row in rows(rig) if pattern.search(row.name)] for rows in (fabric_rows, mpi_rows, hidden_rows)]
+        kinds = (fabric_rows, mpi_rows, hidden_rows, encrypted_rows)
+        tables = [[row for row in rows(rig) if pattern.search(row.name)] for rows in kinds]
         if not any(tables):
             parser.error(f"no row matches {arguments.pattern!r}")
         rig.build()
