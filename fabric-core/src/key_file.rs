@@ -1,12 +1,12 @@
 //! The key that one user's processes share, and that is made on first use.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use rustix::process::geteuid;
+use rustix::process::{Uid, geteuid};
 
 use crate::settings::{Kind, Setting};
 use crate::{ErrorKind, Fault, Printable, Result, system};
@@ -25,6 +25,7 @@ const LENS: [usize; 2] = [16, 4096];
 pub struct KeyFile {
     /// The user has chosen its one place.
     is_named: bool,
+    user: Uid,
     /// The home directory's is passed over if it neither has a key nor can take one.
     places: Vec<PathBuf>,
 }
@@ -33,11 +34,16 @@ impl KeyFile {
     /// Reads the environment, and no file.
     pub fn locate() -> Self {
         if let Some(path) = SETTING.bytes().map(|path| PathBuf::from(std::ffi::OsString::from_vec(path))) {
-            return Self { is_named: true, places: vec![std::path::absolute(&path).unwrap_or(path)] };
+            return Self { is_named: true, user: geteuid(), places: vec![std::path::absolute(&path).unwrap_or(path)] };
         }
         let home = std::env::home_dir().filter(|home| home.is_absolute()).map(|home| home.join(".rfabric-key"));
         let of_host = format!("/dev/shm/rfabric-key-{}", geteuid().as_raw());
-        Self { is_named: false, places: home.into_iter().chain([of_host.into()]).collect() }
+        Self { is_named: false, user: geteuid(), places: home.into_iter().chain([of_host.into()]).collect() }
+    }
+
+    /// Whether the process has become another user since it located the file.
+    pub fn is_another_users(&self) -> bool {
+        self.user != geteuid()
     }
 
     /// The key, which is made if there is none, and its place.
@@ -46,8 +52,9 @@ impl KeyFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 // Of all who get here at once, one makes the link, and the file is whole by then. A network file
                 // system may call a link that it has made a failure, so only reading tells.
-                let linked =
-                    self.write_beside(path, &generate().map_err(io::Error::other)?, |draft| fs::hard_link(draft, path));
+                let linked = self.write_beside(path, &generate().map_err(io::Error::other)?, |draft, target| {
+                    fs::hard_link(draft, target)
+                });
                 self.read(path).or_else(|error| linked.and(Err(error)))
             }
             outcome => outcome,
@@ -57,7 +64,20 @@ impl KeyFile {
     /// Replaces the key, and gives its place.
     pub fn install(&self, key: &[u8]) -> Result<&Path> {
         let key = checked(key).map_err(|error| Fault::new(ErrorKind::Invalid, format!("the new key {error}")))?;
-        Ok(self.at_first_place(|path| self.write_beside(path, &key, |draft| fs::rename(draft, path)))?.0)
+        let publish = |draft: &Path, target: &Path| {
+            if let Some(former) = fs::metadata(target).ok().filter(|_| self.is_named) {
+                // A group that shares it goes on doing so.
+                chown(draft, None, Some(former.gid()))?;
+                fs::set_permissions(draft, Permissions::from_mode(former.mode() & 0o660 | 0o400))?;
+            }
+            fs::rename(draft, target)
+        };
+        Ok(self.at_first_place(|path| self.write_beside(path, &key, publish))?.0)
+    }
+
+    /// Anyone can put a link or a pipe in a directory that all share.
+    fn is_exposed(&self, path: &Path) -> bool {
+        !self.is_named && self.places.last().is_some_and(|last| last == path)
     }
 
     fn at_first_place<T>(&self, work: impl Fn(&Path) -> io::Result<T>) -> Result<(&Path, T)> {
@@ -83,9 +103,7 @@ impl KeyFile {
     }
 
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
-        // Anyone can put a link or a pipe in a directory that all share.
-        let is_exposed = !self.is_named && self.places.last().is_some_and(|last| last == path);
-        let flags = libc::O_NONBLOCK | if is_exposed { libc::O_NOFOLLOW } else { 0 };
+        let flags = libc::O_NONBLOCK | if self.is_exposed(path) { libc::O_NOFOLLOW } else { 0 };
         let file =
             File::from(system::above_stdio(OpenOptions::new().read(true).custom_flags(flags).open(path)?.into()));
         let (found, mut bytes) = (file.metadata()?, Vec::new());
@@ -99,19 +117,23 @@ impl KeyFile {
         checked(&bytes)
     }
 
-    /// Writes a draft next to `path`, has `publish` put it in place, and removes what is left.
-    fn write_beside(&self, path: &Path, key: &[u8], publish: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-        let directory = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    /// Writes a draft next to where `path` leads, has `publish` put it there, and removes what is left.
+    fn write_beside(
+        &self,
+        path: &Path,
+        key: &[u8],
+        publish: impl FnOnce(&Path, &Path) -> io::Result<()>,
+    ) -> io::Result<()> {
         // Under sudo, HOME may be another user's.
-        let is_home = !self.is_named && self.places.last().is_some_and(|last| last != path);
-        if is_home && !is_own(directory) {
+        if !self.is_named && !self.is_exposed(path) && !path.parent().is_some_and(is_own) {
             return Err(io::Error::from_raw_os_error(libc::EACCES));
         }
-        let draft = directory.join(format!(".rfabric-key-{:016x}", system::nonce()));
+        let target = fs::canonicalize(path).ok().filter(|_| !self.is_exposed(path)).unwrap_or_else(|| path.into());
+        let draft = target.with_file_name(format!(".rfabric-key-{:016x}", system::nonce()));
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
         let written = file.write_all(&[key, b"\n"].concat()).and_then(|()| file.sync_all());
         drop(file);
-        let outcome = written.and_then(|()| publish(&draft));
+        let outcome = written.and_then(|()| publish(&draft, &target));
         _ = fs::remove_file(&draft);
         outcome
     }
@@ -142,14 +164,17 @@ fn invalid(reason: String) -> io::Error {
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
-    use std::os::unix::fs::PermissionsExt;
 
     use super::*;
 
     fn in_directory(name: &str, test: impl FnOnce(KeyFile)) {
         let directory = std::env::temp_dir().join(format!("rfabric {name} {}", std::process::id()));
         fs::create_dir(&directory).unwrap();
-        test(KeyFile { is_named: false, places: ["home", "host"].map(|name| directory.join(name)).into() });
+        test(KeyFile {
+            is_named: false,
+            user: geteuid(),
+            places: ["home", "host"].map(|name| directory.join(name)).into(),
+        });
         fs::remove_dir_all(directory).unwrap();
     }
 
@@ -170,12 +195,25 @@ mod tests {
             for (text, mode, says) in [("long enough to be a key", 0o640, "mode 640"), ("short\n", 0o600, "16 to 4096")]
             {
                 fs::write(&file.places[0], text).unwrap();
-                fs::set_permissions(&file.places[0], fs::Permissions::from_mode(mode)).unwrap();
+                fs::set_permissions(&file.places[0], Permissions::from_mode(mode)).unwrap();
                 let error = file.load().unwrap_err().to_string();
                 assert!(error.contains(says) && error.contains("home") && !error.contains("enough"), "{error}");
                 file.install(b"  as people type it, with spaces \r\n").unwrap();
                 assert_eq!(file.load().unwrap().1, b"as people type it, with spaces");
             }
+        });
+    }
+
+    #[test]
+    fn a_new_key_keeps_the_link_to_it_and_its_groups_rights() {
+        in_directory("link", |KeyFile { user, places, .. }| {
+            let file = KeyFile { is_named: true, user, places: places[..1].into() };
+            fs::write(&places[1], "the key of the whole group").unwrap();
+            fs::set_permissions(&places[1], Permissions::from_mode(0o640)).unwrap();
+            std::os::unix::fs::symlink(&places[1], &places[0]).unwrap();
+            file.install(b"the next key of the group").unwrap();
+            assert_eq!(fs::read(&places[1]).unwrap(), b"the next key of the group\n");
+            assert_eq!(places[1].metadata().unwrap().mode() & 0o777, 0o640);
         });
     }
 }

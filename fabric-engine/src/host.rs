@@ -1,7 +1,7 @@
 //! Time and chance, which a simulation can take over.
 
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use fabric_core::sync::{Deadline, wait_readable};
 
@@ -41,6 +41,15 @@ macro_rules! simulated {
 pub(crate) fn is_simulated() -> bool {
     simulated!(_ => true);
     false
+}
+
+/// Microseconds by a clock that hosts roughly share.
+pub(crate) fn wall_time() -> u64 {
+    simulated!(simulation => {
+        thread_local!(static START: Instant = now());
+        START.with(|&start| simulation.now().saturating_duration_since(start)).as_micros() as u64
+    });
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }
 
 pub(crate) fn has_default_keys() -> bool {

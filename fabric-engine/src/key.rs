@@ -37,6 +37,8 @@ pub(crate) struct Keys {
     pub(crate) policy: Policy,
     /// That of its address. One that is no IP address has none, and its carrier admits only its own user.
     pub(crate) secret: Option<Secret>,
+    /// By the [clock](host::wall_time) that hosts share.
+    pub(crate) made_at: u64,
     file: Option<KeyFile>,
     /// What the file held, and when.
     loaded: Option<(Instant, Option<Key>)>,
@@ -86,7 +88,7 @@ impl Keys {
         let has_defaults = address.and_then(Address::as_socket).is_some() && host::has_default_keys();
         let secret = has_defaults.then(|| Secret::new(host::nonce()));
         let file = (has_defaults && policy.key.is_none()).then(KeyFile::locate);
-        Self { policy, secret, file, loaded: None }
+        Self { policy, secret, made_at: host::wall_time(), file, loaded: None }
     }
 
     /// Whether it admits callers whose seals it cannot check.
@@ -115,12 +117,25 @@ impl Keys {
         self.policy.key.as_ref().map_or_else(|| Key::new(&bytes), |key| key.derive("endpoint", &bytes))
     }
 
+    /// What admits one identity, and tells nothing of the secret.
+    pub(crate) fn token(&self, identity: u64) -> Option<Secret> {
+        let seal = self.by_secret(self.secret?).seal("token", &identity.to_le_bytes());
+        Some(Secret::new(u64::from_le_bytes(*seal.first_chunk()?)))
+    }
+
     /// The key that was set, or else the user's. A job whose addresses have secrets never asks, and so touches no file.
     pub(crate) fn shared(&mut self, now: Instant) -> Option<Key> {
-        let Some(file) = &self.file else { return self.policy.key.clone() };
+        let Some(file) = &mut self.file else { return self.policy.key.clone() };
+        if file.is_another_users() {
+            // A server that has dropped its rights keeps the key that it had.
+            if let Some((_, Some(key))) = &self.loaded {
+                return Some(key.clone());
+            }
+            *file = KeyFile::locate();
+        }
         if self.loaded.as_ref().is_none_or(|(at, _)| now >= *at + FILE_AGE) {
             let read = if host::is_simulated() { Ok(Vec::new()) } else { file.load().map(|(_, key)| key) };
-            // A process that has dropped its rights, or has no more file descriptors, keeps the key that it had.
+            // So does one that has changed its root, or has no more file descriptors.
             let former = self.loaded.take().and_then(|(_, key)| key);
             if let (Err(error), None, false) = (&read, &former, self.is_public()) {
                 log::announce_once(error);
@@ -131,9 +146,14 @@ impl Keys {
     }
 
     /// What ends the operations bound for a peer whose key differs, or that has none.
-    pub(crate) fn mismatch(&self, peer: &Address) -> Fault {
+    pub(crate) fn mismatch(&self, peer: &Address, had_secret: bool) -> Fault {
         let remedy = match self.file {
             None => format!("give both the same auth_key or {}, or neither any", KEY.name),
+            Some(_) if had_secret => format!(
+                "its address is that of an earlier endpoint: insert the new one, or clear sin_zero in one that the \
+                program has built; or give both the same key with `rfabric key` or {}",
+                KEY.name
+            ),
             Some(_) => format!(
                 "pass on the address from fi_getname unchanged, or give both the same key with `rfabric key` or {}; \
                 a service for everyone sets FI_RFABRIC_PUBLIC=1",

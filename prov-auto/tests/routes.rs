@@ -54,7 +54,7 @@ const LENGTHS: [usize; 5] = [0, 8, 5000, 1 << 20, 8];
 
 /// Exchanges a message of each length with `address`, and returns the route's name.
 fn converse(side: &Side, address: &Address, speaks_first: bool) -> String {
-    let (peer, mut route) = (side.meet(address), None);
+    let (peer, mut route) = (side.meet(address.to_string_with_secret()), None);
     for (number, len) in LENGTHS.into_iter().enumerate() {
         for speaks in [speaks_first, !speaks_first] {
             if speaks {
@@ -137,13 +137,13 @@ fn another_user_is_reached_by_tcp() {
     let stranger = program(|address| {
         become_user(54_321);
         let side = auto();
-        say(side.address());
+        say(side.address().to_string_with_secret());
         say(converse(&side, &address.parse().unwrap(), false));
         listen();
     });
     if is_root() {
         let side = auto();
-        let mut stranger = stranger.start(side.address());
+        let mut stranger = stranger.start(side.address().to_string_with_secret());
         assert_eq!(converse(&side, &stranger.hear().parse().unwrap(), true), "tcp");
         stranger.expect("tcp");
     }

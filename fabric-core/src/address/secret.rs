@@ -1,4 +1,4 @@
-//! The secret that an endpoint's IP address carries, in bytes that no socket call reads.
+//! The secret that an endpoint's IP address carries, in bytes that do not affect a connection.
 
 use std::fmt;
 use std::net::Ipv6Addr;

@@ -62,17 +62,15 @@ impl Entries {
         self.by_address.find(self.hasher.hash_one(bytes), same).map(|&index| index as usize)
     }
 
-    /// Also says whether an address that was there has got another secret, as that of a successor does.
-    pub(super) fn insert(&mut self, address: &Address) -> Result<(Addr, bool)> {
-        let Some(secret) = address.secret() else { return Ok((self.insert_name(address)?, false)) };
+    /// An address that is there already takes the new secret, which may be a successor's.
+    pub(super) fn insert(&mut self, address: &Address) -> Result<Addr> {
+        let Some(secret) = address.secret() else { return self.insert_name(address) };
         let more = self.store.slots.len() + 1 - self.secrets.len();
         self.secrets.try_reserve(more).map_err(|_| Reserve::refusal("another address"))?;
         let addr = self.insert_name(&address.without_secret())?;
-        let index = addr.0 as usize;
-        let has_changed = self.store.slots[index].insertions > 1 && self.secret(index) != Some(secret);
         self.secrets.resize(self.store.slots.len(), [0; 8]);
-        self.secrets[index] = secret.to_bytes();
-        Ok((addr, has_changed))
+        self.secrets[addr.0 as usize] = secret.to_bytes();
+        Ok(addr)
     }
 
     fn insert_name(&mut self, address: &Address) -> Result<Addr> {

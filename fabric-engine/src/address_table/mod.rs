@@ -13,7 +13,7 @@ use journal::{Change, Journal};
 
 #[derive(Default)]
 pub(crate) struct AddressTable {
-    /// Counts the changes after which a peer may have another number, id or secret.
+    /// Counts the changes after which a peer may have another number or id.
     generation: AtomicU64,
     entries: RwLock<rank::AddressTable, Entries>,
     /// What makes a named table the same in every process.
@@ -103,11 +103,7 @@ impl AddressTable {
     fn apply(&self, change: &Change) -> Result<Addr> {
         let mut entries = self.entries.write();
         match *change {
-            Change::Insert(ref address) => {
-                let (addr, has_changed) = entries.insert(address)?;
-                self.generation.fetch_add(has_changed.into(), Ordering::Release);
-                Ok(addr)
-            }
+            Change::Insert(ref address) => entries.insert(address),
             Change::Remove(addr) => {
                 if entries.remove(addr)? {
                     self.generation.fetch_add(1, Ordering::Release);

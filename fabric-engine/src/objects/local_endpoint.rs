@@ -35,7 +35,11 @@ impl LocalEndpoint {
         let _no_fork = fork::defer();
         let medium = open_medium(info, timer.sibling())?;
         let address = medium.address();
-        let keys = Keys::new(policy.clone(), matches!(medium, Medium::Routes(_)).then_some(&address));
+        let mut keys = Keys::new(policy.clone(), matches!(medium, Medium::Routes(_)).then_some(&address));
+        // A server at a port of its choice expects callers by name, and may drop its rights before the first.
+        if info.source.as_ref().and_then(Address::as_socket).is_some_and(|source| source.port() != 0) {
+            keys.shared(crate::host::now());
+        }
         let described = Mutex::new(Info { source: Some(address.with_secret(keys.shown_secret())), ..info.clone() });
         // Connections come and go while the application reads no completion queue.
         let is_automatic = info.domain.data_progress == Progress::AUTO || info.endpoint.kind == EndpointType::MSG;
@@ -63,7 +67,6 @@ impl LocalEndpoint {
         let _admission = suspension::admit()?;
         let mut info = self.info.lock();
         if info.source.as_ref() == Some(address) {
-            info.source = Some(address.clone());
             return Ok(());
         }
         if Arc::strong_count(self) > 1 || self.worker.is_enabled() {
@@ -72,8 +75,7 @@ impl LocalEndpoint {
         }
         let medium = (self.open_medium)(&Info { source: Some(address.clone()), ..info.clone() }, self.timer.sibling())?;
         // Programs compare a whole name that they have set with the one that they get.
-        let is_whole = medium.address() == *address;
-        let secret = if is_whole { address.secret() } else { info.source.as_ref().and_then(Address::secret) };
+        let secret = info.source.as_ref().and_then(Address::secret).filter(|_| medium.address() != *address);
         info.source = Some(medium.address().with_secret(secret));
         self.worker.manage(|engine| engine.replace_medium(medium))?
     }

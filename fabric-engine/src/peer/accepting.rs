@@ -17,6 +17,9 @@ use crate::carrier::SocketPair;
 /// The most that a caller may send ahead of its handshake. An honest one sends less.
 const MAX_EARLY_LEN: usize = 512 << 10;
 
+/// More wrong secrets in a row are guesses, and not those of a predecessor's peers.
+const MAX_QUIET_REFUSALS: u32 = 64;
+
 impl Sessions {
     pub(crate) fn accepted(&mut self, connection: Connection, sockets: Option<SocketPair>, now: Instant) {
         self.begin_handshake(connection, Stage::Accepted).sockets = sockets;
@@ -68,7 +71,8 @@ impl Sessions {
         let Some(hello) = hello else {
             let line = format!("dropped {}, which does not have the same key as this endpoint", handshake.caller());
             // One that has the secret of an earlier endpoint at this address calls again, under the shared key.
-            if handshake.secret.is_some() && handshake.greeting.is_none() {
+            if handshake.secret.is_some() && handshake.greeting.is_none() && self.wrong_secrets < MAX_QUIET_REFUSALS {
+                self.wrong_secrets += 1;
                 log::write("core", Level::Info, Subsystem::EndpointControl, format_args!("{line}"));
             } else if !is_over {
                 self.actions.push_back(Action::Announce(line));

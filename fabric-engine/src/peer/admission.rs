@@ -2,8 +2,9 @@
 //!
 //! A call is sealed with the secret of the endpoint that it is meant for, if that is known, and otherwise or after a
 //! refusal with the shared key. The side that is called answers with the same. Each resume tells its sender's secret,
-//! so that either side can call again.
+//! so that either side can call again. A public service that has proved nothing is told a token that admits it alone.
 
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use fabric_core::{Address, Secret};
@@ -38,9 +39,11 @@ impl Handshake {
     }
 }
 
-/// What the seal of a first inject covers. `nonce` is that of the call.
-fn early_bytes(nonce: u64, index: u32, header: &[u8], payload: &[u8]) -> Vec<u8> {
-    [&nonce.to_le_bytes()[..], &index.to_le_bytes(), &[header.len() as u8], header, payload].concat()
+/// What the seal of a first inject covers: the call's nonce, whom it is for unless its key tells, and the inject.
+fn early_bytes((nonce, called): (u64, Option<SocketAddr>), index: u32, header: &[u8], payload: &[u8]) -> Vec<u8> {
+    let called = called.map(|socket| format!("{} {}", socket.ip(), socket.port())).unwrap_or_default();
+    let lens = [called.len() as u8, header.len() as u8];
+    [&nonce.to_le_bytes()[..], &index.to_le_bytes(), &lens, called.as_bytes(), header, payload].concat()
 }
 
 impl Sessions {
@@ -66,6 +69,13 @@ impl Sessions {
         credential
     }
 
+    /// What a resume on `connection` tells `peer` to call again with.
+    pub(super) fn secret_for(&self, peer: PeerId, connection: Connection) -> Option<Secret> {
+        let (keys, past) = (&self.config.keys, &self.directory[peer].past);
+        let is_unproved = past.is_unproved || self.handshakes.get(&connection).is_some_and(|it| it.is_unproved);
+        if is_unproved { keys.token(past.identity) } else { keys.secret }
+    }
+
     /// The peer does not have this secret. It may be the successor of the one that had.
     pub(super) fn give_up_secret(&mut self, peer: PeerId, secret: Secret) {
         let entry = &mut self.directory[peer];
@@ -85,7 +95,13 @@ impl Sessions {
             (&mut self.config.keys, self.handshakes.get_mut(&connection).ok_or(Objection::Malformed)?);
         let (is_first, dialled) = (handshake.greeting.is_none(), handshake.peer);
         if is_first && dialled.is_none() {
-            handshake.secret = keys.secret.filter(|_| hello.credential() == Credential::Secret);
+            let identity = hello.fields.identity.get();
+            let has_token =
+                self.directory.with_identity(identity).is_some_and(|it| self.directory[it].past.is_unproved);
+            let is_sealer =
+                |&token: &Secret| Seal { key: Some(keys.by_secret(token)), binding: 0 }.fits(hello.kind, said, seal);
+            let token = has_token.then(|| keys.token(identity)).flatten().filter(is_sealer);
+            handshake.secret = token.or(keys.secret).filter(|_| hello.credential() == Credential::Secret);
             let key = match handshake.secret {
                 _ if seal.is_empty() => None,
                 Some(secret) => Some(keys.by_secret(secret)),
@@ -106,7 +122,9 @@ impl Sessions {
         if !is_welcome {
             return Err(Objection::WrongKey);
         }
-        self.handshakes.entry(connection).and_modify(|it| (it.key, it.secret) = (None, None));
+        if let Some(handshake) = self.handshakes.get_mut(&connection) {
+            (handshake.key, handshake.secret, handshake.is_unproved) = (None, None, dialled.is_some());
+        }
         Ok(hello)
     }
 
@@ -132,13 +150,6 @@ impl Sessions {
             && self.directory.addresses(peer).all(|it| Some(it) != name)
     }
 
-    /// Whether first injects may go ahead of this handshake. Under the shared key a recording of them would be good
-    /// for the endpoint's successor.
-    pub(super) fn allows_early(&self, connection: Connection) -> bool {
-        let handshake = self.handshakes.get(&connection);
-        self.config.keys.is_trusting() && handshake.is_some_and(|it| it.secret.is_some() || it.key.is_none())
-    }
-
     /// The seal of a first inject that follows this side's call.
     pub(crate) fn seal_early(
         &self,
@@ -147,11 +158,15 @@ impl Sessions {
         header: &[u8],
         payload: &[u8],
     ) -> [u8; SEAL_LEN] {
-        let sealer = self.handshakes.get(&connection).and_then(|it| Some((it.key.as_deref()?, it.nonce)));
-        sealer.map_or([0; _], |(key, nonce)| key.seal(EARLY_PURPOSE, &early_bytes(nonce, index, header, payload)))
+        let sealed = |it: &Handshake| {
+            let called = self.directory.address(it.peer?).as_socket().filter(|_| it.secret.is_none());
+            Some(it.key.as_deref()?.seal(EARLY_PURPOSE, &early_bytes((it.nonce, called), index, header, payload)))
+        };
+        self.handshakes.get(&connection).and_then(|it| sealed(it)).unwrap_or_default()
     }
 
-    /// The header of a caller's first inject, if that is genuine and cannot have been taken before.
+    /// The header of a caller's first inject, if that is genuine and cannot have been taken before. The shared key is
+    /// also that of this endpoint's predecessors and of others, so under it the time and the address must fit too.
     pub(super) fn admit_early<'a>(
         &self,
         connection: Connection,
@@ -159,11 +174,19 @@ impl Sessions {
         header: &'a [u8],
         payload: &[u8],
     ) -> Option<&'a [u8]> {
-        let (handshake, (header, seal)) = (self.handshakes.get(&connection)?, header.split_last_chunk::<SEAL_LEN>()?);
+        let (handshake, (seal, header)) = (self.handshakes.get(&connection)?, header.split_first_chunk::<SEAL_LEN>()?);
+        let (call, keys) = (handshake.greeting.as_ref()?, &self.config.keys);
         let is_fresh = |key: &Key| {
-            key.has_sealed(EARLY_PURPOSE, &early_bytes(handshake.binding(), index, header, payload), seal)
-                && handshake.identity().is_some_and(|identity| !self.directory.may_have_left(identity))
+            let is_for = |called| {
+                key.has_sealed(EARLY_PURPOSE, &early_bytes((handshake.binding(), called), index, header, payload), seal)
+            };
+            let names = [self.directory.address(PeerId::SELF).as_socket(), handshake.sockets.map(|it| it.local)];
+            let is_ours = match handshake.secret {
+                Some(_) => is_for(None),
+                None => call.made_at > keys.made_at && names.into_iter().flatten().any(|name| is_for(Some(name))),
+            };
+            is_ours && !self.directory.may_have_left(call.identity, call.made_at)
         };
-        (self.allows_early(connection) && handshake.key.as_deref().is_none_or(is_fresh)).then_some(header)
+        (keys.is_trusting() && handshake.key.as_deref().is_none_or(is_fresh)).then_some(header)
     }
 }

@@ -8,6 +8,7 @@ use super::lineage::Lineage;
 use super::session::{Reach, early_nonce, restarted};
 use super::{Action, Connection, Dial, PeerId, Sessions};
 use crate::carrier::{Cause, End};
+use crate::host;
 use fabric_core::{ErrorKind, Fault};
 
 /// How long a call may go unheeded before it is made anew. A path that has healed is then soon found,
@@ -55,6 +56,7 @@ impl Sessions {
         let credential = self.choose_key(connection, peer, now);
         let mut hello = self.introduce(kind, peer, self.handshakes[&connection].seal(kind));
         (hello.fields.nonce, hello.fields.credential) = (nonce.into(), credential as u8);
+        hello.fields.made_at = host::wall_time().into();
         hello.name = from.or_else(|| Some(self.directory.address(PeerId::SELF).clone()));
         self.actions.push_back(Action::Send(connection, hello, None));
         self.offer_early(peer, connection);
@@ -73,12 +75,11 @@ impl Sessions {
         !self.directory.is_met(peer)
             && self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection))
             && matches!(self.stage_of(connection), Some(Stage::Dialling | Stage::Open))
-            && self.allows_early(connection)
     }
 
     fn offer_early(&mut self, peer: PeerId, connection: Connection) {
         let is_for_session = self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection));
-        if is_for_session && self.allows_early(connection) && !self.directory.is_met(peer) {
+        if is_for_session && self.config.keys.is_trusting() && !self.directory.is_met(peer) {
             let nonce = early_nonce(self.session(peer, Reach::Direct).ours);
             self.actions.push_back(Action::SendEarly(peer, connection, nonce));
         }
@@ -98,7 +99,10 @@ impl Sessions {
     pub(super) fn hear_callee(&mut self, peer: PeerId, connection: Connection, hello: Option<Hello>, now: Instant) {
         let Some(handshake) = self.handshakes.get(&connection) else { return };
         let address = self.directory.address(peer);
-        let mut end = End { cause: Cause::Fatal, fault: self.config.keys.mismatch(address) };
+        let mut end = End {
+            cause: Cause::Fatal,
+            fault: self.config.keys.mismatch(address, self.directory[peer].given_secret.is_some()),
+        };
         let Some(hello) = hello.filter(|hello| hello.kind != Kind::WrongKey) else {
             let is_for_session = handshake.purpose == Purpose::Session && handshake.greeting.is_none();
             return match handshake.secret.filter(|_| is_for_session) {

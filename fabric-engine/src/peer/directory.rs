@@ -50,6 +50,8 @@ pub(super) struct Past {
     /// What its last resume has told.
     pub(super) secret: Option<Secret>,
     pub(super) is_public: bool,
+    /// It has been taken without a proof.
+    pub(super) is_unproved: bool,
 }
 
 #[derive(Default)]
@@ -64,8 +66,8 @@ pub(crate) struct Directory {
     /// A caller that never heard an answer sends its first injects again, however late.
     stragglers: VecDeque<(u64, EarlyCount)>,
     departed: VecDeque<u64>,
-    /// Whether those two lists have overflowed.
-    has_forgotten: bool,
+    /// When one of those two lists last overflowed.
+    forgot_at: Option<u64>,
     /// How many peers have come or gone since the last sweep.
     pub(crate) turnover: usize,
     /// Changes when an address passes from one peer to another.
@@ -119,16 +121,17 @@ impl Directory {
 
     /// The peer at a canonical address, which may be new.
     pub(crate) fn at(&mut self, address: &Address) -> PeerId {
-        let peer = self.find(address).unwrap_or_else(|| {
+        self.find(address).unwrap_or_else(|| {
             let peer = self.add(address.clone());
             self.by_address.insert(address.without_secret(), peer);
             peer
-        });
+        })
+    }
+
+    /// The application's address for the peer has this secret now.
+    pub(crate) fn give_secret(&mut self, peer: PeerId, secret: Option<Secret>) {
         let entry = &mut self[peer];
-        if let Some(secret) = address.secret().filter(|&secret| entry.given_secret != Some(secret)) {
-            (entry.given_secret, entry.is_secret_refused) = (Some(secret), false);
-        }
-        peer
+        entry.is_secret_refused &= std::mem::replace(&mut entry.given_secret, secret) == secret;
     }
 
     /// Whether a session has begun with the peer, or is being tried.
@@ -152,8 +155,6 @@ impl Directory {
         let aliases = aliases.unwrap_or_default();
         for alias in &aliases {
             self.by_address.remove(alias);
-            // It may have been this address's. The next send looks its own up again.
-            self[peer].given_secret = None;
             self.renamings = self.renamings.wrapping_add(1);
         }
     }
@@ -167,8 +168,8 @@ impl Directory {
     }
 
     /// Whether a call by this identity may be a recording of one that is over.
-    pub(super) fn may_have_left(&self, identity: u64) -> bool {
-        self.has_forgotten || self.departed.contains(&identity)
+    pub(super) fn may_have_left(&self, identity: u64, called_at: u64) -> bool {
+        self.forgot_at >= Some(called_at) || self.departed.contains(&identity)
     }
 
     /// The oldest of the callers that gave this name, and a connected one if there is any.
@@ -225,7 +226,6 @@ impl Directory {
         }
         if renames {
             std::mem::swap(&mut self[into].address, &mut moved[0]);
-            self[into].given_secret = self[from].given_secret;
             moved.retain(|address| self.by_address.get(address) == Some(&into));
         }
         self[into].names().aliases.append(&mut moved);
@@ -258,7 +258,11 @@ impl Directory {
         if self.with_identity(identity) == Some(peer) {
             self.by_identity.remove(&identity);
         }
-        self.has_forgotten |= self.departed.len().max(self.stragglers.len()) == MAX_STRAGGLERS;
+        if heard != (0, 0) && self.departed.len() == MAX_STRAGGLERS
+            || early.count > 0 && self.stragglers.len() == MAX_STRAGGLERS
+        {
+            self.forgot_at = Some(crate::host::wall_time());
+        }
         if heard != (0, 0) {
             self.departed.truncate(MAX_STRAGGLERS - 1);
             self.departed.push_front(identity);

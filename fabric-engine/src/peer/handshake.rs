@@ -30,6 +30,8 @@ pub(super) struct Handshake {
     /// What its hellos are sealed with, and the secret that this is made from, if any is.
     pub(super) key: Option<Box<Key>>,
     pub(super) secret: Option<Secret>,
+    /// The other side has shown only that it is the public service that this one has called.
+    pub(super) is_unproved: bool,
     /// What both ends of an encrypted connection have in common.
     pub(super) channel: Option<Box<[u8]>>,
     deadline: Option<Instant>,
@@ -41,12 +43,19 @@ pub(super) struct Greeting {
     nonce: u64,
 
     pub(super) early_nonce: u64,
+    pub(super) made_at: u64,
     pub(super) name: Option<Address>,
 }
 
 impl From<Hello> for Greeting {
     fn from(Hello { fields, name, .. }: Hello) -> Self {
-        Self { identity: fields.identity.get(), nonce: fields.nonce.get(), early_nonce: fields.early.nonce.get(), name }
+        Self {
+            identity: fields.identity.get(),
+            nonce: fields.nonce.get(),
+            early_nonce: fields.early.nonce.get(),
+            made_at: fields.made_at.get(),
+            name,
+        }
     }
 }
 
@@ -95,7 +104,7 @@ impl Handshake {
 
 impl Sessions {
     pub(super) fn begin_handshake(&mut self, connection: Connection, stage: Stage) -> &mut Handshake {
-        let (peer, sockets, greeting, early, key, secret, channel, deadline) = Default::default();
+        let (peer, sockets, greeting, early, key, secret, is_unproved, channel, deadline) = Default::default();
         let (purpose, began) = (Purpose::Session, self.next_serial());
         let handshake = Handshake {
             stage,
@@ -108,6 +117,7 @@ impl Sessions {
             early,
             key,
             secret,
+            is_unproved,
             channel,
             deadline,
         };

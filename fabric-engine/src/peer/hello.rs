@@ -21,7 +21,7 @@ pub(crate) enum Control<'a> {
     Hello(&'a [u8]),
     /// How much the peer has of this side's stream.
     Ack(u64),
-    /// The header of a first inject with its seal, and the payload.
+    /// The seal of a first inject with its header, and the payload.
     Early(&'a [u8], &'a [u8]),
     OtherVersion(u8),
     /// Only one of the two sides encrypts.
@@ -165,6 +165,8 @@ pub(super) struct Fields {
     pub(super) discarded: U64,
     pub(super) early: EarlyCount,
     pub(super) lineage: Lineage,
+    /// In a call: when it was made, by its sender's [clock](crate::host::wall_time), and what seals it.
+    pub(super) made_at: U64,
     pub(super) credential: u8,
     /// In a resume: whether its sender admits anyone, and its secret under a [mask](Seal::mask).
     pub(super) is_public: u8,

@@ -121,7 +121,7 @@ pub(crate) struct Dial {
     pub(crate) route: usize,
     pub(crate) to: Address,
     pub(crate) from: Option<Address>,
-    peer: PeerId,
+    pub(crate) peer: PeerId,
     purpose: handshake::Purpose,
 }
 
@@ -186,6 +186,8 @@ pub(crate) struct Sessions {
     /// Orders what this side says on different connections.
     serial: u64,
     has_failed_probes: bool,
+    /// How many calls under a wrong secret have come since a peer was last admitted.
+    wrong_secrets: u32,
     settles_by: Option<Instant>,
     is_leaving: bool,
     is_outdated: bool,
@@ -208,6 +210,7 @@ impl Sessions {
             history,
             serial: 0,
             has_failed_probes: false,
+            wrong_secrets: 0,
             settles_by: None,
             is_leaving: false,
             is_outdated: false,

@@ -283,7 +283,8 @@ impl Sessions {
             (Cause::Refused | Cause::Unreachable | Cause::Silent, Some(claimant)) if !is_excused => {
                 return self.merge(peer, claimant, Reach::None, now);
             }
-            (Cause::Fatal, _) => return self.end(peer, fault, None),
+            // The end of a session renews the probes, so a probe that ended one would be made for ever.
+            (Cause::Fatal, _) if !is_probe => return self.end(peer, fault, None),
             _ if is_excused => {}
             (Cause::Closed, _) => {}
             (Cause::Unreachable | Cause::Silent, _) if is_probe && now < outage.since + PROBE_LIMIT => {}

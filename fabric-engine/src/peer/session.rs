@@ -130,7 +130,7 @@ impl Sessions {
 
     pub(super) fn send_resume(&mut self, peer: PeerId, connection: Connection, seal: Seal) {
         let mut hello = self.introduce(Kind::Resume, peer, seal);
-        hello.fields.secret = hello.seal.mask(self.config.keys.secret.map_or([0; 8], Secret::to_bytes));
+        hello.fields.secret = hello.seal.mask(self.secret_for(peer, connection).map_or([0; 8], Secret::to_bytes));
         hello.fields.is_public = self.config.keys.is_public().into();
         self.session(peer, Reach::None).belief = Belief::Present;
         self.actions.push_back(Action::Send(connection, hello, Some(peer)));
@@ -139,11 +139,13 @@ impl Sessions {
     /// Has `connection` carry the session that the peer's resume has named.
     pub(super) fn establish(&mut self, peer: PeerId, connection: Connection, resume: &Hello) {
         let Some(handshake) = self.take_handshake(connection) else { return };
+        self.wrong_secrets = 0;
         self.end_outage(peer);
         self.close_connection(peer);
         let past = &mut self.directory[peer].past;
         past.acquaintance.note(&resume.fields.lineage);
         (past.secret, past.is_public) = (handshake.secret_in(resume), resume.fields.is_public != 0);
+        past.is_unproved |= handshake.is_unproved;
         past.heard = (resume.fields.lineage.era(), resume.fields.serial.get());
         let serial = self.next_serial();
         let session = self.session(peer, Reach::None);

@@ -253,6 +253,10 @@ impl Engine {
 
     fn dial(&mut self, dial: Dial) {
         if self.state.peers.sessions.is_due(&dial) && !self.state.peers.sessions.postpone(&dial, host::now()) {
+            let table = self.state.peers.table();
+            if let Some(address) = table.find(&dial.to).and_then(|addr| table.get(addr).ok()) {
+                self.state.peers.sessions.directory.give_secret(dial.peer, address.secret());
+            }
             let route = &mut self.transport.routes.list[dial.route];
             let outcome = route.carrier.dial(&dial.to, dial.from.as_ref()).inspect(|_| route.connections += 1);
             let outcome = outcome.map(|id| Connection::new(dial.route, id)).map_err(|end| *end);

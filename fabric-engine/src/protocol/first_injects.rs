@@ -70,7 +70,7 @@ impl Engine {
                 operation.header.as_bytes(),
                 &operation.gathered,
             );
-            let header = [&Control::EARLY, operation.header.as_bytes(), &seal].concat();
+            let header = [&Control::EARLY, &seal[..], operation.header.as_bytes()].concat();
             let payload = Payload { segments: &operation.source, len: operation.source_len };
             // SAFETY: the source is the operation's own copy.
             if !is_next || unsafe { outlet.carrier.send(outlet.id, &header, payload) }.is_err() {

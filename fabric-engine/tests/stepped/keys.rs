@@ -1,12 +1,15 @@
 //! Sealed hellos, on a carrier that itself lets anyone in.
 
+use std::time::Duration;
+
 use fabric_core::{ErrorKind, IoVec};
 
 use crate::NONE;
 use crate::node::{Node, all_ended, open_fabric, pattern, settle};
 use crate::wire::Wire;
-use crate::world::{Body, Frame, address_of};
+use crate::world::{Body, Frame, Piece, address_of};
 
+const ANYONE: usize = usize::MAX;
 const KEY: &[u8] = b"the key of the job";
 
 fn nodes_with<const N: usize>(wire: &Wire, keys: [&[u8]; N]) -> [Node; N] {
@@ -25,6 +28,17 @@ fn overhear(wire: &Wire, connection: usize, side: usize) -> Recording {
     let mut world = wire.world();
     let frames = world.connections[connection].iter_mut().flat_map(|connection| &connection.ends[side].frames);
     frames.map(|frame| (frame.header.clone(), frame.bytes(0, frame.len))).collect()
+}
+
+/// Changes the last byte of a frame that the first connection's caller has sent, and nobody has read.
+fn spoil(wire: &Wire, index: usize) {
+    let mut world = wire.world();
+    let [caller, called] = &mut world.get(0).ends;
+    let bytes = match (called.inbound.get_mut(index), &mut caller.frames[index].body) {
+        (Some(Piece::Whole(_, bytes)), _) | (None, Body::Copied(bytes)) => bytes,
+        _ => unreachable!("it is short"),
+    };
+    *bytes.last_mut().unwrap() ^= 1;
 }
 
 /// Plays a recording from a third host to the second node, and gives what that says in return.
@@ -156,9 +170,8 @@ fn injecting(wire: &Wire) -> ([Node; 2], Recording) {
 fn a_recorded_first_inject_is_taken_once_and_a_changed_one_never() {
     let wire = Wire::new(8);
     let (mut nodes, overheard) = injecting(&wire);
-    // The original is spoilt on its way, and its sender takes no further step.
-    wire.world().get(0).ends[0].frames[1].body = Body::Copied(vec![0; 8]);
-    let receives = [(); 2].map(|()| nodes[1].receive(0, 1, 8));
+    spoil(&wire, 1);
+    let receives = [(); 2].map(|()| nodes[1].receive(ANYONE, 1, 8));
     let mut changed = overheard.clone();
     changed[1].1[0] ^= 1;
     replay(&wire, changed, &mut nodes);
@@ -183,4 +196,51 @@ fn no_secret_of_an_address_is_overheard() {
         let secret = node.endpoint.address().unwrap().secret().unwrap().to_bytes();
         assert!(said.iter().all(|bytes| !bytes.windows(4).any(|it| it == &secret[..4])));
     }
+}
+
+#[test]
+fn a_first_inject_under_the_shared_key_is_good_for_no_successor_and_no_other_endpoint() {
+    let wire = Wire::new(12);
+    let mut nodes = nodes_with(&wire, [b"", b"", b""]);
+    wire.pass(Duration::from_secs(1));
+    for (connection, to) in [1, 2].into_iter().enumerate() {
+        nodes[0].send(to, 1, pattern(8, 1), fabric_core::OpFlags::INJECT);
+        (0..20).for_each(|_| nodes[0].step());
+        assert_eq!(overhear(&wire, connection, 0).len(), 2, "a call and the inject");
+    }
+    let [for_predecessor, for_another] = [0, 1].map(|connection| overhear(&wire, connection, 0));
+    spoil(&wire, 1);
+    nodes[1].receive(ANYONE, 1, 8);
+    replay(&wire, for_another, &mut nodes);
+    assert!(nodes[1].outcomes.is_empty());
+    replay(&wire, for_predecessor.clone(), &mut nodes);
+    assert_eq!(nodes[1].outcomes.len(), 1);
+
+    wire.world().kill(1);
+    wire.pass(Duration::from_secs(1));
+    let (fabric, info) = open_fabric(wire.clone(), b"");
+    let successor = Node::open(&fabric, &fabric_core::Info { source: Some(address_of(1)), ..info });
+    successor.vector.insert(&address_of(0)).unwrap();
+    let _killed = std::mem::replace(&mut nodes[1], successor);
+    nodes[1].receive(ANYONE, 1, 8);
+    replay(&wire, for_predecessor, &mut nodes);
+    assert!(nodes[1].outcomes.is_empty());
+}
+
+#[test]
+fn a_service_that_proves_nothing_is_not_told_its_clients_secret() {
+    let wire = Wire::new(14);
+    let [client] = nodes_with(&wire, [b""]);
+    client.vector.insert(&address_of(1)).unwrap();
+    // The call's seal is spoilt, as if it were another user's.
+    let (fabric, mut info) = open_fabric(wire.clone(), b"");
+    info.protection.is_public = true;
+    let mut nodes = [client, Node::open(&fabric, &info)];
+    let sent = nodes[0].send(1, 1, vec![1], crate::LEVELS[2]);
+    (0..20).for_each(|_| nodes[0].step());
+    spoil(&wire, 0);
+    settle(&mut nodes, all_ended);
+    let secret = nodes[0].endpoint.address().unwrap().secret().unwrap().to_bytes();
+    let is_told = overhear(&wire, 0, 0).iter().any(|(_, bytes)| bytes.windows(4).any(|it| it == &secret[..4]));
+    assert!(nodes[0].outcomes[&sent].is_ok() && !is_told);
 }

@@ -24,7 +24,9 @@ impl Echo {
     /// Runs the calling test again, as far as [`serve_if_started`](Self::serve_if_started), and has `side` meet it.
     pub fn start(role: &str, side: &mut Side) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(std::env::args_os().skip(1)).env(ORDERS, format!("{} {role}", side.address()));
+        command
+            .args(std::env::args_os().skip(1))
+            .env(ORDERS, format!("{} {role}", side.address().to_string_with_secret()));
         let mut echo = Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
         let mut lines = BufReader::new(echo.0.stdout.as_mut().unwrap()).lines();
         side.meet(&lines.find_map(|line| line.unwrap().parse().ok()).unwrap());
@@ -55,7 +57,7 @@ impl Echo {
                 libc::_exit(0);
             }
         }
-        println!("\n{}", side.address());
+        println!("\n{}", side.address().to_string_with_secret());
         loop {
             side.receive(&mut room);
             let len = side.finish_alone().unwrap().len;

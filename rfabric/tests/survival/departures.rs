@@ -234,7 +234,7 @@ fn a_flood_of_injects_outlives_an_abrupt_death(rig: Rig) {
     answer(&ours);
     idle_during(&ours, || sender.expect("refused"));
     // tcp gathers up to 256 KiB of so long a burst.
-    let certain = if rig.to_string() == "tcp" { COUNT - (256 << 10) / INJECT } else { COUNT };
+    let certain = if ["tcp", "encrypted"].contains(&&*rig.to_string()) { COUNT - (256 << 10) / INJECT } else { COUNT };
     (0..certain).for_each(|number| expect_numbered(&ours, number, INJECT));
     expect_no_hole(&ours, sender, certain..COUNT, INJECT);
 }

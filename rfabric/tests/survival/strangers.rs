@@ -17,6 +17,9 @@ on!([auto, tcp]:
     an_address_admits_another_user_on_another_host_through_resets_and_needs_no_file,
     one_users_client_finds_its_server_whatever_becomes_of_the_home,
     a_public_service_admits_another_user_but_is_not_trusted_with_a_key_set,
+    a_public_service_can_call_its_client_again,
+    a_server_that_drops_its_rights_keeps_its_key,
+    a_first_inject_by_name_waits_at_a_stopped_server_after_its_sender_has_gone,
     a_listener_admits_only_its_user_and_the_holders_of_its_address,
     whoever_takes_a_dead_peers_port_cannot_pass_the_call_on,
     the_secret_is_in_no_log_and_no_statistics,
@@ -193,6 +196,78 @@ fn a_public_service_admits_another_user_but_is_not_trusted_with_a_key_set(rig: R
         let mut server = start(&part, None, OWNER, "serve");
         succeed([start(&part, None, OTHER, &server.hear()), server]);
     }
+}
+
+fn a_public_service_can_call_its_client_again(rig: Rig) {
+    let part = program(|argument| match log_in(argument)[..] {
+        [ip] => {
+            let endpoint = Endpoint::open(&rig.hints().public().bind(ip, PORT)).unwrap();
+            say("open");
+            let peer = answer(&endpoint);
+            converse(&endpoint, peer);
+            say("between");
+            idle_during(&endpoint, listen);
+            converse(&endpoint, peer);
+        }
+        [ip, server] => {
+            let endpoint = rig.open_on(ip, None);
+            let peer = endpoint.add_peer_at(server, PORT).unwrap();
+            call(&endpoint, peer);
+            echo(&endpoint, peer);
+            echo(&endpoint, peer);
+        }
+        _ => unreachable!(),
+    });
+    let (true, Some(host)) = (make_users(), Host::new(1)) else { return };
+    let mut server = start(&part, None, OWNER, &host.near);
+    server.expect("open");
+    let client = start(&part, Some(&host), OTHER, &format!("{} {}", host.far, host.near));
+    server.expect("between");
+    freeze(&client);
+    host.reset();
+    server.tell("");
+    std::thread::sleep(Duration::from_millis(100));
+    thaw(&client);
+    succeed([server, client]);
+}
+
+fn a_server_that_drops_its_rights_keeps_its_key(rig: Rig) {
+    let part = program(|argument| {
+        let endpoint = rig.open_at(PORT);
+        log_in(argument);
+        // By then the key is due to be read again.
+        std::thread::sleep(Duration::from_millis(1100));
+        say("open");
+        converse(&endpoint, answer(&endpoint));
+    });
+    if make_users() {
+        let mut server = part.start(OWNER);
+        server.expect("open");
+        let (endpoint, peer) = caller(rig, &format!("fi_sockaddr_in://127.0.0.1:{PORT}"));
+        echo(&endpoint, peer);
+        succeed([server]);
+    }
+}
+
+fn a_first_inject_by_name_waits_at_a_stopped_server_after_its_sender_has_gone(rig: Rig) {
+    let part = program(|role| {
+        if role == "serve" {
+            let endpoint = rig.open_at(PORT);
+            say("open");
+            return expect_numbered(&endpoint, 7, 8);
+        }
+        let endpoint = rig.open();
+        endpoint.inject(endpoint.add_peer_at("127.0.0.1", PORT).unwrap(), None, &numbered(7, 8)).unwrap();
+        idle(&endpoint, Duration::from_millis(200));
+        // SAFETY: it has no precondition.
+        unsafe { libc::_exit(0) }
+    });
+    let mut server = part.start("serve");
+    server.expect("open");
+    freeze(&server);
+    succeed([part.start("call")]);
+    thaw(&server);
+    succeed([server]);
 }
 
 fn a_listener_admits_only_its_user_and_the_holders_of_its_address(rig: Rig) {

@@ -5,7 +5,7 @@
 
 mod model;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use fabric_core::log::{self, Level, Subsystem};
@@ -430,20 +430,30 @@ fn every_schedule_agrees_with_the_model() {
     let chosen = std::env::var("RFABRIC_SEEDS").unwrap_or_else(|_| "0..2000".to_owned());
     let bounds = chosen.split_once("..").and_then(|(first, end)| first.parse().ok().zip(end.parse().ok()));
     let (first, end): (u64, u64) = bounds.expect("RFABRIC_SEEDS is FIRST..END");
-    let (mut total, mut failed) = (Tally::default(), Vec::new());
-    for seed in first..end {
-        let secrets = [Secrets::Absent, Secrets::Withheld, Secrets::Stale, Secrets::Current][seed as usize / 4 % 4];
-        match std::panic::catch_unwind(|| simulate(seed, secrets)) {
-            Ok(tally) => total += tally,
-            Err(_) => {
-                eprintln!("with seed {seed}");
-                failed.push(seed)
+    let (seeds, results) = (Mutex::new(first..end), Mutex::new((Tally::default(), Vec::new())));
+    let work = || {
+        while let Some(seed) = { seeds.lock().unwrap().next() } {
+            let secrets = [Secrets::Absent, Secrets::Withheld, Secrets::Stale, Secrets::Current][seed as usize / 4 % 4];
+            let outcome = std::panic::catch_unwind(|| simulate(seed, secrets));
+            let (total, failed) = &mut *results.lock().unwrap();
+            match outcome {
+                Ok(tally) => *total += tally,
+                Err(_) => {
+                    eprintln!("with seed {seed}");
+                    failed.push(seed);
+                }
+            }
+            if failed.len() >= 10 {
+                break;
             }
         }
-        if failed.len() == 10 {
-            break;
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
         }
-    }
+    });
+    let (total, failed) = results.into_inner().unwrap();
     assert!(failed.is_empty(), "the seeds {failed:?} fail");
     println!("{} schedules: {total:?}", end - first);
     assert!(end - first < 1000 || total.has_all_kinds(), "the schedules no longer reach every case: {total:?}");
