@@ -94,6 +94,8 @@ pub(crate) enum Action {
     DeliverEarly(PeerId, Vec<u8>, Vec<u8>),
     /// Answer with [`Sessions::delivered`] once the other host has all that was sent.
     AwaitDelivery(Connection),
+    /// Send no more, and leave the connection open.
+    Mute(PeerId, Connection),
     /// Send no more, and shut the connection down once no access is under way.
     Drain(PeerId, Connection),
     Shutdown(Connection),
@@ -312,6 +314,7 @@ impl fmt::Debug for Action {
             Self::SendEarly(peer, connection, _) => write!(f, "offer first injects for {peer:?} to {connection:?}"),
             Self::DeliverEarly(peer, ..) => write!(f, "deliver a first inject from {peer:?}"),
             Self::AwaitDelivery(connection) => write!(f, "await the delivery of {connection:?}"),
+            Self::Mute(_, connection) => write!(f, "mute {connection:?}"),
             Self::Drain(_, connection) => write!(f, "drain {connection:?}"),
             Self::Shutdown(connection) => write!(f, "shut {connection:?} down"),
             Self::Close(connection, _) => write!(f, "close {connection:?}"),

@@ -139,7 +139,10 @@ impl Sessions {
             (outage.absence, outage.call) = (absence, call);
             match self.connection_of(peer) {
                 Some(connection) => {
-                    self.actions.push_back(Action::Drain(peer, connection));
+                    // A peer that may have accesses under way ends the connection itself, once it hears the pause.
+                    let is_left_to_peer = self.config.routes[connection.route()];
+                    let action = if is_left_to_peer { Action::Mute } else { Action::Drain };
+                    self.actions.push_back(action(peer, connection));
                     self.review(peer, now);
                 }
                 None => self.want(peer, now),

@@ -233,6 +233,7 @@ impl Engine {
                 Action::SendEarly(peer, connection, nonce) => self.state.start_early(peer, connection, nonce),
                 Action::DeliverEarly(peer, header, payload) => self.state.deliver_early(peer, &header, &payload),
                 Action::AwaitDelivery(connection) => self.driver.delivering.push(connection),
+                Action::Mute(peer, connection) => self.state.peers[peer].set_path(Path::Draining(connection)),
                 Action::Drain(peer, connection) => {
                     self.state.peers[peer].set_path(Path::Draining(connection));
                     self.driver.draining.push((peer, connection));
