@@ -60,25 +60,24 @@ fn a_thousand_idle_peers_take_under_2_kib_each() {
 #[test]
 fn a_peer_that_is_probed_gives_back_what_a_flood_has_needed() {
     test_support::run_isolated(120, || {
-        let (message, mut room, mut kept) = (pattern(12_000), vec![0; 12_000], usize::MAX);
-        // The first only warms the process up.
-        for keepalive in [None, None, Some(Duration::from_millis(20))] {
-            let config = Config { keepalive, ..Config::default() };
-            let hosts = Hosts::of(PortModel::infiniband, config, |_| {});
+        let (message, mut room) = (pattern(12_000), vec![0; 12_000]);
+        for keepalive in [None, Some(Duration::from_millis(20))] {
+            let hosts = Hosts::of(PortModel::infiniband, Config { keepalive, ..Config::default() }, |_| {});
             let (mut sender, mut receiver) = hosts.linked();
-            let before = heap::bytes();
             (0..60).for_each(|_| receiver.receive(&mut room));
             (0..60).for_each(|_| sender.send(&message));
-            (0..60).for_each(|_| _ = receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap());
-            // The sender keeps copies until it has read the last acknowledgement.
-            let start = Instant::now();
-            while start.elapsed() < Duration::from_millis(200) {
+            // How much a flood needs depends on scheduling, so each is judged by its own peak.
+            let mut peak = heap::bytes();
+            for _ in 0..60 {
+                receiver.finish(&mut sender).and(sender.finish(&mut receiver)).unwrap();
+                peak = peak.max(heap::bytes());
+            }
+            let (start, has_shrunk) = (Instant::now(), || heap::bytes() + 2048 < peak);
+            until(|| {
                 [&mut receiver, &mut sender].into_iter().for_each(Side::poll);
-            }
-            match keepalive {
-                None => kept = heap::bytes() - before,
-                Some(_) => until(|| (heap::bytes() + 4096 < before + kept).then_some(())),
-            }
+                (if keepalive.is_some() { has_shrunk() } else { start.elapsed().as_millis() > 200 }).then_some(())
+            });
+            assert!(keepalive.is_some() || !has_shrunk(), "something other than a probe has freed it");
         }
     });
 }
