@@ -87,6 +87,12 @@ pub unsafe trait Sink {
     /// The first `len` bytes of the last [`landing`](Self::landing) have been written. They were due.
     fn landed(&mut self, connection: ConnectionId, len: usize);
 
+    /// Whether a frame has failed its check. A carrier that acknowledges frames asks first, and then shuts the
+    /// connection down instead, since its peer will have to repeat that frame.
+    fn has_rejected(&self, _connection: ConnectionId) -> bool {
+        false
+    }
+
     /// A lent payload is no longer needed.
     fn released(&mut self, connection: ConnectionId, token: Token);
 

@@ -1,13 +1,12 @@
 //! Checking records, and handing their frames on. No byte passes before its record's tag has been checked.
 
-use fabric_core::IoVec;
 use fabric_core::log::Throttle;
+use fabric_core::{ErrorKind, IoVec};
 use snow::Builder;
 
-use super::{
-    Channel, Ending, FIRST, Keys, MAX_RECORD_LEN, MORE, Stage, builder, channel, greeting, split_first_record,
-};
-use crate::carrier::{ConnectionId, DeviceOutcome, End, SMALL_PAYLOAD_LEN, Sink, SocketPair, Token};
+use super::batch::{MAX_BATCH_LEN, Pool, records};
+use super::{Channel, Ending, FIRST, Keys, MORE, Stage, builder, channel, greeting, split_first_record};
+use crate::carrier::{Cause, ConnectionId, DeviceOutcome, End, SMALL_PAYLOAD_LEN, Sink, SocketPair, Token};
 use crate::peer::Control;
 
 /// The inner carrier's sink.
@@ -15,7 +14,7 @@ pub(super) struct Opener<'a, S> {
     pub(super) channels: &'a mut Vec<Channel>,
     pub(super) busy: &'a mut Vec<ConnectionId>,
     pub(super) plain: &'a mut [u8],
-    pub(super) spare: &'a mut Vec<u8>,
+    pub(super) pool: &'a mut Pool,
     pub(super) sink: &'a mut S,
 }
 
@@ -60,8 +59,10 @@ impl Channel {
 }
 
 impl<S: Sink> Opener<'_, S> {
-    fn take_record(&mut self, id: ConnectionId, record: &[u8]) {
-        if channel(self.channels, id).open(id, record, self.plain, self.sink).is_none() {
+    fn take_batch(&mut self, id: ConnectionId, batch: &[u8]) {
+        let channel = channel(self.channels, id);
+        if batch.is_empty() || records(batch).try_for_each(|it| channel.open(id, it?, self.plain, self.sink)).is_none()
+        {
             self.break_off(id);
         }
     }
@@ -95,7 +96,7 @@ impl<S: Sink> Opener<'_, S> {
     }
 }
 
-// SAFETY: a landing is the rest of the connection's own record, or else the room for a record in the clear.
+// SAFETY: a landing is the rest of the connection's own batch, or else the room for a record in the clear.
 unsafe impl<S: Sink> Sink for Opener<'_, S> {
     fn accepted(&mut self, id: ConnectionId, sockets: Option<SocketPair>) {
         self.sink.accepted(id, sockets);
@@ -110,17 +111,16 @@ unsafe impl<S: Sink> Sink for Opener<'_, S> {
         match (&channel.stage, header) {
             _ if channel.ending.is_some() => {}
             (Stage::Accepted | Stage::Dialled(_), _) => self.take_first(id, header, payload),
-            (_, [FIRST | MORE]) => self.take_record(id, payload),
-            (_, [FIRST, start @ ..]) => self.take_record(id, &[start, payload].concat()),
+            (_, [FIRST | MORE]) => self.take_batch(id, payload),
+            (_, [FIRST, start @ ..]) => self.take_batch(id, &[start, payload].concat()),
             _ => self.break_off(id),
         }
     }
 
     fn begin(&mut self, id: ConnectionId, header: &[u8], len: usize) {
         let channel = channel(self.channels, id);
-        if matches!((&channel.stage, header), (Stage::Open(_), [FIRST | MORE])) && len <= MAX_RECORD_LEN {
-            (channel.partial, channel.filled) = (std::mem::take(self.spare), 0);
-            channel.partial.resize(len, 0);
+        if matches!((&channel.stage, header), (Stage::Open(_), [FIRST | MORE])) && len <= MAX_BATCH_LEN {
+            (channel.partial, channel.filled) = (self.pool.take(len), 0);
         } else {
             self.break_off(id);
         }
@@ -144,17 +144,25 @@ unsafe impl<S: Sink> Sink for Opener<'_, S> {
         if !channel.partial.is_empty() {
             channel.filled += len;
             if channel.filled == channel.partial.len() {
-                let record = std::mem::take(&mut channel.partial);
+                let batch = std::mem::take(&mut channel.partial);
                 channel.filled = 0;
-                self.take_record(id, &record);
-                *self.spare = record;
+                self.take_batch(id, &batch);
+                self.pool.give_back(batch);
             }
         }
     }
 
-    fn released(&mut self, id: ConnectionId, _token: Token) {
-        if let Some(loan) = &mut channel(self.channels, id).loan {
-            loan.take_back_record();
+    fn has_rejected(&self, id: ConnectionId) -> bool {
+        self.channels.get(id.index()).is_some_and(|channel| channel.ending.is_some())
+    }
+
+    fn released(&mut self, id: ConnectionId, token: Token) {
+        let channel = channel(self.channels, id);
+        if let Some(index) = channel.lent.iter().position(|batch| batch.token() == token)
+            && let Some(batch) = channel.lent.remove(index)
+        {
+            self.pool.give_back(batch.bytes);
+            channel.release_loans(id, self.sink);
         }
     }
 
@@ -162,7 +170,12 @@ unsafe impl<S: Sink> Sink for Opener<'_, S> {
 
     fn transacted(&mut self, _token: Token, _outcome: DeviceOutcome) {}
 
-    fn ended(&mut self, id: ConnectionId, end: Box<End>) {
+    fn ended(&mut self, id: ConnectionId, mut end: Box<End>) {
+        // The inner carrier's own bytes have no tag, so a violation says nothing about the peer.
+        if matches!(channel(self.channels, id).stage, Stage::Open(_)) && end.fault.kind == ErrorKind::Protocol {
+            self.break_off(id);
+            end.cause = Cause::Closed;
+        }
         channel(self.channels, id).ending = Some(Ending::Begun);
         self.sink.ended(id, end);
     }

@@ -3,18 +3,21 @@
 //! Each connection starts with a Noise handshake, whose keys are new. That does not say who is at the other end: the
 //! engine's hellos do, whose seals cover the handshake's hash, as "Channel binding" in Noise's specification describes.
 
+mod batch;
 mod inbound;
 mod outbound;
 mod salvage;
 
+use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use snow::{Builder, HandshakeState, StatelessTransportState};
 
+use self::batch::{LENGTH_LEN, Pool};
 use self::inbound::Opener;
-use self::outbound::Loan;
-use self::salvage::Records;
+use self::outbound::{Loan, Sealed};
+use self::salvage::Batches;
 use crate::carrier::{
     Blockers, Calls, Carrier, Cause, ConnectionId, End, Full, MAX_HEADER_LEN, Payload, Properties, SMALL_PAYLOAD_LEN,
     Salvage, Sink, Token,
@@ -23,7 +26,7 @@ use crate::carrier::{
 const PROTOCOL: &str = "Noise_NN_25519_AESGCM_SHA256";
 const PROLOGUE: &[u8] = b"rfabric";
 
-/// The first byte of a record's header says whether it starts a frame. Any more of it is the start of the record.
+/// The first byte of a batch's header says whether it starts a frame. Any more of it is the start of the batch.
 const FIRST: u8 = 0;
 const MORE: u8 = 1;
 /// Noise's limit.
@@ -39,12 +42,13 @@ pub struct Encrypted<C> {
     channels: Vec<Channel>,
     /// The connections that have something to do in the next poll, or as soon as there is room.
     busy: Vec<ConnectionId>,
-    released: Vec<(ConnectionId, Token)>,
-    /// A record in the clear, and sealed after a byte that is [`FIRST`].
+    /// Those with a loan that has ended outside a poll.
+    releasing: Vec<ConnectionId>,
+    /// A record in the clear, and a batch of one after a byte that is [`FIRST`].
     plain: Vec<u8>,
     sealed: Vec<u8>,
-    /// For the next record that arrives in pieces.
-    spare: Vec<u8>,
+    pool: Pool,
+    inner_copy_max: usize,
 }
 
 #[derive(Default)]
@@ -56,8 +60,12 @@ struct Channel {
     /// How many records have gone each way, which is the next one's nonce.
     sent: u64,
     received: u64,
-    loan: Option<Box<Loan>>,
-    /// A record that is arriving in pieces, and how much of it has.
+    /// The lent frames whose release has not been reported. Only the last may have bytes to seal.
+    loans: VecDeque<Loan>,
+    /// The batch that the inner carrier has refused, and those that it has on loan.
+    waiting: Option<Sealed>,
+    lent: VecDeque<Sealed>,
+    /// A batch that is arriving in pieces, and how much of it has.
     partial: Vec<u8>,
     filled: usize,
     /// What later records have yet to bring of a frame's payload.
@@ -134,16 +142,9 @@ fn channel(channels: &mut Vec<Channel>, id: ConnectionId) -> &mut Channel {
 impl<C: Carrier> Encrypted<C> {
     /// Wraps a carrier that has no connection yet.
     pub fn new(inner: C) -> Self {
-        let (channels, busy, released, spare) = Default::default();
-        Self {
-            inner,
-            channels,
-            busy,
-            released,
-            spare,
-            plain: vec![0; MAX_RECORD_LEN],
-            sealed: vec![FIRST; 1 + MAX_RECORD_LEN],
-        }
+        let (channels, busy, releasing, pool) = Default::default();
+        let (plain, sealed) = (vec![0; MAX_RECORD_LEN], vec![FIRST; 1 + LENGTH_LEN + MAX_RECORD_LEN]);
+        Self { inner_copy_max: inner.properties().copy_max, inner, channels, busy, releasing, plain, sealed, pool }
     }
 
     fn serve_busy(&mut self) {
@@ -154,7 +155,7 @@ impl<C: Carrier> Encrypted<C> {
 }
 
 // SAFETY: a payload is read during its call or through its loan, which goes before it is released and when its
-// connection closes. The inner carrier gets only this one's own buffers, and a sink gets copies.
+// connection closes. The inner carrier gets only this one's own buffers, which outlive it, and a sink gets copies.
 unsafe impl<C: Carrier> Carrier for Encrypted<C> {
     fn address(&self) -> Address {
         self.inner.address()
@@ -178,7 +179,7 @@ unsafe impl<C: Carrier> Carrier for Encrypted<C> {
     }
 
     fn enable(&mut self) -> Result<()> {
-        self.inner.enable()
+        self.inner.enable().map(|()| self.inner_copy_max = self.inner.properties().copy_max)
     }
 
     fn dial(&mut self, to: &Address, from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
@@ -207,22 +208,19 @@ unsafe impl<C: Carrier> Carrier for Encrypted<C> {
     }
 
     fn reclaim(&mut self, id: ConnectionId, token: Token, copy: Payload<'_>) {
-        if let Some(loan) = &mut channel(&mut self.channels, id).loan {
+        if let Some(loan) = channel(&mut self.channels, id).loans.back_mut() {
             loan.reclaim(token, copy);
         }
     }
 
     fn poll(&mut self, sink: &mut impl Sink) {
-        let Self { inner, channels, busy, plain, spare, .. } = self;
-        inner.poll(&mut Opener { channels, busy, plain, spare, sink });
+        let Self { inner, channels, busy, plain, pool, .. } = self;
+        inner.poll(&mut Opener { channels, busy, plain, pool, sink });
         if !self.busy.is_empty() {
             self.serve_busy();
         }
-        for (id, token) in self.released.drain(..) {
-            // Nothing is reported after a connection's end.
-            if self.channels[id.index()].ending.is_none() {
-                sink.released(id, token);
-            }
+        for id in self.releasing.drain(..) {
+            self.channels[id.index()].release_loans(id, sink);
         }
     }
 
@@ -247,14 +245,14 @@ unsafe impl<C: Carrier> Carrier for Encrypted<C> {
     }
 
     fn close(&mut self, id: ConnectionId, salvage: &mut dyn Salvage) {
-        let mut records = Records::default();
-        self.inner.close(id, &mut records);
+        let mut batches = Batches::default();
+        self.inner.close(id, &mut batches);
         let channel = std::mem::take(channel(&mut self.channels, id));
         if self.inner.properties().retains {
-            channel.salvage(records, &mut self.plain, salvage);
+            channel.salvage(batches, &mut self.plain, salvage);
         }
         self.busy.retain(|&other| other != id);
-        self.released.retain(|&(other, _)| other != id);
+        self.releasing.retain(|&other| other != id);
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -263,7 +261,7 @@ unsafe impl<C: Carrier> Carrier for Encrypted<C> {
 
     fn arm(&mut self) -> bool {
         self.serve_busy();
-        self.inner.arm() && self.released.is_empty()
+        self.inner.arm() && self.releasing.is_empty()
     }
 
     fn admit(&mut self, calls: Calls) -> Result<()> {

@@ -1,24 +1,33 @@
-//! Sealing frames into records. A small frame is one, and a lent one has its payload in further records.
+//! Sealing frames into records. A frame that fits one is one, and a larger one has its payload in further records.
+
+use std::ops::Range;
 
 use fabric_core::IoVec;
 
+use super::batch::{LENGTH_LEN, MAX_BATCH_LEN, Pool};
 use super::{Channel, Encrypted, Ending, FIRST, MAX_RECORD_LEN, MORE, PREFIX_LEN, Stage, TAG_LEN, channel};
-use crate::carrier::{Carrier, ConnectionId, Full, MAX_HEADER_LEN, Payload, SMALL_PAYLOAD_LEN, Token};
+use crate::carrier::{
+    Carrier, ConnectionId, Full, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Sink, Token,
+};
 use crate::memory::{self, Segments};
 use crate::peer::Control;
 
-/// A frame that is not wholly with the inner carrier. No other is accepted meanwhile.
+const MAX_PLAIN_LEN: usize = MAX_RECORD_LEN - TAG_LEN;
+/// The most that a batch holds beside payload: a frame's start, and a length and a tag for each record.
+const OVERHEAD: usize =
+    PREFIX_LEN + MAX_HEADER_LEN + (2 + MAX_SEGMENTS + MAX_BATCH_LEN / MAX_PLAIN_LEN) * (LENGTH_LEN + TAG_LEN);
+/// So many batches of a connection may wait for their acknowledgement.
+const MAX_LENT: usize = 16;
+
+/// A lent frame. No other is accepted until the inner carrier has all of it.
 pub(super) struct Loan {
     pub(super) token: Token,
-    /// The nonce of its first record.
-    pub(super) first_record: u64,
+    /// The nonces of its records so far.
+    pub(super) records: Range<u64>,
     segments: Segments,
-    len: usize,
-    /// How much of the payload has been sealed.
+    /// How much of the payload has been sealed, and how much has not.
     offset: usize,
-    /// A sealed record that has found no room, or that the inner carrier has on loan.
-    record: Vec<u8>,
-    is_record_lent: bool,
+    unsealed: usize,
 }
 
 // SAFETY: the segments are lent to the carrier on whichever thread it runs.
@@ -30,28 +39,77 @@ impl Loan {
             self.segments = memory::keep(copy.segments);
         }
     }
+}
 
-    /// Whether a record is sealed that the inner carrier has not accepted.
-    pub(super) fn has_waiting_record(&self) -> bool {
-        !self.record.is_empty() && !self.is_record_lent
+/// A batch of a lent frame.
+pub(super) struct Sealed {
+    kind: u8,
+    pub(super) records: Range<u64>,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl Sealed {
+    pub(super) fn token(&self) -> Token {
+        Token(self.records.start)
     }
+}
 
-    pub(super) fn take_back_record(&mut self) {
-        self.record.clear();
-        self.is_record_lent = false;
+impl Stage {
+    /// Writes a record after its length, and says how much room that took.
+    fn seal(&self, nonce: u64, plain: &[u8], room: &mut [u8]) -> Result<usize, Full> {
+        let Self::Open(keys) = self else { return Err(Full) };
+        let (length, record) = room.split_at_mut(LENGTH_LEN);
+        let len = keys.cipher.write_message(nonce, plain, record).map_err(|_| Full)?;
+        length.copy_from_slice(&(len as u16).to_be_bytes());
+        Ok(LENGTH_LEN + len)
     }
 }
 
 impl Channel {
-    /// Seals the next record, which counts only once `sent` has been raised.
-    fn seal<'a>(&self, plain: &[u8], room: &'a mut [u8]) -> Result<&'a [u8], Full> {
-        let Stage::Open(keys) = &self.stage else { return Err(Full) };
-        let len = keys.cipher.write_message(self.sent, plain, room).map_err(|_| Full)?;
-        Ok(&room[..len])
+    /// Whether the inner carrier lacks some of the last loan.
+    pub(super) fn is_sealing(&self) -> bool {
+        self.waiting.is_some() || self.loans.back().is_some_and(|loan| loan.unsealed > 0)
     }
 
     fn is_free(&self) -> bool {
-        self.greeting.is_none() && self.loan.is_none() && self.ending.is_none()
+        matches!(self.stage, Stage::Open(_)) && self.greeting.is_none() && !self.is_sealing() && self.ending.is_none()
+    }
+
+    /// Reports the loans whose batches the inner carrier has taken, and no longer borrows.
+    pub(super) fn release_loans(&mut self, id: ConnectionId, sink: &mut impl Sink) {
+        let Self { loans, waiting, lent, ending: None, .. } = self else { return };
+        loans.retain(|loan| {
+            let is_needed = loan.unsealed > 0
+                || lent.iter().chain(&*waiting).any(|batch| loan.records.contains(&batch.records.start));
+            if !is_needed {
+                sink.released(id, loan.token);
+            }
+            is_needed
+        });
+    }
+
+    /// Seals the last loan's next batch. `start` is the frame's first record, if that is due.
+    fn seal_batch(&mut self, start: Option<&[u8]>, pool: &mut Pool) -> Result<Sealed, Full> {
+        let loan = self.loans.back_mut().ok_or(Full)?;
+        // Batches of one size leave no short one at the end.
+        let mut share = loan.unsealed.div_ceil(loan.unsealed.div_ceil(MAX_BATCH_LEN - OVERHEAD).max(1));
+        let room = if share > 0 { share + OVERHEAD } else { LENGTH_LEN + start.map_or(0, <[u8]>::len) + TAG_LEN };
+        let (mut bytes, mut len, first) = (pool.take(room), 0, self.sent);
+        let mut seal = |plain: &[u8]| {
+            len += self.stage.seal(self.sent, plain, &mut bytes[len..])?;
+            self.sent += 1;
+            Ok(())
+        };
+        start.map_or(Ok(()), &mut seal)?;
+        while let Some(rest) = memory::from_offset(&loan.segments, loan.offset).filter(|_| share > 0) {
+            let taken = rest.len.min(share).min(MAX_PLAIN_LEN);
+            // SAFETY: a lent payload can be read until it is released or reclaimed.
+            seal(unsafe { std::slice::from_raw_parts(rest.base, taken) })?;
+            (loan.offset, loan.unsealed, share) = (loan.offset + taken, loan.unsealed - taken, share - taken);
+        }
+        loan.records.end = self.sent;
+        bytes.truncate(len);
+        Ok(Sealed { kind: if start.is_some() { FIRST } else { MORE }, records: first..self.sent, bytes })
     }
 }
 
@@ -91,10 +149,10 @@ impl<C: Carrier> Encrypted<C> {
         let start = begin_record(&mut self.plain, header, payload.len);
         // SAFETY: the caller vouches for the payload, and the slice has its length.
         unsafe { payload.copy_to(self.plain[start..][..payload.len].as_mut_ptr()) };
-        let record = channel.seal(&self.plain[..start + payload.len], &mut self.sealed[1..])?.len();
+        let batch = channel.stage.seal(channel.sent, &self.plain[..start + payload.len], &mut self.sealed[1..])?;
         // Only a small payload is sure to be taken in the end, so what exceeds that goes in the header.
-        let excess = Some(record.saturating_sub(SMALL_PAYLOAD_LEN)).filter(|&it| it < MAX_HEADER_LEN).unwrap_or(0);
-        let (header, rest) = self.sealed[..1 + record].split_at(1 + excess);
+        let excess = Some(batch.saturating_sub(SMALL_PAYLOAD_LEN)).filter(|&it| it < MAX_HEADER_LEN).unwrap_or(0);
+        let (header, rest) = self.sealed[..1 + batch].split_at(1 + excess);
         // A record that is refused has left no trace, so its nonce can be used again.
         send(&mut self.inner, id, header, rest, is_lazy).map(|()| channel.sent += 1)
     }
@@ -107,32 +165,17 @@ impl<C: Carrier> Encrypted<C> {
         token: Token,
     ) -> Result<(), Full> {
         let channel = Some(channel(&mut self.channels, id)).filter(|channel| channel.is_free()).ok_or(Full)?;
-        let (start, segments) = (begin_record(&mut self.plain, header, payload.len), memory::keep(payload.segments));
+        let start = begin_record(&mut self.plain, header, payload.len);
         // One that fits a record goes whole.
-        let offset = if start + payload.len + TAG_LEN <= MAX_RECORD_LEN { payload.len } else { 0 };
+        let offset = if start + payload.len <= MAX_PLAIN_LEN { payload.len } else { 0 };
         if offset > 0 {
             // SAFETY: the lender vouches for the payload, and the slice has its length.
             unsafe { payload.copy_to(self.plain[start..][..offset].as_mut_ptr()) };
         }
-        let len = channel.seal(&self.plain[..start + offset], &mut self.sealed[1..])?.len();
-        let (record, mut loan) = (
-            &self.sealed[1..][..len],
-            Loan {
-                token,
-                first_record: channel.sent,
-                segments,
-                len: payload.len,
-                offset,
-                record: Vec::new(),
-                is_record_lent: false,
-            },
-        );
-        channel.sent += 1;
-        // The rest follows at once, or else a flush does.
-        if send(&mut self.inner, id, &[FIRST], record, offset < payload.len).is_err() {
-            loan.record = record.to_vec();
-        }
-        channel.loan = Some(Box::new(loan));
+        let (records, segments) = (channel.sent..channel.sent, memory::keep(payload.segments));
+        channel.loans.push_back(Loan { token, records, segments, offset, unsealed: payload.len - offset });
+        let batch = channel.seal_batch(Some(&self.plain[..start + offset]), &mut self.pool);
+        channel.waiting = Some(batch.inspect_err(|_| drop(channel.loans.pop_back()))?);
         self.serve(id);
         Ok(())
     }
@@ -156,48 +199,27 @@ impl<C: Carrier> Encrypted<C> {
             send(&mut self.inner, id, &Control::ENCRYPTION, greeting, false)?;
             channel.greeting = None;
         }
-        let Some(mut loan) = channel.loan.take() else { return Ok(()) };
-        let outcome = loan.go_on(channel, (&mut self.inner, id), &mut self.sealed[1..]);
-        match outcome {
-            Ok(()) => self.released.push((id, loan.token)),
-            Err(Full) => channel.loan = Some(loan),
-        }
-        outcome
-    }
-}
-
-impl Loan {
-    /// Succeeds once all of it has left.
-    fn go_on(
-        &mut self,
-        channel: &mut Channel,
-        (inner, id): (&mut impl Carrier, ConnectionId),
-        room: &mut [u8],
-    ) -> Result<(), Full> {
-        loop {
-            if self.is_record_lent {
+        while channel.is_sealing() {
+            if channel.lent.len() >= MAX_LENT {
                 return Err(Full);
             }
-            let header = [if channel.sent == self.first_record + 1 { FIRST } else { MORE }];
-            if !self.record.is_empty() && send(inner, id, &header, &self.record, false).is_err() {
-                let payload = Payload { segments: &[IoVec::from(&self.record[..])], len: self.record.len() };
-                // SAFETY: the record stays as it is until it is released, or its connection is closed.
-                self.is_record_lent =
-                    payload.len > SMALL_PAYLOAD_LEN && unsafe { inner.lend(id, &header, payload, self.token) }.is_ok();
+            let batch = channel.waiting.take().map_or_else(|| channel.seal_batch(None, &mut self.pool), Ok)?;
+            let (header, len) = ([batch.kind], batch.bytes.len());
+            if len <= self.inner_copy_max && send(&mut self.inner, id, &header, &batch.bytes, false).is_ok() {
+                self.pool.give_back(batch.bytes);
+                if self.releasing.last() != Some(&id) {
+                    self.releasing.push(id);
+                }
+                continue;
+            }
+            let payload = Payload { segments: &[IoVec::from(&batch.bytes[..])], len };
+            // SAFETY: `lent` keeps the bytes as they are until they are released, or their connection is closed.
+            if len <= SMALL_PAYLOAD_LEN || unsafe { self.inner.lend(id, &header, payload, batch.token()) }.is_err() {
+                channel.waiting = Some(batch);
                 return Err(Full);
             }
-            self.record.clear();
-            let Some(rest) = memory::from_offset(&self.segments, self.offset).filter(|_| self.offset < self.len) else {
-                return Ok(());
-            };
-            // Records of one size leave no short one at the end.
-            let len = rest.len.div_ceil(rest.len.div_ceil(MAX_RECORD_LEN - TAG_LEN));
-            // SAFETY: a lent payload can be read until it is released or reclaimed.
-            let record = channel.seal(unsafe { std::slice::from_raw_parts(rest.base, len) }, room)?;
-            (self.offset, channel.sent) = (self.offset + len, channel.sent + 1);
-            if send(inner, id, &[MORE], record, false).is_err() {
-                self.record.extend_from_slice(record);
-            }
+            channel.lent.push_back(batch);
         }
+        Ok(())
     }
 }

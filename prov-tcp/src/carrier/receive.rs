@@ -136,7 +136,9 @@ impl TcpCarrier {
         }
         connection.unchecked_writes = 0;
         self.chores.note_use(key, &mut connection.upkeep);
-        if connection.inbound.owes_ack() {
+        if sink.has_rejected(id(key)) {
+            self.shut_down(key);
+        } else if connection.inbound.owes_ack() {
             if connection.outbound.is_overdrawn() {
                 self.reject(key, Violation::Malformed("frames but no acknowledgements"), sink);
                 return Turn::Some;
