@@ -60,7 +60,17 @@ pub(crate) fn keep_alive(socket: &OwnedFd, timeout: Duration) -> Result<()> {
 }
 
 pub(crate) fn listen(address: SocketAddr) -> Result<OwnedFd> {
+    listen_with(open_stream(address)?, address)
+}
+
+/// Holds a port on all addresses, and takes no calls.
+pub(crate) fn hold_port(port: u16) -> Result<OwnedFd> {
+    let address = (std::net::Ipv4Addr::UNSPECIFIED, port).into();
     let socket = open_stream(address)?;
+    set_deaf(&socket, true).and_then(|()| listen_with(socket, address))
+}
+
+fn listen_with(socket: OwnedFd, address: SocketAddr) -> Result<OwnedFd> {
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, true)?;
     }

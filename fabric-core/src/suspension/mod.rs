@@ -1,9 +1,11 @@
-//! Suspending the whole process for a checkpoint, and resuming it. `docs/checkpoint.md` has the procedure.
+//! Suspending the whole process for a checkpoint, and resuming it. `docs/suspension.md` has the procedure.
 //!
 //! Whatever holds something that a checkpointer cannot save is a [`Member`] of its process.
 
 mod admission;
 pub mod control;
+#[doc(hidden)]
+pub mod job;
 mod process;
 
 use std::sync::Weak;

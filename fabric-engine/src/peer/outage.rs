@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use fabric_core::log::{self, Level, Subsystem};
+use fabric_core::suspension::job;
 use fabric_core::{ErrorKind, Fault};
 
 use super::handshake::{Purpose, Stage};
@@ -263,7 +264,8 @@ impl Sessions {
                 Fault::new(ErrorKind::ConnectionReset, reason).remedy("check that an rfabric endpoint listens there");
             cause = Cause::Refused;
         }
-        let is_excused = outage.absence.as_mut().is_some_and(|absence| absence.excuses(cause, now));
+        let is_excused = outage.absence.as_mut().is_some_and(|absence| absence.excuses(cause, now))
+            || cause == Cause::Refused && !outage.is_probe && job::is_pausing();
         let is_definite = cause == Cause::Fatal && fault.kind == ErrorKind::AccessDenied;
         // A peer that is suspended stays with its route.
         let moves_on = !(is_excused && is_met || is_definite || matches!(cause, Cause::Closed | Cause::Suspended));

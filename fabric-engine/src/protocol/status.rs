@@ -1,5 +1,6 @@
 //! An engine's entry in the status of its process.
 
+use fabric_core::suspension::job;
 use serde_json::{Value, json};
 
 use super::{CqBuffer, Engine};
@@ -45,6 +46,7 @@ impl Engine {
         let entry = json!({
             "provider": provider,
             "address": state.peers.address(PeerId::SELF).to_string(),
+            "present_address": state.peers.address(PeerId::SELF).as_socket().map(job::present_address),
             "outdated": state.outdated.is_some(),
             "posted_receives": posted,
             "unexpected_messages": unexpected,

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use fabric_core::suspension::job;
 use fabric_core::sync::Unshared;
 use fabric_engine::carrier::{ConnectionId, End, Sink, SocketPair};
 
@@ -83,7 +84,7 @@ impl Connection {
         }
         match (std::mem::take(&mut self.is_new), self.was_accepted) {
             (true, true) => {
-                let local = seen_from(name, socket::local_address(&self.socket).unwrap_or(name));
+                let local = seen_from(name, socket::local_address(&self.socket).map_or(name, job::named_address));
                 sink.accepted(id, Some(SocketPair { local, remote: seen_from(name, self.remote) }));
             }
             (true, false) => sink.opened(id),

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use fabric_core::suspension::job;
 use fabric_core::sync::Unshared;
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use fabric_engine::carrier::{Cause, End};
@@ -40,7 +41,8 @@ impl TcpCarrier {
     }
 
     fn connect(&mut self, to: SocketAddr, from: Option<SocketAddr>) -> Result<Unshared, Errno> {
-        let (source, timeout) = (from.unwrap_or(self.name), self.peer_timeout);
+        let (to, from) = (job::present_address(to), from.map(job::present_address));
+        let (source, timeout) = (from.unwrap_or(job::present_address(self.name)), self.peer_timeout);
         let connect = |socket| socket::connect(socket, source, to, timeout);
         if from.is_some() && source.is_ipv4() == to.is_ipv4() {
             let bound = self.reserved.remove(&source).map_or_else(|| socket::bind_source(source), Ok);
@@ -64,7 +66,7 @@ impl TcpCarrier {
         match outcome {
             Err(Errno::AGAIN) => self.watch_for_room(key),
             // TCP can connect a socket to itself when nobody listens on a local port.
-            Ok(_) if socket::local_address(&connection.socket) == Ok(remote) => {
+            Ok(_) if socket::local_address(&connection.socket) == Ok(job::present_address(remote)) => {
                 let _ = rustix::net::connect_unspec(&connection.socket);
                 self.stop(key, cannot_connect(remote, Errno::CONNREFUSED));
             }

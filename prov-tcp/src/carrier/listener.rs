@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use fabric_core::log::Throttle;
+use fabric_core::suspension::job;
 use fabric_core::sync::Unshared;
 use fabric_core::{Error, Fault};
 use fabric_engine::carrier::Sink;
@@ -42,8 +43,12 @@ impl TcpCarrier {
     }
 
     pub(super) fn open_listener(&mut self) -> Result<()> {
+        let address = job::present_address(self.listener.address);
+        if self.listener.socket.as_ref().is_some_and(|socket| socket::local_address(socket) != Ok(address)) {
+            self.close_listener();
+        }
         let Some(socket) = &self.listener.socket else {
-            return self.listen_with(Unshared::new(socket::listen(self.listener.address)?));
+            return self.listen_with(Unshared::new(socket::listen(address)?));
         };
         // A checkpointer does not restore every option.
         socket::tune(socket)?;
@@ -72,6 +77,20 @@ impl TcpCarrier {
         Ok(())
     }
 
+    /// CRIU binds an IPv4 socket only to an address that the host has, and the job may be restored on another.
+    pub(super) fn detach_listener(&mut self) -> Result<()> {
+        let address = self.listener.address;
+        if self.listener.socket.is_none() || address.is_ipv6() || address.ip().is_loopback() || !job::is_pausing() {
+            return Ok(());
+        }
+        self.close_listener();
+        match socket::hold_port(address.port()) {
+            Ok(socket) => self.listen_with(Unshared::new(socket)),
+            // Another socket has the port on another address.
+            Err(_) => self.open_listener().and_then(|()| self.defer_callers()),
+        }
+    }
+
     fn accept(&mut self) -> Result<Option<usize>> {
         let Some(listener) = &self.listener.socket else { return Ok(None) };
         let (socket, remote) = loop {
@@ -87,7 +106,7 @@ impl TcpCarrier {
         if self.listener.has_been_deaf {
             socket::set_deaf(&socket, false)?;
         }
-        self.adopt(Connection::accepted(socket, remote)).map(Some)
+        self.adopt(Connection::accepted(socket, job::named_address(remote))).map(Some)
     }
 
     pub(super) fn accept_callers(&mut self, sink: &mut impl Sink) {

@@ -269,6 +269,13 @@ unsafe impl Carrier for TcpCarrier {
         Ok(())
     }
 
+    fn suspend(&mut self) -> Result<()> {
+        let address = self.listener.address;
+        Ok(self
+            .detach_listener()
+            .map_err(|errno| Fault::system(format!("cannot hold the port of {address}"), errno))?)
+    }
+
     fn describe(&self, blockers: &mut Blockers) {
         blockers.holds(self.connections.len(), "TCP connection");
     }

@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use rfabric::ErrorKind;
+use rfabric::{Controlled, ErrorKind};
 
 use crate::connections::{accept, connect, domain};
 use crate::process::{listen, program, say};
 use crate::rig::*;
 
 on!([shm, auto, tcp, encrypted, gni_sim]: connections_last_through_suspensions_also_once_the_listener_has_closed);
+on!([shm, auto, tcp, gni_sim]: a_first_send_waits_for_an_absent_peer_while_the_job_is_pausing);
 on!(hastily [shm, auto, tcp, gni_sim]: an_exit_waits_only_the_peer_timeout_for_a_suspended_peer_that_was_killed);
 
 fn connections_last_through_suspensions_also_once_the_listener_has_closed(rig: Rig) {
@@ -59,6 +60,24 @@ fn connections_last_through_suspensions_also_once_the_listener_has_closed(rig: R
             sides.iter_mut().for_each(|side| side.expect("ready"));
         }
     }
+}
+
+/// As between a dump and a restore, nobody has the address.
+fn a_first_send_waits_for_an_absent_peer_while_the_job_is_pausing(rig: Rig) {
+    // SAFETY: no other thread of this process uses the environment.
+    unsafe { std::env::set_var("FI_RFABRIC_CONTROL", "1") };
+    let (sender, own) = (rig.open(), Controlled(std::process::id()));
+    let [address, nobody] = [7001, 7002].map(|port| rig.open_at(port).address().to_string());
+    let send =
+        |address| sender.send(meet(&sender, address), sender.buffer_from(numbered(7, 8)).unwrap()).start().unwrap();
+    own.pause().unwrap();
+    let (mut sending, mut in_vain) = (send(&address), send(&nobody));
+    assert!(!sending.finishes_within(Duration::from_millis(300)) && !in_vain.finishes_within(Duration::ZERO));
+    let receiver = rig.open_at(7001);
+    idle_during(&sender, || expect_numbered(&receiver, 7, 8));
+    idle_during(&receiver, || sending.wait(PATIENCE).unwrap());
+    own.settle(&[]).unwrap();
+    assert_ne!(in_vain.wait(PATIENCE).unwrap_err().error.kind(), ErrorKind::TimedOut);
 }
 
 fn an_exit_waits_only_the_peer_timeout_for_a_suspended_peer_that_was_killed(rig: Rig) {

@@ -8,10 +8,10 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
 use crate::system::Credentials;
-use rustix::net::SendFlags;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{ENABLED, NAME_PREFIX};
+use crate::suspension::job::{Move, Renumbering};
 use crate::{Error, ErrorKind, Fault, Rejected, Result};
 
 /// How long an answer may take, beyond the time that its order allows.
@@ -34,6 +34,25 @@ impl Controlled {
         self.order("resume\n", Duration::ZERO).map(drop)
     }
 
+    /// Says that the whole job is about to be suspended. That holds until [`settle`](Self::settle).
+    #[doc(hidden)]
+    pub fn pause(self) -> Result<()> {
+        self.order("pause\n", Duration::ZERO).map(drop)
+    }
+
+    /// Resumes, while the rest of the job may not have, and after its hosts have made these `moves`.
+    #[doc(hidden)]
+    pub fn rejoin(self, moves: &[Move]) -> Result<Vec<Renumbering>> {
+        let numbers = self.order(&format!("rejoin {}\n", json!(moves)), Duration::ZERO)?;
+        Ok(serde_json::from_value(numbers).map_err(|_| Fault::new(ErrorKind::Protocol, "gave a malformed answer"))?)
+    }
+
+    /// As [`resume`](Self::resume), with all that [`rejoin`](Self::rejoin) has given.
+    #[doc(hidden)]
+    pub fn settle(self, numbers: &[Renumbering]) -> Result<()> {
+        self.order(&format!("resume {}\n", json!(numbers)), Duration::ZERO).map(drop)
+    }
+
     /// As [`status`](crate::suspension::status) there.
     pub fn status(self) -> Result<Value> {
         self.order("status\n", Duration::ZERO)
@@ -43,7 +62,7 @@ impl Controlled {
     fn order(self, order: &str, allowed: Duration) -> Result<Value> {
         let (socket, patience, mut answer) = (self.connect()?, allowed.saturating_add(PATIENCE), Vec::new());
         // A process that refuses this user hangs up without reading, and its answer still counts.
-        let _ = rustix::net::send(&socket, order.as_bytes(), SendFlags::NOSIGNAL);
+        _ = socket.set_write_timeout(Some(patience)).and_then(|()| super::send_all(&socket, order.as_bytes()));
         let read =
             socket.set_read_timeout(Some(patience)).and_then(|()| socket.take(MAX_ANSWER_LEN).read_to_end(&mut answer));
         let mut answer: Value = serde_json::from_slice(&answer).map_err(|_| match read {

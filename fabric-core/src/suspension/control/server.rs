@@ -9,16 +9,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crate::system::{Credentials, nonce};
-use rustix::net::SendFlags;
 use serde_json::{Value, json};
 
 use super::{ENABLED, NAME_PREFIX};
 use crate::suspension::process::{Process, lock};
-use crate::suspension::{resume, status, suspend_for};
+use crate::suspension::{job, resume, status, suspend_for};
 use crate::sync::{Deadline, detach_quietly};
 use crate::{ErrorKind, Fault, Rejected, Result};
 
-const MAX_ORDER_LEN: u64 = 64;
+/// Enough for the new numbers of 250,000 endpoints.
+const MAX_ORDER_LEN: u64 = 64 << 20;
 /// How long a caller may take to give its order, or to take the answer.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How long an exit waits for an answer to be given.
@@ -79,12 +79,7 @@ fn answer(caller: &UnixStream) -> io::Result<()> {
         Ok(result) => json!({"result": result}),
         Err(error) => json!({"errno": error.errno(), "faults": error.faults().iter().map(portable).collect::<Value>()}),
     };
-    let text = answer.to_string();
-    let mut rest = text.as_bytes();
-    while !rest.is_empty() {
-        rest = &rest[rustix::io::retry_on_intr(|| rustix::net::send(caller, rest, SendFlags::NOSIGNAL))?..];
-    }
-    Ok(())
+    super::send_all(caller, answer.to_string().as_bytes())
 }
 
 fn portable(fault: &Fault) -> Value {
@@ -107,19 +102,36 @@ fn read_order(caller: &UnixStream) -> Result<String> {
 }
 
 fn obey(order: &str) -> Result<Value> {
-    match order.split_whitespace().collect::<Vec<_>>()[..] {
-        ["status"] => return Ok(status()),
-        ["resume"] => {
-            RESUMING.store(std::process::id(), SeqCst);
-            return resume().map(|()| Value::Null);
+    let resume = || {
+        RESUMING.store(std::process::id(), SeqCst);
+        resume()
+    };
+    let (verb, argument) = order.trim().split_once(' ').unwrap_or((order.trim(), ""));
+    match (verb, argument) {
+        ("status", "") => return Ok(status()),
+        ("pause", "") => {
+            job::pause();
+            return Ok(Value::Null);
         }
-        ["suspend", milliseconds] => {
-            if let Ok(milliseconds) = milliseconds.parse() {
+        ("suspend", _) => {
+            if let Ok(milliseconds) = argument.parse() {
                 return suspend_for(None, Some(Duration::from_millis(milliseconds))).map(Value::from);
+            }
+        }
+        ("rejoin", _) => {
+            if let Ok(moves) = serde_json::from_str::<Vec<_>>(argument) {
+                job::note_moves(&moves);
+                return resume().map(|()| json!(job::own_numbers()));
+            }
+        }
+        ("resume", _) => {
+            if let Ok(numbers) = serde_json::from_str(if argument.is_empty() { "[]" } else { argument }) {
+                return resume().map(|()| job::settle(numbers)).map(|()| Value::Null);
             }
         }
         _ => {}
     }
-    let fault = Fault::value(ErrorKind::Invalid, "order", format!("{:?}", order.trim()), "is unknown");
-    Err(fault.one_of(["suspend MILLISECONDS", "resume", "status"]).into())
+    let fault =
+        Fault::value(ErrorKind::Invalid, "order", format!("{:?}", format!("{:.64}", order.trim())), "is unknown");
+    Err(fault.one_of(["suspend MILLISECONDS", "resume [NUMBERS]", "status", "pause", "rejoin MOVES"]).into())
 }
