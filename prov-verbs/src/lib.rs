@@ -20,6 +20,7 @@ mod obstacle;
 mod open_port;
 mod port;
 mod provider;
+mod proxy;
 mod region;
 pub mod sys;
 

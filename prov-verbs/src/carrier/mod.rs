@@ -35,6 +35,7 @@ use crate::NAME;
 use crate::class::Class;
 use crate::connect::{ByAddress, ByNumber, ConnectionManager};
 use crate::name::{self, PairName};
+use crate::obstacle::Obstacle;
 use crate::open_port::Tenancy;
 
 /// Above this, two copies cost more than a registration from the cache and a round trip.
@@ -60,6 +61,7 @@ pub struct VerbsCarrier {
     /// Whether it has given its IP port up, which a resumption then does not need.
     is_refusing: bool,
     timer: Timer,
+    _obstacle: Option<Arc<Obstacle>>,
 }
 
 impl VerbsCarrier {
@@ -67,11 +69,13 @@ impl VerbsCarrier {
     pub(crate) fn open(tenancy: Arc<Tenancy>, source: Option<SocketAddr>, role: Role, timer: Timer) -> Result<Self> {
         let open_port = tenancy.open_port()?;
         let worker = Worker::open(open_port.clone(), role, &timer, |port| -> Result<Box<dyn ConnectionManager>> {
-            let Some(source) = source else { return Ok(Box::new(ByNumber::open(&open_port, port, role.class)?)) };
+            let Some(source) = source else { return Ok(Box::new(ByNumber::open(&open_port, port, role.class, None)?)) };
             Ok(Box::new(ByAddress::open(source, true, role.class.traffic_class)?))
         })?;
         let address = worker.manager.address();
-        Ok(Self { worker: Some(worker), tenancy, address, role, is_refusing: false, timer })
+        let number = PairName::read(ErrorKind::Invalid, "address", &address).ok();
+        let _obstacle = number.map(|name| Obstacle::raise(name, true)).transpose()?;
+        Ok(Self { worker: Some(worker), tenancy, address, role, is_refusing: false, timer, _obstacle })
     }
 
     #[inline(always)]
@@ -199,7 +203,7 @@ unsafe impl Carrier for VerbsCarrier {
         Ok(source.is_none_or(leaves_the_choice).then(|| self.address.clone()))
     }
 
-    /// One that connects by number has raised an [obstacle](crate::obstacle), which refuses earlier.
+    /// One that connects by number has raised an [`Obstacle`], which refuses earlier if it must.
     fn check_suspension(&self) -> Result<()> {
         Ok(())
     }
@@ -211,10 +215,19 @@ unsafe impl Carrier for VerbsCarrier {
 
     fn resume(&mut self) -> Result<()> {
         if self.worker.is_none() {
-            let own = name::socket(ErrorKind::Invalid, "address", &self.address)?;
-            let worker = Worker::open(self.tenancy.open_port()?, self.role, &self.timer, |_| {
-                Ok(Box::new(ByAddress::open(own, !self.is_refusing, self.role.class.traffic_class)?))
-            })?;
+            let open_port = self.tenancy.open_port()?;
+            let worker = Worker::open(
+                open_port.clone(),
+                self.role,
+                &self.timer,
+                |port| -> Result<Box<dyn ConnectionManager>> {
+                    if let Ok(name) = PairName::read(ErrorKind::Invalid, "address", &self.address) {
+                        return Ok(Box::new(ByNumber::open(&open_port, port, self.role.class, Some(name))?));
+                    }
+                    let own = name::socket(ErrorKind::Invalid, "address", &self.address)?;
+                    Ok(Box::new(ByAddress::open(own, !self.is_refusing, self.role.class.traffic_class)?))
+                },
+            )?;
             self.worker.insert(worker).start_timer();
         }
         Ok(())

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_core::suspension::job;
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use fabric_engine::carrier::{Cause, SocketPair};
 use hashbrown::HashMap;
@@ -50,10 +51,15 @@ impl ByAddress {
         manager.set_listening(listens).map(|()| manager)
     }
 
+    /// Where it is, which a restore may have changed.
+    fn present(&self) -> SocketAddr {
+        job::present_address(self.own)
+    }
+
     /// Also learns the port, if that was left to the kernel.
     fn listen(&mut self) -> io::Result<Id> {
         let id = self.cm.create(CmId(0))?;
-        id.bind(self.own)?;
+        id.bind(self.present())?;
         id.listen()?;
         self.own.set_port(id.ends()?[0].unwrap_or(self.own).port());
         Ok(id)
@@ -65,7 +71,7 @@ impl ByAddress {
     }
 
     fn take_request(&mut self, cm_id: CmId, id: Id, private_data: &[u8]) -> Option<Event> {
-        let remote = id.ends().ok()?[1]?;
+        let remote = job::named_address(id.ends().ok()?[1]?);
         let (cause, reason) = match (Setup::read_from_prefix(private_data), path(&id)) {
             (Ok((setup, _)), Ok(path)) => {
                 self.ids.insert(cm_id, (id, None));
@@ -85,6 +91,7 @@ impl ByAddress {
     }
 
     fn step(&mut self, CmEvent { cm_id, kind, status, private_data }: CmEvent, port: &Port) -> Option<Event> {
+        let own = self.present().ip();
         let (id, unsent) = self.ids.get_mut(&cm_id)?;
         let unreachable = |step: &str, error: io::Error| {
             let reason = format!("cannot be reached from {port}: {step}");
@@ -109,7 +116,7 @@ impl ByAddress {
                 let Unsent { to, tries, .. } = unsent.as_mut()?;
                 let wait = RESOLVE_WAITS.get(*tries).filter(|_| status == -libc::ETIMEDOUT);
                 *tries += 1;
-                let is_retried = wait.is_some_and(|&wait| id.resolve_address(self.own.ip(), *to, wait).is_ok());
+                let is_retried = wait.is_some_and(|&wait| id.resolve_address(own, *to, wait).is_ok());
                 (!is_retried).then(|| unreachable("its address does not resolve", cause()))
             }
             RDMA_CM_EVENT_ROUTE_ERROR => Some(failed_look_up(port, cause())),
@@ -174,13 +181,16 @@ impl ConnectionManager for ByAddress {
     }
 
     fn connect(&mut self, to: &Address, setup: Setup) -> Result<CmId> {
-        let to = name::socket(ErrorKind::Invalid, "address", to)?;
+        let to = job::present_address(name::socket(ErrorKind::Invalid, "address", to)?);
         self.last_id += 1;
         let cm_id = CmId(self.last_id);
-        let id =
-            self.cm.create(cm_id).and_then(|id| id.resolve_address(self.own.ip(), to, RESOLVE_WAITS[0]).map(|()| id));
-        let id =
-            id.map_err(|error| Fault::system(format!("rdma_cm cannot connect to {to} from {}", self.own.ip()), error))?;
+        let id = self
+            .cm
+            .create(cm_id)
+            .and_then(|id| id.resolve_address(self.present().ip(), to, RESOLVE_WAITS[0]).map(|()| id));
+        let id = id.map_err(|error| {
+            Fault::system(format!("rdma_cm cannot connect to {to} from {}", self.present().ip()), error)
+        })?;
         self.ids.insert(cm_id, (id, Some(Unsent { setup, to, tries: 1 })));
         Ok(cm_id)
     }

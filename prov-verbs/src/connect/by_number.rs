@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fabric_core::suspension::job;
 use fabric_core::system::random;
 use fabric_core::{Address, ErrorKind, IoVec, Result};
 use fabric_engine::carrier::Payload;
@@ -70,18 +71,30 @@ struct Unanswered {
 
 pub(crate) struct ByNumber {
     datagrams: Datagrams,
+    /// That of its first pair, by which peers still know it after a checkpoint.
+    name: PairName,
     remotes: HashMap<CmId, Remote>,
     unanswered: HashMap<CmId, Unanswered>,
     pkey_index: u16,
     listens: bool,
 }
 
+/// The pair that the endpoint of this name has now.
+fn present(name: &PairName) -> PairName {
+    job::present_number(name.as_bytes()).and_then(|bytes| PairName::read_from_bytes(&bytes).ok()).unwrap_or(*name)
+}
+
 impl ByNumber {
-    pub fn open(open_port: &Arc<OpenPort>, port: &Port, class: Class) -> Result<Self> {
+    /// One that resumes has a `name`.
+    pub fn open(open_port: &Arc<OpenPort>, port: &Port, class: Class, name: Option<PairName>) -> Result<Self> {
         let max_len = size_of::<Envelope>() + Rejection::MAX_LEN;
         let purpose = Purpose { qkey: QKEY, max_len, nonce: random()?, always_routes: false, class };
         let datagrams = Datagrams::open(open_port, port, purpose)?;
+        if let Some(name) = name {
+            job::renumber(name.as_bytes(), datagrams.name.as_bytes());
+        }
         Ok(Self {
+            name: name.unwrap_or(datagrams.name),
             datagrams,
             remotes: HashMap::new(),
             unanswered: HashMap::new(),
@@ -91,11 +104,11 @@ impl ByNumber {
     }
 
     fn post(&mut self, kind: u8, cm_id: CmId, to: &PairName, body: &[u8]) -> Result<()> {
-        let envelope = Envelope { kind, cm_id: cm_id.0.into(), from: self.datagrams.name, to_nonce: to.nonce };
+        let envelope = Envelope { kind, cm_id: cm_id.0.into(), from: self.name, to_nonce: to.nonce };
         let segments = [IoVec::from(envelope.as_bytes()), body.into()];
         let payload = Payload { segments: &segments, len: size_of::<Envelope>() + body.len() };
         // SAFETY: the segments are borrowed for the call.
-        while !unsafe { self.datagrams.send(to, payload) }? && self.datagrams.await_sends() {}
+        while !unsafe { self.datagrams.send(&present(to), payload) }? && self.datagrams.await_sends() {}
         Ok(())
     }
 
@@ -120,9 +133,9 @@ impl ByNumber {
 
     fn take(&mut self, Envelope { kind, cm_id, from, to_nonce }: Envelope, body: &[u8]) -> Option<Event> {
         let (cm_id, setup) = (CmId(cm_id.get()), Setup::read_from_bytes(body).ok());
-        let ah_attr = from.route(&self.datagrams.port, self.datagrams.source);
+        let ah_attr = present(&from).route(&self.datagrams.port, self.datagrams.source);
         let path = Path { ah_attr, mtu: Mtu::MAX, pkey_index: self.pkey_index };
-        let is_ours = to_nonce == self.datagrams.name.nonce;
+        let is_ours = to_nonce == self.name.nonce;
         let Some(remote) = self.remotes.get_mut(&cm_id).filter(|remote| remote.peer == from && is_ours) else {
             match kind {
                 REQUEST if is_ours && !self.listens => self.tell(REJECT, cm_id, &from, &[]),
@@ -159,7 +172,7 @@ impl ByNumber {
 
 impl ConnectionManager for ByNumber {
     fn address(&self) -> Address {
-        self.datagrams.name.address()
+        self.name.address()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

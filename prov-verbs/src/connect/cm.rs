@@ -13,8 +13,8 @@ use rustix::fs::{Mode, OFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{CmId, Setup};
-use crate::Port;
 use crate::sys::*;
+use crate::{Port, proxy};
 
 const NODE: &str = "/dev/infiniband/rdma_cm";
 
@@ -62,9 +62,8 @@ fn raw(socket: SocketAddr) -> [u8; 28] {
 /// No call returns this error, and without its events an endpoint would wait in silence.
 fn warn_of_credentials(cmd: u32, error: &io::Error) {
     if cmd == RDMA_USER_CM_CMD_GET_EVENT && error.raw_os_error() == Some(libc::EACCES) {
-        let fault = Fault::new(ErrorKind::Io, "verbs cannot connect: rdma_cm refuses this thread").cause(
-            "it does not share the credentials of the thread that opened the endpoint, as after setuid or CRIU's restore",
-        );
+        let fault = Fault::new(ErrorKind::Io, "verbs cannot connect: rdma_cm refuses this thread")
+            .cause("it does not share the credentials of the thread that opened the endpoint, as after setuid");
         log::announce_once(&fault.into());
     }
 }
@@ -83,7 +82,9 @@ fn check_abi(stated: Option<&str>) -> Result<()> {
 impl Cm {
     pub fn new() -> Result<Arc<Self>> {
         check_abi(std::fs::read_to_string(ABI_VERSION).ok().as_deref()).inspect_err(log::announce_once)?;
-        let file = rustix::fs::open(NODE, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
+        let file = proxy::open(|| {
+            Ok(rustix::fs::open(NODE, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?)
+        });
         let file = file.map_err(|error| {
             Fault::system(format!("cannot open {NODE}"), error)
                 .remedy("load the module rdma_ucm, and give this user access")
@@ -105,10 +106,11 @@ impl Cm {
         let header = rdma_ucm_cmd_hdr { cmd, in_: size_of::<C>() as u16, out: size_of::<R>() as u16 };
         let message = [header.as_bytes(), build((&raw mut response).expose_provenance() as u64).as_bytes()].concat();
         // SAFETY: the kernel reads the message, and writes nothing but the response, of which any bytes are valid.
-        match unsafe { libc::write(self.file.as_raw_fd(), message.as_ptr().cast(), message.len()) } {
-            -1 => Err(io::Error::last_os_error()).inspect_err(|error| warn_of_credentials(cmd, error)),
-            _ => Ok(response),
-        }
+        let write = || match unsafe { libc::write(self.file.as_raw_fd(), message.as_ptr().cast(), message.len()) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        };
+        proxy::run(write).map(|()| response).inspect_err(|error| warn_of_credentials(cmd, error))
     }
 
     pub(super) fn create(self: &Arc<Self>, cm_id: CmId) -> io::Result<Id> {

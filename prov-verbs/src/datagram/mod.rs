@@ -18,7 +18,6 @@ use crate::class::Class;
 use crate::device::{AddressHandle, Channel, Completions, QueuePair, ReceiveRing, Shape, Slots};
 use crate::device::{CompletionQueue, lock_limit};
 use crate::name::PairName;
-use crate::obstacle::Obstacle;
 use crate::open_port::OpenPort;
 use crate::sys::*;
 use crate::{Gid, Port, announce};
@@ -70,7 +69,6 @@ pub(crate) struct Datagrams {
     pub port: Port,
     pub source: Gid,
     open_port: Arc<OpenPort>,
-    _obstacle: Arc<Obstacle>,
     /// A forked child has none of the buffers.
     process: u32,
 }
@@ -127,7 +125,6 @@ impl Datagrams {
             port: port.clone(),
             source,
             open_port: open_port.clone(),
-            _obstacle: Obstacle::raise(name)?,
             process: std::process::id(),
         };
         datagrams.start().map(|()| datagrams)

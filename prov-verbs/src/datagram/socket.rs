@@ -12,19 +12,22 @@ use fabric_engine::carrier::{Full, Payload};
 use super::{Datagram, Datagrams, Purpose};
 use crate::class::Class;
 use crate::name::PairName;
+use crate::obstacle::Obstacle;
 use crate::open_port::OpenPort;
 use crate::sys::IBV_WC_GRH;
 use crate::{LinkLayer, NAME};
 
 pub(crate) struct Socket {
     datagrams: Datagrams,
+    _obstacle: Arc<Obstacle>,
 }
 
 impl Socket {
     pub fn open(open_port: &Arc<OpenPort>, class: Class) -> Result<Self> {
         let port = open_port.port()?;
         let purpose = Purpose { qkey: 0x7266_6302, max_len: port.mtu.bytes(), nonce: 0, always_routes: true, class };
-        Ok(Self { datagrams: Datagrams::open(open_port, &port, purpose)? })
+        let datagrams = Datagrams::open(open_port, &port, purpose)?;
+        Ok(Self { _obstacle: Obstacle::raise(datagrams.name, false)?, datagrams })
     }
 }
 

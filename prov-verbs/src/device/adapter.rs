@@ -9,12 +9,16 @@ use super::events::{Drained, Subscribers};
 use super::{Context, Owned, creation_fault, make_nonblocking};
 use crate::sys::*;
 
+const SOFT_ROCE: u32 = 0xff_ffff;
+
 /// The fields end in this order.
 pub(crate) struct Adapter {
     pub(super) subscribers: Subscribers,
     pub(super) drained: Drained,
     /// Whether it has memory windows that belong to one queue pair.
     pub has_windows: bool,
+    /// Whether it is Soft-RoCE, whose doorbell is a `write`.
+    pub(super) is_soft: bool,
     /// The most segments that both a read and a write can have.
     pub segments: u32,
     pub(super) pd: Owned<ibv_pd>,
@@ -36,7 +40,15 @@ impl Adapter {
             && ops.dealloc_mw.is_some();
         let segments = device.max_sge.min(device.max_sge_rd).max(1) as u32;
         let (subscribers, drained) = Default::default();
-        let adapter = Arc::new(Self { subscribers, drained, has_windows, segments, pd, context });
+        let adapter = Arc::new(Self {
+            subscribers,
+            drained,
+            has_windows,
+            is_soft: device.vendor_id == SOFT_ROCE,
+            segments,
+            pd,
+            context,
+        });
         make_nonblocking(adapter.events()).map(|()| adapter)
     }
 

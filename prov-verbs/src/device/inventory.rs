@@ -8,7 +8,7 @@ use fabric_core::{ErrorKind, Fault, Result};
 
 use super::{Owned, check_permission, succeeded};
 use crate::sys::*;
-use crate::{Gid, GidKind, Limits, LinkLayer, Mtu, Port};
+use crate::{Gid, GidKind, Limits, LinkLayer, Mtu, Port, proxy};
 
 /// An open device.
 pub(crate) struct Context {
@@ -51,7 +51,7 @@ impl Context {
         let opened = unsafe {
             let node = CStr::from_ptr((&raw const (*device).dev_name).cast()).to_string_lossy();
             check_permission(&node)
-                .and_then(|()| Owned::new(|| (table.ibv_open_device)(device), table.ibv_close_device))
+                .and_then(|()| proxy::open(|| Owned::new(|| (table.ibv_open_device)(device), table.ibv_close_device)))
         };
         match opened {
             Ok(raw) => Ok(Self { table, name, raw }),

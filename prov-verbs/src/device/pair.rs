@@ -8,9 +8,9 @@ use fabric_core::{Fault, Result};
 
 use super::queues::data_path;
 use super::{Adapter, CompletionQueue, Owned, SharedQueue, creation_fault, errno_of, succeeded};
-use crate::Port;
 use crate::check::{self, Transition};
 use crate::sys::*;
+use crate::{Port, proxy};
 
 /// No driver that states a higher limit refuses this depth.
 const SURE_DEPTH: u32 = 128;
@@ -38,6 +38,16 @@ pub(crate) struct QueuePair {
     pub shape: Shape,
 }
 
+/// # Safety
+///
+/// As for the driver's own.
+unsafe extern "C" fn post_by_proxy(pair: *mut ibv_qp, first: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> i32 {
+    // SAFETY: the pair and its context are live, and the caller waits for the call.
+    let post =
+        || succeeded(unsafe { (*(*pair).context).ops.post_send.map_or(libc::ENOSYS, |post| post(pair, first, bad)) });
+    proxy::run(post).err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO))
+}
+
 impl QueuePair {
     /// No query gives the limit on inline data, and the limit on the depth may be lower than the one that is stated.
     /// So both are lowered until the driver agrees.
@@ -45,6 +55,7 @@ impl QueuePair {
         let (adapter, table) = (&shape.adapter, shape.adapter.table());
         let ops = adapter.context.ops();
         let (post_send, post_recv) = (data_path(ops.post_send, adapter)?, data_path(ops.post_recv, adapter)?);
+        let post_send = if adapter.is_soft && proxy::is_needed() { post_by_proxy } else { post_send };
         let mut attr = ibv_qp_init_attr {
             send_cq: shape.sends.raw.as_ptr(),
             recv_cq: shape.receives.raw.as_ptr(),
