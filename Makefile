@@ -1,6 +1,6 @@
 OUTSIDE := examples/outside-provider tests/fuzz tests/ibverbs-witness tests/sys-client
 PYTHON := tests/api/check.py benches/compare
-SCRIPTS := .ci/run scripts/* tests/mpi/two-namespaces tests/verbs/clients
+SCRIPTS := .ci/run benches/pause scripts/* tests/mpi/open-to-all tests/mpi/two-namespaces tests/verbs/checkpoints tests/verbs/clients
 
 .PHONY: all built install uninstall deb bench test test-full prerequisites lint
 

@@ -7,6 +7,7 @@ mod control;
 mod doctor;
 mod endpoints;
 mod info;
+mod job;
 mod key;
 mod machine;
 mod meeting;
@@ -24,10 +25,10 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand};
 use rfabric::raw::Registry;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 const STATUSES: &str = "Exit status: 0 if all is well, 1 if the answer is no (nothing matches, a check or an order fails), \
-    and 2 if the command could not be carried out. `run` exits as its program does.";
+    and 2 if the command could not be carried out. `run` and `restore` exit as their job does.";
 
 /// libfabric, written anew in Rust: inspect, diagnose and time a fabric, and run programs on it
 #[derive(Parser)]
@@ -51,7 +52,13 @@ enum Command {
     Conform(conform::Options),
     /// Show where the key is that admits this user's clients to its servers, or install one
     Key(key::Options),
-    /// Make running processes ready for a checkpoint
+    /// Save a job that `rfabric run` has started
+    Checkpoint(job::checkpoint::Options),
+    /// Carry on with a job from its checkpoint
+    Restore(job::restore::Options),
+    #[command(hide = true)]
+    Agent(job::agent::Options),
+    /// Make running processes ready for a checkpoint by hand
     Suspend(control::SuspendOptions),
     /// Let suspended or restored processes carry on
     Resume(control::Processes),
@@ -92,19 +99,22 @@ fn status(is_well: bool) -> ExitCode {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = job::play_helper().unwrap_or_else(|| match Cli::parse().command {
         Command::Info(options) => info::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Run(options) => run::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Conform(options) => conform::run(&options),
         Command::Key(options) => key::run(&options),
+        Command::Checkpoint(options) => job::checkpoint::run(&options),
+        Command::Restore(options) => job::restore::run(&options),
+        Command::Agent(options) => job::agent::run(&options),
         Command::Suspend(options) => Ok(control::suspend(&options)),
         Command::Resume(processes) => Ok(control::resume(&processes)),
         Command::Status(options) => control::status(&options),
         Command::Completions(options) => options.print(),
         Command::Manual(options) => options.write(),
-    };
+    });
     outcome.unwrap_or_else(|error| {
         // Whoever closed the pipe has read enough.
         if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {

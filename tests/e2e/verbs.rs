@@ -103,6 +103,19 @@ fn two_ranks_of_mpich() {
     );
 }
 
+/// With two active ports and a window open, by IP address and by queue-pair number.
+#[test]
+#[ignore = "takes five minutes; make test-full runs it"]
+fn a_job_of_mpich_is_checkpointed_and_restored() {
+    let directory = scratch();
+    let (Some(mpich), Some(criu)) = (crate::checkpoint::job::build("pip-mpich", &directory), peer("criu")) else {
+        return;
+    };
+    let paths = [&*source("checkpoints"), &release("rfabric"), &mpich, &criu];
+    let Some((said, _)) = in_guest(&directory, r#""$@""#, &paths) else { return };
+    assert_eq!(said, "2 ranks agree\n".repeat(3));
+}
+
 #[test]
 fn traders_that_sleep_on_their_descriptors_are_suspended_from_outside() {
     let Some(trader) = crate::c_programs::build_with("trader", "-O2") else { return };

@@ -18,6 +18,7 @@ use clap::Args;
 use finding::{Finding, Level};
 use serde_json::json;
 
+use crate::job::criu::Criu;
 use crate::meeting::Place;
 use crate::output::print_json;
 use crate::report::{Report, Wish};
@@ -77,7 +78,14 @@ fn examine(plan: &between::Plan, program: Option<PathBuf>) -> Result<Vec<Finding
     let kernel = kernel::examine(has_rdma);
     let (interfaces, providers) = (interfaces::examine(), between::examine_alone(plan)?);
     let program = program.as_deref().map(loader::examine).into_iter().collect();
-    Ok([kernel, interfaces, ports, variables::examine(), providers, program].concat())
+    Ok([kernel, vec![checkpoints()], interfaces, ports, variables::examine(), providers, program].concat())
+}
+
+fn checkpoints() -> Finding {
+    match Criu::find(None) {
+        Ok(criu) => Level::Ok.finding("checkpoints", format!("{criu} can dump and restore this user's jobs")),
+        Err(lack) => Level::Note.finding("checkpoints", lack.reason).remedy(lack.remedy),
+    }
 }
 
 /// The findings on both hosts, if there is another, and otherwise those of this one.

@@ -5,22 +5,25 @@ mod summary;
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitCode, Stdio};
 
 use clap::Args;
 use rfabric::raw::settings::{NameFilter, STATISTICS};
-use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithOrigin;
+use rfabric::raw::suspension::control::ENABLED as CONTROL;
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use signal_hook::consts::SIGCHLD;
 
 use crate::Result;
+use crate::job::roster::{Root, Roster};
+use crate::job::schedule::Schedule;
+use crate::job::{criu, remote_shell, streams, supervision};
 
 const EXAMPLES: &str = "Examples:
   rfabric run -- fi_info
   rfabric run --stats -- mpiexec -n 4 ./program
+  rfabric run --checkpoint-every 30m saved -- mpiexec -n 4 ./program
   mpiexec -n 64 rfabric run -- ./program      for a launcher that does not pass variables on to other hosts
 
 It preloads the library, which beats an RPATH. It also tells MPICH, Open MPI and Intel MPI to use libfabric, in each \
@@ -41,6 +44,17 @@ pub struct Options {
     /// Preload this file [default: the library that was built or installed with this command]
     #[arg(long, value_name = "PATH")]
     library: Option<PathBuf>,
+    /// Checkpoint the job this often, such as 30m, to DIR
+    #[arg(long, num_args = 2, value_names = ["TIME", "DIR"])]
+    checkpoint_every: Vec<OsString>,
+    /// Checkpoint the job on this signal, such as USR1; DIR is that of --checkpoint-every unless given
+    #[arg(long, num_args = 1..=2, value_names = ["SIGNAL", "DIR"])]
+    checkpoint_on: Vec<OsString>,
+    /// Have MPICH reach other hosts through this command, such as ssh, so that the job can be checkpointed
+    #[arg(long, value_name = "COMMAND")]
+    remote_shell: Option<String>,
+    #[command(flatten)]
+    criu: criu::Choice,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -58,24 +72,55 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         crate::output::remark(format_args!("rfabric: cannot run {:?}: {error}", options.command[0]));
         ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
     };
-    if !options.stats {
+    if std::env::var_os(CONTROL.name).is_none() {
+        command.env(CONTROL.name, "1");
+    }
+    let schedule = Schedule::of_run(&options.checkpoint_every, &options.checkpoint_on, &options.criu)?;
+    // The signal that asks for a checkpoint may go to this whole process group, and must not end the job first.
+    let is_apart = schedule.as_ref().is_some_and(|schedule| schedule.signal.is_some()) || supervision::should_detach();
+    if is_apart {
+        supervision::detach(&mut command);
+    }
+    let mut standard = streams::present("self");
+    // Nothing would stop it from reading what is typed for others.
+    if is_apart && supervision::is_in_background() {
+        command.stdin(Stdio::null());
+        standard[0] = None;
+    }
+    command.env(streams::VARIABLE, serde_json::to_string(&standard)?);
+    if !options.stats && schedule.is_none() && options.remote_shell.is_none() {
         return Ok(cannot_start(command.exec()));
     }
 
-    let record = summary::Record::prepare()?;
-    let status = match supervise(command.env(STATISTICS.name, record.path())) {
-        Ok(status) => status,
+    let statistics = options.stats.then(summary::Record::prepare).transpose()?;
+    command.envs(statistics.as_ref().map(|record| (STATISTICS.name, record.path())));
+    let roster = Roster::create(options.remote_shell.as_deref())?;
+    let _helper = options.remote_shell.is_some().then(|| remote_shell::offer(&mut command, &roster)).transpose()?;
+    let mut signals = supervision::signals(schedule.as_ref(), [SIGCHLD])?;
+    let timer = schedule.map(Schedule::start).transpose()?;
+    let mut child = match command.spawn() {
+        Ok(child) => child,
         Err(error) => return Ok(cannot_start(error)),
     };
-    if let Err(error) = record.summarize(options.json) {
+    roster.add(None, Root::of(child.id() as i32)?)?;
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD) {
+            match (Signal::from_named_raw(origin.signal), origin.process) {
+                (Some(signal), Some(_)) => _ = kill_process(Pid::from_child(&child), signal),
+                (Some(signal), None) if is_apart => _ = kill_process_group(Pid::from_child(&child), signal),
+                // Those of the terminal have reached the program already.
+                _ => {}
+            }
+        }
+    };
+    drop(timer);
+    if let Some(Err(error)) = statistics.map(|record| record.summarize(options.json)) {
         crate::output::remark(format_args!("rfabric: cannot give the summary: {error}"));
     }
-    if let Some(signal) = status.signal() {
-        // A shell stops a script only if its command has itself died of the interrupt.
-        _ = (signal == SIGINT).then(|| signal_hook::low_level::emulate_default_handler(signal));
-        return Ok(ExitCode::from(128 + signal as u8));
-    }
-    Ok(ExitCode::from(status.code().unwrap_or(1) as u8))
+    Ok(supervision::exit_like(status))
 }
 
 /// Left alone, most builds of an MPI prefer another network library, and never call ours.
@@ -98,23 +143,4 @@ fn choose_libfabric_in_mpi(command: &mut Command, providers: Option<String>) {
     let others = [("MPIR_CVAR_CH4_NETMOD", "ofi"), ("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_LIBRARY_INTERNAL", "0")];
     let others = others.map(|(name, value)| (name.to_owned(), value));
     command.envs(open_mpi.chain(others).filter(|(name, _)| !is_set(name)));
-}
-
-/// Runs `command` to its end, and passes on the signals that processes send to this one.
-fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
-    // A handler would undo for the program what `nohup` has asked for.
-    let forwarded =
-        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|&it| !crate::system::is_ignored(it));
-    let mut signals = SignalsInfo::<WithOrigin>::new(forwarded.chain([SIGCHLD]))?;
-    let mut child = command.spawn()?;
-    loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
-        }
-        // Those of the terminal have reached the program already.
-        let sent = signals.wait().filter(|origin| origin.signal != SIGCHLD && origin.process.is_some());
-        for signal in sent.filter_map(|origin| Signal::from_named_raw(origin.signal)) {
-            _ = kill_process(Pid::from_child(&child), signal);
-        }
-    }
 }

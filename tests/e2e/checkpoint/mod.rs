@@ -1,6 +1,10 @@
 //! Unmodified programs that are suspended from outside, and dumped and restored by CRIU.
 
+mod failures;
+mod hosts;
+pub mod job;
 mod pair;
+mod whole;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
