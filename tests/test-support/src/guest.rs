@@ -44,10 +44,18 @@ pub fn run_test(prepare: fn(), body: impl FnOnce()) {
         let directory = target_directory().join("tmp").join(program.file_name().expect("the test has a name"));
         let _ = std::fs::remove_dir_all(&directory);
         std::fs::create_dir_all(&directory).expect("the target directory is writable");
-        let (list, _) = crate::succeeds(Command::new(&program).args(std::env::args_os().skip(1)).arg("--list"));
+        let arguments: Vec<_> = std::env::args().skip(1).collect();
+        let list = |more: &[&str]| crate::succeeds(Command::new(&program).args(&arguments).arg("--list").args(more)).0;
+        // The list has the ignored tests too.
+        let runs_ignored = arguments.iter().any(|it| it == "--ignored" || it == "--include-ignored");
+        let (list, ignored) = (list(&[]), if runs_ignored { String::new() } else { list(&["--ignored"]) });
         let (variable, program) = (format!("{INSIDE}=1"), program.to_string_lossy());
         let mut command = vec![&*variable, "sh", "-c", EACH, &program];
-        command.extend(list.lines().filter_map(|line| line.strip_suffix(": test")));
+        command.extend(
+            list.lines()
+                .filter(|&line| ignored.lines().all(|it| it != line))
+                .filter_map(|line| line.strip_suffix(": test")),
+        );
         boot(1800, &directory, &command).map(|output| (directory, output))
     });
     let (directory, guest) = match run {
