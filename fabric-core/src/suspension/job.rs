@@ -25,6 +25,7 @@ static NUMBERS: Mutex<BTreeMap<Vec<u8>, Vec<u8>>> = Mutex::new(BTreeMap::new());
 static HAS_MOVED: AtomicBool = AtomicBool::new(false);
 
 /// Whether any process of the job may be suspended. A peer that refuses a call is then called again.
+#[inline]
 pub fn is_pausing() -> bool {
     IS_PAUSING.load(SeqCst)
 }

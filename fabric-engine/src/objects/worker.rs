@@ -8,8 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use fabric_core::fork::Handover;
+use fabric_core::suspension::job;
 use fabric_core::sync::{BiasedGuard, BiasedLock, Deadline, rank};
 use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
+use rustix::thread::{Timespec, nanosleep};
 
 #[cfg(feature = "test-hooks")]
 pub use suspension::endpoint_at;
@@ -216,6 +218,12 @@ impl Worker {
     }
 }
 
+/// Ranks that spin would keep the cores from the threads that suspend and resume the rest of their job.
+#[cold]
+fn give_way() {
+    _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
+}
+
 #[cold]
 fn make_room(engine: &mut Engine) {
     engine.progress();
@@ -235,7 +243,12 @@ impl Worker {
             self.poll(inside);
         }
         self.settle(inside);
-        inside.engine.read_cq_buffer(cq_buffer, room)
+        let state = inside.engine.read_cq_buffer(cq_buffer, room);
+        if matches!(state, CqBufferState::Empty) && job::is_pausing() {
+            drop(guard);
+            give_way();
+        }
+        state
     }
 
     pub(super) fn read_failure(&self, cq_buffer: CqBufferId) -> Option<Failure> {

@@ -9,6 +9,7 @@ use super::session::{Reach, early_nonce, restarted};
 use super::{Action, Connection, Dial, PeerId, Sessions};
 use crate::carrier::{Cause, End};
 use crate::host;
+use fabric_core::suspension::job;
 use fabric_core::{ErrorKind, Fault};
 
 /// How long a call may go unheeded before it is made anew. A path that has healed is then soon found,
@@ -16,6 +17,8 @@ use fabric_core::{ErrorKind, Fault};
 const DIAL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long an address has to answer for itself before a caller that has claimed it is believed.
 pub(super) const CLAIM_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a pause's call may go unheeded while the whole job pauses. Its peer is then likely to be deaf already.
+const NOTICE_PATIENCE: Duration = Duration::from_millis(10);
 
 impl Sessions {
     /// Has the peer's progress thread poll, for the sake of what waits at a peer that computes.
@@ -47,6 +50,9 @@ impl Sessions {
         let nonce = handshake.nonce;
         if !self.directory.is_met(peer) && self.directory.claimant(&to).is_some() {
             patience = CLAIM_PATIENCE;
+        }
+        if purpose == Purpose::Pause && job::is_pausing() {
+            patience = NOTICE_PATIENCE;
         }
         // A route that others follow has a patience of its own.
         let is_last = route + 1 == self.config.routes.len() || self.directory.is_met(peer);
