@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard};
 
 use super::process::lock;
@@ -14,7 +14,8 @@ pub type Move = (IpAddr, IpAddr);
 /// The name of an endpoint whose device chooses its address, and the address that it has got on resuming.
 pub type Renumbering = (Vec<u8>, Vec<u8>);
 
-static IS_PAUSING: AtomicBool = AtomicBool::new(false);
+/// The process that has been told of a pause, or 0. A forked child is told of no end to it.
+static PAUSING: AtomicU32 = AtomicU32::new(0);
 
 /// From the address in an endpoint's name, which never changes.
 static MOVES: Mutex<Vec<Move>> = Mutex::new(Vec::new());
@@ -27,7 +28,8 @@ static HAS_MOVED: AtomicBool = AtomicBool::new(false);
 /// Whether any process of the job may be suspended. A peer that refuses a call is then called again.
 #[inline]
 pub fn is_pausing() -> bool {
-    IS_PAUSING.load(SeqCst)
+    let pausing = PAUSING.load(SeqCst);
+    pausing != 0 && pausing == std::process::id()
 }
 
 /// Where the endpoint of this name is now.
@@ -55,7 +57,7 @@ pub fn present_number(name: &[u8]) -> Option<Vec<u8>> {
 }
 
 pub(super) fn pause() {
-    if !IS_PAUSING.swap(true, SeqCst) {
+    if PAUSING.swap(std::process::id(), SeqCst) == 0 {
         lock(&OWN_NUMBERS).clear();
     }
 }
@@ -67,7 +69,7 @@ pub(super) fn own_numbers() -> Vec<Renumbering> {
 /// Every process of the job has resumed, with these numbers.
 pub(super) fn settle(numbers: Vec<Renumbering>) {
     note_numbers(numbers);
-    IS_PAUSING.store(false, SeqCst);
+    PAUSING.store(0, SeqCst);
 }
 
 fn note_numbers(new: Vec<Renumbering>) {
@@ -102,6 +104,22 @@ fn compose(moves: &mut Vec<Move>, new: &[Move]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_forked_child_is_not_pausing() {
+        pause();
+        // SAFETY: the child only reads an atomic and its id, and exits.
+        let status = unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                libc::_exit(is_pausing().into());
+            }
+            libc::waitpid(child, &mut status, 0);
+            status
+        };
+        assert_eq!((is_pausing(), status), (true, 0));
+        settle(Vec::new());
+    }
 
     #[test]
     fn names_follow_their_hosts_through_several_moves() {
