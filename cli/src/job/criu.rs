@@ -5,11 +5,12 @@ use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitCode, Stdio};
 
 use clap::Args;
+use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 
 use crate::Result;
@@ -100,6 +101,9 @@ impl Criu {
         command.arg("--images-dir").arg(images).arg("--action-script").arg(super::program()?).args(options);
         // The log goes to no file, since the disk may be what fails.
         command.env(HOOK, format!("post-{action}")).stdout(Stdio::null()).stderr(OwnedFd::from(theirs));
+        if action == "dump" {
+            shield(&mut command);
+        }
         let process = command.spawn().map_err(super::cannot("run", &self.0))?;
         drop(command);
         let mut frozen = Frozen { action, process, socket: BufReader::new(ours), log: Vec::new() };
@@ -109,6 +113,22 @@ impl Criu {
         frozen.wait()?;
         Err(format!("CRIU has ended without a {action}").into())
     }
+}
+
+/// A CRIU that dies while it runs its own code inside a process takes that process along. So it ignores the signals that
+/// ask it to end, which leaves that to the agent, and where it may it tells the OOM killer to choose another.
+fn shield(command: &mut Command) {
+    let prepare = || {
+        for signal in super::supervision::ENDING {
+            // SAFETY: ignoring a signal runs no code.
+            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        }
+        let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+        _ = score.and_then(|score| rustix::io::write(score, b"-1000"));
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(prepare) };
 }
 
 /// CRIU, as it waits. Dropping this makes it give up: dumped processes run on, and restored ones are killed.

@@ -63,6 +63,16 @@ fn criu_or_the_command_is_killed_half_way() {
 }
 
 #[test]
+fn a_signal_that_asks_criu_to_end_does_not_cut_its_work_short() {
+    with_mpi("mpich", || {
+        let job = Job::of_two("");
+        criu_that_then("kill -TERM $CRIU; kill -HUP $CRIU; kill -INT $CRIU");
+        job.checkpoint("saved --leave-running --criu meddler");
+        job.advancing().finish();
+    });
+}
+
+#[test]
 fn a_rank_does_not_answer() {
     after_a_failure(|checkpoint| {
         let is_rank = |name: &String| fs::read(format!("/proc/{name}/comm")).is_ok_and(|it| it == b"checked_job\n");
