@@ -105,7 +105,7 @@ fn two_ranks_of_mpich() {
 
 /// With two active ports and a window open, by IP address and by queue-pair number.
 #[test]
-#[ignore = "takes five minutes; make test-full runs it"]
+#[ignore = "takes ten minutes; make test-full runs it"]
 fn a_job_of_mpich_is_checkpointed_and_restored() {
     let directory = scratch();
     let (Some(mpich), Some(criu)) = (crate::checkpoint::job::build("pip-mpich", &directory), peer("criu")) else {
