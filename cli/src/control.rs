@@ -1,5 +1,6 @@
 //! `rfabric suspend`, `resume` and `status`: orders to running processes.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -7,6 +8,8 @@ use std::time::Duration;
 use clap::Args;
 use rfabric::Controlled;
 use rfabric::raw::Printable;
+use rfabric::raw::suspension::control::{Order, Pending};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 
 use crate::Result;
@@ -38,29 +41,31 @@ pub struct StatusOptions {
     json: bool,
 }
 
-/// Gives all of them the order at once, because one may wait for another. Names those that fail.
-fn order_all<T: Send>(pids: &[u32], order: impl Fn(Controlled) -> rfabric::Result<T> + Sync) -> Vec<(u32, Option<T>)> {
-    let mut pids = pids.to_vec();
-    pids.sort_unstable();
-    pids.dedup();
-    let give = |pid| {
-        order(Controlled(pid))
-            .inspect_err(|error| crate::output::remark(format_args!("rfabric: process {pid}: {error}")))
-            .ok()
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = pids.iter().map(|&pid| (pid, scope.spawn(move || give(pid)))).collect();
-        threads.into_iter().map(|(pid, thread)| (pid, thread.join().ok().flatten())).collect()
-    })
+/// Gives every order before it waits for an answer, because one process may wait for another.
+pub fn answers(given: impl Iterator<Item = rfabric::Result<Pending>>) -> Vec<rfabric::Result<Value>> {
+    // Each takes a file descriptor until it is answered.
+    let limit = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let given = Vec::from_iter(given);
+    _ = setrlimit(Resource::Nofile, limit);
+    given.into_iter().map(|pending| pending?.answer()).collect()
+}
+
+/// Names those that fail.
+fn order_all(pids: &[u32], order: Order<'_>) -> Vec<(u32, Option<Value>)> {
+    let pids = BTreeSet::from_iter(pids.iter().copied());
+    let answers = answers(pids.iter().map(|&pid| Controlled(pid).give(order)));
+    let tell = |pid, error: &_| crate::output::remark(format_args!("rfabric: process {pid}: {error}"));
+    pids.into_iter().zip(answers).map(|(pid, it)| (pid, it.inspect_err(|error| tell(pid, error)).ok())).collect()
 }
 
 pub fn suspend(SuspendOptions { processes, timeout }: &SuspendOptions) -> ExitCode {
-    let outcomes = order_all(&processes.pids, |process| process.suspend(*timeout));
+    let outcomes = order_all(&processes.pids, Order::Suspend(*timeout));
     if outcomes.iter().all(|(_, outcome)| outcome.is_some()) {
         return ExitCode::SUCCESS;
     }
     let were_running: Vec<_> =
-        outcomes.iter().filter(|(_, outcome)| *outcome == Some(true)).map(|(pid, _)| *pid).collect();
+        outcomes.iter().filter(|(_, outcome)| *outcome == Some(true.into())).map(|(pid, _)| *pid).collect();
     if !were_running.is_empty() && resume(&Processes { pids: were_running }) == ExitCode::SUCCESS {
         crate::output::remark(format_args!("rfabric: the other processes have been resumed"));
     }
@@ -68,12 +73,12 @@ pub fn suspend(SuspendOptions { processes, timeout }: &SuspendOptions) -> ExitCo
 }
 
 pub fn resume(processes: &Processes) -> ExitCode {
-    let outcomes = order_all(&processes.pids, Controlled::resume);
+    let outcomes = order_all(&processes.pids, Order::Resume(&[]));
     crate::status(outcomes.iter().all(|(_, outcome)| outcome.is_some()))
 }
 
 pub fn status(options: &StatusOptions) -> Result<ExitCode> {
-    let Some((_, Some(status))) = order_all(&[options.pid], Controlled::status).pop() else {
+    let Some((_, Some(status))) = order_all(&[options.pid], Order::Status).pop() else {
         return Ok(ExitCode::FAILURE);
     };
     let mut out = anstream::stdout().lock();

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use rfabric::Controlled;
+use rfabric::raw::suspension::control::Order;
 use rfabric::raw::suspension::job::Renumbering;
 use rustix::process::Signal;
 
@@ -68,7 +68,7 @@ pub fn serve(task: DumpTask) -> Result<()> {
         dump.task.place.prune(dump.task.previous.as_deref());
     }
     dump.files.keep_libraries(&tree, &dump.task.place.path())?;
-    report(&Report::Ranks(dump.ranks.pids.len()));
+    report(&Report::Ranks(dump.ranks.pids().len()));
     while let Some(step) = next() {
         // After a failure the command still leads the way back.
         report(&dump.take(step).unwrap_or_else(|error| Report::Failed(error.to_string())));
@@ -81,11 +81,11 @@ impl Dump {
         match step {
             Step::Pause => {
                 self.is_paused = true;
-                self.ranks.order(Controlled::pause)?;
+                self.ranks.order(Order::Pause)?;
             }
             Step::Suspend(timeout) => {
-                self.addresses =
-                    addresses::used(&self.ranks.order(|rank| rank.suspend(timeout).and_then(|_| rank.status()))?);
+                self.ranks.order(Order::Suspend(timeout))?;
+                self.addresses = addresses::used(&self.ranks.order(Order::Status)?);
             }
             Step::Stop => self.stop()?,
             Step::Freeze => return self.freeze().map(Report::Took),
@@ -135,7 +135,7 @@ impl Dump {
             Some(self.criu.freeze("dump", &images, &Vec::from_iter(options.into_iter().map(OsString::from)))?);
 
         let (took, tree) = (start.elapsed(), tree::of(root)?);
-        if Ranks::among(&tree)?.names != self.ranks.names {
+        if Ranks::among(&tree)?.sockets() != self.ranks.sockets() {
             return Err("a process of the job has opened a fabric, or has ended, meanwhile\n  remedy: try again".into());
         }
         self.last_pid = tree::last_pid(&tree);
@@ -167,8 +167,8 @@ impl Dump {
             root: self.task.root.pid,
             last_pid: self.last_pid,
             origin: self.task.origin.clone(),
-            ranks: self.ranks.pids.clone(),
-            control_sockets: self.ranks.names.clone(),
+            ranks: self.ranks.pids(),
+            control_sockets: self.ranks.sockets(),
             addresses: self.addresses.clone(),
             streams: self.streams.clone(),
             files: self.files.clone(),

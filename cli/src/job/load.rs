@@ -8,13 +8,14 @@ use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
 use procfs::process::Process;
+use rfabric::raw::suspension::control;
 use rustix::process::{Signal, WaitOptions, wait};
 
 use super::agent::{next, out_of_turn, report};
 use super::criu::{Criu, Frozen};
 use super::files::{self, SetAside};
 use super::messages::{LoadTask, Report, Step};
-use super::ranks::{self, Ranks};
+use super::ranks::Ranks;
 use super::relay::{self, Outside};
 use super::roster::{Root, still_running};
 use super::streams::{self, Standard};
@@ -46,13 +47,12 @@ pub fn serve(task: LoadTask, outer: i32) -> Result<()> {
     namespaces::adopt(task.part.last_pid)?;
     let outside = outside(&task)?;
     task.place.verify(&task.part.contents)?;
-    if ranks::control_sockets()?.values().any(|name| task.part.control_sockets.contains(name)) {
+    if control::sockets("self")?.values().any(|name| task.part.control_sockets.contains(name)) {
         return Err(still_running());
     }
     task.part.files.check()?;
     let (criu, moves) = (Criu::find(task.criu.as_deref())?, addresses::moves(&task.part.addresses)?);
-    let ranks = Ranks { pids: task.part.ranks.clone(), ..Ranks::default() };
-    let ((events, received), (frozen, set_aside, standard, relays)) = (channel(), Default::default());
+    let ((events, received), (ranks, frozen, set_aside, standard, relays)) = (channel(), Default::default());
     let mut load =
         Load { task, criu, outside, outer, ranks, frozen, set_aside, standard, relays, events: events.clone() };
     std::thread::spawn(move || {
@@ -136,6 +136,7 @@ impl Load {
         }
         self.frozen = Some(self.criu.freeze("restore", &images, &options)?);
         inherited.iter().for_each(relay::make_transparent);
+        self.ranks = Ranks::among(&tree::of(std::process::id() as i32)?)?;
         Ok(())
     }
 

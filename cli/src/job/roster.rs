@@ -47,10 +47,8 @@ impl Root {
         let process = Process::new(self.pid).ok().filter(|it| it.stat().is_ok_and(is_it)).ok_or_else(gone)?;
         if let Some(inner) = self.restored {
             let mut descendants = tree::of(self.pid)?.into_iter().skip(2);
-            return Ok((
-                descendants.find(|it| tree::innermost_pid(it).is_ok_and(|pid| pid == inner)).ok_or_else(gone)?,
-                self,
-            ));
+            let root = descendants.find(|it| tree::innermost_pid(it).is_ok_and(|pid| pid == inner));
+            return Ok((root.and_then(|root| Process::new(root.pid).ok()).ok_or_else(gone)?, self));
         }
         match Parts::of(self.pid)?.and_then(|parts| parts.roots.into_iter().find(|(host, _)| host.is_none())) {
             Some((_, root)) => root.find(),

@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::os::fd::AsRawFd;
 
 use procfs::net::{TcpNetEntry, TcpState};
-use procfs::process::{FDTarget, Process};
+use procfs::process::FDTarget;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, netlink};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::tree;
+use super::tree::{self, Process};
 use crate::Result;
 
 /// The inodes of the Unix sockets whose other end is outside the tree.

@@ -4,10 +4,11 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use procfs::process::{FDInfo, FDPermissions, FDTarget, Process};
+use procfs::process::{FDInfo, FDPermissions, FDTarget};
 use serde::{Deserialize, Serialize};
 
-use super::{files, sockets, tree};
+use super::tree::{self, Process};
+use super::{files, sockets};
 use crate::Result;
 
 /// Where `rfabric run` notes a job's [`Standard`]. A script may have other files in their place for a while.
@@ -77,8 +78,14 @@ pub fn of(tree: &[Process], standard: Option<Standard>) -> Result<Vec<Stream>> {
     let outward = sockets::leading_out(tree)?;
     let socket = |inode: &u64| Stream { key: format!("socket:[{inode}]"), kind: Kind::Socket, standard: Vec::new() };
     let mut streams: Vec<_> = outward.iter().map(socket).collect();
+    let may_be_standard = |it: &FDInfo| match it.target {
+        FDTarget::Socket(inode) | FDTarget::Pipe(inode) => standard.iter().flatten().any(|&(_, its)| its == inode),
+        _ => matches!(it.target, FDTarget::Path(_)),
+    };
     let held = tree.iter().flat_map(|it| {
-        tree::descriptors(it).map(|descriptor| (format!("/proc/{}/fd/{}", it.pid, descriptor.fd), descriptor))
+        tree::descriptors(it)
+            .filter(may_be_standard)
+            .map(|descriptor| (format!("/proc/{}/fd/{}", it.pid, descriptor.fd), descriptor))
     });
     let held: Vec<_> =
         held.filter_map(|(link, descriptor)| Some((fs::metadata(&link).ok()?, link, descriptor))).collect();
@@ -125,13 +132,14 @@ fn is_terminal(metadata: &Metadata) -> bool {
 }
 
 fn foreign(tree: &[Process]) -> Result<Vec<Stream>> {
-    let mounts: Vec<_> = Process::myself()?.mountinfo()?.into_iter().map(|mount| mount.mnt_id as u64).collect();
+    let mounts: Vec<_> =
+        procfs::process::Process::myself()?.mountinfo()?.into_iter().map(|mount| mount.mnt_id as u64).collect();
     let describe = |pid: i32, descriptor: FDInfo| {
         let FDTarget::Path(path) = descriptor.target else { return None };
+        let mount = files::mount_of(&pid, descriptor.fd).filter(|mount| !mounts.contains(mount))?;
         let metadata = fs::metadata(format!("/proc/{pid}/fd/{}", descriptor.fd)).ok()?;
-        let mount = files::mount_of(&pid, descriptor.fd)?;
         let (key, kind) = (files::key_of(mount, &metadata), Kind::Foreign(path));
-        (!mounts.contains(&mount) && !is_terminal(&metadata)).then_some(Stream { key, kind, standard: Vec::new() })
+        (!is_terminal(&metadata)).then_some(Stream { key, kind, standard: Vec::new() })
     };
     Ok(tree.iter().flat_map(|it| tree::descriptors(it).filter_map(|descriptor| describe(it.pid, descriptor))).collect())
 }

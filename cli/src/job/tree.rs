@@ -1,11 +1,27 @@
 //! The processes of a part.
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
+use std::ops::Deref;
 
-use procfs::process::{FDInfo, FDTarget, Process, all_processes};
+use procfs::process::{FDInfo, FDTarget, all_processes};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::Result;
+
+/// A process whose descriptors are listed only once, because the job waits meanwhile.
+pub struct Process {
+    process: procfs::process::Process,
+    descriptors: OnceCell<Vec<FDInfo>>,
+}
+
+impl Deref for Process {
+    type Target = procfs::process::Process;
+
+    fn deref(&self) -> &Self::Target {
+        &self.process
+    }
+}
 
 /// The process `root` and its descendants, parents first.
 pub fn of(root: i32) -> Result<Vec<Process>> {
@@ -18,17 +34,18 @@ pub fn of(root: i32) -> Result<Vec<Process>> {
         pids.extend(children.remove(pid).unwrap_or_default());
         next += 1;
     }
-    Ok(pids.into_iter().filter_map(|pid| Process::new(pid).ok()).collect())
+    let living = pids.into_iter().filter_map(|pid| procfs::process::Process::new(pid).ok());
+    Ok(living.map(|process| Process { process, descriptors: OnceCell::new() }).collect())
 }
 
 /// The id that a process has in its own namespace.
-pub fn innermost_pid(process: &Process) -> Result<i32> {
+pub fn innermost_pid(process: &procfs::process::Process) -> Result<i32> {
     Ok(process.status()?.nspid.and_then(|ids| ids.last().copied()).unwrap_or(process.pid))
 }
 
 /// None of a process that has ended meanwhile.
 pub fn descriptors(process: &Process) -> impl Iterator<Item = FDInfo> {
-    process.fd().into_iter().flatten().flatten()
+    process.descriptors.get_or_init(|| process.fd().into_iter().flatten().flatten().collect()).iter().cloned()
 }
 
 /// Their inodes.

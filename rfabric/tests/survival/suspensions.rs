@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rfabric::raw::suspension::control::Order;
 use rfabric::{Controlled, ErrorKind};
 
 use crate::connections::{accept, connect, domain};
@@ -70,13 +71,13 @@ fn a_first_send_waits_for_an_absent_peer_while_the_job_is_pausing(rig: Rig) {
     let [address, nobody] = [7001, 7002].map(|port| rig.open_at(port).address().to_string());
     let send =
         |address| sender.send(meet(&sender, address), sender.buffer_from(numbered(7, 8)).unwrap()).start().unwrap();
-    own.pause().unwrap();
+    own.give(Order::Pause).unwrap().answer().unwrap();
     let (mut sending, mut in_vain) = (send(&address), send(&nobody));
     assert!(!sending.finishes_within(Duration::from_millis(300)) && !in_vain.finishes_within(Duration::ZERO));
     let receiver = rig.open_at(7001);
     idle_during(&sender, || expect_numbered(&receiver, 7, 8));
     idle_during(&receiver, || sending.wait(PATIENCE).unwrap());
-    own.settle(&[]).unwrap();
+    own.resume().unwrap();
     assert_ne!(in_vain.wait(PATIENCE).unwrap_err().error.kind(), ErrorKind::TimedOut);
 }
 

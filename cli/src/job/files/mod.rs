@@ -10,14 +10,15 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use procfs::process::{FDPermissions, FDTarget, MMPermissions, MMapPath, MemoryMap, Process};
+use procfs::process::{FDPermissions, FDTarget, MMPermissions, MMapPath, MemoryMap};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use self::temporary::Temporary;
 pub use self::written::SetAside;
 use self::written::Written;
-use super::{cannot, tree};
+use super::cannot;
+use super::tree::{self, Process};
 use crate::Result;
 
 #[derive(Clone, Default, Serialize, Deserialize)]

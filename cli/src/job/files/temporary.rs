@@ -7,11 +7,11 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown, lchown};
 use std::path::{Path, PathBuf};
 
-use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 
 use super::{cannot, keep};
 use crate::Result;
+use crate::job::tree::Process;
 
 /// How the names of the MPIs' shared memory begin, in `/dev/shm`.
 const SHARED: [&str; 6] = ["mpich_shm_", "mpich_vci_", "Intel_MPI_", "sm_segment.", "osc_rdma.", "osc_sm."];

@@ -13,6 +13,8 @@ use rustix::net::SendFlags;
 
 pub use client::Controlled;
 #[doc(hidden)]
+pub use client::{Order, Pending, sockets};
+#[doc(hidden)]
 pub use server::start_if_asked;
 
 use crate::settings::{Kind, Setting};
@@ -25,8 +27,7 @@ pub static ENABLED: Setting = Setting::new(
 );
 
 /// A random number follows, because process ids repeat across namespaces and can be foreseen.
-#[doc(hidden)]
-pub const NAME_PREFIX: &str = "rfabric-control/";
+const NAME_PREFIX: &str = "rfabric-control/";
 
 /// A peer that has gone raises no signal.
 fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> std::io::Result<()> {
