@@ -124,6 +124,8 @@ pub struct Info {
     pub nic: Option<Nic>,
     /// Whom the endpoint admits, and whether it encrypts, beyond what the environment asks for.
     pub protection: crate::Protection,
+    /// The endpoint's rails, in place of `FI_RFABRIC_RAILS` and in its form.
+    pub rails: Option<String>,
     #[doc(hidden)]
     pub _non_exhaustive: crate::NonExhaustive,
 }

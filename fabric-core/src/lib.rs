@@ -28,6 +28,7 @@ mod object;
 pub mod parcel;
 mod protection;
 pub mod provider;
+mod rails;
 mod registry;
 mod reserve;
 pub mod settings;
@@ -61,6 +62,8 @@ pub use object::{
     Region, RegionAttr, Role, Threshold, WaitSet,
 };
 pub use protection::Protection;
+#[doc(hidden)]
+pub use rails::Rails;
 pub use registry::Registry;
 pub use reserve::Reserve;
 pub use transfer::{

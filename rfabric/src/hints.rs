@@ -152,6 +152,13 @@ impl Hints {
         self
     }
 
+    /// Endpoints that stripe over these network interfaces or RDMA ports, and survive the loss of any but the last, as with
+    /// `FI_RFABRIC_RAILS`. `["all"]` takes every one.
+    pub fn rails(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.info.rails = Some(Vec::from_iter(names.into_iter().map(|name| name.as_ref().to_owned())).join(","));
+        self
+    }
+
     /// Changes any other field of the hints.
     pub fn with(mut self, change: impl FnOnce(&mut Info)) -> Self {
         change(&mut self.info);

@@ -106,6 +106,7 @@ pub unsafe fn read(info: *const fi_info, abi: Abi) -> Result<Info> {
             fabric: faults.absorb(read_fabric_attr(c.fabric_attr, abi)).unwrap_or_default(),
             nic: None,
             protection: Default::default(),
+            rails: None,
             _non_exhaustive: Default::default(),
         }
     };

@@ -67,7 +67,7 @@ fn adopt_choices(answer: &mut Info, hints: &Info) {
     adopt!(endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt, endpoint.auth_key, endpoint.auth_key_size);
     adopt!(domain.threading, domain.control_progress, domain.data_progress, domain.resource_mgmt, domain.av_type);
     adopt!(domain.tclass, domain.auth_key, domain.auth_key_size);
-    answer.protection = hints.protection;
+    (answer.protection, answer.rails) = (hints.protection, hints.rails.clone());
     if let Some(secret) = hints.destination.as_ref().and_then(Address::secret) {
         answer.destination = answer.destination.take().map(|destination| destination.with_secret(Some(secret)));
     }

@@ -49,7 +49,7 @@ impl Registry {
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
         let mut settings = [
-            &[&PROVIDER, &PLUG_INS, &STATISTICS, &PEER_TIMEOUT, &tolerance::STRICT][..],
+            &[&PROVIDER, &PLUG_INS, &STATISTICS, &PEER_TIMEOUT, &crate::rails::SETTING, &tolerance::STRICT][..],
             &[&KEY, &crate::key_file::SETTING, &crate::protection::PUBLIC, &crate::protection::ENCRYPT],
             &log::SETTINGS[..],
             &crate::cache::SETTINGS[..],
@@ -88,6 +88,7 @@ impl Registry {
 
     fn search(&self, query: &Query<'_>, environment: Option<&NameFilter>) -> Result<Vec<Info>> {
         check_query(query)?;
+        crate::Rails::of(query.hints)?;
         let plug_ins = PLUG_INS.text().map(|path| PLUG_INS.refuse(&path, "is not used: no provider plug-in is loaded"));
         if let Some(fault) = &plug_ins {
             log::write("core", log::Level::Warn, log::Subsystem::Core, Error::from(fault.clone()));
