@@ -171,7 +171,7 @@ pub fn frames(input: &[u8]) {
 fn likely_header(bytes: &[u8]) -> Vec<u8> {
     let Some((&[kind, flags, op], words)) = bytes.split_first_chunk() else { return Vec::new() };
     let words = words.iter().flat_map(|&byte| WORDS[usize::from(byte % 16)].to_le_bytes());
-    [kind % 20, flags % 16, flags & 0xf0, 0, op % 4, 0, 0, op >> 7].into_iter().chain(words).collect()
+    [kind % 26, flags % 32, flags & 0xf0, 0, op % 4, 0, 0, op >> 7].into_iter().chain(words).collect()
 }
 
 /// # Safety

@@ -35,6 +35,6 @@ pub use objects::endpoint_at;
 pub use objects::fabric;
 pub use offer::{RX_SIZE_HELP, TX_SIZE_HELP, deepen_queues, offer, relax_order, with_every_kind};
 pub use progress::{Timer, Watcher};
-pub use protocol::Routes;
 #[cfg(feature = "test-hooks")]
 pub use protocol::Thresholds;
+pub use protocol::{Rail, Routes};

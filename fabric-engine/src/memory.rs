@@ -81,6 +81,11 @@ pub(crate) fn suffix(segments: &[IoVec], mut len: usize) -> Segments {
     segments.iter().filter_map(cut).collect()
 }
 
+/// What `segments` have of these bytes.
+pub(crate) fn stretch(segments: &[IoVec], range: &std::ops::Range<usize>) -> Segments {
+    prefix(&suffix(segments, range.start), range.len())
+}
+
 /// The stretch that starts `offset` bytes into `segments`, if they are that long.
 pub(crate) fn from_offset(segments: &[IoVec], mut offset: usize) -> Option<IoVec> {
     for segment in segments {

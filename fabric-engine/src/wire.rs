@@ -38,6 +38,7 @@ pub(crate) mod kind {
     pub(crate) const RESOLVE: u8 = 11;
     /// The key `a` gives the device the rights `b`. Then the region's base and length and the
     /// device's address and registration, or nothing if the key names no region now. `op` marks the connection.
+    /// The payload has a route's number, an address and a registration for each other rail.
     pub(crate) const GRANT: u8 = 12;
     /// Asks a listener for a connection. The payload is the application's, as in the next two.
     pub(crate) const CALL: u8 = 13;
@@ -53,10 +54,36 @@ pub(crate) mod kind {
     pub(crate) const SYNC: u8 = 18;
     /// Has the same `a`.
     pub(crate) const SYNCED: u8 = 19;
+    /// The header of a [`DATA`], a [`WRITE`] or a [`REPLY`] whose payload is to be fetched. A [`Striped`](super::Striped) ends it.
+    pub(crate) const STRIPED_DATA: u8 = 20;
+    pub(crate) const STRIPED_WRITE: u8 = 21;
+    pub(crate) const STRIPED_REPLY: u8 = 22;
+    /// Asks for `b` bytes from `a` on, under the receiver's number `op`. Then the payload's number.
+    pub(crate) const FETCH: u8 = 23;
+    /// The bytes that were fetched under `op`, or after the header an rkey for them.
+    pub(crate) const PIECE: u8 = 24;
+    /// The receiver has all of the payload `op`.
+    pub(crate) const FETCHED: u8 = 25;
+
+    pub(crate) fn striped(whole: u8) -> u8 {
+        match whole {
+            DATA => STRIPED_DATA,
+            WRITE => STRIPED_WRITE,
+            _ => STRIPED_REPLY,
+        }
+    }
+
+    pub(crate) fn whole(striped: u8) -> u8 {
+        match striped {
+            STRIPED_DATA => DATA,
+            STRIPED_WRITE => WRITE,
+            _ => REPLY,
+        }
+    }
 
     /// Whether the frame starts an operation, and so names a receive context in the top byte of `op`.
     pub(crate) fn is_request(kind: u8) -> bool {
-        matches!(kind, MESSAGE | RTS | WRITE | READ | ATOMIC)
+        matches!(kind, MESSAGE | RTS | WRITE | READ | ATOMIC | STRIPED_WRITE)
     }
 }
 
@@ -88,6 +115,16 @@ pub(crate) mod flag {
     pub(crate) const ACK_ON_ARRIVAL: u8 = 4;
     /// Acknowledge once a receive has taken the message.
     pub(crate) const ACK_ON_MATCH: u8 = 8;
+    /// A fetch may be answered with an rkey.
+    pub(crate) const MAY_PULL: u8 = 16;
+}
+
+/// The sender's number for a striped payload, and its length.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Striped {
+    pub(crate) number: U64,
+    pub(crate) len: U64,
 }
 
 /// The start of every frame.

@@ -10,6 +10,7 @@ mod sink;
 
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 pub use frame::{
     INLINE_HEADER_LEN, INLINE_PAYLOAD_LEN, Inline, MAX_EAGER_LEN, MAX_HEADER_LEN, MAX_SEGMENTS, Payload,
@@ -231,6 +232,10 @@ pub unsafe trait Carrier: Send + 'static {
     fn undelivered(&mut self, _connection: ConnectionId) -> usize {
         0
     }
+
+    /// The peer can be reached on another rail. So the connection should end as [unreachable](Cause::Unreachable) soon
+    /// after the peer's host has left something unanswered for this long.
+    fn set_patience(&mut self, _connection: ConnectionId, _patience: Duration) {}
 
     /// The next frame is the connection's last, and is offered only once. Flow control should let it pass.
     fn expect_goodbye(&mut self, _connection: ConnectionId) {}

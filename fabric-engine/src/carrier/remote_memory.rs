@@ -142,6 +142,11 @@ pub trait DeviceRegion: Send + Sync {
     /// How peers' devices name its first byte, if they can reach it.
     fn handle(&self) -> Option<DeviceHandle>;
 
+    /// The same on the [device of a rail](crate::Rail::device).
+    fn handle_on(&self, device: usize) -> Option<DeviceHandle> {
+        self.handle().filter(|_| device == 0)
+    }
+
     /// What the application gives back with its buffers, to spare the carrier a registration.
     fn descriptor(&self) -> Descriptor {
         Descriptor::default()

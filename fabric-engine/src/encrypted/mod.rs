@@ -10,6 +10,7 @@ mod salvage;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use snow::{Builder, HandshakeState, StatelessTransportState};
@@ -234,6 +235,10 @@ unsafe impl<C: Carrier> Carrier for Encrypted<C> {
 
     fn undelivered(&mut self, id: ConnectionId) -> usize {
         self.inner.undelivered(id)
+    }
+
+    fn set_patience(&mut self, id: ConnectionId, patience: Duration) {
+        self.inner.set_patience(id, patience);
     }
 
     fn expect_goodbye(&mut self, id: ConnectionId) {

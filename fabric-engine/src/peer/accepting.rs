@@ -53,7 +53,7 @@ impl Sessions {
         let is_silent = |connection: &Connection| self.stage_of(*connection) == Some(Stage::Accepted);
         let oldest_first = self.timers.iter().filter_map(|(_, timed)| match timed {
             super::Timed::Handshake(connection) => Some(*connection).filter(is_silent),
-            super::Timed::Outage(_) => None,
+            super::Timed::Outage(_) | super::Timed::Rails(_) => None,
         });
         let silent: Vec<_> = oldest_first.collect();
         for &connection in &silent[..silent.len().saturating_sub(self.config.max_newcomers)] {
@@ -97,6 +97,7 @@ impl Sessions {
                 self.turn_back(identity, now);
             }
             _ if is_over => {}
+            (Kind::Join, true) => self.take_join(connection, &hello, now),
             (Kind::Resume, true) => self.take_proposal(connection, &hello, now),
             _ => self.drop_offender(connection, "sent a hello out of turn", now),
         }
@@ -274,7 +275,7 @@ impl Sessions {
         if is_new && session.belief == Belief::None {
             session.reach = reach;
         }
-        self.establish(peer, connection, resume);
+        self.establish(peer, connection, resume, now);
         self.send_resume(peer, connection, seal);
         let claim = self.directory[peer].other_names.as_ref().and_then(|names| names.claim.clone());
         if let Some((holder, claim)) = claim.and_then(|claim| Some((self.directory.find(&claim)?, claim)))

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::handshake::{Purpose, Stage};
+use super::handshake::{PATIENCE, Purpose, Stage};
 use super::hello::{Hello, Kind};
 use super::lineage::Lineage;
 use super::session::{Reach, early_nonce, restarted};
-use super::{Action, Connection, Dial, PeerId, Sessions};
+use super::{Action, Connection, Dial, PeerId, RAIL_PATIENCE, Sessions};
 use crate::carrier::{Cause, End};
 use crate::host;
 use fabric_core::suspension::job;
@@ -23,7 +23,8 @@ const NOTICE_PATIENCE: Duration = Duration::from_millis(10);
 impl Sessions {
     /// Has the peer's progress thread poll, for the sake of what waits at a peer that computes.
     pub(crate) fn knock(&mut self, peer: PeerId) {
-        let is_knocking = self.handshakes.values().any(|handshake| handshake.peer == Some(peer));
+        let is_knocking =
+            self.handshakes.values().any(|handshake| handshake.peer == Some(peer) && !handshake.is_join());
         if let Some(connection) = self.connection_of(peer).filter(|_| !is_knocking) {
             self.dial(peer, connection.route(), Purpose::Knock);
         }
@@ -41,6 +42,7 @@ impl Sessions {
             (outage.is_dialling, outage.call) = (false, outcome.as_ref().ok().copied());
             patience *= 1 << outage.timeouts.min(if outage.absence.is_some() { 1 } else { 3 });
         }
+        patience = self.rail_patience(peer, purpose).unwrap_or(patience);
         let connection = match outcome {
             Ok(connection) => connection,
             Err(end) => return self.fail_call(peer, (purpose, route), end, false, now),
@@ -55,7 +57,7 @@ impl Sessions {
             patience = NOTICE_PATIENCE;
         }
         // A route that others follow has a patience of its own.
-        let is_last = route + 1 == self.config.routes.len() || self.directory.is_met(peer);
+        let is_last = !self.is_followed(route) || self.directory.is_met(peer);
         self.advance(connection, Stage::Dialling, is_last.then(|| now + patience));
 
         let kind = if purpose == Purpose::Pause { Kind::Pause } else { Kind::Call };
@@ -68,12 +70,38 @@ impl Sessions {
         self.offer_early(peer, connection);
     }
 
-    pub(crate) fn opened(&mut self, connection: Connection) {
+    /// Whether a peer that `route` does not reach is tried on the next.
+    pub(super) fn is_followed(&self, route: usize) -> bool {
+        self.config.routes.get(route + 1).is_some_and(|next| next.is_named)
+    }
+
+    /// How long a call may go unheeded, if other rails are waiting for their turn.
+    fn rail_patience(&mut self, peer: PeerId, purpose: Purpose) -> Option<Duration> {
+        let timeouts = self.outages.get(&peer).map_or(0, |outage| outage.timeouts);
+        let rails = self.rails_mut(peer)?;
+        match purpose {
+            Purpose::Join(id) => Some(rails.pair(id)?.join_patience()),
+            Purpose::Session => Some(RAIL_PATIENCE * (1 << (timeouts / rails.hurried_calls()? / 2).min(3))),
+            Purpose::Pause | Purpose::Knock => None,
+        }
+    }
+
+    /// A rail may fail after the peer's host has taken a call, and nothing else would tell of that.
+    fn answer_deadline(&mut self, connection: Connection, now: Instant) -> Option<Instant> {
+        let handshake = self.handshakes.get(&connection)?;
+        match (handshake.peer?, handshake.purpose) {
+            (_, Purpose::Join(_)) => Some(now + PATIENCE),
+            (peer, purpose) => self.rail_patience(peer, purpose).map(|patience| now + 2 * patience),
+        }
+    }
+
+    pub(crate) fn opened(&mut self, connection: Connection, now: Instant) {
         let Some(handshake) = self.handshakes.get(&connection).filter(|it| it.stage == Stage::Dialling) else { return };
         if handshake.purpose == Purpose::Pause {
             self.actions.push_back(Action::AwaitDelivery(connection));
         }
-        self.advance(connection, Stage::Open, None);
+        let deadline = self.answer_deadline(connection, now);
+        self.advance(connection, Stage::Open, deadline);
     }
 
     /// Whether first injects may still go on `connection`.
@@ -91,11 +119,15 @@ impl Sessions {
         }
     }
 
-    /// Returns whether the peer can be called.
+    /// Returns whether the peer can be called. One with rails has its own choice of the route.
     pub(super) fn dial(&mut self, peer: PeerId, route: usize, purpose: Purpose) -> bool {
         let is_callable = self.directory[peer].session.as_ref().is_some_and(|session| session.reach != Reach::None);
         if is_callable {
-            let (to, from) = (self.directory.address(peer).clone(), self.own_name(peer).cloned());
+            let on_rail = self
+                .rails_mut(peer)
+                .and_then(|it| if purpose == Purpose::Session { it.next_call() } else { it.best_way() });
+            let (route, to) = on_rail.unwrap_or_else(|| (route, self.directory.address(peer).clone()));
+            let from = self.own_name(peer).cloned();
             self.actions.push_back(Action::Dial(Box::new(Dial { route, to, from, peer, purpose })));
         }
         is_callable
@@ -104,6 +136,9 @@ impl Sessions {
     /// `None` is a hello with a wrong seal.
     pub(super) fn hear_callee(&mut self, peer: PeerId, connection: Connection, hello: Option<Hello>, now: Instant) {
         let Some(handshake) = self.handshakes.get(&connection) else { return };
+        if let Purpose::Join(id) = handshake.purpose {
+            return self.continue_join((peer, id), connection, hello, now);
+        }
         let address = self.directory.address(peer);
         let mut end = End {
             cause: Cause::Fatal,
@@ -189,7 +224,8 @@ impl Sessions {
         self.session(peer, reach).reach = reach;
         self.note_life(peer, now);
         self.handshakes.entry(connection).and_modify(|it| (it.peer, it.greeting) = (Some(peer), Some(answer.into())));
-        self.advance(connection, Stage::Proposed, None);
+        let deadline = self.answer_deadline(connection, now);
+        self.advance(connection, Stage::Proposed, deadline);
         self.actions.push_back(Action::Trust(connection));
         if let Some(handshake) = self.handshakes.get(&connection) {
             self.send_resume(peer, connection, handshake.seal(Kind::Resume));
@@ -221,7 +257,7 @@ impl Sessions {
             self.reject(connection, Kind::Outdated, now);
             self.end(peer, Lineage::refusal(self.directory.address(peer)), None);
         } else if is_ours {
-            self.establish(peer, connection, resume);
+            self.establish(peer, connection, resume, now);
         } else {
             self.drop_offender(connection, "agreed to another session than was proposed", now);
         }

@@ -7,7 +7,7 @@ use crate::host::nonce;
 use fabric_core::{Address, ErrorKind, Fault, Secret};
 
 use super::hello::{Control, Hello, Kind, Objection, Seal};
-use super::{Action, Connection, PeerId, Sessions, Timed};
+use super::{Action, Connection, PairId, PeerId, Sessions, Timed};
 use crate::carrier::{Cause, End, SocketPair};
 use crate::key::Key;
 
@@ -80,12 +80,27 @@ pub(super) enum Purpose {
     Pause,
     /// To have the progress thread of a peer that does not poll take what is waiting for it.
     Knock,
+    /// For a side connection.
+    Join(PairId),
 }
 
 impl Handshake {
     /// The other side's nonce.
     pub(super) fn binding(&self) -> u64 {
         self.greeting.as_ref().map_or(0, |greeting| greeting.nonce)
+    }
+
+    /// Tells the connection from its session's others. Both sides have the same.
+    pub(super) fn term(&self) -> u32 {
+        (self.nonce ^ self.binding()) as u32
+    }
+
+    pub(super) fn is_join(&self) -> bool {
+        matches!(self.purpose, Purpose::Join(_))
+    }
+
+    pub(super) fn is_unheeded_join(&self) -> bool {
+        self.is_join() && self.stage == Stage::Dialling
     }
 
     pub(super) fn identity(&self) -> Option<u64> {
@@ -211,7 +226,8 @@ impl Sessions {
 
     pub(super) fn fail_handshake(&mut self, connection: Connection, end: End, now: Instant) {
         let Some(handshake) = self.drop_handshake(connection) else { return };
-        let is_last_word = matches!(handshake.stage, Stage::Parting | Stage::ShutDown);
+        // Whatever has a rail's address need not be the peer.
+        let is_last_word = matches!(handshake.stage, Stage::Parting | Stage::ShutDown) || handshake.is_join();
         if end.cause == Cause::Fatal && end.fault.kind == ErrorKind::Protocol && !is_last_word {
             self.actions.push_back(Action::Announce(end.fault.reason.clone()));
         }
@@ -229,14 +245,20 @@ impl Sessions {
                     cause: Cause::Unreachable,
                     fault: Fault::new(ErrorKind::TimedOut, "a call to it was not answered"),
                 };
-                self.outages.entry(peer).and_modify(|outage| outage.timeouts += 1);
+                self.outages.entry(peer).and_modify(|outage| outage.timeouts += u32::from(!handshake.is_join()));
                 self.fail_handshake(connection, end, now);
             }
-            (stage, _) => {
+            (stage, dialled) => {
+                let stopped = dialled.filter(|_| handshake.purpose == Purpose::Session);
                 if stage == Stage::Accepted {
                     let (caller, seconds) = (handshake.caller(), PATIENCE.as_secs());
                     self.actions
                         .push_back(Action::Announce(format!("dropped {caller}, which sent no hello in {seconds} s")));
+                }
+                // Its host has taken the call, so the peer is stopped, unless the rail has just failed.
+                if let Some(peer) = stopped {
+                    self.outages.entry(peer).and_modify(|outage| outage.timeouts += 1);
+                    self.note_life(peer, now);
                 }
                 self.shut_down(connection);
             }

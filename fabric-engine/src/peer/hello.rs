@@ -5,12 +5,13 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::lineage::Lineage;
+use super::rails::Advert;
 use crate::key::{Key, SEAL_LEN};
 
 /// The first byte of a control frame's header. No header of a stream starts so.
 pub(crate) const CONTROL: u8 = 0xff;
 /// The second byte: the version of the engine's frames, where the payload is a hello.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 const ENCRYPTION: u8 = 0xfd;
 const ACK: u8 = 0xfe;
 const EARLY: u8 = 0xff;
@@ -82,6 +83,12 @@ pub(super) enum Kind {
     Retired,
     /// Only one of the two encrypts.
     WrongCipher,
+    /// In place of a resume: the dialler asks for a side connection, and the other agrees. `received` marks the main one.
+    Join,
+    /// The sender has given a pair of rails up.
+    RailDown,
+    /// The sender wants the main connection on a faster pair.
+    Move,
 }
 
 /// What a call says that it is sealed with.
@@ -114,7 +121,7 @@ impl Seal {
 }
 
 impl Kind {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 14] = [
         Self::Call,
         Self::Answer,
         Self::Resume,
@@ -126,6 +133,9 @@ impl Kind {
         Self::Outdated,
         Self::Retired,
         Self::WrongCipher,
+        Self::Join,
+        Self::RailDown,
+        Self::Move,
     ];
 
     /// These go to callers that have proved nothing, and a seal would give them a sample to guess the key by.
@@ -171,8 +181,14 @@ pub(super) struct Fields {
     /// In a resume: whether its sender admits anyone, and its secret under a [mask](Seal::mask).
     pub(super) is_public: u8,
     pub(super) secret: [u8; 8],
+    /// In a resume: how many writes with CQ data its sender has had from the receiver's device.
+    pub(super) written: U32,
+    /// The sender's route and, in a notice of a pair of rails, the receiver's.
+    pub(super) route: u8,
+    pub(super) other_route: u8,
     address_format: U32,
     address_len: U16,
+    rails_len: U16,
 }
 
 /// What two endpoints say about a connection.
@@ -182,6 +198,8 @@ pub(crate) struct Hello {
     pub(super) fields: Fields,
     /// The sender's own address.
     pub(super) name: Option<Address>,
+    /// In a resume: the sender's rails.
+    pub(super) rails: Vec<Advert>,
     pub(super) seal: Seal,
 }
 
@@ -195,7 +213,7 @@ pub(super) enum Objection {
 impl Hello {
     pub(super) fn new(kind: Kind, seal: Seal) -> Box<Self> {
         let fields = Fields { kind: kind as u8, ..FromZeros::new_zeroed() };
-        Box::new(Self { kind, fields, name: None, seal })
+        Box::new(Self { kind, fields, name: None, rails: Vec::new(), seal })
     }
 
     pub(crate) fn goodbye() -> Self {
@@ -206,8 +224,9 @@ impl Hello {
         self.kind == Kind::Goodbye
     }
 
-    pub(crate) fn set_progress(&mut self, received: u64, discarded: u64) {
+    pub(crate) fn set_progress(&mut self, received: u64, discarded: u64, written: u32) {
         (self.fields.received, self.fields.discarded) = (received.into(), discarded.into());
+        self.fields.written = written.into();
     }
 
     pub(super) fn credential(&self) -> Credential {
@@ -218,8 +237,13 @@ impl Hello {
         let name = self.name.as_ref().map(Address::without_secret);
         let address = name.as_ref().map_or(&[][..], Address::as_bytes);
         let address_format = name.as_ref().map_or(0, |name| name.format().0).into();
-        let fields = Fields { address_format, address_len: (address.len() as u16).into(), ..self.fields };
-        let mut bytes = [fields.as_bytes(), address].concat();
+        let mut rails = Vec::new();
+        for advert in &self.rails {
+            advert.encode(&mut rails);
+        }
+        let [address_len, rails_len] = [address.len(), rails.len()].map(|len| (len as u16).into());
+        let fields = Fields { address_format, address_len, rails_len, ..self.fields };
+        let mut bytes = [fields.as_bytes(), address, &rails].concat();
         if let Some(key) = self.seal.key.as_ref().filter(|_| !self.kind.is_for_strangers()) {
             bytes.extend(key.seal(PURPOSE, &covered(self.kind, &bytes, self.seal.binding)));
         }
@@ -230,10 +254,11 @@ impl Hello {
     pub(super) fn decode(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {
         let (fields, rest) = Fields::read_from_prefix(bytes).ok()?;
         let kind = Kind::ALL.into_iter().find(|&kind| kind as u8 == fields.kind)?;
-        let (name, seal) = rest.split_at_checked(fields.address_len.get().into())?;
+        let (name, rest) = rest.split_at_checked(fields.address_len.get().into())?;
+        let (rails, seal) = rest.split_at_checked(fields.rails_len.get().into())?;
         let is_given = (1..=Address::MAX_LEN).contains(&name.len());
         let name = is_given.then(|| Address::new(AddressFormat(fields.address_format.get()), name));
-        let hello = Self { kind, fields, name, seal: Seal::default() };
+        let hello = Self { kind, fields, name, rails: Advert::decode_all(rails)?, seal: Seal::default() };
         matches!(seal.len(), 0 | SEAL_LEN).then_some((hello, &bytes[..bytes.len() - seal.len()], seal))
     }
 }

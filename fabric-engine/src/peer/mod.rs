@@ -20,6 +20,7 @@ mod handshake;
 mod hello;
 mod lineage;
 mod outage;
+mod rails;
 mod session;
 mod stream;
 mod suspension;
@@ -37,13 +38,14 @@ use handshake::Handshake;
 pub(crate) use hello::{CONTROL, Control, EarlyCount, Hello};
 use lineage::History;
 use outage::Outage;
+pub(crate) use rails::{Advert, Meter, OwnRail, Pair, PairId, PairState, RAIL_PATIENCE, Rails, RouteInfo};
 pub(crate) use stream::{HEADER_UNITS, Outlet, Rewind, Stream, TAIL};
 
 use crate::carrier::{ConnectionId, End};
 use crate::key::Keys;
 
 /// The most routes of one endpoint.
-pub(crate) const MAX_ROUTES: usize = 8;
+pub(crate) const MAX_ROUTES: usize = 64;
 
 /// A small number for each peer of one endpoint. The numbers are dense, so that they can index a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -104,6 +106,11 @@ pub(crate) enum Action {
     /// The side that was called has proved itself.
     Trust(Connection),
     Establish(Established),
+    /// A side connection stands.
+    Join(PeerId, Connection),
+    CloseSide(PeerId, Connection),
+    /// Answer with [`Sessions::consider_move`] once no access is under way.
+    Rerank(PeerId),
     /// The first peer has turned out to be another address of the second.
     Merge(PeerId, PeerId),
     /// Something is to be sent, so that a connection whose other end has gone finds that out.
@@ -116,6 +123,8 @@ pub(crate) enum Action {
     Outdated(PeerId),
     /// A line for standard error, about a caller.
     Announce(String),
+    /// The same, about a rail.
+    Tell(String),
 }
 
 /// A connection that is to be opened.
@@ -139,6 +148,8 @@ pub(crate) struct Established {
     pub(crate) term: u32,
     /// The peer has failed receives for want of this side.
     pub(crate) has_abandoned: bool,
+    /// How many writes with CQ data it has had from this side's device.
+    pub(crate) written: u32,
 }
 
 /// What a peer said as it left.
@@ -159,8 +170,7 @@ pub(crate) struct Config {
     pub(crate) suspend_limit: Duration,
     /// Whether each session is a connected endpoint's, and not that of an address.
     pub(crate) is_for_connections: bool,
-    /// For each route, whether its peers may have accesses to this memory under way.
-    pub(crate) routes: Vec<bool>,
+    pub(crate) routes: Vec<RouteInfo>,
     /// The most callers that may be slow to say who they are.
     pub(crate) max_newcomers: usize,
 }
@@ -169,6 +179,7 @@ pub(crate) struct Config {
 enum Timed {
     Outage(PeerId),
     Handshake(Connection),
+    Rails(PeerId),
 }
 
 /// All that an endpoint knows of its peers.
@@ -180,6 +191,9 @@ pub(crate) struct Sessions {
     handshakes: HashMap<Connection, Box<Handshake>>,
     /// The sessions that have no connection, or are about to lose it to a suspension.
     outages: HashMap<PeerId, Box<Outage>>,
+    /// The sessions that have several pairs of rails, and their side connections.
+    rails: HashMap<PeerId, Box<Rails>>,
+    sides: HashMap<Connection, (PeerId, PairId)>,
     timers: BTreeSet<(Instant, Timed)>,
     actions: VecDeque<Action>,
     config: Config,
@@ -198,13 +212,15 @@ pub(crate) struct Sessions {
 impl Sessions {
     pub(crate) fn new(own: Address, config: Config) -> Self {
         let identity = nonce();
-        let (bound, handshakes, outages, timers, actions) = Default::default();
+        let (bound, handshakes, outages, rails, sides, timers, actions) = Default::default();
         let (directory, history) = (Directory::new(own), History::new(identity));
         Self {
             bound,
             directory,
             handshakes,
             outages,
+            rails,
+            sides,
             timers,
             actions,
             config,
@@ -220,7 +236,7 @@ impl Sessions {
     }
 
     /// Gives an endpoint that has met nobody another address, and the routes that go with it.
-    pub(crate) fn rename(&mut self, own: Address, routes: Vec<bool>) {
+    pub(crate) fn rename(&mut self, own: Address, routes: Vec<RouteInfo>) {
         (self.directory, self.config.routes) = (Directory::new(own), routes);
     }
 
@@ -231,7 +247,24 @@ impl Sessions {
     /// The peer whose frames come by `connection`, or [`PeerId::NOBODY`].
     #[inline(always)]
     pub(crate) fn peer_on(&self, connection: Connection) -> PeerId {
-        self.bound.get(connection.0 as usize).copied().unwrap_or(PeerId::NOBODY)
+        self.peer_at(connection.route(), connection.id())
+    }
+
+    /// The same, for a carrier's sink.
+    #[inline(always)]
+    pub(crate) fn peer_at(&self, route: usize, id: ConnectionId) -> PeerId {
+        self.bound.get(self.place_of(route, id)).copied().unwrap_or(PeerId::NOBODY)
+    }
+
+    #[inline(always)]
+    fn place_of(&self, route: usize, id: ConnectionId) -> usize {
+        id.index() * self.config.routes.len() + route
+    }
+
+    fn bind(&mut self, connection: Connection, peer: PeerId) {
+        let place = self.place_of(connection.route(), connection.id());
+        self.bound.resize(self.bound.len().max(place + 1), PeerId::NOBODY);
+        self.bound[place] = peer;
     }
 
     #[inline(always)]
@@ -258,18 +291,21 @@ impl Sessions {
             match timed {
                 Timed::Outage(peer) => self.review(peer, now),
                 Timed::Handshake(connection) => self.expire(connection, now),
+                Timed::Rails(peer) => self.review_rails(peer, now),
             }
         }
     }
 
     /// Whether something is awaited that only a poll brings.
     pub(crate) fn awaits_input(&self) -> bool {
-        !self.handshakes.is_empty()
+        // A rail that does not answer is tried for ever, and must not keep the progress thread awake.
+        self.handshakes.values().any(|handshake| !handshake.is_unheeded_join())
     }
 
     /// A control frame has come.
     pub(crate) fn receive(&mut self, connection: Connection, control: Control<'_>, now: Instant) {
         match self.peer_on(connection) {
+            PeerId::NOBODY if self.sides.contains_key(&connection) => self.hear_beside(connection, control, now),
             PeerId::NOBODY => self.continue_handshake(connection, control, now),
             peer => self.hear_in_band(peer, control, now),
         }
@@ -277,8 +313,12 @@ impl Sessions {
 
     pub(crate) fn ended(&mut self, connection: Connection, end: End, now: Instant) {
         match self.peer_on(connection) {
+            PeerId::NOBODY if self.sides.contains_key(&connection) => self.lose_side(connection, &end, now),
             PeerId::NOBODY => self.fail_handshake(connection, end, now),
-            peer => self.lose_connection(peer, end, now),
+            peer => {
+                let end = self.end_on_rail(peer, end, now);
+                self.lose_connection(peer, end, now);
+            }
         }
     }
 
@@ -286,6 +326,8 @@ impl Sessions {
     pub(crate) fn shrink(&mut self) {
         self.handshakes.shrink_to(2 * self.handshakes.len());
         self.outages.shrink_to(2 * self.outages.len());
+        self.rails.shrink_to(2 * self.rails.len());
+        self.sides.shrink_to(2 * self.sides.len());
         self.actions.shrink_to(8);
     }
 
@@ -322,6 +364,10 @@ impl fmt::Debug for Action {
             Self::Establish(Established { peer, connection, received, .. }) => {
                 write!(f, "go on with {peer:?} on {connection:?} from {received}")
             }
+            Self::Join(peer, connection) => write!(f, "join {connection:?} to {peer:?}"),
+            Self::CloseSide(_, connection) => write!(f, "close the side {connection:?}"),
+            Self::Rerank(peer) => write!(f, "rank the rails of {peer:?}"),
+            Self::Tell(line) => f.write_str(line),
             Self::Merge(from, into) => write!(f, "merge {from:?} into {into:?}"),
             Self::Nudge(peer) => write!(f, "nudge {peer:?}"),
             Self::Stall(peer, fault) => write!(f, "stall {peer:?}: {}", fault.reason),

@@ -244,8 +244,10 @@ impl Sessions {
         was_answered: bool,
         now: Instant,
     ) {
-        if purpose == Purpose::Pause {
-            return self.note_told(peer);
+        match purpose {
+            Purpose::Pause => return self.note_told(peer),
+            Purpose::Join(id) => return self.fail_join(peer, id, Some(&end), now),
+            Purpose::Session | Purpose::Knock => {}
         }
         // A pause that was lost with this call follows by one of its own.
         if self.is_leaving {
@@ -269,12 +271,26 @@ impl Sessions {
         let is_definite = cause == Cause::Fatal && fault.kind == ErrorKind::AccessDenied;
         // A peer that is suspended stays with its route.
         let moves_on = !(is_excused && is_met || is_definite || matches!(cause, Cause::Closed | Cause::Suspended));
-        if moves_on && route + 1 < self.config.routes.len() {
-            let message = format_args!("a faster route does not reach {address}: {}", fault.reason);
+        let (mut end, is_absent) = (End { cause, fault }, outage.absence.is_some() || job::is_pausing());
+        let has_next = match self.rails(peer) {
+            // But a rail may have failed meanwhile.
+            Some(_) => {
+                (moves_on || cause == Cause::Unreachable) && self.pass_to_next_pair(peer, &mut end, is_absent, now)
+            }
+            None => moves_on && self.is_followed(route),
+        };
+        if has_next {
+            let message = format_args!("a faster route does not reach {address}: {}", end.fault.reason);
             log::write("core", Level::Info, Subsystem::EndpointControl, message);
-            outage.is_dialling = true;
+            self.outages.entry(peer).and_modify(|outage| outage.is_dialling = true);
             self.dial(peer, route + 1, Purpose::Session);
             return;
+        }
+        self.end_round(peer);
+        let has_closed_side = self.rails(peer).is_some_and(|rails| rails.has_closed_side);
+        let (End { cause, mut fault }, Some(outage)) = (end, self.outages.get_mut(&peer)) else { return };
+        if cause == Cause::Refused && has_closed_side && !is_excused {
+            outage.presumed_death.get_or_insert_with(|| Box::new(fault.clone()));
         }
         outage.back_off(now);
         let is_probe = outage.is_probe && !is_committed;

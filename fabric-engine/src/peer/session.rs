@@ -131,13 +131,14 @@ impl Sessions {
     pub(super) fn send_resume(&mut self, peer: PeerId, connection: Connection, seal: Seal) {
         let mut hello = self.introduce(Kind::Resume, peer, seal);
         hello.fields.secret = hello.seal.mask(self.secret_for(peer, connection).map_or([0; 8], Secret::to_bytes));
+        (hello.fields.route, hello.rails) = (connection.route() as u8, self.own_adverts().cloned().collect());
         hello.fields.is_public = self.config.keys.is_public().into();
         self.session(peer, Reach::None).belief = Belief::Present;
         self.actions.push_back(Action::Send(connection, hello, Some(peer)));
     }
 
     /// Has `connection` carry the session that the peer's resume has named.
-    pub(super) fn establish(&mut self, peer: PeerId, connection: Connection, resume: &Hello) {
+    pub(super) fn establish(&mut self, peer: PeerId, connection: Connection, resume: &Hello, now: Instant) {
         let Some(handshake) = self.take_handshake(connection) else { return };
         self.wrong_secrets = 0;
         self.end_outage(peer);
@@ -152,23 +153,24 @@ impl Sessions {
         (session.theirs, session.connection) = (resume.fields.stream.get(), Some(connection));
         session.connected_at = serial;
         session.route = connection.route() as u8;
-        let index = connection.0 as usize;
-        self.bound.resize(self.bound.len().max(index + 1), PeerId::NOBODY);
-        self.bound[index] = peer;
+        self.bind(connection, peer);
         self.actions.push_back(Action::Establish(Established {
             peer,
             connection,
             received: resume.fields.received.get(),
             early: resume.fields.early,
-            term: (handshake.nonce ^ handshake.binding()) as u32,
+            term: handshake.term(),
             has_abandoned: resume.fields.discarded != 0,
+            written: resume.fields.written.get(),
         }));
+        self.meet_rails(peer, connection, (resume, &handshake), now);
     }
 
     /// Closes the connection that carries the peer's session, if there is one.
     pub(super) fn close_connection(&mut self, peer: PeerId) {
         if let Some(connection) = self.directory[peer].session.as_mut().and_then(|session| session.connection.take()) {
-            self.bound[connection.0 as usize] = PeerId::NOBODY;
+            self.bind(connection, PeerId::NOBODY);
+            self.close_sides(peer);
             self.actions.push_back(Action::Close(connection, Some(peer)));
         }
     }
@@ -183,6 +185,7 @@ impl Sessions {
     pub(super) fn drop_session(&mut self, peer: PeerId) {
         self.end_outage(peer);
         self.close_connection(peer);
+        self.forget_rails(peer);
         let entry = &mut self.directory[peer];
         (entry.session, entry.is_secret_refused) = (None, false);
     }
@@ -192,6 +195,7 @@ impl Sessions {
         let address = self.directory.address(peer);
         match hello.map(|(hello, ..)| (hello.kind, hello)) {
             Some((Kind::Pause, hello)) => self.take_pause(peer, &hello, now),
+            Some((Kind::RailDown | Kind::Move, notice)) => self.take_rail_notice(peer, &notice, now),
             Some((Kind::Goodbye, Hello { fields, .. })) => {
                 let kind =
                     if address.as_socket().is_some() { ErrorKind::NotConnected } else { ErrorKind::ConnectionReset };

@@ -67,6 +67,11 @@ impl Absence {
 impl Sessions {
     /// Takes a step towards having no connection. Gives what it waits for, with the peer if that is one.
     pub(crate) fn leave(&mut self, now: Instant) -> Option<Option<PeerId>> {
+        let mut with_rails = Vec::from_iter(self.rails.keys().copied());
+        with_rails.sort();
+        for peer in with_rails {
+            self.stop_joining(peer);
+        }
         // A peer that has been met can be told of the suspension, and can say goodbye.
         if !self.is_leaving && !self.handshakes.is_empty() && now < *self.settles_by.get_or_insert(now + SETTLING) {
             return Some(None);
@@ -102,7 +107,7 @@ impl Sessions {
     pub(crate) fn come_back(&mut self, now: Instant) {
         self.settles_by = None;
         if !std::mem::take(&mut self.is_leaving) {
-            return;
+            return self.directory.ids().into_iter().for_each(|peer| self.review_rails(peer, now));
         }
         self.history.advance(nonce());
         // What a suspension that was called off has left may still carry words of the last era.
@@ -120,6 +125,7 @@ impl Sessions {
         for peer in self.directory.ids() {
             let Some(session) = &mut self.directory[peer].session else { continue };
             if session.belief == Belief::Present && session.connection.is_some() {
+                self.review_rails(peer, now);
                 continue;
             }
             if matches!(session.belief, Belief::Pausing(_)) {
@@ -140,7 +146,7 @@ impl Sessions {
             match self.connection_of(peer) {
                 Some(connection) => {
                     // A peer that may have accesses under way ends the connection itself, once it hears the pause.
-                    let is_left_to_peer = self.config.routes[connection.route()];
+                    let is_left_to_peer = self.config.routes[connection.route()].has_accesses;
                     let action = if is_left_to_peer { Action::Mute } else { Action::Drain };
                     self.actions.push_back(action(peer, connection));
                     self.review(peer, now);
@@ -219,7 +225,8 @@ impl Sessions {
     pub(super) fn note_pause_cut_off(&mut self, peer: PeerId, now: Instant) {
         let Some(session) = self.directory[peer].session.as_mut() else { return };
         // A peer that may have accesses under way ends the connection once it has heard.
-        let is_answer = session.connection.is_some_and(|connection| self.config.routes[connection.route()]);
+        let is_answer =
+            session.connection.is_some_and(|connection| self.config.routes[connection.route()].has_accesses);
         session.belief = match session.belief {
             Belief::Pausing(Some(_)) if !is_answer && session.reach != Reach::None => Belief::Pausing(Some(now)),
             Belief::Pausing(_) => Belief::Suspended,
@@ -235,7 +242,7 @@ impl Sessions {
         }
         match session.connection {
             // A peer that may have accesses under way ends the connection itself.
-            Some(connection) if self.config.routes[connection.route()] => return,
+            Some(connection) if self.config.routes[connection.route()].has_accesses => return,
             Some(connection) => self.actions.push_back(Action::Shutdown(connection)),
             None => {}
         }

@@ -36,6 +36,7 @@ impl State {
     fn stop_receiving(&mut self) {
         self.is_closing = true;
         self.contexts.home.inbox.forget_receives();
+        self.stop_fetching();
         for peer in self.peers.iter_mut() {
             if let Some(inflow) = &mut peer.inflow {
                 inflow.room.clear();
@@ -120,6 +121,7 @@ impl Engine {
                 self.transport.unsent.remove(&connection);
                 self.state.peers[id].stream.close(self.transport.routes.outlet(connection), drop);
             }
+            self.abandon_sides(id);
         }
     }
 
@@ -138,7 +140,8 @@ impl Engine {
             (awaited.since, awaited.knock_at) = (now, now + KNOCK_PERIOD);
         }
         if lacks == [0; 3] {
-            let is_sending = peer.path.connection().is_some() && (peer.stream.has_loans() || !peer.answers.is_empty());
+            let has_loans = peer.stream.has_loans() || peer.stripes.as_ref().is_some_and(|it| it.has_offers());
+            let is_sending = peer.path.connection().is_some() && (has_loans || !peer.answers.is_empty());
             let owes_word =
                 sessions.is_misled(id) || sessions.is_announcing_return(id, now) || sessions.owes_receipt(id);
             return is_courteous && (is_sending || owes_word);

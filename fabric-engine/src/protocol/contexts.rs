@@ -11,7 +11,7 @@ use slab::Slab;
 use super::connection::{Connection, Standing};
 use super::detach::out_of_memory;
 use super::inbound::{Purpose, Violation};
-use super::operation::Awaits;
+use super::operation::{Awaits, Operation};
 use super::receive::Inbox;
 use super::region::RegionSource;
 use super::reports::Reports;
@@ -118,7 +118,8 @@ impl State {
             Purpose::Write(write) if write.refusal.is_none() => Some((write.ctx, PeerId(id))),
             _ => None,
         });
-        let all = operations.chain(rndvs).chain(loans).chain(inflows);
+        let striped = self.striping.iter().flat_map(|&id| self.peers[id].striped_targets().map(move |ctx| (ctx, id)));
+        let all = operations.chain(rndvs).chain(loans).chain(inflows).chain(striped);
         let mut partners: Vec<_> = all.filter(|(of, _)| *of == ctx).map(|(_, peer)| peer).collect();
         partners.sort_by_key(|peer| peer.0);
         partners.dedup();
@@ -186,6 +187,9 @@ impl Engine {
                 // Only that stops a device.
                 self.state.sessions().reconnect(peer, host::now());
                 self.do_chores();
+                // Those that would be repeated now.
+                let is_its = |it: &Operation| it.origin.ctx == ctx && !it.is_held_inject();
+                self.state.fail_requests(peer, &ErrorKind::Canceled.into(), is_its);
             }
             if !self.detach_context(ctx, peer) {
                 self.state.sessions().disconnect(peer, out_of_memory());
@@ -211,14 +215,13 @@ impl Engine {
                 self.state.abandon_rndv(number, &error);
             }
         }
-        let Some(inflow) = &mut self.state.peers[peer].inflow else { return is_detached };
-        match &mut inflow.purpose {
-            Purpose::Write(write) if write.ctx == ctx => write.refuse(),
-            Purpose::Receive(label, _) | Purpose::Unexpected(label, _) if label.ctx == ctx => {}
-            _ => return is_detached,
+        for (write, room) in self.state.peers[peer].arriving_writes().filter(|(write, _)| write.ctx == ctx) {
+            write.refuse();
+            room.clear();
         }
-        inflow.room.clear();
-        if !matches!(inflow.purpose, Purpose::Write(_)) {
+        let is_its = |purpose: &Purpose| matches!(purpose, Purpose::Receive(it, _) | Purpose::Unexpected(it, _) if it.ctx == ctx);
+        if let Some(inflow) = self.state.peers[peer].inflow.as_mut().filter(|inflow| is_its(&inflow.purpose)) {
+            inflow.room.clear();
             match std::mem::replace(&mut inflow.purpose, Purpose::Nothing) {
                 Purpose::Receive(label, claim) => {
                     self.state.report(&label, claim, Some(error));

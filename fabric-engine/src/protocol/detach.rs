@@ -30,10 +30,11 @@ impl Engine {
         {
             memory.conceal(connection, token);
         }
-        let outlet = peer.path.connection().map(|connection| self.transport.routes.outlet(connection));
-        if operation.awaits.contains(Awaits::RELEASE) && !peer.stream.reclaim(token, outlet) {
+        let to = operation.peer;
+        if operation.awaits.contains(Awaits::RELEASE) && !self.reclaim(to, token) {
             return false;
         }
+        let (operation, peer) = (&mut self.state.operations[id as usize], &mut self.state.peers[to]);
         if operation.awaits.intersects(Awaits::CTS | Awaits::DATA) {
             if Vec::<u8>::new().try_reserve_exact(operation.source_len).is_err() {
                 return false;
@@ -81,6 +82,9 @@ impl State {
 
     /// Fails the receive of a short rendezvous, whose sender may have been told that it has left, and keeps the message.
     pub(super) fn postpone_rndv(&mut self, number: u32, error: &Error) {
+        if self.is_fetching(self.rndvs[number as usize].label.peer, number) {
+            return self.abandon_rndv(number, error);
+        }
         let rndv = &mut self.rndvs[number as usize];
         let is_its =
             |inflow: &&mut Inflow| matches!(inflow.purpose, Purpose::Rendezvous { number: of, .. } if of == number);

@@ -19,6 +19,8 @@ const DELIVERY_CHECK: Duration = Duration::from_millis(1);
 /// Where the engine acknowledges, it does so after this much, or this long after the first that it owes.
 const ACK_UNITS: u64 = 256 << 10;
 const ACK_DELAY: Duration = Duration::from_millis(10);
+/// How often a rail that could not be resumed is tried again.
+const REVIVAL_PERIOD: Duration = Duration::from_secs(1);
 const WARM_PEERS: usize = 8;
 /// Most programs poll by then, and are disturbed by each look that the progress thread takes.
 const HELP_DELAY: Duration = Duration::from_millis(1);
@@ -38,6 +40,7 @@ pub(super) struct Driver {
     /// Whether calls are wanted for their own sake, and whether the carriers take them.
     pub(super) listens: bool,
     pub(super) takes_calls: bool,
+    pub(super) revive_at: Option<Instant>,
 }
 
 /// The peers that are owed an acknowledgement.
@@ -83,7 +86,12 @@ impl Driver {
             draining,
             listens: true,
             takes_calls: true,
+            revive_at: None,
         }
+    }
+
+    pub(super) fn calls(&self) -> Calls {
+        if self.takes_calls { Calls::Accept } else { Calls::Refuse }
     }
 }
 
@@ -151,7 +159,12 @@ impl Engine {
             peer.stream.has_unsent() || peer.first_injects.is_some() || peer.waits_for_device()
         };
         let needs_driving = !(self.transport.unsent.is_empty() && self.driver.draining.is_empty());
-        needs_driving || self.state.peers.sessions.awaits_input() || self.state.ready.iter().any(is_behind)
+        // A payload in the stream would leave with no further call.
+        let has_offers = |&peer: &PeerId| self.state.peers[peer].stripes.as_ref().is_some_and(|it| it.has_offers());
+        needs_driving
+            || self.state.striping.iter().any(has_offers)
+            || self.state.peers.sessions.awaits_input()
+            || self.state.ready.iter().any(is_behind)
     }
 
     /// Has the progress thread see whether it [is needed](Self::needs_polls).
@@ -201,6 +214,10 @@ impl Engine {
         }
         self.adjust_listener();
         let now = host::now();
+        if self.driver.revive_at.take_if(|at| *at <= now).is_some() && self.transport.routes.revive(self.driver.calls())
+        {
+            self.driver.revive_at = Some(now + REVIVAL_PERIOD);
+        }
         let is_late = self.send_acknowledgements(now);
         let driver = &self.driver;
         self.state.needs_driving = is_late || !(self.transport.unsent.is_empty() && driver.draining.is_empty());
@@ -208,7 +225,8 @@ impl Engine {
     }
 
     fn set_timer(&mut self, now: Instant) {
-        let moments = [self.state.peers.sessions.poll_timeout(), self.state.acknowledgements.due];
+        let moments =
+            [self.state.peers.sessions.poll_timeout(), self.state.acknowledgements.due, self.driver.revive_at];
         let delays = moments.map(|at| at.map(|at| at.saturating_duration_since(now).max(DELIVERY_CHECK / 4)));
         let soon = (!self.driver.thread_polls && self.needs_polls()).then_some(SOON);
         let check = (!self.driver.delivering.is_empty()).then_some(DELIVERY_CHECK);
@@ -242,6 +260,13 @@ impl Engine {
                 Action::Close(connection, peer) => self.close_connection(connection, peer),
                 Action::Trust(connection) => self.trust(connection, false),
                 Action::Establish(established) => self.establish(established),
+                Action::Join(peer, connection) => self.join(peer, connection),
+                Action::CloseSide(peer, connection) => self.close_side(peer, connection),
+                Action::Rerank(peer) => {
+                    self.state.peers[peer].stripes().reranks = true;
+                    self.state.list(peer);
+                }
+                Action::Tell(line) => log::announce(format_args!("{}: {line}", self.address())),
                 Action::Merge(from, into) => self.state.merge(from, into),
                 Action::Nudge(peer) => _ = self.acknowledge(peer),
                 Action::Stall(peer, fault) => self.stall(peer, *fault),
@@ -258,8 +283,9 @@ impl Engine {
             if let Some(address) = table.find(&dial.to).and_then(|addr| table.get(addr).ok()) {
                 self.state.peers.sessions.directory.give_secret(dial.peer, address.secret());
             }
+            let from = dial.from.as_ref().filter(|_| self.transport.routes.is_named(dial.route));
             let route = &mut self.transport.routes.list[dial.route];
-            let outcome = route.carrier.dial(&dial.to, dial.from.as_ref()).inspect(|_| route.connections += 1);
+            let outcome = route.carrier.dial(&dial.to, from).inspect(|_| route.connections += 1);
             let outcome = outcome.map(|id| Connection::new(dial.route, id)).map_err(|end| *end);
             self.state.peers.sessions.dialled(dial, outcome, host::now());
         }
@@ -274,8 +300,8 @@ impl Engine {
                 .filter(|(_, it)| it.label.peer == id && it.is_abandoned && it.kept.is_none())
                 .count();
             let peer = &mut self.state.peers[id];
-            hello
-                .set_progress(peer.stream.received, if hello.is_goodbye() { peer.discarded } else { abandoned as u64 });
+            let discarded = if hello.is_goodbye() { peer.discarded } else { abandoned as u64 };
+            hello.set_progress(peer.stream.received, discarded, peer.writes_taken);
             peer.stream.told = peer.stream.received;
             // A peer that takes a new connection drops what it has not read of the old one.
             if peer.path.connection().is_none() && !hello.is_goodbye() {
@@ -311,7 +337,7 @@ impl Engine {
         }
     }
 
-    fn shut_down(&mut self, connection: Connection) {
+    pub(super) fn shut_down(&mut self, connection: Connection) {
         if let Some(peer) = self.state.peers.get_mut(self.state.peers.sessions.peer_on(connection)) {
             peer.set_path(Path::Draining(connection));
         }
@@ -320,7 +346,7 @@ impl Engine {
         self.driver.watcher.wake();
     }
 
-    fn close_connection(&mut self, connection: Connection, peer: Option<PeerId>) {
+    pub(super) fn close_connection(&mut self, connection: Connection, peer: Option<PeerId>) {
         self.transport.unsent.remove(&connection);
         self.driver.delivering.retain(|&other| other != connection);
         self.driver.draining.retain(|&(_, other)| other != connection);
@@ -341,21 +367,26 @@ impl Engine {
         if is_read && !peer.stream.has_unsent() && !peer.stream.has_loans() {
             peer.stream.delivered = peer.stream.sent;
         }
+        if peer.path.connection() == Some(connection) {
+            self.state.route_bytes[connection.route()].add_stream(&peer.stream);
+        }
         peer.set_path(Path::None);
         for (len, data) in peer.stream.close(outlet, |token| released.push(token)) {
             self.state.written_by_device(id, len, data);
         }
         self.state.release_all(released);
+        self.state.lose_stripes(id, None);
         self.state.end_device_work(id);
     }
 
-    fn trust(&mut self, connection: Connection, is_mutual: bool) {
+    pub(super) fn trust(&mut self, connection: Connection, is_mutual: bool) {
         if let Some((memory, id)) = self.transport.remote_memory(Path::Open(connection)) {
             memory.trust(id, is_mutual);
         }
     }
 
-    fn establish(&mut self, Established { peer: id, connection, received, early, term, has_abandoned }: Established) {
+    fn establish(&mut self, established: Established) {
+        let Established { peer: id, connection, received, early, term, has_abandoned, written } = established;
         let (peer, mut released) = (&mut self.state.peers[id], Vec::new());
         let rewound = peer.stream.rewind(received, |token| released.push(token));
         self.state.release_all(released);
@@ -366,7 +397,10 @@ impl Engine {
         if has_abandoned {
             self.abandon_large_sends(id);
         }
+        self.hurry(id, connection);
+        self.state.settle_lost_writes(id, written);
         let peer = &mut self.state.peers[id];
+        self.state.route_bytes[connection.route()].subtract_stream(&peer.stream);
         peer.set_path(Path::Open(connection));
         (peer.term, peer.taken_early, peer.has_refused_inject) = (term, early, false);
         let properties = &self.transport.routes.list[connection.route()].properties;
@@ -418,10 +452,11 @@ impl Engine {
     pub(super) fn adjust_listener(&mut self) {
         let takes_calls = self.driver.listens || self.state.peers.sessions.expects_callers();
         if takes_calls != self.driver.takes_calls {
-            let calls = if takes_calls { Calls::Accept } else { Calls::Refuse };
-            // If the port has been taken meanwhile, the caller finds that out.
-            _ = self.transport.routes.each(|carrier| carrier.admit(calls));
             self.driver.takes_calls = takes_calls;
+            for route in &mut self.transport.routes.list {
+                // If the port has been taken meanwhile, the caller finds that out.
+                _ = route.carrier.admit(self.driver.calls());
+            }
         }
     }
 }

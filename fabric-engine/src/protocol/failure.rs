@@ -88,6 +88,7 @@ impl State {
         self.chores.retain(|chore| chore.peer() != Some(id));
         self.peers[id].refuse_next(&fault, lost > 0 && !is_told);
         self.peers.end_life(id, fault.clone());
+        self.note_striping(id);
         self.lose_connection(id, &fault);
         self.consider_sweep();
         // An address that was only silent, or has a new holder, may yet be that of a sender whose messages wait.

@@ -37,6 +37,8 @@ pub(super) enum Purpose {
     },
     Write(Write),
     Reply(u32),
+    /// Of a striped payload, which knows the room.
+    Part(u32),
     Nothing,
 }
 
@@ -80,9 +82,13 @@ impl State {
     }
 
     pub(super) fn landing(&mut self, peer: PeerId) -> IoVec {
-        let inflow = self.peers.get_mut(peer).and_then(|peer| peer.inflow.as_deref());
+        let inflow = self.peers.get(peer).and_then(|peer| peer.inflow.as_deref());
         let due = inflow.map_or(WASTE_LEN, Inflow::due);
-        let room = inflow.and_then(|inflow| memory::from_offset(&inflow.room, inflow.arrived)).unwrap_or_else(|| {
+        let room = inflow.and_then(|inflow| match inflow.purpose {
+            Purpose::Part(number) => self.part_room(peer, number, inflow.arrived),
+            _ => memory::from_offset(&inflow.room, inflow.arrived),
+        });
+        let room = room.unwrap_or_else(|| {
             self.waste.resize(WASTE_LEN, 0);
             IoVec::from(&mut self.waste[..])
         });
@@ -104,6 +110,7 @@ impl State {
             _ if token == Token::UNCLAIMED => {}
             Lender::Operation(id) => self.advance(id, Awaits::RELEASE),
             Lender::Region(number) => self.end_loan(number),
+            Lender::Piece(peer, number) | Lender::Part(peer, number) => self.end_piece(peer, number),
         }
     }
 
@@ -146,6 +153,8 @@ impl State {
                     self.conclude(peer, purpose);
                 })
             }
+            kind::FETCH | kind::PIECE | kind::FETCHED => self.take_stripe(peer, None, (&header, rest), payload),
+            kind::GRANT => self.granted(peer, &header, rest, payload),
             _ if !payload.is_empty() => Err("sent a payload with a frame that has none"),
             kind::RTS => self.rts_arrived(label, rest),
             kind::CTS => self.accepted(peer, &header),
@@ -166,7 +175,7 @@ impl State {
                 self.synced(peer, header.a.get());
                 Ok(())
             }
-            kind::GRANT => self.granted(peer, &header, rest),
+            kind::STRIPED_DATA | kind::STRIPED_WRITE | kind::STRIPED_REPLY => self.take_striped(label, rest),
             kind::CREDIT if header.b.get() != 0 => {
                 let is_waiting = header.b.get() == ASK_FOR_ADVANCE
                     && (std::mem::take(&mut self.has_peeked_in_vain)
@@ -193,7 +202,10 @@ impl State {
         if self.outdated.is_some() {
             return Err("called an outdated endpoint");
         }
-        if self.peers[peer].is_muted | self.is_closing {
+        // What has been offered is still sent by an endpoint that closes.
+        if self.peers[peer].is_muted | self.is_closing
+            && (self.peers[peer].is_muted || !matches!(header.kind, kind::FETCH | kind::FETCHED))
+        {
             self.peers[peer].discarded += u64::from(Header::is_unanswered_message(header.as_bytes()));
             return Ok(None);
         }
@@ -207,7 +219,7 @@ impl State {
     }
 
     /// Finds room for a payload.
-    fn open(&mut self, label: Label, rest: &[u8]) -> Result<(Segments, Purpose), Violation> {
+    pub(super) fn open(&mut self, label: Label, rest: &[u8]) -> Result<(Segments, Purpose), Violation> {
         let Label { peer, header, len, .. } = label;
         let number = header.op.get();
         match header.kind {
@@ -230,6 +242,7 @@ impl State {
             }
             kind::REPLY => Ok((self.room_for_reply(peer, number, len)?.clone(), Purpose::Reply(number))),
             kind::WRITE => self.write_requested(&label, rest).map(|(room, write)| (room, Purpose::Write(write))),
+            kind::PIECE => Ok((Segments::new(), Purpose::Part(self.open_part(peer, None, number, len)?))),
             _ => Err("sent a payload that is too long for its frame"),
         }
     }
@@ -294,6 +307,7 @@ impl State {
             }
             Purpose::Write(write) => self.written(peer, write),
             Purpose::Reply(id) => self.advance(id, Awaits::REPLY),
+            Purpose::Part(number) => self.end_part(peer, number),
             Purpose::Nothing => {}
         }
     }

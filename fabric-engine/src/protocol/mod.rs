@@ -9,6 +9,7 @@ mod cq_buffer;
 mod credit;
 mod datagrams;
 mod detach;
+mod dormant;
 mod driver;
 mod failure;
 mod first_injects;
@@ -24,6 +25,7 @@ mod route;
 mod sink;
 mod statistics;
 mod status;
+mod stripes;
 mod suspension;
 mod sweep;
 mod target;
@@ -54,8 +56,8 @@ use receive::Rendezvous;
 pub(crate) use receive::{Membership, Pool};
 pub(crate) use region::{RegionEntry, RegionSource};
 pub(crate) use reports::{Count, Origin, Reports, Tally};
-pub use route::Routes;
-use statistics::Totals;
+pub use route::{Rail, Routes};
+use statistics::{RouteBytes, Totals};
 use suspension::Departure;
 use target::Loan;
 pub use thresholds::Thresholds;
@@ -93,6 +95,7 @@ pub(crate) struct State {
     sweep_after: usize,
     /// What was sent to peers that have been forgotten.
     past_traffic: Totals,
+    route_bytes: Vec<RouteBytes>,
     contexts: Contexts,
     /// How many contexts, from the first on, take frames from anyone.
     receive_contexts: u32,
@@ -122,6 +125,8 @@ pub(crate) struct State {
     by_device: u64,
     /// The peers that have frames waiting to go.
     ready: Vec<PeerId>,
+    /// Those with which something is being striped.
+    striping: Vec<PeerId>,
     chores: Vec<Chore>,
     /// Where the bytes go that nobody wants.
     waste: Vec<u8>,
@@ -170,7 +175,7 @@ impl Engine {
             peer_timeout: fabric_core::settings::peer_timeout()?,
             suspend_limit: fabric_core::suspension::absence_limit()?,
             is_for_connections: info.endpoint.kind == EndpointType::MSG,
-            routes: transport.routes.list.iter().map(|route| route.properties.has_accesses).collect(),
+            routes: transport.routes.describe(),
             max_newcomers: share.clamp(1, MAX_NEWCOMERS) as usize,
         };
         let state = State {
@@ -182,6 +187,7 @@ impl Engine {
             probe_round: 1,
             sweep_after: 0,
             past_traffic: Totals::default(),
+            route_bytes: vec![RouteBytes::default(); transport.routes.list.len()],
             contexts: Contexts::new(EndpointContext::new(info, regions)),
             receive_contexts: (info.endpoint.kind != EndpointType::MSG).into(),
             reception: Reception::default(),
@@ -206,6 +212,7 @@ impl Engine {
             unexpected: 0,
             by_device: 0,
             ready: Vec::new(),
+            striping: Vec::new(),
             chores: Vec::new(),
             waste: Vec::new(),
             is_suspended: false,
@@ -218,10 +225,8 @@ impl Engine {
     /// Replaces a medium that has never been used.
     pub(crate) fn replace_medium(&mut self, medium: Medium) -> Result<()> {
         let (own, transport) = (medium.address(), Transport::new(medium)?);
-        self.state
-            .peers
-            .sessions
-            .rename(own, transport.routes.list.iter().map(|route| route.properties.has_accesses).collect());
+        self.state.peers.sessions.rename(own, transport.routes.describe());
+        self.state.route_bytes.resize(transport.routes.list.len(), RouteBytes::default());
         self.transport = transport;
         Ok(())
     }

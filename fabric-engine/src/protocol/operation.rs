@@ -28,6 +28,8 @@ bitflags::bitflags! {
         const REPLY = 128;
         /// The end of an access that the device does.
         const DEVICE = 256;
+        /// The parts of a striped reply.
+        const PARTS = 512;
     }
 }
 
@@ -57,12 +59,17 @@ pub(super) struct Operation {
     pub(super) is_reported: bool,
     /// It is an inject that waits for the first contact, and has a copy of its source.
     pub(super) is_first_inject: bool,
-    /// The device has found its registration gone, so it goes as frames.
+    /// The device has found its registration gone, or its connection has ended, so it goes as frames.
     pub(super) was_revoked: bool,
+    /// It was the latter, and the next handshake may show that it has landed.
+    pub(super) was_cut_off: bool,
     /// The nonce and the number under which it has gone ahead of the handshake.
     pub(super) early: Option<(u64, u32)>,
     /// The receiver's number for a rendezvous that it has accepted.
     pub(super) rndv: u32,
+    /// For an access that a device has: its place among its peer's operations. Once its connection has ended: the count
+    /// of the target's writes with CQ data which shows that it has landed.
+    pub(super) turn: u32,
 }
 
 /// What the engine has lent, or is pulling into.
@@ -70,20 +77,34 @@ pub(super) struct Operation {
 pub(super) enum Lender {
     Operation(u32),
     Region(u32),
+    /// Of a peer's stripes. Their numbers have at most 24 bits.
+    Piece(PeerId, u32),
+    Part(PeerId, u32),
 }
 
 impl From<Lender> for Token {
+    #[inline(always)]
     fn from(lender: Lender) -> Self {
-        match lender {
-            Lender::Operation(id) => Self(id.into()),
-            Lender::Region(id) => Self(1 << 32 | u64::from(id)),
-        }
+        let (kind, number): (u64, u64) = match lender {
+            Lender::Operation(id) => (0, id.into()),
+            Lender::Region(id) => (1, id.into()),
+            Lender::Piece(peer, number) => (2, u64::from(peer.0) << 24 | u64::from(number)),
+            Lender::Part(peer, number) => (3, u64::from(peer.0) << 24 | u64::from(number)),
+        };
+        Self(kind << 56 | number)
     }
 }
 
 impl From<Token> for Lender {
-    fn from(token: Token) -> Self {
-        if token.0 >> 32 == 0 { Self::Operation(token.0 as u32) } else { Self::Region(token.0 as u32) }
+    #[inline(always)]
+    fn from(Token(token): Token) -> Self {
+        let (peer, number) = (PeerId((token >> 24) as u32), token as u32 & 0xff_ffff);
+        match token >> 56 {
+            0 => Self::Operation(token as u32),
+            1 => Self::Region(token as u32),
+            2 => Self::Piece(peer, number),
+            _ => Self::Part(peer, number),
+        }
     }
 }
 
@@ -117,8 +138,10 @@ impl Operation {
             is_first_inject: false,
             is_reported: false,
             was_revoked: false,
+            was_cut_off: false,
             early: None,
             rndv: u32::MAX,
+            turn: 0,
         }
     }
 

@@ -12,6 +12,7 @@ use super::first_injects::FirstInjects;
 use super::inbound::Inflow;
 use super::native::Remote;
 use super::statistics::Traffic;
+use super::stripes::Stripes;
 use super::transmit::Answer;
 use crate::address_table::AddressTable;
 use crate::peer::{Connection, EarlyCount, PeerId, Sessions, Stream};
@@ -58,6 +59,10 @@ pub(super) struct Peer {
     /// Boxed, because few of many peers are in the middle of a frame.
     pub(super) inflow: Option<Box<Inflow>>,
     pub(super) remote: Option<Box<Remote>>,
+    pub(super) stripes: Option<Box<Stripes>>,
+    /// How many writes with CQ data its device has made here, and this side's device there.
+    pub(super) writes_taken: u32,
+    pub(super) writes_made: u32,
     /// Changes when its session ends or its number passes on, to tell what belongs to an earlier life.
     pub(super) epoch: u32,
     /// Marks the rkeys of the present connection.

@@ -55,8 +55,8 @@ impl RegionEntry {
         (offset.checked_add(len)? <= first.len).then(|| IoVec { base: first.base.wrapping_add(offset), len })
     }
 
-    pub(crate) fn device_handle(&self) -> Option<DeviceHandle> {
-        self.device.lock().as_ref()?.handle()
+    pub(crate) fn device_handle(&self, device: usize) -> Option<DeviceHandle> {
+        self.device.lock().as_ref()?.handle_on(device)
     }
 
     pub(crate) fn unpin(&self) {

@@ -8,8 +8,9 @@ use rustix::event::epoll;
 use super::peers::Peer;
 use super::sink::Events;
 use super::{ContextId, State};
-use crate::carrier::{Carrier, ConnectionId, Properties};
-use crate::peer::{Connection, MAX_ROUTES, Outlet, PeerId};
+use crate::carrier::{Calls, Carrier, ConnectionId, Properties};
+use crate::host;
+use crate::peer::{Advert, Connection, MAX_ROUTES, Outlet, OwnRail, PeerId, RouteInfo};
 
 /// A route that is not the first in use takes part in this many polls after it was last used.
 const EAGER_POLLS: u32 = 1024;
@@ -18,9 +19,36 @@ const QUIET_INTERVAL: u32 = 8;
 /// One with no connection is polled so seldom, and only if there is no progress thread to tell of its first.
 const IDLE_INTERVAL: u32 = 1024;
 
-/// The ways by which an endpoint reaches its peers. All have one address.
+/// One that has only side connections is polled so seldom while nothing is striped.
+const SIDE_INTERVAL: u32 = 256;
+
+/// A network interface or an RDMA port that a route runs over.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Rail {
+    /// What the user calls it.
+    pub name: String,
+    /// The length of its IP network's prefix, if it has one.
+    pub prefix_len: u8,
+    /// In bits a second, or 0 if that is unknown.
+    pub speed: u64,
+    /// The number that its device has for a [region](crate::carrier::DeviceRegion::handle_on).
+    pub device: usize,
+    /// Whether the user has asked for rails. If not, it only serves to fail over between the named routes.
+    pub is_chosen: bool,
+}
+
+impl Rail {
+    /// One of which only the name is known.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+}
+
+/// The ways by which an endpoint reaches its peers. The *named* routes come first, and have the endpoint's address.
 pub struct Routes {
     pub(super) list: Vec<Route>,
+    named: usize,
     /// Stands for the descriptors of several carriers.
     epoll: Option<OwnedFd>,
     /// Whether it holds them. That slows every packet down, so it waits for the first sleep.
@@ -33,8 +61,13 @@ pub struct Routes {
 pub(super) struct Route {
     pub(super) carrier: Box<dyn Polled>,
     pub(super) properties: Properties,
+    /// How many it has, but for the side connections, and how many of those.
     pub(super) connections: usize,
+    pub(super) sides: usize,
     eager_polls: u32,
+    pub(super) rail: Option<Rail>,
+    /// The real carrier, while it cannot be resumed.
+    pub(super) dormant: Option<Box<dyn Polled>>,
 }
 
 /// A carrier whose short paths are compiled together with the engine's, so that frames stay in registers.
@@ -93,22 +126,73 @@ impl Routes {
     ///
     /// # Panics
     ///
-    /// If that makes more than 8.
+    /// If that makes more than 64.
     #[must_use]
     pub fn prefer(mut self, carrier: impl Carrier) -> Self {
+        self.insert(0, carrier, None);
+        self.named += 1;
+        self
+    }
+
+    /// Says which rail the route in front runs over, unless that has been said.
+    #[must_use]
+    pub fn on_rail(mut self, rail: Rail) -> Self {
+        self.list[0].rail.get_or_insert(rail);
+        self
+    }
+
+    /// Adds a route with an address of its own, which peers learn when they meet. A named route of its kind must be
+    /// [on a rail](Self::on_rail).
+    ///
+    /// # Panics
+    ///
+    /// If that makes more than 64.
+    pub fn add_rail(&mut self, carrier: impl Carrier, rail: Rail) {
+        self.insert(self.list.len(), carrier, Some(rail));
+    }
+
+    fn insert(&mut self, index: usize, carrier: impl Carrier, rail: Option<Rail>) {
         assert!(self.list.len() < MAX_ROUTES, "an endpoint has at most {MAX_ROUTES} routes");
         let (properties, carrier) = (carrier.properties(), Box::new(carrier));
-        self.list.insert(0, Route { carrier, properties, connections: 0, eager_polls: 0 });
-        self
+        self.list.insert(
+            index,
+            Route { carrier, properties, connections: 0, sides: 0, eager_polls: 0, rail, dormant: None },
+        );
     }
 
     /// The name that peers reach the endpoint by.
     pub fn address(&self) -> Address {
-        self.list.last().expect("every list that a provider sees has a route").carrier.address()
+        self.list[self.named - 1].carrier.address()
     }
 
     pub(super) fn none() -> Self {
-        Self { list: Vec::new(), epoll: None, is_watching: false, polls: 0, has_watcher: false }
+        Self { list: Vec::new(), named: 0, epoll: None, is_watching: false, polls: 0, has_watcher: false }
+    }
+
+    pub(super) fn is_named(&self, route: usize) -> bool {
+        route < self.named
+    }
+
+    /// The routes, as the sessions see them.
+    pub(super) fn describe(&self) -> Vec<RouteInfo> {
+        let describe = |(index, route): (usize, &Route)| {
+            let Properties { name: carrier, has_accesses, .. } = route.properties;
+            let own = |&Rail { ref name, prefix_len, speed, is_chosen, .. }: &Rail| {
+                let (kind, address) = (Advert::kind_of(carrier), route.carrier.address());
+                OwnRail::new(name.clone(), Advert { route: index as u8, kind, address, prefix_len, speed, is_chosen })
+            };
+            let rank = self.list.iter().position(|other| other.properties.name == carrier).unwrap_or(index) as u8;
+            RouteInfo { has_accesses, is_named: self.is_named(index), rank, rail: route.rail.as_ref().map(own) }
+        };
+        self.list.iter().enumerate().map(describe).collect()
+    }
+
+    /// Tries the carriers again that could not be resumed. Returns whether any is left.
+    pub(super) fn revive(&mut self, calls: Calls) -> bool {
+        for route in &mut self.list {
+            self.is_watching &= !route.revive(calls);
+        }
+        self.list.iter().any(|route| route.dormant.is_some())
     }
 
     /// Gets what the list needs, once it is complete.
@@ -164,7 +248,14 @@ impl Routes {
         let is_idle_due = !self.has_watcher && self.polls.is_multiple_of(IDLE_INTERVAL);
         let mut is_first = true;
         for (index, route) in self.list.iter_mut().enumerate() {
-            let is_due = if route.connections > 0 { self.polls.is_multiple_of(QUIET_INTERVAL) } else { is_idle_due };
+            let is_due = match (route.connections, route.sides) {
+                // A simulation has no thread to tell of callers, and few polls.
+                _ if host::is_simulated() => true,
+                (0, 0) => is_idle_due,
+                (_, 1..) if !state.striping.is_empty() => true,
+                (0, _) => self.polls.is_multiple_of(SIDE_INTERVAL),
+                _ => self.polls.is_multiple_of(QUIET_INTERVAL),
+            };
             if route.connections > 0 && std::mem::take(&mut is_first) {
                 route.poll(index, state);
             } else if route.eager_polls > 0 || is_due {

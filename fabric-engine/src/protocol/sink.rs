@@ -2,14 +2,16 @@
 //! control frames for the sessions' machine.
 
 use fabric_core::IoVec;
+use zerocopy::FromBytes;
 
 use super::State;
-use super::inbound::Purpose;
+use super::inbound::{Purpose, Violation};
+use super::operation::Lender;
 use super::transmit::Answer;
 use crate::carrier::{ConnectionId, DeviceOutcome, End, MAX_EAGER_LEN, Sink, SocketPair, Token};
 use crate::host;
 use crate::peer::{CONTROL, Connection, Control, HEADER_UNITS, PeerId, TAIL};
-use crate::wire::ShortHeader;
+use crate::wire::{Header, ShortHeader};
 
 pub(super) struct Events<'a> {
     pub(super) state: &'a mut State,
@@ -23,7 +25,7 @@ pub(super) struct Events<'a> {
 impl Events<'_> {
     #[inline(always)]
     fn peer(&self, id: ConnectionId) -> PeerId {
-        self.state.peers.sessions.peer_on(Connection::new(self.route, id))
+        self.state.peers.sessions.peer_at(self.route, id)
     }
 
     /// Counts what has come from a peer, if there is one.
@@ -52,7 +54,30 @@ impl Events<'_> {
                 self.begin(id, header, payload.len());
                 self.absorb(id, payload);
             }
-            _ => self.control(id, Control::Stray),
+            _ => self.take_beside(id, header, |state, peer, side, frame| {
+                state.take_stripe(peer, Some(side), frame, payload)
+            }),
+        }
+    }
+
+    /// Has `take` deal with a frame that belongs to no stream, if it has come by a side connection.
+    fn take_beside(
+        &mut self,
+        id: ConnectionId,
+        header: &[u8],
+        take: impl FnOnce(&mut State, PeerId, Connection, (&Header, &[u8])) -> Result<(), Violation>,
+    ) {
+        let side = Connection::new(self.route, id);
+        let Some((peer, (header, rest))) =
+            self.state.peers.sessions.peer_beside(side).zip(Header::read_from_prefix(header).ok())
+        else {
+            return self.control(id, Control::Stray);
+        };
+        self.has_heard = true;
+        if !self.state.peers[peer].is_muted
+            && let Err(violation) = take(self.state, peer, side, (&header, rest))
+        {
+            self.state.violation(peer, violation);
         }
     }
 
@@ -73,7 +98,7 @@ unsafe impl Sink for Events<'_> {
     }
 
     fn opened(&mut self, id: ConnectionId) {
-        self.state.sessions().opened(Connection::new(self.route, id));
+        self.state.sessions().opened(Connection::new(self.route, id), host::now());
     }
 
     fn secured(&mut self, id: ConnectionId, channel: &[u8]) {
@@ -103,7 +128,7 @@ unsafe impl Sink for Events<'_> {
     fn begin(&mut self, id: ConnectionId, header: &[u8], len: usize) {
         let (peer, is_tail) = (self.peer(id), header == TAIL);
         if !self.count(peer, if is_tail { 0 } else { HEADER_UNITS }) {
-            self.control(id, Control::Stray);
+            self.take_beside(id, header, |state, peer, side, (header, _)| state.begin_beside(peer, side, header, len));
         } else if !is_tail {
             self.state.begin(peer, header, len);
         } else if self.state.peers[peer].inflow.as_ref().is_none_or(|inflow| inflow.due() != len) {
@@ -115,28 +140,40 @@ unsafe impl Sink for Events<'_> {
         let peer = self.peer(id);
         if self.count(peer, bytes.len() as u64) {
             self.state.absorb(peer, bytes);
+        } else {
+            self.state.absorb_beside(Connection::new(self.route, id), bytes);
         }
     }
 
     fn landing(&mut self, id: ConnectionId) -> IoVec {
-        self.state.landing(self.peer(id))
+        let peer = self.peer(id);
+        let beside = (peer == PeerId::NOBODY).then(|| self.state.landing_beside(Connection::new(self.route, id)));
+        beside.flatten().unwrap_or_else(|| self.state.landing(peer))
     }
 
     fn landed(&mut self, id: ConnectionId, len: usize) {
         let peer = self.peer(id);
         if self.count(peer, len as u64) {
             self.state.landed(peer, len);
+        } else {
+            self.state.landed_beside(Connection::new(self.route, id), len);
         }
     }
 
     fn released(&mut self, id: ConnectionId, token: Token) {
-        let peer = self.state.peers.get_mut(self.peer(id));
-        if let Some(token) = peer.and_then(|peer| peer.stream.released(token, self.retains)) {
+        let token = match self.state.peers.get_mut(self.peer(id)) {
+            Some(peer) => peer.stream.released(token, self.retains),
+            None => self.state.peers.sessions.peer_beside(Connection::new(self.route, id)).map(|_| token),
+        };
+        if let Some(token) = token {
             self.state.released(token);
         }
     }
 
     fn pulled(&mut self, token: Token, succeeded: bool) {
+        if let Lender::Part(peer, number) = token.into() {
+            return self.state.part_pulled(peer, number, succeeded);
+        }
         let number = token.0 as u32;
         let rndv = &mut self.state.rndvs[number as usize];
         rndv.is_pulling = false;
@@ -149,7 +186,11 @@ unsafe impl Sink for Events<'_> {
     }
 
     fn transacted(&mut self, token: Token, outcome: DeviceOutcome) {
-        self.state.device_finished(token.0 as u32, outcome);
+        match token.into() {
+            Lender::Piece(peer, number) => self.state.end_piece(peer, number),
+            Lender::Part(peer, number) => self.state.access_part_finished(peer, number, outcome),
+            Lender::Operation(id) | Lender::Region(id) => self.state.device_finished(id, outcome),
+        }
     }
 
     fn written(&mut self, id: ConnectionId, len: usize, data: u64) {

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use fabric_core::settings::STATISTICS;
+use fabric_core::suspension::job;
 use fabric_core::{Fault, cache, log};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Engine;
+use super::route::Route;
+use crate::peer::{PairState, RouteInfo, Stream};
 
 /// What was initiated towards one peer. Side by side, its counts would be added as a vector, which takes longer.
 #[derive(Default)]
@@ -26,6 +29,25 @@ impl Traffic {
     }
 }
 
+/// What a route has carried. A stream counts by its positions, so that no frame pays for this.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RouteBytes {
+    pub(super) sent: u64,
+    pub(super) received: u64,
+    /// The positions of the streams when they left it, less those when they came.
+    streams: [u64; 2],
+}
+
+impl RouteBytes {
+    pub(super) fn add_stream(&mut self, stream: &Stream) {
+        self.streams = [self.streams[0].wrapping_add(stream.sent), self.streams[1].wrapping_add(stream.received)];
+    }
+
+    pub(super) fn subtract_stream(&mut self, stream: &Stream) {
+        self.streams = [self.streams[0].wrapping_sub(stream.sent), self.streams[1].wrapping_sub(stream.received)];
+    }
+}
+
 /// Operations and bytes, by route.
 #[derive(Clone, Default)]
 pub(super) struct Totals(BTreeMap<&'static str, (u64, u64)>);
@@ -40,6 +62,38 @@ impl Totals {
 }
 
 impl Engine {
+    /// The state and the bytes of each of the endpoint's rails.
+    pub(super) fn describe_rails(&self) -> Vec<Value> {
+        let mut bytes = self.state.route_bytes.clone();
+        for peer in self.state.peers.iter() {
+            if let Some(connection) = peer.path.connection() {
+                bytes[connection.route()].add_stream(&peer.stream);
+            }
+        }
+        let routes = self.state.peers.sessions.config().routes.iter().zip(&self.transport.routes.list).zip(bytes);
+        let describe = |((info, route), bytes): ((&RouteInfo, &Route), RouteBytes)| {
+            let (rail, [sent, received]) = (info.rail.as_ref()?, bytes.streams);
+            let (sent, received) = (sent.wrapping_add(bytes.sent), received.wrapping_add(bytes.received));
+            let state = match rail.state {
+                _ if route.dormant.is_some() => PairState::Down,
+                // A peer with one rail has no pairs.
+                PairState::Untried | PairState::Unreachable if sent > 0 || received > 0 => PairState::Up,
+                state => state,
+            };
+            Some(json!({
+                "name": rail.name,
+                "route": route.properties.name,
+                "address": rail.advert.address.to_string(),
+                "present_address": rail.advert.address.as_socket().map(job::present_address),
+                "state": state.name(),
+                "failures": rail.failures,
+                "sent": sent,
+                "received": received,
+            }))
+        };
+        routes.filter_map(describe).collect()
+    }
+
     pub(crate) fn record_statistics(&self, provider: &str) {
         let Some(path) = STATISTICS.text() else { return };
         let mut routes = self.state.past_traffic.clone();
@@ -56,6 +110,7 @@ impl Engine {
             "provider": provider,
             "address": self.address().to_string(),
             "sent": sent,
+            "rails": self.describe_rails(),
             "received": self.state.received,
             "by_device": self.state.by_device, "unexpected": self.state.unexpected,
             "cache": {"hits": cache.hits, "misses": cache.misses},

@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 
 use super::{CqBuffer, Engine};
 use crate::carrier::Blockers;
-use crate::peer::PeerId;
+use crate::peer::{Pair, PairId, PeerId};
 
 impl Engine {
     pub(crate) fn describe(&mut self, provider: &str) -> (Value, Vec<String>) {
+        let rails = self.describe_rails();
         let (mut blockers, transport, state) = (Blockers::default(), &self.transport, &mut self.state);
         for route in &transport.routes.list {
             route.carrier.describe(&mut blockers);
@@ -29,7 +30,18 @@ impl Engine {
                 false => "heard from",
             };
             let route = (is_reached || sessions.directory.is_met(id)).then_some(peer.traffic.route);
+            let describe_pair = |(pair, main): (&Pair, PairId)| {
+                json!({
+                    "name": sessions.config().routes[usize::from(pair.id.ours)].rail.as_ref().map(|rail| &rail.name),
+                    "to": pair.address.to_string(),
+                    "state": pair.state.name(),
+                    "carries_messages": is_reached && pair.id == main,
+                    "bytes_per_second": pair.meter.rate().map(|rate| rate as u64),
+                })
+            };
+            let pairs = sessions.rails(id).into_iter().flat_map(|it| it.pairs.iter().map(|pair| (pair, it.main)));
             json!({
+                "rails": pairs.map(describe_pair).collect::<Value>(),
                 "address": state.peers.address(id).to_string(),
                 "fi_addr": state.peers.number_of(id).map(|addr| addr.0),
                 "state": standing,
@@ -52,6 +64,7 @@ impl Engine {
             "unexpected_messages": unexpected,
             "operations": state.operations.len(),
             "unread_completions": state.cq_buffers.iter().map(CqBuffer::unread).sum::<usize>(),
+            "rails": rails,
             "peers": peers,
         });
         (entry, blockers.0)

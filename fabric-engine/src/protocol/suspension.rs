@@ -2,6 +2,7 @@
 
 use fabric_core::{Address, Error, ErrorKind, Fault, Result, log};
 
+use super::route::Route;
 use super::{Chore, Engine, State};
 use crate::carrier::{Calls, Carrier};
 use crate::host;
@@ -82,13 +83,15 @@ impl Engine {
         if let Some(datagrams) = &mut self.transport.datagrams {
             datagrams.socket.resume()?;
         }
+        let calls = self.driver.calls();
         while let Departure::Suspended(done @ 1..) = self.departure {
-            self.transport.routes.list[done - 1].carrier.resume()?;
+            self.resume_route(done - 1, |carrier| carrier.resume())?;
             self.departure = Departure::Suspended(done - 1);
         }
         if self.departure != Departure::Telling {
-            let calls = if self.driver.takes_calls { Calls::Accept } else { Calls::Refuse };
-            self.transport.routes.each(|carrier: &mut dyn Carrier| carrier.admit(calls))?;
+            for route in 0..self.transport.routes.list.len() {
+                self.resume_route(route, |carrier| carrier.admit(calls))?;
+            }
         }
         (self.departure, self.state.is_suspended) = (Departure::Telling, false);
         self.state.sessions().come_back(host::now());
@@ -99,6 +102,29 @@ impl Engine {
         self.pump();
         self.flush();
         Ok(())
+    }
+}
+
+impl Engine {
+    /// Takes a step of a route's resumption. A rail that fails it is left out for now, if another can do its work.
+    fn resume_route(&mut self, index: usize, step: impl FnOnce(&mut dyn Carrier) -> Result<()>) -> Result<()> {
+        let routes = &mut self.transport.routes.list;
+        let Err(error) = step(&mut *routes[index].carrier) else { return Ok(()) };
+        let is_usable = |route: &&Route| route.dormant.is_none() && route.rail.as_ref().is_some_and(|it| it.is_chosen);
+        let route = &routes[index];
+        // An address that another process has taken is not a rail's fault.
+        let is_spare =
+            is_usable(&route) && route.connections + route.sides == 0 && error.kind() != ErrorKind::AddressInUse;
+        let Some(rail) = route.rail.as_ref().filter(|_| is_spare && routes.iter().filter(is_usable).count() > 1) else {
+            return Err(error);
+        };
+        log::announce(format_args!(
+            "{}: resumes without the rail {}: {error}",
+            self.state.peers.address(PeerId::SELF),
+            rail.name
+        ));
+        self.driver.revive_at = Some(host::now());
+        routes[index].lay_aside(error)
     }
 }
 

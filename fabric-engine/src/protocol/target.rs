@@ -8,9 +8,9 @@ use fabric_core::{
 use hashbrown::HashMap;
 
 use super::detach::out_of_memory;
-use super::inbound::Purpose;
 use super::native::Grant;
 use super::operation::Lender;
+use super::peers::Peer;
 use super::receive::Label;
 use super::region::{RegionEntry, RegionSource};
 use super::transmit::{Answer, Snapshot};
@@ -89,10 +89,10 @@ impl Target {
         })
     }
 
-    /// What a peer's device may do to the region of `key`, if there is one.
-    pub(super) fn grant(&mut self, key: u64) -> Option<Grant> {
+    /// What a peer may do to the region of `key` through a rail's `device`, if there is such a region.
+    pub(super) fn grant(&mut self, key: u64, device: usize) -> Option<Grant> {
         let (rights, region) = (self.rights, self.region(key)?);
-        let (rights, handle) = match region.device_handle() {
+        let (rights, handle) = match region.device_handle(device) {
             Some(handle) => (rights & region.access, handle),
             None => (Access::empty(), DeviceHandle { address: 0, registration: 0 }),
         };
@@ -190,6 +190,7 @@ impl State {
 
     /// Reports the CQ data of a write that the peer's device has done.
     pub(super) fn written_by_device(&mut self, peer: PeerId, len: usize, data: u64) {
+        self.peers[peer].writes_taken = self.peers[peer].writes_taken.wrapping_add(1);
         if !(self.peers[peer].is_muted || self.is_closing)
             && let Ok(Some(ctx)) = self.context_for(peer, 0)
         {
@@ -324,12 +325,10 @@ impl Engine {
         let uses_region = |ctx, spans: &Spans| users.contains(&ctx) && spans.iter().any(|span| span.key == key);
         let refusal = Refusal { reason: Reason::Closed, key };
 
-        for inflow in state.peers.iter_mut().filter_map(|peer| peer.inflow.as_mut()) {
-            if let Purpose::Write(write) = &mut inflow.purpose
-                && uses_region(write.ctx, &write.spans)
-            {
+        for (write, room) in state.peers.iter_mut().flat_map(Peer::arriving_writes) {
+            if uses_region(write.ctx, &write.spans) {
                 write.refusal = Some(refusal);
-                inflow.room.clear();
+                room.clear();
             }
         }
         self.take_back_loans(|loan| uses_region(loan.ctx, &loan.spans));
@@ -338,25 +337,20 @@ impl Engine {
 
     /// Stops answering the reads that are `unwanted` from their regions.
     pub(super) fn take_back_loans(&mut self, unwanted: impl Fn(&Loan) -> bool) {
-        let mut dropped = Vec::new();
-        self.state.loans.retain(|number, loan| {
-            if !unwanted(loan) {
-                return true;
+        let (loans, mut dropped) = (self.state.loans.iter().filter(|(_, loan)| unwanted(loan)), Vec::new());
+        for (number, id, is_lent) in Vec::from_iter(loans.map(|(number, loan)| (number, loan.peer, loan.lent))) {
+            if is_lent && !self.reclaim(id, Lender::Region(number as u32).into()) {
+                dropped.push(id);
+                continue;
             }
-            let peer = &mut self.state.peers[loan.peer];
-            let outlet = peer.path.connection().map(|connection| self.transport.routes.outlet(connection));
-            if loan.lent && !peer.stream.reclaim(Lender::Region(number as u32).into(), outlet) {
-                dropped.push(loan.peer);
-                return true;
-            }
+            let loan = self.state.loans.remove(number);
             let refusal = Refusal { reason: Reason::Closed, key: loan.spans[0].key };
-            for answer in &mut peer.answers {
+            for answer in &mut self.state.peers[id].answers {
                 if matches!(*answer, Answer::Region(queued) if queued as usize == number) {
                     *answer = Answer::Bare(refusal.to_ack(loan.op));
                 }
             }
-            false
-        });
+        }
         for peer in dropped {
             self.state.sessions().disconnect(peer, out_of_memory());
             self.do_chores();

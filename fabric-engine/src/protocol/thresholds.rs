@@ -13,6 +13,8 @@ pub struct Thresholds {
     pub sweep_interval: usize,
     /// The most that waits, as injects, for the first contact with a peer. Each counts 128 bytes more than it has.
     pub first_injects: usize,
+    /// A larger payload is striped where there are several rails. It is at least a small payload's length.
+    pub striped: usize,
 }
 
 #[cfg(feature = "test-hooks")]
@@ -20,8 +22,14 @@ thread_local!(static OF_THIS_THREAD: std::cell::Cell<Thresholds> = const { std::
 
 impl Thresholds {
     /// Those of every build that is not a test's.
-    pub const USUAL: Self =
-        Self { overhead: 128, unexpected: 32 << 20, remembered: 64, sweep_interval: 64, first_injects: 256 << 10 };
+    pub const USUAL: Self = Self {
+        overhead: 128,
+        unexpected: 32 << 20,
+        remembered: 64,
+        sweep_interval: 64,
+        first_injects: 256 << 10,
+        striped: 256 << 10,
+    };
 
     #[inline(always)]
     pub(super) fn get() -> Self {

@@ -1,11 +1,12 @@
 //! Turning queued operations and answers into frames, as carriers have room.
 
-use fabric_core::{AtomicClass, IoVec, OpFlags};
+use fabric_core::{AtomicClass, Descriptor, IoVec, OpFlags};
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
 use super::operation::{Awaits, Lender};
 use super::peers::{Path, Peer};
+use super::stripes::{Outgoing, put_large};
 use super::transport::{Transport, Vouching};
 use super::{Chore, Engine, State};
 use crate::carrier::{Full, MAX_RKEY_LEN, Payload, Properties, Token};
@@ -38,6 +39,7 @@ pub(super) enum Answer {
         op: u32,
         len: usize,
     },
+    Stripe(Outgoing),
 }
 
 impl State {
@@ -157,8 +159,9 @@ impl Engine {
 
     /// Sends what is queued for one peer. Succeeds if that was everything, or if the rest waits for a connection.
     fn serve(&mut self, id: PeerId) -> Result<(), Full> {
+        let beside = if self.state.peers[id].stripes.is_some() { self.serve_stripes(id) } else { Ok(()) };
         if self.state.peers[id].short_below == 0 && !self.catch_up(id)? {
-            return Ok(());
+            return beside;
         }
         while let Some(answer) = self.state.peers[id].answers.pop_front() {
             if let Err(full) = self.send_answer(id, &answer) {
@@ -173,7 +176,7 @@ impl Engine {
         if self.state.peers[id].short_below == 0 {
             self.open_short_path(id);
         }
-        Ok(())
+        beside
     }
 
     /// Sends what must go before anything new. Returns whether the peer has a way that takes more.
@@ -208,8 +211,8 @@ impl Engine {
     }
 
     fn open_short_path(&mut self, id: PeerId) {
-        let is_open = self.state.outdated.is_none() && !self.state.peers[id].has_device_work();
         let peer = &mut self.state.peers[id];
+        let is_open = self.state.outdated.is_none() && !peer.has_device_work() && !peer.has_striped_write();
         peer.first_injects = None;
         if let (Path::Open(_), Some(properties), None, true) =
             (peer.path, self.transport.properties(peer.path), &peer.refusal, is_open)
@@ -220,8 +223,14 @@ impl Engine {
 
     fn send_answer(&mut self, id: PeerId, answer: &Answer) -> Result<(), Full> {
         let Self { transport, state, .. } = self;
+        let is_striped = match *answer {
+            Answer::Region(number) => state.is_striped(id, state.loans[number as usize].len),
+            Answer::Data { len, .. } => state.is_striped(id, len),
+            _ => false,
+        };
         let peer = &mut state.peers[id];
         match *answer {
+            Answer::Stripe(frame) => self.send_stripe(id, None, frame)?,
             Answer::Bare(header) => put_bytes(transport, (id, peer), header, &[])?,
             Answer::Greeting(header, ref data) => put_bytes(transport, (id, peer), header, data)?,
             Answer::Reply { op, ref bytes } => {
@@ -237,9 +246,11 @@ impl Engine {
                 let loan = &mut state.loans[number as usize];
                 let header = Header::new(kind::REPLY, 0, loan.op, 0, 0);
                 let payload = Payload { segments: &loan.segments, len: loan.len };
+                let lending = (Some(Lender::Region(number)), is_striped);
                 // SAFETY: a region that closes takes its loans back first.
-                loan.lent =
-                    unsafe { put(transport, (id, peer), header, |_| {}, payload, Some(Lender::Region(number))) }?;
+                loan.lent = unsafe {
+                    put_large(transport, (id, peer), (header, &[]), (payload, Descriptor::default()), lending)
+                }?;
                 if !loan.lent {
                     state.end_loan(number);
                 }
@@ -270,14 +281,26 @@ impl Engine {
                 let header =
                     Header::new(kind::DATA, if wants_ack { flag::ACK_ON_ARRIVAL } else { 0 }, operation.rndv, 0, 0);
                 let payload = Payload { segments: &memory::prefix(&operation.source, len), len };
+                let lending = (Some(Lender::Operation(op)), is_striped);
                 // SAFETY: the source is the engine's until the operation finishes, which a loan delays.
-                let lent = unsafe { put(transport, (id, peer), header, |_| {}, payload, Some(Lender::Operation(op))) }?;
+                let lent = unsafe {
+                    put_large(transport, (id, peer), (header, &[]), (payload, operation.descriptor), lending)
+                }?;
                 operation.awaits.set(Awaits::RELEASE, lent);
                 operation.awaits.set(Awaits::ACK, wants_ack);
                 state.advance(op, Awaits::DATA);
             }
         }
+        if is_striped {
+            self.note_offer(id);
+        }
         Ok(())
+    }
+
+    #[cold]
+    fn note_offer(&mut self, id: PeerId) {
+        self.state.note_striping(id);
+        self.call_thread();
     }
 
     /// Sends the first frame of an operation, unless it must wait.
@@ -290,6 +313,14 @@ impl Engine {
             self.state.peers[peer].traffic.count(len);
             self.state.finish(id);
             return Ok(());
+        }
+        let (to, is_striped) = (operation.peer, self.state.is_striped(operation.peer, operation.source_len));
+        let is_striped_write = is_striped && operation.header.kind == kind::WRITE;
+        if peer.stripes.is_some()
+            && peer.has_striped_write()
+            && !(is_striped_write && !has_accesses && peer.may_write_beside(operation))
+        {
+            return Err(Full);
         }
         if has_accesses && self.start_natively(id)? {
             return Ok(());
@@ -322,7 +353,7 @@ impl Engine {
             }
             header.kind = kind::RTS;
             let (path, term) = (peer.path, peer.term);
-            let memory = transport.remote_memory(path).filter(|_| payload.len > eager_max);
+            let memory = transport.remote_memory(path).filter(|_| payload.len > eager_max && !is_striped);
             // SAFETY: the source is the engine's until the operation finishes, which an exposure delays.
             let rkey = memory.and_then(|(memory, connection)| unsafe {
                 memory.expose(connection, payload, operation.descriptor, lender.into())
@@ -345,19 +376,11 @@ impl Engine {
             sent?;
             awaits = if rkey.is_some() { Awaits::CTS | Awaits::CONCEAL } else { Awaits::CTS };
         } else {
-            let extend = |frame: &mut Frame| frame.append_spans(&operation.spans);
+            let lending = ((!inject || !operation.gathered.is_empty()).then_some(lender), is_striped_write);
+            let (frame, source) = ((header, &operation.spans[..]), (payload, operation.descriptor));
             // SAFETY: the source is the engine's until the operation finishes, which a loan delays.
             // An inject starts during its call, and is lent only from a copy.
-            let lent = unsafe {
-                put(
-                    transport,
-                    (operation.peer, peer),
-                    header,
-                    extend,
-                    payload,
-                    (!inject || !operation.gathered.is_empty()).then_some(lender),
-                )
-            }?;
+            let lent = unsafe { put_large(transport, (to, peer), frame, source, lending) }?;
             awaits.set(Awaits::RELEASE, lent);
             if is_message {
                 peer.credit.overspend(payload.len);
@@ -369,6 +392,9 @@ impl Engine {
         peer.under_way += 1;
         peer.traffic.count(operation.len);
         state.advance(id, Awaits::empty());
+        if is_striped_write {
+            self.note_offer(to);
+        }
         Ok(())
     }
 }

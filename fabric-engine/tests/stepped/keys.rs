@@ -43,7 +43,7 @@ fn spoil(wire: &Wire, index: usize) {
 
 /// Plays a recording from a third host to the second node, and gives what that says in return.
 fn replay(wire: &Wire, recording: Recording, nodes: &mut [Node]) -> Recording {
-    let connection = wire.world().dial(2, &address_of(1));
+    let connection = wire.world().dial((2, 0), &address_of(1));
     let frames =
         recording.into_iter().map(|(header, bytes)| Frame { header, len: bytes.len(), body: Body::Copied(bytes) });
     wire.world().get(connection).ends[0].frames.extend(frames);

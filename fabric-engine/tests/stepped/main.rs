@@ -222,7 +222,7 @@ fn forged_frames_touch_nothing_and_disturb_no_other_peer() {
             let mut word = || [0, 0, 1, 1, 2, 8, 100, 101, u64::MAX, 1 << 63][random.below(10)].to_le_bytes();
             let mut header = [word(), word(), word(), word(), word(), word()].concat();
             (header[0], header[1], header[4]) = (
-                [random.below(21) as u8, 0xfe, 0xff][random.below(12).saturating_sub(9)],
+                [random.below(27) as u8, 0xfe, 0xff][random.below(12).saturating_sub(9)],
                 random.below(16) as u8,
                 random.below(3) as u8,
             );

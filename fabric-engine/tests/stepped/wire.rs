@@ -16,10 +16,10 @@ use fabric_engine::carrier::{
     self, Calls, Cause, ConnectionId, Full, Payload, Properties, RemoteMemory, Rkey, SMALL_PAYLOAD_LEN, Salvage, Sink,
     Token,
 };
-use fabric_engine::{Carrier, Network, Routes, Simulation, Timer};
+use fabric_engine::{Carrier, Network, Rail, Routes, Simulation, Timer};
 use slab::Slab;
 
-use crate::world::{Body, End, Frame, Piece, Random, World, gather, node_of};
+use crate::world::{Body, End, Frame, Piece, Random, World, gather, node_of, rail_address};
 
 pub const COPY_MAX: usize = SMALL_PAYLOAD_LEN + 100;
 pub const EAGER_MAX: usize = 20_000;
@@ -141,7 +141,19 @@ impl Network for Wire {
         let mut world = self.world();
         let node = info.source.as_ref().map_or(world.hosts.len(), node_of);
         assert!(world.host(node).calls.replace(Calls::Accept).is_none());
-        Ok(Routes::new(Port { wire: self.clone(), node, life: world.host(node).life, connections: Slab::new() }))
+        let (life, rails) = (world.host(node).life, world.rails);
+        drop(world);
+        let port = |rail| Port { wire: self.clone(), node, rail, life, connections: Slab::new() };
+        let describe = |number: usize| {
+            let mut rail = Rail::new(format!("rail{number}"));
+            // The last is much faster on some nodes.
+            let speed = if number + 1 == rails && !node.is_multiple_of(3) { 100 } else { 10 };
+            (rail.prefix_len, rail.speed, rail.is_chosen) = (16, speed, true);
+            rail
+        };
+        let mut routes = Routes::new(port(0));
+        (1..rails).for_each(|rail| routes.add_rail(port(rail), describe(rail)));
+        Ok(if rails > 1 { routes.on_rail(describe(0)) } else { routes })
     }
 
     fn canonical(&self, address: &Address) -> Result<Address> {
@@ -153,6 +165,7 @@ impl Network for Wire {
 pub struct Port {
     wire: Wire,
     node: usize,
+    rail: usize,
     life: usize,
     connections: Slab<Handle>,
 }
@@ -255,7 +268,7 @@ fn serve(world: &mut World, id: ConnectionId, Handle { number, side, .. }: Handl
     if let Some(cause) = own.cause.filter(|_| own.inbound.is_empty()) {
         let kind = match cause {
             Cause::Refused => ErrorKind::ConnectionRefused,
-            Cause::Silent => ErrorKind::TimedOut,
+            Cause::Silent | Cause::Unreachable => ErrorKind::TimedOut,
             _ => ErrorKind::ConnectionReset,
         };
         own.is_reported = true;
@@ -277,7 +290,7 @@ fn land(id: ConnectionId, mut bytes: &[u8], sink: &mut impl Sink) {
 // SAFETY: it touches memory only where and while the engine has said that it may.
 unsafe impl Carrier for Port {
     fn address(&self) -> Address {
-        self.wire.world().name(self.node)
+        if self.rail > 0 { rail_address(self.rail, self.node).into() } else { self.wire.world().name(self.node) }
     }
 
     fn properties(&self) -> Properties {
@@ -296,7 +309,7 @@ unsafe impl Carrier for Port {
     fn dial(&mut self, to: &Address, _from: Option<&Address>) -> Result<ConnectionId, Box<carrier::End>> {
         let killed =
             || carrier::End::new(Cause::Refused, Fault::new(ErrorKind::ConnectionRefused, "this side was killed"));
-        let number = self.world().ok_or_else(killed)?.dial(self.node, to);
+        let number = self.world().ok_or_else(killed)?.dial((self.node, self.rail), to);
         Ok(ConnectionId(self.connections.insert(Handle { number, side: 0, is_open: false }) as u32))
     }
 
@@ -320,7 +333,9 @@ unsafe impl Carrier for Port {
         let mut connections = std::mem::take(&mut self.connections);
         if let Some(mut world) = self.world() {
             for number in 0..world.connections.len() {
-                let is_its = |it: &crate::world::Connection| it.ends.iter().any(|end| end.node == self.node);
+                let is_its = |it: &crate::world::Connection| {
+                    it.rail == self.rail && it.ends.iter().any(|end| end.node == self.node)
+                };
                 if world.connections[number].as_ref().is_some_and(is_its) {
                     world.run(number);
                     let connection = world.get(number);
@@ -351,6 +366,10 @@ unsafe impl Carrier for Port {
     fn undelivered(&mut self, id: ConnectionId) -> usize {
         let is_owed = |frame: &&Frame| matches!(frame.body, Body::Copied(_));
         self.with(id, |[own, _]| own.frames.iter().skip(own.moved.0).filter(is_owed).count()).unwrap_or(0)
+    }
+
+    fn set_patience(&mut self, id: ConnectionId, patience: Duration) {
+        self.with(id, |[own, _]| own.patience = Some(patience));
     }
 
     fn shutdown(&mut self, id: ConnectionId) {

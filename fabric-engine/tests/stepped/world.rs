@@ -58,6 +58,13 @@ pub fn address_of(node: usize) -> Address {
     socket(0, node).into()
 }
 
+/// Where a node listens on a rail. Each rail is a network.
+pub fn rail_address(rail: usize, node: usize) -> SocketAddr {
+    socket(if rail == 0 { 0 } else { FIRST_RAIL + rail as u8 }, node)
+}
+
+const FIRST_RAIL: u8 = 100;
+
 pub fn node_of(address: &Address) -> usize {
     let SocketAddr::V4(socket) = address.as_socket().unwrap() else { unreachable!("every address is IPv4") };
     u32::from(*socket.ip()) as usize & 0xffff
@@ -125,6 +132,8 @@ pub struct End {
     pub cause: Option<Cause>,
     /// The other end has gone unheard, at this time.
     pub half_open_since: Option<Instant>,
+    /// After how long a silence it gives up, if that is not the peer timeout.
+    pub patience: Option<Duration>,
 }
 
 /// The dialler's end comes first.
@@ -132,6 +141,7 @@ pub struct Connection {
     pub ends: [End; 2],
     pub sockets: SocketPair,
     pub is_open: bool,
+    pub rail: usize,
     /// Whether the address leads to the second end's node at all.
     is_routed: bool,
 }
@@ -145,9 +155,10 @@ pub struct Host {
     pub life: usize,
 }
 
-/// No packet passes between two nodes.
+/// No packet passes between two nodes, on one rail or on any.
 struct Outage {
     nodes: [usize; 2],
+    rail: Option<usize>,
     since: Instant,
     until: Instant,
 }
@@ -164,6 +175,8 @@ pub struct World {
     /// The CQ data of each message that a node's engine has been given whole.
     pub arrived: HashSet<u64>,
     pub pieces_moved: usize,
+    /// How many rails each node has.
+    pub rails: usize,
 }
 
 impl World {
@@ -178,6 +191,7 @@ impl World {
             refuses_when_suspended: false,
             arrived,
             pieces_moved: 0,
+            rails: 1,
         }
     }
 
@@ -204,19 +218,21 @@ impl World {
         }
     }
 
-    pub fn dial(&mut self, from: usize, to: &Address) -> usize {
+    pub fn dial(&mut self, (from, own_rail): (usize, usize), to: &Address) -> usize {
         let (local, to) = (to.as_socket().unwrap(), node_of(to));
         let is_translated = matches!(self.host(from).place, Place::Forwarded | Place::Masqueraded);
         let remote = SocketAddr::new(
-            socket(if is_translated { 8 } else { 0 }, from).ip(),
+            if is_translated { socket(8, from) } else { rail_address(own_rail, from) }.ip(),
             10_000 + self.connections.len() as u16,
         );
-        let is_routed = local != socket(9, to) && self.host(to).place != Place::Dropping;
+        let rail = (1..self.rails).find(|&rail| local == rail_address(rail, to)).unwrap_or(0);
+        let is_routed = local != socket(9, to) && self.host(to).place != Place::Dropping && rail == own_rail;
         let ends = [End { node: from, is_known: true, ..End::default() }, End { node: to, ..End::default() }];
         self.connections.push(Some(Connection {
             ends,
             sockets: SocketPair { local, remote },
             is_open: false,
+            rail,
             is_routed,
         }));
         self.connections.len() - 1
@@ -247,7 +263,20 @@ impl World {
     }
 
     pub fn begin_outage(&mut self, nodes: [usize; 2], duration: Duration) {
-        self.outages.push(Outage { nodes, since: self.now, until: self.now + duration });
+        self.outages.push(Outage { nodes, rail: None, since: self.now, until: self.now + duration });
+    }
+
+    /// Cuts one rail between two nodes, unless another is cut. Returns whether it has.
+    pub fn cut_rail(&mut self, nodes: [usize; 2], rail: usize, duration: Duration) -> bool {
+        let is_theirs = |it: &Outage| it.until > self.now && nodes.iter().all(|node| it.nodes.contains(node));
+        let is_whole = !self.outages.iter().any(is_theirs);
+        self.outages.extend(is_whole.then(|| Outage {
+            nodes,
+            rail: Some(rail),
+            since: self.now,
+            until: self.now + duration,
+        }));
+        is_whole
     }
 
     pub fn outages_end(&self) -> Instant {
@@ -259,7 +288,8 @@ impl World {
         let [one, other] = [0, 1].map(|side| connection.ends[side].node);
         let is_theirs =
             |it: &&Outage| it.until > self.now && one != other && [[one, other], [other, one]].contains(&it.nodes);
-        self.outages.iter().filter(is_theirs).map(|outage| outage.since).min()
+        let is_on_rail = |it: &&Outage| it.rail.is_none_or(|rail| rail == connection.rail);
+        self.outages.iter().filter(is_theirs).filter(is_on_rail).map(|outage| outage.since).min()
     }
 
     /// The node's process has gone, and its host closes what it had.
@@ -302,7 +332,16 @@ impl World {
                     end.cause.get_or_insert(Cause::Silent);
                 }
             }
-            Some(_) => {}
+            // An end finds out only if it has something on its way.
+            Some(since) => {
+                let is_waiting =
+                    |end: &End| end.moved.0 < end.frames.len() && end.patience.is_some_and(|it| self.now >= since + it);
+                for side in (0..2).filter(|_| connection.is_open) {
+                    if is_waiting(&connection.ends[side]) && connection.ends[side].cause.is_none() {
+                        connection.ends[side].cause = Some(Cause::Unreachable);
+                    }
+                }
+            }
             None if connection.is_open => (0..2).for_each(|side| self.transfer(&mut connection, side)),
             None if connection.is_routed && connection.ends[0].cause.is_none() => {
                 let host = &self.hosts[connection.ends[1].node];

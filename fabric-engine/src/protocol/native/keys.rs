@@ -7,7 +7,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::carrier::{DeviceHandle, Full, Payload};
-use crate::peer::PeerId;
+use crate::peer::{MAX_ROUTES, PeerId};
 use crate::protocol::transmit::{Answer, put};
 use crate::protocol::{ContextId, Engine, State};
 use crate::wire::{Frame, Header, kind};
@@ -58,6 +58,8 @@ pub(super) enum Resolution {
 #[derive(Default)]
 pub(super) struct Keys {
     all: HashMap<u64, Resolution>,
+    /// What a key that is granted stands for on the peer's other routes.
+    on_rails: HashMap<u64, Vec<(u8, DeviceHandle)>>,
     /// The last one that was looked up, if it was granted.
     pub(super) recent: Option<(u64, Grant)>,
 }
@@ -74,14 +76,26 @@ impl Keys {
     pub(super) fn set(&mut self, key: u64, resolution: Resolution) {
         if self.all.len() == MAX_KEYS {
             self.all.clear();
+            self.on_rails.clear();
         }
+        self.on_rails.remove(&key);
         self.all.insert(key, resolution);
         self.recent = None;
     }
 
     pub(super) fn forget(&mut self, key: u64) {
         self.all.remove(&key);
+        self.on_rails.remove(&key);
         self.recent = None;
+    }
+
+    /// Where a span that is known to be allowed starts, for the device of the peer's `route`.
+    pub(super) fn locate_on(&self, route: u8, span: &RemoteSpan) -> Option<DeviceHandle> {
+        let (Resolution::Granted(grant), others) = (self.all.get(&span.key)?, self.on_rails.get(&span.key)?) else {
+            return None;
+        };
+        let &(_, handle) = others.iter().find(|(of, _)| *of == route)?;
+        Grant { handle, ..*grant }.locate(span, Access::empty())
     }
 }
 
@@ -90,7 +104,20 @@ impl Engine {
     pub(in crate::protocol) fn send_grant(&mut self, id: PeerId, key: u64) -> Result<(), Full> {
         let Self { transport, state, .. } = self;
         let ctx = state.context_for(id, 0).ok().flatten();
-        let grant = ctx.and_then(|ctx| state.contexts[ctx].target.grant(key));
+        let main = state.peers[id].path.connection().map_or(0, |connection| connection.route());
+        let device =
+            |route: usize| transport.routes.list.get(route).and_then(|it| it.rail.as_ref()).map_or(0, |it| it.device);
+        let mut grant_on = |route| state.contexts[ctx?].target.grant(key, device(route));
+        let (grant, mut others) = (grant_on(main), Vec::new());
+        let routes = &state.peers.sessions.config().routes;
+        for pair in state.peers.sessions.rails(id).iter().filter(|it| it.stripes()).flat_map(|it| &it.pairs) {
+            let route = usize::from(pair.id.ours);
+            let other = (route != main && routes[route].rank == routes[main].rank).then(|| grant_on(route)).flatten();
+            if let Some(Grant { handle, .. }) = other.filter(|other| !other.rights.is_empty()) {
+                others.push([route as u64, handle.address, handle.registration].map(U64::new));
+            }
+        }
+        others.truncate(MAX_ROUTES);
         // What the device does, no counter would see.
         let mut reachable = (0..state.receive_contexts).map(ContextId).chain(ctx);
         let counted = reachable.any(|ctx| state.contexts[ctx].reports.counts_remote_accesses());
@@ -101,8 +128,9 @@ impl Engine {
             }
         };
         let header = Header::new(kind::GRANT, 0, state.peers[id].term, key, rights);
-        // SAFETY: there is no payload.
-        unsafe { put(transport, (id, &mut state.peers[id]), header, extend, Payload::default(), None) }?;
+        let payload = Payload { segments: &[others.as_bytes().into()], len: others.as_bytes().len() };
+        // SAFETY: the payload is borrowed for the call, and is not lent.
+        unsafe { put(transport, (id, &mut state.peers[id]), header, extend, payload, None) }?;
         if grant.is_some() {
             let holders = state.holders.0.entry(key).or_default();
             holders.extend((!holders.contains(&id)).then_some(id));
@@ -117,6 +145,7 @@ impl State {
         id: PeerId,
         header: &Header,
         rest: &[u8],
+        others: &[u8],
     ) -> Result<(), &'static str> {
         let (key, rights, peer) = (header.a.get(), Access::from_bits_truncate(header.b.get()), &mut self.peers[id]);
         // One that an earlier connection should have carried may name a registration from before a suspension.
@@ -130,6 +159,16 @@ impl State {
                 let [base, len, address, registration] = words.map(U64::get);
                 let handle = DeviceHandle { address, registration };
                 remote.keys.set(key, Resolution::Granted(Grant { rights, base, len, handle }));
+                let others = <[[U64; 3]]>::ref_from_bytes(others).ok().filter(|it| it.len() <= MAX_ROUTES);
+                for &other in others.ok_or("sent a malformed grant")? {
+                    let [route, address, registration] = other.map(U64::get);
+                    remote
+                        .keys
+                        .on_rails
+                        .entry(key)
+                        .or_default()
+                        .push((route as u8, DeviceHandle { address, registration }));
+                }
             }
         }
         Ok(())

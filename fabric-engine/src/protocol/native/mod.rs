@@ -5,6 +5,8 @@
 //! has set a fence.
 
 mod keys;
+mod repeats;
+mod striped;
 
 use fabric_core::{
     Access, AtomicClass, AtomicOp, CompletionFlags, ErrorKind, Fault, OpFlags, RemoteSpan, Reserve, Rma,
@@ -12,15 +14,16 @@ use fabric_core::{
 
 pub(super) use keys::{Grant, Holders};
 use keys::{Keys, Resolution};
+use striped::StripedAccess;
 
 use super::operation::{Awaits, Lender, Operation};
 use super::peers::{Path, Peer};
 use super::transmit::{Answer, put_bytes};
-use super::{ContextId, Engine, State};
+use super::{ContextId, Engine, State, Thresholds};
 use crate::carrier::{DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome, DeviceTransfer};
 use crate::carrier::{Full, SMALL_PAYLOAD_LEN};
 use crate::memory;
-use crate::peer::PeerId;
+use crate::peer::{Connection, PeerId};
 use crate::wire::{AtomicRequest, Header, OPERATION_BITS, flag, kind};
 
 /// So many small accesses in a row go as frames where the device's would have to wait a round trip. Each makes
@@ -45,6 +48,11 @@ pub(super) struct Remote {
     synced: u64,
     is_syncing: bool,
     frames_allowed: u32,
+    /// The longest write that may take the short path.
+    short_len: usize,
+    /// The session can fail over, and then repeats the accesses that were under way. An atomic must not be, so it goes as a frame.
+    can_repeat: bool,
+    striped: Option<StripedAccess>,
 }
 
 enum Way {
@@ -71,8 +79,16 @@ impl Peer {
         self.remote.is_some() && !self.requests.is_empty()
     }
 
+    pub(super) fn close_short_accesses(&mut self) {
+        if let Some(remote) = &mut self.remote {
+            remote.short_len = 0;
+        }
+    }
+
     #[inline(always)]
-    fn note_device_work(&mut self, handle: DeviceHandle, len: usize, is_inject: bool) {
+    fn note_device_work(&mut self, operation: &mut Operation, handle: DeviceHandle, is_inject: bool) {
+        let len = operation.len;
+        (operation.awaits, operation.turn) = (Awaits::DEVICE, self.traffic.operations as u32);
         let Some(remote) = &mut self.remote else { return };
         (remote.registration, remote.frames_allowed) = (handle.registration, FRAMES_IN_A_ROW);
         (remote.under_way, remote.injects) = (remote.under_way + 1, remote.injects + usize::from(is_inject));
@@ -120,7 +136,11 @@ impl Engine {
         };
         let (context, len) = (&mut state.contexts[ctx], rma.buffers.len());
         let is_usual = !rma.flags.intersects(OpFlags::FENCE | OpFlags::REMOTE_CQ_DATA | OpFlags::INJECT)
-            && (span.len == len) & (len > 0) & (context.room > 0) & !state.is_suspended & state.outdated.is_none()
+            && (span.len == len)
+                & (len.wrapping_sub(1) < remote.short_len)
+                & (context.room > 0)
+                & !state.is_suspended
+                & state.outdated.is_none()
             && peer.requests.is_empty() & peer.refusal.is_none() & remote.revoked.is_empty() & !Reserve::is_short()
             && state.operations.len() >> OPERATION_BITS == 0
             && remote.is_in_order(peer.traffic.operations, context.accesses_follow_messages);
@@ -142,13 +162,13 @@ impl Engine {
         }
         let (header, what) = (Header::new(kind::WRITE, 0, 0, 0, 0), CompletionFlags::RMA | CompletionFlags::WRITE);
         let operation = entry.insert(Operation::new(ctx.into(), id, header, what, rma.context, rma.flags));
-        (operation.awaits, operation.source_len, operation.len) = (Awaits::DEVICE, len, len);
+        (operation.source_len, operation.len) = (len, len);
         operation.spans.push(span);
         for &segment in segments {
             operation.source.push(segment);
         }
         context.room -= 1;
-        peer.note_device_work(handle, len, false);
+        peer.note_device_work(operation, handle, false);
         true
     }
 
@@ -164,10 +184,22 @@ impl Engine {
             return if peer.has_device_work() { Err(Full) } else { Ok(false) };
         }
         let (last_framed, frames_allowed) = (peer.traffic.operations, FRAMES_IN_A_ROW);
-        peer.remote.get_or_insert_with(|| Box::new(Remote { last_framed, frames_allowed, ..Remote::default() }));
-        let way = self.choose_way(id)?;
+        let rails = self.state.peers.sessions.rails(to).map(|rails| (rails.is_moving(), rails.is_chosen));
+        let new = || Box::new(Remote { last_framed, frames_allowed, can_repeat: rails.is_some(), ..Remote::default() });
+        let remote = self.state.peers[to].remote.get_or_insert_with(new);
+        if remote.striped.is_some() {
+            return Err(Full);
+        }
+        remote.short_len = match rails {
+            // The peer is about to end the connection.
+            Some((true, _)) => 0,
+            Some((_, true)) => Thresholds::get().striped,
+            _ => usize::MAX,
+        };
+        let is_barred = remote.short_len == 0 || remote.can_repeat && operation.header.kind == kind::ATOMIC;
+        let way = if is_barred { Way::Frames } else { self.choose_way(id)? };
         if let Way::Device(handle) = way
-            && self.hand_to_device(id, handle)
+            && (rails.is_some() && self.stripe_access(id, handle)? || self.hand_to_device(id, handle))
         {
             let operation = &mut self.state.operations[id as usize];
             let is_inject = operation.flags.contains(OpFlags::INJECT);
@@ -175,8 +207,7 @@ impl Engine {
                 // SAFETY: the call has not returned. The copy is for a repeat as frames.
                 unsafe { operation.take_copy() };
             }
-            operation.awaits = Awaits::DEVICE;
-            self.state.peers[to].note_device_work(handle, operation.len, is_inject);
+            self.state.peers[to].note_device_work(operation, handle, is_inject);
             return Ok(true);
         }
         let peer = &mut self.state.peers[to];
@@ -302,7 +333,26 @@ impl State {
         if operation.awaits.contains(Awaits::INVALIDATION) {
             return self.advance(id, Awaits::INVALIDATION);
         }
-        let peer = operation.peer;
+        if matches!(outcome, DeviceOutcome::Done) {
+            let (connection, len) = (self.peers[operation.peer].path.connection(), operation.len);
+            self.count_access(id, connection, len);
+        }
+        self.end_access(id, outcome);
+    }
+
+    #[inline(always)]
+    fn count_access(&mut self, id: u32, connection: Option<Connection>, len: usize) {
+        if let Some(bytes) = connection.map(|connection| &mut self.route_bytes[connection.route()]) {
+            let is_read = self.operations[id as usize].header.kind == kind::READ;
+            *if is_read { &mut bytes.received } else { &mut bytes.sent } += len as u64;
+        }
+    }
+
+    fn end_access(&mut self, id: u32, outcome: DeviceOutcome) {
+        let operation = &mut self.operations[id as usize];
+        let (peer, has_written) =
+            (operation.peer, operation.header.has(flag::CQ_DATA) && matches!(outcome, DeviceOutcome::Done));
+        self.peers[peer].writes_made = self.peers[peer].writes_made.wrapping_add(has_written.into());
         let Some(remote) = &mut self.peers[peer].remote else { return };
         remote.under_way -= 1;
         remote.injects -= usize::from(operation.flags.contains(OpFlags::INJECT));
@@ -341,6 +391,9 @@ impl State {
             if std::mem::take(&mut self.rndvs[number as usize].is_pulling) {
                 self.answer(peer, Answer::Rendezvous(number));
             }
+        }
+        if self.peers[peer].remote.as_ref().is_some_and(|remote| remote.can_repeat) {
+            self.repeat_lost_accesses(peer);
         }
         let reason = "the connection ended during the access, which may have taken effect";
         for id in self.operations_of(peer) {

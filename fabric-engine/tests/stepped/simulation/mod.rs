@@ -1,5 +1,5 @@
 //! Whole jobs on seeded schedules: traffic of every kind, delays, resets, outages, deaths, restarts and
-//! suspensions, between nodes that have several addresses, share one, or take no calls.
+//! suspensions, between nodes that have several addresses, share one, take no calls, or have rails that fail.
 //!
 //! `RFABRIC_SEEDS=FIRST..END` chooses other schedules than the usual few thousand.
 
@@ -26,8 +26,14 @@ const MAX_NODES: usize = 4;
 const SUSPEND_LIMIT: Duration = Duration::from_secs(3600);
 
 /// A window holds six messages, a receiver keeps two, and every peer that has gone is swept at once.
-const SCARCE: Thresholds =
-    Thresholds { overhead: 250 << 10, unexpected: 600 << 10, remembered: 0, sweep_interval: 1, first_injects: 5000 };
+const SCARCE: Thresholds = Thresholds {
+    overhead: 250 << 10,
+    unexpected: 600 << 10,
+    remembered: 0,
+    sweep_interval: 1,
+    first_injects: 5000,
+    ..Thresholds::USUAL
+};
 
 /// A node's process, from its start to its end. The regions close first, and the memory goes last.
 struct Process {
@@ -237,6 +243,24 @@ impl Job {
         self.settle();
     }
 
+    /// No operation may fail for this, if both nodes know of another rail.
+    fn cut_rail(&mut self, at: usize, other: usize) {
+        let rails = self.wire.world().rails;
+        let (rail, duration) =
+            (self.random.below(rails), Duration::from_millis(self.random.pick(&[300, 2000, 10_000, 100_000])));
+        let knows_another = |from: usize, to: usize| {
+            let Some(status) = self.processes[from].as_ref().map(|process| process.node.status()) else { return false };
+            let pairs = status["peers"].as_array().unwrap().iter().flat_map(|peer| peer["rails"].as_array().unwrap());
+            let is_another = |pair: &&serde_json::Value| pair["name"] != format!("rail{rail}") && pair["state"] == "up";
+            pairs.filter(is_another).any(|pair| pair["to"].as_str().unwrap().contains(&format!(".0.{to}:")))
+        };
+        let is_survived = knows_another(at, other) && knows_another(other, at);
+        if self.wire.world().cut_rail([at, other], rail, duration) {
+            log_step(format_args!("cut rail {rail} of {at} and {other} for {duration:?}"));
+            self.model.note_cut(at, other, is_survived);
+        }
+    }
+
     fn run(&mut self) {
         let count = self.processes.len();
         let (faults, receiving) = (self.random.pick(&[0, 1, 3]), self.random.pick(&[4, 20, 30]));
@@ -260,6 +284,11 @@ impl Job {
                     self.wire.world().begin_outage([at, other], duration);
                     log_step(format_args!("part {at} and {other} for {duration:?}"));
                     self.model.note_outage(at, other);
+                }
+                94..100 if self.model.has_rails && at != other => self.cut_rail(at, other),
+                100..103 if self.model.has_rails => {
+                    let time = Duration::from_millis(self.random.pick(&[100, 700, 3000]));
+                    self.wait(time);
                 }
                 92 | 93 if has_outages => {
                     let time = Duration::from_secs(self.random.pick(&[1, 70]));
@@ -398,17 +427,20 @@ fn log_step(step: std::fmt::Arguments<'_>) {
     log::write("stepped", Level::Debug, Subsystem::Core, step);
 }
 
-fn simulate(seed: u64, secrets: Secrets) -> Tally {
+fn simulate(seed: u64, secrets: Secrets, rails: usize) -> Tally {
     let (wire, mut random) = (Wire::with_keys(seed, secrets != Secrets::Absent), Random(!seed));
-    random.pick(&[Thresholds::USUAL, SCARCE, SCARCE]).set();
+    // With rails, the larger slot and all messages that wait for a receive are striped.
+    Thresholds { striped: COPY_MAX, ..random.pick(&[Thresholds::USUAL, SCARCE, SCARCE]) }.set();
+    wire.world().rails = rails;
     let (count, key) = (2 + random.below(MAX_NODES - 1), random.pick(&[&b""[..], b"", b"", b"key"]));
-    let is_translated = (key.is_empty() || secrets != Secrets::Absent) && random.below(2) == 0;
+    let is_translated = rails == 1 && (key.is_empty() || secrets != Secrets::Absent) && random.below(2) == 0;
     let kinds =
         [Place::Open, Place::Forwarded, Place::Forwarded, Place::Masqueraded, Place::Dropping, Place::Rejecting];
     let places: Vec<_> = (0..count).map(|_| if is_translated { random.pick(&kinds) } else { Place::Open }).collect();
     (0..count).for_each(|at| wire.world().host(at).place = places[at]);
     log_step(format_args!("{places:?}"));
-    let model = Model::new(places, is_translated || random.below(2) == 0, wire.retains);
+    let mut model = Model::new(places, is_translated || random.below(2) == 0, wire.retains);
+    model.has_rails = rails > 1;
     let (fabric, processes) = (open_fabric(wire.clone(), key), (0..count).map(|_| None).collect());
     let mut job = Job { wire, fabric, random, processes, model, secrets };
     // The last may start late.
@@ -421,7 +453,7 @@ fn simulate(seed: u64, secrets: Secrets) -> Tally {
 #[test]
 fn rare_schedules_agree_with_the_model() {
     for seed in [344_733, 359_232, 394_781, 508_833, 562_433, 637_753, 694_679, 699_356, 761_958, 997_650] {
-        simulate(seed, Secrets::Absent);
+        simulate(seed, Secrets::Absent, 1);
     }
 }
 
@@ -434,7 +466,8 @@ fn every_schedule_agrees_with_the_model() {
     let work = || {
         while let Some(seed) = { seeds.lock().unwrap().next() } {
             let secrets = [Secrets::Absent, Secrets::Withheld, Secrets::Stale, Secrets::Current][seed as usize / 4 % 4];
-            let outcome = std::panic::catch_unwind(|| simulate(seed, secrets));
+            let rails = [1, 1, 1, 1, 1, 2, 3][seed as usize % 7];
+            let outcome = std::panic::catch_unwind(|| simulate(seed, secrets, rails));
             let (total, failed) = &mut *results.lock().unwrap();
             match outcome {
                 Ok(tally) => *total += tally,

@@ -84,10 +84,12 @@ pub struct Tally {
     kept_through_outages: usize,
     losses_told: usize,
     pub matched_by_name: usize,
+    /// Cuts of a rail that may fail nothing.
+    rails_cut: usize,
 }
 
 impl Tally {
-    fn counts(&mut self) -> [&mut usize; 12] {
+    fn counts(&mut self) -> [&mut usize; 13] {
         [
             &mut self.operations,
             &mut self.failed,
@@ -101,6 +103,7 @@ impl Tally {
             &mut self.kept_through_outages,
             &mut self.losses_told,
             &mut self.matched_by_name,
+            &mut self.rails_cut,
         ]
     }
 
@@ -119,6 +122,7 @@ pub struct Model {
     pub nodes: usize,
     pub places: Vec<Place>,
     pub uses_aliases: bool,
+    pub has_rails: bool,
     retains: bool,
     /// The pairs that have had a reset, and an outage, in both orders.
     resets: HashSet<(usize, usize)>,
@@ -159,6 +163,7 @@ impl Model {
             nodes,
             places,
             uses_aliases,
+            has_rails: false,
             retains,
             resets,
             outages,
@@ -200,6 +205,11 @@ impl Model {
         self.outages.extend([(a, b), (b, a)]);
     }
 
+    /// A cut is an outage to a pair that knows of no other rail.
+    pub fn note_cut(&mut self, a: usize, b: usize, is_survived: bool) {
+        if is_survived { self.tally.rails_cut += 1 } else { self.note_outage(a, b) }
+    }
+
     /// A call has been refused.
     pub fn note_refusal(&mut self, life: usize, to: usize, is_inject: bool, error: &Error) {
         assert!(is_inject && (error.kind() == ErrorKind::Again || self.may_fail(self.lives[life].at, to)), "{error}");
@@ -210,7 +220,7 @@ impl Model {
 
     /// Whether nothing has happened that takes a timer to get over.
     pub fn is_calm(&self) -> bool {
-        self.tally.resets + self.tally.outages + self.tally.deaths + self.tally.suspensions == 0
+        self.tally.resets + self.tally.outages + self.tally.deaths + self.tally.suspensions + self.tally.rails_cut == 0
             && self.places.iter().all(|&place| place == Place::Open)
             && !self.living.contains(&None)
     }
