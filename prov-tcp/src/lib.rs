@@ -9,6 +9,7 @@ mod discovery;
 #[doc(hidden)]
 pub mod fuzzing;
 mod network;
+mod rails;
 #[cfg(any(test, feature = "fuzzing"))]
 mod recorder;
 mod settings;

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 
 use fabric_core::sync::Unshared;
-use fabric_core::{Address, ErrorKind, Fault, Info, Result};
+use fabric_core::{Address, ErrorKind, Fault, Info, Rails, Result, log};
 use fabric_engine::{DatagramSocket, Encrypted, Network, Routes, Timer};
 use rustix::io::Errno;
 
@@ -13,7 +13,7 @@ use crate::discovery::interfaces;
 use crate::discovery::resolve::socket_address;
 use crate::settings::Family;
 use crate::udp::UdpSocket;
-use crate::{TcpCarrier, settings, socket};
+use crate::{TcpCarrier, rails, settings, socket};
 
 type Bind = fn(SocketAddr) -> Result<OwnedFd, Errno>;
 
@@ -31,7 +31,7 @@ impl TcpNetwork {
         let source = source(info)?.filter(|source| !source.ip().is_unspecified());
         let mut interface = source.map_or_else(|| interface_named_in(info), Ok)?;
         interface.set_port(0);
-        Ok(Self { interface, ports: Family::of(info.fabric.prov_name.as_deref().unwrap_or_default()).port_range()? })
+        Ok(Self { interface, ports: family_of(info).port_range()? })
     }
 
     /// Opens an endpoint's carrier, which listens from now on.
@@ -74,8 +74,22 @@ impl TcpNetwork {
 
 impl Network for TcpNetwork {
     fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
-        let (encrypts, carrier) = (info.protection.with_settings()?.encrypts, self.carrier(info, timer)?);
-        Ok(if encrypts { Routes::new(Encrypted::new(carrier)) } else { Routes::new(carrier) })
+        let (encrypts, carrier) = (info.protection.with_settings()?.encrypts, self.carrier(info, timer.sibling())?);
+        let mut routes = if encrypts { Routes::new(Encrypted::new(carrier)) } else { Routes::new(carrier) };
+        let (family, own) = (family_of(info), routes.address().as_socket().unwrap_or(self.interface));
+        let Some(choice) = Rails::of(Some(info))?.map(|it| rails::choose(&it, family, own)).transpose()?.flatten()
+        else {
+            return Ok(routes);
+        };
+        for (address, rail) in choice.others {
+            match self.carrier(&Info { source: Some(address.into()), ..info.clone() }, timer.sibling()) {
+                Ok(carrier) if encrypts => routes.add_rail(Encrypted::new(carrier), rail),
+                Ok(carrier) => routes.add_rail(carrier, rail),
+                Err(error) if error.kind() == ErrorKind::TooManyFiles => return Err(error),
+                Err(error) => log::announce(format_args!("{own} goes without the rail {}: {error}", rail.name)),
+            }
+        }
+        Ok(routes.on_rail(choice.own))
     }
 
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {
@@ -102,6 +116,10 @@ pub(crate) fn seen_from(ours: SocketAddr, mut theirs: SocketAddr) -> SocketAddr 
         theirs.set_scope_id(ours.scope_id());
     }
     theirs
+}
+
+fn family_of(info: &Info) -> Family {
+    Family::of(info.fabric.prov_name.as_deref().unwrap_or_default())
 }
 
 fn source(info: &Info) -> Result<Option<SocketAddr>> {

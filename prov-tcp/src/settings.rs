@@ -77,6 +77,15 @@ impl Family {
         }
     }
 
+    pub(crate) fn interface_filter(self) -> Option<NameFilter> {
+        self.interfaces().filter().filter(|list| !list.names().is_empty())
+    }
+
+    /// Whether that variable leaves the interface to be used.
+    pub(crate) fn allows(self, list: Option<&NameFilter>, interface: &str) -> bool {
+        list.is_none_or(|list| self.lists(list, interface) != list.excludes())
+    }
+
     /// Whether that variable's `list` names the interface.
     pub(crate) fn lists(self, list: &NameFilter, interface: &str) -> bool {
         list.lists(interface)

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use fabric_core::{ErrorKind, Fault};
 use fabric_engine::Timer;
+use fabric_engine::carrier::{Cause, End};
 use rustix::net::sockopt;
 
 use super::TcpCarrier;
@@ -37,6 +39,16 @@ pub(super) struct Upkeep {
     received_at_look: u64,
     received_at_review: u64,
     written_at_review: u64,
+    /// After how many reviews in a row with no word from the other host its rail is given up, or 0, and how many there were.
+    patience: u8,
+    silent_reviews: u8,
+}
+
+impl Upkeep {
+    /// Returns whether it had none.
+    pub fn set_patience(&mut self, patience: Duration) -> bool {
+        std::mem::replace(&mut self.patience, patience.div_duration_f32(REVIEW_INTERVAL).round().max(1.0) as u8) == 0
+    }
 }
 
 /// `receiving` and `in_use` may still hold connections that have been closed.
@@ -232,19 +244,31 @@ impl TcpCarrier {
         let has_received = std::mem::replace(&mut connection.upkeep.received_at_review, received) != received;
         let has_written = std::mem::replace(&mut connection.upkeep.written_at_review, written) != written;
         if has_received {
+            connection.upkeep.silent_reviews = 0;
             return false;
         }
-        if !has_written {
+        // The rest of a frame may be waiting for this side's window, and then only a write here finds a dead rail soon.
+        let is_starved = connection.upkeep.patience > 0
+            && !connection.inbound.is_between_frames()
+            && socket::events(&connection.socket).is_empty();
+        if !has_written && !is_starved {
             connection.inbound.tidy();
             connection.outbound.tidy(&mut self.pool);
             if connection.state == State::Open && socket::undelivered(&connection.socket) == Ok(0) {
-                connection.upkeep.is_in_use = false;
+                (connection.upkeep.is_in_use, connection.upkeep.silent_reviews) = (false, 0);
                 return true;
             }
         }
         let (silence, is_unanswered) = socket::silence(&connection.socket);
+        let Upkeep { patience, silent_reviews, .. } = &mut connection.upkeep;
+        *silent_reviews = if silence < REVIEW_INTERVAL / 2 { 0 } else { silent_reviews.saturating_add(1) };
         if is_unanswered && silence >= self.peer_timeout {
             self.stop(key, self.silent(key));
+        } else if is_unanswered && *patience > 0 && silent_reviews >= patience {
+            let reason = format!("{} has not answered for {} ms", connection.remote, silence.as_millis());
+            self.stop(key, End::new(Cause::Unreachable, Fault::new(ErrorKind::TimedOut, reason)));
+        } else if is_starved && socket::undelivered(&connection.socket) == Ok(0) {
+            self.send_ack(key);
         }
         false
     }

@@ -37,6 +37,9 @@ use poller::Poller;
 /// Above this, waiting for an acknowledgement is cheaper than keeping a copy.
 const COPY_MAX: usize = 128 << 10;
 
+/// After how long a rail that carries nothing is found dead. Nothing waits for that but the user's wish to know.
+const IDLE_RAIL_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// Moves one endpoint's frames over TCP. [`TcpNetwork`](crate::TcpNetwork) opens it.
 pub struct TcpCarrier {
     name: SocketAddr,
@@ -217,6 +220,14 @@ unsafe impl Carrier for TcpCarrier {
 
     fn undelivered(&mut self, connection: ConnectionId) -> usize {
         self.connections.get(connection.index()).map_or(0, |connection| connection.undelivered())
+    }
+
+    fn set_patience(&mut self, connection: ConnectionId, patience: Duration) {
+        if let Some(connection) = self.connections.get_mut(connection.index())
+            && connection.upkeep.set_patience(patience)
+        {
+            let _ = socket::keep_alive(&connection.socket, IDLE_RAIL_TIMEOUT.min(self.peer_timeout));
+        }
     }
 
     fn shutdown(&mut self, connection: ConnectionId) {

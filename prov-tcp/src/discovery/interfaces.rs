@@ -80,7 +80,7 @@ fn masked(ip: IpAddr, prefix_len: u32) -> IpAddr {
 }
 
 /// Puts the best first. `routed` is the local address from which the destination is reached.
-pub(super) fn rank(interfaces: &mut [&Interface], routed: Option<SocketAddr>) {
+pub(crate) fn rank(interfaces: &mut [&Interface], routed: Option<SocketAddr>) {
     interfaces.sort_by_key(|interface| {
         let leads_there = routed.is_some_and(|routed| interface.has(routed));
         (!leads_there, !interface.is_up, interface.class, interface.is_link_local(), interface.address.is_ipv6())

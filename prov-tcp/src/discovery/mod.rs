@@ -8,11 +8,11 @@ use std::net::SocketAddr;
 
 use fabric_core::settings::NameFilter;
 use fabric_core::system::route_to;
-use fabric_core::{Address, Caps, EndpointType, ErrorKind, Fault, Info, InfoFlags, Protocol, Query, Result};
+use fabric_core::{Address, Caps, EndpointType, ErrorKind, Fault, Info, InfoFlags, Protocol, Query, Rails, Result};
 pub use interfaces::leads_to_guests;
 
 use crate::settings::Family;
-use interfaces::Interface;
+use interfaces::{Class, Interface};
 use resolve::Ends;
 
 /// Everything that tcp can do for `query`, best first, or why there is nothing.
@@ -27,8 +27,8 @@ pub(crate) fn offers_of(family: Family, query: &Query<'_>) -> Result<Vec<Info>> 
     if let Some(settings) = family.queue_sizes() {
         fabric_engine::deepen_queues(&mut template, settings)?;
     }
-    let filter = family.interfaces().filter().filter(|list| !list.names().is_empty());
-    let (wishes, host) = (Wishes { query, family, template, ends, filter }, interfaces::all(query.asked_at)?);
+    let (filter, rails) = (family.interface_filter(), Rails::of(query.hints)?);
+    let (wishes, host) = (Wishes { query, family, template, ends, filter, rails }, interfaces::all(query.asked_at)?);
     Some(wishes.offers(&host)).filter(|offers| !offers.is_empty()).ok_or_else(|| wishes.refusal(&host))
 }
 
@@ -38,11 +38,13 @@ struct Wishes<'a> {
     template: Info,
     ends: Ends,
     filter: Option<NameFilter>,
+    rails: Option<Rails>,
 }
 
 impl Wishes<'_> {
     fn offers(&self, host: &[Interface]) -> Vec<Info> {
-        let mut usable: Vec<_> = host.iter().filter(|it| self.is_allowed(it) && self.is_wanted(it, host)).collect();
+        let mut usable: Vec<_> =
+            host.iter().filter(|it| self.is_allowed(it) && self.is_rail(it) && self.is_wanted(it, host)).collect();
         let routed = self.ends.destinations.iter().filter(|_| usable.len() > 1).find_map(|&to| route_to(to));
         interfaces::rank(&mut usable, routed);
         let offer = |interface: &Interface| {
@@ -74,7 +76,15 @@ impl Wishes<'_> {
     }
 
     fn is_allowed(&self, interface: &Interface) -> bool {
-        self.filter.as_ref().is_none_or(|filter| self.family.lists(filter, &interface.name) != filter.excludes())
+        self.family.allows(self.filter.as_ref(), &interface.name)
+    }
+
+    /// Loopback is no rail, and stays for a program that asks for it.
+    fn is_rail(&self, interface: &Interface) -> bool {
+        let is_local = || self.ends.sources.iter().chain(&self.ends.destinations).any(|end| end.ip().is_loopback());
+        self.rails
+            .as_ref()
+            .is_none_or(|it| it.has_interface(&interface.name) || interface.class == Class::Loopback && is_local())
     }
 
     /// Addresses that are down or link-local are offered only to those who ask for them.
@@ -124,6 +134,18 @@ impl Wishes<'_> {
             names.sort();
             names.dedup();
             return ruled_out("leaves no interface that has an address").one_of(names).into();
+        }
+        let is_left = |it: &&Interface| self.is_allowed(it) && self.is_wanted(it, host) && self.source(it).is_some();
+        if let Some(rails) = &self.rails
+            && let left @ [_, ..] = &Vec::from_iter(host.iter().filter(is_left))[..]
+            && !left.iter().any(|it| self.is_rail(it))
+        {
+            let mut names = Vec::from_iter(left.iter().map(|it| &it.name));
+            names.dedup();
+            return rails
+                .refuse(ErrorKind::Invalid, "leaves no interface that is up and can be used")
+                .one_of(names)
+                .into();
         }
         let named = self.query.node.is_some() || self.query.service.is_some();
         let (source_field, destination_field) = match (named, self.query.flags.contains(InfoFlags::SOURCE)) {

@@ -18,7 +18,7 @@ pub struct Host {
     pub far: String,
 }
 
-fn shell(script: &str) -> String {
+pub fn shell(script: &str) -> String {
     succeeds(Command::new("sh").args(["-ec", script])).0
 }
 
@@ -43,20 +43,26 @@ impl Host {
         }
         let [near, far] = [1, 2].map(|end| format!("10.78.{number}.{end}"));
         let host = Self { holder, link: format!("link{number}"), near, far };
-        let Self { holder, link, near, far } = &host;
-        let up = |link, address| format!("ip address add {address}/24 dev {link}; ip link set {link} up");
-        let wait = |link| format!("until ip link show {link} | grep -q 'state UP'; do :; done");
-        shell(&format!(
-            "ip link add name {link} type veth peer name wire netns {}; {}",
-            holder.id(),
-            up(&**link, near)
-        ));
-        host.shell(&format!("ip link set lo up; {}; {}", up("wire", far), wait("wire")));
-        shell(&wait(link));
+        host.shell("ip link set lo up");
+        host.add_link(&host.link, &format!("10.78.{number}"));
         Some(host)
     }
 
-    fn shell(&self, script: &str) -> String {
+    /// Joins the two by a link that has this name here. The test has the first address of the `network`, and the host the second.
+    pub fn add_link(&self, name: &str, network: &str) {
+        let up = |link, end| format!("ip address add {network}.{end}/24 dev {link}; ip link set {link} up");
+        let (wait, far) =
+            (|link| format!("until ip link show {link} | grep -q 'state UP'; do :; done"), self.far_end(name));
+        shell(&format!("ip link add name {name} type veth peer name {far} netns {}; {}", self.id(), up(name, 1)));
+        self.shell(&format!("{}; {}", up(far, 2), wait(far)));
+        shell(&wait(name));
+    }
+
+    fn far_end<'a>(&self, link: &'a str) -> &'a str {
+        if link == self.link { "wire" } else { link }
+    }
+
+    pub fn shell(&self, script: &str) -> String {
         succeeds(Command::new("nsenter").args(["--net", "--target", &self.id(), "sh", "-ec", script])).0
     }
 
@@ -73,25 +79,31 @@ impl Host {
         program.start_under(&[variables, &["nsenter", "--net", "--target", &self.id()]].concat(), argument)
     }
 
-    fn filter_link(&self, verdict: &str) {
-        shell(&table(&self.link, INPUT, &format!("iifname {} {verdict}", self.link)));
-        self.shell(&table("link", INPUT, &format!("iifname wire {verdict}")));
+    /// Drops every packet on a link as it arrives, so that its sender is told nothing, or stops doing so.
+    pub fn set_silent(&self, link: &str, is_silent: bool) {
+        let filter =
+            |link| table(link, INPUT, &format!("iifname {link} {}", if is_silent { "drop" } else { "accept" }));
+        shell(&filter(link));
+        self.shell(&filter(self.far_end(link)));
     }
 
-    /// Drops every packet on the link as it arrives, so that its sender is told nothing.
     pub fn cut(&self) {
-        self.filter_link("drop");
+        self.set_silent(&self.link, true);
     }
 
     pub fn heal(&self) {
-        self.filter_link("accept");
+        self.set_silent(&self.link, false);
     }
 
     /// Limits the link to a rate such as "800kbit", each way.
     pub fn throttle(&self, rate: &str) {
+        self.throttle_link(&self.link, rate);
+    }
+
+    pub fn throttle_link(&self, link: &str, rate: &str) {
         let limit = |link: &str| format!("tc qdisc add dev {link} root tbf rate {rate} burst 4k limit 4m");
-        shell(&limit(&self.link));
-        self.shell(&limit("wire"));
+        shell(&limit(link));
+        self.shell(&limit(self.far_end(link)));
     }
 
     /// Lets no connection in. `verdict` is that of nftables.

@@ -42,6 +42,7 @@ mod outages;
 #[path = "../../../prov-shm/tests/support/process.rs"]
 #[allow(dead_code, reason = "each test program uses a part")]
 mod process;
+mod rails;
 mod rig;
 mod strangers;
 mod surroundings;
