@@ -1,12 +1,13 @@
 //! The route over an RDMA port, for an endpoint whose IP address is that of one.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_core::settings::{Kind, Setting, exclusion_of};
 use fabric_core::{Address, EndpointType, Info, MrMode, Protection, Query, RegionAttr, Result};
 use fabric_engine::carrier::DeviceRegion;
-use fabric_engine::{Carrier, DatagramSocket, Network, Routes, Timer};
+use fabric_engine::{DatagramSocket, Network, Routes, Timer};
 use prov_tcp::TcpNetwork;
 use prov_verbs::{Verbs, VerbsNetwork};
 
@@ -49,23 +50,25 @@ pub(crate) fn adapt(offer: &mut Info, query: &Query<'_>, fast: &[IpAddr]) {
 pub(crate) struct WithVerbs {
     tcp: TcpNetwork,
     /// The domain's address and its port, if regions may be pinned there.
-    pinning: Option<(IpAddr, VerbsNetwork)>,
+    pinning: Option<(IpAddr, Arc<VerbsNetwork>)>,
 }
 
 impl WithVerbs {
     pub(crate) fn new(info: &Info) -> Result<Self> {
         let own = source_among(info, &addresses(info.protection)?)
             .filter(|_| info.domain.mr_mode.expanded().contains(MrMode::ALLOCATED));
-        let pinning = own.and_then(|own| Some((own, Verbs::default().network_at(own).ok()?)));
+        let pinning = own.and_then(|own| Some((own, Arc::new(Verbs::default().network_at(own, info).ok()?))));
         Ok(Self { tcp: TcpNetwork::new(info)?, pinning })
     }
 
-    /// Listens at `own` with rdma_cm, if it is the address of an active port.
-    fn open_verbs(&self, info: &Info, own: &Address, timer: Timer) -> Result<Option<impl Carrier>> {
+    /// The network of the port that has the address `own`, if an active one has, and whether the regions are there.
+    fn port_at(&self, info: &Info, own: &Address) -> Result<Option<(Arc<VerbsNetwork>, bool)>> {
         let fast = addresses(info.protection)?;
         let Some(own) = own.as_socket().filter(|own| fast.contains(&own.ip())) else { return Ok(None) };
-        let has_regions = self.pinning.as_ref().is_some_and(|(ip, _)| *ip == own.ip());
-        Verbs::default().network_at(own.ip())?.open_beside(info, own.port(), patience()?, has_regions, timer).map(Some)
+        Ok(Some(match self.pinning.as_ref().filter(|(ip, _)| *ip == own.ip()) {
+            Some((_, verbs)) => (verbs.clone(), true),
+            None => (Arc::new(Verbs::default().network_at(own.ip(), info)?), false),
+        }))
     }
 }
 
@@ -75,10 +78,14 @@ impl Network for WithVerbs {
     fn open(&self, info: &Info, timer: Timer) -> Result<Routes> {
         let routes = self.tcp.open(info, timer.sibling())?;
         let own = routes.address();
-        Ok(match self.open_verbs(info, &own, timer).inspect_err(|error| go_without("verbs", &own, error)) {
-            Ok(Some(verbs)) => routes.prefer(verbs),
-            _ => routes,
-        })
+        let (routes, outcome) = match self.port_at(info, &own) {
+            Ok(Some((verbs, has_regions))) => verbs.open_before(routes, info, (patience()?, has_regions), timer),
+            other => (routes, other.map(drop)),
+        };
+        if let Err(error) = outcome {
+            go_without("verbs", &own, &error);
+        }
+        Ok(routes)
     }
 
     fn open_datagram(&self, info: &Info) -> Result<Option<Box<dyn DatagramSocket>>> {

@@ -24,7 +24,7 @@ settings! {
     MTU: Size, "The highest MTU of a connection: 256, 512, 1024, 2048 or 4096 (default: the port's).";
     RETRY_CNT: Integer, "How often a packet is sent again, from 0 to 7 (default: 6).";
     RNR_RETRY: Integer, "How often a send waits for a receive buffer, from 0 to 7, which means for ever (default: 7).";
-    TIMEOUT: Integer, "A packet is sent again after 4.096 us times 2 to this power, from 0 to 31 (default: what fits FI_RFABRIC_PEER_TIMEOUT).";
+    TIMEOUT: Integer, "A packet is sent again after 4.096 us times 2 to this power, from 0 to 31 (default: what fits FI_RFABRIC_PEER_TIMEOUT, or 15 with several rails).";
     MIN_RNR_TIMER: Integer, "The code of a sender's wait for a receive buffer, from 0 to 31 (default: 12, which is 0.64 ms).";
     RD_ATOMIC: Integer, "The most RDMA reads and atomics under way on a connection (default: 16, or the device's limit).";
     TX_SIZE: Size, "The depth of each send queue, up to the device's limit (default: 128).";
@@ -41,6 +41,9 @@ const MOST_INLINE: u32 = 1024;
 const USUAL_DEPTH: u64 = 16;
 
 const USUAL_KEEPALIVE: Duration = Duration::from_secs(5);
+
+/// The `timeout` of an endpoint with several rails. Seven tries take 0.94 s.
+const RAIL_TIMEOUT: u64 = 15;
 
 /// What a `timeout` doubles.
 const TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
@@ -104,6 +107,14 @@ impl Config {
         let each_try = (limit - 2 * keepalive).as_nanos() / (u128::from(self.retry_cnt) + 1);
         let timeout = (each_try / TIMEOUT_UNIT.as_nanos()).max(2).ilog2().min(31).into();
         Self { keepalive: Some(keepalive), timeout, ..self }
+    }
+
+    /// Has a silent rail given up soon, unless `FI_VERBS_TIMEOUT` says otherwise.
+    pub(crate) fn for_rails(&self) -> Self {
+        Self {
+            timeout: if TIMEOUT.text().is_some() { self.timeout } else { self.timeout.min(RAIL_TIMEOUT) },
+            ..self.clone()
+        }
     }
 
     /// What the environment says.

@@ -21,6 +21,7 @@ mod open_port;
 mod port;
 mod provider;
 mod proxy;
+mod rails;
 mod region;
 pub mod sys;
 

@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_core::{Address, ErrorKind, Fault, Info, RegionAttr, Result};
+use fabric_core::{Address, ErrorKind, Fault, Info, Rails, RegionAttr, Result, log};
 use fabric_engine::carrier::{Blockers, DeviceRegion};
-use fabric_engine::{DatagramSocket, Network, Routes, Timer};
+use fabric_engine::{DatagramSocket, Network, Rail, Routes, Timer};
 
 use crate::carrier::Role;
 use crate::class::Class;
@@ -14,6 +14,7 @@ use crate::datagram::Socket;
 use crate::discovery::Host;
 use crate::name::{self, PairName};
 use crate::open_port::Tenancy;
+use crate::rails::{self, RegionOnRails};
 use crate::region::{Region, RegionOnDemand};
 use crate::{Port, VerbsCarrier, check};
 
@@ -22,29 +23,74 @@ pub struct VerbsNetwork {
     tenancy: Arc<Tenancy>,
     /// `None` connects by queue-pair numbers.
     cm: Option<IpAddr>,
+    /// What it is as a rail, and the domain's other rails.
+    rail: Option<Rail>,
+    others: Vec<VerbsNetwork>,
 }
 
 impl VerbsNetwork {
-    pub(crate) fn new(host: &Host, port: &Port, address: Option<IpAddr>) -> Self {
-        Self { tenancy: Arc::new(Tenancy::new(host.tables.verbs, port.clone(), host.config.clone())), cm: address }
+    pub(crate) fn new(host: &Host, port: &Port, cm: Option<IpAddr>, rails: Option<&Rails>) -> Self {
+        let others = rails.map(|rails| rails::others(host, rails, port, cm)).unwrap_or_default();
+        let config = if others.is_empty() { host.config.clone() } else { host.config.for_rails() };
+        let network = |device, (port, cm): (&Port, _)| Self {
+            tenancy: Arc::new(Tenancy::new(host.tables.verbs, port.clone(), config.clone())),
+            cm,
+            rail: rails.map(|_| rails::describe(port, cm, device)),
+            others: Vec::new(),
+        };
+        Self {
+            others: (1..).zip(others).map(|(device, other)| network(device, other)).collect(),
+            ..network(0, (port, cm))
+        }
     }
 
     /// Keeps the device open also while no endpoint or region does.
     pub(crate) fn held(self) -> Result<Self> {
-        self.tenancy.hold().map(|()| self)
+        self.resume().map(|()| self)
     }
 
-    /// Opens a carrier under the IP port of another route, which takes the peers that this one does not
-    /// reach within `patience`. It pairs only with its like. `has_regions` says whether the domain's are on this port.
-    pub fn open_beside(
+    /// Puts a route in front of `routes`, under their IP port. They take the peers that it does not reach within
+    /// `patience`. It pairs only with its like. `has_regions` says whether the domain's are on this port. After a failure
+    /// the routes come back as they were.
+    pub fn open_before(
         &self,
+        routes: Routes,
         info: &Info,
-        port: u16,
-        patience: Duration,
-        has_regions: bool,
+        (patience, has_regions): (Duration, bool),
         timer: Timer,
-    ) -> Result<VerbsCarrier> {
-        self.carrier(port, Role { patience: Some(patience), has_regions, class: self.class(info) }, timer)
+    ) -> (Routes, Result<()>) {
+        let port = routes.address().as_socket().map_or(0, |own| own.port());
+        let role = Role { patience: Some(patience), has_regions, class: self.class(info) };
+        match self.carrier(port, role, timer.sibling()) {
+            Ok(carrier) => {
+                let routes = routes.on_rail(Rail::new(info.domain.name.clone().unwrap_or_default())).prefer(carrier);
+                (self.add_rails(routes, role, &timer).on_rail(Rail::new(self.tenancy.port.domain_name())), Ok(()))
+            }
+            Err(error) => (routes, Err(error)),
+        }
+    }
+
+    /// This port's route is in front.
+    fn add_rails(&self, mut routes: Routes, role: Role, timer: &Timer) -> Routes {
+        for (other, rail) in self.others.iter().filter_map(|other| Some((other, other.rail.clone()?))) {
+            match other.carrier(0, role, timer.sibling()) {
+                Ok(carrier) => routes.add_rail(carrier, rail),
+                Err(error) => {
+                    log::announce(format_args!("{} goes without the rail {}: {error}", routes.address(), rail.name))
+                }
+            }
+        }
+        self.rail.clone().into_iter().fold(routes, Routes::on_rail)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Network::register`].
+    unsafe fn on_rails(&self, own: impl DeviceRegion + 'static, attr: &RegionAttr<'_>) -> Box<dyn DeviceRegion> {
+        // SAFETY: the caller's promise is the one that is needed.
+        let others =
+            Vec::from_iter(self.others.iter().filter_map(|it| unsafe { RegionOnDemand::new(&it.tenancy, attr) }));
+        if others.is_empty() { Box::new(own) } else { Box::new(RegionOnRails { own: Box::new(own), others }) }
     }
 
     /// A region that is pinned once a peer's device wants it, for a domain whose peers may all use other routes.
@@ -54,7 +100,7 @@ impl VerbsNetwork {
     /// As for [`Network::register`].
     pub unsafe fn register_on_demand(&self, attr: &RegionAttr<'_>) -> Option<Box<dyn DeviceRegion>> {
         // SAFETY: the caller's promise is the one that is needed.
-        Some(Box::new(unsafe { RegionOnDemand::new(&self.tenancy, attr) }?))
+        unsafe { Some(self.on_rails(RegionOnDemand::new(&self.tenancy, attr)?, attr)) }
     }
 
     fn class(&self, info: &Info) -> Class {
@@ -98,7 +144,8 @@ impl Network for VerbsNetwork {
             return Err(fault.accepted(own).into());
         }
         let role = Role { patience: None, has_regions: true, class: self.class(info) };
-        self.carrier(source.map_or(0, |source| source.port()), role, timer).map(Routes::new)
+        self.carrier(source.map_or(0, |source| source.port()), role, timer.sibling())
+            .map(|carrier| self.add_rails(Routes::new(carrier), role, &timer))
     }
 
     /// A datagram queue pair has no IP port, so under one the messages go by reliable pairs.
@@ -130,20 +177,25 @@ impl Network for VerbsNetwork {
 
     unsafe fn register(&self, attr: &RegionAttr<'_>) -> Result<Option<Box<dyn DeviceRegion>>> {
         // SAFETY: the caller's promise is the one that is needed.
-        Ok(unsafe { Region::register(&self.tenancy, attr) }?.map(|region| Box::new(region) as _))
+        unsafe { Ok(Region::register(&self.tenancy, attr)?.map(|region| self.on_rails(region, attr))) }
     }
 
     fn suspend(&self) -> Result<()> {
         self.tenancy.let_go();
-        Ok(())
+        self.others.iter().try_for_each(Self::suspend)
     }
 
     fn resume(&self) -> Result<()> {
+        for other in &self.others {
+            // Its carriers say why they go without it.
+            _ = other.tenancy.hold();
+        }
         self.tenancy.hold()
     }
 
     fn describe(&self, blockers: &mut Blockers) {
         let device = &self.tenancy.port.device;
         blockers.0.extend(self.tenancy.is_held().then(|| format!("the open RDMA device {device}")));
+        self.others.iter().for_each(|other| other.describe(blockers));
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use fabric_core::provider::{Fabric, Provider};
 use fabric_core::settings::Setting;
 use fabric_core::{
-    AddressFormat, EndpointType, ErrorKind, FabricAttr, Fault, Info, InfoFlags, Protocol, Query, Result,
+    AddressFormat, EndpointType, ErrorKind, FabricAttr, Fault, Info, InfoFlags, Protocol, Query, Rails, Result,
 };
 
 use crate::device::Context;
@@ -80,21 +80,21 @@ impl Verbs {
 
     /// The network of the port that has `address`, one of the [`addresses`](Self::addresses).
     #[doc(hidden)]
-    pub fn network_at(&self, address: IpAddr) -> Result<VerbsNetwork> {
+    pub fn network_at(&self, address: IpAddr, info: &Info) -> Result<VerbsNetwork> {
         let host = self.host(false)?;
         let fault = || Fault::value(ErrorKind::NoDevice, "src_addr", address, "is no address of an active port");
         let usable = host.ports.iter().find(|usable| usable.addresses.contains(&address)).ok_or_else(fault)?;
-        Ok(VerbsNetwork::new(&host, &usable.port, Some(address)))
+        Ok(VerbsNetwork::new(&host, &usable.port, Some(address), Rails::of(Some(info))?.as_ref()))
     }
 
     fn network(&self, info: &Info) -> Result<VerbsNetwork> {
         if let Some(source) = info.source.as_ref().filter(|_| info.addr_format != AddressFormat::IB_UD) {
-            return self.network_at(name::socket(ErrorKind::Invalid, "src_addr", source)?.ip())?.held();
+            return self.network_at(name::socket(ErrorKind::Invalid, "src_addr", source)?.ip(), info)?.held();
         }
         let (host, name) = (self.host(false)?, info.domain.name.as_deref().unwrap_or_default());
         let fault = || Fault::value(ErrorKind::NoDevice, "domain_attr.name", name, "is no active port");
         let usable = host.ports.iter().find(|usable| usable.port.domain_name() == name).ok_or_else(fault)?;
-        VerbsNetwork::new(&host, &usable.port, None).held()
+        VerbsNetwork::new(&host, &usable.port, None, Rails::of(Some(info))?.as_ref()).held()
     }
 
     fn tables(&self) -> Result<Tables> {

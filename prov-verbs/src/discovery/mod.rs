@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use ends::{End, Ends};
 use fabric_core::system::route_to;
 use fabric_core::{
-    Address, AddressFormat, Caps, EndpointType, Error, ErrorKind, Fault, Info, MrMode, Protocol, Query, Result,
+    Address, AddressFormat, Caps, EndpointType, Error, ErrorKind, Fault, Info, MrMode, Protocol, Query, Rails, Result,
 };
 pub use host::LEAST_LOCK_LIMIT;
 pub(crate) use host::{Host, Tables, Usable, check_usable};
@@ -24,8 +24,13 @@ impl Host {
         let domain = query.hints.and_then(|hints| hints.domain.name.as_deref());
         let by_number = query.hints.is_some_and(|hints| hints.addr_format == AddressFormat::IB_UD)
             || [&ends.source, &ends.destination].iter().any(|end| matches!(end, End::Pair(_)));
-        let mut offers = Vec::new();
-        for Usable { port, addresses, has_datagrams } in &self.ports {
+        let (mut offers, rails) = (Vec::new(), Rails::of(query.hints)?);
+        let is_rail = |it: &&Usable| rails.as_ref().is_none_or(|rails| rails.has_port(&it.port.device, it.port.number));
+        if let Some(rails) = rails.as_ref().filter(|_| !self.ports.iter().any(|it| is_rail(&it))) {
+            let fault = rails.refuse(ErrorKind::NoData, "leaves no active RDMA port");
+            return Err(fault.one_of(self.ports.iter().map(|usable| usable.port.domain_name())).into());
+        }
+        for Usable { port, addresses, has_datagrams } in self.ports.iter().filter(is_rail) {
             let template = template(query, port);
             let every_kind = |offers| fabric_engine::with_every_kind(offers, |offer| describe_datagrams(offer, port));
             let numbered = numbered(&template, port, self.config.gid(port), &ends).filter(|_| *has_datagrams);

@@ -10,6 +10,7 @@ mod crowds;
 mod driver;
 mod failures;
 mod heap;
+mod rails;
 mod reports;
 mod rma;
 mod strangers;

@@ -112,6 +112,8 @@ pub struct Model {
     pub is_stalled: bool,
     /// Nothing reaches it or leaves it, and nobody is told.
     pub is_cut_off: bool,
+    /// Its writes with an immediate land, and fail as if they had not.
+    pub loses_acknowledgements: bool,
 }
 
 impl Model {
@@ -143,6 +145,7 @@ impl Model {
             refuses_state: None,
             is_stalled: false,
             is_cut_off: false,
+            loses_acknowledgements: false,
         }
     }
 }

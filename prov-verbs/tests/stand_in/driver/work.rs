@@ -187,7 +187,8 @@ impl World {
                     let (opcode, byte_len) = (IBV_WC_RECV_RDMA_WITH_IMM, payload.len() as u32);
                     self.deliver(far, ibv_wc { opcode, byte_len, ..completion }, &[], false);
                 }
-                Some(status)
+                let is_lost = self.cards[self.pairs[&address].card].model.loses_acknowledgements;
+                Some(if is_lost { IBV_WC_RETRY_EXC_ERR } else { status })
             }
             _ => Some(self.access(far, posted, memory, &payload)),
         };
