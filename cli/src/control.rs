@@ -117,6 +117,7 @@ fn print_status(out: &mut impl Write, pid: u32, status: &Value) -> std::io::Resu
             counts(endpoint, &["posted_receives", "unexpected_messages", "operations", "unread_completions"])
         )?;
         print_peers(out, items(&endpoint["peers"]))?;
+        print_rails(out, endpoint)?;
     }
     let cache = ["registrations", "pinned_bytes", "hits", "misses", "evictions", "invalidations"];
     writeln!(out, "\ncache: {}", counts(&status["cache"], &cache))?;
@@ -137,4 +138,28 @@ fn print_peers(out: &mut impl Write, peers: &[Value]) -> std::io::Result<()> {
     let mut table = Table::new(["peer", "fi_addr", "state", "route", "under way", "queued", "last fault"]).indented();
     peers.iter().for_each(|peer| table.row(COLUMNS.map(|column| text(&peer[column]))));
     table.write(out)
+}
+
+fn print_rails(out: &mut impl Write, endpoint: &Value) -> std::io::Result<()> {
+    let size = |value: &Value| value.as_u64().map_or_else(|| "-".to_owned(), crate::output::bytes);
+    let mut rails = Table::new(["rail", "route", "address", "state", "failures", "sent", "received"]).indented();
+    for rail in items(&endpoint["rails"]) {
+        let [name, route, address, state, failures] =
+            ["name", "route", "address", "state", "failures"].map(|it| text(&rail[it]));
+        rails.row([name, route, address, state, failures, size(&rail["sent"]), size(&rail["received"])]);
+    }
+    if !items(&endpoint["rails"]).is_empty() {
+        writeln!(out).and_then(|()| rails.write(out))?;
+    }
+    let (mut pairs, mut has_pairs) =
+        (Table::new(["peer", "rail", "to", "state", "carries", "a second"]).indented(), false);
+    for (peer, pair) in
+        items(&endpoint["peers"]).iter().flat_map(|it| items(&it["rails"]).iter().map(move |pair| (it, pair)))
+    {
+        let [name, to, state] = ["name", "to", "state"].map(|it| text(&pair[it]));
+        let carries = if pair["carries_messages"] == true { "messages" } else { "-" }.to_owned();
+        pairs.row([text(&peer["address"]), name, to, state, carries, size(&pair["bytes_per_second"])]);
+        has_pairs = true;
+    }
+    if has_pairs { writeln!(out).and_then(|()| pairs.write(out)) } else { Ok(()) }
 }

@@ -9,9 +9,9 @@ use rfabric::raw::{Protection, log, settings};
 use rfabric_conformance::Role;
 use serde::{Deserialize, Serialize};
 
-use super::conformance;
 use super::finding::{Finding, Level};
 use super::trial::{Opening, Outcome, Stop, Trial};
+use super::{conformance, rails};
 use crate::machine::{self, Interface};
 use crate::meeting::Channel;
 use crate::output::bytes;
@@ -47,6 +47,7 @@ impl Plan {
             provider,
             leader_calls: true,
             on_known_route: false,
+            sources: None,
             needs_key: false,
             patience: self.patience,
         };
@@ -66,6 +67,7 @@ struct Host {
     /// The interface on which the two sides talk.
     route: Option<Interface>,
     link_layers: Vec<String>,
+    rails: rails::Choice,
     has_key: bool,
     encrypts: bool,
     peer_timeout: Option<Duration>,
@@ -79,6 +81,7 @@ impl Host {
             profile: Profile::of_this_host(address),
             route: machine::interfaces().into_iter().find(|it| address.is_some_and(|ip| it.addresses.contains(&ip))),
             link_layers: active.map(|port| port.link_layer.to_string()).collect(),
+            rails: rails::Choice::of_this_host(),
             has_key: settings::KEY.bytes().is_some(),
             encrypts: Protection::default().with_settings().is_ok_and(|protection| protection.encrypts),
             peer_timeout: settings::peer_timeout().ok(),
@@ -192,6 +195,8 @@ fn lead(mut channel: Channel, plan: &Plan, hosts: &[Host; 2], report: &mut Repor
         // Keys and the suite need a reliable endpoint.
         let connects = provider != "udp" && calls.iter().all(|call| call.level == Level::Ok);
         findings.extend(calls);
+        let choices = hosts.each_ref().map(|host| (&*host.profile.name, &host.rails));
+        findings.extend(rails::examine(choices, &trial, |trial| order(&mut channel, trial))?);
         if connects && !std::mem::replace(&mut are_keys_compared, true) {
             findings.extend(compare_keys(&mut channel, hosts, trial)?);
         }

@@ -6,6 +6,7 @@ pub mod finding;
 mod interfaces;
 mod kernel;
 mod loader;
+mod rails;
 mod rdma;
 mod trial;
 mod variables;

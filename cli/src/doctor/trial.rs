@@ -1,5 +1,6 @@
 //! One attempt to connect on one provider, and to pass a small and a large message there and back.
 
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rfabric::{Address, Endpoint, ErrorKind, Hints, Peer};
@@ -21,6 +22,8 @@ pub struct Trial {
     pub leader_calls: bool,
     /// Whether to use the interfaces on which the two sides talk, and not those that a job would get.
     pub on_known_route: bool,
+    /// The leader's address and the other side's, if the trial is of one pair of rails.
+    pub sources: Option<[IpAddr; 2]>,
     /// Whether the caller knows only the host and the port, as a client does of its server.
     pub needs_key: bool,
     pub patience: Duration,
@@ -72,7 +75,12 @@ impl Trial {
         let endpoint = if matches!(&*self.provider, "shm" | "auto") && super::kernel::is_shm_fatal() {
             Err(rfabric::Fault::new(ErrorKind::NoData, "the sandbox would kill this process for using it").into())
         } else {
-            endpoints::open(&hints, channel.local.filter(|_| self.on_known_route))
+            let source = self.sources.map(|sources| sources[usize::from(!leads)]);
+            let domain =
+                source.and_then(|source| endpoints::offer(&hints, Some(source)).ok()?.info().domain.name.clone());
+            // With only one rail, nothing fails over.
+            let hints = domain.into_iter().fold(hints, |hints, domain| hints.rails([domain]));
+            endpoints::open(&hints, source.or(channel.local.filter(|_| self.on_known_route)))
         };
         let ours = match &endpoint {
             Ok(it) => Opening::Open {

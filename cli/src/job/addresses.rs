@@ -17,8 +17,9 @@ pub struct Used {
 /// From the ranks' statuses.
 pub fn used(statuses: &[Value]) -> Vec<Used> {
     let (mut used, interfaces) = (Vec::new(), machine::interfaces());
-    for endpoint in statuses.iter().filter_map(|status| status["endpoints"].as_array()).flatten() {
-        let text = endpoint["present_address"].as_str().unwrap_or_default();
+    let endpoints = statuses.iter().filter_map(|status| status["endpoints"].as_array()).flatten();
+    for listener in endpoints.flat_map(|it| [it].into_iter().chain(it["rails"].as_array().into_iter().flatten())) {
+        let text = listener["present_address"].as_str().unwrap_or_default();
         let Ok(address) = text.parse().map(|socket: SocketAddr| socket.ip()) else { continue };
         let interface = interfaces.iter().find(|interface| interface.addresses.contains(&address));
         let found = interface.map(|interface| Used { address, interface: interface.name.clone() });

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::num::Saturating;
 use std::path::{Path, PathBuf};
 
+use rfabric::raw::Printable;
 use rfabric::raw::settings::STATISTICS;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,20 @@ struct Cache {
     misses: Count,
 }
 
+/// One endpoint's, or the sum of those that have the same name and route.
+#[derive(Default, Serialize, Deserialize)]
+struct Rail {
+    name: String,
+    route: String,
+    /// Of a sum: the first of [`STATES`] that any has ended in.
+    state: String,
+    failures: Count,
+    sent: Count,
+    received: Count,
+}
+
+const STATES: [&str; 4] = ["down", "up", "unreachable", "unused"];
+
 #[derive(Deserialize)]
 struct Line {
     #[serde(default)]
@@ -34,6 +49,8 @@ struct Line {
     sent: BTreeMap<String, Traffic>,
     received: Count,
     unexpected: Count,
+    #[serde(default)]
+    rails: Vec<Rail>,
     /// The whole process's, so far.
     #[serde(default)]
     cache: Cache,
@@ -46,6 +63,7 @@ struct Summary {
     sent: BTreeMap<String, Traffic>,
     received: Count,
     unexpected: Count,
+    rails: Vec<Rail>,
     cache: Cache,
     unreadable_lines: usize,
 }
@@ -102,6 +120,7 @@ impl Summary {
                 total.operations += traffic.operations;
                 total.bytes += traffic.bytes;
             }
+            line.rails.into_iter().for_each(|rail| summary.add_rail(rail));
             summary.endpoints += 1;
             summary.received += line.received;
             summary.unexpected += line.unexpected;
@@ -113,6 +132,16 @@ impl Summary {
             summary.cache.misses += cache.misses;
         }
         Ok(summary)
+    }
+
+    fn add_rail(&mut self, rail: Rail) {
+        let Some(total) = self.rails.iter_mut().find(|it| (&it.name, &it.route) == (&rail.name, &rail.route)) else {
+            return self.rails.push(rail);
+        };
+        let state = STATES.into_iter().find(|&state| state == total.state || state == rail.state);
+        total.state = state.map_or(rail.state, str::to_owned);
+        (total.failures, total.sent, total.received) =
+            (total.failures + rail.failures, total.sent + rail.sent, total.received + rail.received);
     }
 
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
@@ -142,6 +171,15 @@ impl Summary {
             self.sent
                 .iter()
                 .for_each(|(route, it)| table.row([route.clone(), it.operations.to_string(), bytes(it.bytes.0)]));
+            table.write(out)?;
+        }
+        if !self.rails.is_empty() {
+            let mut table =
+                Table::new(["rail", "route", "state", "failures", "sent", "received"]).figures_from(3).indented();
+            for Rail { name, route, state, failures, sent, received } in &self.rails {
+                let [name, route, state] = [name, route, state].map(|text| Printable(text).to_string());
+                table.row([name, route, state, failures.to_string(), bytes(sent.0), bytes(received.0)]);
+            }
             table.write(out)?;
         }
         let share = |part: Count, whole: Count| match whole.0 {
