@@ -11,6 +11,7 @@ mod names;
 mod open_mpi;
 mod own_provider;
 mod packaging;
+mod rails;
 mod run;
 mod settings_page;
 mod support_table;

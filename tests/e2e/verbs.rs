@@ -117,6 +117,16 @@ fn a_job_of_mpich_is_checkpointed_and_restored() {
 }
 
 #[test]
+#[ignore = "takes ten minutes; make test-full runs it"]
+fn a_job_of_mpich_outlasts_100_cuts_of_its_rails_and_the_loss_of_rdma() {
+    let directory = scratch();
+    let Some(mpich) = crate::checkpoint::job::build("pip-mpich", &directory) else { return };
+    let paths = [&*source("rails"), "100".as_ref(), &release("rfabric"), &mpich];
+    let Some((said, _)) = in_guest(&directory, r#""$@""#, &paths) else { return };
+    assert_eq!(said, "2 ranks agree\n".repeat(2));
+}
+
+#[test]
 fn traders_that_sleep_on_their_descriptors_are_suspended_from_outside() {
     let Some(trader) = crate::c_programs::build_with("trader", "-O2") else { return };
     let paths = [&*source("traders"), &release("rfabric")];

@@ -42,6 +42,30 @@ fn mpich_on_two_hosts_is_checkpointed_and_restored_by_one_command_each() {
 }
 
 #[test]
+fn a_job_with_two_rails_is_restored_and_uses_both_again() {
+    with_mpi("mpich", || {
+        wire("10.77.0");
+        let script = r#"host=$(cat "$TOOLS/10.77.0.2"); ip link add name rail type veth peer name rail netns $host
+            ip address add 10.81.0.1/24 dev rail; ip link set rail up
+            nsenter -n -t $host sh -ec "ip address add 10.81.0.2/24 dev rail; ip link set rail up""#;
+        succeeds(std::process::Command::new("sh").args(["-ec", script]));
+        let launch = format!("mpiexec -iface near -hosts 10.77.0.1,10.77.0.2 -n 2 checked_job {STATUS}");
+        let job =
+            Job::start(&format!("env FI_RFABRIC_RAILS=all rfabric run --remote-shell ./rsh -- {launch}")).advancing();
+        job.checkpoint("saved --leave-running");
+        job.advancing().end_in("saved");
+        let sent = || {
+            let row =
+                fs::read_to_string("/proc/net/dev").unwrap().lines().find(|it| it.contains("rail:")).map(str::to_owned);
+            row.unwrap().split_whitespace().nth(9).unwrap().parse::<u64>().unwrap()
+        };
+        let (before, mut job) = (sent(), Job::restore("saved"));
+        job.awaits("stripes on the second rail", || sent() > before + (4 << 20));
+        job.advancing().finish();
+    });
+}
+
+#[test]
 fn an_mpi_job_on_one_host_is_restored_at_other_addresses() {
     with_mpi("mpich", || {
         wire("10.77.0");
