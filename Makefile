@@ -1,6 +1,6 @@
 OUTSIDE := examples/outside-provider tests/fuzz tests/ibverbs-witness tests/sys-client
 PYTHON := tests/api/check.py benches/compare
-SCRIPTS := .ci/run benches/pause benches/rails scripts/* tests/mpi/cut-rails tests/mpi/open-to-all tests/mpi/two-namespaces tests/verbs/checkpoints tests/verbs/clients tests/verbs/rails
+SCRIPTS := .ci/run benches/pause benches/rails scripts/* tests/c/device-host tests/mpi/cut-rails tests/mpi/open-to-all tests/mpi/two-namespaces tests/verbs/checkpoints tests/verbs/clients tests/verbs/rails
 
 .PHONY: all built install uninstall deb bench test test-full prerequisites lint
 

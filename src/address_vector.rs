@@ -59,6 +59,7 @@ static OPS: fi_ops_av = fi_ops_av {
     insert_auth_key: absent!(call, "fi_av_insert_auth_key", "keys in address vectors", A B C D E),
     lookup_auth_key: absent!(call, "fi_av_lookup_auth_key", "keys in address vectors", A B C D),
     set_user_id: Some(set_user_id),
+    lookup2: absent!(call, "fi_av_lookup2", "addresses for an accelerator (FI_XPU); fi_av_lookup gives the others", A B C D E F),
 };
 
 pub(crate) unsafe extern "C" fn open(

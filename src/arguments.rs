@@ -162,3 +162,13 @@ pub(crate) fn check_room(name: &str, room: usize, needed: usize) -> Result<usize
     let fault = || Fault::value(ErrorKind::TooSmall, name, room, "is too small").accepted(format!("at least {needed}"));
     if room < needed { Err(fault().into()) } else { Ok(0) }
 }
+
+/// Refuses the flag that `FABRIC_1.10` adds. Ignored, it would give an object that no accelerator can use.
+pub(crate) fn no_xpu(flags: u64) -> Result<()> {
+    let fault = || Fault::value(ErrorKind::NotImplemented, "flag", "FI_XPU", "asks for an object for an accelerator");
+    if flags & fabric_abi::FI_XPU == 0 {
+        Ok(())
+    } else {
+        Err(fault().remedy("leave it out, or use a provider that has FI_XPU").into())
+    }
+}

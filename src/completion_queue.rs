@@ -85,6 +85,7 @@ static OPS: fi_ops_cq = fi_ops_cq {
     sreadfrom: cancellable!(sreadfrom(_, _, _, _, _, _)),
     signal: Some(signal),
     strerror: Some(strerror),
+    export_xpu: absent!(call, "fi_cq_export_xpu", "objects for an accelerator (FI_XPU)", A B C),
 };
 
 pub(crate) unsafe extern "C" fn open(
@@ -97,6 +98,7 @@ pub(crate) unsafe extern "C" fn open(
     opening("fi_cq_open", || unsafe {
         let domain = Handle::<Domain>::get(domain);
         let (given, out) = (*arguments::required("attr", attr)?, arguments::output("cq", out)?);
+        arguments::no_xpu(given.flags)?;
         let stride = match given.format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => size_of::<fi_cq_entry>(),
             FI_CQ_FORMAT_MSG => size_of::<fi_cq_msg_entry>(),

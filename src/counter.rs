@@ -69,6 +69,7 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     wait: cancellable!(wait(_, _, _)),
     adderr: writer!("fi_cntr_adderr", add_errors),
     seterr: writer!("fi_cntr_seterr", set_errors),
+    export_xpu: absent!(call, "fi_cntr_export_xpu", "objects for an accelerator (FI_XPU)", A B C),
 };
 
 pub(crate) unsafe extern "C" fn open(
@@ -80,6 +81,7 @@ pub(crate) unsafe extern "C" fn open(
     // SAFETY: the pointers are as fi_cntr(3) describes them.
     opening("fi_cntr_open", || unsafe {
         let (given, out) = (attr.as_ref().copied().unwrap_or_default(), arguments::output("cntr", out)?);
+        arguments::no_xpu(given.flags)?;
         let attr = CounterAttr {
             events: CounterEvents(given.events),
             wait: WaitObject(given.wait_obj),

@@ -63,6 +63,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     query_atomic: Some(query_atomic),
     query_collective: absent!(probe, "fi_query_collective", "collectives", A B C D),
     endpoint2: Some(endpoint::open_with_flags),
+    xpu_ctx: absent!(probe, "fi_xpu_ctx", "objects for an accelerator (FI_XPU)", A B C D),
 };
 
 pub(crate) fn wrap(domain: Domain, context: *mut c_void) -> *mut fid_domain {

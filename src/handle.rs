@@ -27,7 +27,7 @@ pub(crate) trait Object: Display + Sized + 'static {
         control: Some(control::<Self>),
         ops_open: Some(open_ops::<Self>),
         tostr: Some(describe::<Self>),
-        ops_set: absent!(probe, "fi_set_ops", "operations that can be replaced", A B C D E),
+        ops_set: Some(set_ops),
     };
 
     fn check_close(&self) -> Result<()>;
@@ -92,11 +92,12 @@ impl<T: Object> Handle<T> {
     ///
     /// # Safety
     ///
-    /// `other` is an object of this library that stays open for `'a`.
+    /// `other` is an object that stays open for `'a`.
     pub(crate) unsafe fn downcast<'a>(other: *const fid) -> Option<&'a T> {
-        // SAFETY: every object starts with a `fid`, and its class tells its type.
+        // SAFETY: every object starts with a `fid`, and the class of one of this library's tells its type.
         unsafe {
-            ((*other).fclass == T::CLASS || T::OTHER_CLASSES.contains(&(*other).fclass)).then(|| Self::get(other))
+            let is_of_class = (*other).fclass == T::CLASS || T::OTHER_CLASSES.contains(&(*other).fclass);
+            (is_of_class && is_ours(other)).then(|| Self::get(other))
         }
     }
 
@@ -112,8 +113,36 @@ impl<T: Object> Handle<T> {
 /// `other` is an open object.
 pub(crate) unsafe fn wrong_class(name: &str, other: *const fid, accepted: &str) -> Error {
     // SAFETY: the caller vouches for it.
-    let class = crate::text::class_name(unsafe { (*other).fclass });
-    Fault::value(ErrorKind::Invalid, name, class, "is the wrong kind of object").accepted(accepted).into()
+    let (class, is_ours) = unsafe { (crate::text::class_name((*other).fclass), is_ours(other)) };
+    match rfabric::upstream::loaded().filter(|_| !is_ours) {
+        Some(library) => {
+            Fault::value(ErrorKind::Invalid, name, class, format!("is not rfabric's, and may be from {library:?}"))
+                .accepted(format!("{accepted} of the same provider"))
+        }
+        None => Fault::value(ErrorKind::Invalid, name, class, "is the wrong kind of object").accepted(accepted),
+    }
+    .into()
+}
+
+/// Whether `object` is a [`Handle`], and not another libfabric's.
+///
+/// # Safety
+///
+/// `object` is open.
+pub(crate) unsafe fn is_ours(object: *const fid) -> bool {
+    // SAFETY: an open object's table is null, or has the size that it starts with.
+    unsafe {
+        let ops = (*object).ops;
+        !ops.is_null()
+            && (*ops).size == size_of::<fi_ops>()
+            && (*ops).ops_set.is_some_and(|it| it as usize == set_ops as *const () as usize)
+    }
+}
+
+/// Its address marks this library's objects, so there must be only one copy of it.
+#[inline(never)]
+extern "C" fn set_ops(_: *mut fid, _: *const c_char, _: u64, _: *mut c_void, _: *mut c_void) -> c_int {
+    probe("fi_set_ops", || Err(absent_feature("operations that can be replaced")))
 }
 
 /// The commands of an object that can be waited for.

@@ -27,6 +27,7 @@ mod sets;
 mod stack;
 mod text;
 mod thread_texts;
+mod upstream;
 
 #[global_allocator]
 static ALLOCATOR: fabric_core::Reserve = fabric_core::Reserve;

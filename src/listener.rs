@@ -133,6 +133,7 @@ static OPS: fi_ops_ep = fi_ops_ep {
     rx_ctx: absent!(call, "fi_rx_context", "contexts of a passive endpoint", A B C D E),
     rx_size_left: absent!(probe, "fi_rx_size_left", "count of free receive slots", A),
     tx_size_left: absent!(probe, "fi_tx_size_left", "count of free transmit slots", A),
+    export_xpu: absent!(call, "fi_ep_export_xpu", "objects for an accelerator (FI_XPU)", A B C),
 };
 
 static CONNECTION_OPS: fi_ops_cm = fi_ops_cm {

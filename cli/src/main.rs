@@ -17,6 +17,7 @@ mod reference;
 mod report;
 mod run;
 mod system;
+mod upstream;
 mod values;
 
 use std::path::PathBuf;
@@ -91,7 +92,8 @@ impl Source {
 fn check_provider_names(registry: &Registry, names: &[String]) -> Result<()> {
     let Some(name) = names.iter().find(|name| !registry.knows(name)) else { return Ok(()) };
     let accepted = Vec::from_iter(registry.providers().iter().map(|provider| provider.name())).join(", ");
-    Err(format!("\"{name}\" is no provider of this library\n  accepted: {accepted}").into())
+    let beyond = upstream::other_names(registry, name);
+    Err(format!("\"{name}\" is no provider of this library\n  accepted: {accepted}{beyond}").into())
 }
 
 fn status(is_well: bool) -> ExitCode {

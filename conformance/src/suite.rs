@@ -32,10 +32,11 @@ impl Suite {
 
     /// The suite for the provider that `name` selects in `registry`.
     pub fn named(registry: Registry, name: &str) -> Self {
-        let is_foreign = registry
-            .providers()
-            .iter()
-            .any(|provider| provider.name().eq_ignore_ascii_case(name) && provider.negotiates());
+        let is_foreign = !registry.has(name)
+            || registry
+                .providers()
+                .iter()
+                .any(|provider| provider.name().eq_ignore_ascii_case(name) && provider.negotiates());
         let target = Target {
             registry,
             provider: name.to_owned(),

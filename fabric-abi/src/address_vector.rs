@@ -62,5 +62,9 @@ c_items! {
         set_user_id: Option<unsafe extern "C" fn(
             av: *mut fid_av, peer: fi_addr_t, user_id: fi_addr_t, flags: u64,
         ) -> c_int>,
+        lookup2: Option<unsafe extern "C" fn(
+            av: *mut fid_av, fi_addr: fi_addr_t, buf: *mut c_void, len: *mut usize, flags: u64,
+            xpu: *mut crate::fid_xpu_ctx,
+        ) -> c_int>,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use crate::{fid, fid_domain, fid_fabric};
+use crate::{fid, fid_domain, fid_fabric, fid_xpu_ctx};
 
 c_items! {
     /// A value of `fi_bus_attr::bus_type`.
@@ -88,6 +88,7 @@ c_items! {
         rx_ctx_cnt: usize,
         auth_key_size: usize,
         auth_key: *mut u8,
+        xpu_ctx: *mut fid_xpu_ctx,
     }
 
     /// Attributes of a domain: `fi_domain(3)`. `progress` is also `data_progress`.
@@ -123,6 +124,7 @@ c_items! {
         max_group_id: u32,
         max_cntr_value: u64,
         max_err_cntr_value: u64,
+        max_xpu_ctx_cnt: usize,
     }
 
     /// Attributes of a fabric: `fi_fabric(3)`.

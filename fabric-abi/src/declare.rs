@@ -83,5 +83,6 @@ pub fn declared() -> Declared {
     crate::queue::record(&mut all);
     crate::rma::record(&mut all);
     crate::trigger::record(&mut all);
+    crate::xpu::record(&mut all);
     all
 }

@@ -95,5 +95,9 @@ c_items! {
             domain: *mut fid_domain, info: *mut fi_info, out: *mut *mut fid_ep, flags: u64,
             context: *mut c_void,
         ) -> c_int>,
+        xpu_ctx: Option<unsafe extern "C" fn(
+            domain: *mut fid_domain, attr: *mut crate::fi_xpu_attr, out: *mut *mut crate::fid_xpu_ctx,
+            context: *mut c_void,
+        ) -> c_int>,
     }
 }

@@ -63,6 +63,7 @@ c_items! {
         ) -> c_int>,
         rx_size_left: Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
         tx_size_left: Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
+        export_xpu: Option<unsafe extern "C" fn(ep: *mut fid_ep, flags: u64, out: *mut crate::fid_xpu_ep) -> c_int>,
     }
 
     /// Connection management: `fi_cm(3)`.

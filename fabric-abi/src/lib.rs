@@ -1,4 +1,4 @@
-//! libfabric 2.6's C ABI as `repr(C)` types, under their C names.
+//! libfabric's C ABI as `repr(C)` types, under their C names: that of 2.6, and what `FABRIC_1.10` appends to it.
 //!
 //! Every struct is `Copy`, and its `Default` is all zeros. A C enum is a `c_uint`, a field named
 //! `type` is `type_`, and a union whose members fit one scalar is that scalar. The fields mean what
@@ -28,6 +28,7 @@ mod queue;
 mod rma;
 mod trigger;
 mod version;
+mod xpu;
 
 pub use address_vector::*;
 pub use atomic::*;
@@ -44,3 +45,4 @@ pub use queue::*;
 pub use rma::*;
 pub use trigger::*;
 pub use version::*;
+pub use xpu::*;

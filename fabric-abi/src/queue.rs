@@ -113,6 +113,7 @@ c_items! {
             cq: *mut fid_cq, prov_errno: c_int, err_data: *const c_void, buf: *mut c_char,
             len: usize,
         ) -> *const c_char>,
+        export_xpu: Option<unsafe extern "C" fn(cq: *mut fid_cq, flags: u64, out: *mut crate::fid_xpu_cq) -> c_int>,
     }
 
     /// An event queue: `fi_eq(3)`.
@@ -203,6 +204,7 @@ c_items! {
         ) -> c_int>,
         adderr: Option<unsafe extern "C" fn(cntr: *mut fid_cntr, value: u64) -> c_int>,
         seterr: Option<unsafe extern "C" fn(cntr: *mut fid_cntr, value: u64) -> c_int>,
+        export_xpu: Option<unsafe extern "C" fn(cntr: *mut fid_cntr, flags: u64, out: *mut crate::fid_xpu_cntr) -> c_int>,
     }
 
     /// A wait set: `fi_poll(3)`.

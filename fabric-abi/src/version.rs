@@ -39,13 +39,33 @@ impl Abi {
     pub const V1_7: Self = Self { domain_attr: offset_of!(fi_domain_attr, max_group_id), ..Self::V1_8 };
     /// libfabric 2.0 to 2.4.
     pub const V1_8: Self = Self { domain_attr: offset_of!(fi_domain_attr, max_cntr_value), ..Self::V1_9 };
-    /// libfabric 2.5 and 2.6: the structs as this crate declares them.
+    /// libfabric 2.5 and 2.6.
     pub const V1_9: Self = Self {
+        ep_attr: offset_of!(fi_ep_attr, xpu_ctx),
+        domain_attr: offset_of!(fi_domain_attr, max_xpu_ctx_cnt),
+        ..Self::V1_10
+    };
+    /// libfabric's main branch after 2.6: the structs as this crate declares them.
+    pub const V1_10: Self = Self {
         info: size_of::<fi_info>(),
         tx_attr: size_of::<fi_tx_attr>(),
         ep_attr: size_of::<fi_ep_attr>(),
         domain_attr: size_of::<fi_domain_attr>(),
     };
+
+    /// The ABI of the symbol version `FABRIC_1.minor`.
+    pub const fn of_symbol_version(minor: u8) -> Self {
+        match minor {
+            0 => Self::V1_0,
+            1 => Self::V1_1,
+            2 => Self::V1_2,
+            3..=6 => Self::V1_3,
+            7 => Self::V1_7,
+            8 => Self::V1_8,
+            9 => Self::V1_9,
+            _ => Self::V1_10,
+        }
+    }
 
     /// The ABI of the libfabric whose `fi_version` returns `version`.
     pub const fn of_release(version: u32) -> Self {

@@ -8,7 +8,7 @@ use fabric_abi::info::{self, MAX_AUTH_KEY_LEN, MAX_NAME_LEN};
 use fabric_abi::{Abi, FI_DUP, fi_info, fi_ops, fid, fid_nic};
 use fabric_core::{Address, AddressFormat, Info, Version};
 
-const ABIS: [Abi; 7] = [Abi::V1_0, Abi::V1_1, Abi::V1_2, Abi::V1_3, Abi::V1_7, Abi::V1_8, Abi::V1_9];
+const ABIS: [Abi; 8] = [Abi::V1_0, Abi::V1_1, Abi::V1_2, Abi::V1_3, Abi::V1_7, Abi::V1_8, Abi::V1_9, Abi::V1_10];
 
 fn named() -> Info {
     let mut info = Info {
@@ -40,7 +40,8 @@ fn each_field_keeps_its_name_and_value() {
         for (name, part) in parts(entry) {
             let fields = &layouts.iter().find(|layout| layout.name == name).unwrap().fields;
             for field in fields.iter().filter(|field| !field.type_name.starts_with('*')) {
-                if !field.name.ends_with("addrlen") {
+                // `Info` has no place for the count of accelerators' contexts, which the shim refuses.
+                if !field.name.ends_with("addrlen") && field.name != "max_xpu_ctx_cnt" {
                     next += 1;
                     let narrow = (next as u32).to_ne_bytes();
                     let bytes = if field.size == 4 { &narrow[..] } else { &next.to_ne_bytes() };
@@ -117,7 +118,7 @@ fn an_old_abi_is_read_no_further_than_it_goes() {
         assert_eq!(read.endpoint.auth_key.is_empty(), abi == Abi::V1_0);
         assert_eq!(read.fabric.api_version == Version(0), abi == Abi::V1_0);
         assert_eq!(read.domain.tclass == 7, abi.domain_attr >= 192);
-        assert_eq!(read == named(), abi == Abi::V1_9);
+        assert_eq!(read == named(), abi == Abi::V1_9 || abi == Abi::V1_10);
     }
     // SAFETY: nothing uses it any more.
     unsafe { info::free(whole) };

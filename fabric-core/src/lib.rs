@@ -32,6 +32,8 @@ mod rails;
 mod registry;
 mod reserve;
 pub mod settings;
+#[doc(hidden)]
+pub mod statistics;
 pub mod suspension;
 pub mod sync;
 #[doc(hidden)]
@@ -64,6 +66,8 @@ pub use object::{
 pub use protection::Protection;
 #[doc(hidden)]
 pub use rails::Rails;
+#[doc(hidden)]
+pub use registry::Fallback;
 pub use registry::Registry;
 pub use reserve::Reserve;
 pub use transfer::{

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use crate::{Error, ErrorKind, Fault, Result};
 
-pub(crate) static PROVIDER: Setting = Setting::new(
+/// The providers that the user allows.
+#[doc(hidden)]
+pub static PROVIDER: Setting = Setting::new(
     "FI_PROVIDER",
     Kind::Text,
     "Use only these providers, separated by commas, or after ^ all but these (default: all).",
@@ -190,6 +192,13 @@ pub fn parse_boolean(text: &str) -> Option<bool> {
         "0" | "n" | "no" | "false" | "off" => Some(false),
         _ => None,
     }
+}
+
+/// Whether a provider's `name`, such as `tcp;ofi_rxm`, has each layer of `pattern`, and none that follows a `^` there.
+#[doc(hidden)]
+pub fn has_layers(name: &str, pattern: &str) -> bool {
+    let has = |layer: &str| name.split(';').any(|own| own.eq_ignore_ascii_case(layer.trim()));
+    pattern.is_empty() || pattern.split(';').all(|layer| layer.strip_prefix('^').map_or(has(layer), |it| !has(it)))
 }
 
 /// Names separated by commas: the only ones wanted or, after a leading `^`, the ones not wanted.

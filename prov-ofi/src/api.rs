@@ -1,11 +1,12 @@
 //! The functions that a library exports, and the `fi_info` that they exchange.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::fmt;
 use std::mem::transmute;
-use std::path::PathBuf;
+use std::path::Path;
 use std::ptr::{self, NonNull, null, null_mut};
 
-use fabric_abi::{Abi, fi_fabric_attr, fi_info, fid_fabric, info};
+use fabric_abi::{Abi, fi_fabric_attr, fi_info, fi_param, fid, fid_fabric, info};
 use fabric_core::{Error, ErrorKind, Fault, Info, Query, Result, Version};
 
 use crate::loader::Module;
@@ -20,26 +21,55 @@ type DupInfo = unsafe extern "C" fn(*const fi_info) -> *mut fi_info;
 type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
 type LastError = unsafe extern "C" fn() -> *const c_char;
 type StrError = unsafe extern "C" fn(c_int) -> *const c_char;
+type ToStr = unsafe extern "C" fn(*mut c_char, usize, *const c_void, c_uint) -> *mut c_char;
+type Open = unsafe extern "C" fn(u32, *const c_char, *mut c_void, usize, u64, *mut *mut fid, *mut c_void) -> c_int;
+type GetParams = unsafe extern "C" fn(*mut *mut fi_param, *mut c_int) -> c_int;
+type FreeParams = unsafe extern "C" fn(*mut fi_param);
 
 /// One loaded library.
 pub struct Api {
-    pub path: PathBuf,
+    pub(crate) module: Module,
+    /// Its `fi_version`.
     pub version: Version,
-    pub hidden: Hidden,
+    /// The sizes of the structs that these functions take and give.
+    pub abi: Abi,
+    pub(crate) symbol_version: &'static CStr,
+    pub(crate) hidden: Hidden,
+    /// `fi_fabric`.
     pub fabric: OpenFabric,
-    abi: Abi,
+    /// `fi_tostr_r`.
+    pub tostr: Option<ToStr>,
+    /// `fi_open`.
+    pub open: Option<Open>,
     getinfo: GetInfo,
     freeinfo: FreeInfo,
-    dupinfo: DupInfo,
+    pub(crate) dupinfo: DupInfo,
     strerror: StrError,
+    params: Option<(GetParams, FreeParams)>,
     /// Only rfabric's own library has it.
-    pub last_error: Option<LastError>,
+    last_error: Option<LastError>,
+}
+
+/// One of a library's environment variables, as `fi_getparams` describes it.
+#[allow(missing_docs)]
+pub struct Parameter {
+    pub name: String,
+    pub kind: c_uint,
+    pub help: String,
 }
 
 /// A list of `fi_info`, with the function that frees it.
 pub struct InfoList {
-    pub first: *mut fi_info,
+    pub(crate) first: *mut fi_info,
     free: FreeInfo,
+}
+
+impl InfoList {
+    /// The entries, which are valid for the library's ABI while the list lasts.
+    pub fn entries(&self) -> impl Iterator<Item = NonNull<fi_info>> {
+        // SAFETY: the list is whole.
+        std::iter::successors(NonNull::new(self.first), |entry| NonNull::new(unsafe { (*entry.as_ptr()).next }))
+    }
 }
 
 // SAFETY: it is plain memory that nothing else owns, and `&self` gives only the address.
@@ -55,7 +85,9 @@ impl Drop for InfoList {
 }
 
 impl Api {
-    pub fn new(module: Module) -> Result<Self> {
+    /// Loads the library and finds its functions. It calls none but `fi_version`.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let module = Module::open(path)?;
         let refuse = |reason: String| {
             Fault::value(ErrorKind::Invalid, "library", format!("\"{}\"", module.path.display()), reason)
                 .accepted(format!("a libfabric.so.1 of version {OLDEST} or later"))
@@ -68,12 +100,14 @@ impl Api {
             return Err(refuse(format!("is libfabric {version}")).into());
         }
 
-        let abi = Abi::of_release(version.0);
-        let abi_tag = match abi {
-            Abi::V1_3 => c"FABRIC_1.3",
-            Abi::V1_7 => c"FABRIC_1.7",
-            Abi::V1_8 => c"FABRIC_1.8",
-            _ => c"FABRIC_1.9",
+        // The main branch still has 2.6's number. A library without symbol versions has one function for both.
+        let [released, next] = [c"FABRIC_1.9", c"FABRIC_1.10"].map(|tag| module.versioned_symbol(c"fi_getinfo", tag));
+        let (abi, abi_tag) = match Abi::of_release(version.0) {
+            Abi::V1_3 => (Abi::V1_3, c"FABRIC_1.3"),
+            Abi::V1_7 => (Abi::V1_7, c"FABRIC_1.7"),
+            Abi::V1_8 => (Abi::V1_8, c"FABRIC_1.8"),
+            _ if next.is_some() && next != released => (Abi::V1_10, c"FABRIC_1.10"),
+            _ => (Abi::V1_9, c"FABRIC_1.9"),
         };
         // A library may be built without symbol versions, but a newer one's default may take longer structs.
         let find = |name, tag| {
@@ -89,12 +123,22 @@ impl Api {
                 fabric: transmute::<NonNull<c_void>, OpenFabric>(find(c"fi_fabric", c"FABRIC_1.1")?),
                 strerror: transmute::<NonNull<c_void>, StrError>(find(c"fi_strerror", c"FABRIC_1.0")?),
                 last_error: module.symbol(c"rfabric_last_error").map(|it| transmute::<NonNull<c_void>, LastError>(it)),
-                path: module.path,
+                tostr: module.symbol(c"fi_tostr_r").map(|it| transmute::<NonNull<c_void>, ToStr>(it)),
+                open: module.symbol(c"fi_open").map(|it| transmute::<NonNull<c_void>, Open>(it)),
+                params: module.symbol(c"fi_getparams").zip(module.symbol(c"fi_freeparams")).map(|(get, free)| {
+                    (transmute::<NonNull<c_void>, GetParams>(get), transmute::<NonNull<c_void>, FreeParams>(free))
+                }),
+                symbol_version: abi_tag,
+                module,
                 hidden: Hidden::default(),
                 version,
                 abi,
             })
         }
+    }
+
+    pub(crate) fn is_rfabric(&self) -> bool {
+        self.last_error.is_some()
     }
 
     /// Whether both are the same loaded library, under whatever paths.
@@ -103,7 +147,7 @@ impl Api {
     }
 
     /// The version to ask for. The caller was built for rfabric, and cannot know the library's.
-    fn api_version(&self, wanted: Version) -> Version {
+    pub fn api_version(&self, wanted: Version) -> Version {
         if wanted.0 == 0 { self.version } else { wanted.min(self.version) }
     }
 
@@ -114,14 +158,59 @@ impl Api {
         let [node, service] = [&node, &service].map(|text| text.as_deref().map_or(null(), CStr::as_ptr));
         let hints = query.hints.map(|hints| self.to_c(hints)).transpose()?;
         let hints = hints.as_ref().map_or(null_mut(), |hints| hints.first);
-        let version = self.api_version(query.version).0;
-
-        let mut first = null_mut();
         // SAFETY: every argument is null or outlives the call.
-        let status = unsafe { (self.getinfo)(version, node, service, query.flags.bits(), hints, &mut first) };
-        self.check("fi_getinfo", status as isize)?;
-        // SAFETY: the library has made the list, and given it up.
-        unsafe { self.adopt(first) }.1
+        self.read(&unsafe { self.getinfo_in_c(query.version, node, service, query.flags.bits(), hints) }?)
+    }
+
+    /// `fi_getinfo`, for a caller that has C's arguments.
+    ///
+    /// # Safety
+    ///
+    /// The pointers are as fi_getinfo(3) describes them, and the hints have at least the library's sizes.
+    pub unsafe fn getinfo_in_c(
+        &self,
+        version: Version,
+        node: *const c_char,
+        service: *const c_char,
+        flags: u64,
+        hints: *const fi_info,
+    ) -> Result<InfoList> {
+        let mut first = null_mut();
+        // SAFETY: the caller vouches for the arguments.
+        let status = unsafe { (self.getinfo)(self.api_version(version).0, node, service, flags, hints, &mut first) };
+        self.check("fi_getinfo", status as isize).map(|_| InfoList { first, free: self.freeinfo })
+    }
+
+    /// The provider of each answer that it gives without hints.
+    pub(crate) fn offering_providers(&self) -> Vec<String> {
+        // SAFETY: each pointer may be null, and every answer has fabric attributes.
+        unsafe {
+            let list = self.getinfo_in_c(self.version, null(), null(), 0, null());
+            let entries = list.iter().flat_map(InfoList::entries);
+            entries.filter_map(|entry| read_text((*(*entry.as_ptr()).fabric_attr).prov_name)).collect()
+        }
+    }
+
+    /// `fi_getparams`.
+    pub fn parameters(&self) -> Vec<Parameter> {
+        let (Some((get, free)), mut first, mut count) = (self.params, null_mut(), 0) else { return Vec::new() };
+        // SAFETY: on success the list has `count` entries, whose texts are copied before it is freed.
+        unsafe {
+            if get(&mut first, &mut count) != 0 || first.is_null() {
+                return Vec::new();
+            }
+            let read = |it: &fi_param| {
+                Some(Parameter { name: read_text(it.name)?, kind: it.type_, help: read_text(it.help_string)? })
+            };
+            let all = std::slice::from_raw_parts(first, count.max(0) as usize).iter().filter_map(read).collect();
+            free(first);
+            all
+        }
+    }
+
+    fn read(&self, list: &InfoList) -> Result<Vec<Info>> {
+        // SAFETY: the library's entries are valid for the ABI of the symbol that made them.
+        list.entries().map(|entry| unsafe { info::read(entry.as_ptr(), self.abi) }).collect()
     }
 
     /// Takes a list over, and reads it.
@@ -131,11 +220,7 @@ impl Api {
     /// `first` is null or a list that this library has made, and that nothing else frees.
     pub unsafe fn adopt(&self, first: *mut fi_info) -> (InfoList, Result<Vec<Info>>) {
         let list = InfoList { first, free: self.freeinfo };
-        // SAFETY: the library's entries are valid for the ABI of the symbol that made them.
-        let entries = unsafe {
-            let entries = std::iter::successors(NonNull::new(list.first), |it| NonNull::new((*it.as_ptr()).next));
-            entries.map(|entry| info::read(entry.as_ptr(), self.abi)).collect()
-        };
+        let entries = self.read(&list);
         (list, entries)
     }
 
@@ -188,7 +273,7 @@ impl Api {
 
     /// What `happened` in this library, with its words for `errno`.
     pub fn fault(&self, errno: c_int, happened: String) -> Fault {
-        let reason = format!("{happened} in libfabric {} at {}", self.version, self.path.display());
+        let reason = format!("{happened} in {self}");
         let mut fault = Fault::new(ErrorKind::from_errno(errno), reason);
         // SAFETY: `fi_strerror` takes any number, and its text outlasts the copying.
         let summary = unsafe { read_text((self.strerror)(errno)) };
@@ -198,6 +283,12 @@ impl Api {
         let explanation = explanation.filter(|text| text.contains(&format!("[{}]", fault.kind)));
         fault.cause = explanation.map(|text| text.lines().map(str::trim).collect::<Vec<_>>().join("; ")).or(summary);
         fault
+    }
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "libfabric {} at {}", self.version, self.module.path.display())
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use fabric_core::provider::{self, Provider};
+use fabric_core::settings::has_layers;
 use fabric_core::{ErrorKind, FabricAttr, Info, InfoFlags, Query, Result, Version};
 
 use crate::api::Api;
@@ -38,37 +39,28 @@ pub fn wrap(api: &'static Api, listed: &[(String, Version)]) -> Vec<Arc<dyn Prov
 }
 
 /// Whether a provider only runs on top of another.
-fn is_utility(name: &str) -> bool {
+pub fn is_utility(name: &str) -> bool {
     name.starts_with("ofi_") || name.starts_with("off_")
 }
 
-impl Foreign {
-    /// Hints that named the provider would also refuse every mode, so all are asked.
-    fn ask_without_hints(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        let mut answers = self.api.getinfo(query)?;
-        answers.retain(|answer| {
-            let mut layers = answer.fabric.prov_name.as_deref().unwrap_or_default().split(';');
-            layers.any(|layer| layer.eq_ignore_ascii_case(&self.name))
-        });
-        Ok(answers)
-    }
-
-    fn ask(&self, query: &Query<'_>, hints: &Info) -> Result<Vec<Info>> {
-        let mut hints = hints.clone();
-        let named = hints.fabric.prov_name.take().unwrap_or_default();
-        let is_named = |name: &str| named.split(',').any(|listed| listed.trim().eq_ignore_ascii_case(name));
-        let stack = self.stacks.iter().copied().find(|stack| is_named(stack) && !is_named(&self.name));
-        hints.fabric.prov_name = Some(stack.unwrap_or(&self.name).to_owned());
-
-        // The hints go as they are first: a provider may use a mode that it does not need.
-        match self.api.getinfo(&Query { hints: Some(&hints), ..*query }) {
-            Err(error) if error.kind() == ErrorKind::NoData && modes::widen(&hints) != hints => {
-                let mut answers = self.api.getinfo(&Query { hints: Some(&modes::widen(&hints)), ..*query })?;
-                answers.iter_mut().for_each(|answer| self.api.hidden.hide(answer, hints.mode));
-                Ok(answers)
-            }
-            outcome => outcome,
+/// The answers of the provider or stack that has this `name`.
+pub fn ask(api: &Api, query: &Query<'_>, name: &str) -> Result<Vec<Info>> {
+    let Some(hints) = query.hints else {
+        // Hints that named the provider would also refuse every mode, so all are asked.
+        let mut answers = api.getinfo(query)?;
+        answers.retain(|answer| has_layers(answer.fabric.prov_name.as_deref().unwrap_or_default(), name));
+        return Ok(answers);
+    };
+    let mut hints = hints.clone();
+    hints.fabric.prov_name = Some(name.to_owned());
+    // The hints go as they are first: a provider may use a mode that it does not need.
+    match api.getinfo(&Query { hints: Some(&hints), ..*query }) {
+        Err(error) if error.kind() == ErrorKind::NoData && modes::widen(&hints) != hints => {
+            let mut answers = api.getinfo(&Query { hints: Some(&modes::widen(&hints)), ..*query })?;
+            answers.iter_mut().for_each(|answer| api.hidden.hide(answer, hints.mode));
+            Ok(answers)
         }
+        outcome => outcome,
     }
 }
 
@@ -95,7 +87,10 @@ impl Provider for Foreign {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        query.hints.map_or_else(|| self.ask_without_hints(query), |hints| self.ask(query, hints))
+        let named = query.hints.and_then(|hints| hints.fabric.prov_name.as_deref()).unwrap_or_default();
+        let is_named = |name: &str| named.split(',').any(|listed| listed.trim().eq_ignore_ascii_case(name));
+        let stack = self.stacks.iter().copied().find(|stack| is_named(stack) && !is_named(&self.name));
+        ask(self.api, query, stack.unwrap_or(&self.name))
     }
 
     unsafe fn open_fabric(&self, attr: &FabricAttr) -> Result<Box<dyn provider::Fabric>> {

@@ -70,6 +70,8 @@ pub use fabric_core::{
 pub use hints::{Hints, Offer};
 pub use operation::{Operation, Running};
 pub use polling::NextEvent;
+#[doc(hidden)]
+pub use prov_ofi::upstream;
 pub use providers::{register, registry};
 pub use region::{Region, Rights};
 pub use remote_key::RemoteKey;

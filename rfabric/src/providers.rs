@@ -14,11 +14,12 @@ static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| {
         Arc::new(prov_gni_sim::GniSim::default()),
         Arc::new(prov_tcp::Udp),
     ];
-    RwLock::new(built_in.into_iter().collect())
+    RwLock::new(Registry::from_iter(built_in).with_fallback(&prov_ofi::upstream::Upstream))
 });
 
 /// The providers as they are now, in order of preference: the built-in ones, then those that were
-/// [registered](register).
+/// [registered](register). A search that names another provider, or meets a device that none of them
+/// drives, also asks the site's libfabric.
 pub fn registry() -> Registry {
     let _no_fork = fork::defer();
     REGISTRY.read().unwrap_or_else(PoisonError::into_inner).clone()

@@ -196,6 +196,7 @@ static OPS: fi_ops_ep = fi_ops_ep {
     rx_ctx: Some(contexts::open_receive),
     rx_size_left: absent!(probe, "fi_rx_size_left", "count of free receive slots", A),
     tx_size_left: absent!(probe, "fi_tx_size_left", "count of free transmit slots", A),
+    export_xpu: absent!(call, "fi_ep_export_xpu", "objects for an accelerator (FI_XPU)", A B C),
 };
 
 static COLLECTIVE_OPS: fi_ops_collective = fi_ops_collective {
@@ -232,6 +233,7 @@ pub(crate) unsafe extern "C" fn open_with_flags(
 ) -> c_int {
     // SAFETY: the pointers are as fi_endpoint(3) describes them.
     opening("fi_endpoint", || unsafe {
+        arguments::no_xpu(flags)?;
         no_flags(flags)?;
         let (domain, out) = (Handle::<Domain>::get(domain), arguments::output("ep", out)?);
         let (described, handle) = (crate::fabric::read_info(domain.fabric(), info)?, (*info).handle);

@@ -1,25 +1,51 @@
 //! From `fi_getinfo` to an open fabric.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr;
+use std::ptr::{self, NonNull};
 
+use fabric_abi::info::Hints;
 use fabric_abi::{Abi, fi_fabric_attr, fi_info, fid, fid_fabric, info};
-use fabric_core::{Domain, ErrorKind, Fabric, FabricAttr, Fault, FlagSet, Info, InfoFlags, Query, Result, Version};
+use fabric_core::{
+    Domain, Error, ErrorKind, Fabric, FabricAttr, Fault, FlagSet, Info, InfoFlags, Query, Registry, Result, Version,
+};
+use rfabric::upstream::{Plan, Request, loaded, owner};
 
 use crate::arguments::{self, no_flags};
 use crate::boundary::{absent_feature, call, probe};
-use crate::handle::Handle;
+use crate::handle::{Handle, is_ours};
 use crate::listener::{Origin, origin};
+use crate::stack::with_a_threads_room;
+use crate::upstream::Search;
 
-const fn abi(minor: u8) -> Abi {
-    match minor {
-        0 => Abi::V1_0,
-        1 => Abi::V1_1,
-        2 => Abi::V1_2,
-        3 => Abi::V1_3,
-        7 => Abi::V1_7,
-        8 => Abi::V1_8,
-        _ => Abi::V1_9,
+/// One entry at today's size, which is not yet the program's.
+pub(crate) struct Answer(NonNull<fi_info>);
+
+impl Answer {
+    /// # Safety
+    ///
+    /// `entry` is new from [`info::allocate`] or [`info::duplicate`].
+    pub(crate) unsafe fn new(entry: *mut fi_info) -> Result<Self> {
+        let no_memory = || Fault::new(ErrorKind::NoMemory, "there is no memory for the answers");
+        Ok(Self(NonNull::new(entry).ok_or_else(no_memory)?))
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut fi_info {
+        self.0.as_ptr()
+    }
+
+    /// Gives it up, as the head of a list.
+    fn before(self, rest: *mut fi_info) -> *mut fi_info {
+        let entry = std::mem::ManuallyDrop::new(self).as_ptr();
+        // SAFETY: the entry is ours.
+        unsafe { (*entry).next = rest };
+        entry
+    }
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        // SAFETY: the entry is ours, and in no list.
+        unsafe { info::free(self.as_ptr()) }
     }
 }
 
@@ -39,34 +65,71 @@ pub(super) unsafe extern "C" fn getinfo<const MINOR: u8>(
     probe("fi_getinfo", || unsafe {
         let out = arguments::output("info", out)?;
         out.write(ptr::null_mut());
-        let (node, service) = (info::read_name("node", node)?, info::read_name("service", service)?);
-        let opened = Opened::read(c_hints, abi(MINOR));
-        let mut hints = (!c_hints.is_null()).then(|| info::read(c_hints, abi(MINOR))).transpose()?;
-        hints.iter_mut().try_for_each(|hints| opened.narrow(hints))?;
-        let (node, service, flags) = (node.as_deref(), service.as_deref(), InfoFlags::from_raw(flags));
-        let mut answers = crate::providers::registry()?.discover(&Query {
+        let (registry, abi) = (crate::providers::registry()?, Abi::of_symbol_version(MINOR));
+        let hints = Hints::read(c_hints, abi);
+        let search = Search {
             version: Version(version),
             node,
             service,
             flags,
-            hints: hints.as_ref(),
-            ..Query::default()
-        })?;
-        fabric_core::nic::hide_lesser_cards(&mut answers);
-
-        let mut list = ptr::null_mut();
-        for answer in answers.iter().rev() {
-            let Some(entry) = info::allocate(answer).as_mut() else {
-                info::free(list);
-                return Err(Fault::new(ErrorKind::NoMemory, "there is no memory for the answers").into());
-            };
-            (entry.next, entry.handle) = (list, opened.handle);
-            ((*entry.fabric_attr).fabric, (*entry.domain_attr).domain) = (opened.fabric, opened.domain);
-            list = entry;
-        }
-        out.write(list);
+            hints: (!c_hints.is_null()).then_some(hints),
+            best: None.into(),
+        };
+        let (opened, names) = (Opened::of(&hints), info::read_name("fabric_attr.prov_name", hints.fabric.prov_name));
+        let request = Request {
+            names: names.as_ref().ok().and_then(Option::as_deref),
+            version: Version(hints.fabric.prov_version),
+            has_foreign_object: opened.is_foreign(),
+            ..Request::default()
+        };
+        let plan = Plan::new(&registry, request);
+        let ours = || {
+            let faults = hints.beyond(Abi::V1_9, "is for transfers that an accelerator starts, which rfabric lacks");
+            if !faults.is_empty() {
+                return Err(Error::with_faults(ErrorKind::NoData, faults));
+            }
+            let mut hints = (!c_hints.is_null()).then(|| info::read(c_hints, abi)).transpose()?;
+            hints.iter_mut().try_for_each(|hints| opened.narrow(hints))?;
+            own_answers(&registry, &search, hints.as_ref(), &opened, !plan.devices().is_empty())
+        };
+        let answers = match plan.wanted() {
+            [] => ours(),
+            _ => with_a_threads_room(|| plan.search(ours, |library, name| search.ask(library, name))),
+        }?;
+        out.write(answers.into_iter().rfold(ptr::null_mut(), |rest, answer| answer.before(rest)));
         Ok(0)
     })
+}
+
+/// # Safety
+///
+/// The search's node and service are null or strings.
+unsafe fn own_answers(
+    registry: &Registry,
+    search: &Search,
+    hints: Option<&Info>,
+    opened: &Opened,
+    has_device: bool,
+) -> Result<Vec<Answer>> {
+    // SAFETY: the caller vouches for them.
+    let (node, service) =
+        unsafe { (info::read_name("node", search.node)?, info::read_name("service", search.service)?) };
+    let (node, service, flags) = (node.as_deref(), service.as_deref(), InfoFlags::from_raw(search.flags));
+    let query = Query { version: search.version, node, service, flags, hints, ..Query::default() };
+    let mut answers = registry.discover_own(&query)?;
+    fabric_core::nic::hide_lesser_cards(&mut answers);
+    if let Some(device) = search.best.get().filter(|_| has_device && hints.is_none()) {
+        answers.iter_mut().for_each(|answer| device.limit(answer));
+    }
+    // SAFETY: each entry is new, and has all of its attributes.
+    let write = |answer| unsafe {
+        let answer = Answer::new(info::allocate(answer))?;
+        let entry = &mut *answer.as_ptr();
+        (entry.handle, (*entry.fabric_attr).fabric, (*entry.domain_attr).domain) =
+            (opened.handle, opened.fabric, opened.domain);
+        Ok(answer)
+    };
+    answers.iter().map(write).collect()
 }
 
 /// The open objects that hints refer to. Answers must be about them, and refer to them too.
@@ -77,20 +140,20 @@ struct Opened {
 }
 
 impl Opened {
+    fn of(hints: &Hints) -> Self {
+        Self { fabric: hints.fabric.fabric, domain: hints.domain.domain, handle: hints.info.handle }
+    }
+
+    /// Whether they are another libfabric's, if there are any.
+    ///
     /// # Safety
     ///
-    /// `hints` is null or valid in `abi`.
-    unsafe fn read(hints: *const fi_info, abi: Abi) -> Self {
-        // SAFETY: the caller vouches for the struct, and each pointer is its attributes' first field.
-        unsafe {
-            let hints: fi_info = info::read_prefix(hints, abi.info);
-            let fabric = info::read_prefix(hints.fabric_attr, size_of::<usize>()).fabric;
-            Self {
-                fabric,
-                domain: info::read_prefix(hints.domain_attr, size_of::<usize>()).domain,
-                handle: hints.handle,
-            }
-        }
+    /// The fabric and the domain are still open. The handle need not be.
+    unsafe fn is_foreign(&self) -> Option<bool> {
+        let object = [self.domain.cast::<fid>(), self.fabric.cast()].into_iter().find(|object| !object.is_null());
+        // SAFETY: the caller vouches for it.
+        let is_foreign = object.map(|object| loaded().is_some() && !unsafe { is_ours(object) });
+        is_foreign.or_else(|| origin(self.handle).is_ok().then_some(false))
     }
 
     /// # Safety
@@ -118,11 +181,11 @@ impl Opened {
 
 pub(super) unsafe extern "C" fn dupinfo<const MINOR: u8>(original: *const fi_info) -> *mut fi_info {
     // SAFETY: it is null or valid in the ABI of this symbol version.
-    unsafe { info::duplicate(original, abi(MINOR)) }
+    unsafe { info::duplicate(original, Abi::of_symbol_version(MINOR)) }
 }
 
 pub(super) unsafe extern "C" fn freeinfo(list: *mut fi_info) {
-    // SAFETY: every version of `getinfo` and `dupinfo` allocates today's structs.
+    // SAFETY: every version of `getinfo` and `dupinfo` allocates today's structs, and no other libfabric has less than 1.17's.
     unsafe { info::free(list) }
 }
 
@@ -166,29 +229,40 @@ unsafe fn open_fabric(
     // SAFETY: the callers vouch for the pointers.
     unsafe {
         let out = arguments::output("fabric", out)?;
-        let mut attr = info::read_fabric_attr(arguments::present("attr", attr)?, abi)?;
+        let (registry, given) = (crate::providers::registry()?, arguments::present("attr", attr)?);
+        let mut attr = info::read_fabric_attr(given, abi)?;
         if attr.api_version.0 == 0 {
             attr.api_version = Version::new(1, 4);
         }
-        out.write(crate::fabric::wrap(crate::providers::registry()?.open_fabric(&attr)?, context));
+        out.write(match owner(&registry, &attr)? {
+            None => crate::fabric::wrap(registry.open_fabric(&attr)?, context),
+            Some(library) => {
+                let given = fi_fabric_attr { api_version: attr.api_version.0, ..*given };
+                crate::upstream::open_fabric(library, attr.prov_name.as_deref().unwrap_or_default(), given, context)?
+            }
+        });
     }
     Ok(0)
 }
 
 pub(super) unsafe extern "C" fn open(
-    _version: u32,
-    name: *const c_char,
-    _attr: *mut c_void,
-    _attr_len: usize,
+    version: u32,
+    c_name: *const c_char,
+    attr: *mut c_void,
+    attr_len: usize,
     flags: u64,
     out: *mut *mut fid,
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the pointers are as fi_provider(3) describes them.
     probe("fi_open", || unsafe {
-        let name = info::read_name("name", name)?.unwrap_or_default();
+        let name = info::read_name("name", c_name)?.unwrap_or_default();
         if name != "logging" {
-            return Err(absent_feature(format_args!("library object \"{name}\"")));
+            let passed_on = (name == "mr_cache")
+                .then(|| crate::upstream::open(version, c_name, (attr, attr_len), flags, out, context));
+            return passed_on
+                .flatten()
+                .unwrap_or_else(|| Err(absent_feature(format_args!("library object \"{name}\""))));
         }
         no_flags(flags)?;
         arguments::output("fid", out)?.write(super::imported_log::open(context)?);

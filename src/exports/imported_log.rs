@@ -46,6 +46,7 @@ impl Object for Logging {
             check_is_free(IS_IMPORTED.swap(true, SeqCst))?;
             (*other).ops = (&raw const IMPORT_OPS).cast_mut();
             log::set_logger(Some(Arc::new(Import(*functions))));
+            crate::upstream::import_log(Some(*functions));
         }
         Ok(())
     }
@@ -73,6 +74,7 @@ static IMPORT_OPS: fi_ops = fi_ops {
 extern "C" fn close_import(_this: *mut fid) -> c_int {
     call("fi_close", || {
         log::set_logger(None);
+        crate::upstream::import_log(None);
         IS_IMPORTED.store(false, SeqCst);
         Ok(0)
     })

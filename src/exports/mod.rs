@@ -1,4 +1,4 @@
-//! The library's symbols: every version that libfabric 2.6 exports.
+//! The library's symbols: every version that libfabric 2.6 exports, and its main branch's `FABRIC_1.10`.
 //!
 //! `#[no_mangle]` cannot give a symbol a version, so each is a jump that the assembler names.
 
@@ -9,6 +9,8 @@ mod logging;
 mod parameters;
 
 use std::ffi::{c_char, c_int};
+
+pub(crate) use discovery::Answer;
 
 use crate::text;
 
@@ -65,7 +67,8 @@ macro_rules! export_info_calls {
     )*};
 }
 
-export_info_calls!("@" 0, "@" 1, "@" 2, "@" 3, "@" 7, "@" 8, "@@" 9);
+// A program that is linked against this library can also run on the latest release.
+export_info_calls!("@" 0, "@" 1, "@" 2, "@" 3, "@" 7, "@" 8, "@@" 9, "@" 10);
 
 export! {
     fi_fabric "@" 0 => discovery::fabric_1_0;

@@ -82,13 +82,21 @@ pub(super) unsafe extern "C" fn get(provider: *const fi_provider, name: *const c
 pub(super) unsafe extern "C" fn list(out: *mut *mut fi_param, count: *mut c_int) -> c_int {
     call("fi_getparams", || {
         let (out, count) = (arguments::output("params", out)?, arguments::output("count", count)?);
-        let describe = |setting: &Setting| fi_param {
-            name: c_string(setting.name).into_raw(),
-            type_: KINDS.iter().position(|&kind| kind == setting.kind).unwrap_or(0) as c_uint,
-            help_string: c_string(setting.help).into_raw(),
-            value: setting.text().map_or(std::ptr::null_mut(), |text| c_string(text).into_raw()),
+        let describe = |name: &str, type_, help: &str| fi_param {
+            name: c_string(name).into_raw(),
+            type_,
+            help_string: c_string(help).into_raw(),
+            value: match std::env::var_os(name).map(|text| text.to_string_lossy().trim().to_owned()) {
+                Some(text) if !text.is_empty() => c_string(text).into_raw(),
+                _ => std::ptr::null_mut(),
+            },
         };
-        let list: Box<[fi_param]> = all().into_iter().map(describe).chain([fi_param::default()]).collect();
+        let (ours, mut theirs) = (all(), crate::upstream::in_use().map_or_else(Vec::new, |it| it.api().parameters()));
+        theirs.retain(|their| ours.iter().all(|our| our.name != their.name));
+        let number = |kind| KINDS.iter().position(|&known| known == kind).unwrap_or(0) as c_uint;
+        let ours = ours.iter().map(|it| describe(it.name, number(it.kind), it.help));
+        let theirs = theirs.iter().map(|it| describe(&it.name, it.kind, &it.help));
+        let list: Box<[fi_param]> = ours.chain(theirs).chain([fi_param::default()]).collect();
         // SAFETY: both can be written.
         unsafe {
             count.write(list.len() as c_int - 1);

@@ -62,6 +62,10 @@ fn flags<F: FlagSet>(bits: u64) -> String {
 ///
 /// `data` points to a value of the type that `kind` names.
 unsafe fn render(data: *const c_void, kind: c_uint) -> String {
+    // SAFETY: the caller vouches for the data.
+    if let Some(text) = unsafe { crate::upstream::text(data, kind) } {
+        return text;
+    }
     // SAFETY: each is called only for a kind of that width.
     let (number, bits) = (|| unsafe { data.cast::<u32>().read() }, || unsafe { data.cast::<u64>().read() });
     let listed =

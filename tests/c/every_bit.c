@@ -31,7 +31,7 @@ static int names(int bit)
 		NAME(FI_ORDER_WAW), NAME(FI_ORDER_WAS), NAME(FI_ORDER_SAR), NAME(FI_ORDER_SAW), NAME(FI_ORDER_SAS),
 		/* These are newer than the headers, or deprecated in them. */
 		{ "FI_RESCAN", 1ull << 35 }, { "FI_FIREWALL_ADDR", 1ull << 42 },
-		{ "FI_MR_SINGLE_USE", 1ull << 41 }, { "FI_ORDER_DATA", 1ull << 16 },
+		{ "FI_MR_SINGLE_USE", 1ull << 41 }, { "FI_ORDER_DATA", 1ull << 16 }, { "FI_XPU", 1ull << 44 },
 	};
 	for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
 		char *found = known[i].flag == flag ? strstr(text, known[i].name) : NULL;

@@ -6,7 +6,7 @@ use std::process::Command;
 use test_support::{isolated, peer, succeeds, workspace_root};
 
 /// Builds `tests/c/NAME.c`, linked with our library and checked by AddressSanitizer.
-fn build(name: &str) -> Option<PathBuf> {
+pub fn build(name: &str) -> Option<PathBuf> {
     build_with(name, "-fsanitize=address")
 }
 
@@ -34,7 +34,9 @@ fn every_bit_of_every_call_is_accepted_or_named() {
 #[test]
 fn every_symbol_version_keeps_to_its_structs() {
     let Some(program) = build("versions") else { return };
-    assert_eq!(run(&program, &[]), ("7 versions\n".to_owned(), String::new()));
+    assert_eq!(run(&program, &[]), ("8 versions\n".to_owned(), String::new()));
+    let (_, refusals) = succeeds(isolated(60).arg(program).arg("accelerators"));
+    assert!(refusals.contains("fi_ep_export_xpu: this library has no objects for an accelerator"), "{refusals}");
 }
 
 #[test]

@@ -25,6 +25,8 @@ fn they_are_upstreams_and_our_headers() {
         symbols(&crate::library()).into_iter().partition(|name| name.contains('@'));
     let header = include_str!("../../include/rfabric.h");
     assert!(!own.is_empty() && own.iter().all(|name| header.contains(&format!("{name}("))), "{own:?}");
+    let (of_main, versioned): (Vec<_>, Vec<_>) = versioned.into_iter().partition(|name| name.ends_with("_1.10"));
+    assert_eq!(of_main, ["fi_dupinfo@FABRIC_1.10", "fi_freeinfo@FABRIC_1.10", "fi_getinfo@FABRIC_1.10"]);
     assert_eq!(versioned.len(), 36);
     let Some(prefix) = test_support::peer("mpich") else { return };
     assert_eq!(versioned, symbols(&prefix.join("lib/libfabric.so.1")));

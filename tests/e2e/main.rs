@@ -15,6 +15,7 @@ mod rails;
 mod run;
 mod settings_page;
 mod support_table;
+mod upstream;
 mod verbs;
 
 use std::path::PathBuf;

@@ -39,10 +39,16 @@ fn suite([mpich, provider, route]: [&str; 3], arguments: &[&str], tests: usize, 
     assert_eq!(sent_by(route, &statistics).iter().filter(|&&operations| operations > least).count(), 2);
 }
 
-fn whole_suite(way: [&str; 3]) {
-    let left_out: Vec<_> = RACY.into_iter().chain((way[0] == "pip-mpich").then_some(NEEDS_FORTRAN)).collect();
+/// Python's arguments for the whole suite on this build of MPICH, and the number of its tests.
+fn all_but_the_faulty(mpich: &str) -> (Vec<String>, usize) {
+    let left_out: Vec<_> = RACY.into_iter().chain((mpich == "pip-mpich").then_some(NEEDS_FORTRAN)).collect();
     let script = workspace_root().join("tests/mpi/suite_without.py");
-    suite(way, &[&[script.to_str().unwrap()], &left_out[..]].concat(), 2127 - left_out.len(), 100_000);
+    ([script.to_str().unwrap()].iter().chain(&left_out).map(|&it| it.to_owned()).collect(), 2127 - left_out.len())
+}
+
+fn whole_suite(way: [&str; 3]) {
+    let (arguments, tests) = all_but_the_faulty(way[0]);
+    suite(way, &Vec::from_iter(arguments.iter().map(String::as_str)), tests, 100_000);
 }
 
 #[test]
@@ -58,6 +64,44 @@ fn all_of_mpi4py_on_each_provider() {
     for way in WAYS {
         whole_suite(way);
     }
+}
+
+/// conda-forge's MPICH gets the 2.6 in its RPATH. pip's is built for 2.x, and is given Debian's 1.17.
+fn passed_through(build: &str, (arguments, tests): (Vec<String>, usize)) {
+    let (Some([conda, debian]), Some(mpich), Some(source)) =
+        (crate::upstream::libraries(), peer(build), peer("mpi4py"))
+    else {
+        return;
+    };
+    let (named, library) = if build == "mpich" { (Path::new(""), &conda) } else { (&*debian, &debian) };
+    let (statistics, mut command, _turn) = (scratch().join("statistics"), preloaded(900), all_cores());
+    command.current_dir(source).env("FI_RFABRIC_STATS", &statistics).env("FI_RFABRIC_UPSTREAM", named);
+    over("upstream:tcp", &mpich, &mut command);
+    let (_, report) = succeeds(command.args(["mpiexec", "-n", "2", "python"]).args(arguments));
+    assert_eq!(report.matches(&format!("Ran {tests} tests")).count(), 2, "{build}: {report}");
+    assert!(!report.contains("rfabric:"), "a healthy job printed something:\n{report}");
+    // Some tests spawn further processes.
+    let recorded = crate::upstream::recorded_libraries(&statistics);
+    assert!(recorded.len() >= 2 && recorded.iter().all(|used| used == library), "{recorded:?}");
+}
+
+#[test]
+fn a_little_of_mpi4py_passed_through() {
+    for build in ["mpich", "pip-mpich"] {
+        passed_through(build, (["test/main.py", "test_msgzero"].map(str::to_owned).into(), 8));
+    }
+}
+
+#[test]
+#[ignore = "takes three minutes; make test-full runs it"]
+fn all_of_mpi4py_passed_through_to_the_newest() {
+    passed_through("mpich", all_but_the_faulty("mpich"));
+}
+
+#[test]
+#[ignore = "takes three minutes; make test-full runs it"]
+fn all_of_mpi4py_passed_through_to_the_systems() {
+    passed_through("pip-mpich", all_but_the_faulty("pip-mpich"));
 }
 
 /// Shows, with none of our code in the process, the fault that breaks `MPI_Dist_graph_create`. Once

@@ -9,7 +9,7 @@ use crate::clients::has_debians_tools;
 use crate::{all_cores, library, scratch};
 
 /// A shell script in `directory`, with the command and an MPI in its `PATH`.
-fn shell(directory: &Path, mpi: &Path, script: &str) -> Command {
+pub fn shell(directory: &Path, mpi: &Path, script: &str) -> Command {
     let (mut command, ours) = (isolated(120), release("rfabric"));
     let path = format!(
         "{}:{}:{}",

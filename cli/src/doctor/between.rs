@@ -116,12 +116,19 @@ fn follow(mut channel: Channel, report: &mut Report) -> Result<Vec<Finding>> {
 }
 
 /// Tries each provider between two endpoints of this process.
-pub fn examine_alone(plan: &Plan) -> Result<Vec<Finding>> {
+pub fn examine_alone(plan: &Plan, passed_through: &[String]) -> Result<Vec<Finding>> {
     let (ours, theirs) = UnixStream::pair()?;
     let (mut channel, theirs) = (Channel::over(ours)?, Channel::over(theirs)?);
     std::thread::spawn(|| follow(theirs, &mut Report::default()).is_ok());
     let (mut findings, mut is_any_offered) = (Vec::new(), false);
-    for trial in plan.trials(&[]) {
+    let mut trials = plan.trials(&Vec::from_iter(passed_through.iter().map(String::as_str)));
+    // Where FI_PROVIDER has `upstream:tcp`, that is also what `tcp` stands for.
+    trials.retain(|it| {
+        !plan.named.is_empty()
+            || crate::upstream::library_of(&rfabric::registry(), &it.provider).is_none()
+            || passed_through.contains(&it.provider)
+    });
+    for trial in trials {
         let Outcome { openings: [opening, second], traffic } = order(&mut channel, &trial)?;
         is_any_offered |= !matches!(opening, Opening::Absent(_));
         let finding = |level: Level, text: String| level.finding(&trial.provider, text);

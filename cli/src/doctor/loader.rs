@@ -5,6 +5,7 @@ use std::process::Command;
 
 use super::finding::{Finding, Level};
 use crate::Result;
+use crate::run::library::{contains, is_rfabric};
 
 const CHECK: &str = "program";
 const SONAME: &str = "libfabric.so.1";
@@ -17,10 +18,6 @@ pub fn find(program: &Path) -> Result<PathBuf> {
     let as_given = if program.components().count() == 1 { Path::new(".").join(program) } else { program.to_owned() };
     let found = searched.chain([as_given]).find(|file| file.is_file());
     Ok(found.ok_or_else(|| format!("{} is no file, and is not in PATH", program.display()))?)
-}
-
-fn contains(file: &Path, text: &str) -> bool {
-    std::fs::read(file).is_ok_and(|bytes| bytes.windows(text.len()).any(|window| window == text.as_bytes()))
 }
 
 /// The linker's account of its searches, and the libraries that it has found, whose lines start with a tab.
@@ -97,7 +94,7 @@ pub fn examine(program: &Path) -> Finding {
         ),
     };
     match linked.or_else(by_default) {
-        Some((Some(file), reason)) if contains(&file, "rfabric_last_error") => {
+        Some((Some(file), reason)) if is_rfabric(&file) => {
             Level::Ok.finding(CHECK, format!("{verb} rfabric, {}, by {reason}", file.display()))
         }
         Some((Some(file), reason)) => {

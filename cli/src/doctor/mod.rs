@@ -9,6 +9,7 @@ mod loader;
 mod rails;
 mod rdma;
 mod trial;
+mod upstream;
 mod variables;
 
 use std::path::PathBuf;
@@ -75,11 +76,17 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 fn examine(plan: &between::Plan, program: Option<PathBuf>) -> Result<Vec<Finding>> {
     // The library would print each bad setting that it meets, which the report does better.
     rfabric::raw::log::hold_announcements();
-    let (has_rdma, ports) = rdma::examine();
+    let (passed_through, upstream) = upstream::examine();
+    let (has_rdma, mut ports) = rdma::examine();
+    if !passed_through.is_empty() && !rfabric::upstream::Device::survey().is_empty() {
+        // The other libfabric has the device, and what verbs makes of it does not stop a job.
+        ports.retain(|_| has_rdma);
+        ports.iter_mut().for_each(|finding| finding.level = finding.level.min(Level::Note));
+    }
     let kernel = kernel::examine(has_rdma);
-    let (interfaces, providers) = (interfaces::examine(), between::examine_alone(plan)?);
+    let (interfaces, providers) = (interfaces::examine(), between::examine_alone(plan, &passed_through)?);
     let program = program.as_deref().map(loader::examine).into_iter().collect();
-    Ok([kernel, vec![checkpoints()], interfaces, ports, variables::examine(), providers, program].concat())
+    Ok([kernel, vec![checkpoints()], interfaces, ports, upstream, variables::examine(), providers, program].concat())
 }
 
 fn checkpoints() -> Finding {

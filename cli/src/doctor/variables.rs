@@ -31,7 +31,11 @@ pub fn examine() -> Vec<Finding> {
         };
         findings.push(Level::Ok.finding(CHECK, text));
     }
+    let theirs = rfabric::upstream::loaded().map(|library| (library, library.api().parameters()));
     findings.extend(others.into_iter().map(|name| {
+        if let Some((library, _)) = theirs.as_ref().filter(|(_, all)| all.iter().any(|it| it.name == *name)) {
+            return Level::Ok.finding(CHECK, format!("{name} is read by {library:?}"));
+        }
         let is_upstreams = NO_SLIPS.iter().any(|prefix| name.starts_with(prefix));
         match likeliest(name, known.iter().map(|setting| setting.name)).filter(|_| !is_upstreams) {
             Some(meant) => {

@@ -5,6 +5,7 @@ use std::io::Write;
 use anstream::stdout;
 use rfabric::raw::settings::Setting;
 use rfabric::raw::{Info, Printable, Registry};
+use rfabric::upstream::PREFIX;
 use serde_json::{Map, Value, json};
 
 use super::Verdict;
@@ -67,7 +68,7 @@ pub fn table(verdicts: &[Verdict], with_those_down: bool) -> Result<()> {
             }
         }
         for ([provider, domain, fabric, address, link], kinds) in rows {
-            table.row([provider, domain, fabric, address, kinds.join(" "), link]);
+            table.row([verdict.label(&provider), domain, fabric, address, kinds.join(" "), link]);
             is_empty = false;
         }
         for (domain, state) in links.down(&verdict.provider).filter(|_| with_those_down) {
@@ -85,9 +86,10 @@ pub fn fields(verdicts: &[Verdict], part: &str) -> Result<()> {
     if chosen.is_empty() && !card::fields(None).iter().any(|(name, _)| name.contains(&part)) {
         return Err(format!("--info {part}: no field's name contains that").into());
     }
-    for offer in verdicts.iter().flat_map(|verdict| &verdict.offers) {
+    for (verdict, offer) in verdicts.iter().flat_map(|verdict| verdict.offers.iter().map(move |offer| (verdict, offer)))
+    {
         let place = format!("{} {} {}", text(&offer.domain.name), short_address(offer), offer.endpoint.kind);
-        let mut table = Table::new([text(&offer.fabric.prov_name), &place]);
+        let mut table = Table::new([&verdict.label(text(&offer.fabric.prov_name)), &place]);
         chosen.iter().for_each(|field| table.row([format!("  {}", field.name), field.show(&(field.get)(offer))]));
         for (name, value) in card::fields(offer.nic.as_ref()).into_iter().filter(|(name, _)| name.contains(&part)) {
             match value {
@@ -97,6 +99,15 @@ pub fn fields(verdicts: &[Verdict], part: &str) -> Result<()> {
             }
         }
         table.write(&mut out)?;
+    }
+    Ok(())
+}
+
+/// Says whose the providers are that [`Verdict::label`] marks.
+pub fn owners(verdicts: &[Verdict]) -> Result<()> {
+    let passed = verdicts.iter().find(|verdict| verdict.is_passed_through && !verdict.offers.is_empty());
+    if let Some(library) = passed.and_then(|verdict| verdict.library.as_deref()) {
+        writeln!(stdout(), "\n{PREFIX} marks the providers of {}. The others are rfabric's.", Printable(library))?;
     }
     Ok(())
 }
@@ -136,6 +147,7 @@ pub fn json(verdicts: &[Verdict]) -> Result<()> {
     let provider = |verdict: &Verdict| {
         json!({
             "provider": verdict.provider,
+            "library": verdict.library.as_deref().unwrap_or("rfabric"),
             "offers": Vec::from_iter(verdict.offers.iter().map(offer)),
             "faults": Vec::from_iter(verdict.faults.iter().map(|it| json!({"field": it.field, "text": sentence(it)}))),
             "smallest_change": verdict.changes,

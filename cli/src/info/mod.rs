@@ -12,8 +12,9 @@ use demands::{Candidate, Demand};
 use fields::{Field, Kind};
 use rfabric::raw::settings::NameFilter;
 use rfabric::raw::{Fault, Info, Registry};
+use rfabric::upstream::{PREFIX, without_prefix};
 
-use crate::{Result, Source, status};
+use crate::{Result, Source, status, upstream};
 
 const EXAMPLES: &str = "Examples:
   rfabric info
@@ -84,11 +85,21 @@ pub struct Options {
 /// One provider's answer.
 struct Verdict {
     provider: String,
+    /// Whose it is, unless it is built in.
+    library: Option<String>,
+    is_passed_through: bool,
     offers: Vec<Info>,
     /// Why there is no offer.
     faults: Vec<Fault>,
     /// What would make it match. There is nothing if it has no offer on this host for any hints.
     changes: Vec<String>,
+}
+
+impl Verdict {
+    /// The name of one of its offers, as `FI_PROVIDER` would have it.
+    fn label(&self, name: &str) -> String {
+        if self.is_passed_through { format!("{PREFIX}{name}") } else { name.to_owned() }
+    }
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
@@ -101,19 +112,26 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         return listing::names(&names, options.json).map(|()| ExitCode::SUCCESS);
     }
     let demands = options.demands()?;
-    let verdicts: Vec<_> = names.iter().map(|name| judge(&Candidate { registry: &registry, name }, &demands)).collect();
+    let library =
+        options.source.library.as_deref().map(prov_ofi::Library::load).transpose()?.map(|it| format!("{it:?}"));
+    let verdicts: Vec<_> = names
+        .iter()
+        .map(|name| judge(&Candidate { registry: &registry, name }, &demands, library.as_deref()))
+        .collect();
     match (options.json, options.verbose || options.info.is_some()) {
         (true, _) => listing::json(&verdicts),
         (_, true) => listing::fields(&verdicts, options.info.as_deref().unwrap_or_default()),
         _ => listing::table(&verdicts, demands.is_empty() && is_ours),
     }?;
     if !options.json {
+        listing::owners(&verdicts)?;
         listing::verdicts(&verdicts, !demands.is_empty())?;
     }
     Ok(status(verdicts.iter().any(|verdict| !verdict.offers.is_empty())))
 }
 
-fn judge(candidate: &Candidate<'_>, demands: &[Demand]) -> Verdict {
+/// `library` is the one that `--library` names.
+fn judge(candidate: &Candidate<'_>, demands: &[Demand], library: Option<&str>) -> Verdict {
     let (offers, mut faults, changes) = match candidate.offers(demands) {
         Ok(offers) => (offers, Vec::new(), Vec::new()),
         Err(mismatch) => match candidate.offers([]) {
@@ -122,7 +140,9 @@ fn judge(candidate: &Candidate<'_>, demands: &[Demand]) -> Verdict {
         },
     };
     faults.iter_mut().for_each(|fault| fault.scope = None);
-    Verdict { provider: candidate.name.to_owned(), offers, faults, changes }
+    let passed_to = library.is_none().then(|| upstream::library_of(candidate.registry, candidate.name)).flatten();
+    let (is_passed_through, library) = (passed_to.is_some(), passed_to.or(library.map(str::to_owned)));
+    Verdict { provider: candidate.name.to_owned(), library, is_passed_through, offers, faults, changes }
 }
 
 impl Options {
@@ -137,8 +157,14 @@ impl Options {
         let is_requested = |name| self.list || !variable.excludes() && variable.lists(name);
         let offered =
             registry.providers().iter().filter(|provider| !provider.is_on_request() || is_requested(provider.name()));
-        let names = offered.map(|provider| provider.name().to_owned());
-        Ok(names.filter(|name| filter.as_ref().is_none_or(|filter| filter.admits(name))).collect())
+        let mut names = Vec::from_iter(offered.map(|provider| provider.name().to_owned()));
+        if self.source.library.is_none() {
+            names = upstream::among(registry, names);
+        }
+        let is_wanted = |name: &String| {
+            filter.as_ref().is_none_or(|filter| filter.admits(name) && filter.admits(without_prefix(name)))
+        };
+        Ok(names.into_iter().filter(is_wanted).collect())
     }
 
     fn demands(&self) -> Result<Vec<Demand>> {

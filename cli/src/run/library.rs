@@ -25,11 +25,32 @@ pub fn preload(given: Option<&Path>) -> Result<OsString> {
     }
     let library = if has_separator(&library) { link_to(&library)? } else { library };
     // A sanitizer's runtime must stay first.
+    let mut kept = preloaded();
+    kept.retain(|path| !is_libfabric(path));
+    Ok(Vec::from_iter(kept.iter().chain([&library]).map(|path| path.as_os_str())).join(":".as_ref()))
+}
+
+/// Another libfabric that [`preload`] leaves out, and so the one that the program would have had.
+pub fn displaced() -> Option<PathBuf> {
+    preloaded().into_iter().find(|path| is_libfabric(path) && path.is_absolute() && path.exists() && !is_rfabric(path))
+}
+
+pub fn is_rfabric(library: &Path) -> bool {
+    contains(library, "rfabric_last_error")
+}
+
+pub fn contains(file: &Path, text: &str) -> bool {
+    std::fs::read(file).is_ok_and(|bytes| bytes.windows(text.len()).any(|window| window == text.as_bytes()))
+}
+
+fn preloaded() -> Vec<PathBuf> {
     let preload = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-    let others =
-        preload.as_bytes().split(|byte| b" :".contains(byte)).map(|name| Path::new(std::ffi::OsStr::from_bytes(name)));
-    let is_kept = |path: &&Path| path.file_name().is_some_and(|name| !name.as_bytes().starts_with(b"libfabric.so"));
-    Ok(Vec::from_iter(others.filter(is_kept).chain([&*library]).map(Path::as_os_str)).join(":".as_ref()))
+    let names = preload.as_bytes().split(|byte| b" :".contains(byte)).filter(|name| !name.is_empty());
+    names.map(|name| std::ffi::OsStr::from_bytes(name).into()).collect()
+}
+
+fn is_libfabric(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libfabric.so"))
 }
 
 fn find() -> Result<PathBuf> {

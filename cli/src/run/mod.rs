@@ -1,6 +1,6 @@
 //! `rfabric run`: an unmodified program on our library.
 
-mod library;
+pub mod library;
 mod summary;
 
 use std::ffi::OsString;
@@ -12,6 +12,7 @@ use std::process::{Command, ExitCode, Stdio};
 use clap::Args;
 use rfabric::raw::settings::{NameFilter, STATISTICS};
 use rfabric::raw::suspension::control::ENABLED as CONTROL;
+use rfabric::upstream::{self, Device};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use signal_hook::consts::SIGCHLD;
 
@@ -63,8 +64,13 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]).env("LD_PRELOAD", library::preload(options.library.as_deref())?);
+    if upstream::SETTING.text().is_none() {
+        command.envs(library::displaced().map(|library| (upstream::SETTING.name, library)));
+    }
     if let Some(names) = &options.provider {
-        crate::check_provider_names(&rfabric::registry(), NameFilter::parse(names).names())?;
+        let mut checked = NameFilter::parse(names).names().to_vec();
+        checked.retain(|name| !crate::upstream::may_exist(name));
+        crate::check_provider_names(&rfabric::registry(), &checked)?;
         command.env("FI_PROVIDER", names);
     }
     choose_libfabric_in_mpi(&mut command, options.provider.clone().or_else(|| std::env::var("FI_PROVIDER").ok()));
@@ -126,11 +132,18 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 /// Left alone, most builds of an MPI prefer another network library, and never call ours.
 fn choose_libfabric_in_mpi(command: &mut Command, providers: Option<String>) {
     let filter = NameFilter::parse(&providers.unwrap_or_default());
-    let names = if filter.excludes() { Vec::new() } else { filter.names().to_vec() };
+    let names = if filter.excludes() {
+        Vec::new()
+    } else {
+        filter.names().iter().map(|name| upstream::without_prefix(name)).collect()
+    };
     // auto has tcp's addresses.
     let is_left = |name: &&str| !(filter.lists(name) || *name == "auto" && filter.lists("tcp"));
     let usual = ["auto", "verbs", "tcp"].into_iter().find(is_left).unwrap_or("auto");
-    let included = if names.is_empty() { usual.to_owned() } else { names.join(",").to_ascii_lowercase() };
+    // Open MPI takes the first answer that its list has, and those for such a device come first.
+    let devices = if upstream::is_off() { Vec::new() } else { Device::survey() };
+    let usual = Vec::from_iter(devices.iter().flat_map(Device::providers).copied().filter(is_left).chain([usual]));
+    let included = if names.is_empty() { usual } else { names }.join(",").to_ascii_lowercase();
     // Open MPI's tagged layer wants a provider that reaches other hosts.
     let mut layers = match &*included {
         "shm" => vec![("pml", "ob1"), ("btl", "self,ofi"), ("btl_ofi_mode", "2"), ("btl_ofi_provider_include", "shm")],

@@ -1,6 +1,6 @@
 //! The sum of the lines that a job's endpoints have appended to `FI_RFABRIC_STATS`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::num::Saturating;
@@ -56,6 +56,22 @@ struct Line {
     cache: Cache,
 }
 
+/// A process has opened a fabric of another libfabric.
+#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct ForeignLine {
+    provider: String,
+    library: String,
+    host: String,
+    pid: u32,
+}
+
+#[derive(Serialize)]
+struct PassedThrough {
+    provider: String,
+    library: String,
+    processes: usize,
+}
+
 #[derive(Default, Serialize)]
 struct Summary {
     processes: usize,
@@ -65,6 +81,7 @@ struct Summary {
     unexpected: Count,
     rails: Vec<Rail>,
     cache: Cache,
+    passed_through: Vec<PassedThrough>,
     unreadable_lines: usize,
 }
 
@@ -109,10 +126,14 @@ impl Record {
 
 impl Summary {
     fn of(lines: impl BufRead) -> io::Result<Self> {
-        let (mut summary, mut caches) = (Self::default(), BTreeMap::new());
+        let (mut summary, mut caches, mut foreign) = (Self::default(), BTreeMap::new(), BTreeSet::new());
         for line in lines.split(b'\n') {
-            let Ok(line) = serde_json::from_slice::<Line>(&line?) else {
-                summary.unreadable_lines += 1;
+            let text = line?;
+            let Ok(line) = serde_json::from_slice::<Line>(&text) else {
+                match serde_json::from_slice::<ForeignLine>(&text) {
+                    Ok(line) => _ = foreign.insert(line),
+                    Err(_) => summary.unreadable_lines += 1,
+                }
                 continue;
             };
             for (route, traffic) in line.sent {
@@ -125,6 +146,12 @@ impl Summary {
             summary.received += line.received;
             summary.unexpected += line.unexpected;
             caches.insert((line.host, line.pid), line.cache);
+        }
+        for ForeignLine { provider, library, .. } in foreign {
+            match summary.passed_through.last_mut().filter(|it| it.provider == provider && it.library == library) {
+                Some(known) => known.processes += 1,
+                None => summary.passed_through.push(PassedThrough { provider, library, processes: 1 }),
+            }
         }
         summary.processes = caches.len();
         for cache in caches.into_values() {
@@ -145,6 +172,17 @@ impl Summary {
     }
 
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let plural = |count: usize, ending| if count == 1 { "" } else { ending };
+        for PassedThrough { provider, library, processes } in &self.passed_through {
+            let (provider, library, ending) = (Printable(provider), Printable(library), plural(*processes, "es"));
+            writeln!(
+                out,
+                "rfabric: {processes} process{ending} used {provider} of {library}, whose traffic is not counted"
+            )?;
+        }
+        if self.endpoints == 0 && !self.passed_through.is_empty() {
+            return Ok(());
+        }
         if self.endpoints == 0 {
             return writeln!(
                 out,
@@ -153,7 +191,6 @@ impl Summary {
                 STATISTICS.name
             );
         }
-        let plural = |count: usize, ending| if count == 1 { "" } else { ending };
         let (endpoints, processes) = (self.endpoints, self.processes);
         writeln!(
             out,

@@ -170,18 +170,20 @@ unsafe fn duplicate_nic(nic: *mut fid_nic, copy: *mut *mut fid_nic) -> bool {
 ///
 /// # Safety
 ///
-/// Each entry has today's size, as those of [`allocate`](super::allocate) and [`duplicate`] have.
+/// Each entry is [valid](super) for [`Abi::V1_2`] or a later one.
 /// It and all that it owns are blocks of C's heap that nothing uses afterwards.
 pub unsafe fn free(mut info: *mut fi_info) {
     // SAFETY: the caller gives up each block, and each is read before it is freed.
     unsafe {
         let release = |blocks: &[*mut c_void]| blocks.iter().for_each(|&block| libc::free(block));
         while let Some(&entry) = info.as_ref() {
-            if let Some(&attr) = entry.ep_attr.as_ref() {
-                release(&[attr.auth_key.cast(), entry.ep_attr.cast()]);
+            // These two have grown, so only the fields are read.
+            let (endpoint, domain) = (entry.ep_attr, entry.domain_attr);
+            if !endpoint.is_null() {
+                release(&[(*endpoint).auth_key.cast(), endpoint.cast()]);
             }
-            if let Some(&attr) = entry.domain_attr.as_ref() {
-                release(&[attr.name.cast(), attr.auth_key.cast(), entry.domain_attr.cast()]);
+            if !domain.is_null() {
+                release(&[(*domain).name.cast(), (*domain).auth_key.cast(), domain.cast()]);
             }
             if let Some(&attr) = entry.fabric_attr.as_ref() {
                 release(&[attr.name.cast(), attr.prov_name.cast(), entry.fabric_attr.cast()]);

@@ -5,11 +5,13 @@
 //! and key is null or as long as its length field says, and `nic` is null or an open object.
 
 mod heap;
+mod hints;
 mod nic;
 mod reading;
 mod writing;
 
 pub use heap::{allocate_empty, duplicate, free};
+pub use hints::Hints;
 pub use nic::nic_text;
 pub use reading::{
     MAX_AUTH_KEY_LEN, MAX_NAME_LEN, read, read_domain_attr, read_ep_attr, read_fabric_attr, read_name, read_prefix,

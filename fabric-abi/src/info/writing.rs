@@ -95,6 +95,7 @@ fn ep_attr(heap: &Heap, attr: &EndpointAttr) -> fi_ep_attr {
         rx_ctx_cnt: attr.rx_ctx_cnt,
         auth_key_size: key_size(&attr.auth_key, attr.auth_key_size),
         auth_key: heap.bytes(&attr.auth_key),
+        xpu_ctx: null_mut(),
     }
 }
 
@@ -131,6 +132,7 @@ fn domain_attr(heap: &Heap, attr: &DomainAttr) -> fi_domain_attr {
         max_group_id: attr.max_group_id,
         max_cntr_value: attr.max_cntr_value,
         max_err_cntr_value: attr.max_err_cntr_value,
+        max_xpu_ctx_cnt: 0,
     }
 }
 

@@ -1,7 +1,11 @@
-//! How older headers differ from 2.6's, which is what we declare. Nothing else may differ.
+//! How each release's headers differ from what we declare. Nothing else may differ.
 
 /// The releases for which the lists are exact.
 pub const EXACT: [(u32, u32); 3] = [(1, 17), (2, 1), (2, 6)];
+
+/// What `FABRIC_1.10` adds, as far as every release reports it.
+const ADDED_AFTER_2_6: &str =
+    "FI_XPU fi_ep_attr.xpu_ctx fi_ops_cntr.export_xpu fi_ops_cq.export_xpu fi_ops_domain.xpu_ctx fi_ops_ep.export_xpu";
 
 /// Constants that came after 2.1.
 const ADDED_AFTER_2_1: &str = "
@@ -30,11 +34,26 @@ const PEER_INTERFACE: &str = "
     fid_peer_av fid_peer_av_set fid_peer_cq fid_peer_srx";
 
 /// The differences that the headers of `release` are allowed, as `compare` words them.
-pub fn differences_from(release: (u32, u32)) -> Vec<String> {
+pub fn differences_from(release: (u32, u32), is_main: bool) -> Vec<String> {
     let mut allowed = Vec::new();
     let mut allow = |kind: &str, items: &str| {
         allowed.extend(items.split_whitespace().map(|item| format!("{kind} {item}")));
     };
+    if is_main {
+        // Programs make these attributes themselves, so we read only what every one has.
+        allow("missing", "fi_cq_attr.xpu_ctx fi_cntr_attr.xpu_ctx fi_mr_xpu_desc");
+        // We only point to these.
+        allow("missing", "fi_xpu_attr fid_xpu_cntr fid_xpu_cq fid_xpu_ctx fid_xpu_ep");
+        allow("size", "fi_cq_attr fi_cntr_attr");
+        return allowed;
+    }
+    allow("extra", ADDED_AFTER_2_6);
+    if release >= (2, 0) {
+        allow("extra", "fi_ops_av.lookup2");
+    }
+    if release >= (2, 5) {
+        allow("extra", "fi_domain_attr.max_xpu_ctx_cnt");
+    }
     if release < (2, 6) {
         allow("extra", ADDED_AFTER_2_1);
     }

@@ -20,9 +20,12 @@ fn hold_to(include: &Path) {
     let [major, minor] = ["FI_MAJOR_VERSION", "FI_MINOR_VERSION"].map(|it| theirs.constants[it]);
     let release = (major as u32, minor as u32);
 
+    // The main branch still has the number of the last release.
+    let is_main = theirs.constants.contains_key("FI_XPU");
+
     let mut unexplained = differences(&ours, &theirs);
     let mut mistaken = Vec::new();
-    for explained in history::differences_from(release) {
+    for explained in history::differences_from(release, is_main) {
         let before = unexplained.len();
         unexplained.retain(|found| found.split(':').next() != Some(&explained));
         if unexplained.len() == before && history::EXACT.contains(&release) {
@@ -42,7 +45,7 @@ fn hold_to(include: &Path) {
         domain_attr: size("fi_domain_attr"),
     };
     let api_version = release.0 << 16 | release.1;
-    assert_eq!(Abi::of_release(api_version), abi);
+    assert_eq!(if is_main { Abi::V1_10 } else { Abi::of_release(api_version) }, abi);
     assert_eq!(cq_err_entry_size(api_version), size("fi_cq_err_entry"));
     assert_eq!(mr_attr_size(api_version), size("fi_mr_attr"));
 }
@@ -76,6 +79,7 @@ fn every_abi_has_its_released_sizes() {
         (Abi::V1_7, [120, 80, 96, 200]),
         (Abi::V1_8, [120, 80, 96, 208]),
         (Abi::V1_9, [120, 80, 96, 224]),
+        (Abi::V1_10, [120, 80, 104, 232]),
     ];
     for (abi, sizes) in released {
         assert_eq!([abi.info, abi.tx_attr, abi.ep_attr, abi.domain_attr], sizes);

@@ -9,24 +9,38 @@ use names::{Choice, all as names};
 
 use crate::negotiate::{negotiate, tolerated};
 use crate::provider::Provider;
-use crate::settings::{KEY, Kind, NameFilter, PEER_TIMEOUT, PROVIDER, STATISTICS, Setting};
+use crate::settings::{KEY, NameFilter, PEER_TIMEOUT, PROVIDER, STATISTICS, Setting};
 use crate::{
     AddressFormat, Caps, Error, ErrorKind, Fabric, FabricAttr, Fault, Info, InfoFlags, Query, Result, Version, fork,
     log, tolerance,
 };
 
-static PLUG_INS: Setting =
-    Setting::new("FI_PROVIDER_PATH", Kind::Text, "Not used: this library loads no provider plug-ins.");
+/// Providers beyond a registry's own, which are looked for only when a search calls for them.
+#[doc(hidden)]
+pub trait Fallback: Sync {
+    /// The whole answer, with that of [`Registry::discover_own`] where it belongs.
+    fn discover(&self, own: &Registry, query: &Query<'_>) -> Result<Vec<Info>>;
+
+    /// Opens the fabric, if it is one of these providers'.
+    fn open_fabric(&self, own: &Registry, attr: &FabricAttr) -> Result<Option<Fabric>>;
+
+    /// Whether `name` selects one of them.
+    fn knows(&self, name: &str) -> bool;
+
+    /// The environment variables that it reads.
+    fn settings(&self) -> Vec<&'static Setting>;
+}
 
 /// Providers in order of preference.
 #[derive(Clone, Default)]
 pub struct Registry {
     providers: Vec<Arc<dyn Provider>>,
+    fallback: Option<&'static dyn Fallback>,
 }
 
 impl FromIterator<Arc<dyn Provider>> for Registry {
     fn from_iter<I: IntoIterator<Item = Arc<dyn Provider>>>(providers: I) -> Self {
-        Self { providers: providers.into_iter().collect() }
+        Self { providers: providers.into_iter().collect(), fallback: None }
     }
 }
 
@@ -41,6 +55,13 @@ impl Registry {
         Ok(())
     }
 
+    /// Lets `fallback` take part in every search.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_fallback(self, fallback: &'static dyn Fallback) -> Self {
+        Self { fallback: Some(fallback), ..self }
+    }
+
     /// The providers.
     pub fn providers(&self) -> &[Arc<dyn Provider>] {
         &self.providers
@@ -49,8 +70,9 @@ impl Registry {
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
         let mut settings = [
-            &[&PROVIDER, &PLUG_INS, &STATISTICS, &PEER_TIMEOUT, &crate::rails::SETTING, &tolerance::STRICT][..],
+            &[&PROVIDER, &STATISTICS, &PEER_TIMEOUT, &crate::rails::SETTING, &tolerance::STRICT][..],
             &[&KEY, &crate::key_file::SETTING, &crate::protection::PUBLIC, &crate::protection::ENCRYPT],
+            &self.fallback.map_or_else(Vec::new, Fallback::settings),
             &log::SETTINGS[..],
             &crate::cache::SETTINGS[..],
             &crate::suspension::SETTINGS[..],
@@ -67,6 +89,15 @@ impl Registry {
     /// Every endpoint that fits `query`, best first: `fi_getinfo`. If there is none, the error
     /// gives the reasons provider by provider.
     pub fn discover(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+        match self.fallback {
+            Some(fallback) => fallback.discover(self, query),
+            None => self.discover_own(query),
+        }
+    }
+
+    /// As [`discover`](Self::discover), among [`providers`](Self::providers) alone.
+    #[doc(hidden)]
+    pub fn discover_own(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         let (_no_fork, hints) = (fork::defer(), query.hints.map(tolerated));
         let query = Query { hints: hints.as_ref(), asked_at: Some(Instant::now()), ..*query };
         self.search(&query, PROVIDER.filter().as_ref()).map_err(|error| error.in_call("fi_getinfo"))
@@ -74,6 +105,10 @@ impl Registry {
 
     /// Opens the fabric of an answer from [`discover`](Self::discover).
     pub fn open_fabric(&self, attr: &FabricAttr) -> Result<Fabric> {
+        let passed_on = self.fallback.map_or(Ok(None), |fallback| fallback.open_fabric(self, attr));
+        if let Some(fabric) = passed_on.map_err(|error| error.in_call("fi_fabric"))? {
+            return Ok(fabric);
+        }
         let name = attr.prov_name.as_deref().unwrap_or_default();
         let provider =
             self.find(name).ok_or_else(|| self.unknown(ErrorKind::NoDevice, "fabric_attr.prov_name", name).into());
@@ -83,16 +118,18 @@ impl Registry {
     /// Whether `name` selects any provider, as it would in `FI_PROVIDER`.
     #[doc(hidden)]
     pub fn knows(&self, name: &str) -> bool {
+        self.has(name) || self.fallback.is_some_and(|fallback| fallback.knows(name))
+    }
+
+    /// Whether it selects one of [`providers`](Self::providers).
+    #[doc(hidden)]
+    pub fn has(&self, name: &str) -> bool {
         self.providers.iter().any(|provider| names::admits(&NameFilter::parse(name), &**provider))
     }
 
     fn search(&self, query: &Query<'_>, environment: Option<&NameFilter>) -> Result<Vec<Info>> {
         check_query(query)?;
         crate::Rails::of(query.hints)?;
-        let plug_ins = PLUG_INS.text().map(|path| PLUG_INS.refuse(&path, "is not used: no provider plug-in is loaded"));
-        if let Some(fault) = &plug_ins {
-            log::write("core", log::Level::Warn, log::Subsystem::Core, Error::from(fault.clone()));
-        }
         let hinted = query.hints.and_then(|hints| hints.fabric.prov_name.as_deref()).map(NameFilter::parse);
         let hinted = hinted.filter(|filter| !filter.names().is_empty());
         let (choice, mut answers, mut faults) =
@@ -142,10 +179,13 @@ impl Registry {
         if !answers.is_empty() {
             return Ok(answers);
         }
-        faults.extend(self.unknown_names("fabric_attr.prov_name", hinted.as_ref()));
-        faults.extend(self.unknown_names(PROVIDER.name, environment));
-        faults.extend(plug_ins);
-        if environment.is_some_and(|filter| !self.providers.iter().any(|provider| names::admits(filter, &**provider))) {
+        faults.extend(self.unknown_names("fabric_attr.prov_name", hinted.as_ref(), Self::has));
+        faults.extend(self.unknown_names(PROVIDER.name, environment, Self::knows));
+        let leaves_one = |filter: &NameFilter| match filter.excludes() {
+            true => self.providers.iter().any(|provider| names::admits(filter, &**provider)),
+            false => filter.names().iter().any(|name| self.knows(name)),
+        };
+        if environment.is_some_and(|filter| !leaves_one(filter)) {
             // No query can succeed, so this is not the answer to a probe.
             let fault = PROVIDER.refuse(&PROVIDER.text().unwrap_or_default(), "leaves no provider");
             let fault = fault.one_of(self.providers.iter().map(|provider| provider.name()));
@@ -162,9 +202,9 @@ impl Registry {
         self.providers.iter().find(|provider| names(&***provider).any(|known| known.eq_ignore_ascii_case(name)))
     }
 
-    fn unknown_names(&self, field: &str, filter: Option<&NameFilter>) -> Vec<Fault> {
+    fn unknown_names(&self, field: &str, filter: Option<&NameFilter>, is_known: fn(&Self, &str) -> bool) -> Vec<Fault> {
         let wanted = filter.filter(|filter| !filter.excludes()).map_or(&[][..], NameFilter::names);
-        let unknown = wanted.iter().filter(|name| !self.knows(name));
+        let unknown = wanted.iter().filter(|name| !is_known(self, name));
         unknown.map(|name| self.unknown(ErrorKind::NoData, field, name)).collect()
     }
 

@@ -3,7 +3,7 @@
 //! Upstream's names have layers, as in `tcp;ofi_rxm`. Naming a layer selects or excludes every name that has it.
 
 use crate::provider::Provider;
-use crate::settings::NameFilter;
+use crate::settings::{NameFilter, has_layers};
 
 /// Its own name, and then its aliases.
 pub(super) fn all(provider: &dyn Provider) -> impl Iterator<Item = &str> {
@@ -17,9 +17,7 @@ pub(super) fn admits(filter: &NameFilter, provider: &dyn Provider) -> bool {
 
 fn admits_as(filter: &NameFilter, provider: &dyn Provider, name: &str) -> bool {
     let is_listed = provider.is_listed_as(name);
-    let has = |layer: &str| name.split(';').any(|own| own.eq_ignore_ascii_case(layer.trim()));
-    let describes =
-        |text: &String| text.split(';').all(|layer| layer.strip_prefix('^').map_or(has(layer), |it| !has(it)));
+    let describes = |text: &String| has_layers(name, text);
     let is_named = filter.lists(name) || (is_listed || name == provider.name()) && filter.names().iter().any(describes);
     // An alias that is not listed is only another spelling.
     if filter.excludes() { !is_named && (is_listed || !filter.lists(provider.name())) } else { is_named }

@@ -1,11 +1,9 @@
 //! The record of an endpoint's traffic that `FI_RFABRIC_STATS` asks for.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
-use fabric_core::settings::STATISTICS;
 use fabric_core::suspension::job;
-use fabric_core::{Fault, cache, log};
+use fabric_core::{cache, statistics};
 use serde_json::{Value, json};
 
 use super::Engine;
@@ -95,7 +93,10 @@ impl Engine {
     }
 
     pub(crate) fn record_statistics(&self, provider: &str) {
-        let Some(path) = STATISTICS.text() else { return };
+        statistics::record(|| self.statistics(provider));
+    }
+
+    fn statistics(&self, provider: &str) -> Value {
         let mut routes = self.state.past_traffic.clone();
         self.state.peers.iter().for_each(|peer| routes.add(&peer.traffic));
         let sent: BTreeMap<_, _> = routes
@@ -104,9 +105,7 @@ impl Engine {
             .map(|(route, (operations, bytes))| (route, json!({"operations": operations, "bytes": bytes})))
             .collect();
         let cache = cache::statistics();
-        let record = json!({
-            "host": rustix::system::uname().nodename().to_string_lossy(),
-            "pid": std::process::id(),
+        json!({
             "provider": provider,
             "address": self.address().to_string(),
             "sent": sent,
@@ -114,12 +113,6 @@ impl Engine {
             "received": self.state.received,
             "by_device": self.state.by_device, "unexpected": self.state.unexpected,
             "cache": {"hits": cache.hits, "misses": cache.misses},
-        });
-        // One write in append mode, so that the processes of a job can share the file.
-        let file = std::fs::File::options().create(true).append(true).open(&path);
-        if let Err(error) = file.and_then(|mut file| file.write_all(format!("{record}\n").as_bytes())) {
-            let fault: Fault = STATISTICS.refuse(&path, "cannot be written").cause(error);
-            log::announce_once(&fault.into());
-        }
+        })
     }
 }

@@ -130,12 +130,24 @@ fn a_loaded_library_captures_no_call() {
 }
 
 #[test]
-fn a_rival_together_with_another_malloc_is_refused() {
+fn a_rival_and_another_malloc_go_together() {
     let Some(path) = newest() else { return };
-    let allocator = "void *__libc_malloc(unsigned long); void *malloc(unsigned long n) { return __libc_malloc(n); }";
-    preloading(&[&compile("rival", RIVAL), &compile("allocator", allocator)], || {
-        assert!(Library::load(path).unwrap_err().to_string().contains("allocator.so replaces malloc"));
-    });
+    // Its blocks are of no use to libc's `free`, nor libc's to its own.
+    let allocator = "
+        #include <string.h>
+        static char heap[1l << 30] __attribute__((aligned(4096)));
+        static size_t used;
+        void *memalign(size_t unit, size_t n) {
+            size_t at = __atomic_fetch_add(&used, n + unit + 16, __ATOMIC_RELAXED);
+            return heap + (at + 16 + unit - 1) / unit * unit;
+        }
+        void *aligned_alloc(size_t unit, size_t n) { return memalign(unit, n); }
+        int posix_memalign(void **out, size_t unit, size_t n) { return !(*out = memalign(unit, n)); }
+        void *malloc(size_t n) { return memalign(16, n); }
+        void *calloc(size_t count, size_t n) { return memalign(16, count * n); }
+        void *realloc(void *old, size_t n) { return old ? memmove(malloc(n), old, n) : malloc(n); }
+        void free(void *block) { (void)block; }";
+    preloading(&[&compile("rival", RIVAL), &compile("allocator", allocator)], || layered_transfers_work(&path));
 }
 
 fn strictly(body: fn(&Target)) {

@@ -22,11 +22,15 @@ const THEIR_PATIENCE: &str = "300";
 /// The first cell of each row of the table, and the steps that it covers. A `*` stands for any text.
 const EXCEPTIONS: [(&str, &[&str]); 6] = [
     (
-        "Device and persistent memory, multicast, collectives, tagged atomics and peer providers",
+        "Device and persistent memory, `FI_XPU`, multicast, collectives, tagged atomics and peer providers",
         &[
             "*caps=0x20",
             "*caps=0x40",
             "*caps=0x80000000000",
+            "*caps=0x100000000000",
+            "open:cq=0x100000000000",
+            "open:cntr=0x100000000000",
+            "open:ep=0x100000000000",
             "*caps=0x800000000000",
             "*caps=0x2000000000000",
             "open:*=0x80000000000",
