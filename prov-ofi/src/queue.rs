@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use fabric_abi::{FI_CQ_FORMAT_TAGGED, fi_cq_attr, fi_cq_err_entry, fid_cq};
 use fabric_core::provider::{CompletionQueue, Waitable};
+use fabric_core::settings::has_layers;
 use fabric_core::sync::Deadline;
 use fabric_core::{
     Addr, Address, Completion, CompletionFlags, CqAttr, Entries, ErrorKind, Failure, FlagSet, Result, WaitObject,
 };
+use rustix_futex_sync::RwLock;
 use smallvec::{SmallVec, smallvec};
 
-use crate::api::read_text;
+use crate::api::{is, read_text};
 use crate::domain::Scope;
 use crate::loans::Loans;
 use crate::object::Object;
@@ -33,6 +35,9 @@ pub struct Queue {
     wait: WaitObject,
     /// The library reports a signal and the end of a turn alike.
     signaled: AtomicBool,
+    /// How many open endpoints report here. Polls share the lock, and an endpoint that closes has it alone: rxm frees
+    /// what a poll uses, even under `FI_THREAD_SAFE`.
+    pub endpoints: RwLock<usize>,
 }
 
 impl Queue {
@@ -49,7 +54,7 @@ impl Queue {
         // SAFETY: the domain is open, and the attributes outlive the call.
         let open = |out| unsafe { call!((*domain).ops, cq_open(domain, &mut c_attr, out, null_mut())) };
         let object = Object::open(scope, "fi_cq_open", open)?;
-        Ok(Self { object, loans: Arc::default(), wait: attr.wait, signaled: false.into() })
+        Ok(Self { object, loans: Arc::default(), wait: attr.wait, signaled: false.into(), endpoints: RwLock::new(0) })
     }
 
     /// One read, blocking if it has a `timeout`. False if it held only what the caller must not see.
@@ -84,13 +89,22 @@ unsafe impl Waitable for Queue {
     }
 
     fn try_wait(&self) -> Result<()> {
-        wait::try_wait(&self.object)
+        let (endpoints, scope) = (self.endpoints.read(), &self.object.scope);
+        let is_rxm = || has_layers(scope.info.fabric.prov_name.as_deref().unwrap_or_default(), "ofi_rxm");
+        if *endpoints > 0 || !is_rxm() {
+            return wait::try_wait(&self.object);
+        }
+        // rxm's `fi_trywait` calls into endpoints that have closed. With none open, only what is queued can be news.
+        // SAFETY: the queue is open, and no entry is asked for.
+        let status = self.object.with(|cq| unsafe { call!((*cq).ops, read(cq, null_mut(), 0)) });
+        if is(status, ErrorKind::Again) { Ok(()) } else { Err(ErrorKind::Again.into()) }
     }
 }
 
 // SAFETY: it reports what the library reports, and fi_cq(3) makes the same promise.
 unsafe impl CompletionQueue for Queue {
     fn read(&self, entries: &mut Entries<'_>) -> Result<()> {
+        let _no_close = self.object.scope.is_thread_safe().then(|| self.endpoints.read());
         while !self.read_once(entries, None)? {}
         Ok(())
     }
@@ -121,15 +135,18 @@ unsafe impl CompletionQueue for Queue {
             src_addr: Addr::UNSPEC.0,
             ..fi_cq_err_entry::default()
         };
+        // rxm asks an endpoint for the text, and crashes if none is left.
+        let endpoints = self.endpoints.read();
         // SAFETY: the queue is open, the entry is as long as any version's, and the buffers have the stated sizes.
         let (status, detail) = self.object.with(|cq| unsafe {
             let status = call!((*cq).ops, readerr(cq, &mut entry, 0));
-            let has_detail = status > 0 && (entry.prov_errno != 0 || data[0] != 0);
+            let has_detail = status > 0 && *endpoints > 0 && (entry.prov_errno != 0 || data[0] != 0);
             let detail = entry!((*cq).ops, strerror).filter(|_| has_detail).and_then(|describe| {
                 read_text(describe(cq, entry.prov_errno, entry.err_data, text.as_mut_ptr(), MAX_ERROR_LEN))
             });
             (status, detail)
         });
+        drop(endpoints);
         let api = self.object.scope.api;
         if api.check("fi_cq_readerr", status)? == 0 {
             return Err(ErrorKind::Again.into());

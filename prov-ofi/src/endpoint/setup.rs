@@ -1,6 +1,8 @@
 //! Opening endpoints and contexts, and binding them.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
@@ -20,8 +22,19 @@ use crate::queue::Queue;
 
 /// An endpoint that remembers what is bound to it: a repeated enable must not bind that again.
 pub struct Bindable {
-    object: Object<fid_ep>,
+    object: ManuallyDrop<Object<fid_ep>>,
     bound: Mutex<Vec<(usize, BindFlags)>>,
+    /// By address, which is the order in which they are locked.
+    queues: Mutex<BTreeMap<usize, Arc<Queue>>>,
+}
+
+impl Drop for Bindable {
+    fn drop(&mut self) {
+        let mut counts = Vec::from_iter(self.queues.get_mut().values().map(|queue| queue.endpoints.write()));
+        counts.iter_mut().for_each(|count| **count -= 1);
+        // SAFETY: this is its last use.
+        unsafe { ManuallyDrop::drop(&mut self.object) };
+    }
 }
 
 impl std::ops::Deref for Bindable {
@@ -112,7 +125,11 @@ impl Endpoint {
         let c_info = scope.api.to_c(&info)?;
         let object = Object::open(scope, call, |out| open(c_info.first, out))?.touching_memory();
         Ok(Self {
-            object: Arc::new(Bindable { object, bound: Mutex::default() }),
+            object: Arc::new(Bindable {
+                object: ManuallyDrop::new(object),
+                bound: Mutex::default(),
+                queues: Mutex::default(),
+            }),
             role,
             parent: None,
             format: info.addr_format,
@@ -157,6 +174,12 @@ impl Endpoint {
         let Some(QueueBinding { queue, selective, .. }) = binding.cloned() else { return Ok(None) };
         flags.set(BindFlags::SELECTIVE_COMPLETION, selective);
         self.object.bind_once(downcast::<Queue>(&*queue)?.object.as_fid(), flags)?;
-        Ok(Some(Route { queue: Arc::downcast(queue).ok(), selective }))
+        let queue = Arc::downcast::<Queue>(queue).ok();
+        if let Some(queue) = &queue
+            && self.object.queues.lock().insert(Arc::as_ptr(queue).addr(), queue.clone()).is_none()
+        {
+            *queue.endpoints.write() += 1;
+        }
+        Ok(Some(Route { queue, selective }))
     }
 }

@@ -106,3 +106,21 @@ pub fn the_descriptor_wakes_a_sleeper(target: &Target) {
         assert_eq!(while_a_sends(pair, sleep_until_reported), Context(1));
     }
 }
+
+/// The safe API's reactor does this whenever an endpoint is dropped, and 1.17's rxm would use the freed endpoint.
+#[test]
+fn a_queue_can_be_used_after_its_endpoint_has_closed() {
+    let Some(path) = crate::libraries::system() else { return };
+    let spoil_what_is_freed = |command: &mut std::process::Command| _ = command.env("MALLOC_PERTURB_", "165");
+    test_support::run_isolated_with(60, spoil_what_is_freed, || {
+        let target = Target { registry: crate::libraries::registry(&path), provider: "tcp;ofi_rxm" };
+        let Pair { a, .. } = target.pair_with(Wants { caps: Caps::MSG, wait: WaitObject::FD, ..Wants::default() });
+        a.receive(&op(0..8, 1)).unwrap();
+        a.endpoint.cancel(Context(1)).unwrap();
+        let Node { region, endpoint, queue, .. } = a;
+        drop((region, endpoint));
+        assert_eq!(queue.try_wait().unwrap_err().kind(), ErrorKind::Again);
+        assert_eq!(queue.read_failure().unwrap().error.kind(), ErrorKind::Canceled);
+        queue.try_wait().unwrap();
+    });
+}
