@@ -125,6 +125,14 @@ def encrypted_rows(rig: Rig) -> Iterator[Row]:
         yield Row(f"encrypted tcp {WORKLOADS[test]}, {sized(size)}", commands, (PLAIN,), target)
 
 
+def passed_through_rows(rig: Rig) -> Iterator[Row]:
+    for provider in TARGETS:
+        for test in ("lat", "rate"):
+            commands = rig.fabric(provider, test, 8)
+            commands[OURS] = [f"FI_RFABRIC_UPSTREAM={rig.peers}", *rig.fabric(f"upstream:{provider}", test, 8)[OURS]]
+            yield Row(f"passed-through {provider} {WORKLOADS[test]}, 8 B", commands, (UPSTREAM,), 0.98)
+
+
 def time_once(who: str, command: Command) -> float:
     """A failure of ours ends the comparison. A rival's is told, and gives no time."""
     words = [str(word) for word in [SCRIPTS / "isolated", 30, "env", *command]]
@@ -180,7 +188,7 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as work:
         rig = Rig(Path(work), Path(peers.stdout.strip()), arguments.library.resolve())
-        kinds = (fabric_rows, mpi_rows, hidden_rows, encrypted_rows)
+        kinds = (fabric_rows, mpi_rows, hidden_rows, encrypted_rows, passed_through_rows)
         tables = [[row for row in rows(rig) if pattern.search(row.name)] for rows in kinds]
         if not any(tables):
             parser.error(f"no row matches {arguments.pattern!r}")
