@@ -1,18 +1,18 @@
 //! Names of endpoints, and the numbers that an address vector gives them.
 
 mod gni;
+mod parse;
 mod secret;
 
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
-use std::str::FromStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 
 use smallvec::SmallVec;
 
 pub use self::secret::Secret;
-use crate::{AddressFormat, Error, ErrorKind, Fault, Printable, Result};
+use crate::{AddressFormat, Printable};
 
 const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
@@ -47,6 +47,8 @@ impl fmt::Display for Addr {
 }
 
 /// The name of an endpoint, as peers exchange it. It prints as text that parses back.
+///
+/// `192.0.2.1:7471`, `[::1]:7471` and `host:7471` parse too. A host's name is looked up, which blocks; serde takes none.
 ///
 /// An endpoint's own IP address also carries a secret, which admits whoever has it. Its bytes, serde and
 /// [`to_string_with_secret`](Self::to_string_with_secret) keep that; printing and comparing leave it out.
@@ -154,6 +156,24 @@ impl From<SocketAddr> for Address {
     }
 }
 
+impl From<SocketAddrV4> for Address {
+    fn from(socket: SocketAddrV4) -> Self {
+        SocketAddr::from(socket).into()
+    }
+}
+
+impl From<SocketAddrV6> for Address {
+    fn from(socket: SocketAddrV6) -> Self {
+        SocketAddr::from(socket).into()
+    }
+}
+
+impl<I: Into<IpAddr>> From<(I, u16)> for Address {
+    fn from(socket: (I, u16)) -> Self {
+        SocketAddr::from(socket).into()
+    }
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.as_socket(), self.as_text()) {
@@ -177,33 +197,6 @@ impl fmt::Debug for Address {
     }
 }
 
-impl FromStr for Address {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let text = text.trim();
-        let is_socket = |(plain, _): &(&str, &str)| plain.to_ascii_lowercase().starts_with("fi_sockaddr");
-        if let Some((plain, digits)) = text.split_once('#').filter(is_socket) {
-            let fault =
-                || Fault::value(ErrorKind::Invalid, "address", format!("\"{plain}#...\""), "has a damaged secret");
-            return Ok(plain.parse::<Self>()?.with_secret(Some(secret::parse(digits).ok_or_else(fault)?)));
-        }
-        let parsed = text.split_once("://").and_then(|(scheme, rest)| match &*scheme.to_ascii_lowercase() {
-            "fi_sockaddr" | "fi_sockaddr_ip" => parse_socket(rest).map(Self::from),
-            "fi_sockaddr_in" => parse_socket(rest).filter(SocketAddr::is_ipv4).map(Self::from),
-            "fi_sockaddr_in6" => parse_socket(rest).filter(SocketAddr::is_ipv6).map(Self::from),
-            "fi_addr" => parse_bytes(rest),
-            "fi_addr_gni" => gni::parse(rest),
-            _ => (!text.contains(char::is_control)).then(|| Self::from_text(text)),
-        });
-        parsed.filter(|address| address.bytes.len() <= Self::MAX_LEN).ok_or_else(|| {
-            Fault::value(ErrorKind::Invalid, "address", format!("\"{text}\""), "cannot be read")
-                .accepted("an address as it prints, such as fi_sockaddr_in://192.0.2.1:7471, of at most 1024 bytes")
-                .into()
-        })
-    }
-}
-
 #[cfg(feature = "serde")]
 impl serde::Serialize for Address {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -214,26 +207,14 @@ impl serde::Serialize for Address {
 #[cfg(feature = "serde")]
 impl<'de> serde::Deserialize<'de> for Address {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        Self::parse_without_lookup(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
-}
-
-/// The port may be left out.
-fn parse_socket(text: &str) -> Option<SocketAddr> {
-    text.parse().or_else(|_| format!("{}:0", text.trim_end_matches(':')).parse()).ok()
-}
-
-fn parse_bytes(text: &str) -> Option<Address> {
-    let (format, digits) = text.split_once('/')?;
-    let nibble = |digit: u8| char::from(digit).to_digit(16);
-    let byte = |pair: &[u8]| Some((nibble(pair[0])? << 4 | nibble(*pair.get(1)?)?) as u8);
-    let bytes = digits.as_bytes().chunks(2).map(byte).collect::<Option<_>>()?;
-    Some(Address { format: AddressFormat(format.parse().ok()?), bytes })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
 
     #[test]
     fn text_parses_back() {

@@ -305,6 +305,9 @@ impl OpFlags {
     pub const TRANSMIT_DEFAULTS: Self = Self::LEVELS.union(Self::COMPLETION).union(Self::INJECT);
     /// The flags that can be an endpoint's defaults for receiving.
     pub const RECEIVE_DEFAULTS: Self = Self::COMPLETION.union(Self::MULTI_RECV);
+    /// A receive that can give its message back: see [`Service`](crate::provider::Service). C has no such flag.
+    #[doc(hidden)]
+    pub const TENTATIVE: Self = Self::from_bits_retain(1);
 }
 
 flag_set! {

@@ -6,7 +6,7 @@ use crate::{Address, AddressFormat};
 /// An address, as text and as bytes, prints on one line and reads back as what it was.
 pub fn addresses(input: &[u8]) {
     let is_one_line = |text: &str| !text.contains(char::is_control);
-    match String::from_utf8_lossy(input).parse::<Address>() {
+    match Address::parse_without_lookup(&String::from_utf8_lossy(input)) {
         Ok(address) => {
             let text = address.to_string();
             assert!(is_one_line(&text) && address.as_bytes().len() <= Address::MAX_LEN, "{text:?}");

@@ -181,7 +181,7 @@ pub struct RxAttr {
 }
 
 /// The attributes of an endpoint: `fi_ep_attr`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct EndpointAttr {
     /// The kind of endpoint.
     pub kind: EndpointType,
@@ -214,7 +214,7 @@ pub struct EndpointAttr {
 }
 
 /// The attributes of a domain: `fi_domain_attr`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct DomainAttr {
     /// The interface or device.
     pub name: Option<String>,
@@ -294,3 +294,30 @@ pub struct FabricAttr {
     #[doc(hidden)]
     pub _non_exhaustive: crate::NonExhaustive,
 }
+
+/// `Debug` that says only whether there is an `auth_key`. A field that is missing from the list does not compile.
+macro_rules! debug_without_key {
+    ($attr:ident: $($field:ident),*) => {
+        impl fmt::Debug for $attr {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let Self { $($field,)* auth_key, _non_exhaustive: _ } = self;
+                f.debug_struct(stringify!($attr))
+                    $(.field(stringify!($field), $field))*
+                    .field("auth_key", &format_args!("{}", if auth_key.is_empty() { "none" } else { "hidden" }))
+                    .finish()
+            }
+        }
+    };
+}
+
+debug_without_key!(EndpointAttr:
+    kind, protocol, protocol_version, max_msg_size, msg_prefix_size, max_order_raw_size, max_order_war_size,
+    max_order_waw_size, mem_tag_format, tx_ctx_cnt, rx_ctx_cnt, auth_key_size
+);
+
+debug_without_key!(DomainAttr:
+    name, threading, control_progress, data_progress, resource_mgmt, av_type, mr_mode, mr_key_size, cq_data_size,
+    cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt, max_ep_tx_ctx, max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt,
+    mr_iov_limit, caps, mode, auth_key_size, max_err_data, mr_cnt, tclass, max_ep_auth_key, max_group_id,
+    max_cntr_value, max_err_cntr_value
+);

@@ -83,7 +83,8 @@ impl Subsystem {
         ("cntr", Self::Counter),
     ];
 
-    fn name(self) -> &'static str {
+    /// As `FI_LOG_SUBSYS` has it.
+    pub fn name(self) -> &'static str {
         Self::NAMED[self as usize].0
     }
 }
@@ -133,9 +134,18 @@ pub fn set_logger(logger: Option<Arc<dyn Logger>>) {
     *LOGGER.write().unwrap_or_else(PoisonError::into_inner) = logger;
 }
 
+static DEFAULT_LOGGER: OnceLock<&dyn Logger> = OnceLock::new();
+
+/// Has `logger` stand in for standard error, and so take [announcements](announce) too. Only the first call counts.
+#[doc(hidden)]
+pub fn set_default_logger(logger: &'static dyn Logger) {
+    let _no_fork = fork::defer();
+    DEFAULT_LOGGER.get_or_init(|| logger);
+}
+
 fn ask_logger<T>(ask: impl FnOnce(&dyn Logger) -> Option<T>) -> Option<T> {
     let _no_fork = fork::defer();
-    LOGGER.read().unwrap_or_else(PoisonError::into_inner).as_deref().and_then(ask)
+    LOGGER.read().unwrap_or_else(PoisonError::into_inner).as_deref().or(DEFAULT_LOGGER.get().copied()).and_then(ask)
 }
 
 /// Whether `FI_LOG_PROV` lets this provider's lines through.
@@ -166,7 +176,10 @@ pub fn write(provider: &str, level: Level, subsystem: Subsystem, message: impl D
 
 /// Prints a line whatever the level: for what the user must see and no call can return.
 pub fn announce(message: impl Display) {
-    print(format_args!(" {message}"));
+    let line = message.to_string();
+    if !DEFAULT_LOGGER.get().is_some_and(|logger| logger.write("core", Level::Warn, Subsystem::Core, &line)) {
+        print(format_args!(" {line}"));
+    }
 }
 
 static ANNOUNCED: Mutex<Vec<Error>> = Mutex::new(Vec::new());

@@ -52,6 +52,8 @@ pub(crate) struct Outbound {
     is_blocked: bool,
     is_stopped: bool,
     loan: Option<Box<Loan>>,
+    /// The last one's box, so that a stream of loans allocates nothing.
+    spare_loan: Option<Box<Loan>>,
     position_when_heard: u64,
     lane: Lane,
     other_ring: Writer<Ring>,
@@ -75,6 +77,7 @@ impl Outbound {
             is_blocked: false,
             is_stopped: false,
             loan: None,
+            spare_loan: None,
             position_when_heard: 0,
             lane,
             other_ring,
@@ -159,7 +162,12 @@ impl Outbound {
         unsafe { self.write(line, record, header, Payload { segments: &[len[..].into()], len: len.len() }) };
         let chunk = (payload.len / 8).next_multiple_of(LINE).clamp(MIN_CHUNK, MAX_CHUNK);
         let segments = last_segments(payload, payload.len);
-        (self.loan, self.is_blocked) = (Some(Box::new(Loan { segments, len: payload.len, chunk, token })), true);
+        let new = Loan { segments, len: payload.len, chunk, token };
+        match &mut self.spare_loan {
+            Some(spare) => **spare = new,
+            None => self.spare_loan = Some(Box::new(new)),
+        }
+        (self.loan, self.is_blocked) = (self.spare_loan.take(), true);
         Ok(())
     }
 
@@ -179,7 +187,7 @@ impl Outbound {
         }
         if loan.len == 0 {
             self.is_blocked = false;
-            return Some(loan.token);
+            return Some(self.spare_loan.insert(loan).token);
         }
         self.loan = Some(loan);
         None

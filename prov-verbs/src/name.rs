@@ -90,7 +90,7 @@ impl fmt::Display for PairName {
 
 /// The one spelling of an IP address and port.
 pub(crate) fn socket(kind: ErrorKind, field: &str, address: &Address) -> Result<SocketAddr> {
-    let socket = address.as_socket().or_else(|| address.as_text()?.parse::<Address>().ok()?.as_socket());
+    let socket = address.as_socket().or_else(|| Address::parse_without_lookup(address.as_text()?).ok()?.as_socket());
     let fault = || Fault::value(kind, field, address, "is no IP address");
     let socket = socket.ok_or_else(|| fault().one_of([AddressFormat::SOCKADDR_IN, AddressFormat::SOCKADDR_IN6]))?;
     Ok(SocketAddr::new(socket.ip().to_canonical(), socket.port()))

@@ -26,6 +26,8 @@ struct Report {
     call: Option<&'static str>,
     object: Option<String>,
     faults: Vec<Fault>,
+    /// Whether it shows its kind as Rust spells it.
+    is_for_rust: bool,
 }
 
 impl Error {
@@ -54,7 +56,7 @@ impl Error {
         self.report.is_none()
     }
 
-    /// The call that failed, by its name in libfabric's manual.
+    /// The call that failed: a method of the safe API, or a function of libfabric's manual.
     pub fn call(&self) -> Option<&'static str> {
         self.report.as_ref()?.call
     }
@@ -108,6 +110,17 @@ impl Error {
         }
         self
     }
+
+    /// Makes it an error of the safe API's `call`, with each fault changed by `reword`. A bare error stays bare.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_rust(mut self, call: &'static str, reword: impl FnMut(&mut Fault)) -> Self {
+        if let Some(report) = &mut self.report {
+            (report.call, report.is_for_rust) = (Some(call), true);
+            report.faults.iter_mut().for_each(reword);
+        }
+        self
+    }
 }
 
 impl From<ErrorKind> for Error {
@@ -131,15 +144,17 @@ impl Display for Error {
             (Some(call), None) => write!(f, "{call}: ")?,
             (None, _) => {}
         }
+        let is_for_rust = self.report.as_ref().is_some_and(|report| report.is_for_rust);
+        let kind = if is_for_rust { format!("{:?}", self.kind) } else { self.kind.to_string() };
         match self.faults() {
-            [] => write!(f, "{} [{}]", self.kind.summary().to_string_lossy(), self.kind),
+            [] => write!(f, "{} [{kind}]", self.kind.summary().to_string_lossy()),
             [fault] => {
                 fault.write_sentence(f)?;
-                write!(f, " [{}]", self.kind)?;
+                write!(f, " [{kind}]")?;
                 fault.write_details(f, 2)
             }
             faults => {
-                write!(f, "{} faults [{}]", faults.len(), self.kind)?;
+                write!(f, "{} faults [{kind}]", faults.len())?;
                 faults.iter().try_for_each(|fault| {
                     f.write_str("\n  - ")?;
                     fault.write_sentence(f)?;

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{AddressVector, CompletionQueue, Counter, Reporter, Trigger, lacks};
+use super::{AddressVector, CompletionQueue, Counter, Reporter, Service, Trigger, lacks};
 use crate::{
     Address, Atomic, BindFlags, Context, Direction, EndpointOption, Info, Message, Receive, Result, Rma, Transfer,
 };
@@ -147,5 +147,11 @@ pub unsafe trait Endpoint: Any + Send + Sync {
     /// The other end of its connection.
     fn peer(&self) -> Result<Address> {
         Err(lacks("connected endpoints"))
+    }
+
+    /// What it can do beyond libfabric.
+    #[doc(hidden)]
+    fn service(&self) -> Option<&dyn Service> {
+        None
     }
 }

@@ -9,6 +9,7 @@
 
 mod connection;
 mod endpoint;
+mod service;
 
 use std::any::Any;
 use std::os::fd::RawFd;
@@ -17,6 +18,8 @@ use std::time::Duration;
 
 pub use connection::{Listener, Origin, Request};
 pub use endpoint::{Bindings, Endpoint, QueueBinding, SharedContext};
+#[doc(hidden)]
+pub use service::{Fed, PeerChange, PeerFeed, PeerReporter, Service};
 
 pub use crate::object::Reporter;
 use crate::settings::Setting;

@@ -64,6 +64,28 @@ impl<T> List<T> {
         (slot, node.value.as_mut().expect("it was just set"))
     }
 
+    /// Uses an age up, for an entry that may be [inserted](Self::insert) later.
+    pub(super) fn reserve_age(&mut self) -> u64 {
+        self.next_age += 1;
+        self.next_age - 1
+    }
+
+    /// Puts an entry where its age belongs. No other has that age, and it is not new.
+    pub(super) fn insert(&mut self, age: u64, value: T) {
+        let (mut older, mut newer) = if self.starts_from(age) { (NONE, self.oldest) } else { (self.newest, NONE) };
+        while let Some(node) = self.nodes.get(older as usize).filter(|node| node.age > age) {
+            (older, newer) = (node.older, older);
+        }
+        if !self.has_spare_slot() {
+            self.grow();
+        }
+        let (slot, node) = (self.free, Node { value: Some(value), age, older, newer });
+        self.free = std::mem::replace(&mut self.nodes[slot as usize], node).newer;
+        self.len += 1;
+        *self.nodes.get_mut(older as usize).map_or(&mut self.oldest, |node| &mut node.newer) = slot;
+        *self.nodes.get_mut(newer as usize).map_or(&mut self.newest, |node| &mut node.older) = slot;
+    }
+
     #[cold]
     fn grow(&mut self) {
         self.free = self.nodes.len() as Slot;

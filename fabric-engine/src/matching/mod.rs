@@ -169,6 +169,11 @@ impl<T> Receives<T> {
     }
 
     #[inline(always)]
+    pub(crate) fn selector(&mut self, slot: Slot) -> Selector {
+        self.list.get_mut(slot).0
+    }
+
+    #[inline(always)]
     pub(crate) fn discard(&mut self, slot: Slot) {
         self.list.discard(slot);
     }
@@ -247,6 +252,29 @@ impl<T> Arrivals<T> {
 
     pub(crate) fn push(&mut self, envelope: Envelope, message: T) {
         self.list.push((envelope, message));
+    }
+
+    /// The age that the next message will get.
+    pub(crate) fn next_age(&self) -> u64 {
+        self.list.next_age()
+    }
+
+    /// The age of a message that has come now, and does not wait here.
+    pub(crate) fn reserve_age(&mut self) -> u64 {
+        self.list.reserve_age()
+    }
+
+    /// Puts a message back among those that came before and after it.
+    pub(crate) fn insert(&mut self, age: u64, envelope: Envelope, message: T) {
+        self.list.insert(age, (envelope, message));
+        (self.shapes, self.indexes) = Default::default();
+    }
+
+    /// Takes out the messages from `age` on that are `unwanted`, oldest first.
+    pub(crate) fn extract(&mut self, age: u64, unwanted: impl Fn(&Envelope) -> bool) -> Vec<T> {
+        let found = self.list.since(age).filter(|(_, _, (envelope, _))| unwanted(envelope));
+        let slots: Vec<_> = found.map(|(slot, ..)| slot).collect();
+        slots.into_iter().map(|slot| self.remove(slot)).collect()
     }
 
     /// The oldest message that this receive takes.

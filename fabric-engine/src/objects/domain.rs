@@ -95,7 +95,7 @@ pub(super) struct Common {
 impl Common {
     /// The one spelling of a peer's address that the application has given, with its secret.
     pub(super) fn peer_address(&self, address: &Address) -> Result<Address> {
-        let secret = address.secret().or_else(|| address.as_text()?.parse::<Address>().ok()?.secret());
+        let secret = address.secret().or_else(|| Address::parse_without_lookup(address.as_text()?).ok()?.secret());
         Ok((self.canonical)(address)?.with_secret(secret))
     }
 

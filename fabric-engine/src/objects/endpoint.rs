@@ -1,9 +1,11 @@
 //! The endpoint or context that the application holds: it ties a context to its queues, and unties it.
 
+mod service;
+
 use std::any::Any;
 use std::sync::Arc;
 
-use fabric_core::provider::{self, Bindings, QueueBinding, Trigger};
+use fabric_core::provider::{self, Bindings, QueueBinding, Service, Trigger};
 use fabric_core::sync::rank::{self, Mutex};
 
 use fabric_core::{
@@ -271,6 +273,10 @@ unsafe impl provider::Endpoint for Endpoint {
 
     fn peer(&self) -> Result<Address> {
         self.worker.manage(|engine| engine.peer_of(self.ctx))?
+    }
+
+    fn service(&self) -> Option<&dyn Service> {
+        Some(self)
     }
 
     unsafe fn defer(&self, transfer: &Transfer<'_>, Trigger { counter, threshold, work, .. }: Trigger) -> Result<()> {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use fabric_core::provider::{PeerReporter, Service};
 use fabric_core::sync::rank::{self, RwLock};
 use fabric_core::{
-    Address, Caps, Context, EndpointOption, EndpointType, ErrorKind, Fault, Info, Message, OpFlags, Receive, Result,
-    provider,
+    Addr, Address, Caps, Context, EndpointOption, EndpointType, ErrorKind, Fault, Info, Message, OpFlags, Receive,
+    Result, provider,
 };
 use slab::Slab;
 
@@ -109,10 +110,53 @@ unsafe impl provider::Endpoint for SharedContext {
         Ok(())
     }
 
+    fn service(&self) -> Option<&dyn Service> {
+        Some(self)
+    }
+
     fn cancel(&self, context: Context) -> Result<()> {
         let members = self.0.members.read();
         let (_, member) = members.iter().next().ok_or_else(no_member)?;
         member.worker.cancel(member.ctx, context);
         Ok(())
+    }
+}
+
+/// It has only receives. Its members have the peers, and are started each by itself.
+impl Service for SharedContext {
+    fn start(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn commit(&self, context: Context) {
+        self.0.members.read().iter().any(|(_, member)| member.worker.commit(member.ctx, context));
+    }
+
+    unsafe fn withdraw(&self, context: Context) -> Result<()> {
+        let members = self.0.members.read();
+        // The first cancels it if it is still posted. If not, a member has taken it by then.
+        for (_, member) in members.iter() {
+            // SAFETY: the caller's promise is the one that is needed.
+            if unsafe { member.worker.withdraw(member.ctx, context) }? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn evict(&self, _peer: Addr) -> Result<()> {
+        Err(provider::lacks("peers on a shared context"))
+    }
+
+    fn caller_address(&self, _caller: Addr) -> Result<Address> {
+        Err(provider::lacks("peers on a shared context"))
+    }
+
+    fn follow(&self, _reporter: PeerReporter) -> Result<()> {
+        Err(provider::lacks("peers on a shared context"))
+    }
+
+    fn closes_at_once(&self) -> bool {
+        true
     }
 }

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{
-    Atomic, Buffers, Completion, CompletionFlags, Context, CounterChange, Descriptor, Error, ErrorKind, Fault, IoVec,
-    Message, Receive, RemoteSpan, Result, Rma, Transfer,
+    Addr, Atomic, Buffers, Completion, CompletionFlags, Context, CounterChange, Descriptor, Error, ErrorKind, Fault,
+    IoVec, Message, Receive, RemoteSpan, Result, Rma, Transfer,
 };
 
 use super::counter::Counter;
@@ -92,6 +92,16 @@ impl Kept {
     pub(super) fn transfer(&self) -> Transfer<'_> {
         let buffers = self.buffers.each_ref().map(|(segments, descriptors)| Buffers::registered(segments, descriptors));
         with_lists(&self.transfer, buffers, &self.remote)
+    }
+
+    pub(super) fn peer(&self) -> Addr {
+        match self.transfer {
+            Transfer::Send(Message { peer, .. })
+            | Transfer::Receive(Receive { peer, .. })
+            | Transfer::Read(Rma { peer, .. })
+            | Transfer::Write(Rma { peer, .. })
+            | Transfer::Atomic(Atomic { peer, .. }) => peer,
+        }
     }
 
     pub(super) fn context(&self) -> Context {

@@ -326,6 +326,19 @@ impl Worker {
         self.manage(|engine| unsafe { engine.probe(ctx, receive, last) })?
     }
 
+    /// It queues nothing, so no sleeper needs tending.
+    pub(super) fn commit(&self, ctx: ContextId, context: Context) -> bool {
+        self.enter(self.lock.lock()).as_mut().is_some_and(|inside| inside.engine.commit(ctx, context))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::withdraw`].
+    pub(super) unsafe fn withdraw(&self, ctx: ContextId, context: Context) -> Result<bool> {
+        // SAFETY: the caller's promise is the one that is needed.
+        self.manage(|engine| unsafe { engine.withdraw(ctx, context) })?
+    }
+
     pub(super) fn cancel(&self, ctx: ContextId, context: Context) -> bool {
         self.manage(|engine| engine.cancel(ctx, context)).unwrap_or(false)
     }

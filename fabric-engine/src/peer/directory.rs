@@ -107,6 +107,11 @@ impl Directory {
         &self[peer].address
     }
 
+    /// Who the peer is, or 0 until it has spoken.
+    pub(crate) fn identity(&self, peer: PeerId) -> u64 {
+        self[peer].past.identity
+    }
+
     /// Every address that is known to lead to the peer.
     pub(crate) fn addresses(&self, peer: PeerId) -> impl Iterator<Item = &Address> {
         let entry = &self[peer];

@@ -135,16 +135,12 @@ impl Engine {
             return false;
         }
         let lacks = self.lacks(id);
-        let (sessions, peer) = (&self.state.peers.sessions, &self.state.peers[id]);
+        let sessions = &self.state.peers.sessions;
         if std::mem::replace(&mut awaited.lacks, lacks) != lacks || sessions.may_resume(id) {
             (awaited.since, awaited.knock_at) = (now, now + KNOCK_PERIOD);
         }
         if lacks == [0; 3] {
-            let has_loans = peer.stream.has_loans() || peer.stripes.as_ref().is_some_and(|it| it.has_offers());
-            let is_sending = peer.path.connection().is_some() && (has_loans || !peer.answers.is_empty());
-            let owes_word =
-                sessions.is_misled(id) || sessions.is_announcing_return(id, now) || sessions.owes_receipt(id);
-            return is_courteous && (is_sending || owes_word);
+            return is_courteous && self.owes_courtesy(id, now);
         }
         let timeout = sessions.config().peer_timeout;
         if sessions.is_presumed_dead(id) || now >= awaited.since + timeout {
@@ -157,6 +153,20 @@ impl Engine {
             self.state.sessions().knock(id);
         }
         true
+    }
+
+    /// Whether the peer waits for something that nobody was told had been sent.
+    fn owes_courtesy(&self, id: PeerId, now: Instant) -> bool {
+        let (sessions, peer) = (&self.state.peers.sessions, &self.state.peers[id]);
+        let has_loans = peer.stream.has_loans() || peer.stripes.as_ref().is_some_and(|it| it.has_offers());
+        let is_sending = peer.path.connection().is_some() && (has_loans || !peer.answers.is_empty());
+        is_sending || sessions.is_misled(id) || sessions.is_announcing_return(id, now) || sessions.owes_receipt(id)
+    }
+
+    /// Whether closing now would wait for no peer.
+    pub(super) fn owes_nothing(&mut self) -> bool {
+        let (peers, now) = (self.state.peers.sessions.directory.ids(), host::now());
+        peers.into_iter().all(|peer| self.lacks(peer) == [0; 3] && !self.owes_courtesy(peer, now))
     }
 
     /// Whether something that was reported as sent has yet to leave the process.

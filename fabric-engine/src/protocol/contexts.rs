@@ -34,6 +34,8 @@ pub(crate) struct EndpointContext {
     pub(super) target: Target,
     /// How many more operations it may initiate.
     pub(super) room: usize,
+    /// How many operations one peer may have.
+    pub(super) peer_limit: usize,
     pub(super) connection: Option<Connection>,
     pub(super) accesses_follow_messages: bool,
 }
@@ -48,6 +50,7 @@ impl EndpointContext {
             reports: Reports::default(),
             target: Target::new(caps, info.endpoint.kind != EndpointType::DGRAM, regions),
             room: info.tx.size,
+            peer_limit: usize::MAX,
             accesses_follow_messages: info.tx.msg_order.intersects(AFTER_MESSAGES),
             connection: is_connected.then(Connection::default),
         }

@@ -19,11 +19,13 @@ pub(super) struct Detail {
     pub(super) error: Error,
     pub(super) overflow: usize,
     pub(super) stranger: Option<Box<Address>>,
+    /// What a service calls the stranger.
+    pub(super) caller: Option<Addr>,
 }
 
 impl From<Error> for Detail {
     fn from(error: Error) -> Self {
-        Self { error, overflow: 0, stranger: None }
+        Self { error, overflow: 0, stranger: None, caller: None }
     }
 }
 
@@ -201,9 +203,9 @@ impl<S: Copy> CqBuffer<S> {
             self.settle_share();
         }
         let &Entry { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.marks == FAILED)?;
-        let Detail { error, overflow, stranger } = self.failures.pop_front()?;
+        let Detail { error, overflow, stranger, caller } = self.failures.pop_front()?;
         self.take_until(self.taken + 1);
-        Some(Failure { completion, overflow, source: addr_of(source), stranger, error })
+        Some(Failure { completion, overflow, source: caller.unwrap_or_else(|| addr_of(source)), stranger, error })
     }
 
     /// Moves everything to the end of `heir`.

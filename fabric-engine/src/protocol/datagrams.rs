@@ -91,6 +91,7 @@ impl Datagrams {
             let Some((from, bytes)) = self.socket.receive() else { return self.batch = 1 };
             state.consider_sweep();
             let peer = state.peers.at(&from);
+            state.note_datagram(peer);
             state.deliver(peer, Header::new(kind::MESSAGE, 0, 0, 0, 0).as_bytes(), bytes);
         }
         self.batch = (2 * self.batch).min(MAX_BATCH);

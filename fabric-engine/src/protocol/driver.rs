@@ -218,6 +218,7 @@ impl Engine {
         {
             self.driver.revive_at = Some(now + REVIVAL_PERIOD);
         }
+        self.state.displace_slow_senders(now);
         let is_late = self.send_acknowledgements(now);
         let driver = &self.driver;
         self.state.needs_driving = is_late || !(self.transport.unsent.is_empty() && driver.draining.is_empty());
@@ -225,8 +226,12 @@ impl Engine {
     }
 
     fn set_timer(&mut self, now: Instant) {
-        let moments =
-            [self.state.peers.sessions.poll_timeout(), self.state.acknowledgements.due, self.driver.revive_at];
+        let moments = [
+            self.state.peers.sessions.poll_timeout(),
+            self.state.acknowledgements.due,
+            self.driver.revive_at,
+            self.state.displacement_due,
+        ];
         let delays = moments.map(|at| at.map(|at| at.saturating_duration_since(now).max(DELIVERY_CHECK / 4)));
         let soon = (!self.driver.thread_polls && self.needs_polls()).then_some(SOON);
         let check = (!self.driver.delivering.is_empty()).then_some(DELIVERY_CHECK);
@@ -409,6 +414,7 @@ impl Engine {
         self.state.list(id);
         self.state.consider_sweep();
         self.state.note_meeting(id);
+        self.state.note_reached(id);
         if let Some(name) = self.state.peers.sessions.own_name(id).cloned() {
             self.unreserve(&name);
         }

@@ -17,6 +17,7 @@ impl State {
     pub(super) fn violation(&mut self, peer: PeerId, what: &str) {
         static LINES: Throttle = Throttle::new();
         if !std::mem::replace(&mut self.peers[peer].is_muted, true) {
+            self.peers[peer].diversions += 1;
             let fault =
                 Fault::new(ErrorKind::Protocol, format!("{} {what}, and was dropped", self.peers.address(peer)));
             LINES.announce(Error::from(fault.clone()));
@@ -64,6 +65,7 @@ impl State {
             format_args!("lost {}: {error}", self.peers.address(id)),
         );
 
+        self.note_lost(id, &error);
         let mut is_told = false;
         for operation in self.operations_of(id) {
             let failing = &mut self.operations[operation as usize];
@@ -77,10 +79,13 @@ impl State {
         if let Some(Purpose::Receive(label, claim)) = self.peers[id].inflow.take().map(|inflow| inflow.purpose) {
             self.report(&label, claim, Some(error.clone()));
         }
-        for number in self.rndvs_from(id) {
-            let rndv = self.rndvs.remove(number as usize);
-            if !rndv.is_abandoned {
-                self.report(&rndv.label, rndv.claim, Some(error.clone()));
+        // The end of one may let others start that were held back behind it.
+        while let numbers @ [_, ..] = &self.rndvs_from(id)[..] {
+            for &number in numbers {
+                let rndv = self.rndvs.remove(number as usize);
+                if !rndv.is_abandoned {
+                    self.report(&rndv.label, rndv.claim, Some(error.clone()));
+                }
             }
         }
         self.holders.forget(id);
@@ -131,6 +136,7 @@ impl Engine {
         }
         let fault = with_count(fault, self.state.unacknowledged(id, 0));
         let (error, mut copied) = (Error::from(fault.clone()), 0);
+        self.state.note_lost(id, &error);
         for operation in self.state.operations_of(id) {
             let it = &self.state.operations[operation as usize];
             // A first inject stays queued, but nobody is left waiting for it.

@@ -100,8 +100,10 @@ impl State {
             inflow.arrived += len;
             inflow.arrived >= inflow.len
         });
-        if let Some(inflow) = ended {
-            self.conclude(peer, inflow.purpose);
+        if let Some(mut inflow) = ended {
+            let purpose = std::mem::replace(&mut inflow.purpose, Purpose::Nothing);
+            self.spare_inflow = Some(inflow);
+            self.conclude(peer, purpose);
         }
     }
 
@@ -223,7 +225,7 @@ impl State {
         let Label { peer, header, len, .. } = label;
         let number = header.op.get();
         match header.kind {
-            kind::MESSAGE if len <= MAX_EAGER_LEN && rest.is_empty() => Ok(match self.claim(&label) {
+            kind::MESSAGE if len <= MAX_EAGER_LEN && rest.is_empty() => Ok(match self.claim(&label, false) {
                 Some(claim) => (claim.room.clone(), Purpose::Receive(label, claim)),
                 None => {
                     let mut bytes = Vec::with_capacity(len);
@@ -266,7 +268,15 @@ impl State {
             self.violation(peer, violation);
             (Segments::new(), Purpose::Nothing)
         });
-        let displaced = self.peers[peer].inflow.replace(Box::new(Inflow { room, arrived: 0, len, purpose }));
+        let new = Inflow { room, arrived: 0, len, purpose };
+        let inflow = match self.spare_inflow.take() {
+            Some(mut spare) => {
+                *spare = new;
+                spare
+            }
+            None => Box::new(new),
+        };
+        let displaced = self.peers[peer].inflow.replace(inflow);
         if let Some(Inflow { purpose, .. }) = displaced.map(|inflow| *inflow) {
             self.violation(peer, "began a frame in the middle of another");
             if let Purpose::Receive(label, claim) = purpose {
@@ -283,7 +293,7 @@ impl State {
             Purpose::Unexpected(label, mut bytes) => {
                 // SAFETY: the payload has filled the capacity that was reserved for it.
                 unsafe { bytes.set_len(label.len) };
-                match self.claim(&label) {
+                match self.claim(&label, true) {
                     Some(claim) => {
                         // SAFETY: a claim's room is the engine's until it is reported.
                         unsafe { memory::scatter(&bytes, &claim.room) };

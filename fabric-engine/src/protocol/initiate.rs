@@ -149,7 +149,7 @@ impl State {
 
     /// The peer and its receive context. A connection has only one, whatever `addr` is.
     #[inline(always)]
-    fn destination(&mut self, ctx: ContextId, addr: Addr) -> Result<(PeerId, u8)> {
+    pub(super) fn destination(&mut self, ctx: ContextId, addr: Addr) -> Result<(PeerId, u8)> {
         match &self.contexts[ctx].connection {
             Some(connection) => Ok((connection.destination()?, 0)),
             None => self.peers.resolve(addr),
@@ -294,7 +294,9 @@ impl Engine {
         Reserve::check()?;
         let (peer, receive_context) = self.state.destination(origin.ctx, addr)?;
         header.op = (u32::from(receive_context) << OPERATION_BITS).into();
-        if self.state.contexts[origin.ctx].room == 0 || self.state.operations.len() >> OPERATION_BITS > 0 {
+        let (ctx, to) = (&self.state.contexts[origin.ctx], &self.state.peers[peer]);
+        let is_full = ctx.room == 0 || to.requests.len() + to.under_way >= ctx.peer_limit;
+        if is_full || self.state.operations.len() >> OPERATION_BITS > 0 {
             return Err(ErrorKind::Again.into());
         }
 

@@ -1,6 +1,7 @@
 //! The protocol of one endpoint. It has no lock or socket: it is stepped from outside.
 
 mod aliases;
+mod callers;
 mod cancel;
 mod closing;
 mod connection;
@@ -22,6 +23,7 @@ mod receive;
 mod region;
 mod reports;
 mod route;
+mod service;
 mod sink;
 mod statistics;
 mod status;
@@ -35,6 +37,7 @@ mod transport;
 
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use fabric_core::provider::Reporter;
 use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Protection, Result};
@@ -49,6 +52,7 @@ use contexts::Contexts;
 pub(crate) use contexts::{ContextId, EndpointContext};
 pub(crate) use cq_buffer::{CqBuffer, CqBufferId, CqBufferState};
 use driver::{Acknowledgements, Driver};
+use inbound::Inflow;
 use native::Holders;
 use operation::Operation;
 use peers::Peers;
@@ -57,9 +61,10 @@ pub(crate) use receive::{Membership, Pool};
 pub(crate) use region::{RegionEntry, RegionSource};
 pub(crate) use reports::{Count, Origin, Reports, Tally};
 pub use route::{Rail, Routes};
+use service::Followers;
 use statistics::{RouteBytes, Totals};
 use suspension::Departure;
-use target::Loan;
+use target::{Loan, SpareSnapshots};
 pub use thresholds::Thresholds;
 pub(crate) use transport::Medium;
 use transport::Transport;
@@ -128,6 +133,12 @@ pub(crate) struct State {
     /// Those with which something is being striped.
     striping: Vec<PeerId>,
     chores: Vec<Chore>,
+    followers: Followers,
+    /// When the senders that hold receives are next looked at.
+    displacement_due: Option<Instant>,
+    /// Saves each payload that comes in pieces an allocation.
+    spare_inflow: Option<Box<Inflow>>,
+    spare_snapshots: SpareSnapshots,
     /// Where the bytes go that nobody wants.
     waste: Vec<u8>,
     /// What would go to a peer waits, or is refused.
@@ -214,6 +225,10 @@ impl Engine {
             ready: Vec::new(),
             striping: Vec::new(),
             chores: Vec::new(),
+            followers: Followers::default(),
+            displacement_due: None,
+            spare_inflow: None,
+            spare_snapshots: SpareSnapshots::default(),
             waste: Vec::new(),
             is_suspended: false,
             is_closing: false,

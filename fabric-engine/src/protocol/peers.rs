@@ -44,6 +44,10 @@ pub(super) struct Peer {
     pub(super) path: Path,
     /// It is about to be dropped, and so are its frames.
     pub(super) is_muted: bool,
+    /// How many reasons keep its messages off the short path: being muted, and each match that is kept of it.
+    pub(super) diversions: u32,
+    /// What a service's followers have last been told.
+    pub(super) is_reached: bool,
     pub(super) credit: Credit,
     pub(super) stream: Stream,
     pub(super) traffic: Traffic,
@@ -113,6 +117,8 @@ pub(super) struct Peers {
     renamings: u32,
     table: Arc<AddressTable>,
     is_bound: bool,
+    /// Whether the application is a service, which may name a [caller](super::callers).
+    pub(super) names_callers: bool,
 }
 
 impl Peers {
@@ -130,6 +136,7 @@ impl Peers {
             renamings: 0,
             table,
             is_bound: false,
+            names_callers: false,
         }
     }
 
@@ -266,6 +273,9 @@ impl Peers {
         let (addr, context) = self.table.split_context(addr)?;
         if let Some((id, _)) = self.known(addr) {
             return Ok((id, context));
+        }
+        if let Some(caller) = self.caller(addr) {
+            return Ok((caller?, context));
         }
         self.refresh();
         let id = self.at(&self.table.get(addr)?);

@@ -1,8 +1,10 @@
 //! The application's receives, and the messages that meet them.
 
+mod displace;
 mod pool;
 mod posted;
 mod short;
+mod tentative;
 mod unexpected;
 
 use fabric_core::{
@@ -14,8 +16,10 @@ use smallvec::SmallVec;
 pub(crate) use pool::{Membership, Pool};
 pub(super) use posted::Claim;
 use posted::{Posted, Release};
+use tentative::Matches;
 use unexpected::Unexpected;
 
+use super::callers::as_caller;
 use super::cq_buffer::{Detail, Unread};
 use super::transmit::Answer;
 use super::{ContextId, Engine, Origin, State};
@@ -26,6 +30,8 @@ use crate::wire::{Header, flag};
 
 const PROBING: OpFlags = OpFlags::PEEK.union(OpFlags::CLAIM);
 const SPECIAL: OpFlags = PROBING.union(OpFlags::MULTI_RECV);
+/// What keeps a receive off the short path.
+const UNUSUAL: OpFlags = SPECIAL.union(OpFlags::TENTATIVE);
 
 /// The receive side of a context. The pairs are indexed by whether the message is tagged.
 pub(super) struct Inbox {
@@ -35,13 +41,15 @@ pub(super) struct Inbox {
     reserved: HashMap<Context, Unexpected>,
     directed: [bool; 2],
     /// `FI_SOURCE_ERR`.
-    reports_strangers: bool,
+    pub(super) reports_strangers: bool,
     /// The connection has ended, so no further message will come.
     has_ended: bool,
     /// The shared context that has the receives, in place of `posted`.
     pool: Option<Membership>,
     /// The senders that older receives name have been probed.
     pub(super) probed: [u64; 2],
+    /// Only a service's inbox can undo a match.
+    matches: Option<Box<Matches>>,
 }
 
 /// What is known of a message apart from its bytes.
@@ -107,13 +115,15 @@ impl Inbox {
             has_ended: false,
             pool: None,
             probed: [0; 2],
+            matches: None,
         }
     }
 
     /// How many receives are posted, and how many messages are unexpected.
     pub(super) fn depths(&mut self) -> (usize, usize) {
         let posted = self.with_posted(|posted| posted.receives.iter().map(|receives| receives.len()).sum());
-        (posted, self.reserved.len() + self.arrivals.iter().map(Arrivals::len).sum::<usize>())
+        let held_back = self.matches.as_ref().map_or(0, |matches| matches.held_back());
+        (posted, held_back + self.reserved.len() + self.arrivals.iter().map(Arrivals::len).sum::<usize>())
     }
 
     /// The peer, if any, that each of its own receives and each message names.
@@ -121,6 +131,7 @@ impl Inbox {
         let waiting =
             self.arrivals.iter().flat_map(Arrivals::iter).flat_map(|(envelope, it)| [envelope.source, it.label.peer]);
         let senders = waiting.chain(self.reserved.values().map(|message| message.label.peer));
+        let senders = senders.chain(self.matches.iter().flat_map(|matches| matches.senders()));
         self.posted.receives.iter().flat_map(Receives::sources).chain(senders.map(Some))
     }
 
@@ -138,6 +149,15 @@ impl Inbox {
     /// Drops its own receives with no report.
     pub(super) fn forget_receives(&mut self) {
         self.posted.receives = Default::default();
+    }
+
+    /// Takes out the messages that wait from the senders that are `unwanted`.
+    fn extract(&mut self, unwanted: impl Fn(PeerId) -> bool) -> Vec<Unexpected> {
+        let mut messages = self.matches.as_mut().map_or(Vec::new(), |matches| matches.extract(&unwanted));
+        for arrivals in &mut self.arrivals {
+            messages.extend(arrivals.extract(0, |envelope| unwanted(envelope.source)));
+        }
+        messages
     }
 
     /// Works on its receives, wherever they are.
@@ -171,7 +191,7 @@ impl Engine {
         let claim = Claim::new(receive, origin.tally, !inbox.reports_strangers);
         if let Some(slot) = inbox.arrivals[queue].find(&selector) {
             let message = inbox.arrivals[queue].remove(slot);
-            self.state.hand_over(message, Some(claim));
+            self.state.hand_to(message, selector, claim);
             self.answer();
         } else {
             inbox.posted.push(queue, selector, claim)?;
@@ -199,7 +219,9 @@ impl Engine {
         let (mut matches, has_ended) = (Vec::new(), inbox.has_ended);
         let slot = inbox.posted.push_multi(queue, selector, receive, None)?;
         let release = inbox.posted.serve(queue, slot, &selector, &mut inbox.arrivals[queue], &mut matches);
-        matches.into_iter().for_each(|(message, claim)| self.state.hand_over(message, Some(claim)));
+        for (message, selector, claim) in matches {
+            self.state.hand_to(message, selector, claim);
+        }
         self.state.report_releases(ctx, release);
         if has_ended {
             self.state.cancel_receives(ctx);
@@ -298,8 +320,8 @@ impl State {
         if let Some(membership) = &mut inbox.pool {
             membership.seen = [0; 2];
         }
-        for (message, claim) in matches {
-            self.hand_over(message, Some(claim));
+        for (message, selector, claim) in matches {
+            self.hand_to(message, selector, claim);
         }
         self.report_releases(ctx, releases);
         self.match_pool(ctx, None);
@@ -318,9 +340,17 @@ impl State {
         true
     }
 
-    /// The buffer of the oldest receive that takes this message.
+    /// The buffer of the oldest receive that takes this message, which has just come or begun to.
     #[inline(always)]
-    pub(super) fn claim(&mut self, label: &Label) -> Option<Claim> {
+    pub(super) fn claim(&mut self, label: &Label, is_whole: bool) -> Option<Claim> {
+        match self.contexts[label.ctx].inbox.matches {
+            None => Some(self.take_receive(label)?.1),
+            Some(_) => self.claim_in_service(label, is_whole),
+        }
+    }
+
+    #[inline(always)]
+    fn take_receive(&mut self, label: &Label) -> Option<(Selector, Claim)> {
         let (inbox, mut releases) = (&mut self.contexts[label.ctx].inbox, Vec::new());
         let claim = match inbox.pool {
             None => inbox.posted.take(label.queue(), label.envelope(), label.len, &mut releases),
@@ -360,6 +390,18 @@ impl State {
         }
     }
 
+    /// Cancels the receives that name `sender`.
+    pub(super) fn cancel_receives_from(&mut self, sender: PeerId) {
+        let number = self.peers.number_of(sender).map(|number| PeerId(number.0 as u32));
+        for ctx in self.contexts.ids() {
+            let inbox = &mut self.contexts[ctx].inbox;
+            if let Some(name) = if inbox.pool.is_some() { number } else { Some(sender) } {
+                let releases = inbox.with_posted(|posted| posted.cancel_from(name));
+                self.report_releases(ctx, releases);
+            }
+        }
+    }
+
     /// No further message will come, so every receive that none is waiting for is cancelled.
     pub(super) fn end_receiving(&mut self, ctx: ContextId) {
         self.contexts[ctx].inbox.has_ended = true;
@@ -374,7 +416,7 @@ impl State {
 
     /// An eager message, whole.
     pub(super) fn arrive(&mut self, label: Label, bytes: &[u8]) {
-        match self.claim(&label) {
+        match self.claim(&label, true) {
             Some(claim) => {
                 // SAFETY: a claim's room is the engine's until it is reported.
                 unsafe { memory::scatter(bytes, &claim.room) };
@@ -408,24 +450,37 @@ impl State {
         let completion = Completion { buffer, ..label.completion(claim.context) };
         if error.is_none() & claim.is_simple & (label.len <= claim.capacity) {
             self.succeed(label.ctx.into(), completion, Some(label.peer), claim.wants_completion, label.len);
+        } else if claim.is_tracked {
+            self.report_tracked(label, completion, claim, error);
         } else {
-            self.report_unusual(label, completion, claim, error);
+            self.report_unusual((label, self.peers[label.peer].epoch), completion, claim, error);
         }
     }
 
+    /// The epoch is that of the life that sent the message.
     #[inline(never)]
-    fn report_unusual(&mut self, label: &Label, mut completion: Completion, claim: Claim, error: Option<Error>) {
+    fn report_unusual(
+        &mut self,
+        (label, epoch): (&Label, u32),
+        mut completion: Completion,
+        claim: Claim,
+        error: Option<Error>,
+    ) {
         let (origin, source) = (Origin { ctx: label.ctx, tally: claim.tally }, Some(label.peer));
         let inbox = &mut self.contexts[label.ctx].inbox;
         let filled = claim.multi_buffer.map(|_| inbox.with_posted(|posted| posted.filled(label.queue(), &claim)));
         let (mut release, share) = filled.unwrap_or_default();
-        let reports_strangers = inbox.reports_strangers;
+        let is_service = inbox.matches.is_some();
+        let is_stranger = inbox.reports_strangers && self.peers.number_of(label.peer).is_none();
+        let caller = (is_stranger && is_service).then(|| as_caller(label.peer, epoch));
         let before = self.inbound_mark(label.ctx);
         let releases = release.as_ref().is_some_and(|release| !release.canceled);
         completion.flags.set(CompletionFlags::MULTI_RECV, releases);
 
         let overflow = label.len.saturating_sub(claim.capacity);
         completion.len = if error.is_some() { 0 } else { label.len - overflow };
+        // A service is told the length of a message that has failed to come, too.
+        let overflow = if is_service { label.len - completion.len } else { overflow };
         let truncation = || {
             let reason = format!("is too small for the message of {} bytes", label.len);
             Fault::value(ErrorKind::Truncated, "len", claim.capacity, reason)
@@ -436,13 +491,15 @@ impl State {
         match error.or_else(|| (overflow > 0).then(truncation)) {
             Some(error) => {
                 let error = error.during(["fi_recv", "fi_trecv"][label.queue()], format_args!("from {sender}"));
-                self.fail(origin, completion, source, Detail { error, overflow, stranger: None });
+                let stranger = caller.map(|_| sender.clone().into());
+                self.fail(origin, completion, source, Detail { error, overflow, stranger, caller });
             }
-            None if reports_strangers && self.peers.number_of(label.peer).is_none() => {
+            None if is_stranger => {
                 let detail = Detail {
                     error: ErrorKind::AddressUnavailable.into(),
                     overflow,
                     stranger: Some(sender.clone().into()),
+                    caller,
                 };
                 self.queue_failure(label.ctx, completion, None, detail);
                 self.count(origin, completion.flags, Some(label.len));

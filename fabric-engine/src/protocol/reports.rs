@@ -90,6 +90,11 @@ impl Reports {
 }
 
 impl State {
+    /// What an [`Origin`] calls it.
+    pub(super) fn add_tally(&mut self, tally: Tally) -> Option<NonZeroU32> {
+        NonZeroU32::new(self.tallies.insert(tally) as u32 + 1)
+    }
+
     /// Counts a success of `len` bytes, and with `wanted` queues its completion.
     #[inline(always)]
     pub(super) fn succeed(
@@ -173,7 +178,7 @@ impl State {
 impl Engine {
     /// The origin of one operation, which must end or be [abandoned](Self::abandon).
     pub(crate) fn originate(&mut self, ctx: ContextId, tally: Option<Tally>) -> Origin {
-        Origin { ctx, tally: tally.and_then(|tally| NonZeroU32::new(self.state.tallies.insert(tally) as u32 + 1)) }
+        Origin { ctx, tally: tally.and_then(|tally| self.state.add_tally(tally)) }
     }
 
     /// Gives up an operation that was refused, and with an error reports that as its failure.

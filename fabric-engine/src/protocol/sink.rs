@@ -31,19 +31,19 @@ impl Events<'_> {
     /// Counts what has come from a peer, if there is one.
     #[inline(always)]
     fn count(&mut self, id: PeerId, units: u64) -> bool {
-        self.count_and_ask_if_muted(id, units).is_some()
+        self.count_and_ask_if_diverted(id, units).is_some()
     }
 
     #[inline(always)]
-    fn count_and_ask_if_muted(&mut self, id: PeerId, units: u64) -> Option<bool> {
+    fn count_and_ask_if_diverted(&mut self, id: PeerId, units: u64) -> Option<bool> {
         let peer = self.state.peers.get_mut(id)?;
         peer.stream.received += units;
         self.has_heard = true;
-        let is_muted = peer.is_muted;
+        let is_diverted = peer.diversions != 0;
         if !self.retains {
             self.state.owe_acknowledgement(id);
         }
-        Some(is_muted)
+        Some(is_diverted)
     }
 
     #[inline(never)]
@@ -110,9 +110,9 @@ unsafe impl Sink for Events<'_> {
         let peer = self.peer(id);
         if let Some(short) = ShortHeader::read(header)
             && payload.len() <= MAX_EAGER_LEN
-            && let Some(is_muted) = self.count_and_ask_if_muted(peer, HEADER_UNITS + payload.len() as u64)
+            && let Some(is_diverted) = self.count_and_ask_if_diverted(peer, HEADER_UNITS + payload.len() as u64)
         {
-            if is_muted || !self.state.arrive_short(peer, short, payload) {
+            if is_diverted || !self.state.arrive_short(peer, short, payload) {
                 self.state.deliver_in_general(peer, header, payload);
             }
         } else if header.first() != Some(&CONTROL)

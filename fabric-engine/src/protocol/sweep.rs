@@ -28,7 +28,9 @@ impl State {
             || !peer.answers.is_empty();
         let owes_news =
             peer.refusal.as_ref().is_some_and(|refusal| refusal.is_loss) && self.peers.number_of(id).is_some();
-        !is_recent && !has_work && !owes_news && peer.standing == Standing::Stranger
+        // The application may be about to answer a datagram, or a first inject whose handshake is not over.
+        let may_be_caller = peer.is_reached || self.peers.sessions.owes_receipt(id);
+        !is_recent && !has_work && !owes_news && !may_be_caller && peer.standing == Standing::Stranger
     }
 }
 

@@ -54,6 +54,33 @@ pub(super) struct Write {
     pub(super) refusal: Option<Refusal>,
 }
 
+/// The room of replies that have left, so that a stream of small reads allocates nothing.
+#[derive(Default)]
+pub(super) struct SpareSnapshots(Vec<Snapshot>);
+
+impl SpareSnapshots {
+    const MOST: usize = 512;
+
+    /// An empty one with room for `len` bytes.
+    #[inline(always)]
+    fn take(&mut self, len: usize) -> Snapshot {
+        let mut bytes = Snapshot::new();
+        if len > bytes.capacity() {
+            bytes = self.0.pop().unwrap_or(bytes);
+            bytes.reserve_exact(len);
+        }
+        bytes
+    }
+
+    #[inline(always)]
+    pub(super) fn put(&mut self, mut bytes: Snapshot) {
+        if bytes.spilled() && self.0.len() < Self::MOST {
+            bytes.clear();
+            self.0.push(bytes);
+        }
+    }
+}
+
 impl Write {
     /// Its region or its endpoint is closing.
     pub(super) fn refuse(&mut self) {
@@ -202,7 +229,7 @@ impl State {
         let Label { peer, ctx, header, .. } = *label;
         let (op, short) = (header.op.get(), self.contexts[ctx].target.locate_short(spans, Access::REMOTE_READ));
         if let Some((_, IoVec { base, len: len @ ..=SMALL_PAYLOAD_LEN })) = short {
-            let mut bytes = Snapshot::with_capacity(len);
+            let mut bytes = self.spare_snapshots.take(len);
             // SAFETY: a region in the table is open, and the copy fills the room that was reserved.
             unsafe {
                 memory::copy(base, bytes.as_mut_ptr(), len);

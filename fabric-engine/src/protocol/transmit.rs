@@ -168,6 +168,9 @@ impl Engine {
                 self.state.peers[id].answers.push_front(answer);
                 return Err(full);
             }
+            if let Answer::Reply { bytes, .. } = answer {
+                self.state.spare_snapshots.put(bytes);
+            }
         }
         while let Some(&request) = self.state.peers[id].requests.front() {
             self.start(request)?;

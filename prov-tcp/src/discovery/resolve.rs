@@ -23,7 +23,7 @@ fn hinted(field: &str, address: Option<&Address>) -> Result<Vec<SocketAddr>> {
 
 /// The one spelling of `address`: IPv4 as such, and a scope only where it means something.
 pub(crate) fn socket_address(kind: ErrorKind, field: &str, address: &Address) -> Result<SocketAddr> {
-    let socket = address.as_socket().or_else(|| address.as_text()?.parse::<Address>().ok()?.as_socket());
+    let socket = address.as_socket().or_else(|| Address::parse_without_lookup(address.as_text()?).ok()?.as_socket());
     socket.map(plain).ok_or_else(|| {
         let fault = Fault::value(kind, field, address, "is no IP address");
         fault.one_of([AddressFormat::SOCKADDR_IN, AddressFormat::SOCKADDR_IN6]).into()

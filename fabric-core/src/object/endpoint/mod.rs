@@ -46,6 +46,7 @@ struct Setup {
     bound: bind::Bound,
     sizes: options::Sizes,
     habits: habits::Habits,
+    is_service: bool,
     /// All that the endpoint has had, since another thread may still be using any.
     rules: Vec<Arc<rules::Rules>>,
 }
@@ -67,6 +68,7 @@ impl Endpoint {
                 bound: bind::Bound::default(),
                 sizes: options::Sizes::new(&info),
                 habits: habits::Habits::default(),
+                is_service: false,
                 rules: Vec::new(),
             }),
             info,
@@ -141,6 +143,26 @@ impl Endpoint {
     /// Another way into the endpoint, which counts among its holders.
     pub fn alias(&self) -> Alias {
         Alias(Hold::new(self, &self.0.node.child("alias")))
+    }
+
+    /// Starts the provider's extensions on an enabled endpoint, and says whether it has any.
+    #[doc(hidden)]
+    pub fn start_service(&self) -> Result<bool> {
+        let mut setup = self.0.setup.lock();
+        let Some(service) = self.service().filter(|_| self.is_enabled()) else { return Ok(false) };
+        if !setup.is_service {
+            service.start()?;
+            setup.is_service = true;
+            let bindings = self.bindings(&setup.bound);
+            self.set_rules(&mut setup, &bindings);
+        }
+        Ok(true)
+    }
+
+    /// The provider's extensions.
+    #[doc(hidden)]
+    pub fn service(&self) -> Option<&dyn provider::Service> {
+        self.0.inner.service()
     }
 
     pub(crate) fn inner(&self) -> &dyn provider::Endpoint {

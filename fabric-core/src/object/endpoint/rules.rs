@@ -122,7 +122,8 @@ impl Index<Kind> for Rules {
 }
 
 impl Rules {
-    pub(super) fn new(endpoint: &Endpoint, bindings: &Bindings, Setup { sizes, habits, .. }: &Setup) -> Self {
+    pub(super) fn new(endpoint: &Endpoint, bindings: &Bindings, setup: &Setup) -> Self {
+        let Setup { sizes, habits, is_service, .. } = setup;
         let info = endpoint.info();
         let (excluded, elsewhere) = match bindings.shared_receive {
             Some(_) => (Caps::RECV, "post it to the shared receive context"),
@@ -154,7 +155,7 @@ impl Rules {
         let rma = [Opt::MAX_RMA_SIZE, Opt::INJECT_RMA_SIZE];
         let atomic = [Opt::MAX_ATOMIC_SIZE, Opt::INJECT_ATOMIC_SIZE];
 
-        let inbound = OpFlags::COMPLETION | OpFlags::MORE;
+        let inbound = OpFlags::COMPLETION | OpFlags::MORE | given(*is_service, OpFlags::TENTATIVE);
         let probing = OpFlags::PEEK | OpFlags::CLAIM | OpFlags::DISCARD;
         let multi = |cap| given(caps.contains(cap), OpFlags::MULTI_RECV);
         let receive = |kind, flags| {

@@ -105,11 +105,16 @@ impl Inbox {
 
     /// While older messages wait, a new one must go by [`State::match_pool`] so as not to pass them.
     #[inline(never)]
-    pub(super) fn claim_from_pool(&self, label: &Label, peers: &Peers, releases: &mut Vec<Release>) -> Option<Claim> {
+    pub(super) fn claim_from_pool(
+        &self,
+        label: &Label,
+        peers: &Peers,
+        releases: &mut Vec<Release>,
+    ) -> Option<(Selector, Claim)> {
         let pool = &self.pool.as_ref().filter(|it| !it.is_leaving && self.arrivals[label.queue()].is_empty())?.pool;
         let envelope = pool.envelope(label, peers);
         pool.with_posted(|posted| posted.take(label.queue(), envelope, label.len, releases))
-            .map(|claim| self.adopt(claim))
+            .map(|(selector, claim)| (selector, self.adopt(claim)))
     }
 }
 
@@ -144,7 +149,7 @@ impl State {
         if let Some(message @ Unexpected { label, .. }) = newcomer {
             let envelope = membership.pool.envelope(&label, &self.peers);
             match posted.take(label.queue(), envelope, label.len, &mut releases) {
-                Some(claim) => matches.push((message, claim)),
+                Some((selector, claim)) => matches.push((message, selector, claim)),
                 None => arrivals[label.queue()].push(label.envelope(), message),
             }
         }
@@ -153,9 +158,9 @@ impl State {
         }
         drop(guard);
         self.report_releases(ctx, releases);
-        for (message, claim) in matches {
+        for (message, selector, claim) in matches {
             let claim = self.contexts[ctx].inbox.adopt(claim);
-            self.hand_over(message, Some(claim));
+            self.hand_to(message, selector, claim);
         }
     }
 }

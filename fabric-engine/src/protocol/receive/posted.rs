@@ -8,6 +8,7 @@ use slab::Slab;
 use super::{Unexpected, receive_flags};
 use crate::matching::{Arrivals, Envelope, Receives, Selector, Slot};
 use crate::memory::{self, Segments};
+use crate::peer::PeerId;
 use crate::protocol::cq_buffer::{Share, Unread};
 
 /// A multi-receive buffer is released when less than this is left, unless the application says.
@@ -30,6 +31,10 @@ pub(in crate::protocol) struct Claim {
     pub(super) wants_completion: bool,
     /// A message that fits needs only its completion.
     pub(super) is_simple: bool,
+    /// It was posted with [`OpFlags::TENTATIVE`].
+    pub(super) is_tentative: bool,
+    /// Its inbox has a [`Match`](super::tentative::Match) for it.
+    pub(super) is_tracked: bool,
     pub(super) tally: Option<NonZeroU32>,
     pub(super) multi_buffer: Option<u32>,
 }
@@ -63,7 +68,8 @@ impl Claim {
     #[inline(always)]
     pub(super) fn new(receive: &Receive<'_>, tally: Option<NonZeroU32>, is_simple: bool) -> Self {
         let room = memory::keep(receive.buffers.segments());
-        Self { tally, ..Self::with_room(receive, room, is_simple & tally.is_none()) }
+        let is_tentative = receive.flags.contains(OpFlags::TENTATIVE);
+        Self { tally, is_tentative, ..Self::with_room(receive, room, is_simple & tally.is_none() & !is_tentative) }
     }
 
     #[inline(always)]
@@ -75,12 +81,14 @@ impl Claim {
             context: receive.context,
             wants_completion: receive.flags.contains(OpFlags::COMPLETION),
             is_simple,
+            is_tentative: false,
+            is_tracked: false,
             tally: None,
             multi_buffer: None,
         }
     }
 
-    fn release(&self, queue: usize, canceled: bool, unread: Option<Unread>) -> Release {
+    pub(super) fn release(&self, queue: usize, canceled: bool, unread: Option<Unread>) -> Release {
         let mut flags = if canceled { receive_flags(queue) } else { CompletionFlags::empty() };
         flags.set(CompletionFlags::MULTI_RECV, self.multi_buffer.is_some());
         Release { context: self.context, tally: self.tally, flags, canceled, unread }
@@ -128,15 +136,16 @@ impl Posted {
         envelope: Envelope,
         len: usize,
         releases: &mut Vec<Release>,
-    ) -> Option<Claim> {
+    ) -> Option<(Selector, Claim)> {
         loop {
             let receives = &mut self.receives[queue];
             let slot = receives.find(envelope)?;
+            let selector = receives.selector(slot);
             if receives.get_mut(slot).multi_buffer.is_none() {
-                return Some(receives.remove(slot));
+                return Some((selector, receives.remove(slot)));
             }
             match self.carve(queue, slot, len) {
-                Ok(claim) => return Some(claim),
+                Ok(claim) => return Some((selector, claim)),
                 Err(release) => releases.extend(release),
             }
         }
@@ -149,17 +158,17 @@ impl Posted {
         slot: Slot,
         selector: &Selector,
         arrivals: &mut Arrivals<Unexpected>,
-        matches: &mut Vec<(Unexpected, Claim)>,
+        matches: &mut Vec<(Unexpected, Selector, Claim)>,
     ) -> Option<Release> {
         let Some(buffer) = self.receives[queue].get_mut(slot).multi_buffer else {
             let waiting = arrivals.find(selector)?;
-            matches.push((arrivals.remove(waiting), self.receives[queue].remove(slot)));
+            matches.push((arrivals.remove(waiting), *selector, self.receives[queue].remove(slot)));
             return None;
         };
         while !self.multi_buffers[buffer as usize].retired {
             let waiting = arrivals.find(selector)?;
             match self.carve(queue, slot, arrivals.get_mut(waiting).label.len) {
-                Ok(claim) => matches.push((arrivals.remove(waiting), claim)),
+                Ok(claim) => matches.push((arrivals.remove(waiting), *selector, claim)),
                 Err(release) => return release,
             }
         }
@@ -212,6 +221,19 @@ impl Posted {
             buffer.unread.as_ref().filter(|_| part.wants_completion || is_last && !buffer.canceled).map(Unread::share);
         let finished = is_last.then(|| self.multi_buffers.remove(number));
         (finished.map(|buffer| part.release(queue, buffer.canceled, buffer.unread)), share)
+    }
+
+    /// Cancels the receives that name `sender`.
+    pub(super) fn cancel_from(&mut self, sender: PeerId) -> Vec<Release> {
+        let mut releases = Vec::new();
+        for queue in 0..2 {
+            for (slot, selector) in self.receives[queue].since(0) {
+                if selector.source == Some(sender) {
+                    releases.extend(self.withdraw(queue, slot, true));
+                }
+            }
+        }
+        releases
     }
 
     /// Withdraws the oldest receive that has this context, or with `None` any, if there is one.

@@ -2,7 +2,7 @@
 
 use fabric_core::{Addr, Completion, CompletionFlags, IoVec, Receive};
 
-use super::{Claim, SPECIAL, receive_flags, selector_of};
+use super::{Claim, UNUSUAL, receive_flags, selector_of};
 use crate::matching::Envelope;
 use crate::memory::{self, Segments};
 use crate::peer::PeerId;
@@ -23,7 +23,7 @@ impl Engine {
         let queue = usize::from(receive.tag.is_some());
         let receives = &mut inbox.posted.receives[queue];
         let [only] = receive.buffers.segments() else { return false };
-        if receive.flags.intersects(SPECIAL)
+        if receive.flags.intersects(UNUSUAL)
             || !inbox.arrivals[queue].is_empty()
             || receives.len() >= inbox.posted.limit
             || !receives.has_spare_slot()

@@ -7,18 +7,40 @@ use crate::matching::Selector;
 use crate::memory;
 use crate::peer::PeerId;
 use crate::protocol::transmit::Answer;
-use crate::protocol::{ContextId, State, Thresholds, credit};
+use crate::protocol::{ContextId, State, Tally, Thresholds, credit};
 use crate::wire::flag;
 
 pub(super) struct Unexpected {
     pub(super) label: Label,
-    epoch: u32,
-    content: Content,
+    pub(super) epoch: u32,
+    /// Its place in the order of arrival.
+    pub(super) age: u64,
+    pub(super) content: Content,
 }
 
-enum Content {
+pub(super) enum Content {
     Here { bytes: Bytes, withheld: bool },
     Rts { rkey: Bytes },
+    Returned(Box<Returned>),
+}
+
+/// What a receive had got when it gave its message back. The sender has had its credit and its answer.
+pub(super) struct Returned {
+    /// As much of the message as fitted.
+    pub(super) bytes: Vec<u8>,
+    pub(super) error: Option<Error>,
+    pub(super) is_counted: bool,
+}
+
+impl Unexpected {
+    /// Its part of what the endpoint keeps.
+    pub(super) fn cost(&self) -> usize {
+        match &self.content {
+            Content::Here { .. } => credit::cost(self.label.len),
+            Content::Rts { .. } => 0,
+            Content::Returned(returned) => credit::cost(returned.bytes.len()),
+        }
+    }
 }
 
 impl State {
@@ -52,7 +74,7 @@ impl State {
 
     /// A message that waits at its sender.
     pub(in crate::protocol) fn take_rts(&mut self, label: Label, rkey: Bytes) {
-        match self.claim(&label) {
+        match self.claim(&label, false) {
             Some(claim) => self.rndv(label, claim, rkey),
             None => self.keep(label, Content::Rts { rkey }),
         }
@@ -60,9 +82,11 @@ impl State {
 
     fn keep(&mut self, label: Label, content: Content) {
         self.unexpected += 1;
-        let message = Unexpected { label, epoch: self.peers[label.peer].epoch, content };
         let inbox = &mut self.contexts[label.ctx].inbox;
+        let (epoch, age) = (self.peers[label.peer].epoch, inbox.arrivals[label.queue()].next_age());
+        let message = Unexpected { label, epoch, age, content };
         match inbox.pool {
+            _ if inbox.matches.is_some() => self.keep_in_service(message),
             None => inbox.arrivals[label.queue()].push(label.envelope(), message),
             Some(_) => self.match_pool(label.ctx, Some(message)),
         }
@@ -71,9 +95,18 @@ impl State {
         }
     }
 
+    /// Gives an unexpected message to the receive that has this selector.
+    #[inline(always)]
+    pub(super) fn hand_to(&mut self, message: Unexpected, selector: Selector, mut claim: Claim) {
+        if self.contexts[message.label.ctx].inbox.matches.is_some() {
+            self.track_unexpected(&message, selector, &mut claim);
+        }
+        self.hand_over(message, Some(claim));
+    }
+
     /// Gives an unexpected message to a receive, or without one discards it.
     #[inline(never)]
-    pub(super) fn hand_over(&mut self, Unexpected { label, epoch, content }: Unexpected, claim: Option<Claim>) {
+    pub(super) fn hand_over(&mut self, Unexpected { label, epoch, content, .. }: Unexpected, claim: Option<Claim>) {
         let sender_lives = self.peers[label.peer].epoch == epoch;
         let is_awaited = match content {
             Content::Here { bytes, withheld } => {
@@ -97,10 +130,27 @@ impl State {
                 }
                 true
             }
+            Content::Returned(returned) => return self.hand_over_again(&label, *returned, claim),
         };
         if sender_lives && is_awaited {
             self.acknowledge(&label);
         }
+    }
+
+    #[cold]
+    fn hand_over_again(&mut self, label: &Label, returned: Returned, claim: Option<Claim>) {
+        let Returned { bytes, error, is_counted } = returned;
+        self.kept -= credit::cost(bytes.len());
+        let Some(mut claim) = claim else { return };
+        if bytes.len() < label.len {
+            claim.capacity = claim.capacity.min(bytes.len());
+        }
+        if is_counted && claim.tally.is_none() {
+            (claim.tally, claim.is_simple) = (self.add_tally(Tally { counter: None, is_shared: false }), false);
+        }
+        // SAFETY: a claim's room is the engine's until it is reported.
+        unsafe { memory::scatter(&bytes, &claim.room) };
+        self.report(label, claim, error);
     }
 
     /// Ends a receive with bytes that were kept for it.
@@ -134,16 +184,22 @@ impl State {
     }
 
     pub(in crate::protocol) fn discard_arrivals(&mut self, ctx: ContextId) {
-        let (inbox, any) = (&mut self.contexts[ctx].inbox, Selector { source: None, tag: 0, ignore: u64::MAX });
+        let inbox = &mut self.contexts[ctx].inbox;
         let mut messages: Vec<_> = inbox.reserved.drain().map(|(_, message)| message).collect();
-        for arrivals in &mut inbox.arrivals {
-            messages.extend(std::iter::from_fn(|| arrivals.find(&any).map(|slot| arrivals.remove(slot))));
-        }
+        messages.extend(inbox.extract(|_| true));
         // No answer goes back, which would tell the sender that its message was taken.
-        for Unexpected { label, content, .. } in messages {
-            if let Content::Here { .. } = content {
-                self.kept -= credit::cost(label.len);
+        self.kept -= messages.iter().map(Unexpected::cost).sum::<usize>();
+    }
+
+    /// Drops the messages that wait from `peer`, and gives how many of them its engine has reported as sent.
+    pub(in crate::protocol) fn discard_arrivals_from(&mut self, peer: PeerId) -> u64 {
+        let (epoch, mut sent) = (self.peers[peer].epoch, 0);
+        for ctx in self.contexts.ids() {
+            for message in self.contexts[ctx].inbox.extract(|sender| sender == peer) {
+                self.kept -= message.cost();
+                sent += u64::from(message.epoch == epoch && !matches!(message.content, Content::Rts { .. }));
             }
         }
+        sent
     }
 }
