@@ -3,7 +3,8 @@
 use fabric_core::{AtomicClass, AtomicOp, Buffers, Datatype, ErrorKind, Fault, IoVec, Result, Transfer};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::transfer::{Parts, Post, start};
+use crate::transfer::{Parts, Post, Summary, start};
+use crate::wording::Called;
 use crate::{Buffer, Endpoint, Peer, RemoteKey, Request};
 
 /// A number that atomic operations work on.
@@ -78,7 +79,7 @@ impl Endpoint {
                 expected.len(),
                 "differs from the new ones'",
             );
-            return Err(fault.accepted(new.len()).into());
+            return Err(fault.accepted(new.len()).into()).called("compare");
         }
         self.atomic(Atomic { peer, remote, class: AtomicClass::Compare, datatype: T::DATATYPE, op }, new, expected)
     }
@@ -91,6 +92,10 @@ impl Endpoint {
 }
 
 impl Post for Atomic {
+    fn summary(&self) -> Summary {
+        Summary::outbound("atomic", self.peer, false)
+    }
+
     fn memory(&self, buffer: &Buffer) -> IoVec {
         buffer.whole()
     }
@@ -98,17 +103,17 @@ impl Post for Atomic {
     unsafe fn post(
         &self,
         endpoint: &Endpoint,
-        Parts { memory, descriptor, context, flags, data, trigger }: Parts<'_>,
+        Parts { memory, descriptor, peer, context, flags, data, trigger }: Parts<'_>,
     ) -> Result<()> {
         let len = memory.len / 3;
         let (parts, descriptors) =
             ([0, 1, 2].map(|part| [IoVec { base: memory.base.wrapping_add(part * len), len }]), [descriptor]);
         let [result, operands, compare] = parts.each_ref().map(|part| Buffers::registered(part, &descriptors));
         let Self { class, datatype, op, .. } = *self;
-        let (peer, remote) = (endpoint.shared.addr_of(self.peer)?, &[self.remote.span(len)?]);
+        let remote = &[self.remote.span(len)?];
         let atomic =
             fabric_core::Atomic { class, datatype, op, operands, compare, result, peer, remote, data, context, flags };
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { start(&endpoint.raw, Transfer::Atomic(atomic), trigger) }
+        unsafe { start(&endpoint.0.raw, Transfer::Atomic(atomic), trigger) }
     }
 }

@@ -29,13 +29,21 @@ pub(crate) fn block_on<T>(timeout: Option<Duration>, mut poll: impl FnMut(Option
     if let Some(value) = spin_for(deadline, check) {
         return Some(value);
     }
+    if deadline.has_passed() {
+        return None;
+    }
+    sleep_on(deadline, |waker| poll(Some(waker)))
+}
+
+/// As [`block_on`], for what is too rare to be polled for.
+pub(crate) fn sleep_on<T>(deadline: Deadline, mut poll: impl FnMut(&Waker) -> Poll<T>) -> Option<T> {
     let waker = Waker::from(Arc::new(Unparker(thread::current())));
-    while !deadline.has_passed() {
-        match (poll(Some(&waker)), deadline.remaining()) {
+    loop {
+        match (poll(&waker), deadline.remaining()) {
             (Poll::Ready(value), _) => return Some(value),
+            (Poll::Pending, Some(Duration::ZERO)) => return None,
             (Poll::Pending, Some(left)) => thread::park_timeout(left),
             (Poll::Pending, None) => thread::park(),
         }
     }
-    None
 }

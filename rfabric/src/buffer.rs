@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
-use fabric_core::{self as raw, Access, Descriptor, ErrorKind, Fault, IoVec, MrMode, RegionAttr, Result};
+use fabric_core::{self as raw, Access, Descriptor, IoVec, MrMode, RegionAttr, Result};
 use rustix_futex_sync::Mutex;
 use slab::Slab;
 
 use crate::inflight::Flight;
+use crate::memory::Allocation;
 
 /// Bytes for a transfer. It is a `[u8]` to its owner, and an operation takes it by value and gives
 /// it back, so that nobody can touch it in between.
@@ -31,10 +32,15 @@ pub(crate) struct Slot {
     key: usize,
     /// Before the bytes, so that it closes before they are freed.
     _region: Option<raw::Region>,
-    _bytes: Vec<u8>,
+    _storage: Storage,
 }
 
-// SAFETY: `start` points into `_bytes`, and the one `Buffer` guards it as a `Vec` would.
+pub(crate) enum Storage {
+    Vec(Vec<u8>),
+    Pages(Allocation),
+}
+
+// SAFETY: `start` points into `_storage`, and the one `Buffer` guards it as a `Vec` would.
 unsafe impl Send for Slot {}
 // SAFETY: as above.
 unsafe impl Sync for Slot {}
@@ -55,42 +61,56 @@ impl Pool {
     pub(crate) fn slots(&self) -> Vec<Arc<Slot>> {
         self.slots.lock().iter().filter_map(|(_, slot)| slot.upgrade()).collect()
     }
-}
 
-/// `len` zeros, or a refusal where `vec!` would abort.
-pub(crate) fn zeroed<T: zerocopy::FromZeros>(len: usize) -> Result<Vec<T>> {
-    T::new_vec_zeroed(len)
-        .map_err(|_| Fault::value(ErrorKind::NoMemory, "len", len, "is more than can be allocated").into())
+    /// Registers memory for local transfers, where the domain wants that.
+    ///
+    /// # Safety
+    ///
+    /// The bytes can be read, and written if they are `writable`, until the result is dropped.
+    pub(crate) unsafe fn register(&self, bytes: IoVec, writable: bool) -> Result<Option<raw::Region>> {
+        let pins = self.domain.info().domain.mr_mode.expanded().intersects(MrMode::LOCAL | MrMode::ALLOCATED);
+        if !pins || bytes.len == 0 {
+            return Ok(None);
+        }
+        let access =
+            Access::SEND | Access::WRITE | if writable { Access::RECV | Access::READ } else { Access::empty() };
+        let requested_key = self.next_key.fetch_add(1, Relaxed);
+        // SAFETY: the caller's promise is the one that is needed, and no peer has access.
+        unsafe {
+            self.domain.register(&RegionAttr { segments: &[bytes], access, requested_key, ..RegionAttr::default() })
+        }
+        .map(Some)
+    }
 }
 
 impl Buffer {
-    pub(crate) fn new(pool: &Arc<Pool>, mut bytes: Vec<u8>) -> Result<Self> {
-        let (start, capacity) = (NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling()), bytes.len());
-        let pins = pool.domain.info().domain.mr_mode.expanded().intersects(MrMode::LOCAL | MrMode::ALLOCATED);
-        let register = || {
-            let segments = &[IoVec { base: start.as_ptr(), len: capacity }];
-            let access = Access::SEND | Access::RECV | Access::READ | Access::WRITE;
-            let attr = RegionAttr {
-                segments,
-                access,
-                requested_key: pool.next_key.fetch_add(1, Relaxed),
-                ..RegionAttr::default()
-            };
-            // SAFETY: the slot keeps the bytes in place until the region has closed, and no peer has access.
-            unsafe { pool.domain.register(&attr) }
+    pub(crate) fn new(pool: &Arc<Pool>, mut storage: Storage) -> Result<Self> {
+        let bytes = match &mut storage {
+            Storage::Vec(bytes) => IoVec { base: bytes.as_mut_ptr(), len: bytes.len() },
+            Storage::Pages(pages) => pages.bytes,
         };
-        let region = (pins && capacity > 0).then(register).transpose()?;
-        Ok(Self(Arc::new_cyclic(|slot| Slot {
-            start,
-            capacity,
-            len: capacity.into(),
+        // SAFETY: the slot keeps the bytes in place until the region has closed.
+        let region = unsafe { pool.register(bytes, true) }?;
+        Ok(Self::from_parts(pool, bytes, region, storage))
+    }
+
+    /// One with no bytes, for an operation that uses a view's.
+    pub(crate) fn empty(pool: &Arc<Pool>) -> Self {
+        Self::from_parts(pool, IoVec::from(&[][..]), None, Storage::Vec(Vec::new()))
+    }
+
+    fn from_parts(pool: &Arc<Pool>, bytes: IoVec, region: Option<raw::Region>, storage: Storage) -> Self {
+        Self(Arc::new_cyclic(|slot| Slot {
+            start: NonNull::new(bytes.base).unwrap_or(NonNull::dangling()),
+            capacity: bytes.len,
+            len: bytes.len.into(),
             descriptor: region.as_ref().map_or(Descriptor::default(), raw::Region::descriptor),
             pool: pool.clone(),
             flight: Flight::default(),
             key: pool.slots.lock().insert(slot.clone()),
             _region: region,
-            _bytes: bytes,
-        })))
+            _storage: storage,
+        }))
     }
 
     /// The most bytes that it can hold, which is what a receive may fill.

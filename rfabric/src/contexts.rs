@@ -1,8 +1,11 @@
 //! Endpoints that have something in common: an address, or their receives.
 
+use std::sync::Arc;
+
 use fabric_core::{self as raw, AvAttr, BindFlags, ErrorKind, Fault, Info, Result};
 
-use crate::endpoint::{Peers, Shared};
+use crate::peers::{PeerTable, Peers};
+use crate::wording::Called;
 use crate::{Domain, Endpoint};
 
 /// `FI_SHARED_CONTEXT`.
@@ -18,6 +21,10 @@ impl Domain {
     /// and events: a scalable endpoint. [`Endpoint::context_of`] chooses among a peer's. The hints
     /// must have asked for [`contexts`](crate::Hints::contexts).
     pub fn contexts(&self, count: usize) -> Result<Vec<Endpoint>> {
+        self.open_contexts(count).called("contexts")
+    }
+
+    fn open_contexts(&self, count: usize) -> Result<Vec<Endpoint>> {
         check_count(count)?;
         let vector =
             self.open_vector(AvAttr { rx_ctx_bits: count.next_power_of_two().ilog2(), ..AvAttr::default() })?;
@@ -30,12 +37,11 @@ impl Domain {
         };
         let contexts: Vec<_> = (0..count).map(open).collect::<Result<_>>()?;
         scalable.enable()?;
-        let (peers, address) = (Peers::new(Some(vector)), scalable.address()?);
+        let (peers, address) = (Arc::new(Peers::new(PeerTable::new(Some(vector)))), scalable.address()?);
         let wrap = |(raw, receiver, queue)| {
-            let shared = Shared::new(self.clone(), queue, peers.clone(), vec![address.clone()]);
-            Endpoint { raw, receiver, shared, member: 0 }
+            Ok(Endpoint::group(self, (queue, peers.clone()), vec![(raw, receiver, address.clone())], None)?.remove(0))
         };
-        Ok(contexts.into_iter().map(wrap).collect())
+        contexts.into_iter().map(wrap).collect()
     }
 
     /// Opens `count` endpoints that each have an address, and share their peers, their events and a
@@ -43,6 +49,10 @@ impl Domain {
     ///
     /// Dropping one ends its posted transmissions with no event; their buffers go with the last.
     pub fn sharing_receives(&self, count: usize) -> Result<Vec<Endpoint>> {
+        self.open_sharing(count).called("sharing_receives")
+    }
+
+    fn open_sharing(&self, count: usize) -> Result<Vec<Endpoint>> {
         check_count(count)?;
         let (vector, queue, info) =
             (self.open_vector(AvAttr::default())?, self.open_queue()?, self.with_contexts(1, SHARED));
@@ -51,13 +61,11 @@ impl Domain {
             let raw = self.pool.domain.open_endpoint(&info)?;
             raw.bind_address_vector(&vector, BindFlags::empty())?;
             raw.bind_shared_context(&receiver, BindFlags::empty())?;
-            enabled(raw, &queue, BindFlags::TRANSMIT | BindFlags::RECV)
+            let raw = enabled(raw, &queue, BindFlags::TRANSMIT | BindFlags::RECV)?;
+            raw.address().map(|address| (raw, receiver.clone(), address))
         };
-        let members: Vec<_> = (0..count).map(open).collect::<Result<_>>()?;
-        let addresses = members.iter().map(raw::Endpoint::address).collect::<Result<_>>()?;
-        let shared = Shared::new(self.clone(), queue, Peers::new(Some(vector)), addresses);
-        let wrap = |(member, raw)| Endpoint { raw, receiver: receiver.clone(), shared: shared.clone(), member };
-        Ok(members.into_iter().enumerate().map(wrap).collect())
+        let members = (0..count).map(open).collect::<Result<_>>()?;
+        Endpoint::group(self, (queue, Arc::new(Peers::new(PeerTable::new(Some(vector))))), members, None)
     }
 
     fn with_contexts(&self, transmit: usize, receive: usize) -> Info {

@@ -7,8 +7,11 @@ use fabric_core::{
     Result, WaitObject,
 };
 
-use crate::buffer::Pool;
-use crate::endpoint::{Peers, Shared};
+use crate::buffer::{Pool, Storage};
+use crate::memory::Allocation;
+use crate::news::News;
+use crate::peers::{PeerTable, Peers};
+use crate::wording::Called;
 use crate::{Buffer, Endpoint, Hints};
 
 /// One provider on one interface. Its buffers work with all of its endpoints.
@@ -34,26 +37,29 @@ impl Domain {
         self.pool.domain.info()
     }
 
-    /// A buffer of `len` zeros.
+    /// A buffer of `len` zeros, which starts at a page boundary.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        self.buffer_from(crate::buffer::zeroed(len)?)
+        Allocation::zeroed(len).and_then(|pages| Buffer::new(&self.pool, Storage::Pages(pages))).called("buffer")
     }
 
-    /// A buffer that holds `bytes`. A `Vec` is taken over without a copy.
+    /// A buffer that holds `bytes`. A `Vec` or a `Box` is taken over without a copy.
     pub fn buffer_from(&self, bytes: impl Into<Vec<u8>>) -> Result<Buffer> {
-        Buffer::new(&self.pool, bytes.into())
+        Buffer::new(&self.pool, Storage::Vec(bytes.into())).called("buffer_from")
     }
 
     /// Opens an endpoint, which cannot transfer anything until it is enabled.
     pub fn endpoint(&self) -> Result<DisabledEndpoint> {
-        Ok(DisabledEndpoint { raw: self.pool.domain.open_endpoint(self.info())?, domain: self.clone() })
+        Ok(DisabledEndpoint {
+            raw: self.pool.domain.open_endpoint(self.info()).called("endpoint")?,
+            domain: self.clone(),
+        })
     }
 
     /// Opens a counter, for endpoints and regions to [count](DisabledEndpoint::count) on and for
-    /// requests to [wait for](crate::Request::after).
+    /// [requests](crate::Request::after) and [tasks](crate::CounterExt::reaches) to wait for.
     pub fn counter(&self) -> Result<Counter> {
         let open = |wait| self.pool.domain.open_counter(&CounterAttr { wait, ..CounterAttr::default() });
-        open(WaitObject::UNSPEC).or_else(|_| open(WaitObject::NONE))
+        open(WaitObject::UNSPEC).or_else(|_| open(WaitObject::NONE)).called("counter")
     }
 
     /// Without a descriptor, waiting falls back on a timer.
@@ -81,34 +87,34 @@ pub struct DisabledEndpoint {
 impl DisabledEndpoint {
     /// The name that peers will reach it by. Some other libraries' providers have none yet.
     pub fn address(&self) -> Result<Address> {
-        self.raw.address()
+        self.raw.address().called("address")
     }
 
     /// Gives it another name.
     pub fn rename(&mut self, address: &Address) -> Result<()> {
-        self.raw.rename(address)
+        self.raw.rename(address).called("rename")
     }
 
     /// Sets one of libfabric's endpoint options.
     pub fn set_option(&mut self, option: raw::EndpointOption, value: usize) -> Result<()> {
-        self.raw.set_option(option, value)
+        self.raw.set_option(option, value).called("set_option")
     }
 
     /// Has `counter` count these kinds of its operations. Counting peers' accesses needs
     /// [`Caps::RMA_EVENT`](crate::Caps) in the hints.
     pub fn count(&mut self, counter: &Counter, kinds: BindFlags) -> Result<()> {
-        self.raw.bind_counter(counter, kinds)
+        self.raw.bind_counter(counter, kinds).called("count")
     }
 
     /// Makes it ready for transfers.
     pub fn enable(self) -> Result<Endpoint> {
-        self.enable_with(AvAttr::default())
+        self.enable_with(AvAttr::default()).called("enable")
     }
 
     /// As [`enable`](Self::enable), with the peers of every endpoint of this user and host that gives the
     /// same `name`: what one [adds](Endpoint::add_peer), the others find by its [number](Endpoint::peer_numbered).
     pub fn enable_sharing_peers(self, name: &str) -> Result<Endpoint> {
-        self.enable_with(AvAttr { name: Some(name.to_owned()), ..AvAttr::default() })
+        self.enable_with(AvAttr { name: Some(name.to_owned()), ..AvAttr::default() }).called("enable_sharing_peers")
     }
 
     fn enable_with(self, peers: AvAttr) -> Result<Endpoint> {
@@ -116,15 +122,17 @@ impl DisabledEndpoint {
         self.raw.bind_address_vector(&vector, BindFlags::empty())?;
         self.raw.bind_completion_queue(&queue, BindFlags::TRANSMIT | BindFlags::RECV)?;
         self.raw.enable()?;
-        self.into_enabled(queue, Some(vector))
+        self.into_enabled(queue, Some(vector), None)
     }
 
     pub(crate) fn into_enabled(
         self,
         queue: raw::CompletionQueue,
         vector: Option<raw::AddressVector>,
+        connection: Option<(Address, Arc<News>)>,
     ) -> Result<Endpoint> {
-        let shared = Shared::new(self.domain, queue, Peers::new(vector), vec![self.raw.address()?]);
-        Ok(Endpoint { receiver: self.raw.clone(), raw: self.raw, shared, member: 0 })
+        let (address, peers) = (self.raw.address()?, Arc::new(Peers::new(PeerTable::new(vector))));
+        let members = vec![(self.raw.clone(), self.raw, address)];
+        Ok(Endpoint::group(&self.domain, (queue, peers), members, connection)?.remove(0))
     }
 }

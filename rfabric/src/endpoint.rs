@@ -1,26 +1,34 @@
-//! The enabled endpoint: its life, its name and its peers.
+//! The enabled endpoint, and what its handles share.
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::ops::RangeInclusive;
-use std::sync::atomic::Ordering::Relaxed;
+use std::num::NonZeroU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
-use fabric_core::{self as raw, Addr, Address, Caps, Error, ErrorKind, Fault, Info, Result};
+use fabric_core::{self as raw, Addr, Address, Caps, Info, Result};
 use rustix_futex_sync::Mutex;
 
-use crate::reactor::{Interest, Waiters};
-use crate::{Buffer, Domain, Event, Hints, inflight};
+use crate::batch::Batches;
+use crate::closing::Handle;
+use crate::news::News;
+use crate::peers::Peers;
+use crate::reactor::Interest;
+use crate::waiters::Waiters;
+use crate::{Buffer, Domain, Event, Hints, Peer, View, inflight};
 
 /// Sends, receives and reaches into peers' memory.
 ///
-/// It is a handle: clones share the endpoint, from any thread. It closes with the last of its
-/// handles, operations and regions, and what it has sent is not lost by that.
+/// It is a handle: clones share the endpoint, from any thread. It closes with the last of its handles, operations
+/// and regions, and what it has sent is not lost by that. Closing may have to wait for a peer. In a program that
+/// awaits, that goes on in the background, and [`close`](Self::close) tells when it is over.
 #[derive(Clone)]
-pub struct Endpoint {
-    /// First, and not in `shared`: so it closes on the thread that drops the last handle, even while
-    /// the reactor has `shared`, and before its buffers are freed.
+pub struct Endpoint(pub(crate) Arc<Handle>);
+
+pub(crate) struct Parts {
+    /// First, and not in `shared`: so it closes with the last handle, even while the reactor has `shared`, and
+    /// before its buffers are freed.
     pub(crate) raw: raw::Endpoint,
     /// What takes its receives: `raw` again, or a receive context.
     pub(crate) receiver: raw::Endpoint,
@@ -35,53 +43,43 @@ pub(crate) struct Shared {
     pub(crate) queue: raw::CompletionQueue,
     pub(crate) serial: u64,
     pub(crate) domain: Domain,
+    /// The queue is read under this lock too, which keeps the events in order. No code of the program's runs under it.
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) link: Option<Link>,
     pub(crate) tells_senders: bool,
+    /// Whether the provider has [the extensions](raw::provider::Service).
+    pub(crate) is_service: bool,
     /// Events that were read by someone who was waiting for something else.
     pub(crate) stash: Mutex<VecDeque<Event>>,
     pub(crate) has_stash: AtomicBool,
+    pub(crate) batches: Mutex<Batches>,
     /// Those who wait for an event, or for room to post.
     pub(crate) waiters: Waiters,
-    /// How many operations have a handle.
+    /// How many batches and operations are under way whose end is more than an event.
+    pub(crate) tracked: AtomicUsize,
+    /// How many of those were started or awaited, and so go on without the program.
     pub(crate) started: AtomicUsize,
-    /// How many operations have a waker.
+    /// How many of those, and how many streams of peer events, have a waker.
     pub(crate) sleepers: AtomicUsize,
-    peers: Peers,
+    /// Whether the program has read the queue since the reactor last looked.
+    pub(crate) was_polled: AtomicBool,
+    /// Whether one of its futures has ever been polled.
+    pub(crate) was_awaited: AtomicBool,
+    pub(crate) open_members: AtomicUsize,
     /// Each member's.
-    addresses: Vec<Address>,
+    pub(crate) addresses: Vec<Address>,
 }
 
-/// The peers of an endpoint, and of the other contexts at its address.
-#[derive(Clone)]
-pub(crate) struct Peers {
-    /// A connection has none.
-    pub(crate) vector: Option<raw::AddressVector>,
-    serial: u64,
+/// What only a connection has.
+pub(crate) struct Link {
+    pub(crate) peer: Peer,
+    pub(crate) address: Address,
+    pub(crate) news: Arc<News>,
 }
 
-fn next_serial() -> u64 {
-    static SERIAL: AtomicU64 = AtomicU64::new(1);
-    SERIAL.fetch_add(1, Relaxed)
-}
-
-impl Peers {
-    pub(crate) fn new(vector: Option<raw::AddressVector>) -> Self {
-        Self { vector, serial: next_serial() }
-    }
-}
-
-/// Another endpoint, as the endpoint that added it knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Peer {
-    addr: Addr,
-    table: u64,
-}
-
-impl Peer {
-    /// Its `fi_addr_t`. Our providers count from 0 in the order of adding, so it can index an
-    /// application's own table of peers.
-    pub fn number(self) -> u64 {
-        self.addr.0
-    }
+pub(crate) fn next_serial() -> NonZeroU64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    NonZeroU64::MIN.saturating_add(SERIAL.fetch_add(1, Relaxed))
 }
 
 impl Endpoint {
@@ -90,9 +88,48 @@ impl Endpoint {
         Domain::open(hints)?.endpoint()?.enable()
     }
 
+    /// Endpoints that have one queue. Each of the `members` is enabled, and has its receiver and its address.
+    pub(crate) fn group(
+        domain: &Domain,
+        (queue, peers): (raw::CompletionQueue, Arc<Peers>),
+        members: Vec<(raw::Endpoint, raw::Endpoint, Address)>,
+        connection: Option<(Address, Arc<News>)>,
+    ) -> Result<Vec<Self>> {
+        let mut is_service = true;
+        for (raw, receiver, _) in &members {
+            is_service &= raw.start_service()? & receiver.start_service()?;
+        }
+        let link = connection.map(|(address, news)| Link { peer: peers.lock().peer(Addr(0)), address, news });
+        let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
+            interest: Interest::new(this.clone(), queue.descriptor().ok()),
+            queue,
+            serial: next_serial().get(),
+            domain: domain.clone(),
+            peers,
+            tells_senders: domain.info().caps.contains(Caps::SOURCE) && link.is_none(),
+            link,
+            is_service,
+            stash: Mutex::default(),
+            has_stash: false.into(),
+            batches: Mutex::default(),
+            waiters: Waiters::default(),
+            tracked: 0.into(),
+            started: 0.into(),
+            sleepers: 0.into(),
+            was_polled: false.into(),
+            was_awaited: false.into(),
+            open_members: members.len().into(),
+            addresses: members.iter().map(|(.., address)| address.clone()).collect(),
+        });
+        let wrap = |(member, (raw, receiver, _))| {
+            Self(Arc::new(Handle::new(Parts { raw, receiver, shared: shared.clone(), member })))
+        };
+        Ok(members.into_iter().enumerate().map(wrap).collect())
+    }
+
     /// The name that peers reach it by. It can be printed, parsed and serialized.
     pub fn address(&self) -> &Address {
-        &self.shared.addresses[self.member]
+        &self.0.shared.addresses[self.0.member]
     }
 
     /// The address that the hints' [`toward`](Hints::toward) named.
@@ -102,12 +139,12 @@ impl Endpoint {
 
     /// Its names, capabilities and limits.
     pub fn info(&self) -> &Info {
-        self.raw.info()
+        self.0.raw.info()
     }
 
     /// The domain that it was opened from.
     pub fn domain(&self) -> &Domain {
-        &self.shared.domain
+        &self.0.shared.domain
     }
 
     /// Short for [`Domain::buffer`].
@@ -120,94 +157,22 @@ impl Endpoint {
         self.domain().buffer_from(bytes)
     }
 
-    /// Makes a peer known. Nothing is sent: a connection is made by the first transfer.
-    pub fn add_peer(&self, address: &Address) -> Result<Peer> {
-        Ok(self.shared.peer(self.shared.vector()?.insert(address)?))
-    }
-
-    /// As [`add_peer`](Self::add_peer), for the endpoint at this host name or address and this port.
-    pub fn add_peer_at(&self, node: &str, port: u16) -> Result<Peer> {
-        self.add_peer(&self.shared.vector()?.resolve(Some(node), Some(&port.to_string()))?)
-    }
-
-    /// Adds the endpoint at each of `ports` on each of `nodes`, node by node. A name that cannot be
-    /// resolved adds none.
-    pub fn add_peers_at(&self, nodes: &[impl AsRef<str>], ports: RangeInclusive<u16>) -> Result<Vec<Peer>> {
-        let vector = self.shared.vector()?;
-        let pairs = nodes.iter().flat_map(|node| ports.clone().map(move |port| (node.as_ref(), port.to_string())));
-        let addresses: Vec<_> =
-            pairs.map(|(node, port)| vector.resolve(Some(node), Some(&port))).collect::<Result<_>>()?;
-        addresses.iter().map(|address| self.add_peer(address)).collect()
-    }
-
-    /// The peer with this [number](Peer::number).
-    pub fn peer_numbered(&self, number: u64) -> Result<Peer> {
-        self.shared.vector()?.lookup(Addr(number)).map(|_| self.shared.peer(Addr(number)))
-    }
-
-    /// Names one of the [contexts](Domain::contexts) at `peer`'s address, from another context. A
-    /// plain peer names the first.
-    pub fn context_of(&self, peer: Peer, index: usize) -> Result<Peer> {
-        let bits = self.shared.vector()?.attr().rx_ctx_bits;
-        if let Some(fault) = Fault::above_limit(ErrorKind::Invalid, "index", index, (1 << bits) - 1) {
-            return Err(fault.remedy("open as many contexts as the peer has").into());
-        }
-        Ok(self.shared.peer(self.shared.addr_of(peer)?.split_context(bits).0.at_context(index, bits)))
-    }
-
-    /// Undoes one [`add_peer`](Self::add_peer). The next peer that is added may equal this one.
-    pub fn remove_peer(&self, peer: Peer) -> Result<()> {
-        self.shared.vector()?.remove(self.shared.addr_of(peer)?)
-    }
-
-    /// The address that a peer was added with.
-    pub fn address_of(&self, peer: Peer) -> Result<Address> {
-        self.shared.vector()?.lookup(self.shared.addr_of(peer)?)
+    /// Short for [`Domain::share`].
+    pub fn share(&self, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<View> {
+        self.domain().share(bytes)
     }
 }
 
 impl Shared {
-    pub(crate) fn new(domain: Domain, queue: raw::CompletionQueue, peers: Peers, addresses: Vec<Address>) -> Arc<Self> {
-        Arc::new_cyclic(|this: &Weak<Self>| Self {
-            tells_senders: domain.info().caps.contains(Caps::SOURCE) && peers.vector.is_some(),
-            interest: Interest::new(this.clone(), queue.descriptor().ok()),
-            queue,
-            serial: next_serial(),
-            domain,
-            stash: Mutex::default(),
-            has_stash: false.into(),
-            waiters: Waiters::default(),
-            started: 0.into(),
-            sleepers: 0.into(),
-            peers,
-            addresses,
-        })
+    /// Counts a tracked operation or a batch, until [`end_tracking`](Self::end_tracking) with the same argument.
+    pub(crate) fn begin_tracking(&self, is_started: bool) {
+        self.tracked.fetch_add(1, SeqCst);
+        self.started.fetch_add(is_started.into(), SeqCst);
     }
 
-    fn vector(&self) -> Result<&raw::AddressVector> {
-        let fault = || Fault::new(ErrorKind::NoAddressVector, "a connection has one peer").remedy("use its peer()");
-        self.peers.vector.as_ref().ok_or_else(|| fault().into())
-    }
-
-    #[inline(always)]
-    pub(crate) fn peer(&self, addr: Addr) -> Peer {
-        Peer { addr, table: self.peers.serial }
-    }
-
-    #[inline(always)]
-    pub(crate) fn addr_of(&self, peer: Peer) -> Result<Addr> {
-        #[cold]
-        fn foreign(addr: Addr) -> Error {
-            Fault::value(ErrorKind::Invalid, "peer", addr, "was added to another endpoint")
-                .remedy("call add_peer on this one")
-                .into()
-        }
-        if peer.table == self.peers.serial { Ok(peer.addr) } else { Err(foreign(peer.addr)) }
-    }
-
-    #[inline(always)]
-    pub(crate) fn peer_at(&self, addr: Addr) -> Option<Peer> {
-        (addr != Addr::UNSPEC).then_some(self.peer(addr))
+    pub(crate) fn end_tracking(&self, is_started: bool) {
+        self.tracked.fetch_sub(1, SeqCst);
+        self.started.fetch_sub(is_started.into(), SeqCst);
     }
 }
 
@@ -215,11 +180,14 @@ impl Drop for Shared {
     fn drop(&mut self) {
         // SAFETY: whatever held the raw endpoint also held this struct, and let go of it later.
         unsafe { inflight::free_stranded(&self.domain.pool, self.serial) };
+        if let Some(link) = &self.link {
+            link.news.waiters.wake();
+        }
     }
 }
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.raw, self.address())
+        write!(f, "{} at {}", self.0.raw, self.address())
     }
 }

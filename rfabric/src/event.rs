@@ -10,7 +10,7 @@ use crate::{Buffer, Element, Operation, Peer};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Done {
-    /// Its buffer. After a receive, exactly the message.
+    /// Its buffer. After a receive, exactly the message. After a transfer of a [`View`](crate::View), empty.
     pub buffer: Buffer,
     /// What it was [posted](crate::Request::post) with.
     pub id: u64,
@@ -25,6 +25,27 @@ pub struct Done {
     /// Its sender's address, if that is no known peer and the hints asked for
     /// [`strangers`](crate::Hints::strangers).
     pub stranger: Option<Box<Address>>,
+    /// Where an answer goes: the sender, a connection's peer, or with [`strangers`](crate::Hints::strangers) the
+    /// caller that has sent it. A caller need not be added or removed, and means nobody once it has gone.
+    pub reply_to: Option<Peer>,
+}
+
+/// What is known of the message of a receive that has failed. The fields are as in [`Done`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// Its whole length.
+    pub len: usize,
+    /// Its tag.
+    pub tag: u64,
+    /// The word that its sender attached.
+    pub data: Option<u64>,
+    /// Its sender, if that is a known peer.
+    pub sender: Option<Peer>,
+    /// Its sender's address, if that is no known peer.
+    pub stranger: Option<Box<Address>>,
+    /// Where an answer goes, such as "too large".
+    pub reply_to: Option<Peer>,
 }
 
 impl Done {
@@ -54,14 +75,16 @@ pub struct Failed {
     /// What it was [posted](crate::Request::post) with.
     pub id: u64,
     /// After a timeout, the operation if it was too far along to cancel. A receive has then matched
-    /// its message: wait again, or that is lost.
+    /// its message: wait again, or drop this and the next receive gets it.
     pub unfinished: Option<Box<Operation>>,
+    /// Who sent what, if a receive has failed on a message.
+    pub message: Option<Box<Envelope>>,
 }
 
 impl Failed {
     #[inline]
     pub(crate) fn new(error: Error, buffer: Option<Buffer>, id: u64) -> Self {
-        Self { error, buffer, id, unfinished: None }
+        Self { error, buffer, id, unfinished: None, message: None }
     }
 }
 

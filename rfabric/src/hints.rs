@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use fabric_core::provider::Provider;
 use fabric_core::{
-    Caps, EndpointType, ErrorKind, Fault, Info, InfoFlags, MrMode, Order, Progress, Query, Registry,
+    Address, Caps, EndpointType, ErrorKind, Fault, Info, InfoFlags, MrMode, Order, Progress, Query, Registry,
     ResourceManagement, Result,
 };
 
 use crate::Domain;
+use crate::wording::Called;
 
 /// What an application needs from the network.
 ///
@@ -65,6 +66,11 @@ impl Hints {
         Self { node: Some(node.to_owned()), service, flags: InfoFlags::SOURCE, ..self }
     }
 
+    /// As [`bind`](Self::bind), with a parsed [`Address`] or one of the standard library's.
+    pub fn bind_address(self, address: impl Into<Address>) -> Self {
+        Self { node: Some(address.into().to_string()), service: None, flags: InfoFlags::SOURCE, ..self }
+    }
+
     /// An interface that reaches this host and port. [`Endpoint::destination`](crate::Endpoint)
     /// is then its address.
     pub fn toward(self, node: &str, port: u16) -> Self {
@@ -86,7 +92,8 @@ impl Hints {
         self.caps(Caps::DIRECTED_RECV | Caps::SOURCE)
     }
 
-    /// Also the address of a sender that is no known peer, in [`Done::stranger`](crate::Done::stranger).
+    /// Also a way to answer a sender that is no known peer, in [`Done::reply_to`](crate::Done::reply_to), and its
+    /// address, in [`Done::stranger`](crate::Done::stranger).
     pub fn strangers(self) -> Self {
         self.caps(Caps::SOURCE | Caps::SOURCE_ERR)
     }
@@ -173,6 +180,12 @@ impl Hints {
 
     /// Everything that fits, best first. If nothing does, the error says why for each provider.
     pub fn offers(&self) -> Result<Vec<Offer>> {
+        #[cfg(feature = "tracing")]
+        crate::logging::install();
+        self.search().called("offers")
+    }
+
+    fn search(&self) -> Result<Vec<Offer>> {
         let registry = self.registry.clone().unwrap_or_else(crate::registry);
         let (node, service) = (self.node.as_deref(), self.service.as_deref());
         let mut found =
@@ -216,8 +229,8 @@ impl Offer {
 
     /// Opens it.
     pub fn open(&self) -> Result<Domain> {
-        let domain = self.registry.open_fabric(&self.info.fabric)?.open_domain(&self.info)?;
-        Ok(Domain::new(domain))
+        let fabric = self.registry.open_fabric(&self.info.fabric);
+        fabric.and_then(|fabric| fabric.open_domain(&self.info)).map(Domain::new).called("open")
     }
 }
 

@@ -8,11 +8,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use fabric_core::{Context, Error, Result};
+use fabric_core::{Addr, Context, Error, Result};
 use rustix_futex_sync::Mutex;
 
 use crate::buffer::{Pool, Slot};
-use crate::{Buffer, Done, Failed};
+use crate::{Buffer, Done, Failed, View};
 
 /// The state of a buffer's operation. The provider's queue orders its writes before its reads.
 #[derive(Default)]
@@ -21,6 +21,14 @@ pub(crate) struct Flight {
     ticket: AtomicU64,
     pub(crate) id: AtomicU64,
     pub(crate) mailbox: Mutex<Mailbox>,
+    pub(crate) held: Mutex<Held>,
+}
+
+/// What an operation keeps from being freed or reused, beside its buffer.
+#[derive(Default)]
+pub(crate) struct Held {
+    pub(crate) view: Option<View>,
+    pub(crate) peer: Option<Addr>,
 }
 
 /// The endpoint that has a buffer and what to do at its return, in one word for one store.
@@ -29,8 +37,20 @@ pub(crate) struct Ticket(u64);
 
 impl Ticket {
     #[inline(always)]
-    pub(crate) fn new(endpoint: u64, awaited: bool, takes_length: bool) -> Self {
-        Self(endpoint << 2 | u64::from(awaited) << 1 | u64::from(takes_length))
+    pub(crate) fn new(endpoint: u64, holds: bool, awaited: bool, takes_length: bool) -> Self {
+        Self(endpoint << 3 | u64::from(holds) << 2 | u64::from(awaited) << 1 | u64::from(takes_length))
+    }
+
+    /// Whether the flight has something [`Held`].
+    #[inline(always)]
+    pub(crate) fn holds(self) -> bool {
+        self.0 & 4 != 0
+    }
+
+    /// Whether it counts among its endpoint's tracked operations.
+    #[inline(always)]
+    pub(crate) fn is_tracked(self) -> bool {
+        self.holds() || self.is_awaited()
     }
 
     /// Whether the outcome goes to the mailbox, and not to the endpoint's events.
@@ -51,6 +71,8 @@ pub(crate) enum Mailbox {
     /// Nobody wants the outcome.
     #[default]
     Closed,
+    /// Nobody has the handle, and a message must not be lost with it: the outcome becomes an event.
+    Forwarded,
     Open(Option<Waker>),
     /// This refers to its own slot, until the operation's handle takes it or is dropped.
     Full(Box<Result<Done, Failed>>),
@@ -95,7 +117,7 @@ pub(crate) fn context_of(slot: &Arc<Slot>) -> Context {
 ///
 /// The endpoint has closed, and nothing will read its queue again.
 pub(crate) unsafe fn free_stranded(pool: &Pool, endpoint: u64) {
-    for slot in pool.slots().iter().filter(|slot| slot.flight.ticket.load(Relaxed) >> 2 == endpoint) {
+    for slot in pool.slots().iter().filter(|slot| slot.flight.ticket.load(Relaxed) >> 3 == endpoint) {
         // SAFETY: the mark says that it was launched and has not landed, and the caller vouches for the rest.
         drop(unsafe { land(context_of(slot)) });
     }

@@ -26,26 +26,40 @@
 //!
 //! An operation owns its buffer until it has finished, so dropping, cancelling or forgetting it
 //! never frees memory in flight. Memory that peers may write is a [`Region`], which is never a
-//! slice.
+//! slice. The program's own memory is used with no copy through [`Domain::share`] and [`Endpoint::expose_owned`],
+//! and [`Endpoint::write_batch`] moves thousands of its pages with one outcome.
+//!
+//! A service answers [`Done::reply_to`], follows [`Endpoint::peer_events`], and can [`Endpoint::evict`] a peer.
 //!
 //! [`suspend`] readies the whole process for a checkpoint in the middle of its traffic, and [`resume`] carries on.
 //!
 //! The rest of libfabric's API, and the traits that a provider implements, are in [`raw`].
 
 mod atomic;
+mod background;
+mod batch;
 mod blocking;
 mod buffer;
+mod closing;
 mod connection;
 mod contexts;
+mod counter;
+mod delivery;
 mod domain;
 mod endpoint;
 mod event;
+mod exposed;
 mod hints;
 mod inflight;
+#[cfg(feature = "tracing")]
+mod logging;
+mod memory;
 #[cfg(doctest)]
 mod misuse;
 mod news;
 mod operation;
+mod peer_events;
+mod peers;
 mod polling;
 mod providers;
 mod reactor;
@@ -53,13 +67,21 @@ mod region;
 mod remote_key;
 mod request;
 mod transfer;
+mod view;
+mod waiters;
+mod wording;
+mod yielding;
 
 pub use atomic::Element;
+pub use background::resolve;
+pub use batch::{Batch, BatchFailed, BatchRequest};
 pub use buffer::Buffer;
 pub use connection::{Caller, Connecting, Connection, Listener, Refused};
+pub use counter::{CounterExt, Reaching};
 pub use domain::{DisabledEndpoint, Domain};
-pub use endpoint::{Endpoint, Peer};
-pub use event::{Done, Event, Failed};
+pub use endpoint::Endpoint;
+pub use event::{Done, Envelope, Event, Failed};
+pub use exposed::{NotExposed, OwnedRegion, Revoked, SharedRegion};
 /// The objects underneath, which follow libfabric's one for one, and the provider traits.
 pub use fabric_core as raw;
 pub use fabric_core::suspension::control::Controlled;
@@ -69,6 +91,8 @@ pub use fabric_core::{
 };
 pub use hints::{Hints, Offer};
 pub use operation::{Operation, Running};
+pub use peer_events::{PeerEvent, PeerEvents};
+pub use peers::Peer;
 pub use polling::NextEvent;
 #[doc(hidden)]
 pub use prov_ofi::upstream;
@@ -77,3 +101,4 @@ pub use region::{Region, Rights};
 pub use remote_key::RemoteKey;
 pub use request::Request;
 pub use transfer::kind;
+pub use view::View;

@@ -52,6 +52,18 @@ misuse!(UsingARegionAfterItsDrop, "E0505",
     wrong: "let words = region.words(); drop(region); let _ = words.len();",
     right: "let words = region.words(); let _ = words.len(); drop(region);");
 
+misuse!(KeepingASliceOfExposedMemory, "E0505",
+    wrong: "let mut bytes = vec![0u8; 8]; let kept = &bytes[..]; endpoint.expose_owned(bytes, Rights::Write)?; kept.len();",
+    right: "let mut bytes = vec![0u8; 8]; let kept = bytes.clone(); endpoint.expose_owned(bytes, Rights::Write)?; kept.len();");
+
+misuse!(ExposingBorrowedMemory, "E0597",
+    wrong: "let mut bytes = [0u8; 8]; endpoint.expose_owned(&mut bytes, Rights::Write)?;",
+    right: "let bytes = [0u8; 8]; endpoint.expose_owned(bytes, Rights::Write)?;");
+
+misuse!(ExposingSharedBytesForWriting, "E0277",
+    wrong: "endpoint.expose_owned(std::sync::Arc::<[u8]>::from([0; 8]), Rights::Write)?;",
+    right: "endpoint.expose_shared(&endpoint.share(std::sync::Arc::<[u8]>::from([0; 8]))?)?;");
+
 misuse!(FencingAReceive, "E0599",
     wrong: "endpoint.receive(buffer).fenced().post(0)?;",
     right: "endpoint.send(peer, buffer).fenced().post(0)?;");

@@ -8,9 +8,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, Weak};
-use std::task::Waker;
+use std::time::Duration;
 
-use fabric_core::sync::Bell;
+use fabric_core::sync::{Bell, Deadline};
 use fabric_core::{Fault, Result};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -18,7 +18,7 @@ use rustix_futex_sync::Mutex;
 use slab::Slab;
 
 /// How soon an endpoint is looked at again when no descriptor will tell.
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+const TICK: Duration = Duration::from_millis(1);
 
 const BELL: u64 = u64::MAX;
 
@@ -36,6 +36,7 @@ struct Reactor {
     bell: Bell,
     endpoints: Mutex<Slab<Weak<dyn Reacts>>>,
     ticking: Mutex<Vec<usize>>,
+    hurrying: Mutex<Vec<usize>>,
 }
 
 /// An endpoint's place in the reactor.
@@ -45,11 +46,13 @@ pub(crate) struct Interest {
     enrolment: OnceLock<(Arc<Reactor>, usize)>,
     watching: AtomicBool,
     ticking: AtomicBool,
+    hurrying: AtomicBool,
 }
 
 impl Interest {
     pub(crate) fn new(endpoint: Weak<dyn Reacts>, descriptor: Option<RawFd>) -> Self {
-        Self { endpoint, descriptor, enrolment: OnceLock::new(), watching: false.into(), ticking: false.into() }
+        let (watching, ticking, hurrying) = Default::default();
+        Self { endpoint, descriptor, enrolment: OnceLock::new(), watching, ticking, hurrying }
     }
 
     /// Has the endpoint moved along a tick from now.
@@ -57,6 +60,16 @@ impl Interest {
         let (reactor, key) = self.enrol()?;
         if !self.ticking.swap(true, SeqCst) {
             reactor.ticking.lock().push(*key);
+            reactor.bell.ring();
+        }
+        Ok(())
+    }
+
+    /// Has the endpoint moved along as soon as the others have had their turn.
+    pub(crate) fn hurry(&self) -> Result<()> {
+        let (reactor, key) = self.enrol()?;
+        if !self.hurrying.swap(true, SeqCst) {
+            reactor.hurrying.lock().push(*key);
             reactor.bell.ring();
         }
         Ok(())
@@ -101,44 +114,6 @@ impl Drop for Interest {
     }
 }
 
-/// The wakers of those who wait for something that has no operation.
-#[derive(Default)]
-pub(crate) struct Waiters(Mutex<Slab<Option<Waker>>>);
-
-/// One of the [`Waiters`], who leaves no waker behind on giving up.
-pub(crate) struct Waiter<'a> {
-    among: &'a Waiters,
-    key: Option<usize>,
-}
-
-impl Waiters {
-    pub(crate) fn join(&self) -> Waiter<'_> {
-        Waiter { among: self, key: None }
-    }
-
-    pub(crate) fn wake(&self) {
-        let wakers: Vec<_> = self.0.lock().iter_mut().filter_map(|(_, waker)| waker.take()).collect();
-        wakers.into_iter().for_each(Waker::wake);
-    }
-}
-
-impl Waiter<'_> {
-    /// Has `waker` woken by the next [`Waiters::wake`].
-    pub(crate) fn listen(&mut self, waker: &Waker) {
-        let mut wakers = self.among.0.lock();
-        let key = *self.key.get_or_insert_with(|| wakers.insert(None));
-        let replaced = wakers[key].replace(waker.clone());
-        // Dropping a waker can run any code.
-        drop((wakers, replaced));
-    }
-}
-
-impl Drop for Waiter<'_> {
-    fn drop(&mut self) {
-        let _waker = self.key.map(|key| self.among.0.lock().remove(key));
-    }
-}
-
 impl Reactor {
     fn of_this_process() -> Result<Arc<Self>> {
         static CURRENT: fabric_core::fork::Mutex<Option<Arc<Reactor>>> = fabric_core::fork::Mutex::new(None);
@@ -157,6 +132,7 @@ impl Reactor {
             bell,
             endpoints: Mutex::default(),
             ticking: Mutex::default(),
+            hurrying: Mutex::default(),
         });
         let running = reactor.clone();
         fabric_core::sync::detach_quietly(c"rfabric-reactor", move || running.run()).map_err(refused)?;
@@ -164,31 +140,35 @@ impl Reactor {
     }
 
     fn run(&self) {
-        let mut events = [MaybeUninit::uninit(); 64];
+        crate::yielding::mark_executor();
+        let (mut events, mut next_tick) = ([MaybeUninit::uninit(); 64], None);
         loop {
-            let due = std::mem::take(&mut *self.ticking.lock());
-            let timeout = (!due.is_empty()).then_some(&TICK);
-            let ready = match epoll::wait(&self.epoll, &mut events, timeout) {
+            if next_tick.is_none() && !self.ticking.lock().is_empty() {
+                next_tick = Some(Deadline::after(Some(TICK)));
+            }
+            let timeout = next_tick.and_then(Deadline::remaining).and_then(|left| Timespec::try_from(left).ok());
+            let ready = match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
                 Ok((ready, _)) => &*ready,
                 Err(rustix::io::Errno::INTR) => &[],
                 Err(_) => return,
             };
-            let mut only_the_bell = !ready.is_empty();
             for key in ready.iter().map(|event| event.data.u64()) {
                 match key {
                     BELL => self.bell.clear(),
-                    key => {
-                        only_the_bell = false;
-                        self.serve(key as usize, |interest| &interest.watching);
-                    }
+                    key => self.serve(key as usize, |interest| &interest.watching),
                 }
             }
-            // An endpoint that asks for its next tick rings the bell, which must not hasten it.
-            if only_the_bell && !due.is_empty() {
-                self.ticking.lock().extend(due);
-            } else {
-                due.into_iter().for_each(|key| self.serve(key, |interest| &interest.ticking));
+            self.serve_all(&self.hurrying, |interest| &interest.hurrying);
+            if next_tick.take_if(|tick| tick.has_passed()).is_some() {
+                self.serve_all(&self.ticking, |interest| &interest.ticking);
             }
+        }
+    }
+
+    fn serve_all(&self, list: &Mutex<Vec<usize>>, reason: fn(&Interest) -> &AtomicBool) {
+        let keys = std::mem::take(&mut *list.lock());
+        for key in keys {
+            self.serve(key, reason);
         }
     }
 

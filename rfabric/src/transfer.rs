@@ -1,10 +1,14 @@
 //! Messages, reads and writes: how each is asked for, and how it reaches the provider.
 
+use std::time::Duration;
+
 use fabric_core::{
-    self as raw, Addr, Buffers, Context, Descriptor, IoVec, Message, OpFlags, Result, Rma, Threshold, Transfer,
+    self as raw, Addr, Buffers, Caps, Context, Descriptor, Error, ErrorKind, Fault, IoVec, Message, OpFlags, Result,
+    Rma, Threshold, Transfer,
 };
 
-use crate::{Buffer, Endpoint, Peer, RemoteKey, Request};
+use crate::wording::{Called, timed_out};
+use crate::{Buffer, Endpoint, Peer, RemoteKey, Request, View};
 
 /// The kinds of [`Request`]. Each has its own modifiers.
 pub mod kind {
@@ -53,10 +57,41 @@ pub mod kind {
 pub struct Parts<'a> {
     pub(crate) memory: IoVec,
     pub(crate) descriptor: Descriptor,
+    pub(crate) peer: Addr,
     pub(crate) context: Context,
     pub(crate) flags: OpFlags,
     pub(crate) data: u64,
     pub(crate) trigger: Option<Threshold<'a>>,
+}
+
+/// What a request is, whatever its kind.
+#[derive(Clone, Copy)]
+pub struct Summary {
+    pub(crate) method: &'static str,
+    pub(crate) peer: Option<Peer>,
+    pub(crate) tag: Option<u64>,
+    pub(crate) receives: bool,
+    /// Whether it writes to its memory.
+    pub(crate) fills: bool,
+}
+
+impl Summary {
+    #[inline(always)]
+    pub(crate) fn outbound(method: &'static str, peer: Peer, fills: bool) -> Self {
+        Self { method, peer: Some(peer), tag: None, receives: false, fills }
+    }
+
+    /// Its peer and its tag, for an error.
+    pub(crate) fn object(&self, endpoint: &Endpoint) -> String {
+        let direction = if self.fills { "from" } else { "to" };
+        let peer = self.peer.map_or("any peer".to_owned(), |peer| endpoint.describe(peer).to_string());
+        format!("{direction} {peer}{}", self.tag.map(|tag| format!(", tag {tag}")).unwrap_or_default())
+    }
+
+    #[cold]
+    pub(crate) fn timed_out(&self, endpoint: &Endpoint, timeout: Duration) -> Error {
+        timed_out(self.method, self.object(endpoint), timeout)
+    }
 }
 
 /// Starts a transfer on `raw`, now or at its `trigger`.
@@ -81,7 +116,7 @@ pub(crate) unsafe fn start(raw: &raw::Endpoint, transfer: Transfer<'_>, trigger:
 
 /// The part of [`kind::Kind`] that other crates cannot name.
 pub trait Post {
-    const RECEIVES: bool = false;
+    fn summary(&self) -> Summary;
 
     /// The memory to use.
     #[inline(always)]
@@ -121,6 +156,26 @@ impl Endpoint {
         Request::new(self, buffer, kind::Rma { peer, remote, writes: true })
     }
 
+    /// As [`send`](Self::send), from memory that the program goes on sharing.
+    pub fn send_from<'a>(&'a self, peer: Peer, source: &'a View) -> Request<'a, kind::Send> {
+        Request::on_view(self, source, kind::Send { peer, tag: None })
+    }
+
+    /// As [`receive`](Self::receive), into a part of a region. [`Done::len`](crate::Done::len) tells how much came.
+    pub fn receive_into<'a>(&'a self, target: &'a View) -> Request<'a, kind::Receive> {
+        Request::on_view(self, target, kind::Receive { peer: None, tag: None, ignore: 0 })
+    }
+
+    /// As [`read`](Self::read), into a part of a region.
+    pub fn read_into<'a>(&'a self, peer: Peer, remote: RemoteKey, target: &'a View) -> Request<'a, kind::Rma> {
+        Request::on_view(self, target, kind::Rma { peer, remote, writes: false })
+    }
+
+    /// As [`write`](Self::write), from memory that the program goes on sharing.
+    pub fn write_from<'a>(&'a self, peer: Peer, remote: RemoteKey, source: &'a View) -> Request<'a, kind::Rma> {
+        Request::on_view(self, source, kind::Rma { peer, remote, writes: true })
+    }
+
     /// Sends a copy of a few bytes, tagged or not, with no buffer and no completion. The limit is
     /// `info().tx.inject_size`.
     ///
@@ -128,12 +183,12 @@ impl Endpoint {
     /// A later failure is an [`Event::Failed`](crate::Event::Failed).
     #[inline]
     pub fn inject(&self, peer: Peer, tag: impl Into<Option<u64>>, bytes: &[u8]) -> Result<()> {
-        let (peer, segments) = (self.shared.addr_of(peer)?, &[IoVec::from(bytes)]);
-        let (context, flags) = Default::default();
+        let (tag, segments, (context, flags)) = (tag.into(), &[IoVec::from(bytes)], Default::default());
+        let table = self.0.shared.peers.lock();
+        let peer = table.addr_of(peer, self.0.member).called("inject")?;
+        let message = Message { buffers: Buffers::new(segments), peer, tag, data: 0, context, flags };
         // SAFETY: the bytes are borrowed for the call.
-        unsafe {
-            self.raw.inject(Message { buffers: Buffers::new(segments), peer, tag: tag.into(), data: 0, context, flags })
-        }
+        unsafe { self.0.raw.inject(message) }.called("inject")
     }
 }
 
@@ -187,19 +242,21 @@ impl Request<'_, kind::Receive> {
 
 impl Post for kind::Send {
     #[inline(always)]
+    fn summary(&self) -> Summary {
+        Summary { tag: self.tag, ..Summary::outbound("send", self.peer, false) }
+    }
+
+    #[inline(always)]
     unsafe fn post(
         &self,
         endpoint: &Endpoint,
-        Parts { memory, descriptor, context, flags, data, trigger }: Parts<'_>,
+        Parts { memory, descriptor, peer, context, flags, data, trigger }: Parts<'_>,
     ) -> Result<()> {
-        let (buffers, peer) = (
-            Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor)),
-            endpoint.shared.addr_of(self.peer)?,
-        );
+        let buffers = Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor));
         // SAFETY: the caller's promise is the one that is needed.
         unsafe {
             start(
-                &endpoint.raw,
+                &endpoint.0.raw,
                 Transfer::Send(Message { buffers, peer, tag: self.tag, data, context, flags }),
                 trigger,
             )
@@ -208,7 +265,10 @@ impl Post for kind::Send {
 }
 
 impl Post for kind::Receive {
-    const RECEIVES: bool = true;
+    #[inline(always)]
+    fn summary(&self) -> Summary {
+        Summary { method: "receive", peer: self.peer, tag: self.tag, receives: true, fills: true }
+    }
 
     #[inline(always)]
     fn memory(&self, buffer: &Buffer) -> IoVec {
@@ -219,44 +279,43 @@ impl Post for kind::Receive {
     unsafe fn post(
         &self,
         endpoint: &Endpoint,
-        Parts { memory, descriptor, context, flags, trigger, .. }: Parts<'_>,
+        Parts { memory, descriptor, peer, context, flags, trigger, .. }: Parts<'_>,
     ) -> Result<()> {
         let buffers = Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor));
-        let peer = self.peer.map_or(Ok(Addr::UNSPEC), |peer| directed(endpoint, peer))?;
+        if self.peer.is_some() {
+            check_directed(endpoint)?;
+        }
         let receive = raw::Receive { buffers, peer, tag: self.tag, ignore: self.ignore, context, flags };
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { start(&endpoint.receiver, Transfer::Receive(receive), trigger) }
+        unsafe { start(&endpoint.0.receiver, Transfer::Receive(receive), trigger) }
     }
 }
 
 /// libfabric would silently take anyone's message on an endpoint that cannot tell senders apart.
-fn directed(endpoint: &Endpoint, peer: Peer) -> Result<Addr> {
-    use fabric_core::{Caps, ErrorKind, Fault};
-    if !endpoint.raw.info().caps.contains(Caps::DIRECTED_RECV) {
+fn check_directed(endpoint: &Endpoint) -> Result<()> {
+    if !endpoint.info().caps.contains(Caps::DIRECTED_RECV) {
         let fault =
             Fault::flags(ErrorKind::Unsupported, "capability", Caps::DIRECTED_RECV, "is missing from the endpoint");
-        return Err(fault.remedy("ask for senders() in the hints").into());
+        return Err(fault.into());
     }
-    endpoint.shared.addr_of(peer)
+    Ok(())
 }
 
 impl Post for kind::Rma {
     #[inline(always)]
+    fn summary(&self) -> Summary {
+        Summary::outbound(if self.writes { "write" } else { "read" }, self.peer, !self.writes)
+    }
+
+    #[inline(always)]
     unsafe fn post(
         &self,
         endpoint: &Endpoint,
-        Parts { memory, descriptor, context, flags, data, trigger }: Parts<'_>,
+        Parts { memory, descriptor, peer, context, flags, data, trigger }: Parts<'_>,
     ) -> Result<()> {
         let buffers = Buffers::registered(std::slice::from_ref(&memory), std::slice::from_ref(&descriptor));
-        let rma = Rma {
-            buffers,
-            peer: endpoint.shared.addr_of(self.peer)?,
-            remote: &[self.remote.span(memory.len)?],
-            data,
-            context,
-            flags,
-        };
+        let rma = Rma { buffers, peer, remote: &[self.remote.span(memory.len)?], data, context, flags };
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe { start(&endpoint.raw, if self.writes { Transfer::Write(rma) } else { Transfer::Read(rma) }, trigger) }
+        unsafe { start(&endpoint.0.raw, if self.writes { Transfer::Write(rma) } else { Transfer::Read(rma) }, trigger) }
     }
 }

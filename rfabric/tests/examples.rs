@@ -23,6 +23,25 @@ fn rpc() {
 }
 
 #[test]
+fn rpc_server() {
+    let said = [
+        "sleepy: stalled with 8 requests half sent",
+        "hasty: left before its answer",
+        "deaf: was dropped",
+        "greedy: 1048576 bytes are too many",
+        "polite: 200 of 200 answers were right",
+        "polite: 200 of 200 answers were right",
+        "6 clients came and went, and 1 was evicted",
+    ];
+    assert_eq!(output_of("rpc_server").lines().collect::<Vec<_>>(), said);
+}
+
+#[test]
+fn kv_cache() {
+    assert_eq!(output_of("kv_cache"), "the decoder has 2000 of 2000 pages\n");
+}
+
+#[test]
 fn key_value() {
     assert_eq!(output_of("key_value"), "20 values are whole, and key 7 has None\n");
 }

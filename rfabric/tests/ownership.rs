@@ -6,8 +6,12 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rfabric::{Domain, Hints, Rights};
 
-/// Only the buffers and regions of this test have this size.
+/// Only the buffers and regions of this test have this size, and the page that aligns them.
 const MARKED: usize = 777_776;
+
+fn is_marked(layout: Layout) -> bool {
+    layout.size() == MARKED + rustix::param::page_size()
+}
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 
@@ -16,13 +20,13 @@ struct Counting;
 // SAFETY: it only counts what the system's allocator does.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LIVE.fetch_add(usize::from(layout.size() == MARKED), SeqCst);
+        LIVE.fetch_add(usize::from(is_marked(layout)), SeqCst);
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(usize::from(layout.size() == MARKED), SeqCst);
+        LIVE.fetch_sub(usize::from(is_marked(layout)), SeqCst);
         // SAFETY: as above.
         unsafe { System.dealloc(pointer, layout) }
     }

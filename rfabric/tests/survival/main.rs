@@ -44,6 +44,7 @@ mod outages;
 mod process;
 mod rails;
 mod rig;
+mod services;
 mod strangers;
 mod surroundings;
 mod suspensions;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::connections::{accept, connect};
 use crate::hosts::{Host, shell};
-use crate::process::{Complaints, Process, Program, program, say};
+use crate::process::{Complaints, Process, Program, listen, program, say};
 use crate::rig::*;
 
 on!([auto, encrypted]: each_rail_in_turn_fails_in_silence_and_returns);
@@ -17,6 +17,7 @@ on!([tcp]:
     each_rail_in_turn_loses_its_link_and_returns,
     a_connection_outlasts_the_rail_that_it_was_made_on,
     stripes_follow_the_speeds_and_messages_take_the_faster_rail,
+    a_striped_message_that_loses_its_receive_arrives_whole_in_the_next,
     pairs_that_lead_nowhere_are_done_without,
     a_suspension_outlasts_the_loss_of_a_rails_address,
     a_peer_that_dies_is_told_from_a_rail_that_fails,
@@ -207,6 +208,39 @@ fn stripes_follow_the_speeds_and_messages_take_the_faster_rail(rig: Rig) {
     let [slow, fast] = [0, 1].map(|it| bytes(RAILS[it]).iter().sum::<u64>() - before[it].iter().sum::<u64>());
     assert!((2 * slow..8 * slow).contains(&fast), "{slow} and {fast}");
     job.finish(process);
+}
+
+fn a_striped_message_that_loses_its_receive_arrives_whole_in_the_next(rig: Rig) {
+    let message = || Vec::from_iter((0..2 * LEN).map(|index| (index % 251) as u8 + 1));
+    let part = program(|argument| {
+        let (ip, address) = argument.split_once(' ').unwrap();
+        let endpoint = Endpoint::open(&hints(rig, ip)).unwrap();
+        let peer = meet(&endpoint, address);
+        call(&endpoint, peer);
+        idle_during(&endpoint, listen);
+        endpoint.send(peer, endpoint.buffer_from(message()).unwrap()).delivered().wait(PATIENCE).unwrap();
+    });
+    let Some(host) = host() else { return };
+    RAILS.into_iter().for_each(|name| host.throttle_link(name, "40mbit"));
+    let ours = Endpoint::open(&hints(rig, &host.near)).unwrap();
+    let mut sender = host.start(&part, format!("{} {}", host.far, ours.address()));
+    answer(&ours);
+    idle_during(&ours, || wait_until(|| pair("spare")["state"] == "up"));
+    let region = ours.expose(2 * LEN, Rights::Read).unwrap();
+    ours.receive_into(&region.view(..)).post(0).unwrap();
+    sender.tell("send");
+    while RAILS.iter().any(|name| bytes(name)[1] < 10_000) {
+        idle(&ours, Duration::from_millis(1));
+    }
+    freeze(&sender);
+
+    let other = Endpoint::open(&hints(rig, &host.near)).unwrap();
+    let to_us = other.add_peer(ours.address()).unwrap();
+    let _urgent = other.send(to_us, other.buffer_from("urgent").unwrap()).start().unwrap();
+    assert_eq!(outcome(&ours).unwrap().len, 6);
+    thaw(&sender);
+    assert!(ours.receive(ours.buffer(2 * LEN).unwrap()).wait(PATIENCE).unwrap().buffer[..] == message());
+    assert!(idle_during(&ours, || sender.wait()).success());
 }
 
 fn pairs_that_lead_nowhere_are_done_without(rig: Rig) {

@@ -1,9 +1,20 @@
 //! The safe API as an application uses it, on each of our providers and on upstream's.
 
+mod batches;
+mod dropping;
+mod executors;
+mod fairness;
+mod memory;
+mod peers;
+mod wording;
+
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rfabric::{Address, AtomicOp, Endpoint, ErrorKind, Event, Hints, Peer, RemoteKey, Rights};
+
+#[global_allocator]
+static ALLOCATOR: test_support::heap::Counting = test_support::heap::Counting;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -21,6 +32,38 @@ fn hints(provider: &str) -> Hints {
 
 fn on_each_provider(test: impl Fn([(Endpoint, Peer); 2])) {
     ["tcp", "shm", "auto"].into_iter().for_each(|provider| test(pair(&hints(provider))));
+}
+
+/// As [`pair`], once they are connected. Their sends then leave with no further call.
+fn connected(hints: &Hints) -> [(Endpoint, Peer); 2] {
+    let [(a, to_b), (b, to_a)] = pair(hints);
+    greet(&a, to_b, &b);
+    [(a, to_b), (b, to_a)]
+}
+
+fn greet(from: &Endpoint, peer: Peer, to: &Endpoint) {
+    let receiving = to.receive(to.buffer(0).unwrap()).tag(u64::MAX).start().unwrap();
+    from.send(peer, from.buffer(0).unwrap()).tag(u64::MAX).delivered().wait(PATIENCE).unwrap();
+    receiving.wait(PATIENCE).unwrap();
+}
+
+/// A new endpoint that is connected to `server`.
+fn client_of(server: &Endpoint, hints: &Hints) -> (Endpoint, Peer) {
+    let client = Endpoint::open(hints).unwrap();
+    let peer = client.add_peer(server.address()).unwrap();
+    greet(&client, peer, server);
+    (client, peer)
+}
+
+#[track_caller]
+fn received(endpoint: &Endpoint, capacity: usize) -> Vec<u8> {
+    endpoint.receive(endpoint.buffer(capacity).unwrap()).wait(PATIENCE).unwrap().buffer.to_vec()
+}
+
+/// Runs `work` on one thread, so that whatever blocks it shows.
+fn on_tokio<T>(work: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(4 * PATIENCE, work).await }).unwrap()
 }
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -128,7 +171,7 @@ fn atomics_are_typed() {
         assert_eq!(swap.wait(PATIENCE).unwrap().values::<u64>().collect::<Vec<_>>(), [42, 7]);
         assert_eq!(region.words().iter().map(|word| word.load(SeqCst)).collect::<Vec<_>>(), [1, 7]);
         let refused = a.update(to_b, region.key(), AtomicOp::BOR, &[1f32]).unwrap().wait(PATIENCE).unwrap_err();
-        assert!(refused.to_string().contains("FI_BOR is not defined for FI_FLOAT"), "{refused}");
+        assert!(refused.to_string().contains("AtomicOp::BOR is not defined for f32"), "{refused}");
     });
 }
 
@@ -168,6 +211,21 @@ async fn flood([(a, to_b), (b, _)]: [(Endpoint, Peer); 2]) {
         }
     };
     futures_lite::future::zip(sending, receiving).await;
+}
+
+#[test]
+#[ignore = "slow"]
+fn valgrind_finds_no_fault_in_these_tests() {
+    if std::process::Command::new("valgrind").arg("--version").output().is_err() {
+        return test_support::skip("valgrind is absent");
+    }
+    let mut valgrind = test_support::isolated(1200);
+    valgrind.args(["valgrind", "--quiet", "--error-exitcode=99", "--fair-sched=yes", "--leak-check=full"]);
+    valgrind.args(["--show-leak-kinds=definite", "--errors-for-leak-kinds=definite"]);
+    // These only start another process, which it would not follow.
+    valgrind.arg(std::env::current_exe().unwrap()).args(["--skip", "idle_waiters", "--skip", "upstream"]);
+    let (said, _) = test_support::succeeds(&mut valgrind);
+    assert!(said.contains("memory::") && said.contains("test result: ok."), "{said}");
 }
 
 fn manual(provider: &str) -> Hints {
@@ -269,13 +327,14 @@ fn a_timeout_in_the_middle_of_a_message_hands_the_receive_back() {
     let [(a, to_b), (b, _)] = pair(&manual("tcp"));
     a.inject(to_b, 1, b"connect").unwrap();
     b.receive(b.buffer(8).unwrap()).tag(1).wait(PATIENCE).unwrap();
-    let sending = a.send(to_b, a.buffer_from(pattern(1 << 20)).unwrap()).tag(2).start().unwrap();
+    a.send(to_b, a.buffer_from(pattern(1 << 20)).unwrap()).tag(2).post(0).unwrap();
     while b.receive(b.buffer(0).unwrap()).tag(2).peek().wait(PATIENCE).is_err() {}
 
     // The sender makes no call, so the message has matched and cannot finish.
     let failed = b.receive(b.buffer(1 << 20).unwrap()).tag(2).wait(Duration::from_millis(1)).unwrap_err();
     assert_eq!(failed.error.kind(), ErrorKind::TimedOut);
-    let (_, done) = futures_lite::future::block_on(futures_lite::future::zip(sending, *failed.unfinished.unwrap()));
+    let (_, done) =
+        futures_lite::future::block_on(futures_lite::future::zip(a.next_event(), *failed.unfinished.unwrap()));
     assert!(done.unwrap().buffer[..] == pattern(1 << 20));
 }
 
