@@ -24,6 +24,7 @@ deb: built
 
 # ROWS picks rows by a regular expression, and PLOT names an SVG file. It needs micromamba and libfabric-dev.
 bench: all
+	cargo build --release --locked --example pages
 	@benches/compare/compare.py $(or $(CARGO_TARGET_DIR),target)/release/libfabric.so '$(ROWS)' $(if $(PLOT),--plot '$(PLOT)')
 
 test: lint

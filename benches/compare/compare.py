@@ -23,6 +23,7 @@ SCRIPTS = HERE.parent.parent / "scripts"
 MIB = 1 << 20
 OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare", "MPICH's own"
 ONE_THREAD, SHALLOW, PLAIN = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep", "rfabric, not encrypted"
+C_API, NIXL_UPSTREAM, NIXL_UCX = "rfabric, from C", "NIXL on libfabric 2.6", "NIXL on UCX"
 UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
 
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
@@ -64,6 +65,26 @@ class Rig:
         for name, flags in programs.items():
             subprocess.run(["cc", "-o", str(self.work / name), str(HERE / f"{name}.c"), *flags], check=True)
         (self.work / "libfabric.so.1").symlink_to(self.ours)
+
+    def nixl(self, provider: str, size: int) -> dict[str, Command]:
+        program = [self.work / "nixl/bin/python", HERE / "nixl_pages.py"]
+        # Its libfabric back-end cannot use shm, so tcp is the best that it has on one host too.
+        upstream = [f"LD_LIBRARY_PATH={self.work}/cuda", f"LD_PRELOAD={self.peers}/lib/libfabric.so.1", "FI_PROVIDER=tcp"]
+        # It cannot listen where there is only loopback. Traffic to this address stays on loopback all the same.
+        interface = ("ip link add name near type veth peer name far && ip addr add 192.0.2.1/24 dev near"
+                     ' && ip link set near up && ip link set far up && exec env "$@"')
+        # Its UCX back-end does not start on shared memory alone.
+        transports = {"tcp": "tcp,self", "shm": "sm,tcp,self"}[provider]
+        return {NIXL_UPSTREAM: ["sh", "-c", interface, "sh", *upstream, *program, "LIBFABRIC", size],
+                NIXL_UCX: [f"UCX_TLS={transports}", *program, "UCX", size]}
+
+    def install_nixl(self) -> None:
+        prefix = subprocess.run([SCRIPTS / "peer", "nixl"], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+        (self.work / "nixl").symlink_to(prefix)
+        (self.work / "cuda").mkdir()
+        for name in ("libcuda.so.1", "libcudart.so.12"):
+            subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name},--default-symver", "-o", self.work / "cuda" / name,
+                            HERE.parent.parent / "tests/clients/no_cuda.c"], check=True)
 
     def fabric(self, *arguments: object) -> dict[str, Command]:
         # Upstream's shm refuses the deep queue's receives otherwise.
@@ -133,6 +154,15 @@ def passed_through_rows(rig: Rig) -> Iterator[Row]:
             yield Row(f"passed-through {provider} {WORKLOADS[test]}, 8 B", commands, (UPSTREAM,), 0.98)
 
 
+def page_rows(rig: Rig) -> Iterator[Row]:
+    for provider in TARGETS:
+        for size in (4096, 65536):
+            name = f"{provider} pages of {sized(size)}"
+            ours: dict[str, Command] = {OURS: [rig.ours.parent / "examples/pages", provider, size]}
+            yield Row(f"{name}, beside C", {**ours, C_API: rig.fabric(provider, "pages", size)[OURS]}, (C_API,), 1 / 1.1)
+            yield Row(f"{name}, beside NIXL", {**ours, **rig.nixl(provider, size)}, (NIXL_UPSTREAM, NIXL_UCX), 1)
+
+
 def time_once(who: str, command: Command) -> float:
     """A failure of ours ends the comparison. A rival's is told, and gives no time."""
     words = [str(word) for word in [SCRIPTS / "isolated", 30, "env", *command]]
@@ -140,7 +170,7 @@ def time_once(who: str, command: Command) -> float:
     if not done.returncode:
         return float(done.stdout.split()[-1])
     print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
-    if who in (OURS, ONE_THREAD, SHALLOW, PLAIN):
+    if who in (OURS, ONE_THREAD, SHALLOW, PLAIN, C_API):
         sys.exit(2)
     return math.inf
 
@@ -151,7 +181,7 @@ def shown(figure: float, style: str, instead: str) -> str:
 
 def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
     """Prints the rows as they are timed, and gives the speed-ups of those that a rival could run."""
-    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, SHALLOW, PLAIN)
+    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, SHALLOW, PLAIN, C_API, NIXL_UPSTREAM, NIXL_UCX)
     columns = [who for who in everyone if any(who in row.commands for row in rows)]
     print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
     for row in rows:
@@ -188,11 +218,13 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as work:
         rig = Rig(Path(work), Path(peers.stdout.strip()), arguments.library.resolve())
-        kinds = (fabric_rows, mpi_rows, hidden_rows, encrypted_rows, passed_through_rows)
+        kinds = (fabric_rows, mpi_rows, hidden_rows, encrypted_rows, passed_through_rows, page_rows)
         tables = [[row for row in rows(rig) if pattern.search(row.name)] for rows in kinds]
         if not any(tables):
             parser.error(f"no row matches {arguments.pattern!r}")
         rig.build()
+        if any(NIXL_UCX in row.commands for rows in tables for row in rows):
+            rig.install_nixl()
         results = [result for rows in tables if rows for result in run_table(rows, arguments.runs)]
     met = sum(speedup >= row.target for row, speedup in results)
     print(f"{met} of {len(results)} targets met. Times are in nanoseconds.")

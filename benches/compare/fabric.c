@@ -3,6 +3,7 @@
  * safe asks for FI_THREAD_SAFE, and sleep waits in fi_cq_sread.
  * Beside the tests of workload.h:
  *   read   time per fi_read, one at a time
+ *   pages  time per page to write 4096 scattered ones and notify, until the target has checked them and answered
  *   start  time from fi_getinfo to an enabled endpoint */
 #include "workload.h"
 #include <rdma/fabric.h>
@@ -67,6 +68,50 @@ static int rma_read(void)
 	return 16;
 }
 
+enum { PAGES = 4096, PAGES_AT_ONCE = 512, WARM_ROUNDS = 2, LEAST_ROUNDS = 3 };
+
+static double take_pages(void)
+{
+	for (uint64_t round;;) {
+		get(&round, 8, 1);
+		drain();
+		if (!round)
+			return 0;
+		for (size_t page = 0; page < PAGES; page++)
+			if (memcmp(tx + page * size, &round, 8))
+				DIE("page %zu has not landed", page);
+		put(&round, 8, 1);
+	}
+}
+
+static double write_pages(void)
+{
+	uint64_t round = 0, answer;
+	double began = now();
+	while (round < WARM_ROUNDS + LEAST_ROUNDS || now() - began < 0.3) {
+		if (round++ == WARM_ROUNDS)
+			began = now();
+		for (size_t page = 0; page < PAGES; page++)
+			memcpy(tx + page * size, &round, 8);
+		for (size_t i = 0; i < PAGES; i++) {
+			struct iovec local = { tx + i * 1237 % PAGES * size, size };
+			struct fi_rma_iov remote = { other.addr + i * 2741 % PAGES * size, size, other.key };
+			struct fi_msg_rma write = { &local, NULL, 1, peer, &remote, 1, NULL, 0 };
+			while (pending == PAGES_AT_ONCE)
+				reap();
+			POST(fi_writemsg(ep, &write, FI_DELIVERY_COMPLETE));
+			pending++;
+		}
+		drain();
+		put(&round, 8, 1);
+		get(&answer, 8, 1);
+		drain();
+	}
+	double each = (now() - began) * 1e9 / ((round - WARM_ROUNDS) * PAGES);
+	put(&(uint64_t){0}, 8, 1);
+	return each;
+}
+
 static void open_endpoint(const char *provider, const char *test)
 {
 	struct fi_info *hints = fi_allocinfo();
@@ -98,7 +143,7 @@ int main(int argc, char **argv)
 	is_thread_safe = argc == 5 && !strcmp(argv[4], "safe");
 	sleeps = argc == 5 && !strcmp(argv[4], "sleep");
 	if (argc != 4 + is_thread_safe + sleeps || (size = atol(argv[3])) < 8)
-		DIE("usage: fabric PROVIDER lat|rate|deep|tail|brief|read|start SIZE(>=8) [safe|sleep]");
+		DIE("usage: fabric PROVIDER lat|rate|deep|tail|brief|read|pages|start SIZE(>=8) [safe|sleep]");
 	const char *test = argv[2];
 	split(20);
 	double t0 = now();
@@ -107,8 +152,11 @@ int main(int argc, char **argv)
 	pin();
 
 	allocate_buffers();
+	size_t exposed = strcmp(test, "pages") ? size : PAGES * size;
+	if (exposed > size)
+		tx = memset(realloc(tx, exposed), 1, exposed);
 	stamp(tx, 7);
-	OK(fi_mr_reg(domain, tx, size, FI_REMOTE_READ, 0, 1, 0, &mr, NULL));
+	OK(fi_mr_reg(domain, tx, exposed, exposed > size ? FI_REMOTE_WRITE : FI_REMOTE_READ, 0, 1, 0, &mr, NULL));
 	me.key = fi_mr_key(mr);
 	me.addr = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)tx : 0;
 	size_t name_len = sizeof me.name;
@@ -119,6 +167,8 @@ int main(int argc, char **argv)
 
 	if (!strcmp(test, "read"))
 		figure = measure(rma_read);
+	else if (!strcmp(test, "pages"))
+		figure = rank ? take_pages() : write_pages();
 	else if (strcmp(test, "start"))
 		figure = run_tagged(test);
 	meet();
