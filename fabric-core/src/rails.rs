@@ -15,6 +15,7 @@ pub(crate) static SETTING: Setting = Setting::new(
 
 /// How many entries of a GID table are looked at for a port's interfaces. Each address takes two.
 const GIDS: usize = 32;
+const LOOPBACK: &str = "lo";
 
 /// What `FI_RFABRIC_RAILS` or a hint has chosen. An RDMA port and its network interfaces go by each other's names.
 #[derive(Clone, Debug)]
@@ -52,7 +53,7 @@ impl Rails {
     fn read(field: &'static str, text: String, interfaces: &[String], ports: Vec<Port>) -> Result<Self> {
         let filter = NameFilter::parse(if text.eq_ignore_ascii_case("all") { "^" } else { &text });
         let rails = Self { field, text, filter, ports };
-        let mut known = interfaces.to_vec();
+        let mut known = Vec::from_iter(interfaces.iter().filter(|name| *name != LOOPBACK).cloned());
         for Port { device, number, .. } in &rails.ports {
             known.extend([device.clone(), format!("{device}:{number}")]);
         }
@@ -62,6 +63,7 @@ impl Rails {
             _ if rails.filter.excludes() => return Ok(rails),
             None if !rails.filter.names().is_empty() => return Ok(rails),
             None => "names no rail".to_owned(),
+            Some(name) if name.eq_ignore_ascii_case(LOOPBACK) => format!("names {name:?}, but loopback is no rail"),
             Some(name) => format!("names {name:?}, which is no network interface or RDMA port of this host"),
         };
         let is_only_port = |name: &String| {
@@ -185,5 +187,6 @@ mod tests {
         let error = read("eth0,eth7").unwrap_err().to_string();
         assert!(error.contains("\"eth7\"") && error.contains("all, eth0, eth1, ib0, ib1, mlx4_0, mlx4_0:1"), "{error}");
         assert!(read(",").unwrap_err().to_string().contains("names no rail"));
+        assert!(read("eth0,lo").unwrap_err().to_string().contains("loopback is no rail"));
     }
 }

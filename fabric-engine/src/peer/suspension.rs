@@ -187,10 +187,11 @@ impl Sessions {
             && !self.is_suspended(peer)
     }
 
-    /// Whether a peer that cannot be called is expected to call, after a suspension of either side.
+    /// Whether a peer that cannot be called is expected to call, after a suspension of either side or on another rail.
     pub(crate) fn expects_callers(&self) -> bool {
         let is_caller = |peer: PeerId| self.own_name(peer).is_none();
         self.outages.iter().any(|(&peer, outage)| outage.absence.is_some() && is_caller(peer))
+            || self.rails.values().any(|rails| rails.awaits_calls())
     }
 
     fn absence(&self, peer: PeerId) -> Option<&Absence> {

@@ -185,7 +185,7 @@ impl Engine {
         !must_watch_clock && self.transport.arm()
     }
 
-    /// From now on only the peers that it has are let in again, and those only after a suspension.
+    /// From now on only the peers that it has are let in again, and those only after a suspension or on their rails.
     pub(crate) fn stop_listening(&mut self) {
         (self.driver.listens, self.state.needs_driving) = (false, true);
         self.answer();
@@ -454,7 +454,7 @@ impl Engine {
         is_sent
     }
 
-    /// A listener that has closed opens again while a connection that it accepted is suspended.
+    /// A listener that has closed is open while a connection that it accepted is suspended, or has rails.
     pub(super) fn adjust_listener(&mut self) {
         let takes_calls = self.driver.listens || self.state.peers.sessions.expects_callers();
         if takes_calls != self.driver.takes_calls {

@@ -81,8 +81,12 @@ impl Host {
 
     /// Drops every packet on a link as it arrives, so that its sender is told nothing, or stops doing so.
     pub fn set_silent(&self, link: &str, is_silent: bool) {
-        let filter =
-            |link| table(link, INPUT, &format!("iifname {link} {}", if is_silent { "drop" } else { "accept" }));
+        self.filter(link, if is_silent { "drop" } else { "accept" });
+    }
+
+    /// Has both ends of a link treat what arrives by a rule of nftables.
+    pub fn filter(&self, link: &str, rule: &str) {
+        let filter = |link| table(link, INPUT, &format!("iifname {link} {rule}"));
         shell(&filter(link));
         self.shell(&filter(self.far_end(link)));
     }

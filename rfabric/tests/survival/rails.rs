@@ -15,7 +15,9 @@ use crate::rig::*;
 on!([auto, encrypted]: each_rail_in_turn_fails_in_silence_and_returns);
 on!([tcp]:
     each_rail_in_turn_loses_its_link_and_returns,
-    a_connection_outlasts_the_rail_that_it_was_made_on,
+    a_connection_outlasts_its_listener_and_the_rail_that_it_was_made_on,
+    a_rail_that_drops_large_packets_is_left_to_rest,
+    a_rail_that_a_firewall_resets_is_down,
     stripes_follow_the_speeds_and_messages_take_the_faster_rail,
     a_striped_message_that_loses_its_receive_arrives_whole_in_the_next,
     pairs_that_lead_nowhere_are_done_without,
@@ -178,7 +180,7 @@ fn each_rail_in_turn_loses_its_link_and_returns(rig: Rig) {
 }
 
 /// Only the server sends, and it cannot call its client.
-fn a_connection_outlasts_the_rail_that_it_was_made_on(rig: Rig) {
+fn a_connection_outlasts_its_listener_and_the_rail_that_it_was_made_on(rig: Rig) {
     let domain = |ip: &str| Domain::open(&rig.plain_hints().connected().bind(ip, None).rails(["all"])).unwrap();
     let client = program(|argument| {
         let (ip, address) = argument.split_once(' ').unwrap();
@@ -190,10 +192,43 @@ fn a_connection_outlasts_the_rail_that_it_was_made_on(rig: Rig) {
     let listener = domain(&host.near).listen().unwrap();
     let mut client = host.start(&client, format!("{} {}", host.far, listener.address().unwrap()));
     let connection = accept(&listener);
+    drop(listener);
     wait_until(|| pair("spare")["state"] == "up");
     host.set_silent(RAILS[0], true);
     (0..8).for_each(|number| send_numbered(&connection, connection.peer(), number, SIZES[number % 4]));
     client.expect("all have come");
+}
+
+/// As with an MTU that is too large for a switch. Handshakes pass, so the rail seems to be back at once.
+fn a_rail_that_drops_large_packets_is_left_to_rest(rig: Rig) {
+    let target = target(rig);
+    let Some(host) = host() else { return };
+    host.filter("spare", "meta length gt 1000 drop");
+    let (job, process) = Job::start(rig, &host, &target);
+    job.run_during(|| {
+        // Each failure holds a round up, so without rests there would be several for each round.
+        wait_until(|| {
+            rail("spare")["failures"].as_u64().is_some_and(|n| (1..job.rounds.load(SeqCst) as u64).contains(&n))
+        });
+        host.filter("spare", "accept");
+        is_used("spare");
+    });
+    job.finish(process);
+}
+
+fn a_rail_that_a_firewall_resets_is_down(rig: Rig) {
+    let target = target(rig);
+    let Some(host) = host() else { return };
+    let (job, process) = Job::start(rig, &host, &target);
+    job.run_during(|| {
+        RAILS.into_iter().for_each(is_used);
+        let name = RAILS.into_iter().find(|name| pair(name)["carries_messages"] != true).unwrap();
+        host.filter(name, "tcp flags & rst == 0 reject with tcp reset");
+        wait_until(|| rail(name)["state"] == "down");
+        host.filter(name, "accept");
+        is_used(name);
+    });
+    job.finish(process);
 }
 
 fn stripes_follow_the_speeds_and_messages_take_the_faster_rail(rig: Rig) {

@@ -171,8 +171,9 @@ impl Sessions {
         if now >= rails.may_move_at {
             rails.prefer(id, now);
             self.actions.push_back(Action::Send(connection, notice(Kind::Move, id), None));
-        } else if rails.rerank_at.replace(rails.may_move_at).is_none() {
-            self.review_rails(peer, now);
+        } else {
+            let at = rails.may_move_at;
+            self.rerank_by(peer, at, now);
         }
     }
 }

@@ -128,10 +128,13 @@ impl Sessions {
         let Some(pair) = self.rails_mut(peer).and_then(|rails| rails.pair(id)) else { return };
         (pair.is_joining, pair.failed_joins) = (false, pair.failed_joins.saturating_add(1));
         pair.join_later(now);
-        let (state, has_other_partners) = (pair.state, !pair.is_on_one_network);
+        let (state, has_other_partners, is_repeated) = (pair.state, !pair.is_on_one_network, pair.failed_joins > 1);
         match end {
             Some(End { cause: Cause::Closed | Cause::Suspended, .. }) => {}
-            Some(end) if state == PairState::Up && end.is_of_a_rail() => {
+            // One refusal may be that of a peer which is closing. More are a firewall's.
+            Some(end)
+                if state == PairState::Up && (end.is_of_a_rail() || end.cause == Cause::Refused && is_repeated) =>
+            {
                 self.fail_pair(peer, id, &end.fault.reason, now)
             }
             _ if state.has_worked() => {}
@@ -186,10 +189,36 @@ impl Sessions {
     /// Closes a side connection, to be joined again.
     pub(super) fn drop_side(&mut self, peer: PeerId, id: PairId, now: Instant) {
         self.close_side(peer, id);
-        if let Some(pair) = self.rails_mut(peer).filter(|rails| rails.leads).and_then(|rails| rails.pair(id)) {
-            pair.join_later(now);
+        let leads = self.rails(peer).is_some_and(|rails| rails.leads);
+        if let Some(pair) = self.rails_mut(peer).and_then(|rails| rails.pair(id)) {
+            pair.meter.lose(now);
+            if leads {
+                pair.join_later(now);
+            }
         }
         self.review_rails(peer, now);
+    }
+
+    /// Drops the side connections that keep a payload waiting while the main one is idle, as one that loses many packets
+    /// does. That is no failure, since the peer may only have been stopped.
+    pub(crate) fn drop_laggards(&mut self, peer: PeerId, now: Instant) {
+        let Some(rails) = self.rails.get_mut(&peer) else { return };
+        let main = rails.main;
+        if rails.pair(main).is_none_or(|pair| pair.meter.queued > 0) {
+            return;
+        }
+        let sides = rails.pairs.iter().filter(|pair| pair.side.is_some());
+        for (id, at) in Vec::from_iter(sides.filter_map(|pair| Some((pair.id, pair.meter.overdue_at()?)))) {
+            if at <= now { self.drop_side(peer, id, now) } else { self.rerank_by(peer, at, now) }
+        }
+    }
+
+    /// Has the engine look at the pairs again, no later than `at`.
+    pub(super) fn rerank_by(&mut self, peer: PeerId, at: Instant, now: Instant) {
+        if let Some(rails) = self.rails_mut(peer).filter(|rails| rails.rerank_at.is_none_or(|set| at < set)) {
+            rails.rerank_at = Some(at);
+            self.review_rails(peer, now);
+        }
     }
 
     fn close_side(&mut self, peer: PeerId, id: PairId) {

@@ -157,6 +157,11 @@ impl Rails {
         self.preferred.is_some()
     }
 
+    /// Whether the peer has made the connections, and may move them at any time.
+    pub(in crate::peer) fn awaits_calls(&self) -> bool {
+        !self.leads && (self.is_chosen || self.is_moving() || self.pairs.iter().any(|pair| pair.side.is_some()))
+    }
+
     fn main_rank(&self) -> Option<u8> {
         self.pairs.iter().find(|pair| pair.id == self.main).map(|pair| pair.rank)
     }
@@ -308,9 +313,7 @@ impl Sessions {
         let Some(rail) = self.config.routes[usize::from(id.ours)].rail.as_mut() else { return };
         let (is_news, name, address) = (rail.state != state, &rail.name, &pair.address);
         let line = match (former, state) {
-            (_, PairState::Down) => {
-                Some(format!("the rail {name} to {address} is down, and the others go on: {reason}"))
-            }
+            (_, PairState::Down) => Some(format!("the rail {name} to {address} is down: {reason}")),
             (PairState::Down, _) => Some(format!("the rail {name} to {address} is back")),
             _ => None,
         };

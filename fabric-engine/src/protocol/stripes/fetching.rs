@@ -44,6 +44,10 @@ impl State {
         if !(1..=MAX_MESSAGE_LEN).contains(&label.len) || self.peers[label.peer].stripes().bulks.len() >= MAX_OFFERS {
             return Err("offered too much");
         }
+        let number = number.get() as u32;
+        if self.peers[label.peer].stripes().bulks.iter().any(|bulk| bulk.number == number) {
+            return Err("made two offers under one number");
+        }
         let (mut room, purpose) = self.open(label, rest)?;
         if let Purpose::Reply(id) = purpose {
             // So no other frame can end it.
@@ -53,7 +57,7 @@ impl State {
             room.clear();
         }
         let (may_pull, unasked) = (matches!(purpose, Purpose::Rendezvous { .. }), Vec::from_iter(Some(0..label.len)));
-        let bulk = Bulk { number: number.get() as u32, purpose, room, unasked, missing: label.len, may_pull };
+        let bulk = Bulk { number, purpose, room, unasked, missing: label.len, may_pull };
         self.peers[label.peer].stripes().bulks.push_back(bulk);
         self.note_striping(label.peer);
         self.list(label.peer);

@@ -272,7 +272,7 @@ impl Engine {
         if let Path::Open(_) = self.state.peers[id].path {
             self.state.ask_for_parts(id);
             if !self.state.peers[id].has_device_work() && std::mem::take(&mut self.state.peers[id].stripes().reranks) {
-                self.consider_move(id);
+                self.rerank(id);
             }
         }
         let mut outcome = Ok(());
@@ -291,9 +291,10 @@ impl Engine {
         outcome
     }
 
-    fn consider_move(&mut self, id: PeerId) {
+    fn rerank(&mut self, id: PeerId) {
         let sessions = &mut self.state.peers.sessions;
         let timeout = sessions.poll_timeout();
+        sessions.drop_laggards(id, host::now());
         sessions.consider_move(id, host::now());
         self.state.needs_driving |= sessions.has_actions() || sessions.poll_timeout() != timeout;
         if sessions.rails(id).is_some_and(|rails| rails.is_moving()) {

@@ -22,7 +22,7 @@ pub(in crate::protocol) struct Share {
 
 /// Divides `len` bytes between the pairs that stripes can take, and queues the shares on their meters.
 pub(in crate::protocol) fn shares(rails: &mut Rails, len: usize, now: Instant) -> Vec<Share> {
-    let mut links = Vec::from_iter(rails.links());
+    let mut links = Vec::from_iter(rails.links().filter(|(pair, side)| side.is_none() || !pair.meter.is_resting(now)));
     let loads = Vec::from_iter(links.iter().map(|(pair, _)| (pair.meter, pair.speed)));
     let lens = divide(&loads, len, Thresholds::get().striped / LEAST_FRACTION, now);
     let mut shares = Vec::new();
