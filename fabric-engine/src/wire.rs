@@ -22,7 +22,8 @@ pub(crate) mod kind {
     pub(crate) const CTS: u8 = 3;
     /// The bytes that the receiver asked for under its number `op`.
     pub(crate) const DATA: u8 = 4;
-    /// The operation `op` is done, or with a [`Refusal`](super::Refusal) in `a` and `b` refused.
+    /// The operation `op` is done, or with a [`Refusal`](super::Refusal) in `a` and `b` refused. The payload
+    /// numbers further operations that are done, in four bytes each.
     pub(crate) const ACK: u8 = 5;
     /// Bytes for the spans that follow the header. `b` is the CQ data.
     pub(crate) const WRITE: u8 = 6;
@@ -214,6 +215,13 @@ impl ShortHeader {
         let first = u64::from(kind::MESSAGE) | u64::from(self.flags) << 8 | u64::from(self.credit) << 16;
         [first.to_le(), self.tag.to_le(), self.data.to_le()]
     }
+}
+
+/// The header of a read or a write for the first receive context, and its one span, as whole words like a [`ShortHeader`].
+#[inline(always)]
+pub(crate) fn access_words((kind, flags): (u8, u8), credit: u16, op: u32, data: u64, span: RemoteSpan) -> [u64; 6] {
+    let first = u64::from(kind) | u64::from(flags) << 8 | u64::from(credit) << 16 | u64::from(op) << 32;
+    [first, 0, data, span.address, span.len as u64, span.key].map(u64::to_le)
 }
 
 /// A header with what follows it.

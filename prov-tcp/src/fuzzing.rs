@@ -68,7 +68,7 @@ pub fn handshake(mut input: &[u8]) {
                 preamble
             }
             1 | 2 => {
-                let kind = [Kind::Copied, Kind::Lent, Kind::Ack][usize::from(a % 3)];
+                let kind = [Kind::Copied, Kind::Lent, Kind::Ack, Kind::Answered][usize::from(a % 4)];
                 let (header_len, payload_len) = (usize::from(b) % MAX_HEADER_LEN, usize::from(c) << (a >> 5));
                 Prefix { kind, header_len, payload_len, ack: d.into() }.encode().into()
             }

@@ -61,6 +61,16 @@ pub(crate) enum Kind {
     Lent = 2,
     /// Nothing but the prefix.
     Ack = 3,
+    /// As `Lent`, but the engine's answer is going to carry the acknowledgement.
+    Answered = 4,
+}
+
+impl Kind {
+    /// Whether the payload lies in its sender's memory until it is acknowledged.
+    #[inline(always)]
+    pub fn is_lent(self) -> bool {
+        matches!(self, Self::Lent | Self::Answered)
+    }
 }
 
 /// An acknowledgement of nothing, which goes before a large frame to move its payload along.
@@ -95,6 +105,7 @@ impl Prefix {
             (1, _) => Kind::Copied,
             (2, _) => Kind::Lent,
             (3, 0) => Kind::Ack,
+            (4, _) => Kind::Answered,
             _ => return Err(Violation::Malformed("a frame of an unknown kind")),
         };
         match (usize::from((shape >> 8) as u8), usize::try_from(shape >> 16)) {

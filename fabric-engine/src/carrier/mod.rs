@@ -209,6 +209,22 @@ pub unsafe trait Carrier: Send + 'static {
         Err(Full)
     }
 
+    /// As [`lend`](Self::lend), for a frame of any size that the peer answers at once. Its lender waits for that anyway,
+    /// so the loan may last until then, and the frame may be held back. After a refusal it is sent or lent as any other.
+    ///
+    /// # Safety
+    ///
+    /// As for `lend`.
+    unsafe fn lend_lazily(
+        &mut self,
+        _connection: ConnectionId,
+        _header: &[u8],
+        _payload: Payload<'_>,
+        _token: Token,
+    ) -> Result<(), Full> {
+        Err(Full)
+    }
+
     /// Goes on with a lent payload from `copy`, which has the same bytes and lasts as long as the loan
     /// would have. It is still released. This is rare: its region was closed under a peer's read.
     fn reclaim(&mut self, _connection: ConnectionId, _token: Token, _copy: Payload<'_>) {}

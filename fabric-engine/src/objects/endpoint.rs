@@ -322,7 +322,13 @@ unsafe impl provider::Endpoint for Endpoint {
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: as for a send.
-        self.worker.call(|engine| unsafe { engine.read(self.ctx.into(), rma) })
+        unsafe {
+            let done = self.worker.shortcut(
+                #[inline(always)]
+                |engine| engine.access_short::<true>(self.ctx, rma),
+            );
+            if done { Ok(()) } else { self.worker.call(|engine| engine.read(self.ctx.into(), rma)) }
+        }
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
@@ -330,7 +336,7 @@ unsafe impl provider::Endpoint for Endpoint {
         unsafe {
             let done = self.worker.shortcut(
                 #[inline(always)]
-                |engine| engine.write_short(self.ctx, rma),
+                |engine| engine.access_short::<false>(self.ctx, rma),
             );
             if done { Ok(()) } else { self.worker.call(|engine| engine.write(self.ctx.into(), rma)) }
         }

@@ -295,16 +295,22 @@ impl Stream {
     pub(crate) unsafe fn lend(
         &mut self,
         outlet: Outlet<'_>,
-        header: &[u8],
-        payload: Payload<'_>,
+        (header, payload): (&[u8], Payload<'_>),
         token: Token,
+        is_lazy: bool,
     ) -> Result<(), Full> {
         let (end, backlog) = (self.sent + HEADER_UNITS + payload.len as u64, self.backlog.get_or_insert_default());
         if backlog.copied >= MAX_COPIED {
             return Err(Full);
         }
         // SAFETY: the caller's promise covers the carrier's use, which ends before the token is released.
-        unsafe { outlet.carrier.lend(outlet.id, header, payload, Token(end)) }?;
+        unsafe {
+            if is_lazy {
+                outlet.carrier.lend_lazily(outlet.id, header, payload, Token(end))
+            } else {
+                outlet.carrier.lend(outlet.id, header, payload, Token(end))
+            }
+        }?;
         let body = Body::Lent(memory::keep(payload.segments));
         // Waiting for the acknowledgement is cheaper than a copy of a larger one.
         let is_kept = !outlet.properties.retains && payload.len <= MAX_EAGER_LEN;

@@ -180,8 +180,9 @@ impl Engine {
         let Some(connection) = peer.path.connection() else {
             return [self.state.unacknowledged(id, peer.stream.delivered), 0, self.state.injects_with_device(id)];
         };
-        let is_awaited =
-            |answer: &&Answer| matches!(answer, Answer::Bare(_) | Answer::Reply { .. } | Answer::Greeting(..));
+        let is_awaited = |answer: &&Answer| {
+            matches!(answer, Answer::Bare(_) | Answer::Acks { .. } | Answer::Reply { .. } | Answer::Greeting(..))
+        };
         let undelivered = self.transport.routes.list[connection.route()].carrier.undelivered(connection.id());
         [
             self.state.unacknowledged(id, peer.stream.given()),

@@ -142,7 +142,7 @@ impl Engine {
             // A first inject stays queued, but nobody is left waiting for it.
             let is_awaited = it.flags.contains(OpFlags::COMPLETION)
                 || !it.result.is_empty()
-                || self.state.contexts[it.origin.ctx].reports.has_counters();
+                || self.state.contexts[it.origin.ctx].reports.counts(it.kind);
             let is_failed = !it.awaits.contains(Awaits::START) || it.is_first_inject && is_awaited && !it.is_orphan;
             if is_failed && !self.abandon_operation(operation, &error, &mut copied) {
                 return self.state.sessions().disconnect(id, fault);

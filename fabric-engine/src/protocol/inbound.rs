@@ -18,6 +18,8 @@ use crate::wire::{ASK_FOR_ADVANCE, Header, Refusal, ShortHeader, flag, kind};
 /// How much of an unwanted payload is taken in one step.
 const WASTE_LEN: usize = 64 << 10;
 
+const NOT_UNDER_WAY: Violation = "acknowledged an operation that is not under way";
+
 /// A payload that is arriving in pieces.
 pub(super) struct Inflow {
     /// Where it goes. What does not fit is dropped.
@@ -131,7 +133,7 @@ impl State {
             }
             match header.kind {
                 kind::WRITE if self.write_short(&label, rest, payload) => Ok(()),
-                kind::ACK if payload.is_empty() => self.acknowledged(peer, &header),
+                kind::ACK => self.acknowledged(peer, &header).and_then(|()| self.accesses_done(peer, payload)),
                 kind::REPLY => self.replied(peer, header.op.get(), payload),
                 _ => self.deliver_other(label, rest, payload),
             }
@@ -361,11 +363,20 @@ impl State {
         self.advance(id, Awaits::CTS);
     }
 
+    fn accesses_done(&mut self, peer: PeerId, numbers: &[u8]) -> Result<(), Violation> {
+        let (numbers, []) = numbers.as_chunks() else { return Err("sent a malformed acknowledgement") };
+        for id in numbers.iter().map(|&number| u32::from_le_bytes(number)) {
+            self.awaiting(peer, id, Awaits::ACK).ok_or(NOT_UNDER_WAY)?;
+            self.advance(id, Awaits::ACK);
+        }
+        Ok(())
+    }
+
     fn acknowledged(&mut self, peer: PeerId, header: &Header) -> Result<(), Violation> {
         let (id, refusal) = (header.op.get(), Refusal::from_ack(header));
         let answered = if refusal.is_some() { Awaits::ACK | Awaits::REPLY } else { Awaits::ACK | Awaits::CTS };
         let operation = self.awaiting(peer, id, answered).filter(|_| refusal.is_some() || header.a.get() == 0);
-        let operation = operation.ok_or("acknowledged an operation that is not under way")?;
+        let operation = operation.ok_or(NOT_UNDER_WAY)?;
         if let Some(refusal) = refusal {
             operation.error = Some(refusal.explain(&operation.spans).into());
         }

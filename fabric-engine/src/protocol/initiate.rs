@@ -173,7 +173,8 @@ impl Engine {
         if !unsafe { route.carrier.send_short(connection.id(), peer, message) } {
             return false;
         }
-        if message.flags.contains(OpFlags::COMPLETION) || self.state.contexts[ctx].reports.has_counters() {
+        if message.flags.contains(OpFlags::COMPLETION) || self.state.contexts[ctx].reports.counts(CompletionFlags::SEND)
+        {
             self.report_sent(ctx.into(), message);
         }
         true

@@ -24,6 +24,7 @@ mod region;
 mod reports;
 mod route;
 mod service;
+mod short_access;
 mod sink;
 mod statistics;
 mod status;

@@ -32,6 +32,8 @@ pub(crate) struct Reports {
     outbound: CqBufferId,
     inbound: CqBufferId,
     counters: Vec<(Arc<dyn Count>, BindFlags)>,
+    /// The kinds that any of them counts.
+    counted: CompletionFlags,
     /// Otherwise the context has yet to be enabled, or has closed.
     is_open: bool,
 }
@@ -61,7 +63,7 @@ impl From<ContextId> for Origin {
 
 impl Default for Reports {
     fn default() -> Self {
-        Self { outbound: NO_LANE, inbound: NO_LANE, counters: Vec::new(), is_open: false }
+        Self { is_open: false, ..Self::new(None, None, Vec::new()) }
     }
 }
 
@@ -71,16 +73,24 @@ impl Reports {
         inbound: Option<CqBufferId>,
         counters: Vec<(Arc<dyn Count>, BindFlags)>,
     ) -> Self {
-        Self { outbound: outbound.unwrap_or(NO_LANE), inbound: inbound.unwrap_or(NO_LANE), counters, is_open: true }
+        let counted =
+            CompletionFlags::from_bits_retain(counters.iter().fold(0, |all, (_, kinds)| all | kinds.bits())) & COUNTED;
+        Self {
+            outbound: outbound.unwrap_or(NO_LANE),
+            inbound: inbound.unwrap_or(NO_LANE),
+            counters,
+            counted,
+            is_open: true,
+        }
     }
 
     #[inline(always)]
-    pub(super) fn has_counters(&self) -> bool {
-        !self.counters.is_empty()
+    pub(super) fn counts(&self, kind: CompletionFlags) -> bool {
+        self.counted.intersects(kind)
     }
 
     pub(super) fn counts_remote_accesses(&self) -> bool {
-        self.counters_of(CompletionFlags::REMOTE_READ | CompletionFlags::REMOTE_WRITE).next().is_some()
+        self.counts(CompletionFlags::REMOTE_READ | CompletionFlags::REMOTE_WRITE)
     }
 
     fn counters_of(&self, flags: CompletionFlags) -> impl Iterator<Item = &Arc<dyn Count>> {
@@ -108,7 +118,7 @@ impl State {
         if wanted {
             self.queue(origin.ctx, completion, source);
         }
-        if self.contexts[origin.ctx].reports.has_counters() | origin.tally.is_some() {
+        if self.contexts[origin.ctx].reports.counts(completion.flags) | origin.tally.is_some() {
             self.count(origin, completion.flags, Some(len));
         }
     }

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use fabric_core::{Address, Fault, Message, Result};
+use fabric_core::{Address, Fault, Message, Result, Rma};
 use rustix::event::epoll;
 
 use super::peers::Peer;
@@ -89,6 +89,28 @@ pub(super) trait Polled: Carrier {
         ctx: ContextId,
         message: &Message<'_>,
     ) -> bool;
+    /// # Safety
+    ///
+    /// As for [`State::send_access`].
+    unsafe fn read_short(
+        &mut self,
+        id: ConnectionId,
+        state: &mut State,
+        to: PeerId,
+        ctx: ContextId,
+        rma: &Rma<'_>,
+    ) -> bool;
+    /// # Safety
+    ///
+    /// As for [`State::send_access`].
+    unsafe fn write_short(
+        &mut self,
+        id: ConnectionId,
+        state: &mut State,
+        to: PeerId,
+        ctx: ContextId,
+        rma: &Rma<'_>,
+    ) -> bool;
 }
 
 impl<C: Carrier> Polled for C {
@@ -113,6 +135,30 @@ impl<C: Carrier> Polled for C {
     ) -> bool {
         // SAFETY: the contract is the same.
         unsafe { state.lend_inline((self, id), to, ctx, message) }
+    }
+
+    unsafe fn read_short(
+        &mut self,
+        id: ConnectionId,
+        state: &mut State,
+        to: PeerId,
+        ctx: ContextId,
+        rma: &Rma<'_>,
+    ) -> bool {
+        // SAFETY: the contract is the same.
+        unsafe { state.send_access::<true>((self, id), to, ctx, rma) }
+    }
+
+    unsafe fn write_short(
+        &mut self,
+        id: ConnectionId,
+        state: &mut State,
+        to: PeerId,
+        ctx: ContextId,
+        rma: &Rma<'_>,
+    ) -> bool {
+        // SAFETY: the contract is the same.
+        unsafe { state.send_access::<false>((self, id), to, ctx, rma) }
     }
 }
 

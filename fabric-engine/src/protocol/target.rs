@@ -22,6 +22,9 @@ use crate::memory::{self, Segments};
 use crate::peer::PeerId;
 use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_only_span, read_spans};
 
+/// The longest payload of an acknowledgement.
+const MAX_ACKS_LEN: usize = 1024;
+
 pub(super) struct Target {
     rights: Access,
     /// A datagram endpoint never becomes a target.
@@ -196,8 +199,30 @@ impl State {
         unsafe { memory::copy(bytes.as_ptr(), room.base, room.len) };
         region.count_write(|| len);
         self.accessed((ctx, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE, header.cq_data(), len);
-        self.answer(peer, Answer::Bare(Header::ack(header.op.get())));
+        self.acknowledge_access(peer, header.op.get());
         true
+    }
+
+    /// Accesses that follow each other share one acknowledgement.
+    #[inline(always)]
+    fn acknowledge_access(&mut self, peer: PeerId, op: u32) {
+        let number = op.to_le_bytes();
+        match self.peers[peer].answers.back_mut() {
+            Some(Answer::Acks { bytes, .. }) if bytes.len() < MAX_ACKS_LEN => {
+                if bytes.capacity() - bytes.len() < number.len() {
+                    let few = std::mem::replace(bytes, self.spare_snapshots.take(MAX_ACKS_LEN));
+                    bytes.extend_from_slice(&few);
+                }
+                let len = bytes.len();
+                // SAFETY: there is room for the number, which is written before it is counted.
+                unsafe {
+                    bytes.as_mut_ptr().add(len).cast::<[u8; 4]>().write(number);
+                    bytes.set_len(len + number.len());
+                }
+            }
+            _ => self.peers[peer].answers.push_back(Answer::Acks { op, bytes: Snapshot::new() }),
+        }
+        self.list(peer);
     }
 
     pub(super) fn written(&mut self, peer: PeerId, write: Write) {
@@ -212,7 +237,7 @@ impl State {
             write.header.cq_data(),
             write.len,
         );
-        self.answer(peer, Answer::Bare(Header::ack(op)));
+        self.acknowledge_access(peer, op);
     }
 
     /// Reports the CQ data of a write that the peer's device has done.
@@ -319,16 +344,19 @@ impl State {
         if rights.contains(Access::REMOTE_WRITE) {
             self.contexts[ctx].target.count_writes(&spans);
         }
-        let (direction, answer) = match request.class {
-            AtomicClass::Update => (CompletionFlags::REMOTE_WRITE, Answer::Bare(Header::ack(op))),
-            _ => (CompletionFlags::REMOTE_READ, Answer::Reply { op, bytes: old }),
-        };
+        let is_update = request.class == AtomicClass::Update;
+        let direction = if is_update { CompletionFlags::REMOTE_WRITE } else { CompletionFlags::REMOTE_READ };
         self.accessed((ctx, peer), CompletionFlags::ATOMIC | direction, header.cq_data(), len);
-        self.answer(peer, answer);
+        if is_update {
+            self.acknowledge_access(peer, op);
+        } else {
+            self.answer(peer, Answer::Reply { op, bytes: old });
+        }
         Ok(())
     }
 
     /// Counts a peer's access, and reports it if it carries CQ data.
+    #[inline(always)]
     fn accessed(&mut self, (ctx, peer): (ContextId, PeerId), flags: CompletionFlags, data: Option<u64>, len: usize) {
         let flags = flags | CompletionFlags::REMOTE_CQ_DATA;
         let completion = Completion { flags, len, data: data.unwrap_or(0), ..Completion::default() };

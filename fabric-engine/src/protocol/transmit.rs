@@ -21,6 +21,11 @@ pub(super) type Snapshot = SmallVec<[u8; 32]>;
 /// Something that a peer is waiting for.
 pub(super) enum Answer {
     Bare(Header),
+    /// Accesses that are done: `op`, and then those that `bytes` number.
+    Acks {
+        op: u32,
+        bytes: Snapshot,
+    },
     Credit,
     /// A frame that makes or ends a connection, and the application's data.
     Greeting(Header, Box<[u8]>),
@@ -77,6 +82,7 @@ pub(super) unsafe fn put(
     let vouching = match header.kind {
         kind::MESSAGE | kind::DATA if !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) => Vouching::Completion,
         kind::MESSAGE | kind::WRITE | kind::ATOMIC if lender.is_none() => Vouching::Call,
+        kind::WRITE => Vouching::Ack,
         _ => Vouching::Answer,
     };
     // SAFETY: the caller's promise is the one that is needed.
@@ -168,7 +174,7 @@ impl Engine {
                 self.state.peers[id].answers.push_front(answer);
                 return Err(full);
             }
-            if let Answer::Reply { bytes, .. } = answer {
+            if let Answer::Reply { bytes, .. } | Answer::Acks { bytes, .. } = answer {
                 self.state.spare_snapshots.put(bytes);
             }
         }
@@ -235,6 +241,7 @@ impl Engine {
         match *answer {
             Answer::Stripe(frame) => self.send_stripe(id, None, frame)?,
             Answer::Bare(header) => put_bytes(transport, (id, peer), header, &[])?,
+            Answer::Acks { op, ref bytes } => put_bytes(transport, (id, peer), Header::ack(op), bytes)?,
             Answer::Greeting(header, ref data) => put_bytes(transport, (id, peer), header, data)?,
             Answer::Reply { op, ref bytes } => {
                 put_bytes(transport, (id, peer), Header::new(kind::REPLY, 0, op, 0, 0), bytes)?

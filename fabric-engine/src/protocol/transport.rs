@@ -38,6 +38,8 @@ pub(super) enum Vouching {
     /// The return of an inject.
     Call,
     Completion,
+    /// The answer that the peer sends as soon as it has the frame.
+    Ack,
     /// The peer's answer, if anything.
     Answer,
 }
@@ -111,16 +113,18 @@ impl Transport {
         // SAFETY: the caller's promise is the one that is needed.
         unsafe {
             let Path::Open(connection) = peer.path else { return self.put_elsewhere(id, header, payload, must_lend) };
-            if must_lend.is_none()
-                && peer
-                    .stream
-                    .send(self.routes.outlet(connection), header, payload, vouching == Vouching::Answer)
-                    .is_ok()
+            if let Some(token) = token.filter(|_| vouching == Vouching::Ack && payload.len > SMALL_PAYLOAD_LEN)
+                && peer.stream.lend(self.routes.outlet(connection), (header, payload), token, true).is_ok()
+            {
+                return Ok(true);
+            }
+            let is_lazy = matches!(vouching, Vouching::Ack | Vouching::Answer);
+            if must_lend.is_none() && peer.stream.send(self.routes.outlet(connection), header, payload, is_lazy).is_ok()
             {
                 return Ok(false);
             }
             let token = must_lend.or(token.filter(|_| payload.len > SMALL_PAYLOAD_LEN)).ok_or(Full)?;
-            peer.stream.lend(self.routes.outlet(connection), header, payload, token).map(|()| true)
+            peer.stream.lend(self.routes.outlet(connection), (header, payload), token, false).map(|()| true)
         }
     }
 

@@ -167,6 +167,7 @@ unsafe impl Carrier for TcpCarrier {
         unsafe { self.send_copy(connection.index(), header, payload, false) }.is_ok()
     }
 
+    #[inline]
     unsafe fn send_lazily(
         &mut self,
         connection: ConnectionId,
@@ -186,6 +187,17 @@ unsafe impl Carrier for TcpCarrier {
     ) -> Result<(), Full> {
         // SAFETY: the contract is the same.
         unsafe { self.send_loan(connection.index(), header, payload, token) }
+    }
+
+    unsafe fn lend_lazily(
+        &mut self,
+        connection: ConnectionId,
+        header: &[u8],
+        payload: Payload<'_>,
+        token: Token,
+    ) -> Result<(), Full> {
+        // SAFETY: the contract is the same.
+        unsafe { self.send_lazy_loan(connection.index(), header, payload, token) }
     }
 
     fn reclaim(&mut self, connection: ConnectionId, token: Token, copy: Payload<'_>) {

@@ -21,6 +21,9 @@ const GATHER_LEN: u64 = 256 << 10;
 /// From this size on, a payload is written from the caller's memory before it is copied.
 const WRITE_FIRST_LEN: usize = 8 << 10;
 
+/// From this size on, a payload whose sender waits for an answer is not copied at all.
+const LAZY_LOAN_LEN: usize = 16 << 10;
+
 /// More than the kernel charges to the send buffer for a write, beyond its bytes.
 const WRITE_OVERHEAD: usize = 1536;
 
@@ -49,9 +52,7 @@ impl TcpCarrier {
             connection = &mut self.connections[key];
         }
         connection.room -= len;
-        // Holding pays only if another frame of this size would fit too.
-        let holds = connection.burst.continues(self.round, is_lazy, Instant::now)
-            && connection.outbound.unwritten() + 2 * (payload.len as u64) < GATHER_LEN;
+        let holds = connection.holds(self.round, is_lazy, payload.len);
         // SAFETY: the caller vouches for the payload.
         unsafe { connection.append(header, payload, holds, &mut self.pool) };
         connection.outbound.promise();
@@ -80,14 +81,34 @@ impl TcpCarrier {
             unsafe { connection.append(header, payload, false, &mut self.pool) };
             connection.outbound.release_when_written(token);
         } else {
-            let ack = connection.inbound.tell();
-            let prefix = Prefix { kind: Kind::Lent, header_len: header.len(), payload_len: payload.len, ack };
-            connection.outbound.open_frame(&SPACER, &[], &mut self.pool);
-            connection.outbound.open_frame(&prefix.encode(), header, &mut self.pool);
             // SAFETY: the caller vouches for the payload, and closing drops the stream.
-            unsafe { connection.outbound.lend(payload, token) };
+            unsafe { connection.append_loan(Kind::Lent, (header, payload), token, &mut self.pool) };
         }
         if connection.state == State::Open {
+            self.write_now(key);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`send_loan`](Self::send_loan).
+    pub(super) unsafe fn send_lazy_loan(
+        &mut self,
+        key: usize,
+        header: &[u8],
+        payload: Payload<'_>,
+        token: Token,
+    ) -> Result<(), Full> {
+        let takes_it = |it: &&Connection| payload.len >= LAZY_LOAN_LEN && it.is_open() && it.outbound.has_room();
+        self.connections.get(key).map(Box::as_ref).filter(takes_it).ok_or(Full)?;
+        self.check_for_hang_up(key)?;
+        let connection = &mut self.connections[key];
+        connection.room = connection.room.saturating_sub(PREFIX_LEN + header.len() + payload.len);
+        let holds = connection.holds(self.round, true, payload.len);
+        // SAFETY: the caller vouches for the payload, and closing drops the stream.
+        unsafe { connection.append_loan(Kind::Answered, (header, payload), token, &mut self.pool) };
+        if connection.state == State::Open && !(holds && (connection.is_held || self.hold(key))) {
             self.write_now(key);
         }
         Ok(())
@@ -270,6 +291,29 @@ impl Connection {
     fn is_unchecked(&self, swept_tick: i64) -> bool {
         let now = tick();
         now != swept_tick && now != self.checked_tick || self.unchecked_writes >= WRITES_PER_CHECK
+    }
+
+    /// Counts a frame into its burst. Holding it pays only if another of this size would fit too.
+    #[inline(always)]
+    fn holds(&mut self, round: u64, is_lazy: bool, len: usize) -> bool {
+        self.burst.continues(round, is_lazy, Instant::now) && self.outbound.unwritten() + 2 * (len as u64) < GATHER_LEN
+    }
+
+    /// # Safety
+    ///
+    /// The payload can be read until it is released or reclaimed, or the stream is dropped.
+    unsafe fn append_loan(
+        &mut self,
+        kind: Kind,
+        (header, payload): (&[u8], Payload<'_>),
+        token: Token,
+        pool: &mut Pool,
+    ) {
+        let prefix = Prefix { kind, header_len: header.len(), payload_len: payload.len, ack: self.inbound.tell() };
+        self.outbound.open_frame(&SPACER, &[], pool);
+        self.outbound.open_frame(&prefix.encode(), header, pool);
+        // SAFETY: the caller's promise is the one that is needed.
+        unsafe { self.outbound.lend(payload, token) };
     }
 
     /// Copies a frame into the stream.

@@ -18,10 +18,18 @@ const BRISK: Duration = Duration::from_micros(60);
 pub(crate) struct Burst {
     round: u64,
     len: u32,
+    /// Whether it began with a lazy frame. Each kind has its own habit, since programs follow their writes with a notice.
+    is_lazy: bool,
+    habit: Habit,
+    other_habit: Habit,
+    timed_from: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Habit {
     last_len: u32,
     /// The shorter of the last two bursts.
     usual_len: u32,
-    timed_from: Option<Instant>,
 }
 
 impl Burst {
@@ -31,20 +39,23 @@ impl Burst {
         let short = if is_lazy { SHORT_IF_LAZY } else { SHORT };
         if round != self.round {
             self.round = round;
-            self.usual_len = self.len.min(self.last_len);
-            self.last_len = std::mem::take(&mut self.len);
+            self.habit =
+                Habit { usual_len: self.len.min(self.habit.last_len), last_len: std::mem::take(&mut self.len) };
+            if std::mem::replace(&mut self.is_lazy, is_lazy) != is_lazy {
+                std::mem::swap(&mut self.habit, &mut self.other_habit);
+            }
         }
         self.len = self.len.saturating_add(1);
-        if self.usual_len > short || self.len > short + 1 {
-            return self.len != self.last_len;
+        if self.habit.usual_len > short || self.len > short + 1 {
+            return self.len != self.habit.last_len;
         }
         if self.len == short - 1 {
             self.timed_from = Some(now());
         } else if self.len > short {
             if self.timed_from.is_some_and(|then| now() - then < BRISK) {
-                return self.len != self.last_len;
+                return self.len != self.habit.last_len;
             }
-            (self.len, self.last_len) = (1, 1);
+            (self.len, self.habit.last_len) = (1, 1);
         }
         false
     }
@@ -91,6 +102,15 @@ mod tests {
     #[test]
     fn frames_that_await_an_answer_are_gathered_sooner() {
         assert_eq!(writes_of(true, &[64, 1, 10], Duration::ZERO), [up_to(3), up_to(1), up_to(3)]);
+    }
+
+    #[test]
+    fn a_notice_between_bursts_of_writes_is_not_held_and_spoils_no_habit() {
+        let (mut burst, now) = (Burst::default(), Instant::now());
+        let bursts = (1..).zip([(true, 64), (false, 1)].repeat(3));
+        let writes =
+            bursts.map(|(round, (is_lazy, len))| (0..len).filter(|_| !burst.continues(round, is_lazy, || now)).count());
+        assert_eq!(Vec::from_iter(writes), [3, 1, 4, 1, 1, 1]);
     }
 
     #[test]

@@ -220,11 +220,11 @@ impl Outbound {
         while let Some((prefix, body)) = bytes.split_first_chunk()
             && let Ok(Prefix { kind, header_len, payload_len, .. }) = Prefix::decode(prefix)
             && let Some((header, body)) = body.split_at_checked(header_len)
-            && let Some((payload, rest)) = body.split_at_checked(if kind == Kind::Lent { 0 } else { payload_len })
+            && let Some((payload, rest)) = body.split_at_checked(if kind.is_lent() { 0 } else { payload_len })
         {
             offset += (PREFIX_LEN + header_len + payload_len) as u64;
             bytes = rest;
-            if kind == Kind::Lent {
+            if kind.is_lent() {
                 let Some(loan) = self.loans.pop_front() else { return };
                 salvage.lent(loan.token);
             } else if let Some(&(_, token)) = self.copied_loans.front().filter(|&&(end, _)| end == offset) {

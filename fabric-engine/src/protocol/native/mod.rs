@@ -128,7 +128,7 @@ impl Engine {
     ///
     /// As for [`write`](Self::write).
     #[inline(always)]
-    pub(crate) unsafe fn write_short(&mut self, ctx: ContextId, rma: &Rma<'_>) -> bool {
+    pub(super) unsafe fn write_by_device(&mut self, ctx: ContextId, rma: &Rma<'_>) -> bool {
         let Self { transport, state, .. } = self;
         let Some((id, peer)) = state.peers.known(rma.peer) else { return false };
         let (Some(remote), Path::Open(connection), &[span]) = (&peer.remote, peer.path, rma.remote) else {
