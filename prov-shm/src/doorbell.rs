@@ -2,11 +2,12 @@
 //!
 //! The ringer publishes and then reads the doorbell. The sleeper sets the doorbell and then looks
 //! for what was published. With a fence in the middle of each, one of them sees the other. A side
-//! that has not slept lately excuses the ringer from its fence, and pays for both when it next does.
+//! that has not slept lately excuses the ringer from its fence, and makes up for that by looking a second time
+//! when it next sleeps.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::sync::{AtomicU64, fence, heavy_fence, light_fence};
+use crate::sync::{AtomicU64, fence, light_fence};
 
 const AWAKE: u64 = 0;
 const POLLING: u64 = 1;
@@ -20,9 +21,9 @@ pub(crate) struct Doorbell(AtomicU64);
 impl Doorbell {
     /// After publishing: whether the other side must be woken, which is so once for each sleep.
     #[inline(always)]
-    pub fn ring(&self, light_fences: bool) -> bool {
+    pub fn ring(&self) -> bool {
         light_fence();
-        if light_fences && self.0.load(Relaxed) == POLLING {
+        if self.0.load(Relaxed) == POLLING {
             return false;
         }
         fence(SeqCst);
@@ -71,8 +72,11 @@ pub(crate) struct Drowse {
 }
 
 impl Drowse {
-    /// From now on, whatever is published either can be seen or brings a wake-up.
-    pub fn finish(self) {
-        if self.excused_a_ringer { heavy_fence() } else { fence(SeqCst) }
+    /// From now on, whatever is published either can be seen or brings a wake-up. After `true`, what was published just
+    /// now may take a moment to be seen, so the sleeper must look again.
+    #[must_use]
+    pub fn finish(self) -> bool {
+        fence(SeqCst);
+        self.excused_a_ringer
     }
 }

@@ -116,6 +116,9 @@ impl Outbound {
     pub unsafe fn send_at_once(&mut self, header: &[u8], payload: Payload<'_>) -> bool {
         let record = frame(header, payload);
         let Some(line) = self.ring.place(record.lines()).filter(|_| !self.is_blocked) else { return false };
+        if self.ring.clear_lines() > CLAIM_AHEAD {
+            cpu::prefetch_to_write(self.ring.memory().line(line + CLAIM_AHEAD));
+        }
         // SAFETY: the record was placed, and the caller vouches for the payload.
         unsafe { self.write(line, record, header, payload) };
         true

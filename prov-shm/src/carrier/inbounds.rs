@@ -92,11 +92,12 @@ impl Inbounds {
         }
     }
 
-    /// Lets the lanes doze that have not been heard since the last call.
-    pub fn doze(&mut self) {
+    /// Lets the lanes doze that have not been heard since the last call. Returns whether they need a second look.
+    pub fn doze(&mut self) -> bool {
         // So few cost a poll less than a wake-up costs their senders.
         if self.lanes.len() <= HOT_LANES {
-            return self.rouse_all();
+            self.rouse_all();
+            return false;
         }
         let mut drowse = Drowse::default();
         for place in (0..self.alert).rev() {
@@ -105,8 +106,11 @@ impl Inbounds {
                 self.demote(place);
             }
         }
-        drowse.finish();
-        // Those that dozed before are looked at too, in case the kernel had no memory for a wake-up.
+        drowse.finish()
+    }
+
+    /// Looks at every lane that dozes, also in case the kernel had no memory for a wake-up.
+    pub fn rouse_ready(&mut self) {
         for place in self.alert..self.lanes.len() {
             if self.lanes[place].is_ready() {
                 self.rouse(self.lanes[place].connection);

@@ -49,7 +49,7 @@ impl ShmCarrier {
             return;
         }
         let was_grown = sender.outbound.is_grown();
-        let released = sender.outbound.push(|lane| announce(lane, id, &self.manager, self.light_fences));
+        let released = sender.outbound.push(|lane| announce(lane, id, &self.manager));
         if sender.outbound.is_grown() && !was_grown {
             self.note_growth();
         }

@@ -21,8 +21,8 @@ use hashbrown::HashMap;
 use crate::direct::{Pull, Seal};
 use crate::lane::Lane;
 use crate::manager::Manager;
+use crate::name;
 use crate::outbound::Outbound;
-use crate::{name, sync};
 use inbounds::{HOT_LANES, Inbounds};
 use upkeep::{Attention, Upkeep};
 
@@ -49,7 +49,6 @@ pub struct ShmCarrier {
     /// By connection, for those that have their memory.
     senders: Vec<Option<Box<Sender>>>,
     inbounds: Inbounds,
-    light_fences: bool,
     attention: Attention,
     /// The connections whose senders need a look at each poll.
     attended: Vec<ConnectionId>,
@@ -66,7 +65,6 @@ impl ShmCarrier {
         Ok(Self {
             senders: Vec::new(),
             inbounds: Inbounds::default(),
-            light_fences: sync::enable_light_fences(),
             attention: Attention::Usual,
             attended: Vec::new(),
             pulls: VecDeque::new(),
@@ -126,7 +124,7 @@ impl ShmCarrier {
         }
         inbound.was_heard = true;
         let outcome = inbound.receive(sink);
-        if inbound.lane().controls().room.0.ring(self.light_fences) {
+        if inbound.lane().controls().room.0.ring() {
             self.manager.wake_peer(inbound.connection);
         }
         if let Err(corrupt) = outcome {
@@ -160,7 +158,7 @@ impl ShmCarrier {
         let was_grown = sender.outbound.is_grown();
         let outcome = write(&mut sender.outbound);
         if outcome.is_ok() {
-            announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
+            announce(sender.outbound.lane(), id, &self.manager);
         }
         let (grew, held_up) = (sender.outbound.is_grown() && !was_grown, sender.outbound.is_held_up());
         if grew {
@@ -204,8 +202,8 @@ fn first_seal() -> Result<u64> {
 
 /// Wakes the receiver of `lane` if it sleeps.
 #[inline(always)]
-fn announce(lane: &Lane, id: ConnectionId, manager: &Manager, light_fences: bool) {
-    if lane.controls().data.0.bell.ring(light_fences) {
+fn announce(lane: &Lane, id: ConnectionId, manager: &Manager) {
+    if lane.controls().data.0.bell.ring() {
         manager.wake_peer(id);
     }
 }
@@ -245,7 +243,7 @@ unsafe impl Carrier for ShmCarrier {
         }
         // SAFETY: the caller vouches for the payload.
         if unsafe { sender.outbound.send_at_once(header, payload) } {
-            announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
+            announce(sender.outbound.lane(), id, &self.manager);
             return Ok(());
         }
         // SAFETY: as above.
@@ -257,7 +255,7 @@ unsafe impl Carrier for ShmCarrier {
         let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return false };
         let sent = !sender.outbound.lane().controls().seems_closed() && sender.outbound.send_inline(frame);
         if sent {
-            announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
+            announce(sender.outbound.lane(), id, &self.manager);
         }
         sent
     }
@@ -361,8 +359,8 @@ unsafe impl Carrier for ShmCarrier {
     }
 
     fn resume(&mut self) -> Result<()> {
-        // A process that was restored has lost its registration, and may have a twin with the same seals.
-        (self.light_fences, self.last_seal) = (sync::enable_light_fences(), first_seal()?);
+        // A process that was restored may have a twin with the same seals.
+        self.last_seal = first_seal()?;
         Ok(())
     }
 

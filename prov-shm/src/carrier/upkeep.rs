@@ -20,6 +20,12 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(200);
 /// How soon memory that could not be handed over or taken is tried again.
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
+/// No processor holds a store back for anywhere near this long.
+const SECOND_LOOK: Duration = Duration::from_millis(1);
+
+/// How long the timer leaves a sweep to the application's polls, which thereby keep it from firing.
+const GRACE: Duration = Duration::from_millis(30);
+
 /// The room for events that outlasts a burst of them.
 const KEPT_EVENTS: usize = 64;
 
@@ -46,6 +52,8 @@ pub(super) struct Upkeep {
     has_grown: bool,
     next_doze: Instant,
     next_sweep: Instant,
+    /// When to look for what was published with no fence just as this side fell asleep.
+    second_look: Option<Instant>,
 }
 
 impl Upkeep {
@@ -61,6 +69,7 @@ impl Upkeep {
             has_grown: false,
             next_doze: Instant::now(),
             next_sweep: Instant::now(),
+            second_look: None,
         }
     }
 
@@ -82,7 +91,7 @@ impl Upkeep {
     /// There are no chores left.
     pub fn cancel(&mut self) {
         self.timer.cancel();
-        (self.awaits_timer, self.has_grown) = (false, false);
+        (self.awaits_timer, self.has_grown, self.second_look) = (false, false, None);
     }
 
     #[inline(always)]
@@ -133,9 +142,12 @@ impl ShmCarrier {
         let now = Instant::now();
         if now >= self.upkeep.next_doze {
             self.upkeep.next_doze = now + SWEEP_PERIOD;
-            self.inbounds.doze();
+            if self.inbounds.doze() {
+                self.look_again();
+            }
+            self.inbounds.rouse_ready();
         }
-        if !std::mem::take(&mut self.upkeep.slept) && self.light_fences {
+        if !std::mem::take(&mut self.upkeep.slept) {
             self.inbounds.alert().iter_mut().for_each(|inbound| inbound.stay_awake());
             if !std::mem::replace(&mut self.upkeep.excuses_receivers, true) {
                 each(&mut self.senders).for_each(|sender| sender.outbound.stay_awake());
@@ -162,9 +174,23 @@ impl ShmCarrier {
     pub(super) fn do_chores(&mut self) {
         self.manager.retry();
         self.sweep();
+        let looks = self.upkeep.second_look.take_if(|at| *at <= Instant::now()).is_some();
+        if looks {
+            self.inbounds.rouse_ready();
+        }
         self.schedule_chores();
-        if !self.manager.events.is_empty() {
+        if !self.manager.events.is_empty() || looks && self.has_traffic() {
             self.stir();
+        }
+    }
+
+    /// Has the timer bring a second look, or else waits until the first is as good.
+    fn look_again(&mut self) {
+        self.upkeep.second_look = Some(Instant::now() + SECOND_LOOK);
+        self.schedule_chores();
+        if !self.upkeep.awaits_timer {
+            self.upkeep.second_look = None;
+            std::thread::sleep(SECOND_LOOK);
         }
     }
 
@@ -175,11 +201,12 @@ impl ShmCarrier {
             return;
         }
         self.upkeep.next_sweep = now + SWEEP_PERIOD;
+        self.upkeep.timer.cancel();
         for (id, sender) in (0..).map(ConnectionId).zip(&mut self.senders) {
             if let Some(sender) = sender
                 && sender.outbound.sweep()
             {
-                announce(sender.outbound.lane(), id, &self.manager, self.light_fences);
+                announce(sender.outbound.lane(), id, &self.manager);
             }
         }
         self.share_budget();
@@ -187,8 +214,10 @@ impl ShmCarrier {
     }
 
     pub(super) fn schedule_chores(&mut self) {
-        let sweep = || self.upkeep.next_sweep.saturating_duration_since(Instant::now());
-        let delay = if self.manager.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.has_grown.then(sweep) };
+        let sweep = self.upkeep.has_grown.then(|| self.upkeep.next_sweep + GRACE);
+        let next = sweep.into_iter().chain(self.upkeep.second_look).min();
+        let retry = self.manager.must_retry().then_some(RETRY_PERIOD);
+        let delay = next.map(|at| at.saturating_duration_since(Instant::now())).into_iter().chain(retry).min();
         self.upkeep.awaits_timer = delay.is_some_and(|delay| self.upkeep.timer.set(delay));
     }
 
@@ -208,9 +237,16 @@ impl ShmCarrier {
                 sender.outbound.sleep(&mut drowse);
             }
         }
-        drowse.finish();
+        if drowse.finish() {
+            self.look_again();
+        }
+        !self.has_traffic()
+    }
+
+    /// Whether a lane has something to read, or room for what waits.
+    fn has_traffic(&mut self) -> bool {
         let has_room = |sender: &mut Box<Sender>| sender.outbound.is_held_up() && !sender.outbound.still_lacks_room();
-        !self.attended.iter().any(|id| self.senders[id.index()].as_mut().is_some_and(has_room))
-            && !self.inbounds.alert().iter().any(|inbound| inbound.is_ready())
+        self.attended.iter().any(|id| self.senders[id.index()].as_mut().is_some_and(has_room))
+            || self.inbounds.alert().iter().any(|inbound| inbound.is_ready())
     }
 }

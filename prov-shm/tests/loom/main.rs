@@ -23,16 +23,16 @@ mod sync {
     pub use loom::sync::atomic::{AtomicU64, fence};
 
     loom::lazy_static! {
-        static ref MEMBARRIER: AtomicU64 = AtomicU64::new(0);
+        static ref STORE_BUFFERS: AtomicU64 = AtomicU64::new(0);
     }
 
-    /// Orders nothing against an ordinary fence. Whichever of a light and a heavy fence comes
-    /// second sees what came before the other, which is what `membarrier` promises.
+    /// Orders nothing against an ordinary fence. Whichever of a light fence and a second look comes
+    /// later sees what came before the other, since store buffers drain in the meantime.
     pub fn light_fence() {
-        MEMBARRIER.fetch_add(0, AcqRel);
+        STORE_BUFFERS.fetch_add(0, AcqRel);
     }
 
-    pub fn heavy_fence() {
+    pub fn wait_for_second_look() {
         light_fence();
         fence(SeqCst);
     }
@@ -177,13 +177,15 @@ fn prepare(doorbell: &Doorbell, before: Before) -> Watch {
 fn fall_asleep(watch: &mut Watch, doorbell: &Doorbell) {
     let mut drowse = Drowse::default();
     watch.sleep(doorbell, &mut drowse);
-    drowse.finish();
+    if drowse.finish() {
+        sync::wait_for_second_look();
+    }
 }
 
-fn race_for_data(lane: Arc<Lane>, before: Before, light_fences: bool) {
+fn race_for_data(lane: Arc<Lane>, before: Before) {
     let mut watch = prepare(&lane.data, before);
     let mut writer = Writer::new(lane.clone());
-    let writing = thread::spawn(move || write(&mut writer, 1, 1) && writer.memory().data.ring(light_fences));
+    let writing = thread::spawn(move || write(&mut writer, 1, 1) && writer.memory().data.ring());
     let reader = Reader::new(lane.clone());
     let mut seen = false;
     if matches!(before, Before::PollingThenSlept) {
@@ -198,11 +200,9 @@ fn race_for_data(lane: Arc<Lane>, before: Before, light_fences: bool) {
 
 #[test]
 fn a_reader_never_sleeps_on_a_record() {
-    model(None, |lane| race_for_data(lane, Before::Awake, true));
-    model(None, |lane| race_for_data(lane, Before::Awake, false));
-    model(None, |lane| race_for_data(lane, Before::Polling, true));
-    model(None, |lane| race_for_data(lane, Before::Polling, false));
-    model(None, |lane| race_for_data(lane, Before::PollingThenSlept, true));
+    model(None, |lane| race_for_data(lane, Before::Awake));
+    model(None, |lane| race_for_data(lane, Before::Polling));
+    model(None, |lane| race_for_data(lane, Before::PollingThenSlept));
 }
 
 fn race_for_room(lane: Arc<Lane>, before: Before) {
@@ -210,7 +210,7 @@ fn race_for_room(lane: Arc<Lane>, before: Before) {
     let mut writer = Writer::new(lane.clone());
     while write(&mut writer, 1, 1) {}
     let mut reader = Reader::new(lane.clone());
-    let reading = thread::spawn(move || read(&mut reader).is_some() && reader.memory().room.ring(true));
+    let reading = thread::spawn(move || read(&mut reader).is_some() && reader.memory().room.ring());
     fall_asleep(&mut watch, &lane.room);
     let seen = write(&mut writer, 1, 2);
     assert!(reading.join().unwrap() || seen, "the writer sleeps with room to spare");
@@ -224,10 +224,10 @@ fn a_writer_never_sleeps_with_room() {
 
 #[test]
 #[should_panic = "the reader sleeps on a record"]
-fn the_model_notices_a_missing_heavy_fence() {
+fn the_model_notices_a_missing_second_look() {
     model(None, |lane| {
         prepare(&lane.data, Before::Polling);
         // This watch does not know that the ringer was excused.
-        race_for_data(lane, Before::Awake, true);
+        race_for_data(lane, Before::Awake);
     });
 }
