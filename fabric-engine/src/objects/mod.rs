@@ -14,6 +14,7 @@ mod region;
 mod roster;
 mod scalable;
 mod shared;
+mod spinning;
 mod triggers;
 mod watch;
 mod worker;

@@ -10,6 +10,7 @@ use fabric_core::sync::{BiasedLock, Deadline, rank};
 use fabric_core::{Addr, CqAttr, Entries, ErrorKind, Failure, Result, WaitObject, provider};
 
 use super::roster::leaves;
+use super::spinning;
 use super::watch::Watch;
 use super::worker::Worker;
 use crate::protocol::{CqBuffer, CqBufferId, CqBufferState};
@@ -32,6 +33,8 @@ struct CqBuffers {
     orphans: CqBuffer<Addr>,
     /// How many reads have let other endpoints' completions pass the failure that is due.
     overtakings: u32,
+    /// How many in a row have found nothing.
+    empty_reads: u32,
 }
 
 impl Queue {
@@ -113,11 +116,18 @@ unsafe impl provider::CompletionQueue for Queue {
             [(source, cq_buffer, _)] if cq_buffers.orphans.is_empty() => source.read(*cq_buffer, room),
             _ => cq_buffers.read_all(room),
         };
-        match front {
-            CqBufferState::Empty if room.is_empty() => Err(ErrorKind::Again.into()),
-            CqBufferState::Failure if room.is_empty() => Err(ErrorKind::FailureAvailable.into()),
-            _ => Ok(()),
+        if front != CqBufferState::Empty || !room.is_empty() {
+            cq_buffers.empty_reads = 0;
+            let is_failure = front == CqBufferState::Failure && room.is_empty();
+            return if is_failure { Err(ErrorKind::FailureAvailable.into()) } else { Ok(()) };
         }
+        let reads = cq_buffers.empty_reads.wrapping_add(1);
+        cq_buffers.empty_reads = reads;
+        drop(cq_buffers);
+        if reads.is_multiple_of(spinning::CROWDED_READS) {
+            spinning::give_way(reads);
+        }
+        Err(ErrorKind::Again.into())
     }
 
     fn read_blocking(&self, room: &mut Entries<'_>, timeout: Option<Duration>) -> Result<()> {
@@ -136,7 +146,7 @@ unsafe impl provider::CompletionQueue for Queue {
     }
 
     fn read_failure(&self) -> Result<Failure> {
-        let CqBuffers { sources, orphans, overtakings } = &mut *self.cq_buffers.lock();
+        let CqBuffers { sources, orphans, overtakings, .. } = &mut *self.cq_buffers.lock();
         *overtakings = 0;
         let of_sources = || sources.iter().find_map(|(source, cq_buffer, _)| source.read_failure(*cq_buffer));
         orphans.read_failure(|addr| addr).or_else(of_sources).ok_or(ErrorKind::Again.into())

@@ -310,7 +310,7 @@ impl Counter {
 }
 
 impl BackgroundProgress for Counter {
-    fn progress_in_background(&self) -> bool {
+    fn progress_in_background(&self, _is_watcher: bool) -> bool {
         self.fire();
         true
     }

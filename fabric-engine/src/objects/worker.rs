@@ -8,10 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use fabric_core::fork::Handover;
-use fabric_core::suspension::job;
 use fabric_core::sync::{BiasedGuard, BiasedLock, Deadline, rank};
 use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
-use rustix::thread::{Timespec, nanosleep};
 
 #[cfg(feature = "test-hooks")]
 pub use suspension::endpoint_at;
@@ -39,6 +37,9 @@ pub(super) struct Worker {
     /// Counts the application's polls, for the progress thread to read without locking.
     polls: AtomicU32,
     polls_seen: AtomicU32,
+    /// Whether the progress thread looks at each tick, and whether it has left that tick's work to the application.
+    is_ticking: AtomicBool,
+    is_untended: AtomicBool,
     watcher: Watcher,
     /// Whether the progress thread always polls for an application that does not.
     is_automatic: bool,
@@ -87,6 +88,8 @@ impl Worker {
             lock: BiasedLock::ranked::<rank::Worker>(None),
             polls: 0.into(),
             polls_seen: 0.into(),
+            is_ticking: false.into(),
+            is_untended: false.into(),
             watcher,
             is_automatic,
             provider,
@@ -182,7 +185,21 @@ impl Worker {
     fn poll(&self, inside: &mut Inside) {
         self.polls.store(self.polls.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
         inside.reads_without_poll = 0;
+        if self.is_untended.load(Ordering::Relaxed) {
+            self.tend(inside);
+        }
         inside.engine.progress();
+    }
+
+    /// Does the progress thread's work, which spares that the `membarrier` of taking the lock.
+    #[cold]
+    fn tend(&self, inside: &mut Inside) {
+        self.is_untended.store(false, Ordering::Relaxed);
+        if inside.engine.is_suspended() || inside.has_indirect_sleepers() {
+            self.is_ticking.store(false, Ordering::Relaxed);
+        } else {
+            inside.engine.tend();
+        }
     }
 
     #[inline(always)]
@@ -218,12 +235,6 @@ impl Worker {
     }
 }
 
-/// Ranks that spin would keep the cores from the threads that suspend and resume the rest of their job.
-#[cold]
-fn give_way() {
-    _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
-}
-
 #[cold]
 fn make_room(engine: &mut Engine) {
     engine.progress();
@@ -243,12 +254,7 @@ impl Worker {
             self.poll(inside);
         }
         self.settle(inside);
-        let state = inside.engine.read_cq_buffer(cq_buffer, room);
-        if matches!(state, CqBufferState::Empty) && job::is_pausing() {
-            drop(guard);
-            give_way();
-        }
-        state
+        inside.engine.read_cq_buffer(cq_buffer, room)
     }
 
     pub(super) fn read_failure(&self, cq_buffer: CqBufferId) -> Option<Failure> {
@@ -345,9 +351,14 @@ impl Worker {
 }
 
 impl BackgroundProgress for Worker {
-    fn progress_in_background(&self) -> bool {
+    fn progress_in_background(&self, is_watcher: bool) -> bool {
         let polls = self.polls.load(Ordering::Relaxed);
         let application_polls = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;
+        let may_delegate = is_watcher && application_polls && self.is_ticking.load(Ordering::Relaxed);
+        if may_delegate && !self.is_untended.swap(true, Ordering::Relaxed) && self.watcher.set(TICK) {
+            return true;
+        }
+        self.is_ticking.store(false, Ordering::Relaxed);
         let Some(guard) = self.lock.try_lock_unbiased() else { return false };
         if let Some(handover) = guard.as_ref().and_then(|inside| inside.handover.as_ref()) {
             let grace = handover.grace_left();
@@ -382,6 +393,7 @@ impl BackgroundProgress for Worker {
         inside.watched |= inside.thread_sleeps;
         if goes_on && !inside.thread_sleeps {
             self.watcher.set(TICK);
+            self.is_ticking.store(self.is_automatic && !is_relied_on, Ordering::Relaxed);
         }
         self.settle(inside);
         true

@@ -12,6 +12,6 @@ pub use watcher::Watcher;
 /// What a timer wakes.
 pub(crate) trait BackgroundProgress: Send + Sync {
     /// Does what the timer was set for. Returns `false`, to be called again soon, if the endpoint
-    /// is in use: the thread serves every endpoint and waits for none.
-    fn progress_in_background(&self) -> bool;
+    /// is in use: the thread serves every endpoint and waits for none. Only the watcher's work can wait for a tick.
+    fn progress_in_background(&self, is_watcher: bool) -> bool;
 }

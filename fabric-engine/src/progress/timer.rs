@@ -35,6 +35,7 @@ pub(super) struct Shared {
     programmed: AtomicU64,
     programming: Mutex<()>,
     retries: AtomicU32,
+    is_watcher: bool,
     pub(super) is_roused: AtomicBool,
     enrolment: OnceLock<Enrolment>,
     descriptor: OnceLock<OwnedFd>,
@@ -43,8 +44,8 @@ pub(super) struct Shared {
 
 impl Default for Timer {
     fn default() -> Self {
-        let watcher = Watcher(Shared::new(Arc::default()));
-        Self { shared: Shared::new(watcher.0.endpoint.clone()), watcher }
+        let watcher = Watcher(Shared::new(Arc::default(), true));
+        Self { shared: Shared::new(watcher.0.endpoint.clone(), false), watcher }
     }
 }
 
@@ -52,7 +53,7 @@ impl Timer {
     /// Another timer for the same endpoint, set and cancelled on its own. Each takes a file descriptor once it is set.
     #[must_use]
     pub fn sibling(&self) -> Self {
-        Self { shared: Shared::new(self.shared.endpoint.clone()), watcher: self.watcher() }
+        Self { shared: Shared::new(self.shared.endpoint.clone(), false), watcher: self.watcher() }
     }
 
     /// The endpoint's watcher.
@@ -86,10 +87,10 @@ impl Timer {
 }
 
 impl Shared {
-    fn new(endpoint: Arc<OnceLock<Weak<dyn BackgroundProgress>>>) -> Arc<Self> {
+    fn new(endpoint: Arc<OnceLock<Weak<dyn BackgroundProgress>>>, is_watcher: bool) -> Arc<Self> {
         let (programming, retries, is_roused, enrolment, descriptor) = Default::default();
         let (due, programmed) = (NEVER.into(), NEVER.into());
-        Arc::new(Self { due, programmed, programming, retries, is_roused, enrolment, descriptor, endpoint })
+        Arc::new(Self { due, programmed, programming, retries, is_watcher, is_roused, enrolment, descriptor, endpoint })
     }
 
     pub(super) fn enrolment(self: &Arc<Self>) -> Option<&Enrolment> {
@@ -166,8 +167,11 @@ impl Shared {
 
     /// On the progress thread: wakes the endpoint.
     pub(super) fn wake_endpoint(self: &Arc<Self>) {
-        let in_use =
-            self.endpoint.get().and_then(Weak::upgrade).is_some_and(|endpoint| !endpoint.progress_in_background());
+        let in_use = self
+            .endpoint
+            .get()
+            .and_then(Weak::upgrade)
+            .is_some_and(|endpoint| !endpoint.progress_in_background(self.is_watcher));
         let retries = self.retries.load(Relaxed);
         self.retries.store(if in_use { RETRY_DOUBLINGS.min(retries + 1) } else { 0 }, Relaxed);
         if in_use {
