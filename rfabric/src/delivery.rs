@@ -79,7 +79,7 @@ impl<'a> Delivery<'a> {
             Err(error) if error.kind() == ErrorKind::Again => false,
             Err(error) => return Err(error),
         };
-        this.batches.advance(&this.table, &mut this.later);
+        this.batches.advance(&mut this.table, &mut this.later);
         Ok(has_moved)
     }
 

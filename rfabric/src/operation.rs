@@ -26,8 +26,8 @@ const CANCELLATION: Duration = Duration::from_millis(100);
 
 /// An operation under way. Wait for it or await it. It goes on meanwhile, whatever the program does.
 ///
-/// Dropping a receive undoes it: a message that it has taken, or begun to, goes to the next receive. Anything else
-/// runs on. The buffer is freed when the provider has let go.
+/// Dropping a receive undoes it: a message that it has taken, or begun to, goes to the next receive, and a
+/// [`View`] that it had is free at once. Anything else runs on. The buffer is freed when the provider has let go.
 #[must_use = "dropping an operation cancels a receive, and hides any failure"]
 pub struct Operation {
     endpoint: Endpoint,
@@ -147,13 +147,27 @@ impl Operation {
         *outcome
     }
 
+    /// Undoes a receive, and says whether it could.
+    fn withdraw(&self, slot: &Arc<Slot>) -> bool {
+        let Some(service) = self.endpoint.0.receiver.service() else { return false };
+        loop {
+            // SAFETY: this handle keeps the buffer or the view, and only it could have passed the buffer on.
+            match unsafe { service.withdraw(inflight::context_of(slot)) } {
+                // Nobody else has a buffer, but the program may use a view's memory next.
+                Err(error) if error.kind() == ErrorKind::Again => {
+                    if self.view.is_none() || self.endpoint.0.shared.progress().is_err() {
+                        return true;
+                    }
+                }
+                outcome => return outcome.is_ok(),
+            }
+        }
+    }
+
     /// Lets go of an outcome that has not been taken.
     fn abandon(&mut self) {
         let Some(slot) = self.slot.clone() else { return };
-        let (shared, service) = (&self.endpoint.0.shared, self.endpoint.0.receiver.service());
-        // SAFETY: this handle keeps the buffer or the view, and only it could have passed the buffer on.
-        let withdraw = || service.is_some_and(|it| unsafe { it.withdraw(inflight::context_of(&slot)) }.is_ok());
-        let forwards = self.takes_message && !withdraw();
+        let (shared, forwards) = (&self.endpoint.0.shared, self.takes_message && !self.withdraw(&slot));
         if forwards {
             self.cancel();
         }

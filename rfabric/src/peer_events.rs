@@ -17,12 +17,14 @@ use hashbrown::HashMap;
 
 use crate::blocking::sleep_on;
 use crate::endpoint::{Link, Shared};
+use crate::peers::PeerTable;
 use crate::waiters::{Waiter, Watched};
 use crate::wording::{Called, timed_out};
 use crate::yielding::Turn;
 use crate::{Endpoint, Peer};
 
-/// What has become of a peer. Its `peer` is the one that was added, or else a [caller](Peer::is_caller).
+/// What has become of a peer. Its `peer` is the handle that it was added under when this happened, even if that has
+/// been removed since, or else a [caller](Peer::is_caller).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum PeerEvent {
@@ -95,6 +97,7 @@ impl Endpoint {
     fn follow(&self) -> Result<Source> {
         let (service, (feed, reporter)) =
             (self.0.raw.service().ok_or_else(|| lacks("news of peers"))?, PeerFeed::new()?);
+        self.0.shared.peers.lock().keep_true(&feed);
         service.follow(reporter)?;
         let descriptor = feed.as_fd().as_raw_fd();
         Ok(Source::Feed(Watched::new(feed, Some(descriptor)), HashMap::new()))
@@ -120,18 +123,14 @@ impl PeerEvents {
     fn poll_event(&mut self, waker: &Waker) -> Poll<Option<PeerEvent>> {
         let Some(shared) = self.endpoint.upgrade() else { return Poll::Ready(None) };
         let polled = match (&mut self.source, &shared.link) {
-            (Source::Feed(feed, identities), _) => match feed.subject.take() {
-                Fed::Change(change) => Poll::Ready(Some(event_of(*change, (&shared, self.member), identities))),
-                Fed::Missed(count) => Poll::Ready(Some(PeerEvent::Missed(count))),
-                Fed::End => Poll::Ready(None),
-                Fed::Nothing => {
-                    // Without the reactor's thread, the task has to look again by itself.
-                    if feed.sleep(&mut self.waiter, waker).is_err() {
-                        waker.wake_by_ref();
-                    }
-                    Poll::Pending
+            (Source::Feed(feed, identities), _) => {
+                let polled = take_event(&feed.subject, (&shared.peers.lock(), self.member), identities);
+                // Without the reactor's thread, the task has to look again by itself.
+                if polled.is_pending() && feed.sleep(&mut self.waiter, waker).is_err() {
+                    waker.wake_by_ref();
                 }
-            },
+                polled
+            }
             (Source::Connection { has_begun: has_begun @ false }, Some(Link { peer, address, .. })) => {
                 *has_begun = true;
                 Poll::Ready(Some(PeerEvent::Reached { peer: *peer, address: address.clone() }))
@@ -165,20 +164,26 @@ impl PeerEvents {
     }
 }
 
-fn event_of(
-    PeerChange { known_as, caller, address, identity, loss }: PeerChange,
-    (shared, member): (&Shared, usize),
+/// The table is locked first, so that no removal comes between taking a change and naming its peer.
+fn take_event(
+    feed: &PeerFeed,
+    (table, member): (&PeerTable, usize),
     identities: &mut HashMap<u64, (Peer, u64)>,
-) -> PeerEvent {
-    let table = shared.peers.lock();
-    let added = known_as.and_then(|(addr, name)| table.added_as(addr, &name));
+) -> Poll<Option<PeerEvent>> {
+    let PeerChange { known_as, generation, caller, address, identity, loss } = match feed.take() {
+        Fed::Change(change) => *change,
+        Fed::Missed(count) => return Poll::Ready(Some(PeerEvent::Missed(count))),
+        Fed::End => return Poll::Ready(None),
+        Fed::Nothing => return Poll::Pending,
+    };
+    let added = known_as.and_then(|known| table.added_as(&known, generation));
     let peer = added.unwrap_or(table.caller(caller, member));
     let former = added.and_then(|peer| identities.insert(peer.number(), (peer, identity)));
-    match loss {
+    Poll::Ready(Some(match loss {
         Some(error) => PeerEvent::Lost { peer, address, error: error.called("peer_events") },
         None if former.is_some_and(|(was, it)| was == peer && it != identity) => PeerEvent::Restarted { peer, address },
         None => PeerEvent::Reached { peer, address },
-    }
+    }))
 }
 
 impl Stream for PeerEvents {

@@ -6,8 +6,9 @@
 use std::fmt;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
+use std::sync::{Arc, Weak};
 
-use fabric_core::provider::lacks;
+use fabric_core::provider::{PeerFeed, lacks};
 use fabric_core::sync::BiasedLock;
 use fabric_core::{self as raw, Addr, Address, Error, ErrorKind, Fault, Result};
 use hashbrown::HashMap;
@@ -56,6 +57,8 @@ pub(crate) struct PeerTable {
     listed: HashMap<u64, u64>,
     repeats: HashMap<Addr, u64>,
     holds: HashMap<Addr, Hold>,
+    /// Their unread changes have numbers too.
+    feeds: Vec<Weak<PeerFeed>>,
 }
 
 /// Keeps a number from passing on while operations have it that the provider has yet to look up.
@@ -64,12 +67,13 @@ struct Hold {
     operations: usize,
     removals: u64,
     is_removed: bool,
+    evictions: u64,
 }
 
 impl PeerTable {
     pub(crate) fn new(vector: Option<raw::AddressVector>) -> Self {
-        let (generations, listed, repeats, holds) = Default::default();
-        Self { vector, serial: next_serial(), generations, listed, repeats, holds }
+        let (generations, listed, repeats, holds, feeds) = Default::default();
+        Self { vector, serial: next_serial(), generations, listed, repeats, holds, feeds }
     }
 
     /// The peer that has this number now, or a connection's.
@@ -86,9 +90,28 @@ impl PeerTable {
         (addr != Addr::UNSPEC && !is_removed()).then(|| self.peer(addr))
     }
 
-    /// The peer that had this number and address, unless that has changed.
-    pub(crate) fn added_as(&self, addr: Addr, address: &Address) -> Option<Peer> {
-        self.vector.as_ref()?.lookup(addr).ok().filter(|found| found == address).and_then(|_| self.sender(addr))
+    /// The peer that a change tells of, with the `generation` that a removal since has given it.
+    pub(crate) fn added_as(&self, (addr, address): &(Addr, Address), generation: Option<u64>) -> Option<Peer> {
+        if let Some(generation) = generation {
+            return Some(Peer { addr: *addr, table: self.serial, generation });
+        }
+        self.vector.as_ref()?.lookup(*addr).ok().filter(|found| found == address).and_then(|_| self.sender(*addr))
+    }
+
+    /// Keeps the changes that wait in `feed` from coming to mean a later peer.
+    pub(crate) fn keep_true(&mut self, feed: &Arc<PeerFeed>) {
+        self.feeds.retain(|feed| feed.strong_count() > 0);
+        self.feeds.push(Arc::downgrade(feed));
+    }
+
+    /// The number `removed` has left the vector, and still has its generation.
+    fn settle_feeds(&self, removed: Addr) {
+        for feed in self.feeds.iter().filter_map(Weak::upgrade) {
+            feed.settle(|change| {
+                change.known_as.take_if(|known| known.0 != removed && self.added_as(known, None).is_none());
+                change.generation = change.known_as.as_ref().map(|&(addr, _)| self.generation(addr));
+            });
+        }
     }
 
     pub(crate) fn caller(&self, addr: Addr, member: usize) -> Peer {
@@ -120,6 +143,11 @@ impl PeerTable {
         let addr = Some(self.without_context(peer.addr)).filter(|_| !peer.is_caller())?;
         self.holds.entry(addr).or_default().operations += 1;
         Some(addr)
+    }
+
+    /// How often a held number's peer has been evicted while it was held.
+    pub(crate) fn evictions(&self, held: Addr) -> u64 {
+        self.holds.get(&held).map_or(0, |hold| hold.evictions)
     }
 
     pub(crate) fn release(&mut self, addr: Addr) {
@@ -168,6 +196,7 @@ impl PeerTable {
             None => self.vector()?.remove(addr)?,
         }
         if is_last {
+            self.settle_feeds(addr);
             *self.generations.entry(addr).or_default() += 1;
             self.listed
                 .entry(addr.0 / 64)
@@ -261,6 +290,8 @@ impl Endpoint {
             if self.0.receiver.role() == raw::Role::Receive {
                 self.0.receiver.service().map_or(Ok(()), |service| service.evict(addr))?;
             }
+            let number = table.without_context(addr);
+            table.holds.entry(number).and_modify(|hold| hold.evictions += 1);
             while !peer.is_caller() && table.vector.is_some() && !table.remove(addr)? {}
             Ok(())
         };

@@ -24,8 +24,10 @@ pub trait Service {
     fn commit(&self, context: Context);
 
     /// Undoes a tentative receive that has not been committed. Its message, if it has one, goes to the next
-    /// receive. It is reported once all the same, and that report says nothing. After an error it is
-    /// an ordinary receive.
+    /// receive. It is reported once all the same, and that report says nothing. Its buffer is not touched again.
+    ///
+    /// [`Again`](crate::ErrorKind::Again) means that it is undone, but that a device is reading its message into the
+    /// buffer. That needs no call of the sender's: poll, and call again. After any other error it is an ordinary receive.
     ///
     /// # Safety
     ///
@@ -56,6 +58,8 @@ impl Addr {
 pub struct PeerChange {
     /// Its number in the address vector, and the address that it has there.
     pub known_as: Option<(Addr, Address)>,
+    /// Which holder of that number it is, once the reader has [settled](PeerFeed::settle) that.
+    pub generation: Option<u64>,
     /// It as a caller.
     pub caller: Addr,
     /// Where it is.
@@ -88,8 +92,17 @@ pub struct PeerFeed {
 #[derive(Default)]
 struct Unread {
     changes: VecDeque<PeerChange>,
+    /// How many of the oldest have been settled.
+    settled: usize,
     missed: u64,
     has_ended: bool,
+}
+
+impl Unread {
+    fn pop(&mut self) -> Option<PeerChange> {
+        self.settled = self.settled.saturating_sub(1);
+        self.changes.pop_front()
+    }
 }
 
 /// The provider's end of a [`PeerFeed`]. Dropping it ends the feed.
@@ -106,13 +119,20 @@ impl PeerFeed {
         Ok((feed, reporter))
     }
 
+    /// Has `amend` see each waiting change that no earlier call has, before what they refer to changes.
+    pub fn settle(&self, amend: impl FnMut(&mut PeerChange)) {
+        let Unread { changes, settled, .. } = &mut *self.unread.lock();
+        let first = std::mem::replace(settled, changes.len());
+        changes.range_mut(first..).for_each(amend);
+    }
+
     /// After [`Fed::Nothing`], the descriptor becomes readable when there is something.
     pub fn take(&self) -> Fed {
         let mut unread = self.unread.lock();
         if unread.missed > 0 {
             return Fed::Missed(std::mem::take(&mut unread.missed));
         }
-        match unread.changes.pop_front() {
+        match unread.pop() {
             Some(change) => Fed::Change(Box::new(change)),
             None if unread.has_ended => Fed::End,
             None => {
@@ -140,7 +160,7 @@ impl PeerReporter {
         let Some(feed) = self.0.upgrade() else { return };
         let mut unread = feed.unread.lock();
         if unread.changes.len() == PeerFeed::CAPACITY {
-            unread.changes.pop_front();
+            unread.pop();
             unread.missed += 1;
         }
         unread.changes.push_back(change);
@@ -166,8 +186,8 @@ mod tests {
         let (feed, reporter) = PeerFeed::new().unwrap();
         let address = Address::from_text("a://b");
         for identity in 0..PeerFeed::CAPACITY as u64 + 3 {
-            let address = address.clone();
-            reporter.report(PeerChange { known_as: None, caller: Addr::UNSPEC, address, identity, loss: None });
+            let (address, (known_as, generation, loss)) = (address.clone(), Default::default());
+            reporter.report(PeerChange { known_as, generation, caller: Addr::UNSPEC, address, identity, loss });
         }
         assert!(matches!(feed.take(), Fed::Missed(3)));
         assert!(matches!(feed.take(), Fed::Change(change) if change.identity == 3));

@@ -62,6 +62,7 @@ impl State {
         let known_as = self.peers.number_of(id).and_then(|addr| Some((addr, self.peers.table().get(addr).ok()?)));
         PeerChange {
             known_as,
+            generation: None,
             caller: as_caller(id, self.peers[id].epoch),
             address: self.peers.address(id).clone(),
             identity: self.peers.sessions.directory.identity(id),

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
 use fabric_core::{
-    self as raw, Addr, Buffers, Context, Descriptor, Error, ErrorKind, IoVec, Message, OpFlags, RemoteSpan, Result, Rma,
+    self as raw, Addr, Buffers, Context, Descriptor, Error, ErrorKind, Fault, IoVec, Message, OpFlags, RemoteSpan,
+    Result, Rma,
 };
 use slab::Slab;
 
@@ -57,6 +58,10 @@ struct Running {
     /// `None` once it has ended, or its endpoint is closing.
     raw: Option<raw::Endpoint>,
     member: usize,
+    /// The peer's number, which it keeps through a removal.
+    addr: Addr,
+    /// Its hold on that number, and the evictions that were before it.
+    hold: Option<(Addr, u64)>,
     /// The next page to post, and then the notification.
     next: usize,
     under_way: usize,
@@ -116,9 +121,12 @@ impl Running {
 
     /// Posts what it can. Returns `false` if that was not all, for want of room.
     fn post(&mut self, key: usize, table: &PeerTable) -> bool {
-        let peer = if self.has_next() { table.addr_of(self.plan.peer, self.member) } else { return true };
+        // An eviction fails only what the provider has, and a further page would call the peer again.
+        if self.has_next() && self.hold.is_some_and(|(held, before)| table.evictions(held) != before) {
+            self.fail(Fault::new(ErrorKind::Canceled, "the peer was evicted").into());
+        }
         while self.has_next() {
-            match peer.clone().and_then(|peer| self.post_next(key, peer)) {
+            match self.post_next(key, self.addr) {
                 Ok(()) => self.under_way += 1,
                 Err(error) if error.kind() == ErrorKind::Again => return false,
                 Err(error) => self.fail(error),
@@ -149,8 +157,17 @@ impl Running {
         }
     }
 
-    fn end(&mut self, later: &mut Later<'_>) {
-        (self.has_ended, self.raw) = (true, None);
+    /// It will post nothing more.
+    fn let_go(&mut self, table: &mut PeerTable) {
+        (self.raw, self.is_stopped) = (None, true);
+        if let Some((held, _)) = self.hold.take() {
+            table.release(held);
+        }
+    }
+
+    fn end(&mut self, table: &mut PeerTable, later: &mut Later<'_>) {
+        self.has_ended = true;
+        self.let_go(table);
         later.shared.end_tracking(true);
         later.views.append(&mut self.plan.views);
         later.buffers.extend(self.plan.notification.take().map(|notification| notification.buffer));
@@ -179,7 +196,7 @@ impl Batches {
 
     /// Posts what can follow, and ends the batches that have nothing left.
     #[inline]
-    pub(crate) fn advance(&mut self, table: &PeerTable, later: &mut Later<'_>) {
+    pub(crate) fn advance(&mut self, table: &mut PeerTable, later: &mut Later<'_>) {
         let Self { all, due } = self;
         due.retain(|&key| {
             let batch = &mut all[key];
@@ -190,7 +207,7 @@ impl Batches {
             }
             batch.is_due = false;
             if batch.under_way == 0 {
-                batch.end(later);
+                batch.end(table, later);
                 if !batch.has_handle {
                     all.remove(key);
                 }
@@ -219,11 +236,13 @@ impl Endpoint {
     pub(super) fn start_batch(&self, plan: Plan) -> usize {
         let (shared, raw, member) = (&*self.0.shared, Some(self.0.raw.clone()), self.0.member);
         let (next, under_way, landed, error, is_stopped, is_due, has_ended, waker) = Default::default();
-        let has_handle = true;
-        let batch = Running {
+        let (addr, hold, has_handle) = (Addr::UNSPEC, None, true);
+        let mut batch = Running {
             plan,
             raw,
             member,
+            addr,
+            hold,
             next,
             under_way,
             landed,
@@ -235,7 +254,13 @@ impl Endpoint {
             waker,
         };
         shared.begin_tracking(true);
-        shared.change_batches(|batches| {
+        shared.change_batches(|batches, table| {
+            match table.addr_of(batch.plan.peer, member) {
+                Ok(addr) => {
+                    (batch.addr, batch.hold) = (addr, table.hold(batch.plan.peer).map(|it| (it, table.evictions(it))));
+                }
+                Err(error) => batch.fail(error),
+            }
             let key = batches.all.insert(batch);
             batches.mark_due(key);
             key
@@ -243,7 +268,7 @@ impl Endpoint {
     }
 
     pub(super) fn cancel_batch(&self, key: usize, error: Error) {
-        self.0.shared.change_batches(|batches| {
+        self.0.shared.change_batches(|batches, _| {
             let batch = &mut batches.all[key];
             if batch.has_ended {
                 return;
@@ -263,12 +288,12 @@ impl Endpoint {
 }
 
 impl Shared {
-    fn change_batches<T>(&self, change: impl FnOnce(&mut Batches) -> T) -> T {
+    fn change_batches<T>(&self, change: impl FnOnce(&mut Batches, &mut PeerTable) -> T) -> T {
         // It is dropped after the locks.
         let mut later = Later::new(self);
-        let (table, mut batches) = (self.peers.lock(), self.batches.lock());
-        let changed = change(&mut batches);
-        batches.advance(&table, &mut later);
+        let (mut table, mut batches) = (self.peers.lock(), self.batches.lock());
+        let changed = change(&mut batches, &mut table);
+        batches.advance(&mut table, &mut later);
         changed
     }
 
@@ -300,8 +325,9 @@ impl Shared {
     /// Lets go of a member that is closing. Its batches keep their memory until the last member has closed.
     pub(crate) fn abandon_batches(&self, member: usize) {
         if self.tracked.load(SeqCst) > 0 {
+            let mut table = self.peers.lock();
             for (_, batch) in self.batches.lock().all.iter_mut().filter(|(_, batch)| batch.member == member) {
-                (batch.raw, batch.is_stopped) = (None, true);
+                batch.let_go(&mut table);
             }
         }
     }

@@ -103,3 +103,28 @@ fn a_page_costs_no_allocation_on_either_side() {
         }
     }
 }
+
+#[test]
+fn a_batch_outlasts_the_removal_of_its_peer_and_not_its_eviction() {
+    for evicts in [false, true] {
+        let [(a, to_b), (b, _)] = connected(&manual("tcp"));
+        let (source, target) = (a.share(pattern(PAGES)).unwrap(), b.expose(PAGES, Rights::Write).unwrap());
+        let batch = a.write_batch(to_b).pages(&source, target.key(), 1, (0..PAGES).map(|page| (page, page)));
+        let batch = batch.notify(None, "done").start().unwrap();
+        a.remove_peer(to_b).unwrap();
+        let other = a.add_peer(a.address()).unwrap();
+        if evicts {
+            a.evict(a.add_peer(b.address()).unwrap()).unwrap();
+            assert_eq!(batch.wait(PATIENCE).unwrap_err().error.kind(), ErrorKind::Canceled);
+        } else {
+            let notified = b.receive(b.buffer(8).unwrap()).start().unwrap();
+            batch.wait(PATIENCE).unwrap();
+            assert_eq!(&notified.wait(PATIENCE).unwrap().buffer[..], b"done");
+            assert_eq!(target.to_vec(), pattern(PAGES));
+        }
+        a.remove_peer(other).unwrap();
+        let mut numbers = [a.address(), b.address()].map(|address| a.add_peer(address).unwrap().number());
+        numbers.sort_unstable();
+        assert_eq!(numbers, [0, 1], "its number is free again");
+    }
+}

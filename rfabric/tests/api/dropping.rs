@@ -127,3 +127,30 @@ fn a_failure_is_passed_on_as_a_message_is() {
         assert_eq!(receive.wait(PATIENCE).unwrap_err().error.kind(), ErrorKind::NotConnected);
     }
 }
+
+/// A loop around `select!` gives the same view to each of its receives.
+#[test]
+fn a_view_is_free_as_soon_as_its_receive_is_dropped() {
+    const LEN: usize = 4 << 20;
+    let message = pattern(LEN);
+    for (provider, polls) in [("tcp", 0), ("tcp", 2), ("shm", 0), ("shm", 2)] {
+        let [(slow, to_server), (server, _)] = connected(&manual(provider));
+        let region = server.expose(LEN, Rights::Read).unwrap();
+        slow.send(to_server, slow.buffer_from(&message[..]).unwrap()).post(0).unwrap();
+        slow.inject(to_server, 9, b"mark").unwrap();
+        server.receive(server.buffer(8).unwrap()).tag(9).wait(PATIENCE).unwrap();
+        let receiving = server.receive_into(&region.view(..)).start().unwrap();
+        (0..polls).for_each(|_| [&server, &slow].into_iter().for_each(|it| it.poll(drop).unwrap()));
+        drop(receiving);
+
+        let places = [0, LEN - 4];
+        places.into_iter().for_each(|place| region.write(place, b"ours"));
+        let _moving = slow.receive(slow.buffer(0).unwrap()).start().unwrap();
+        assert!(received(&server, LEN) == message, "{provider}, after {polls} polls");
+        for place in places {
+            let mut found = [0; 4];
+            region.read(place, &mut found);
+            assert_eq!(&found, b"ours", "{provider}, after {polls} polls");
+        }
+    }
+}

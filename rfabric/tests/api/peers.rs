@@ -170,3 +170,24 @@ fn a_connection_and_a_datagram_endpoint_have_events_too() {
     endpoint.inject(peer, None, b"pong").unwrap();
     assert_eq!(socket.recv(&mut [0; 8]).unwrap(), 4);
 }
+
+#[test]
+fn news_that_is_read_late_names_the_handle_that_the_peer_had_then() {
+    for provider in ["tcp", "shm"] {
+        let (ours, theirs) = (Endpoint::open(&manual(provider)).unwrap(), Endpoint::open(&manual(provider)).unwrap());
+        let mut events = ours.peer_events().unwrap();
+        let mut their_events = theirs.peer_events().unwrap();
+        let handles = [(); 2].map(|()| {
+            let peer = ours.add_peer(theirs.address()).unwrap();
+            greet(&ours, peer, &theirs);
+            ours.evict(peer).unwrap();
+            while !matches!(next(&mut their_events), PeerEvent::Lost { .. }) {}
+            peer
+        });
+        ours.add_peer(theirs.address()).unwrap();
+        for handle in handles {
+            assert!(matches!(next(&mut events), PeerEvent::Reached { peer, .. } if peer == handle));
+            assert!(matches!(next(&mut events), PeerEvent::Lost { peer, .. } if peer == handle));
+        }
+    }
+}

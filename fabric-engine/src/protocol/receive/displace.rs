@@ -93,15 +93,8 @@ impl State {
         if arriving.values().any(is_ahead) {
             return None;
         }
-        let (room, len, mut bytes) = (found.room.clone(), found.len(), found.allocate()?);
-        // The address of its room is unlike any other receive's context.
-        let substitute = Context::from(Some(bytes.as_mut_ptr()).filter(|_| len > 0)?);
-        let claim = self.redirect(&label, context, substitute, (&mut bytes, len))?;
-
-        let arriving = &mut self.matches(ctx).arriving;
-        let mut found = arriving.remove(&context)?;
-        found.fate = Fate::Displaced(bytes);
-        arriving.insert(substitute, found);
+        let (room, mut bytes) = (found.room.clone(), found.allocate()?);
+        let claim = self.vacate(ctx, context, &mut bytes)?;
         self.leave_gap(&label, age);
 
         let arrivals = &mut self.contexts[ctx].inbox.arrivals[label.queue()];
@@ -109,6 +102,19 @@ impl State {
         let message = arrivals.remove(slot);
         self.hand_to(message, selector, Claim { room, is_tracked: false, ..claim });
         Some(())
+    }
+
+    /// Frees the receive `context` of the message that is on its way, and gives that receive. The message takes
+    /// `bytes`, which is [allocated](Match::allocate) for it, unless it cannot be moved.
+    pub(super) fn vacate(&mut self, ctx: ContextId, context: Context, bytes: &mut Vec<u8>) -> Option<Claim> {
+        let (label, len) = self.matches(ctx).arriving.get(&context).map(|found| (found.label, found.len()))?;
+        // The address of its room is unlike any other receive's context.
+        let substitute = Context::from(Some(bytes.as_mut_ptr()).filter(|_| len > 0)?);
+        let claim = self.redirect(&label, context, substitute, (bytes, len))?;
+        let arriving = &mut self.matches(ctx).arriving;
+        let found = arriving.remove(&context).expect("it was found above");
+        arriving.entry(substitute).or_insert(found).fate = Fate::Displaced(std::mem::take(bytes));
+        Some(claim)
     }
 
     /// Has the transfer into the receive `context` go on into the first `len` bytes of the capacity of `bytes`, and

@@ -54,9 +54,9 @@ pub(super) enum Fate {
     Stands,
     /// It could not be withdrawn for want of memory, and will not be committed either.
     Final,
-    /// The application has let go of the receive. The message will be copied to this room.
+    /// The application has let go of the receive, which a device is filling. The message will be copied to this room.
     Withdrawn(Vec<u8>),
-    /// The receive has gone to another message, and this one arrives in this room.
+    /// The receive has gone to another message or back to the application, and this one arrives in this room.
     Displaced(Vec<u8>),
 }
 
@@ -224,6 +224,22 @@ impl State {
         self.watch_for_slow_senders(label.ctx);
     }
 
+    /// Gives a withdrawn receive's memory back ahead of its message, since the application may use that at once.
+    /// Returns whether a device is filling it, and so it has to stay.
+    fn release_withdrawn(&mut self, ctx: ContextId, context: Context) -> bool {
+        let Some(Match { label, fate: Fate::Withdrawn(bytes), .. }) = self.matches(ctx).arriving.get_mut(&context)
+        else {
+            return false;
+        };
+        let (queue, mut bytes) = (label.queue(), std::mem::take(bytes));
+        if let Some(claim) = self.vacate(ctx, context, &mut bytes) {
+            self.report_releases(ctx, [claim.release(queue, true, None)]);
+            return false;
+        }
+        self.matches(ctx).arriving.entry(context).and_modify(|found| found.fate = Fate::Withdrawn(bytes));
+        self.rndvs.iter().any(|(_, rndv)| rndv.is_pulling && rndv.claim.context == context)
+    }
+
     /// Ends a receive that has a [`Match`].
     #[inline(never)]
     pub(super) fn report_tracked(&mut self, label: &Label, completion: Completion, claim: Claim, error: Option<Error>) {
@@ -285,7 +301,7 @@ impl Engine {
     /// As for [`Service::withdraw`](fabric_core::provider::Service::withdraw).
     pub(crate) unsafe fn withdraw(&mut self, ctx: ContextId, context: Context) -> Result<bool> {
         let no_memory = || Fault::new(ErrorKind::NoMemory, "there is no memory to keep the receive's message");
-        let state = &mut self.state;
+        let (state, mut is_filling) = (&mut self.state, false);
         let Matches { arriving, displaceable, reported, .. } = state.matches(ctx);
         if let Some(found) = arriving.get_mut(&context) {
             if let Fate::Stands = found.fate {
@@ -295,6 +311,7 @@ impl Engine {
                 found.fate = Fate::Withdrawn(found.allocate().ok_or_else(no_memory)?);
                 state.leave_gap(&label, age);
             }
+            is_filling = state.release_withdrawn(ctx, context);
         } else if let Some((found, error)) = reported.remove(&context) {
             let mut bytes = found.allocate().ok_or_else(no_memory)?;
             // SAFETY: the caller vouches for the buffer, of which this much has been written.
@@ -308,6 +325,6 @@ impl Engine {
             return Ok(false);
         }
         self.answer();
-        Ok(true)
+        if is_filling { Err(ErrorKind::Again.into()) } else { Ok(true) }
     }
 }
