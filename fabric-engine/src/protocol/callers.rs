@@ -14,15 +14,17 @@ pub(super) fn as_caller(peer: PeerId, epoch: u32) -> Addr {
     if peer.0 >> NUMBER_BITS == 0 { caller } else { Addr::UNSPEC }
 }
 
+/// The reverse of [`as_caller`]. `None` if `addr` is not of a caller's form.
+pub(super) fn life_of(addr: Addr) -> Option<(PeerId, u32)> {
+    let id = PeerId(((addr.0 ^ Addr::CALLER) >> u32::BITS) as u32);
+    (addr.0 >> Addr::CALLER.ilog2() == 1).then_some((id, addr.0 as u32))
+}
+
 impl Peers {
     /// `None` if `addr` is not of a caller's form.
     pub(super) fn caller(&self, addr: Addr) -> Option<Result<PeerId>> {
-        if !self.names_callers || addr.0 >> Addr::CALLER.ilog2() != 1 {
-            return None;
-        }
-        let id = PeerId(((addr.0 ^ Addr::CALLER) >> u32::BITS) as u32);
-        let (peer, epoch) = (self.get(id), addr.0 as u32);
-        if peer.is_some_and(|peer| peer.epoch == epoch) {
+        let (id, epoch) = life_of(addr).filter(|_| self.names_callers)?;
+        if self.get(id).is_some_and(|peer| peer.epoch == epoch) {
             return Some(Ok(id));
         }
         Some(Err(Fault::new(ErrorKind::NotConnected, "the caller has gone, or has been evicted").into()))

@@ -395,7 +395,8 @@ impl State {
         let number = self.peers.number_of(sender).map(|number| PeerId(number.0 as u32));
         for ctx in self.contexts.ids() {
             let inbox = &mut self.contexts[ctx].inbox;
-            if let Some(name) = if inbox.pool.is_some() { number } else { Some(sender) } {
+            let name = if inbox.pool.is_some() { number } else { Some(sender) };
+            if let Some(name) = name.filter(|_| inbox.pool.is_some() || inbox.directed != [false; 2]) {
                 let releases = inbox.with_posted(|posted| posted.cancel_from(name));
                 self.report_releases(ctx, releases);
             }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use fabric_core::provider::{PeerChange, PeerReporter};
 use fabric_core::{Addr, Address, Error, ErrorKind, Fault, Result};
 
-use super::callers::as_caller;
+use super::callers::{as_caller, life_of};
 use super::{ContextId, Engine, State};
 use crate::peer::PeerId;
 use crate::wire::OPERATION_BITS;
@@ -32,6 +32,10 @@ impl State {
     pub(super) fn note_lost(&mut self, id: PeerId, why: &Error) {
         if std::mem::take(&mut self.peers[id].is_reached) {
             self.tell_followers(id, Some(why));
+        }
+        // Receives that name a caller would wait for ever, or for its successor at that address.
+        if self.peers.names_callers && self.peers.number_of(id).is_none() {
+            self.cancel_receives_from(id);
         }
     }
 
@@ -85,7 +89,10 @@ impl Engine {
     pub(crate) fn evict(&mut self, ctx: ContextId, addr: Addr) -> Result<()> {
         let state = &mut self.state;
         let id = match state.destination(ctx, addr) {
-            Err(error) if error.kind() == ErrorKind::NotConnected => return Ok(()),
+            Err(error) if error.kind() == ErrorKind::NotConnected => {
+                life_of(addr).into_iter().for_each(|life| state.discard_arrivals_of_life(life));
+                return Ok(());
+            }
             destination => destination?.0,
         };
         let fault = Fault::new(ErrorKind::Canceled, format!("the peer at {} was evicted", state.peers.address(id)));

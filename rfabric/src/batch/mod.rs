@@ -49,7 +49,8 @@ pub struct BatchRequest<'a> {
     refusal: Option<Error>,
 }
 
-/// A batch under way. Wait for it or await it. Dropping it lets it run on, notification and all.
+/// A batch under way. Wait for it or await it. Dropping it lets it run on, notification and all, for as long as the
+/// endpoint is open.
 #[must_use = "dropping a batch hides any failure"]
 pub struct Batch {
     endpoint: Endpoint,

@@ -191,3 +191,24 @@ fn news_that_is_read_late_names_the_handle_that_the_peer_had_then() {
         }
     }
 }
+
+/// As in a server that has a task for each caller.
+#[test]
+fn a_caller_that_has_gone_leaves_no_receive_and_its_messages_can_be_dropped() {
+    for provider in ["tcp", "shm"] {
+        let server = Endpoint::open(&manual(provider).strangers()).unwrap();
+        let (alice, to_server) = client_of(&server, &manual(provider));
+        let receive = |tag| server.receive(server.buffer(8).unwrap()).tag(tag);
+        (1..=2).for_each(|tag| alice.inject(to_server, tag, b"alice").unwrap());
+        let caller = receive(2).wait(PATIENCE).unwrap().reply_to.unwrap();
+        let (hers, successor) = (receive(3).from(caller).start().unwrap(), successor_of(&alice, provider));
+        drop(alice);
+        assert_eq!(hers.wait(PATIENCE).unwrap_err().error.kind(), ErrorKind::Canceled);
+
+        let (eve, to_server) = client_of(&server, &successor);
+        (1..=2).for_each(|tag| eve.inject(to_server, tag, b"eve").unwrap());
+        receive(2).wait(PATIENCE).unwrap();
+        server.evict(caller).unwrap();
+        assert_eq!(&receive(1).wait(PATIENCE).unwrap().buffer[..], b"eve");
+    }
+}

@@ -3,7 +3,7 @@
 use fabric_core::{Error, ErrorKind, Reserve};
 
 use super::{Bytes, Claim, Label, Rendezvous};
-use crate::matching::Selector;
+use crate::matching::{Envelope, Selector};
 use crate::memory;
 use crate::peer::PeerId;
 use crate::protocol::transmit::Answer;
@@ -189,6 +189,19 @@ impl State {
         messages.extend(inbox.extract(|_| true));
         // No answer goes back, which would tell the sender that its message was taken.
         self.kept -= messages.iter().map(Unexpected::cost).sum::<usize>();
+    }
+
+    /// Drops the messages that wait from a life of `peer` that has ended. Nothing holds those back.
+    pub(in crate::protocol) fn discard_arrivals_of_life(&mut self, (peer, epoch): (PeerId, u32)) {
+        for arrivals in self.contexts.iter_mut().flat_map(|(_, ctx)| &mut ctx.inbox.arrivals) {
+            for message in arrivals.extract(0, |envelope| envelope.source == peer) {
+                if message.epoch == epoch {
+                    self.kept -= message.cost();
+                } else {
+                    arrivals.insert(message.age, Envelope { source: peer, ..message.label.envelope() }, message);
+                }
+            }
+        }
     }
 
     /// Drops the messages that wait from `peer`, and gives how many of them its engine has reported as sent.
