@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use fabric_core::{Error, ErrorKind, Fault, RemoteSpan, Result};
 
+use crate::wording::Called;
+
 /// Names a [`Region`](crate::Region), or a part of one, to peers. Whoever has it has the region's
 /// rights, so send it only to those who should.
 ///
@@ -104,7 +106,9 @@ impl FromStr for RemoteKey {
             ))
         };
         let fault = || Fault::value(ErrorKind::Invalid, "remote key", format!("\"{text}\""), "cannot be read");
-        parse().ok_or_else(|| fault().accepted("rkey://KEY/ADDRESS/LENGTH, the first two in hexadecimal").into())
+        parse()
+            .ok_or_else(|| fault().accepted("rkey://KEY/ADDRESS/LENGTH, the first two in hexadecimal").into())
+            .called("parse")
     }
 }
 

@@ -10,7 +10,8 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::parse_without_lookup(text).or_else(|error| look_up(host_and_port(text.trim()).ok_or(error)?))
+        Self::parse_with(text, &|text| host_and_port(text).map(look_up))
+            .map_err(|error| error.for_rust("parse", |_| {}))
     }
 }
 
@@ -18,16 +19,24 @@ impl Address {
     /// As `parse`, but with no host names: for text that a peer may have chosen.
     #[doc(hidden)]
     pub fn parse_without_lookup(text: &str) -> Result<Self> {
+        Self::parse_with(text, &|_| None)
+    }
+
+    /// `by_name` gives `None` for text that it does not take as a host's name and a port.
+    fn parse_with(text: &str, by_name: &dyn Fn(&str) -> Option<Result<Self>>) -> Result<Self> {
         let text = text.trim();
         let is_socket =
             |(plain, _): &(&str, &str)| plain.to_ascii_lowercase().starts_with("fi_sockaddr") || !plain.contains("://");
         if let Some((plain, digits)) = text.split_once('#').filter(is_socket) {
             let fault =
                 || Fault::value(ErrorKind::Invalid, "address", format!("\"{plain}#...\""), "has a damaged secret");
-            return Ok(Self::parse_without_lookup(plain)?.with_secret(Some(secret::parse(digits).ok_or_else(fault)?)));
+            return Ok(Self::parse_with(plain, by_name)?.with_secret(Some(secret::parse(digits).ok_or_else(fault)?)));
         }
         let parsed = match text.split_once("://") {
-            None => text.parse::<SocketAddr>().ok().map(Self::from),
+            None => match text.parse::<SocketAddr>() {
+                Ok(socket) => Some(socket.into()),
+                Err(_) => by_name(text).transpose()?,
+            },
             Some((scheme, rest)) => match &*scheme.to_ascii_lowercase() {
                 "fi_sockaddr" | "fi_sockaddr_ip" => parse_socket(rest).map(Self::from),
                 "fi_sockaddr_in" => parse_socket(rest).filter(SocketAddr::is_ipv4).map(Self::from),

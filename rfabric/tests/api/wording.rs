@@ -23,6 +23,10 @@ fn addresses_parse_as_people_write_them() {
         let typed = whole.strip_prefix("fi_sockaddr_in://").unwrap().parse().unwrap();
         client.inject(client.add_peer(&typed).unwrap(), None, b"found").unwrap();
         assert_eq!(received(&server, 8), b"found");
+        let secret = "01000000000000a4";
+        let [named, numbered] =
+            ["localhost", "127.0.0.1"].map(|host| format!("{host}:7471#{secret}").parse::<Address>());
+        assert_eq!(named.unwrap().to_string_with_secret(), numbered.unwrap().to_string_with_secret());
         assert!(serde_json::from_str::<Address>("\"localhost:7471\"").is_err(), "a peer's text is never looked up");
     });
 }
@@ -63,6 +67,8 @@ fn errors_name_methods_and_types() {
         (a.send(to_b, buffer()).after(&counter, 1).post(0).unwrap_err().error, "add .triggers() to"),
         (a.inject(to_b, None, &[0; 9000]).unwrap_err(), "inject(shm endpoint): len 9000 is too large [MessageSize]"),
         (a.receive(buffer()).tag(1).peek().wait(PATIENCE).unwrap_err().error, "receive: No matching message"),
+        ("nonsense".parse::<Address>().unwrap_err(), "parse: address \"nonsense\" cannot be read [Invalid]"),
+        ("nonsense".parse::<RemoteKey>().unwrap_err(), "parse: remote key \"nonsense\" cannot be read [Invalid]"),
         (a.peer_numbered(9).unwrap_err(), "peer 9 is not in the table of peers"),
         (Hints::new().provider("udp").datagrams().rma().offers().unwrap_err(), ".rma()"),
         (Hints::new().provider("shm").caps(Caps::HMEM).offers().unwrap_err(), "Caps::HMEM is not supported"),
@@ -114,7 +120,7 @@ fn a_subscriber_gets_the_log() {
         }
     }
     let (sender, lines) = mpsc::channel();
-    let subscriber = tracing_subscriber::fmt().with_writer(move || Lines(sender.clone())).finish();
+    let subscriber = tracing_subscriber::fmt().with_ansi(false).with_writer(move || Lines(sender.clone())).finish();
     let [(a, to_b), (b, _)] = connected(&manual("tcp"));
     tracing::subscriber::with_default(subscriber, || {
         a.evict(to_b).unwrap();
