@@ -364,12 +364,17 @@ impl State {
 
     #[inline(never)]
     fn report_releases(&mut self, ctx: ContextId, releases: impl IntoIterator<Item = Release>) {
-        for Release { context, tally, flags, canceled, unread } in releases {
+        for Release { context, tally, flags, canceled, is_tentative, unread } in releases {
             let completion = Completion { context, flags, ..Completion::default() };
             let before = self.inbound_mark(ctx);
             if canceled {
                 let error = self.check_current().err().unwrap_or_else(|| ErrorKind::Canceled.into());
-                self.fail(Origin { ctx, tally }, completion, None, error.into());
+                // A `select!` gives such receives up all the time, which must not fail whoever awaits their counter.
+                if is_tentative && tally.is_none() && error.kind() == ErrorKind::Canceled {
+                    self.queue_failure(ctx, completion, None, error.into());
+                } else {
+                    self.fail(Origin { ctx, tally }, completion, None, error.into());
+                }
             } else {
                 self.queue(ctx, completion, None);
             }

@@ -83,7 +83,8 @@ fn a_receive_that_was_already_waiting_gets_the_message_and_it_counts_once() {
         drop((region, finished(first)));
         assert_eq!(&second.wait(PATIENCE).unwrap().buffer[..], b"once");
     }
-    assert_eq!(counter.read(), 1);
+    drop(plain.receive(plain.buffer(8).unwrap()).start().unwrap());
+    assert_eq!((counter.read(), counter.read_errors()), (1, 0));
 }
 
 #[test]

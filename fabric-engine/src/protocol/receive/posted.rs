@@ -56,6 +56,7 @@ pub(super) struct Release {
     pub(super) tally: Option<NonZeroU32>,
     pub(super) flags: CompletionFlags,
     pub(super) canceled: bool,
+    pub(super) is_tentative: bool,
     pub(super) unread: Option<Unread>,
 }
 
@@ -91,7 +92,7 @@ impl Claim {
     pub(super) fn release(&self, queue: usize, canceled: bool, unread: Option<Unread>) -> Release {
         let mut flags = if canceled { receive_flags(queue) } else { CompletionFlags::empty() };
         flags.set(CompletionFlags::MULTI_RECV, self.multi_buffer.is_some());
-        Release { context: self.context, tally: self.tally, flags, canceled, unread }
+        Release { context: self.context, tally: self.tally, flags, canceled, is_tentative: self.is_tentative, unread }
     }
 }
 
