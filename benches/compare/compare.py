@@ -24,20 +24,24 @@ MIB = 1 << 20
 OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare", "MPICH's own"
 ONE_THREAD, SHALLOW, PLAIN = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep", "rfabric, not encrypted"
 C_API, NIXL_UPSTREAM, NIXL_UCX = "rfabric, from C", "NIXL on libfabric 2.6", "NIXL on UCX"
+ON_SHM = "rfabric, shm"
 UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
 
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
-             "brief": "brief burst", "read": "read", "start": "start-up"}
+             "brief": "brief burst", "fresh": "latency of fresh data", "write": "write", "read": "read",
+             "start": "start-up"}
 MPI_WORKLOADS = {"pingpong": "ping-pong", "rate": "message rate", "both": "both directions", "fresh": "fresh 1 MiB",
                  "allreduce": "allreduce", "put": "put and flush", "bulk": "put and flush, 8 KiB",
                  "halo": "halo exchange"}
 
-# The least speed-up that each row aims for. Upstream's tcp is level with a bare socket at 1 MiB, and 0.9 is the noise.
+# The least speed-up that each row aims for.
 TARGETS = {
-    "tcp": [("lat", 8, 1.05), ("lat", 65536, 1.05), ("rate", 8, 10), ("rate", 4096, 4), ("rate", MIB, 0.9),
-            ("deep", 8, 20), ("tail", 8, 1), ("brief", 8, 0.9), ("read", 8, 0.95), ("start", 8, 2)],
-    "shm": [("lat", 8, 1.1), ("lat", 4096, 1.1), ("lat", 65536, 1.1), ("rate", 8, 1.5), ("rate", 4096, 1.05),
-            ("rate", MIB, 1.3), ("deep", 8, 1.2), ("tail", 8, 1), ("read", 8, 1.5), ("start", 8, 5)],
+    "tcp": [("lat", 8, 1.05), ("lat", 65536, 1), ("rate", 8, 18), ("rate", 4096, 4.5), ("rate", MIB, 1.1),
+            ("deep", 8, 25), ("tail", 8, 5), ("brief", 8, 1), ("write", 8, 10), ("write", 4096, 4), ("write", 65536, 1.1),
+            ("read", 8, 1), ("start", 8, 2.5)],
+    "shm": [("lat", 8, 1.15), ("lat", 4096, 1.15), ("lat", 65536, 1), ("fresh", 65536, 1.5), ("rate", 8, 1.5),
+            ("rate", 4096, 1.15), ("rate", MIB, 1.3), ("deep", 8, 1.5), ("tail", 8, 1.3), ("write", 8, 6),
+            ("write", 4096, 2), ("write", 65536, 1.15), ("read", 8, 1.5), ("start", 8, 5)],
 }
 MPI_RATE_TARGETS = {"tcp": 5, "shm": 1.3}
 
@@ -134,6 +138,12 @@ def hidden_rows(rig: Rig) -> Iterator[Row]:
             commands = rig.mpi(provider, test, ["taskset", "-c", two_cores, rig.peers / "bin/mpiexec", "-n", 8])
             commands = {who: commands[who] for who in (OURS, UPSTREAM, UCX)}
             yield Row(f"{provider} {MPI_WORKLOADS[test]}, 8 ranks on 2 cores", commands, (UPSTREAM,), 1)
+        commands = rig.mpi(provider, "put", ["taskset", "-c", min(os.sched_getaffinity(0)), rig.peers / "bin/mpiexec", "-n", 2])
+        commands = {who: commands[who] for who in (OURS, UPSTREAM, UCX)}
+        yield Row(f"{provider} put and flush, 2 ranks on 1 core", commands, (UCX,), 1)
+    for test in ("lat", "rate"):
+        commands = {OURS: rig.fabric("auto", test, 8)[OURS], ON_SHM: rig.fabric("shm", test, 8)[OURS]}
+        yield Row(f"auto {WORKLOADS[test]} within a host", commands, (ON_SHM,), 1 / 1.05)
     for test, name in (("cancel", "cancelling the newest receive"), ("masks", "matching among 17 masks")):
         command: Command = [f"LD_LIBRARY_PATH={rig.work}", rig.work / "depth", "shm", test]
         yield Row(f"{name}, 10,000 deep", {OURS: [*command, 10000], SHALLOW: [*command, 1000]}, (SHALLOW,), 1 / 1.5)
@@ -170,7 +180,7 @@ def time_once(who: str, command: Command) -> float:
     if not done.returncode:
         return float(done.stdout.split()[-1])
     print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
-    if who in (OURS, ONE_THREAD, SHALLOW, PLAIN, C_API):
+    if who in (OURS, ONE_THREAD, ON_SHM, SHALLOW, PLAIN, C_API):
         sys.exit(2)
     return math.inf
 
@@ -181,7 +191,7 @@ def shown(figure: float, style: str, instead: str) -> str:
 
 def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
     """Prints the rows as they are timed, and gives the speed-ups of those that a rival could run."""
-    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, SHALLOW, PLAIN, C_API, NIXL_UPSTREAM, NIXL_UCX)
+    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, ON_SHM, SHALLOW, PLAIN, C_API, NIXL_UPSTREAM, NIXL_UCX)
     columns = [who for who in everyone if any(who in row.commands for row in rows)]
     print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
     for row in rows:

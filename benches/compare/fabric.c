@@ -56,6 +56,14 @@ static void get(void *buf, size_t len, uint64_t tag)
 	pending++;
 }
 
+static void store(size_t offset)
+{
+	POST(fi_write(ep, pages + offset, size, NULL, peer, other.addr + offset, other.key, NULL));
+	pending++;
+}
+
+static void settle(void) { drain(); }
+
 static int rma_read(void)
 {
 	for (int i = 0; i < 16 && !rank; i++) {
@@ -78,7 +86,7 @@ static double take_pages(void)
 		if (!round)
 			return 0;
 		for (size_t page = 0; page < PAGES; page++)
-			if (memcmp(tx + page * size, &round, 8))
+			if (memcmp(pages + page * size, &round, 8))
 				DIE("page %zu has not landed", page);
 		put(&round, 8, 1);
 	}
@@ -92,9 +100,9 @@ static double write_pages(void)
 		if (round++ == WARM_ROUNDS)
 			began = now();
 		for (size_t page = 0; page < PAGES; page++)
-			memcpy(tx + page * size, &round, 8);
+			memcpy(pages + page * size, &round, 8);
 		for (size_t i = 0; i < PAGES; i++) {
-			struct iovec local = { tx + i * 1237 % PAGES * size, size };
+			struct iovec local = { pages + i * 1237 % PAGES * size, size };
 			struct fi_rma_iov remote = { other.addr + i * 2741 % PAGES * size, size, other.key };
 			struct fi_msg_rma write = { &local, NULL, 1, peer, &remote, 1, NULL, 0 };
 			while (pending == PAGES_AT_ONCE)
@@ -143,7 +151,7 @@ int main(int argc, char **argv)
 	is_thread_safe = argc == 5 && !strcmp(argv[4], "safe");
 	sleeps = argc == 5 && !strcmp(argv[4], "sleep");
 	if (argc != 4 + is_thread_safe + sleeps || (size = atol(argv[3])) < 8)
-		DIE("usage: fabric PROVIDER lat|rate|deep|tail|brief|read|pages|start SIZE(>=8) [safe|sleep]");
+		DIE("usage: fabric PROVIDER lat|fresh|rate|deep|tail|brief|write|read|pages|start SIZE(>=8) [safe|sleep]");
 	const char *test = argv[2];
 	split(20);
 	double t0 = now();
@@ -152,13 +160,15 @@ int main(int argc, char **argv)
 	pin();
 
 	allocate_buffers();
-	size_t exposed = strcmp(test, "pages") ? size : PAGES * size;
-	if (exposed > size)
-		tx = memset(realloc(tx, exposed), 1, exposed);
-	stamp(tx, 7);
-	OK(fi_mr_reg(domain, tx, exposed, exposed > size ? FI_REMOTE_WRITE : FI_REMOTE_READ, 0, 1, 0, &mr, NULL));
+	size_t exposed = (strcmp(test, "pages") ? WINDOW : PAGES) * size;
+	if (!strcmp(test, "pages")) {
+		free(pages);
+		pages = memset(aligned_alloc(4096, exposed), 1, exposed);
+	}
+	stamp(pages, 7);
+	OK(fi_mr_reg(domain, pages, exposed, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 1, 0, &mr, NULL));
 	me.key = fi_mr_key(mr);
-	me.addr = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)tx : 0;
+	me.addr = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)pages : 0;
 	size_t name_len = sizeof me.name;
 	OK(fi_getname(&ep->fid, me.name, &name_len));
 	swap(&me, &other, sizeof me);
@@ -170,7 +180,7 @@ int main(int argc, char **argv)
 	else if (!strcmp(test, "pages"))
 		figure = rank ? take_pages() : write_pages();
 	else if (strcmp(test, "start"))
-		figure = run_tagged(test);
+		figure = run_test(test);
 	meet();
 
 	OK(fi_close(&mr->fid));
