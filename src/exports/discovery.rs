@@ -76,12 +76,15 @@ pub(super) unsafe extern "C" fn getinfo<const MINOR: u8>(
             best: None.into(),
         };
         let (opened, names) = (Opened::of(&hints), info::read_name("fabric_attr.prov_name", hints.fabric.prov_name));
-        let request = Request {
+        let mut request = Request {
             names: names.as_ref().ok().and_then(Option::as_deref),
             version: Version(hints.fabric.prov_version),
-            has_foreign_object: opened.is_foreign(),
             ..Request::default()
         };
+        // Upstream's answers point unasked to whichever fabric and domain are open, and it lets them outlast those.
+        if !request.copies_their_answer() {
+            request.has_foreign_object = opened.is_foreign();
+        }
         let plan = Plan::new(&registry, request);
         let ours = || {
             let faults = hints.beyond(Abi::V1_9, "is for transfers that an accelerator starts, which rfabric lacks");

@@ -2,6 +2,7 @@
 #include "rig.h"
 #include <dlfcn.h>
 #include <rdma/fi_ext.h>
+#include <sys/mman.h>
 
 struct side {
 	struct fi_info *info;
@@ -82,6 +83,19 @@ static void ask_again(struct side *side)
 		fi_freeinfo(found);
 		fi_freeinfo(hints[i]);
 	}
+}
+
+/* Upstream's answers point to the objects that are open, and are good hints after those have closed. */
+static void ask_with_closed_objects(void)
+{
+	struct fi_info *hints = find("upstream:tcp", FI_EP_RDM, FI_TAGGED), *found;
+	void *gone = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	hints->fabric_attr->fabric = gone;
+	hints->domain_attr->domain = gone;
+	OK(fi_getinfo(FI_VERSION(2, 1), NULL, NULL, 0, hints, &found));
+	CHECK(found->fabric_attr->prov_version == hints->fabric_attr->prov_version);
+	fi_freeinfo(found);
+	fi_freeinfo(hints);
 }
 
 /* The sanitizer sees whether an entry has all of the headers' fields, which 1.17 knows nothing of. */
@@ -196,6 +210,7 @@ int main(void)
 	pass(&ours);
 	close_side(&ours);
 
+	ask_with_closed_objects();
 	connection_request();
 	puts("done");
 }

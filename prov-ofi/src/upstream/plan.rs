@@ -27,6 +27,13 @@ pub struct Request<'a> {
     pub has_key: bool,
 }
 
+impl Request<'_> {
+    /// Whether its provider and version are those of an answer from the other library.
+    pub fn copies_their_answer(&self) -> bool {
+        site::loaded().zip(self.names).is_some_and(|(library, name)| library.lists(name, self.version))
+    }
+}
+
 /// Which libraries to ask.
 pub struct Plan<'a> {
     own: &'a Registry,
@@ -81,10 +88,9 @@ impl<'a> Plan<'a> {
             is_users_choice: false,
         };
         let is_theirs = |name: &&String| !own.has(name);
-        let is_answer = |name: &str| site::loaded().is_some_and(|library| library.lists(name, request.version));
         if request.has_foreign_object == Some(false) {
             plan.asks_rfabric = true;
-        } else if request.has_foreign_object == Some(true) || matches!(&*hinted, [name] if is_answer(name)) {
+        } else if request.has_foreign_object == Some(true) || request.copies_their_answer() {
             plan.want(hinted.first().map_or("", String::as_str));
         } else if !hinted.is_empty() {
             for name in &hinted {
