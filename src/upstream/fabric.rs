@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use fabric_abi::info::read_prefix;
 use fabric_abi::{fi_fabric_attr, fi_ops, fid, fid_fabric};
+use fabric_core::fork::Mutex;
 use fabric_core::suspension::{self, Member, Stage, Status};
 use fabric_core::{ErrorKind, Fault, Result, Version};
 use rfabric::upstream::{Library, inside, record_use, without_prefix};
@@ -13,12 +14,34 @@ use rfabric::upstream::{Library, inside, record_use, without_prefix};
 use crate::arguments::c_string;
 use crate::stack::with_a_threads_room;
 
-/// The table that the fabric has in place of its own.
+/// The table that fabrics have in place of their own. It lasts, since a fabric may outlive a successful close.
 #[repr(C)]
 struct Watched {
     ops: fi_ops,
-    own: *mut fi_ops,
-    _obstacle: Arc<Obstacle>,
+    own: fi_ops,
+}
+
+struct Fabrics {
+    tables: Vec<&'static Watched>,
+    /// A fabric's address for each time that it is open. psm2 and psm3 give every caller the same one.
+    open: Vec<(usize, Arc<Obstacle>)>,
+}
+
+static FABRICS: Mutex<Fabrics> = Mutex::new(Fabrics { tables: Vec::new(), open: Vec::new() });
+
+impl Fabrics {
+    /// The table that stands in for `given`, which may be one of these already.
+    fn table_for(&mut self, given: fi_ops) -> &'static Watched {
+        // SAFETY: a table is a size and pointers to functions, with no padding.
+        let words = |ops| unsafe { std::mem::transmute::<fi_ops, [usize; 7]>(ops) };
+        let known = self.tables.iter().copied().find(|it| [words(it.own), words(it.ops)].contains(&words(given)));
+        known.unwrap_or_else(|| {
+            let ops = fi_ops { size: given.size.min(size_of::<fi_ops>()), close: Some(close), ..given };
+            let table = &*Box::leak(Box::new(Watched { ops, own: given }));
+            self.tables.push(table);
+            table
+        })
+    }
 }
 
 struct Obstacle {
@@ -67,27 +90,31 @@ pub(crate) unsafe fn open(
     let obstacle = Arc::new(Obstacle { provider: provider.to_owned(), library });
     suspension::enrol(&admission, Stage::Obstacle, Arc::<Obstacle>::downgrade(&obstacle));
     record_use(library, provider);
-    // SAFETY: the fabric is open and not yet the program's, and a table starts with its size.
+    let mut fabrics = FABRICS.lock();
+    fabrics.open.push((fabric.addr(), obstacle));
+    // SAFETY: the fabric is open, and a table starts with its size. Only a fabric's first opening writes to it, and
+    // the lock keeps the others back until then.
     unsafe {
-        let own = (*fabric).fid.ops;
-        let ops = fi_ops { close: Some(close), ..read_prefix(own, (*own).size) };
-        (*fabric).fid.ops = Box::into_raw(Box::new(Watched { ops, own, _obstacle: obstacle })).cast();
+        let given = (*fabric).fid.ops;
+        let table = std::ptr::from_ref(fabrics.table_for(read_prefix(given, (*given).size))).cast_mut().cast();
+        if given != table {
+            (*fabric).fid.ops = table;
+        }
     }
     Ok(fabric)
 }
 
 unsafe extern "C" fn close(fabric: *mut fid) -> c_int {
-    // SAFETY: only a `Watched` has this function. The fabric is still there if it has refused to close.
-    unsafe {
-        let watched = (*fabric).ops.cast::<Watched>();
-        (*fabric).ops = (*watched).own;
-        let close = || (*(*fabric).ops).close.map_or(-ErrorKind::NotImplemented.errno(), |close| close(fabric));
-        let status = crate::cancellation::held_off(close);
-        if status == 0 {
-            drop(Box::from_raw(watched))
-        } else {
-            (*fabric).ops = watched.cast()
+    // SAFETY: only a `Watched` has this function, and its own `close` is the one for this fabric.
+    let status = crate::cancellation::held_off(|| unsafe {
+        (*(*fabric).ops.cast::<Watched>()).own.close.map_or(-ErrorKind::NotImplemented.errno(), |close| close(fabric))
+    });
+    if status == 0 {
+        let open = &mut FABRICS.lock().open;
+        // The oldest, in case another thread has meanwhile opened a fabric at this address.
+        if let Some(index) = open.iter().position(|(address, _)| *address == fabric.addr()) {
+            open.remove(index);
         }
-        status
     }
+    status
 }

@@ -31,12 +31,28 @@ static int getinfo(uint32_t version, const char *node, const char *service, uint
 	return status;
 }
 
+#ifdef ONE_FABRIC
+/* As psm2 and psm3 do, it gives every caller the same fabric. */
+static int close_fabric(struct fid *fabric)
+{
+	return (void)fabric, 0;
+}
+
+static int open_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context)
+{
+	static struct fi_ops ops = { .size = sizeof ops, .close = close_fabric };
+	static struct fid_fabric only = { .fid = { .fclass = FI_CLASS_FABRIC, .ops = &ops } };
+	*fabric = &only;
+	return (void)attr, (void)context, 0;
+}
+#else
 static int open_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context)
 {
 	struct fi_fabric_attr of_tcp = *attr;
 	of_tcp.prov_name = "tcp";
 	return fi_fabric(&of_tcp, fabric, context);
 }
+#endif
 
 static struct fi_provider provider = {
 	.name = NAME, .version = FI_VERSION(1, 0), .fi_version = FI_VERSION(2, 6), .getinfo = getinfo, .fabric = open_fabric,

@@ -136,6 +136,23 @@ static void connection_request(void)
 	fi_freeinfo(server);
 }
 
+/* A fabric that was opened twice stands in the way of a suspension until it has been closed twice. */
+static void shared_fabric(void)
+{
+	struct fi_info *found = find("one_fabric", FI_EP_MSG, FI_MSG);
+	struct fid_fabric *again;
+	OK(fi_fabric(found->fabric_attr, &fabric, NULL));
+	OK(fi_fabric(found->fabric_attr, &again, NULL));
+	CHECK(again == fabric);
+	OK(fi_close(&again->fid));
+	CHECK(rfabric_suspend(1000) == -FI_EOPNOTSUPP);
+	SAYS("one_fabric");
+	OK(fi_close(&fabric->fid));
+	OK(rfabric_suspend(1000));
+	OK(rfabric_resume());
+	fi_freeinfo(found);
+}
+
 static int their_lines;
 
 static int wants_line(const struct fi_provider *provider, enum fi_log_level level, enum fi_log_subsys subsystem, uint64_t flags)
@@ -211,6 +228,7 @@ int main(void)
 	close_side(&ours);
 
 	ask_with_closed_objects();
+	shared_fabric();
 	connection_request();
 	puts("done");
 }

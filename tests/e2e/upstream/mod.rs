@@ -40,9 +40,14 @@ fn compile(source: &Path, library: &Path, options: &[&str]) {
 /// Puts a stand-in for the provider `name` into `directory`, and gives the variable that finds it.
 fn plug_in(directory: &Path, name: &str) -> String {
     let (source, named) = (workspace_root().join("tests/c/plug_in.c"), format!("-DNAME={name:?}"));
-    // tcp has fewer features than auto, which MPICH counts. Open MPI can use it only below rxm, with or without rfabric.
-    let kinds = if name == "cxi" { "-UONLY_CONNECTED" } else { "-DONLY_CONNECTED" };
-    compile(&source, &directory.join("libstand-in-fi.so"), &[&named, kinds, "-lfabric"]);
+    let habit = match name {
+        // tcp has fewer features than auto, which MPICH counts.
+        "cxi" => "-UONLY_CONNECTED",
+        "one_fabric" => "-DONE_FABRIC",
+        // Open MPI can use tcp only below rxm, with or without rfabric.
+        _ => "-DONLY_CONNECTED",
+    };
+    compile(&source, &directory.join("libstand-in-fi.so"), &[&named, habit, "-lfabric"]);
     format!("FI_PROVIDER_PATH={}", directory.display())
 }
 

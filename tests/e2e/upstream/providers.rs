@@ -12,8 +12,9 @@ use crate::{all_cores, preloaded, scratch};
 #[test]
 fn one_process_uses_both_libraries() {
     let (Some(program), Some(libraries)) = (crate::c_programs::build("two_libraries"), libraries()) else { return };
+    let plug_in = plug_in(program.parent().unwrap(), "one_fabric");
     for library in libraries {
-        let (said, _) = succeeds(isolated(60).arg("env").arg(naming(&library)).arg(&program));
+        let (said, _) = succeeds(isolated(60).args(["env", &naming(&library), &plug_in]).arg(&program));
         assert_eq!(said, "done\n", "{library:?}");
     }
 }
