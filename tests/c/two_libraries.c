@@ -98,10 +98,14 @@ static void ask_with_closed_objects(void)
 	fi_freeinfo(hints);
 }
 
-/* The sanitizer sees whether an entry has all of the headers' fields, which 1.17 knows nothing of. */
+/* The sanitizer sees whether an entry has all of the headers' fields, which 1.17 knows nothing of, and zeros where
+ * a library that is newer than rfabric reads its further ones. */
 static void check_width(const struct fi_info *entry)
 {
+	enum { KNOWN_SIZE = 232, FURTHER = 64 };
 	CHECK(entry->domain_attr->max_group_id < 1000);
+	for (int i = 0; i < FURTHER; i++)
+		CHECK(!((const char *)entry->domain_attr)[KNOWN_SIZE + i]);
 }
 
 static void connection_request(void)
@@ -127,6 +131,7 @@ static void connection_request(void)
 	CHECK(fi_eq_sread(events, &event, &request, sizeof request, 20000, 0) > 0 && event == FI_CONNREQ);
 	check_width(request.info);
 	struct fi_info *copy = fi_dupinfo(request.info);
+	check_width(copy);
 	OK(fi_reject(listener, copy->handle, NULL, 0));
 	fi_freeinfo(copy);
 	fi_freeinfo(request.info);

@@ -12,6 +12,10 @@ use crate::{Abi, FI_DUP, fi_domain_attr, fi_ep_attr, fi_fabric_attr, fi_info, fi
 /// An entry and its five attribute structs, three names, two addresses and two keys. An adapter has fewer.
 const MOST_BLOCKS: usize = 13;
 
+/// Zeros after each struct. An entry may be given to a libfabric whose structs have grown beyond ours, which reads and
+/// copies them whole.
+const ROOM_TO_GROW: usize = 128;
+
 /// Allocates the blocks of one entry or adapter: all of them, or in the end none.
 #[derive(Default)]
 pub(super) struct Heap {
@@ -27,11 +31,19 @@ impl Heap {
     ///
     /// `start` is null or can be read for `len` bytes.
     unsafe fn copy<T>(&self, start: *const T, len: usize) -> *mut T {
+        // SAFETY: the contract is the caller's.
+        unsafe { self.copy_before_zeros(start, len, 1) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn copy_before_zeros<T>(&self, start: *const T, len: usize, zeros: usize) -> *mut T {
         if start.is_null() {
             return null_mut();
         }
         // SAFETY: `calloc` takes any size.
-        let block = unsafe { libc::calloc(len.saturating_add(1), 1) };
+        let block = unsafe { libc::calloc(len.saturating_add(zeros), 1) };
         if block.is_null() {
             self.failed.set(true);
         } else {
@@ -70,7 +82,7 @@ impl Heap {
 
     pub(super) fn value<T: Copy>(&self, value: T) -> *mut T {
         // SAFETY: `value` is a whole `T`.
-        unsafe { self.copy(&raw const value, size_of::<T>()) }
+        unsafe { self.copy_before_zeros(&raw const value, size_of::<T>(), ROOM_TO_GROW) }
     }
 
     pub(super) fn bytes(&self, bytes: &[u8]) -> *mut u8 {
