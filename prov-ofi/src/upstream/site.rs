@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -108,7 +109,13 @@ fn load_named(path: &Path) -> Result<Library> {
         false => path,
     };
     let api = Api::open(&file)?;
-    if api.is_rfabric() { Err(refuse("is rfabric itself").into()) } else { Library::start(api) }
+    if !api.is_rfabric() {
+        return Library::start(api);
+    }
+    // A symbol is also found in what a library is linked against.
+    let identity = |file: &Path| file.metadata().ok().map(|it| (it.dev(), it.ino()));
+    let is_client = identity(&file).zip(identity(&api.module.path)).is_some_and(|(named, found)| named != found);
+    Err(refuse(if is_client { "is no libfabric, but is linked against one" } else { "is rfabric itself" }).into())
 }
 
 fn load_found() -> Result<Library> {

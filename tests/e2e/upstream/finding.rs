@@ -74,11 +74,14 @@ fn what_is_no_other_libfabric_is_refused_by_name() {
         std::fs::write(file("source.c"), source).unwrap();
         compile(&file("source.c"), &file(name), &[]);
     }
+    std::fs::write(file("client.c"), "int fi_version(void); int client(void) { return fi_version(); }").unwrap();
+    compile(&file("client.c"), &file("client"), &["-lfabric"]);
     for (library, says) in [
         (file("absent"), "cannot be found"),
         ("/etc".into(), "is a directory with no libfabric.so.1"),
         (file("source.c"), "cannot be loaded"),
         (file("other"), "does not export fi_version"),
+        (file("client"), "is no libfabric, but is linked against one"),
         (file("old"), "is libfabric 1.9"),
         (file("libfabric.so.1"), "is rfabric itself"),
         (file("copy.so"), "is rfabric itself"),
