@@ -2,8 +2,8 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use fabric_core::sync::{BiasedLock, Deadline, rank};
@@ -23,6 +23,8 @@ pub(super) struct Queue {
     /// A signal ends every blocking read that is under way, or else the next.
     signals: AtomicU64,
     signal_unseen: AtomicBool,
+    /// After how many empty reads its reader next thinks of giving way.
+    spin_period: AtomicU32,
 }
 
 #[derive(Default)]
@@ -41,7 +43,13 @@ impl Queue {
     pub(super) fn new(attr: &CqAttr) -> Result<Self> {
         let watch = (attr.wait != WaitObject::NONE).then(Watch::new).transpose()?.map(Arc::new);
         let cq_buffers = BiasedLock::ranked::<rank::Sources>(CqBuffers::default());
-        Ok(Self { cq_buffers, watch, signals: 0.into(), signal_unseen: false.into() })
+        Ok(Self {
+            cq_buffers,
+            watch,
+            signals: 0.into(),
+            signal_unseen: false.into(),
+            spin_period: spinning::USUAL_READS.into(),
+        })
     }
 
     /// The CQ buffer of `source` that this queue collects, until as many detaches.
@@ -124,8 +132,8 @@ unsafe impl provider::CompletionQueue for Queue {
         let reads = cq_buffers.empty_reads.wrapping_add(1);
         cq_buffers.empty_reads = reads;
         drop(cq_buffers);
-        if reads.is_multiple_of(spinning::CROWDED_READS) {
-            spinning::give_way(reads);
+        if reads & (self.spin_period.load(Relaxed) - 1) == 0 {
+            self.spin_period.store(spinning::give_way(reads), Relaxed);
         }
         Err(ErrorKind::Again.into())
     }

@@ -11,8 +11,8 @@ use fabric_core::suspension::job;
 use rustix::thread::{Timespec, nanosleep};
 
 /// The empty reads between two looks at the clock, on a crowded CPU and on any other.
-pub(super) const CROWDED_READS: u32 = 2;
-const USUAL_READS: u32 = 64;
+const CROWDED_READS: u32 = 2;
+pub(super) const USUAL_READS: u32 = 64;
 /// If reads are further apart, the thread has work to do between them or in them.
 const SPINNING_READ: Duration = Duration::from_micros(4);
 /// How long a thread spins before it first yields.
@@ -37,24 +37,21 @@ thread_local!(static SPIN: Cell<Spin> = const {
     Cell::new(Spin { looked_at: None, spun: Duration::ZERO, crowding: 0, rests_until: None })
 });
 
-/// A queue has been empty for so many reads in a row, a multiple of [`CROWDED_READS`].
-#[inline(never)]
-pub(super) fn give_way(reads: u32) {
+/// A queue has been empty for so many reads in a row, a multiple of the period that this gives: a power of two.
+#[cold]
+pub(super) fn give_way(reads: u32) -> u32 {
     // Ranks that spin would keep the cores from the threads that suspend and resume the rest of their job.
     if job::is_pausing() {
         _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
-        return;
+        return CROWDED_READS;
     }
-    let mut spin = SPIN.get();
-    if !reads.is_multiple_of(spin.period()) {
-        return;
-    }
-    let now = Instant::now();
+    let (mut spin, now) = (SPIN.get(), Instant::now());
     if spin.should_yield(reads, now) {
         std::thread::yield_now();
         spin.yielded(now, Instant::now());
     }
     SPIN.set(spin);
+    spin.period()
 }
 
 impl Spin {

@@ -63,7 +63,8 @@ impl From<ContextId> for Origin {
 
 impl Default for Reports {
     fn default() -> Self {
-        Self { is_open: false, ..Self::new(None, None, Vec::new()) }
+        let counted = CompletionFlags::empty();
+        Self { outbound: NO_LANE, inbound: NO_LANE, counters: Vec::new(), counted, is_open: false }
     }
 }
 

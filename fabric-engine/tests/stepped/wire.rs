@@ -322,6 +322,17 @@ unsafe impl Carrier for Port {
         self.put(id, header, payload.len, Body::Lent(payload.segments.to_vec(), token))
     }
 
+    unsafe fn lend_lazily(
+        &mut self,
+        id: ConnectionId,
+        header: &[u8],
+        payload: Payload<'_>,
+        token: Token,
+    ) -> Result<(), Full> {
+        // SAFETY: the contract is the same.
+        if payload.len.is_multiple_of(2) { unsafe { self.lend(id, header, payload, token) } } else { Err(Full) }
+    }
+
     fn reclaim(&mut self, id: ConnectionId, token: Token, copy: Payload<'_>) {
         self.with(id, |[own, _]| {
             let frame = own.frames.iter_mut().find(|frame| matches!(frame.body, Body::Lent(_, lent) if lent == token));

@@ -141,6 +141,22 @@ fn steady_small_messages_take_no_allocation_and_no_system_call() {
 }
 
 #[test]
+fn falling_asleep_after_long_polling_interrupts_no_other_process() {
+    alone(|| {
+        seccomp::forbid(&[libc::SYS_membarrier]);
+        let [mut sender, mut receiver] = pair();
+        // Each poll sees a new tick, and so the sender is excused from its fences.
+        for _ in 0..3 {
+            std::thread::sleep(std::time::Duration::from_millis(11));
+            receiver.poll();
+        }
+        receiver.fall_asleep();
+        sender.send(FIRST, b"", b"");
+        assert!(receiver.is_readable());
+    });
+}
+
+#[test]
 fn a_busy_poll_looks_at_the_sockets_only_once_in_a_tick() {
     let [mut sender, mut receiver] = pair();
     let (start, mut looks) = (std::time::Instant::now(), 0);

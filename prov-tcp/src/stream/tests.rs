@@ -88,7 +88,7 @@ impl Pipe {
                 memory.push(frame.payload.clone());
                 let (front, back) = memory[sent.len()].split_at(payload_len / 2);
                 let payload = Payload { segments: &[front.into(), back.into()], len: payload_len };
-                let kind = if way == Way::Lent { Kind::Lent } else { Kind::Copied };
+                let kind = if way == Way::Lent { [Kind::Lent, Kind::Answered][sent.len() % 2] } else { Kind::Copied };
                 let prefix = Prefix { kind, header_len, payload_len, ack: 0 }.encode();
                 if way == Way::Lent {
                     outbound.open_frame(&prefix, &frame.header, pool);
