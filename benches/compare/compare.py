@@ -25,6 +25,8 @@ OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare
 ONE_THREAD, SHALLOW, PLAIN = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep", "rfabric, not encrypted"
 C_API, NIXL_UPSTREAM, NIXL_UCX = "rfabric, from C", "NIXL on libfabric 2.6", "NIXL on UCX"
 ON_SHM = "rfabric, shm"
+# NIXL's program has its memory from numpy, which asks for huge pages. This has malloc ask too.
+HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
 
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
@@ -168,8 +170,9 @@ def page_rows(rig: Rig) -> Iterator[Row]:
     for provider in TARGETS:
         for size in (4096, 65536):
             name = f"{provider} pages of {sized(size)}"
-            ours: dict[str, Command] = {OURS: [rig.ours.parent / "examples/pages", provider, size]}
-            yield Row(f"{name}, beside C", {**ours, C_API: rig.fabric(provider, "pages", size)[OURS]}, (C_API,), 1 / 1.1)
+            ours: dict[str, Command] = {OURS: [HUGE_PAGES, rig.ours.parent / "examples/pages", provider, size]}
+            from_c = [HUGE_PAGES, *rig.fabric(provider, "pages", size)[OURS]]
+            yield Row(f"{name}, beside C", {**ours, C_API: from_c}, (C_API,), 1 / 1.1)
             yield Row(f"{name}, beside NIXL", {**ours, **rig.nixl(provider, size)}, (NIXL_UPSTREAM, NIXL_UCX), 1)
 
 
