@@ -1,8 +1,8 @@
 //! Giving the CPU up while a thread spins on an empty queue, where what it waits for needs that CPU.
 //!
-//! Nothing tells who else wants a CPU, so a thread that has spun for a while yields, and times that. If it is back at
-//! once, it is alone. If it is back soon, it shares the CPU with others that yield, and does so early from now on. If it is
-//! back late, it has only fed a thread that computes, and stops trying for a while.
+//! Nothing tells who else wants a CPU, so a thread that has spun for a while yields. If nobody else has run, it is alone.
+//! If it is back soon, it shares the CPU with others that yield, and does so early from now on. If it is back late, it has
+//! only fed a thread that computes, and stops trying for a while.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -17,10 +17,10 @@ pub(super) const USUAL_READS: u32 = 64;
 const SPINNING_READ: Duration = Duration::from_micros(4);
 /// How long a thread spins before it first yields.
 const PATIENCE: Duration = Duration::from_micros(50);
-/// The bounds of a yield that has let another spinning thread run.
-const SOON: [Duration; 2] = [Duration::from_nanos(1200), Duration::from_micros(700)];
-/// After so many yields in a row that find nobody, the CPU is not crowded any more.
-const LONELY_YIELDS: u8 = 8;
+/// A longer yield has not gone to other spinning threads.
+const SOON: Duration = Duration::from_micros(700);
+/// On a crowded CPU the kernel is asked after so many yields whether others still run.
+const CROWDED_YIELDS: u8 = 32;
 /// A thread that was back late rests for so many times as long, up to the limit.
 const REST: (u32, Duration) = (16, Duration::from_millis(100));
 
@@ -28,13 +28,15 @@ const REST: (u32, Duration) = (16, Duration::from_millis(100));
 struct Spin {
     looked_at: Option<Instant>,
     spun: Duration,
-    /// How many more yields may find nobody, or 0 if the CPU is not crowded.
+    /// How many yields are left until the kernel is asked again, or 0 if the CPU is not crowded.
     crowding: u8,
+    /// What it said last.
+    switches: i64,
     rests_until: Option<Instant>,
 }
 
 thread_local!(static SPIN: Cell<Spin> = const {
-    Cell::new(Spin { looked_at: None, spun: Duration::ZERO, crowding: 0, rests_until: None })
+    Cell::new(Spin { looked_at: None, spun: Duration::ZERO, crowding: 0, switches: 0, rests_until: None })
 });
 
 /// A queue has been empty for so many reads in a row, a multiple of the period that this gives: a power of two.
@@ -48,10 +50,20 @@ pub(super) fn give_way(reads: u32) -> u32 {
     let (mut spin, now) = (SPIN.get(), Instant::now());
     if spin.should_yield(reads, now) {
         std::thread::yield_now();
-        spin.yielded(now, Instant::now());
+        spin.yielded(now, Instant::now(), switches);
     }
     SPIN.set(spin);
     spin.period()
+}
+
+/// How often this thread has lost its CPU while it could have run.
+fn switches() -> i64 {
+    // SAFETY: zeros are valid counts, and the kernel writes no more than the struct.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_nivcsw as _
+    }
 }
 
 impl Spin {
@@ -68,12 +80,16 @@ impl Spin {
             && self.rests_until.is_none_or(|until| now >= until)
     }
 
-    fn yielded(&mut self, from: Instant, now: Instant) {
+    fn yielded(&mut self, from: Instant, now: Instant, switches: impl FnOnce() -> i64) {
         (self.looked_at, self.spun) = (Some(now), Duration::ZERO);
-        match now - from {
-            away if away < SOON[0] => self.crowding = self.crowding.saturating_sub(1),
-            away if away < SOON[1] => self.crowding = LONELY_YIELDS,
-            away => (self.crowding, self.rests_until) = (0, Some(now + (away * REST.0).min(REST.1))),
+        if now - from >= SOON {
+            (self.crowding, self.rests_until) = (0, Some(now + ((now - from) * REST.0).min(REST.1)));
+        } else if self.crowding > 1 {
+            self.crowding -= 1;
+        } else {
+            let least = if self.crowding == 0 { 1 } else { i64::from(CROWDED_YIELDS / 8) };
+            let before = std::mem::replace(&mut self.switches, switches());
+            self.crowding = if self.switches - before >= least { CROWDED_YIELDS } else { 0 };
         }
     }
 }
@@ -83,13 +99,13 @@ mod tests {
     use super::*;
 
     /// How often a thread yields in 20 ms of empty reads that take `read` nanoseconds, if each yield takes `away`.
-    fn yields(read: u64, away: u64) -> u32 {
+    fn yields(read: u64, away: u64, others_run: bool) -> u32 {
         let (mut spin, start, mut count) = (Spin::default(), Instant::now(), 0);
         let (mut now, mut reads) = (start, 0u32);
         while now - start < Duration::from_millis(20) {
             (now, reads) = (now + Duration::from_nanos(read), reads + 1);
             if reads.is_multiple_of(spin.period()) && spin.should_yield(reads, now) {
-                spin.yielded(now, now + Duration::from_nanos(away));
+                spin.yielded(now, now + Duration::from_nanos(away), || i64::from(count + 1) * i64::from(others_run));
                 (now, count) = (now + Duration::from_nanos(away), count + 1);
             }
         }
@@ -98,13 +114,16 @@ mod tests {
 
     #[test]
     fn a_thread_yields_often_only_among_others_that_spin() {
-        let [alone, crowded, beside_a_computation] = [300, 5_000, 3_000_000].map(|away| yields(30, away));
-        assert!((300..400).contains(&alone) && crowded > 3_500, "{alone} and {crowded}");
-        assert_eq!(beside_a_computation, 1);
+        // In a sandbox a yield is slow although nobody else runs.
+        for alone in [yields(30, 300, false), yields(30, 5_000, false)] {
+            assert!((300..400).contains(&alone), "{alone}");
+        }
+        assert!(yields(30, 5_000, true) > 3_500);
+        assert_eq!(yields(30, 3_000_000, true), 1);
     }
 
     #[test]
     fn a_thread_that_computes_between_its_reads_never_yields() {
-        assert_eq!(yields(10_000, 5_000), 0);
+        assert_eq!(yields(10_000, 5_000, true), 0);
     }
 }
