@@ -12,7 +12,7 @@ use fabric_core::{ErrorKind, Fault};
 use super::handshake::{Purpose, Stage};
 use super::session::Reach;
 use super::suspension::{Absence, Belief};
-use super::{Action, Connection, Dial, PeerId, Sessions, Timed};
+use super::{Action, Connection, Dial, PeerId, RAIL_PATIENCE, Sessions, Timed};
 use crate::carrier::{Cause, End};
 
 /// How long a peer whose connection has closed has to call again, if a call to it proves nothing.
@@ -191,6 +191,8 @@ impl Sessions {
         self.note_pause_cut_off(peer, now);
         self.close_connection(peer);
         let must_call = matches!(self.session(peer, Reach::None).reach, Reach::Claimed | Reach::None);
+        // A call may have to wait out each rail but the last.
+        let detours = self.rails(peer).and_then(|rails| rails.hurried_calls()).map_or(0, |calls| calls - 1);
         let outage = self.outages.entry(peer).or_insert_with(|| Outage::new(now));
         outage.stall_at = Some(now + self.config.peer_timeout);
         match cause {
@@ -201,7 +203,8 @@ impl Sessions {
                 let reason = format!("the peer at {} has died, or cannot call again", self.directory.address(peer));
                 let fault = Box::new(Fault::new(ErrorKind::ConnectionReset, reason).cause(fault.reason));
                 outage.presumed_death = Some(fault.clone());
-                outage.verdict = Some(Verdict { at: now + RECALL_GRACE, fault, is_final: false });
+                outage.verdict =
+                    Some(Verdict { at: now + RECALL_GRACE + RAIL_PATIENCE * detours, fault, is_final: false });
             }
             Cause::Unreachable | Cause::Shortage => outage.obstacle = Some(Box::new(fault)),
             _ => {}
@@ -317,7 +320,7 @@ impl Sessions {
                 } else {
                     RECALL_GRACE
                 };
-                let at = outage.verdict.as_ref().map_or(now + grace, |verdict| verdict.at);
+                let at = outage.verdict.as_ref().map_or(now + grace, |verdict| verdict.at.min(now + RECALL_GRACE));
                 if address.as_socket().is_none() {
                     fault = Fault::new(ErrorKind::ConnectionReset, format!("the peer at {address} has closed or died"));
                 }
