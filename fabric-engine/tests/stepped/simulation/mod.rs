@@ -257,7 +257,7 @@ impl Job {
         let is_survived = knows_another(at, other) && knows_another(other, at);
         if self.wire.world().cut_rail([at, other], rail, duration) {
             log_step(format_args!("cut rail {rail} of {at} and {other} for {duration:?}"));
-            self.model.note_cut(at, other, is_survived);
+            self.model.note_cut(at, other, rail, is_survived);
         }
     }
 

@@ -123,6 +123,8 @@ pub struct Model {
     pub places: Vec<Place>,
     pub uses_aliases: bool,
     pub has_rails: bool,
+    /// The pairs whose first rail, which their addresses name, has been cut.
+    cut_addresses: HashSet<(usize, usize)>,
     retains: bool,
     /// The pairs that have had a reset, and an outage, in both orders.
     resets: HashSet<(usize, usize)>,
@@ -164,6 +166,7 @@ impl Model {
             places,
             uses_aliases,
             has_rails: false,
+            cut_addresses: HashSet::new(),
             retains,
             resets,
             outages,
@@ -178,6 +181,8 @@ impl Model {
     }
 
     pub fn begin_life(&mut self, at: usize) -> usize {
+        // A successor knows of no other rail.
+        self.outages.extend(self.cut_addresses.iter().filter(|pair| pair.0 == at || pair.1 == at));
         self.lives.push(Life { at, ..Life::default() });
         *self.living[at].insert(self.lives.len() - 1)
     }
@@ -206,7 +211,8 @@ impl Model {
     }
 
     /// A cut is an outage to a pair that knows of no other rail.
-    pub fn note_cut(&mut self, a: usize, b: usize, is_survived: bool) {
+    pub fn note_cut(&mut self, a: usize, b: usize, rail: usize, is_survived: bool) {
+        self.cut_addresses.extend([(a, b), (b, a)].into_iter().filter(|_| rail == 0));
         if is_survived { self.tally.rails_cut += 1 } else { self.note_outage(a, b) }
     }
 
@@ -333,7 +339,12 @@ impl Model {
                     assert!(entry.act == Act::Trespass, "{entry:?}: {}", failure.error)
                 }
                 Some(Err(failure)) => {
-                    assert!(self.may_fail(self.lives[entry.life].at, entry.to), "{entry:?}: {}", failure.error);
+                    let from = self.lives[entry.life].at;
+                    // Only a call to a second address shows whose it is, and so which other rails lead there.
+                    let is_unreached = self.uses_aliases
+                        && self.cut_addresses.contains(&(from, entry.to))
+                        && failure.error.kind() == ErrorKind::TimedOut;
+                    assert!(is_unreached || self.may_fail(from, entry.to), "{entry:?}: {}", failure.error);
                     assert!(
                         failure.error.to_string().contains(&format!(".0.{}:", entry.to))
                             || self.places[entry.to] != Place::Open,
