@@ -1,9 +1,7 @@
 //! The examples run, and say what they should.
 
-use std::process::Command;
-
 fn output_of(example: &str) -> String {
-    let build = Command::new(env!("CARGO")).args(["build", "--quiet", "--example", example]).status();
+    let build = test_support::cargo().args(["build", "--quiet", "--example", example]).status();
     assert!(build.unwrap().success());
     let tests = std::env::current_exe().unwrap();
     let program = tests.ancestors().nth(3).unwrap().join("debug/examples").join(example);
@@ -52,7 +50,15 @@ fn the_outside_provider_conforms() {
     let program = test_support::build_outside(EXAMPLE, |cargo| _ = cargo.arg("--all-targets"));
     // As `build_outside` has it, so that nothing is built again.
     let mut cargo = test_support::isolated(600);
-    cargo.args([env!("CARGO"), "test", "--offline", "--test", "conformance", "--", "--nocapture"]);
+    test_support::forget_package(&mut cargo).args([
+        env!("CARGO"),
+        "test",
+        "--offline",
+        "--test",
+        "conformance",
+        "--",
+        "--nocapture",
+    ]);
     cargo.current_dir(test_support::workspace_root().join(EXAMPLE));
     cargo.env("CARGO_TARGET_DIR", program.ancestors().nth(2).unwrap()).env("CARGO_PROFILE_DEV_DEBUG", "0");
     cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings");

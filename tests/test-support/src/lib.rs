@@ -99,16 +99,30 @@ pub fn run_isolated_with(seconds: u32, prepare: impl FnOnce(&mut Command), body:
     }
 }
 
+/// Cargo, without what it has told this test of its own package.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    forget_package(&mut cargo);
+    cargo
+}
+
+/// `ring`'s build script watches these variables, so it and all above it would be built again for each package's tests.
+pub fn forget_package(command: &mut Command) -> &mut Command {
+    let is_of_package =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") || name == "OUT_DIR";
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_of_package)) {
+        command.env_remove(name);
+    }
+    command
+}
+
 /// The file `name` of a release build, which is made first if it is out of date. `RFABRIC_TEST_PROFILE`
 /// may name a profile that is quicker to build.
 pub fn release(name: &str) -> PathBuf {
     let profile = std::env::var("RFABRIC_TEST_PROFILE").unwrap_or_else(|_| "release".to_owned());
     static BUILT: std::sync::Once = std::sync::Once::new();
     BUILT.call_once(|| {
-        let build = Command::new(env!("CARGO"))
-            .args(["build", "--quiet", "--profile", &profile])
-            .current_dir(workspace_root())
-            .status();
+        let build = cargo().args(["build", "--quiet", "--profile", &profile]).current_dir(workspace_root()).status();
         assert!(build.expect("cargo starts").success(), "the release build failed");
     });
     target_directory().join(profile).join(name)
@@ -121,7 +135,7 @@ pub fn build_outside(path: &str, prepare: impl FnOnce(&mut Command)) -> PathBuf 
         std::fs::copy(workspace_root().join("Cargo.lock"), directory.join("Cargo.lock"))
             .expect("the checkout is writable");
     }
-    let mut cargo = Command::new(env!("CARGO"));
+    let mut cargo = cargo();
     cargo
         .args(["build", "--quiet"])
         .current_dir(&directory)
