@@ -27,7 +27,7 @@ fn transfers_with_them_cost_no_lookup() {
             assert!(room[..] == [round; LEN] && source[..] == room[..]);
             lookups.push(cache::statistics().hits + cache::statistics().misses);
         }
-        // Two buffers are registered, and the source once more for its peer to pull.
-        assert_eq!(lookups, [3; 9]);
+        // Two buffers and the region are registered for transfers, and the source once more for its peer to pull.
+        assert_eq!(lookups, [4; 9]);
     });
 }
