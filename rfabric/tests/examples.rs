@@ -1,7 +1,8 @@
 //! The examples run, and say what they should.
 
 fn output_of(example: &str) -> String {
-    let build = test_support::cargo().args(["build", "--quiet", "--example", example]).status();
+    // With the features of the whole workspace, `make test` has built it already.
+    let build = test_support::cargo().args(["build", "--quiet", "--workspace", "--example", example]).status();
     assert!(build.unwrap().success());
     let tests = std::env::current_exe().unwrap();
     let program = tests.ancestors().nth(3).unwrap().join("debug/examples").join(example);

@@ -62,7 +62,8 @@ impl Watcher {
     }
 
     /// Has the endpoint progressed no later than `delay` from now. Returns `false` if that cannot be had.
-    pub(crate) fn set(&self, delay: Duration) -> bool {
+    #[doc(hidden)]
+    pub fn set(&self, delay: Duration) -> bool {
         self.0.set(delay)
     }
 

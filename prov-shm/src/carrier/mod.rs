@@ -304,6 +304,9 @@ unsafe impl Carrier for ShmCarrier {
         if self.upkeep.timer_has_expired() {
             self.do_chores();
         }
+        if self.upkeep.second_look.is_some() {
+            self.take_second_look();
+        }
     }
 
     fn undelivered(&mut self, id: ConnectionId) -> usize {

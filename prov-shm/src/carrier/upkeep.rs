@@ -20,7 +20,7 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(200);
 /// How soon memory that could not be handed over or taken is tried again.
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
-/// No processor holds a store back for anywhere near this long.
+/// No processor holds a store back for anywhere near half this long.
 const SECOND_LOOK: Duration = Duration::from_millis(1);
 
 /// How long the timer leaves a sweep to the application's polls, which thereby keep it from firing.
@@ -53,7 +53,7 @@ pub(super) struct Upkeep {
     next_doze: Instant,
     next_sweep: Instant,
     /// When to look for what was published with no fence just as this side fell asleep.
-    second_look: Option<Instant>,
+    pub second_look: Option<Instant>,
 }
 
 impl Upkeep {
@@ -174,23 +174,32 @@ impl ShmCarrier {
     pub(super) fn do_chores(&mut self) {
         self.manager.retry();
         self.sweep();
-        let looks = self.upkeep.second_look.take_if(|at| *at <= Instant::now()).is_some();
-        if looks {
-            self.inbounds.rouse_ready();
-        }
         self.schedule_chores();
-        if !self.manager.events.is_empty() || looks && self.has_traffic() {
+        if !self.manager.events.is_empty() {
             self.stir();
         }
     }
 
-    /// Has the timer bring a second look, or else waits until the first is as good.
+    /// Has the progress thread bring a second look, or else waits until the first is as good. The watcher's timer serves,
+    /// because that has its file descriptor already.
     fn look_again(&mut self) {
-        self.upkeep.second_look = Some(Instant::now() + SECOND_LOOK);
-        self.schedule_chores();
-        if !self.upkeep.awaits_timer {
-            self.upkeep.second_look = None;
+        let is_planned = self.upkeep.timer.watcher().set(SECOND_LOOK);
+        self.upkeep.second_look = is_planned.then(|| Instant::now() + SECOND_LOOK / 2);
+        if !is_planned {
             std::thread::sleep(SECOND_LOOK);
+        }
+    }
+
+    #[cold]
+    pub(super) fn take_second_look(&mut self) {
+        if self.upkeep.second_look.take_if(|at| *at <= Instant::now()).is_some() {
+            self.inbounds.rouse_ready();
+            if self.has_traffic() {
+                self.stir();
+            }
+        } else {
+            // The watcher may have been woken early, for something else.
+            _ = self.upkeep.timer.watcher().set(SECOND_LOOK);
         }
     }
 
@@ -214,10 +223,8 @@ impl ShmCarrier {
     }
 
     pub(super) fn schedule_chores(&mut self) {
-        let sweep = self.upkeep.has_grown.then(|| self.upkeep.next_sweep + GRACE);
-        let next = sweep.into_iter().chain(self.upkeep.second_look).min();
-        let retry = self.manager.must_retry().then_some(RETRY_PERIOD);
-        let delay = next.map(|at| at.saturating_duration_since(Instant::now())).into_iter().chain(retry).min();
+        let sweep = || (self.upkeep.next_sweep + GRACE).saturating_duration_since(Instant::now());
+        let delay = if self.manager.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.has_grown.then(sweep) };
         self.upkeep.awaits_timer = delay.is_some_and(|delay| self.upkeep.timer.set(delay));
     }
 
