@@ -7,7 +7,7 @@ use fabric_core::{ErrorKind, Fault, Result};
 use crate::lane::Lane;
 
 /// The version of everything that two processes share.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 pub(crate) const GREETING: [u8; 8] = [b'r', b'f', b'a', b'b', b's', b'h', b'm', VERSION];
 

@@ -129,9 +129,13 @@ impl Inbound {
         Ok(())
     }
 
+    pub fn lines_read(&self) -> u64 {
+        self.ring.position() + self.other_ring.position()
+    }
+
     /// A number that changes while the sender polls with memory exposed.
     pub fn pulse(&self) -> u64 {
-        self.lane.controls().pulse.0.load(Relaxed)
+        self.lane.controls().sender.0.pulse.load(Relaxed)
     }
 
     pub fn sleep(&mut self, drowse: &mut Drowse) {

@@ -31,9 +31,17 @@ pub(crate) struct Controls {
     pub data: Alone<Listener>,
     /// Wakes the sender.
     pub room: Alone<Doorbell>,
-    /// Changes at each of the sender's polls while it has memory exposed.
-    pub pulse: Alone<AtomicU64>,
+    pub sender: Alone<Talker>,
     receipts: Alone<Receipts>,
+}
+
+/// What a sender says beside its frames.
+#[repr(C)]
+pub(crate) struct Talker {
+    /// Changes at each of its polls while it has memory exposed.
+    pub pulse: AtomicU64,
+    /// What it is interrupted by.
+    pub interrupt_number: AtomicU64,
 }
 
 #[repr(C)]
@@ -61,6 +69,11 @@ impl Controls {
     #[inline(always)]
     pub fn seems_closed(&self) -> bool {
         self.data.0.closed.load(Relaxed) == 1
+    }
+
+    /// Wakes the sender's progress thread.
+    pub fn interrupt_sender(&self) {
+        crate::socket::interrupt(self.sender.0.interrupt_number.load(Relaxed));
     }
 
     pub fn is_closed(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The connection manager: an endpoint's sockets, behind one descriptor. It also numbers the connections.
 
 mod dialling;
+mod interrupts;
 mod listening;
 
 use std::collections::BTreeSet;
@@ -22,6 +23,7 @@ use crate::socket::{self, Heard};
 
 const LISTENER: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
+const INTERRUPTS: u64 = u64::MAX - 2;
 
 /// These bound one [`Manager::service`], whatever the peers do.
 const BATCH: usize = 64;
@@ -57,6 +59,9 @@ pub(crate) struct Manager {
     listener: Option<Unshared>,
     /// Tells callers of a suspension.
     marker: Option<Unshared>,
+    /// The number in the socket's name, and the socket.
+    interrupts: Option<(u64, Unshared)>,
+    is_interrupted: bool,
     /// What has left the epoll set to wait for a free descriptor, or for memory, by its key there.
     stalled: BTreeSet<u64>,
 }
@@ -75,8 +80,11 @@ impl Manager {
             bell,
             listener: None,
             marker: None,
+            interrupts: None,
+            is_interrupted: false,
             stalled: BTreeSet::new(),
         };
+        manager.open_interrupts()?;
         manager.admit(Calls::Accept)?;
         Ok(manager)
     }
@@ -121,6 +129,7 @@ impl Manager {
             for event in events {
                 match { event.data }.u64() {
                     BELL => self.bell.clear(),
+                    INTERRUPTS => has_more |= self.take_interrupts(),
                     LISTENER => has_more |= self.accept_some(),
                     id => has_more |= self.read(ConnectionId(id as u32)),
                 }
@@ -261,6 +270,7 @@ impl Drop for Manager {
     fn drop(&mut self) {
         // First, so that a peer that sees its connection end cannot call again.
         self.stop_listening();
+        self.close_interrupts();
         for (id, connection) in std::mem::take(&mut self.connections) {
             if let Some(socket) = connection.socket {
                 self.retire(&socket, id as u64);

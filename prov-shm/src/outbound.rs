@@ -107,6 +107,11 @@ impl Outbound {
         self.ring.unread_lines() + self.other_ring.unread_lines()
     }
 
+    /// How many lines the receiver has finished with.
+    pub fn lines_read(&mut self) -> u64 {
+        self.lines_written() - self.unread_lines() as u64
+    }
+
     /// Writes a frame if that takes no decision.
     ///
     /// # Safety
@@ -257,7 +262,7 @@ impl Outbound {
     /// Shows the receiver that this side is polling.
     pub fn beat(&mut self) {
         self.pulse += 1;
-        self.lane.controls().pulse.0.store(self.pulse, Relaxed);
+        self.lane.controls().sender.0.pulse.store(self.pulse, Relaxed);
     }
 
     pub fn sleep(&mut self, drowse: &mut Drowse) {

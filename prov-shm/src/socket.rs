@@ -78,6 +78,29 @@ pub(crate) fn wake(socket: &OwnedFd) {
     _ = net::send(socket, &[WAKE_UP], SendFlags::NOSIGNAL);
 }
 
+fn interrupt_name(number: u64) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(format!("{NAME_PREFIX}interrupt/{number:016x}").as_bytes())
+}
+
+/// A socket on which peers ask for the progress thread. Wake-ups cannot serve, because those are for the application.
+pub(crate) fn listen_for_interrupts(number: u64) -> Result<Unshared, Errno> {
+    let socket = socket(SocketType::DGRAM)?;
+    net::bind(&socket, &interrupt_name(number)?).map(|()| socket)
+}
+
+/// Wakes the progress thread of the endpoint with that number.
+pub(crate) fn interrupt(number: u64) {
+    let send = || net::sendto(socket(SocketType::DGRAM)?, &[WAKE_UP], SendFlags::NOSIGNAL, &interrupt_name(number)?);
+    // It fails when the peer has interrupts to spare or has gone, or for want of a file descriptor. The peer's next
+    // call then does the work.
+    _ = send();
+}
+
+/// Takes one interrupt, if one waits.
+pub(crate) fn take_interrupt(socket: &OwnedFd) -> bool {
+    net::recv(socket, &mut [0; 1], RecvFlags::empty()).is_ok()
+}
+
 /// Whether `error` may pass once this process has closed or freed something.
 pub(crate) fn is_shortage(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::TooManyFiles | ErrorKind::NoMemory)

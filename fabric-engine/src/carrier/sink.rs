@@ -93,6 +93,14 @@ pub unsafe trait Sink {
         false
     }
 
+    /// Whether an operation waits for the peer to read or to answer.
+    fn awaits_answer(&self, _connection: ConnectionId) -> bool {
+        false
+    }
+
+    /// A peer waits for this endpoint. The progress thread polls from now on, until the application does.
+    fn interrupted(&mut self) {}
+
     /// A lent payload is no longer needed.
     fn released(&mut self, connection: ConnectionId, token: Token);
 

@@ -374,6 +374,9 @@ impl BackgroundProgress for Worker {
             inside.thread_sleeps = false;
             return true;
         }
+        if application_polls {
+            engine.end_interrupt();
+        }
         engine.set_thread_polls(true);
         engine.flush();
         let has_polled = engine.tend();

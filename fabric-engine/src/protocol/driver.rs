@@ -162,6 +162,7 @@ impl Engine {
         // A payload in the stream would leave with no further call.
         let has_offers = |&peer: &PeerId| self.state.peers[peer].stripes.as_ref().is_some_and(|it| it.has_offers());
         needs_driving
+            || self.state.is_interrupted
             || self.state.striping.iter().any(has_offers)
             || self.state.peers.sessions.awaits_input()
             || self.state.ready.iter().any(is_behind)
@@ -172,6 +173,11 @@ impl Engine {
         if !self.driver.thread_polls {
             self.driver.watcher.set(HELP_DELAY);
         }
+    }
+
+    /// The application polls, so the peers that interrupted need the progress thread no longer.
+    pub(crate) fn end_interrupt(&mut self) {
+        self.state.is_interrupted = false;
     }
 
     /// Says whether the progress thread goes on polling.

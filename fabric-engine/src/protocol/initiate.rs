@@ -354,6 +354,8 @@ impl Engine {
                 self.answer();
             } else if self.state.peers[peer].waits_for_device() {
                 self.call_thread();
+            } else {
+                self.expect_answer(id);
             }
         }
         Ok(())

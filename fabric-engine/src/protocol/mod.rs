@@ -123,6 +123,8 @@ pub(crate) struct State {
 
     /// Whether a peek has found nothing since a peer last asked for an advance of credit.
     has_peeked_in_vain: bool,
+    /// A peer has asked for the progress thread, and the application has not polled since.
+    is_interrupted: bool,
     /// Datagrams are dropped where other messages would wait at their sender.
     is_lossy: bool,
     received: u64,
@@ -218,6 +220,7 @@ impl Engine {
             tallies: Slab::new(),
             kept: 0,
             has_peeked_in_vain: false,
+            is_interrupted: false,
 
             is_lossy: info.endpoint.kind == EndpointType::DGRAM,
             received: 0,

@@ -79,6 +79,9 @@ impl State {
         if sent.is_err() {
             return false;
         }
+        if let Some(memory) = carrier.remote_memory() {
+            memory.expect_answer(id);
+        }
         peer.stream.sent += HEADER_UNITS + payload.len as u64;
         peer.credit.returned(credit);
         peer.traffic.count(len);

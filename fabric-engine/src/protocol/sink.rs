@@ -160,6 +160,15 @@ unsafe impl Sink for Events<'_> {
         }
     }
 
+    fn awaits_answer(&self, id: ConnectionId) -> bool {
+        let id = self.peer(id);
+        id != PeerId::NOBODY && self.state.peers[id].under_way + self.state.peers[id].requests.len() > 0
+    }
+
+    fn interrupted(&mut self) {
+        self.state.is_interrupted = true;
+    }
+
     fn released(&mut self, id: ConnectionId, token: Token) {
         let token = match self.state.peers.get_mut(self.peer(id)) {
             Some(peer) => peer.stream.released(token, self.retains),

@@ -313,6 +313,16 @@ impl Engine {
         self.call_thread();
     }
 
+    /// Tells the carrier if the operation is an access, whose target may never make a call.
+    pub(super) fn expect_answer(&mut self, id: u32) {
+        let operation = &self.state.operations[id as usize];
+        if operation.header.kind != kind::MESSAGE
+            && let Some((memory, connection)) = self.transport.remote_memory(self.state.peers[operation.peer].path)
+        {
+            memory.expect_answer(connection);
+        }
+    }
+
     /// Sends the first frame of an operation, unless it must wait.
     pub(super) fn start(&mut self, id: u32) -> Result<(), Full> {
         let operation = &self.state.operations[id as usize];
@@ -332,7 +342,9 @@ impl Engine {
         {
             return Err(Full);
         }
-        if has_accesses && self.start_natively(id)? {
+        if !has_accesses {
+            self.expect_answer(id);
+        } else if self.start_natively(id)? {
             return Ok(());
         }
         let Self { transport, state, .. } = self;

@@ -1,5 +1,7 @@
 //! How connections come and go, and how the engine is told.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use fabric_engine::carrier::{Cause, ConnectionId, End, Salvage, Sink};
 use hashbrown::HashMap;
 
@@ -31,8 +33,9 @@ impl ShmCarrier {
         self.upkeep.excuses_receivers = false;
         self.senders.resize_with(self.senders.len().max(id.index() + 1), || None);
         self.senders[id.index()].get_or_insert_with(|| {
-            let outbound = Outbound::new(lane);
-            Box::new(Sender { outbound, exposed: HashMap::new(), attended: false, has_lost_peer: false })
+            lane.controls().sender.0.interrupt_number.store(self.manager.interrupt_number(), Relaxed);
+            let (outbound, exposed) = (Outbound::new(lane), HashMap::new());
+            Box::new(Sender { outbound, exposed, attended: false, has_lost_peer: false, is_awaited: false })
         });
     }
 
@@ -87,6 +90,7 @@ impl ShmCarrier {
         }
         self.inbounds.remove(id);
         self.attended.retain(|&other| other != id);
+        self.forget_stall(id);
         self.pulls.retain(|pull| pull.connection != id);
         self.manager.close(id);
     }

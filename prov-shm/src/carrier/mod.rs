@@ -4,6 +4,7 @@ mod connections;
 mod inbounds;
 mod loans;
 mod pulls;
+mod stalls;
 mod upkeep;
 
 use std::collections::VecDeque;
@@ -24,6 +25,7 @@ use crate::manager::Manager;
 use crate::name;
 use crate::outbound::Outbound;
 use inbounds::{HOT_LANES, Inbounds};
+use stalls::Awaited;
 use upkeep::{Attention, Upkeep};
 
 const EAGER_MAX: usize = 128 << 10;
@@ -42,6 +44,8 @@ struct Sender {
     attended: bool,
     /// Whether the other side has disconnected.
     has_lost_peer: bool,
+    /// Whether a stall of its accesses would be noticed.
+    is_awaited: bool,
 }
 
 /// Moves frames through shared memory.
@@ -52,6 +56,7 @@ pub struct ShmCarrier {
     attention: Attention,
     /// The connections whose senders need a look at each poll.
     attended: Vec<ConnectionId>,
+    awaited: Vec<Awaited>,
     pulls: VecDeque<Pull>,
     reads_directly: bool,
     last_seal: u64,
@@ -67,6 +72,7 @@ impl ShmCarrier {
             inbounds: Inbounds::default(),
             attention: Attention::Usual,
             attended: Vec::new(),
+            awaited: Vec::new(),
             pulls: VecDeque::new(),
             reads_directly: DISABLE_CMA.boolean()? != Some(true),
             last_seal: first_seal()?,
@@ -302,6 +308,10 @@ unsafe impl Carrier for ShmCarrier {
             self.push_loans();
         }
         if self.upkeep.timer_has_expired() {
+            if !self.awaited.is_empty() {
+                // Only a poll can tell whether the answers have come.
+                self.upkeep.timer.watcher().wake();
+            }
             self.do_chores();
         }
         if self.upkeep.second_look.is_some() {
@@ -355,6 +365,7 @@ unsafe impl Carrier for ShmCarrier {
             return Err(fault.remedy("raise the limits on file descriptors and memory (ulimit -n and -v)").into());
         }
         self.upkeep.cancel();
+        self.manager.close_interrupts();
         // This clears the bell, and nothing else is left to make the descriptor readable.
         self.manager.service();
         self.attention = Attention::Usual;
@@ -364,7 +375,7 @@ unsafe impl Carrier for ShmCarrier {
     fn resume(&mut self) -> Result<()> {
         // A process that was restored may have a twin with the same seals.
         self.last_seal = first_seal()?;
-        Ok(())
+        self.manager.open_interrupts()
     }
 
     fn describe(&self, blockers: &mut Blockers) {
@@ -372,6 +383,7 @@ unsafe impl Carrier for ShmCarrier {
         blockers.holds(2 * self.senders.iter().flatten().count(), "shared memory lane");
     }
 
+    #[inline(always)]
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
         Some(self)
     }

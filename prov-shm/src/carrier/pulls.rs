@@ -34,6 +34,13 @@ impl RemoteMemory for ShmCarrier {
         true
     }
 
+    #[inline(always)]
+    fn expect_answer(&mut self, id: ConnectionId) {
+        if self.sender(id).is_some_and(|sender| !sender.is_awaited) {
+            self.await_answer(id);
+        }
+    }
+
     fn abandon_pulls(&mut self) {
         self.pulls.clear();
     }

@@ -26,6 +26,9 @@ const SECOND_LOOK: Duration = Duration::from_millis(1);
 /// How long the timer leaves a sweep to the application's polls, which thereby keep it from firing.
 const GRACE: Duration = Duration::from_millis(30);
 
+/// How long the timer leaves the search for stalled accesses to the application's polls. It is longer than a tick.
+const STALL_GRACE: Duration = Duration::from_millis(15);
+
 /// The room for events that outlasts a burst of them.
 const KEPT_EVENTS: usize = 64;
 
@@ -44,7 +47,7 @@ pub(super) struct Upkeep {
     busy_polls: u32,
     tick: i64,
     awaits_timer: bool,
-    timer: Timer,
+    pub timer: Timer,
     /// Whether there has been a sleep since the last tick.
     slept: bool,
     /// Whether each sender has told its receiver that this side polls.
@@ -120,8 +123,16 @@ impl ShmCarrier {
         }
         self.upkeep.idle_polls = 0;
         self.manager.service();
-        let has_news = !self.manager.events.is_empty();
+        let was_interrupted = self.manager.was_interrupted();
+        if was_interrupted {
+            sink.interrupted();
+        }
+        let has_news = was_interrupted || !self.manager.events.is_empty();
         self.tell(sink);
+        if !self.awaited.is_empty() {
+            self.interrupt_stalled(sink);
+            self.upkeep.timer.cancel();
+        }
         let ticked = std::mem::replace(&mut self.upkeep.tick, tick()) != self.upkeep.tick;
         if ticked {
             self.set_doorbells();
@@ -225,6 +236,7 @@ impl ShmCarrier {
     pub(super) fn schedule_chores(&mut self) {
         let sweep = || (self.upkeep.next_sweep + GRACE).saturating_duration_since(Instant::now());
         let delay = if self.manager.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.has_grown.then(sweep) };
+        let delay = delay.into_iter().chain((!self.awaited.is_empty()).then_some(STALL_GRACE)).min();
         self.upkeep.awaits_timer = delay.is_some_and(|delay| self.upkeep.timer.set(delay));
     }
 

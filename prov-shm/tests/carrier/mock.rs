@@ -13,7 +13,7 @@ use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, Se
 
 const SMALL_RING: u64 = 256;
 pub const MEMORY_LEN: u64 = 32 << 20;
-pub const GREETING: &[u8] = b"rfabshm\x02";
+pub const GREETING: &[u8] = b"rfabshm\x03";
 
 pub fn dial(address: &Address) -> OwnedFd {
     let (kind, flags) = (net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC);

@@ -1,4 +1,6 @@
-//! Accesses that a target must refuse, also after the key has been used with success.
+//! Accesses that a target must refuse, also after the key has been used with success, and those that it need not attend.
+
+use std::time::{Duration, Instant};
 
 use rfabric::{AtomicOp, Endpoint, ErrorKind, Peer, RemoteKey, Rights};
 
@@ -6,6 +8,7 @@ use crate::process::{listen, program, say};
 use crate::rig::*;
 
 on!([shm, auto, tcp, encrypted, gni_sim]: a_refused_access_touches_nothing_and_leaves_the_pair_working);
+on!([shm, auto]: accesses_complete_while_their_target_computes);
 
 const LEN: usize = 1 << 20;
 
@@ -76,5 +79,53 @@ fn a_refused_access_touches_nothing_and_leaves_the_pair_working(rig: Rig) {
     }
     assert!(ours.read(peer, both, ours.buffer(LEN).unwrap()).wait(PATIENCE).unwrap().buffer[..] == numbered(7, LEN));
     converse(&ours, peer);
+    assert!(idle_during(&ours, || target.wait()).success());
+}
+
+/// The initiator spins, sleeps, or makes no call either. The target makes none after it has given its key.
+fn accesses_complete_while_their_target_computes(rig: Rig) {
+    let target = program(|address| {
+        let (endpoint, peer) = caller(rig, address);
+        let region = endpoint.expose(LEN, Rights::ReadWrite).unwrap();
+        send_key(&endpoint, peer, region.key());
+        for number in 0..3 {
+            idle(&endpoint, Duration::from_millis(50));
+            say("computing");
+            while region.to_vec()[..8] != numbered(number + 1, 8) {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            say("seen");
+            listen();
+        }
+    });
+    let ours = rig.open();
+    let mut target = target.start(ours.address());
+    let (peer, key) = (answer(&ours), receive_key(&ours));
+    let write = |number| ours.write(peer, key, ours.buffer_from(numbered(number, 8)).unwrap());
+
+    target.expect("computing");
+    for len in [8, 4096, LEN] {
+        assert!(accesses(&ours, peer, key, len).iter().all(|(_, outcome)| outcome.is_ok()), "{len} bytes");
+    }
+    write(1).wait(PATIENCE).unwrap();
+    target.expect("seen");
+    target.tell("");
+
+    target.expect("computing");
+    // More than one poll takes, and no receive for any of them.
+    (0..200).for_each(|number| send_numbered(&ours, peer, number, 8));
+    write(2).post(0).unwrap();
+    let began = Instant::now();
+    while ours.wait_event(Duration::ZERO).is_err() {
+        assert!(began.elapsed() < PATIENCE, "the write never completed");
+    }
+    target.expect("seen");
+    target.tell("");
+
+    target.expect("computing");
+    write(3).post(0).unwrap();
+    target.expect("seen");
+    outcome(&ours).unwrap();
+    target.tell("");
     assert!(idle_during(&ours, || target.wait()).success());
 }
