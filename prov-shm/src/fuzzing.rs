@@ -172,7 +172,7 @@ fn receipts(input: &[u8]) {
             assert!(has_lied || sent.pop_front() == Some((header_len, &payload[..])));
         }
     };
-    for &[action, small, low, high] in input.as_chunks().0.iter().take(256) {
+    for (seal, &[action, small, low, high]) in (1..=256).zip(input.as_chunks().0) {
         let (number, header) = (usize::from(u16::from_le_bytes([low, high])), &BYTES[..usize::from(small) % 161]);
         let len = if action % 8 == 0 { SMALL_PAYLOAD_LEN + 1 + number * 5 } else { number % (SMALL_PAYLOAD_LEN + 1) };
         let bytes = &BYTES[usize::from(action)..][..len];
@@ -180,7 +180,7 @@ fn receipts(input: &[u8]) {
         let mut note = |accepted: bool| sent.extend(accepted.then_some((header.len(), bytes)));
         match action % 8 {
             // SAFETY: the bytes last for ever.
-            0 => note(unsafe { outbound.lend(header, payload, Token(0)) }.is_ok()),
+            0 => note(unsafe { outbound.lend(header, payload, Token(0), Some(seal)) }.is_ok()),
             // SAFETY: as above.
             1 | 2 => note(unsafe { outbound.send_at_once(header, payload) || outbound.send(header, payload).is_ok() }),
             3 => _ = outbound.push(|_| {}),
@@ -243,7 +243,8 @@ fn rkeys(input: &[u8]) {
     let Some((&[len, cut], input)) = input.split_first_chunk() else { return };
     let message: Vec<u8> = (0..=255).collect();
     let parts = <[_; 2]>::from(message.split_at(cut.into())).map(IoVec::from);
-    let (_seal, issued) = Seal::issue(Payload { segments: &parts, len: 256 }, 0x5ea1).expect("two parts fit");
+    let mut seal = Seal::default();
+    let issued = seal.issue(Payload { segments: &parts, len: 256 }, 0x5ea1).expect("two parts fit");
     let (rkey, len) = (changed(&issued, input), usize::from(len));
     let mut memory = vec![0xee; len + 2 * GUARD];
     let room = <[_; 2]>::from(memory[GUARD..][..len].split_at_mut(len / 2)).map(IoVec::from);

@@ -3,11 +3,14 @@
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fabric_engine::carrier::{ConnectionId, MAX_HEADER_LEN, SMALL_PAYLOAD_LEN, Sink};
+use fabric_core::IoVec;
+use fabric_engine::carrier::{ConnectionId, MAX_HEADER_LEN, MAX_SEGMENTS, Rkey, SMALL_PAYLOAD_LEN, Sink};
 
+use crate::direct::{Source, note_failure};
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
-use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, Record, SWITCH};
+use crate::outbound::MAX_OFFER_LEN;
+use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, OFFER, Record, SWITCH};
 use crate::ring::{Corrupt, Reader};
 
 /// One turn takes at most this many records, and stops once it has taken this many lines.
@@ -19,6 +22,9 @@ const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / TURN_RECORDS + 3;
 
 /// A record of this many lines is given back without waiting for the end of the turn.
 const PROMPT_LINES: usize = 32;
+
+/// An offer is read into at most this many stretches. There are more only where its receive is too short.
+const MAX_LANDINGS: usize = MAX_SEGMENTS + 1;
 
 pub(crate) struct Inbound {
     ring: Reader<Ring>,
@@ -108,10 +114,14 @@ impl Inbound {
         let may_start = self.due == 0 && header.len() <= MAX_HEADER_LEN;
         match record.kind {
             FRAME if may_start && body.len() <= SMALL_PAYLOAD_LEN => sink.deliver(self.connection, header, body),
-            BEGIN if may_start => {
-                let len = announced_len(body)?;
+            BEGIN | OFFER if may_start => {
+                let (len, source) = announcement(record, body)?;
                 sink.begin(self.connection, header, len);
                 self.due = len;
+                if let Some(source) = source.filter(|it| self.lane.controls().sender.0.offer.take(it.seal_value())) {
+                    self.read_offer(record, &source, sink);
+                    return Ok(());
+                }
             }
             CHUNK if (1..=self.due).contains(&body.len()) => {
                 sink.absorb(self.connection, body);
@@ -127,6 +137,31 @@ impl Inbound {
         }
         self.ring.advance(record.lines());
         Ok(())
+    }
+
+    /// Reads what it can of a payload from its sender, who writes the rest to the ring.
+    #[inline(never)]
+    fn read_offer(&mut self, record: Record, source: &Source, sink: &mut impl Sink) {
+        let len = self.due;
+        for _ in 0..MAX_LANDINGS {
+            let Some(process) = self.process.filter(|_| self.due > 0) else { break };
+            let landing = sink.landing(self.connection);
+            let room = IoVec { len: landing.len.min(self.due), ..landing };
+            // SAFETY: a landing can be written until the next call on the sink.
+            if let Err(error) = unsafe { source.read_into(process, len - self.due, room) } {
+                note_failure(&mut self.process, &error);
+                break;
+            }
+            sink.landed(self.connection, room.len);
+            self.due -= room.len;
+        }
+        // First, because a sender that has seen the end can no longer salvage the record.
+        self.ring.advance(record.lines());
+        self.ring.release();
+        let controls = self.lane.controls();
+        if controls.sender.0.offer.finish(len - self.due) || self.due > 0 {
+            controls.interrupt_sender();
+        }
     }
 
     pub fn lines_read(&self) -> u64 {
@@ -151,10 +186,17 @@ impl Inbound {
     }
 }
 
-/// The length of the payload that the body of a `BEGIN` record announces.
-pub(crate) fn announced_len(body: &[u8]) -> Result<usize, Corrupt> {
-    let len = body.try_into().map(u64::from_ne_bytes).ok().and_then(|len| usize::try_from(len).ok());
-    len.filter(|&len| len > SMALL_PAYLOAD_LEN).ok_or(Corrupt("a frame had a bad length"))
+/// The length of the payload that a `BEGIN` or an `OFFER` announces, and where the latter's is.
+pub(crate) fn announcement(record: Record, body: &[u8]) -> Result<(usize, Option<Source>), Corrupt> {
+    let bad = Corrupt("a frame had a bad length");
+    let (len, rkey) = body.split_first_chunk().ok_or(bad)?;
+    let len = usize::try_from(u64::from_ne_bytes(*len)).ok().filter(|&len| len > SMALL_PAYLOAD_LEN).ok_or(bad)?;
+    if record.kind == BEGIN {
+        return if rkey.is_empty() { Ok((len, None)) } else { Err(bad) };
+    }
+    // The copy keeps the sender from changing it after the check.
+    let source = Source::new(&Rkey::from_slice(rkey), len).filter(|_| len <= MAX_OFFER_LEN);
+    Ok((len, Some(source.ok_or(Corrupt("an offer was malformed"))?)))
 }
 
 /// The header and the body of a record.

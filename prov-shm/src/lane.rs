@@ -16,6 +16,7 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
 use crate::doorbell::Doorbell;
+use crate::offer::OfferState;
 use crate::record::LINE;
 use crate::ring::Memory;
 use crate::sync::{AtomicU64, fence};
@@ -42,6 +43,7 @@ pub(crate) struct Talker {
     pub pulse: AtomicU64,
     /// What it is interrupted by.
     pub interrupt_number: AtomicU64,
+    pub offer: OfferState,
 }
 
 #[repr(C)]

@@ -5,6 +5,7 @@
 //! `docs/shm.md` has the whole picture.
 
 mod carrier;
+mod chooser;
 mod copier;
 mod cpu;
 mod direct;
@@ -18,6 +19,7 @@ mod inbound;
 mod lane;
 mod manager;
 mod name;
+mod offer;
 mod outbound;
 mod provider;
 mod record;

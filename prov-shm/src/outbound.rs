@@ -1,19 +1,24 @@
 //! The sending side of a lane.
 
+mod offers;
 mod salvage;
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use fabric_core::IoVec;
-use fabric_engine::carrier::{Full, Inline, MAX_HEADER_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token};
+use fabric_engine::carrier::{
+    Full, Inline, MAX_HEADER_LEN, MAX_RKEY_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token,
+};
 use smallvec::SmallVec;
 
 use crate::copier::Copier;
 use crate::cpu;
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
-use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, Record, SWITCH};
+use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, OFFER, Record, SWITCH};
 use crate::ring::{Corrupt, Writer};
+pub(crate) use offers::MAX_LEN as MAX_OFFER_LEN;
+use offers::Offers;
 
 /// The least of a large ring that is used, and what all of an endpoint's may use before they shrink.
 const MIN_WINDOW: usize = 32 << 10;
@@ -54,6 +59,7 @@ pub(crate) struct Outbound {
     loan: Option<Box<Loan>>,
     /// The last one's box, so that a stream of loans allocates nothing.
     spare_loan: Option<Box<Loan>>,
+    offers: Option<Box<Offers>>,
     position_when_heard: u64,
     lane: Lane,
     other_ring: Writer<Ring>,
@@ -78,6 +84,7 @@ impl Outbound {
             is_stopped: false,
             loan: None,
             spare_loan: None,
+            offers: None,
             position_when_heard: 0,
             lane,
             other_ring,
@@ -156,18 +163,28 @@ impl Outbound {
         Ok(())
     }
 
-    /// Starts a longer frame, which [`push`](Self::push) finishes.
+    /// Starts a longer frame, which [`push`](Self::push) finishes. With a value for a `seal`, it may be offered.
     ///
     /// # Safety
     ///
     /// The payload can be read until `push` returns the token, or it is reclaimed, or this is dropped.
-    pub unsafe fn lend(&mut self, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
+    pub unsafe fn lend(
+        &mut self,
+        header: &[u8],
+        payload: Payload<'_>,
+        token: Token,
+        seal: Option<u64>,
+    ) -> Result<(), Full> {
         assert!(header.len() <= MAX_HEADER_LEN);
         let len = (payload.len as u64).to_ne_bytes();
-        let record = Record { kind: BEGIN, header_len: header.len(), body_len: len.len() };
-        let line = self.place_frame(record)?;
-        // SAFETY: the record was placed, and its body is `len`.
-        unsafe { self.write(line, record, header, Payload { segments: &[len[..].into()], len: len.len() }) };
+        let longest = Record { kind: OFFER, header_len: header.len(), body_len: len.len() + MAX_RKEY_LEN };
+        let line = self.place_frame(longest)?;
+        let rkey = self.choose_way(payload, seal);
+        let (kind, rkey) = rkey.as_deref().map_or((BEGIN, &[][..]), |rkey| (OFFER, rkey));
+        let record = Record { kind, body_len: len.len() + rkey.len(), ..longest };
+        let body = Payload { segments: &[len[..].into(), rkey.into()], len: record.body_len };
+        // SAFETY: the record is no longer than the one that was placed, and describes the body.
+        unsafe { self.write(line, record, header, body) };
         let chunk = (payload.len / 8).next_multiple_of(LINE).clamp(MIN_CHUNK, MAX_CHUNK);
         let segments = last_segments(payload, payload.len);
         let new = Loan { segments, len: payload.len, chunk, token };
@@ -182,7 +199,9 @@ impl Outbound {
     /// Writes up to a ring's worth of the loan, and calls `wrote` after each part. Returns the
     /// loan's token when it is finished.
     pub fn push(&mut self, mut wrote: impl FnMut(&Lane)) -> Option<Token> {
-        let mut loan = self.loan.take_if(|_| !self.is_stopped)?;
+        let taken = if self.is_stopped { None } else { self.settle_offer() }?;
+        let mut loan = self.loan.take()?;
+        loan.skip(taken);
         let stop_at = loan.len.saturating_sub(LARGE_LEN);
         while loan.len > stop_at {
             let record = Record { kind: CHUNK, header_len: 0, body_len: loan.len.min(loan.chunk).min(self.window / 4) };
@@ -195,6 +214,7 @@ impl Outbound {
         }
         if loan.len == 0 {
             self.is_blocked = false;
+            self.note_written();
             return Some(self.spare_loan.insert(loan).token);
         }
         self.loan = Some(loan);
@@ -205,6 +225,7 @@ impl Outbound {
     pub fn reclaim(&mut self, token: Token, copy: Payload<'_>) {
         if let Some(loan) = self.loan.as_deref_mut().filter(|loan| loan.token == token) {
             loan.segments = last_segments(copy, loan.len);
+            self.revoke_offer();
         }
     }
 
@@ -230,8 +251,11 @@ impl Outbound {
         self.corrupt
     }
 
-    /// Whether the last refusal still stands.
+    /// Whether the last refusal still stands, or the receiver is busy with an offer.
     pub fn still_lacks_room(&mut self) -> bool {
+        if self.has_offer() {
+            return self.is_being_read();
+        }
         if let Some(lines) = self.refused {
             self.refresh();
             self.refused.take_if(|_| large(&mut self.ring, &mut self.other_ring).fits(lines));
@@ -387,24 +411,34 @@ fn last_segments(payload: Payload<'_>, mut len: usize) -> SmallVec<[IoVec; MAX_S
 }
 
 impl Loan {
+    /// Steps over the next `len` bytes, and gives each stretch of them to `visit`.
+    #[inline(always)]
+    fn advance(&mut self, mut len: usize, mut visit: impl FnMut(IoVec)) {
+        self.len -= len;
+        while let Some(segment) = self.segments.last_mut().filter(|_| len > 0) {
+            let taken = segment.len.min(len);
+            visit(IoVec { base: segment.base, len: taken });
+            (len, segment.base, segment.len) = (len - taken, segment.base.wrapping_add(taken), segment.len - taken);
+            if segment.len == 0 {
+                self.segments.pop();
+            }
+        }
+    }
+
+    fn skip(&mut self, len: usize) {
+        self.advance(len, |_| {});
+    }
+
     /// Moves the next `len` bytes to `destination`.
     ///
     /// # Safety
     ///
     /// The segments can be read, and `destination` can be written for `len` bytes.
-    unsafe fn copy_to(&mut self, mut destination: *mut u8, mut len: usize, copier: &mut Copier) {
-        self.len -= len;
-        while let Some(segment) = self.segments.last_mut().filter(|_| len > 0) {
-            let taken = segment.len.min(len);
-            // SAFETY: `taken` is within both.
-            unsafe {
-                copier.copy(segment.base, destination, taken);
-                (destination, segment.base) = (destination.add(taken), segment.base.add(taken));
-            }
-            (len, segment.len) = (len - taken, segment.len - taken);
-            if segment.len == 0 {
-                self.segments.pop();
-            }
-        }
+    unsafe fn copy_to(&mut self, mut destination: *mut u8, len: usize, copier: &mut Copier) {
+        // SAFETY: the stretches add up to `len`.
+        self.advance(len, |stretch| unsafe {
+            copier.copy(stretch.base, destination, stretch.len);
+            destination = destination.add(stretch.len);
+        });
     }
 }

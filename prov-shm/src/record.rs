@@ -19,6 +19,8 @@ pub(crate) const BEGIN: u32 = 2;
 pub(crate) const CHUNK: u32 = 3;
 /// The stream goes on in the lane's other ring.
 pub(crate) const SWITCH: u32 = 4;
+/// As `BEGIN`, with an rkey after the length. The receiver may read the payload from the sender, who writes the rest.
+pub(crate) const OFFER: u32 = 5;
 
 /// The kind and the sizes of a record: its label, unpacked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -116,6 +116,20 @@ fn a_large_message_arrives_although_its_sender_makes_no_further_call() {
 }
 
 #[test]
+fn messages_that_cannot_be_read_from_their_sender_arrive_although_it_makes_no_further_call() {
+    alone(|| {
+        seccomp::refuse(&[libc::SYS_process_vm_readv]);
+        let (sender, receiver) = (Side::open(), Side::open());
+        let (peer, message) = (sender.meet(receiver.address()), &*pattern(4, 64 << 10).leak());
+        for _ in 0..20 {
+            sender.start_sending(peer, message);
+            assert!(receiver.receive(message.len()) == message);
+            sender.complete().unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_send_to_a_killed_peer_completes_with_an_error() {
     let victim = program(|_| {
         let side = Side::open();

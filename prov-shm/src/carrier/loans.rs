@@ -25,7 +25,7 @@ impl ShmCarrier {
             sender.outbound.beat();
         }
         sender.outbound.still_lacks_room();
-        sender.attended = sender.outbound.is_held_up() || !sender.exposed.is_empty();
+        sender.attended = sender.outbound.is_timing() || sender.outbound.is_held_up() || !sender.exposed.is_empty();
         let attended = sender.attended;
         if !attended {
             sender.outbound.wake();

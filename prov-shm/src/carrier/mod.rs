@@ -160,6 +160,10 @@ impl ShmCarrier {
         id: ConnectionId,
         write: impl FnOnce(&mut Outbound) -> Result<(), Full>,
     ) -> Result<(), Full> {
+        if let Some(sender) = self.sender(id).filter(|sender| sender.outbound.has_offer()) {
+            sender.outbound.hurry_offer();
+            self.push_loan(id);
+        }
         let sender = self.senders.get_mut(id.index()).and_then(Option::as_deref_mut).ok_or(Full)?;
         let was_grown = sender.outbound.is_grown();
         let outcome = write(&mut sender.outbound);
@@ -215,7 +219,7 @@ fn announce(lane: &Lane, id: ConnectionId, manager: &Manager) {
 }
 
 // SAFETY: payloads are only copied from, during a send or until a loan ends. A peer never writes here,
-// and discards what it read from an exposure whose seal was dropped. Pulls end with their connection.
+// and discards what it read from an exposure or an offer whose seal was dropped. Pulls end with their connection.
 unsafe impl Carrier for ShmCarrier {
     fn address(&self) -> Address {
         self.manager.address().clone()
@@ -272,9 +276,12 @@ unsafe impl Carrier for ShmCarrier {
             unsafe { self.send(id, header, payload)? };
             self.release(id, token);
         } else {
+            let seal = self.next_seal();
             // SAFETY: the caller vouches for the payload for as long as the loan lasts.
-            self.write_slowly(id, |outbound| unsafe { outbound.lend(header, payload, token) })?;
-            self.push_loan(id);
+            self.write_slowly(id, |outbound| unsafe { outbound.lend(header, payload, token, seal) })?;
+            if self.sender(id).is_some_and(|sender| !sender.outbound.has_offer()) {
+                self.push_loan(id);
+            }
         }
         Ok(())
     }

@@ -3,16 +3,15 @@
 use std::time::Instant;
 
 use fabric_core::Descriptor;
-use fabric_core::log::{self, Level, Subsystem};
 use fabric_engine::carrier::{ConnectionId, Payload, RemoteMemory, Rkey, Sink, Token};
 
 use super::ShmCarrier;
-use crate::direct::{Pull, Seal, Step};
+use crate::direct::{Pull, Seal, Step, note_failure};
 
 impl RemoteMemory for ShmCarrier {
     unsafe fn expose(&mut self, id: ConnectionId, payload: Payload<'_>, _: Descriptor, token: Token) -> Option<Rkey> {
-        self.last_seal += 1;
-        let (seal, rkey) = Seal::issue(payload, self.last_seal).filter(|_| self.reads_directly)?;
+        let mut seal = Seal::default();
+        let rkey = seal.issue(payload, self.next_seal()?)?;
         self.sender(id)?.exposed.insert(token, seal);
         self.attend(id);
         Some(rkey)
@@ -47,6 +46,12 @@ impl RemoteMemory for ShmCarrier {
 }
 
 impl ShmCarrier {
+    /// A value for a seal, unless peers are not to read this process.
+    pub(super) fn next_seal(&mut self) -> Option<u64> {
+        self.last_seal += 1;
+        self.reads_directly.then_some(self.last_seal)
+    }
+
     /// Hands a pull back if its sender is polling, because two cores copy faster than the kernel
     /// does on one. Otherwise reads, a step at each poll.
     pub(super) fn advance_pulls(&mut self, sink: &mut impl Sink) {
@@ -65,12 +70,7 @@ impl ShmCarrier {
                 Step::Partway => return,
                 Step::Finished => sink.pulled(pull.token, true),
                 Step::Failed(error) => {
-                    // A bad address is the fault of one message, such as one in a device's memory.
-                    if error.raw_os_error().is_some_and(|code| code != libc::EFAULT) {
-                        inbound.process = None;
-                    }
-                    let message = format_args!("cannot read from process {process}, which will copy instead: {error}");
-                    log::write(crate::NAME, Level::Info, Subsystem::EndpointData, message);
+                    note_failure(&mut inbound.process, &error);
                     sink.pulled(pull.token, false);
                 }
             }

@@ -3,8 +3,8 @@
 use fabric_engine::carrier::{MAX_HEADER_LEN, Salvage, Token};
 
 use super::{Mark, Outbound};
-use crate::inbound::{announced_len, parts};
-use crate::record::{BEGIN, CHUNK, FRAME, Record, SWITCH};
+use crate::inbound::{announcement, parts};
+use crate::record::{BEGIN, CHUNK, FRAME, OFFER, Record, SWITCH};
 
 impl Outbound {
     /// Tells `salvage` of the unread frames. `loan_at` names the loan that ends at a mark, if its release
@@ -49,7 +49,9 @@ impl Outbound {
                         }
                         due = Some(0);
                     }
-                    BEGIN if may_start => salvage.begin(header, *due.insert(announced_len(body).ok()?)),
+                    BEGIN | OFFER if may_start => {
+                        salvage.begin(header, *due.insert(announcement(record, body).ok()?.0))
+                    }
                     CHUNK if due.is_none_or(|due| body.len() <= due) => {
                         salvage.absorb(body);
                         due = due.map(|due| due - body.len());

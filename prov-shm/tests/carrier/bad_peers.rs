@@ -23,9 +23,9 @@ fn the_mock_peer_is_understood_when_it_is_honest() {
 
 #[test]
 fn malformed_records_fail_their_sender_after_what_came_before() {
-    let (frame, begin, chunk, switch) = (1, 2, 3, 4);
+    let (frame, begin, chunk, switch, offer) = (1, 2, 3, 4, 5);
     let long_frame = (begin, 0, 8, 10_000);
-    let cases: [&[_]; 12] = [
+    let cases: [&[_]; 15] = [
         &[(9, 0, 0, 0)],
         &[(frame, 161, 0, 0)],
         &[(frame, 0, 2000, 0)],
@@ -33,6 +33,9 @@ fn malformed_records_fail_their_sender_after_what_came_before() {
         &[(chunk, 0, 8, 0)],
         &[(begin, 0, 8, 0)],
         &[(begin, 0, 4, 10_000)],
+        &[(begin, 0, 40, 10_000)],
+        &[(offer, 0, 8, 10_000)],
+        &[(offer, 0, 40, 10_000)],
         &[(switch, 0, 8, 0)],
         &[long_frame, (frame, 0, 0, 0)],
         &[long_frame, (frame, 24, 8, 0)],

@@ -7,6 +7,7 @@ mod frames;
 mod limits;
 mod mock;
 mod names;
+mod offers;
 mod pulls;
 mod quiet;
 mod salvage;

@@ -30,6 +30,7 @@ pub struct Log {
     pub released: Vec<Token>,
     pub pulled: Vec<(Token, bool)>,
     pub opened: Vec<ConnectionId>,
+    pub interrupts: usize,
     /// Each end, and the number of frames before it.
     pub ended: Vec<(ConnectionId, Box<End>, usize)>,
 }
@@ -76,6 +77,10 @@ unsafe impl Sink for Log {
         if *done == frame.payload.len() {
             self.frames.push(self.begun.remove(&connection).unwrap().0);
         }
+    }
+
+    fn interrupted(&mut self) {
+        self.interrupts += 1;
     }
 
     fn released(&mut self, _: ConnectionId, token: Token) {
