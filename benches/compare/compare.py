@@ -17,17 +17,9 @@ from pathlib import Path
 from typing import Iterator, Optional
 
 import plot
-
-HERE = Path(__file__).resolve().parent
-SCRIPTS = HERE.parent.parent / "scripts"
-MIB = 1 << 20
-OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare", "MPICH's own"
-ONE_THREAD, SHALLOW, PLAIN = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep", "rfabric, not encrypted"
-C_API, NIXL_UPSTREAM, NIXL_UCX = "rfabric, from C", "NIXL on libfabric 2.6", "NIXL on UCX"
-ON_SHM = "rfabric, shm"
-# NIXL's program has its memory from numpy, which asks for huge pages. This has malloc ask too.
-HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
-UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
+import sweeps
+from rig import (BARE, C_API, HUGE_PAGES, MIB, MPICH, NIXL_UCX, NIXL_UPSTREAM, ON_SHM, ONE_THREAD, OURS, PLAIN, SCRIPTS,
+                 SHALLOW, UCX, UCX_TRANSPORTS, UPSTREAM, Command, Rig, output_of, sized)
 
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
              "brief": "brief burst", "fresh": "latency of fresh data", "write": "write", "read": "read",
@@ -47,8 +39,6 @@ TARGETS = {
 }
 MPI_RATE_TARGETS = {"tcp": 5, "shm": 1.3}
 
-Command = list[object]
-
 
 @dataclass
 class Row:
@@ -56,58 +46,6 @@ class Row:
     commands: dict[str, Command]
     rivals: tuple[str, ...]  # The speed-up is over the fastest of these.
     target: float
-
-
-@dataclass
-class Rig:
-    work: Path
-    peers: Path
-    ours: Path
-
-    def build(self) -> None:
-        found = [f"-I{self.peers}/include", f"-L{self.peers}/lib", f"-Wl,-rpath,{self.peers}/lib"]
-        programs = {"fabric": ["-O2", "-lfabric"], "floor": ["-O2"], "ucx": ["-O2", *found, "-lucp", "-lucs"],
-                    "mpi": ["-O3", *found, "-lmpi"], "depth": ["-O2", "-lfabric"]}
-        for name, flags in programs.items():
-            subprocess.run(["cc", "-o", str(self.work / name), str(HERE / f"{name}.c"), *flags], check=True)
-        (self.work / "libfabric.so.1").symlink_to(self.ours)
-
-    def nixl(self, provider: str, size: int) -> dict[str, Command]:
-        program = [self.work / "nixl/bin/python", HERE / "nixl_pages.py"]
-        # Its libfabric back-end cannot use shm, so tcp is the best that it has on one host too.
-        upstream = [f"LD_LIBRARY_PATH={self.work}/cuda", f"LD_PRELOAD={self.peers}/lib/libfabric.so.1", "FI_PROVIDER=tcp"]
-        # It cannot listen where there is only loopback. Traffic to this address stays on loopback all the same.
-        interface = ("ip link add name near type veth peer name far && ip addr add 192.0.2.1/24 dev near"
-                     ' && ip link set near up && ip link set far up && exec env "$@"')
-        # Its UCX back-end does not start on shared memory alone.
-        transports = {"tcp": "tcp,self", "shm": "sm,tcp,self"}[provider]
-        return {NIXL_UPSTREAM: ["sh", "-c", interface, "sh", *upstream, *program, "LIBFABRIC", size],
-                NIXL_UCX: [f"UCX_TLS={transports}", *program, "UCX", size]}
-
-    def install_nixl(self) -> None:
-        prefix = subprocess.run([SCRIPTS / "peer", "nixl"], stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
-        (self.work / "nixl").symlink_to(prefix)
-        (self.work / "cuda").mkdir()
-        for name in ("libcuda.so.1", "libcudart.so.12"):
-            subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name},--default-symver", "-o", self.work / "cuda" / name,
-                            HERE.parent.parent / "tests/clients/no_cuda.c"], check=True)
-
-    def fabric(self, *arguments: object) -> dict[str, Command]:
-        # Upstream's shm refuses the deep queue's receives otherwise.
-        deep = ["FI_SHM_RX_SIZE=4096"] * ("deep" in arguments)
-        return {OURS: [f"LD_LIBRARY_PATH={self.work}", self.work / "fabric", *arguments],
-                UPSTREAM: [f"LD_LIBRARY_PATH={self.peers}/lib", *deep, self.work / "fabric", *arguments]}
-
-    def mpi(self, provider: str, test: str, launch: Command) -> dict[str, Command]:
-        job = [*launch, self.work / "mpi", test]
-        ofi = ["MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", f"FI_PROVIDER={provider}", *job]
-        ucx = ["MPIR_CVAR_CH4_NETMOD=ucx", f"UCX_TLS={UCX_TRANSPORTS[provider]}", *job]
-        return {OURS: [f"LD_PRELOAD={self.work}/libfabric.so.1", *ofi], UPSTREAM: ofi,
-                UCX: ["MPIR_CVAR_NOLOCAL=1", *ucx], **({MPICH: ucx} if provider == "shm" else {})}
-
-
-def sized(size: int) -> str:
-    return f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB" if size >= 1024 else f"{size} B"
 
 
 def fabric_rows(rig: Rig) -> Iterator[Row]:
@@ -125,7 +63,7 @@ def fabric_rows(rig: Rig) -> Iterator[Row]:
 def mpi_rows(rig: Rig) -> Iterator[Row]:
     for provider in TARGETS:
         for test, name in MPI_WORKLOADS.items():
-            commands = rig.mpi(provider, test, [rig.peers / "bin/mpiexec", "-bind-to", "hwthread", "-n", 2])
+            commands = rig.mpi(provider, test, rig.pinned_pair())
             yield Row(f"MPI {provider} {name}", commands, (UPSTREAM,), MPI_RATE_TARGETS[provider] if test == "rate" else 1)
 
 
@@ -177,15 +115,8 @@ def page_rows(rig: Rig) -> Iterator[Row]:
 
 
 def time_once(who: str, command: Command) -> float:
-    """A failure of ours ends the comparison. A rival's is told, and gives no time."""
-    words = [str(word) for word in [SCRIPTS / "isolated", 30, "env", *command]]
-    done = subprocess.run(words, capture_output=True, text=True)
-    if not done.returncode:
-        return float(done.stdout.split()[-1])
-    print(f"{who} failed with status {done.returncode}: {' '.join(words)}\n{done.stderr}", file=sys.stderr)
-    if who in (OURS, ONE_THREAD, ON_SHM, SHALLOW, PLAIN, C_API):
-        sys.exit(2)
-    return math.inf
+    output = output_of(who, command)
+    return math.inf if output is None else float(output.split()[-1])
 
 
 def shown(figure: float, style: str, instead: str) -> str:
@@ -216,7 +147,7 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help='a regular expression that picks rows, such as "^shm"')
     parser.add_argument("--runs", type=int, default=5, choices=range(1, 1000), metavar="N")
     parser.add_argument("--check", action="store_true")
-    parser.add_argument("--plot", type=Path, metavar="FILE.svg")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="the sweeps go beside it, in FILE-sizes.svg")
     arguments = parser.parse_args()
     plot_path: Optional[Path] = arguments.plot
     if not arguments.library.is_file():
@@ -233,17 +164,25 @@ def main() -> int:
         rig = Rig(Path(work), Path(peers.stdout.strip()), arguments.library.resolve())
         kinds = (fabric_rows, mpi_rows, hidden_rows, encrypted_rows, passed_through_rows, page_rows)
         tables = [[row for row in rows(rig) if pattern.search(row.name)] for rows in kinds]
-        if not any(tables):
+        chosen = [sweep for sweep in sweeps.every(rig) if pattern.search(sweep.name)]
+        if not any(tables) and not chosen:
             parser.error(f"no row matches {arguments.pattern!r}")
         rig.build()
-        if any(NIXL_UCX in row.commands for rows in tables for row in rows):
+        names = [row.name for rows in tables for row in rows] + [sweep.name for sweep in chosen]
+        if any("NIXL" in name for name in names):
             rig.install_nixl()
+        if any("IMB" in name for name in names):
+            rig.install("intel-mpi")
         results = [result for rows in tables if rows for result in run_table(rows, arguments.runs)]
-    met = sum(speedup >= row.target for row, speedup in results)
-    print(f"{met} of {len(results)} targets met. Times are in nanoseconds.")
-    if plot_path:
-        plot_path.write_text(plot.svg("Speed-up of rfabric", [(row.name, speedup) for row, speedup in results]))
-    return int(arguments.check and met < len(results))
+        curves = sweeps.run_table(chosen, arguments.runs) if chosen else {}
+    verdicts = [speedup >= row.target for row, speedup in results]
+    verdicts += [min(curve.values()) >= sweeps.TARGET for curve in curves.values()]
+    print(f"{sum(verdicts)} of {len(verdicts)} targets met. Times are in nanoseconds.")
+    if plot_path and results:
+        plot_path.write_text(plot.bars("Speed-up of rfabric", [(row.name, speedup) for row, speedup in results]))
+    if plot_path and curves:
+        plot_path.with_stem(f"{plot_path.stem}-sizes").write_text(plot.curves(f"Speed-up over {UPSTREAM}", curves))
+    return int(arguments.check and not all(verdicts))
 
 
 if __name__ == "__main__":
