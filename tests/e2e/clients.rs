@@ -98,6 +98,30 @@ fn the_conformance_suite_passes_through_the_shim() {
 }
 
 #[test]
+fn beside_another_library_bench_times_our_own_through_the_same_adapter_or_says_that_it_cannot() {
+    let Some(prefix) = peer("mpich") else { return };
+    let (beside, library, alone, _turn) = (release("rfabric"), library(), scratch().join("rfabric"), all_cores());
+    succeeds(Command::new("cp").args([&beside, &alone]));
+    for (command, is_even) in [(beside, true), (alone, false)] {
+        let mut bench = isolated(60);
+        bench.args(["env", "LD_DEBUG=files"]).arg(command).args([
+            "bench",
+            "-p",
+            "shm",
+            "-s",
+            "8",
+            "-t",
+            "0.01",
+            "--library",
+        ]);
+        let (table, errors) = succeeds(bench.arg(prefix.join("lib/libfabric.so.1")));
+        assert!(table.contains(" rfabric ") && table.contains(" libfabric 2.6 "), "{table}");
+        assert_eq!(errors.contains(library.canonicalize().unwrap().to_str().unwrap()), is_even);
+        assert_eq!(errors.contains("only the other libraries pay for an adapter"), !is_even);
+    }
+}
+
+#[test]
 #[ignore = "builds a bindgen of its own, which takes minutes; make test-full runs it"]
 fn the_official_bindings_are_a_client() {
     let Some(headers) = peer("headers") else { return };

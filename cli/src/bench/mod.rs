@@ -25,6 +25,9 @@ use crate::{Result, endpoints, machine, output, values};
 
 const MAX_SIZE: usize = 1 << 30;
 
+const UNEVEN: &str = "its own libfabric.so.1 is not installed beside this command, so only the other libraries pay for \
+an adapter; `make install` installs it";
+
 const EXAMPLES: &str = "Examples:
   rfabric bench --plot bench.svg
   rfabric bench -p tcp -s 8,1m --library /usr/lib/x86_64-linux-gnu/libfabric.so.1
@@ -73,8 +76,17 @@ struct Contender {
     registry: Registry,
 }
 
+/// Beside other libraries, rfabric too is called through its C library, so that each pays for the same adapter.
 fn contenders(libraries: &[PathBuf]) -> Result<Vec<Contender>> {
-    let mut contenders = vec![Contender { name: "rfabric".to_owned(), registry: rfabric::registry() }];
+    let registry = match crate::run::library::find() {
+        _ if libraries.is_empty() => rfabric::registry(),
+        Ok(own) => prov_ofi::Library::load(&own)?.providers().into_iter().collect(),
+        Err(_) => {
+            output::remark(format_args!("rfabric: {UNEVEN}"));
+            rfabric::registry()
+        }
+    };
+    let mut contenders = vec![Contender { name: "rfabric".to_owned(), registry }];
     for path in libraries {
         let library = prov_ofi::Library::load(path)?;
         let name = if library.is_rfabric() {

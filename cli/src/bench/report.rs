@@ -1,7 +1,5 @@
 //! The figures of a run, and their table.
 
-use std::io::Write;
-
 use serde::Serialize;
 
 use super::session::Times;
@@ -69,15 +67,7 @@ pub fn print(rows: &[Row], names_libraries: bool) -> Result<()> {
             bandwidth,
         ]));
     }
-    let mut out = anstream::stdout().lock();
-    table.write(&mut out)?;
-    if names_libraries {
-        writeln!(
-            out,
-            "\nA library that is given by path is called through an adapter, which adds to each small message's time."
-        )?;
-    }
-    Ok(())
+    Ok(table.write(&mut anstream::stdout().lock())?)
 }
 
 #[cfg(test)]

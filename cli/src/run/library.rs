@@ -53,7 +53,7 @@ fn is_libfabric(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libfabric.so"))
 }
 
-fn find() -> Result<PathBuf> {
+pub fn find() -> Result<PathBuf> {
     let command = std::env::current_exe()?;
     let places = PLACES.map(|place| command.with_file_name(place));
     Ok(places.iter().find_map(|place| place.canonicalize().ok()).ok_or_else(|| {
