@@ -165,7 +165,7 @@ unsafe fn register(domain: &Domain, attr: &fi_mr_attr, flags: u64, out: *mut *mu
         offset: attr.offset,
         requested_key: attr.requested_key,
         flags,
-        _non_exhaustive: Default::default(),
+        ..RegionAttr::default()
     };
     // SAFETY: the caller vouches for the memory and for the place of the result.
     unsafe {

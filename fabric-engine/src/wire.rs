@@ -1,6 +1,6 @@
 //! The headers of the engine's frames. Numbers are little-endian.
 
-use fabric_core::{AtomicClass, AtomicOp, Datatype, ErrorKind, Fault, RemoteSpan};
+use fabric_core::{Access, AtomicClass, AtomicOp, Datatype, ErrorKind, Fault, RemoteSpan};
 use smallvec::SmallVec;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -284,6 +284,24 @@ pub(crate) struct AtomicRequest {
 }
 
 impl AtomicRequest {
+    /// What it needs of its region.
+    pub(crate) fn rights(self) -> Access {
+        match self.class {
+            AtomicClass::Update => Access::REMOTE_WRITE,
+            AtomicClass::Fetch if self.op == AtomicOp::READ => Access::REMOTE_READ,
+            _ => Access::REMOTE_READ | Access::REMOTE_WRITE,
+        }
+    }
+
+    /// How many lists of values it brings: the operands, and those to compare with.
+    pub(crate) fn lists(self) -> usize {
+        match self.class {
+            AtomicClass::Fetch if self.op == AtomicOp::READ => 0,
+            AtomicClass::Compare => 2,
+            _ => 1,
+        }
+    }
+
     const CLASSES: [AtomicClass; 3] = [AtomicClass::Update, AtomicClass::Fetch, AtomicClass::Compare];
 
     pub(crate) fn pack(self) -> u64 {

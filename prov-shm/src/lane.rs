@@ -44,6 +44,10 @@ pub(crate) struct Talker {
     /// What it is interrupted by.
     pub interrupt_number: AtomicU64,
     pub offer: OfferState,
+    /// Changes when it takes back the regions that its peer has mapped.
+    pub generation: AtomicU64,
+    /// Whether it is using a region of its peer's.
+    pub is_accessing: AtomicU64,
 }
 
 #[repr(C)]
@@ -194,6 +198,13 @@ impl Lane {
     pub fn controls(&self) -> &Controls {
         // SAFETY: they are mapped and aligned, and atomics are valid whatever the peer writes.
         unsafe { self.controls.as_ref() }
+    }
+
+    /// Those of the connection's other lane.
+    #[inline(always)]
+    pub fn opposite_controls(&self) -> &Controls {
+        // SAFETY: as for this lane's. The two slots are the halves of an aligned block.
+        unsafe { &*self.controls.as_ptr().map_addr(|address| address ^ SLOT_LEN) }
     }
 
     /// The small ring, in which the stream starts, and the large one.

@@ -18,6 +18,7 @@ mod greeting;
 mod inbound;
 mod lane;
 mod manager;
+mod maps;
 mod name;
 mod offer;
 mod outbound;
@@ -26,6 +27,7 @@ mod record;
 mod ring;
 mod socket;
 mod sync;
+mod window;
 
 #[doc(hidden)]
 pub use carrier::ShmCarrier;

@@ -13,13 +13,13 @@ use fabric_core::sync::{Bell, Unshared};
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 use fabric_engine::Watcher;
 use fabric_engine::carrier::{Calls, Cause, ConnectionId, End};
-use rustix::event::{Timespec, epoll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::Shutdown;
 use slab::Slab;
 
 use crate::event::{Event, Events};
-use crate::socket::{self, Heard};
+use crate::socket::{self, Heard, Note};
 
 const LISTENER: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
@@ -118,6 +118,20 @@ impl Manager {
         if let Some(socket) = self.socket(id) {
             socket::wake(socket);
         }
+    }
+
+    #[cold]
+    pub fn send_note(&self, id: ConnectionId, note: &Note, file: Option<BorrowedFd<'_>>) {
+        if let Some(socket) = self.socket(id) {
+            note.send(socket, file);
+        }
+    }
+
+    /// Sleeps for a moment. Returns `false` once the peer has disconnected or died.
+    pub fn nap_while_connected(&self, id: ConnectionId) -> bool {
+        let moment = Timespec { tv_sec: 0, tv_nsec: 20_000 };
+        let nap = |socket| rustix::event::poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&moment));
+        self.socket(id).is_some_and(|socket| !matches!(nap(socket), Ok(1..)))
     }
 
     /// Accepts callers and reads the sockets.
@@ -249,6 +263,7 @@ impl Manager {
                 Ok(Heard::Interruption) => {}
                 Ok(Heard::WakeUp) if matches!(self.events.back(), Some((last, Event::Woken)) if *last == id) => {}
                 Ok(Heard::WakeUp) => self.events.push_back((id, Event::Woken)),
+                Ok(Heard::Note(note, file)) => self.events.push_back((id, Event::Noted(Box::new(note), file))),
                 Ok(Heard::Greeting(lane)) => {
                     *stage = Stage::Open;
                     self.events.push_back((id, Event::Greeted(lane)));

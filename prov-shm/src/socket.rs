@@ -1,19 +1,21 @@
 //! The Unix sockets that introduce endpoints, wake them and outlive neither.
 //!
 //! Their names are abstract, so there is no file to leave behind. The side that dials sends one
-//! *greeting*, with the memory. After that, either side sends only one-byte wake-ups.
+//! *greeting*, with the memory. After that, either side sends one-byte wake-ups, and notes about regions.
 
 use std::io::IoSlice;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use fabric_core::sync::Unshared;
 use fabric_core::system::Credentials;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result, parcel};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::greeting::{self, GREETING};
 use crate::lane::Lane;
+use crate::window::Grant;
 
 const NAME_PREFIX: &str = "rfabric/";
 
@@ -106,12 +108,40 @@ pub(crate) fn is_shortage(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::TooManyFiles | ErrorKind::NoMemory)
 }
 
+/// What is said about mapping a region. Any may be lost, and accesses then go as frames.
+pub(crate) enum Note {
+    Request(u64),
+    Grant(Grant),
+}
+
+impl Note {
+    const REQUEST: u8 = 1;
+    const GRANT: u8 = 2;
+
+    pub fn send(&self, socket: &OwnedFd, file: Option<BorrowedFd<'_>>) {
+        let (kind, body) = match self {
+            Self::Request(key) => (Self::REQUEST, key.as_bytes()),
+            Self::Grant(grant) => (Self::GRANT, grant.as_bytes()),
+        };
+        _ = parcel::send(socket, &[IoSlice::new(&[kind]), IoSlice::new(body)], file);
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        match bytes.split_first()? {
+            (&Self::REQUEST, body) => u64::read_from_bytes(body).ok().map(Self::Request),
+            (&Self::GRANT, body) => Grant::read_from_bytes(body).ok().map(Self::Grant),
+            _ => None,
+        }
+    }
+}
+
 /// What a read of a connection found.
 pub(crate) enum Heard {
     Nothing,
     /// Nothing, but the next read may find more.
     Interruption,
     WakeUp,
+    Note(Note, Option<OwnedFd>),
     Greeting(Lane),
     /// A greeting waits, and the process lacks the descriptor or the memory to take it with.
     Shortage(Error),
@@ -120,8 +150,8 @@ pub(crate) enum Heard {
 
 /// Reads one message from `process`.
 pub(crate) fn hear(socket: &OwnedFd, process: Option<libc::pid_t>, awaits_greeting: bool) -> Result<Heard> {
-    // The byte to spare makes a message that was cut short too long for a greeting.
-    let mut bytes = [0; GREETING.len() + 1];
+    // The byte to spare makes a message that was cut short too long for any.
+    let mut bytes = [0; 1 + size_of::<Grant>() + 1];
     // Memory that cannot be taken now is lost, unless the message was only peeked at.
     let flags = if awaits_greeting { RecvFlags::PEEK } else { RecvFlags::empty() };
     let message = match parcel::receive(socket, &mut bytes, flags) {
@@ -134,7 +164,11 @@ pub(crate) fn hear(socket: &OwnedFd, process: Option<libc::pid_t>, awaits_greeti
     };
     let bytes = &bytes[..message.len];
     if !awaits_greeting {
-        return if bytes == [WAKE_UP] { Ok(Heard::WakeUp) } else { Err(greeting::stray(process).into()) };
+        return match Note::read(bytes) {
+            Some(note) => Ok(Heard::Note(note, message.file.and_then(Result::ok))),
+            None if bytes == [WAKE_UP] => Ok(Heard::WakeUp),
+            None => Err(greeting::stray(process).into()),
+        };
     }
     let file = message.file.transpose().map_err(|error| Fault::system("cannot take the peer's shared memory", error));
     match file.map_err(Error::from).and_then(|file| greeting::read(bytes, file.as_ref().map(AsFd::as_fd), process)) {

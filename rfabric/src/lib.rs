@@ -66,6 +66,7 @@ mod reactor;
 mod region;
 mod remote_key;
 mod request;
+mod shareable;
 mod transfer;
 mod view;
 mod waiters;

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use fabric_core::{self as raw, Access, BindFlags, MrMode, RegionAttr, Result};
 
 use crate::memory::{Allocation, Memory};
+use crate::shareable::Shareable;
 use crate::wording::Called;
 use crate::{Endpoint, RemoteKey, View};
 
@@ -55,9 +56,14 @@ impl Endpoint {
     /// [`automatic_progress`](crate::Hints::automatic_progress) always.
     pub fn expose(&self, len: usize, rights: Rights) -> Result<Region> {
         let expose = || {
-            let pages = Allocation::zeroed(len.checked_next_multiple_of(WORD).unwrap_or(len))?;
+            let (pool, whole) = (&self.domain().pool, len.checked_next_multiple_of(WORD).unwrap_or(len));
+            let has_shm = matches!(pool.domain.info().fabric.prov_name.as_deref(), Some("shm" | "auto"));
+            let (bytes, owner): (_, Box<dyn Send>) = match has_shm.then(|| Shareable::zeroed(whole)).flatten() {
+                Some(pages) => (pages.bytes, Box::new(pages)),
+                None => Allocation::zeroed(whole).map(|pages| (pages.bytes, Box::new(pages) as _))?,
+            };
             // SAFETY: the allocation has zeros that nothing else refers to.
-            let memory = unsafe { Memory::new(&self.domain().pool, pages.bytes, true, Box::new(pages)) }?;
+            let memory = unsafe { Memory::new(pool, bytes, true, owner) }?;
             Exposure::new(self, View::new(memory).slice(..len), rights).map(Region)
         };
         expose().called("expose")
@@ -74,9 +80,10 @@ impl Exposure {
             Rights::ReadWrite => Access::REMOTE_READ | Access::REMOTE_WRITE,
         };
         let (segments, requested_key) = (&[view.bytes], random_key(domain.info().domain.mr_key_size)?);
+        let attr = RegionAttr { segments, access, requested_key, keeps_pages: true, ..RegionAttr::default() };
         // SAFETY: the view outlives the region. Peers may write it only if it is writable, and the application then
         // has it only as atomics, for which any value will do. The provider copies to and from it as a device would.
-        let raw = unsafe { domain.register(&RegionAttr { segments, access, requested_key, ..RegionAttr::default() }) }?;
+        let raw = unsafe { domain.register(&attr) }?;
         if domain.info().domain.mr_mode.contains(MrMode::ENDPOINT) {
             raw.bind_endpoint(&endpoint.0.raw, BindFlags::empty())?;
             raw.enable()?;

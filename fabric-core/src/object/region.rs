@@ -23,6 +23,9 @@ pub struct RegionAttr<'a> {
     pub requested_key: u64,
     /// Modifies the registration.
     pub flags: MrFlags,
+    /// Promises what [`MrMode::ALLOCATED`] does, for this region alone: its addresses keep their pages.
+    #[doc(hidden)]
+    pub keeps_pages: bool,
     #[doc(hidden)]
     pub _non_exhaustive: crate::NonExhaustive,
 }

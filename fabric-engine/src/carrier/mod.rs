@@ -17,8 +17,8 @@ pub use frame::{
     SMALL_PAYLOAD_LEN,
 };
 pub use remote_memory::{
-    DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome, DeviceRegion, DeviceTransfer, MAX_RKEY_LEN, RemoteMemory,
-    Rkey,
+    DeviceAccess, DeviceAtomic, DeviceHandle, DeviceOutcome, DeviceRegion, DeviceTransfer, MAX_RKEY_LEN,
+    MappableRegion, RemoteMemory, Rkey,
 };
 pub use sink::{Cause, End, Salvage, Sink, SocketPair};
 

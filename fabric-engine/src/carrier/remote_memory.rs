@@ -7,7 +7,7 @@
 
 use std::sync::Mutex;
 
-use fabric_core::{AtomicOp, Datatype, Descriptor, Fault, IoVec, Result};
+use fabric_core::{Access, AtomicOp, Datatype, Descriptor, Fault, IoVec, RemoteSpan, Result};
 
 use super::{ConnectionId, Payload, Token};
 
@@ -129,11 +129,38 @@ pub trait RemoteMemory {
         None
     }
 
+    /// Calls `work` with the address of `span`, if this process has mapped it with these `rights` and the peer has read
+    /// all earlier frames. Returns what `work` does, or else `false`.
+    fn access_mapped(
+        &mut self,
+        _connection: ConnectionId,
+        _span: RemoteSpan,
+        _rights: Access,
+        _work: &mut dyn FnMut(*mut u8) -> bool,
+    ) -> bool {
+        false
+    }
+
+    /// Returns once no peer touches the region of `key`, or with `None` any, through a mapping of its own.
+    fn revoke_mappings(&mut self, _key: Option<u64>) {}
+
     /// The lock that keeps the device's atomics off this process's memory while the engine does one.
     /// A device that has none, and is not atomic against the processor, must decline all atomics.
     fn atomic_unit(&self) -> Option<&'static Mutex<()>> {
         None
     }
+}
+
+/// A region that peers may map, where its memory allows that.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MappableRegion {
+    /// It keeps its pages until [`RemoteMemory::revoke_mappings`].
+    pub memory: IoVec,
+    /// What peers call its first byte.
+    pub base: u64,
+    /// What the peer may do to it.
+    pub rights: Access,
 }
 
 /// An application's region as a device has registered it. Once this is dropped, no peer's device

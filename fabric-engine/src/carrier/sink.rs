@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use fabric_core::{Fault, IoVec};
 
-use super::{ConnectionId, DeviceOutcome, Token};
+use super::{ConnectionId, DeviceOutcome, MappableRegion, Token};
 
 /// The two ends of a connection between IP addresses, as this host sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +100,11 @@ pub unsafe trait Sink {
 
     /// A peer waits for this endpoint. The progress thread polls from now on, until the application does.
     fn interrupted(&mut self) {}
+
+    /// The region of `key`, if the peer may reach it with no frames.
+    fn mappable(&mut self, _connection: ConnectionId, _key: u64) -> Option<MappableRegion> {
+        None
+    }
 
     /// A lent payload is no longer needed.
     fn released(&mut self, connection: ConnectionId, token: Token);

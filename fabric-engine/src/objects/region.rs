@@ -56,6 +56,7 @@ impl Region {
     ) -> Result<Self> {
         let first = attr.segments.first().map_or(0, |first| first.base.addr() as u64);
         let descriptor = device.as_ref().map_or(Descriptor::default(), |device| device.descriptor());
+        let attr = &RegionAttr { keeps_pages: attr.keeps_pages || mode.contains(MrMode::ALLOCATED), ..*attr };
         let entry = Arc::new(RegionEntry::new(attr, if mode.contains(MrMode::VIRT_ADDR) { first } else { 0 }, device));
         let mut keys = table.0.lock();
         Reserve::check()?;
@@ -101,6 +102,10 @@ unsafe impl provider::Region for Region {
         self.entry.counter.get_or_init(|| counter);
         // What the device writes, the counter would not see.
         self.entry.close_to_device();
+        let users = self.table.0.lock().get(&self.key).map_or(Vec::new(), |registered| registered.users.clone());
+        for user in users.iter().filter_map(Weak::upgrade).filter(|user| !user.is_inherited()) {
+            _ = user.manage(|engine| engine.revoke_mappings(Some(self.key)));
+        }
         Ok(())
     }
 }

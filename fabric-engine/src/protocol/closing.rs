@@ -66,6 +66,7 @@ impl Engine {
         for route in &mut self.transport.routes.list {
             if let Some(memory) = route.carrier.remote_memory() {
                 memory.abandon_pulls();
+                memory.revoke_mappings(None);
             }
         }
         self.pump();

@@ -16,6 +16,7 @@ mod failure;
 mod first_injects;
 mod inbound;
 mod initiate;
+mod mapped;
 mod native;
 mod operation;
 mod peers;

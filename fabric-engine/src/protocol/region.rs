@@ -18,6 +18,7 @@ pub(crate) struct RegionEntry {
     /// What peers call the first byte.
     pub(crate) base: u64,
     pub(crate) len: u64,
+    keeps_pages: bool,
     pub(crate) counter: OnceLock<Arc<dyn Count>>,
     device: Mutex<rank::DeviceRegion, Option<Box<dyn DeviceRegion>>>,
 }
@@ -30,6 +31,7 @@ impl RegionEntry {
             segments: memory::keep(attr.segments),
             base,
             len,
+            keeps_pages: attr.keeps_pages,
             counter: OnceLock::new(),
             device: Mutex::new(device),
         }
@@ -53,6 +55,12 @@ impl RegionEntry {
     pub(crate) fn locate_in_first(&self, address: u64, len: usize) -> Option<IoVec> {
         let (first, offset) = (self.segments.first()?, usize::try_from(address.checked_sub(self.base)?).ok()?);
         (offset.checked_add(len)? <= first.len).then(|| IoVec { base: first.base.wrapping_add(offset), len })
+    }
+
+    /// Its memory, if peers may map that. No counter would see what they do then.
+    pub(crate) fn mappable(&self) -> Option<IoVec> {
+        let &[memory] = &self.segments[..] else { return None };
+        (self.keeps_pages && self.counter.get().is_none()).then_some(memory)
     }
 
     pub(crate) fn device_handle(&self, device: usize) -> Option<DeviceHandle> {

@@ -1,12 +1,13 @@
-//! The short path of a small read or write that goes as a frame.
+//! The short path of a small read or write that goes as a frame, or through a mapping.
 
-use fabric_core::{CompletionFlags, IoVec, OpFlags, RemoteSpan, Reserve, Rma};
+use fabric_core::{Access, Completion, CompletionFlags, IoVec, OpFlags, RemoteSpan, Reserve, Rma};
 use zerocopy::IntoBytes;
 
 use super::operation::{Awaits, Operation};
 use super::peers::Path;
 use super::{ContextId, Engine, State};
 use crate::carrier::{Carrier, ConnectionId, Payload, SMALL_PAYLOAD_LEN};
+use crate::memory;
 use crate::peer::{HEADER_UNITS, PeerId};
 use crate::wire::{Header, OPERATION_BITS, access_words, flag, kind};
 
@@ -66,6 +67,36 @@ impl State {
             false => (kind::WRITE, CompletionFlags::WRITE, Awaits::ACK),
         };
         let (span, credit) = (RemoteSpan { len, ..span }, peer.credit.returnable_kib());
+        if peer.under_way == 0
+            && flags == 0
+            && let Some(remote) = carrier.remote_memory()
+        {
+            // SAFETY: the carrier has mapped the span with those rights, and the caller vouches for the buffer.
+            let mut copy = |target: *mut u8| unsafe {
+                if IS_READ {
+                    memory::copy(target, local.base, len)
+                } else {
+                    memory::copy(local.base, target, len)
+                };
+                true
+            };
+            if remote.access_mapped(
+                id,
+                span,
+                if IS_READ { Access::REMOTE_READ } else { Access::REMOTE_WRITE },
+                &mut copy,
+            ) {
+                peer.traffic.count(len);
+                self.by_device += 1;
+                let completion = Completion {
+                    context: rma.context,
+                    flags: CompletionFlags::RMA | direction,
+                    ..Completion::default()
+                };
+                self.succeed(ctx.into(), completion, None, rma.flags.contains(OpFlags::COMPLETION), len);
+                return true;
+            }
+        }
         let words = access_words((kind, flags), credit, entry.key() as u32, data, span);
         let payload = if IS_READ { Payload::default() } else { Payload { segments: &[local], len } };
         // SAFETY: the caller vouches for the source during the call. An inject counts as sent once that returns.

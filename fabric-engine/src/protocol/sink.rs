@@ -8,7 +8,7 @@ use super::State;
 use super::inbound::{Purpose, Violation};
 use super::operation::Lender;
 use super::transmit::Answer;
-use crate::carrier::{ConnectionId, DeviceOutcome, End, MAX_EAGER_LEN, Sink, SocketPair, Token};
+use crate::carrier::{ConnectionId, DeviceOutcome, End, MAX_EAGER_LEN, MappableRegion, Sink, SocketPair, Token};
 use crate::host;
 use crate::peer::{CONTROL, Connection, Control, HEADER_UNITS, PeerId, TAIL};
 use crate::wire::{Header, ShortHeader};
@@ -167,6 +167,10 @@ unsafe impl Sink for Events<'_> {
 
     fn interrupted(&mut self) {
         self.state.is_interrupted = true;
+    }
+
+    fn mappable(&mut self, id: ConnectionId, key: u64) -> Option<MappableRegion> {
+        self.state.mappable(self.peer(id), key)
     }
 
     fn released(&mut self, id: ConnectionId, token: Token) {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use fabric_core::{
-    Access, AtomicClass, AtomicOp, Caps, Completion, CompletionFlags, ErrorKind, Fault, IoVec, RemoteSpan, tolerance,
+    Access, AtomicClass, Caps, Completion, CompletionFlags, ErrorKind, Fault, IoVec, RemoteSpan, tolerance,
 };
 use hashbrown::HashMap;
 
@@ -16,8 +16,7 @@ use super::region::{RegionEntry, RegionSource};
 use super::transmit::{Answer, Snapshot};
 use super::{ContextId, Engine, State};
 use crate::atomic::Arithmetic;
-use crate::carrier::DeviceHandle;
-use crate::carrier::{MAX_SEGMENTS, SMALL_PAYLOAD_LEN};
+use crate::carrier::{DeviceHandle, MAX_SEGMENTS, MappableRegion, SMALL_PAYLOAD_LEN};
 use crate::memory::{self, Segments};
 use crate::peer::PeerId;
 use crate::wire::{AtomicRequest, Header, Reason, Refusal, Spans, read_only_span, read_spans};
@@ -127,6 +126,11 @@ impl Target {
             None => (Access::empty(), DeviceHandle { address: 0, registration: 0 }),
         };
         Some(Grant { rights, base: region.base, len: region.len, handle })
+    }
+
+    pub(super) fn mappable(&mut self, key: u64) -> Option<MappableRegion> {
+        let (rights, region) = (self.rights, self.region(key)?);
+        Some(MappableRegion { memory: region.mappable()?, base: region.base, rights: rights & region.access })
     }
 
     /// The local memory of `spans`, if the peer may use all of it with these `rights`.
@@ -308,13 +312,8 @@ impl State {
             AtomicRequest::unpack(header.a.get()).filter(|request| request.class.has(request.op)).ok_or(MALFORMED)?;
         let arithmetic = Arithmetic::new(request.datatype, request.op).map_err(|_| MALFORMED)?;
         let size = arithmetic.size;
-        let (rights, lists) = match request.class {
-            AtomicClass::Update => (Access::REMOTE_WRITE, 1),
-            AtomicClass::Fetch if request.op == AtomicOp::READ => (Access::REMOTE_READ, 0),
-            AtomicClass::Fetch => (Access::REMOTE_READ | Access::REMOTE_WRITE, 1),
-            AtomicClass::Compare => (Access::REMOTE_READ | Access::REMOTE_WRITE, 2),
-        };
-        if len > arithmetic.max_count() * size || payload.len() != lists * len {
+        let rights = request.rights();
+        if len > arithmetic.max_count() * size || payload.len() != request.lists() * len {
             return Err(MALFORMED);
         }
         let op = header.op.get();
@@ -367,6 +366,7 @@ impl State {
 impl Engine {
     /// Stops every use of a region that is closing. Accesses that it cuts short fail at their peers.
     pub(crate) fn revoke(&mut self, key: u64, region: &RegionEntry) {
+        self.revoke_mappings(Some(key));
         let state = &mut self.state;
         // Stations of other domains may have the same key for another region.
         let mut users = Vec::new();

@@ -342,10 +342,12 @@ impl Engine {
         {
             return Err(Full);
         }
+        let needs_no_frame = if has_accesses { self.start_natively(id)? } else { self.access_mapped(id) };
+        if needs_no_frame {
+            return Ok(());
+        }
         if !has_accesses {
             self.expect_answer(id);
-        } else if self.start_natively(id)? {
-            return Ok(());
         }
         let Self { transport, state, .. } = self;
         let operation = &mut state.operations[id as usize];

@@ -12,6 +12,7 @@ use crate::inbound::Inbound;
 use crate::lane::Lane;
 use crate::outbound::{Mark, Outbound};
 use crate::ring::Corrupt;
+use crate::socket::Note;
 
 impl ShmCarrier {
     /// Acts on every event so far.
@@ -22,6 +23,10 @@ impl ShmCarrier {
                 Event::Opened => sink.opened(id),
                 Event::Greeted(lane) => self.start(id, lane),
                 Event::Woken => self.inbounds.rouse(id),
+                Event::Noted(note, file) => match *note {
+                    Note::Request(key) => self.grant(id, key, sink),
+                    Note::Grant(grant) => self.take_grant(id, &grant, file),
+                },
                 Event::Released(token, _) => sink.released(id, token),
                 Event::Ended(end) => self.finish(id, end, sink),
             }
@@ -34,8 +39,8 @@ impl ShmCarrier {
         self.senders.resize_with(self.senders.len().max(id.index() + 1), || None);
         self.senders[id.index()].get_or_insert_with(|| {
             lane.controls().sender.0.interrupt_number.store(self.manager.interrupt_number(), Relaxed);
-            let (outbound, exposed) = (Outbound::new(lane), HashMap::new());
-            Box::new(Sender { outbound, exposed, attended: false, has_lost_peer: false, is_awaited: false })
+            let (outbound, (exposed, windows)) = (Outbound::new(lane), Default::default());
+            Box::new(Sender { outbound, exposed, attended: false, has_lost_peer: false, is_awaited: false, windows })
         });
     }
 
@@ -47,6 +52,7 @@ impl ShmCarrier {
 
     /// Writes no more, and tells the peer that what it writes from now on may not be read.
     pub(super) fn stop(&mut self, id: ConnectionId) {
+        self.revoke_windows(id, None);
         if let Some(sender) = self.sender(id) {
             sender.outbound.stop();
             sender.outbound.lane().opposite().controls().close();

@@ -6,6 +6,7 @@ mod loans;
 mod pulls;
 mod stalls;
 mod upkeep;
+mod windows;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -27,6 +28,7 @@ use crate::outbound::Outbound;
 use inbounds::{HOT_LANES, Inbounds};
 use stalls::Awaited;
 use upkeep::{Attention, Upkeep};
+use windows::Windows;
 
 const EAGER_MAX: usize = 128 << 10;
 
@@ -46,6 +48,7 @@ struct Sender {
     has_lost_peer: bool,
     /// Whether a stall of its accesses would be noticed.
     is_awaited: bool,
+    windows: Windows,
 }
 
 /// Moves frames through shared memory.
@@ -218,8 +221,8 @@ fn announce(lane: &Lane, id: ConnectionId, manager: &Manager) {
     }
 }
 
-// SAFETY: payloads are only copied from, during a send or until a loan ends. A peer never writes here,
-// and discards what it read from an exposure or an offer whose seal was dropped. Pulls end with their connection.
+// SAFETY: payloads are only copied from, during a send or until a loan ends. A peer writes here only to
+// regions that the sink gave, until they are revoked. It discards what it read from an exposure or an offer whose seal was dropped. Pulls end with their connection.
 unsafe impl Carrier for ShmCarrier {
     fn address(&self) -> Address {
         self.manager.address().clone()

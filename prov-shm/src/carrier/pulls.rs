@@ -1,8 +1,8 @@
-//! Large messages that their receiver reads from the sender's memory.
+//! The way into peers' memory, and large messages that their receiver reads from the sender's.
 
 use std::time::Instant;
 
-use fabric_core::Descriptor;
+use fabric_core::{Access, Descriptor, RemoteSpan};
 use fabric_engine::carrier::{ConnectionId, Payload, RemoteMemory, Rkey, Sink, Token};
 
 use super::ShmCarrier;
@@ -38,6 +38,21 @@ impl RemoteMemory for ShmCarrier {
         if self.sender(id).is_some_and(|sender| !sender.is_awaited) {
             self.await_answer(id);
         }
+    }
+
+    #[inline(always)]
+    fn access_mapped(
+        &mut self,
+        id: ConnectionId,
+        span: RemoteSpan,
+        rights: Access,
+        work: &mut dyn FnMut(*mut u8) -> bool,
+    ) -> bool {
+        self.access_window(id, span, rights, work)
+    }
+
+    fn revoke_mappings(&mut self, key: Option<u64>) {
+        self.revoke_all_windows(key);
     }
 
     fn abandon_pulls(&mut self) {

@@ -126,6 +126,7 @@ impl ShmCarrier {
         let was_interrupted = self.manager.was_interrupted();
         if was_interrupted {
             sink.interrupted();
+            each(&mut self.senders).for_each(Sender::drop_void_windows);
         }
         let has_news = was_interrupted || !self.manager.events.is_empty();
         self.tell(sink);

@@ -31,7 +31,7 @@ fn accesses(ours: &Endpoint, peer: Peer, key: RemoteKey, len: usize) -> Vec<((bo
 }
 
 /// The same key at another address, with no length to stop the caller.
-fn moved(key: RemoteKey, to: impl Fn(u64) -> u64) -> RemoteKey {
+pub fn moved(key: RemoteKey, to: impl Fn(u64) -> u64) -> RemoteKey {
     let bytes = key.to_bytes();
     let word = |index: usize| u64::from_le_bytes(*bytes[index * 8..].first_chunk().unwrap());
     assert_eq!(RemoteKey::new(word(0), word(1), word(2)), key);
@@ -86,7 +86,8 @@ fn a_refused_access_touches_nothing_and_leaves_the_pair_working(rig: Rig) {
 fn accesses_complete_while_their_target_computes(rig: Rig) {
     let target = program(|address| {
         let (endpoint, peer) = caller(rig, address);
-        let region = endpoint.expose(LEN, Rights::ReadWrite).unwrap();
+        // No peer can map this.
+        let region = endpoint.expose_owned(vec![0; LEN], Rights::ReadWrite).unwrap();
         send_key(&endpoint, peer, region.key());
         for number in 0..3 {
             idle(&endpoint, Duration::from_millis(50));

@@ -38,6 +38,7 @@ mod holdings;
 mod hosts;
 mod instructions;
 mod keys;
+mod mapped;
 mod outages;
 #[path = "../../../prov-shm/tests/support/process.rs"]
 #[allow(dead_code, reason = "each test program uses a part")]

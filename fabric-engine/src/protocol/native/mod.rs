@@ -8,9 +8,7 @@ mod keys;
 mod repeats;
 mod striped;
 
-use fabric_core::{
-    Access, AtomicClass, AtomicOp, CompletionFlags, ErrorKind, Fault, OpFlags, RemoteSpan, Reserve, Rma,
-};
+use fabric_core::{Access, CompletionFlags, ErrorKind, Fault, OpFlags, RemoteSpan, Reserve, Rma};
 
 pub(super) use keys::{Grant, Holders};
 use keys::{Keys, Resolution};
@@ -106,11 +104,7 @@ fn simple_access(operation: &Operation, carries_data: bool) -> Option<(RemoteSpa
         kind::WRITE => Access::REMOTE_WRITE,
         kind::ATOMIC if operation.result.len() <= 1 && !operation.flags.contains(OpFlags::INJECT) => {
             let request = AtomicRequest::unpack(operation.header.a.get());
-            match request.filter(|request| request.datatype.size() == Some(span.len))? {
-                AtomicRequest { class: AtomicClass::Update, .. } => Access::REMOTE_WRITE,
-                AtomicRequest { op: AtomicOp::READ, .. } => Access::REMOTE_READ,
-                _ => Access::REMOTE_READ | Access::REMOTE_WRITE,
-            }
+            request.filter(|request| request.datatype.size() == Some(span.len))?.rights()
         }
         _ => return None,
     };
