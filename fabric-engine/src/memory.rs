@@ -1,5 +1,8 @@
 //! Walking and copying the application's memory.
 
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
+
 use fabric_core::IoVec;
 use smallvec::SmallVec;
 
@@ -18,6 +21,36 @@ pub(crate) type Segments = SmallVec<[IoVec; 2]>;
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the one that is needed.
     unsafe { if len <= SHORT_LEN { copy_short(from, to, len) } else { to.copy_from(from, len) } }
+}
+
+/// As [`copy`], into a region. Its owner may watch the last word and clear it, so that is stored last, and only once.
+///
+/// # Safety
+///
+/// As for [`copy`].
+#[inline(always)]
+pub(crate) unsafe fn publish(from: *const u8, to: *mut u8, len: usize) {
+    #[inline(always)]
+    unsafe fn ending_in<T>(from: *const u8, to: *mut u8, len: usize) {
+        let body = len - size_of::<T>();
+        // SAFETY: the two parts cover exactly `len` bytes.
+        unsafe {
+            let last = from.add(body).cast::<T>().read_unaligned();
+            copy(from, to, body);
+            fence(Release);
+            to.add(body).cast::<T>().write_unaligned(last);
+        }
+    }
+    // SAFETY: each length has room for its word.
+    unsafe {
+        match len {
+            8.. => ending_in::<u64>(from, to, len),
+            4.. => ending_in::<u32>(from, to, len),
+            2.. => ending_in::<u16>(from, to, len),
+            1 => ending_in::<u8>(from, to, len),
+            0 => {}
+        }
+    }
 }
 
 /// Copies with no call.

@@ -32,8 +32,12 @@ pub(crate) fn stray(process: Option<libc::pid_t>) -> Fault {
     violation(process, "does not speak rfabric's shm protocol")
 }
 
-/// The fault of a peer that did `what`. Its process is unknown if that is outside this PID namespace.
+/// The fault of a peer that did `what`.
 pub(crate) fn violation(process: Option<libc::pid_t>, what: &str) -> Fault {
-    let who = process.map_or_else(|| "a process in another PID namespace".to_owned(), |id| format!("process {id}"));
-    Fault::new(ErrorKind::Protocol, format!("{who} {what}"))
+    Fault::new(ErrorKind::Protocol, format!("{} {what}", name(process)))
+}
+
+/// A peer's process is unknown if that is outside this PID namespace.
+pub(crate) fn name(process: Option<libc::pid_t>) -> String {
+    process.map_or_else(|| "a process in another PID namespace".to_owned(), |id| format!("process {id}"))
 }

@@ -38,12 +38,24 @@ pub(crate) struct Inbound {
     pub process: Option<libc::pid_t>,
     /// Whether it has had a turn since lanes last dozed off.
     pub was_heard: bool,
+    /// An offer has ended, and what follows it waits for the sender, which must be interrupted.
+    pub needs_sender: bool,
 }
 
 impl Inbound {
     pub fn new(connection: ConnectionId, lane: Lane, process: Option<libc::pid_t>) -> Self {
         let [ring, other_ring] = lane.rings().map(Reader::new);
-        Self { ring, connection, due: 0, lane, other_ring, data: Watch::default(), process, was_heard: true }
+        Self {
+            ring,
+            connection,
+            due: 0,
+            lane,
+            other_ring,
+            data: Watch::default(),
+            process,
+            was_heard: true,
+            needs_sender: false,
+        }
     }
 
     /// Delivers all that the lane holds.
@@ -158,10 +170,8 @@ impl Inbound {
         // First, because a sender that has seen the end can no longer salvage the record.
         self.ring.advance(record.lines());
         self.ring.release();
-        let controls = self.lane.controls();
-        if controls.sender.0.offer.finish(len - self.due) || self.due > 0 {
-            controls.interrupt_sender();
-        }
+        let taken = (self.due < len || self.process.is_some()).then_some(len - self.due);
+        self.needs_sender |= self.lane.controls().sender.0.offer.finish(taken) || self.due > 0;
     }
 
     pub fn lines_read(&self) -> u64 {

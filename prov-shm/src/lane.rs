@@ -77,11 +77,6 @@ impl Controls {
         self.data.0.closed.load(Relaxed) == 1
     }
 
-    /// Wakes the sender's progress thread.
-    pub fn interrupt_sender(&self) {
-        crate::socket::interrupt(self.sender.0.interrupt_number.load(Relaxed));
-    }
-
     pub fn is_closed(&self) -> bool {
         fence(SeqCst);
         self.data.0.closed.load(Relaxed) != 0

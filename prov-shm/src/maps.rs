@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::SealFlags;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -28,10 +28,18 @@ impl FileId {
         let numbers = fs::read_dir("/proc/self/fd").ok()?.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
         // SAFETY: each is only named to the kernel. One that has been closed is refused, and the copy is checked again.
         let mut files = numbers.map(|number| unsafe { BorrowedFd::borrow_raw(number) });
-        let file = files.find(|&file| is_sealed(file) && Self::of(file) == Some(self))?;
-        rustix::io::fcntl_dupfd_cloexec(file, 3)
-            .ok()
-            .filter(|copy| Self::of(std::os::fd::AsFd::as_fd(copy)) == Some(self))
+        let file =
+            files.find(|&file| is_sealed(file) && Self::of(file) == Some(self)).filter(|&file| !is_locked(file))?;
+        rustix::io::fcntl_dupfd_cloexec(file, 3).ok().filter(|copy| Self::of(copy.as_fd()) == Some(self))
+    }
+}
+
+/// Whether any process has a record lock on the file, which it would lose by closing a copy of its descriptor.
+fn is_locked(file: BorrowedFd<'_>) -> bool {
+    // SAFETY: zeros are a valid range, the whole file, and the kernel touches only the struct.
+    unsafe {
+        let mut lock = libc::flock { l_type: libc::F_WRLCK as _, ..std::mem::zeroed() };
+        libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) != 0 || i32::from(lock.l_type) != libc::F_UNLCK
     }
 }
 

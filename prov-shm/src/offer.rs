@@ -15,7 +15,9 @@ use crate::sync::AtomicU64;
 const WITHDRAWN: u64 = 0;
 const TAKING: u64 = 1;
 const AWAITED: u64 = 2;
-const DONE: u64 = 3;
+/// Done with nothing read, by a receiver that will never be able to.
+const REFUSED: u64 = 3;
+const DONE: u64 = 4;
 const OPEN: u64 = 1 << 63;
 
 /// A word in shared memory. Whatever a peer writes there only spoils its own connection.
@@ -40,7 +42,11 @@ impl OfferState {
 
     /// How many bytes the receiver says that it has read, once it has finished with the record.
     pub fn taken(&self) -> Option<u64> {
-        Some(self.0.load(Acquire)).filter(|word| word & OPEN == 0)?.checked_sub(DONE)
+        Some(self.0.load(Acquire)).filter(|word| (REFUSED..OPEN).contains(word)).map(|word| word.saturating_sub(DONE))
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.0.load(Relaxed) == REFUSED
     }
 
     /// Asks to be interrupted when the receiver has finished. Returns `false` if it has.
@@ -60,8 +66,8 @@ impl OfferState {
         self.change(OPEN | seal, TAKING)
     }
 
-    /// Returns whether the sender has asked to be interrupted.
-    pub fn finish(&self, taken: usize) -> bool {
-        self.0.swap(DONE + taken as u64, AcqRel) == AWAITED
+    /// `None` refuses this offer and all later ones. Returns whether the sender has asked to be interrupted.
+    pub fn finish(&self, taken: Option<usize>) -> bool {
+        self.0.swap(taken.map_or(REFUSED, |taken| DONE + taken as u64), AcqRel) == AWAITED
     }
 }

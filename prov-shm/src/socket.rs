@@ -91,11 +91,13 @@ pub(crate) fn listen_for_interrupts(number: u64) -> Result<Unshared, Errno> {
 }
 
 /// Wakes the progress thread of the endpoint with that number.
-pub(crate) fn interrupt(number: u64) {
-    let send = || net::sendto(socket(SocketType::DGRAM)?, &[WAKE_UP], SendFlags::NOSIGNAL, &interrupt_name(number)?);
-    // It fails when the peer has interrupts to spare or has gone, or for want of a file descriptor. The peer's next
-    // call then does the work.
-    _ = send();
+///
+/// The `spare` socket serves only where no other can be had, because what stopped peers leave unread would fill it.
+pub(crate) fn interrupt(number: u64, spare: &Unshared) {
+    let fresh = socket(SocketType::DGRAM);
+    let send = |name| net::sendto(fresh.as_ref().unwrap_or(spare), &[WAKE_UP], SendFlags::NOSIGNAL, &name);
+    // It fails when the peer has interrupts to spare, or has gone.
+    _ = interrupt_name(number).and_then(send);
 }
 
 /// Takes one interrupt, if one waits.

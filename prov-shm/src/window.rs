@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 
 use fabric_core::{Access, RemoteSpan};
 use fabric_engine::carrier::MappableRegion;
-use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -103,6 +103,8 @@ impl Pages {
         // SAFETY: with an old size of 0 the kernel changes no mapping, and picks an unused address.
         let base = unsafe { rustix::mm::mremap(original, 0, len, MremapFlags::MAYMOVE) };
         let pages = Self(NonNull::new(base.ok()?.cast())?, len);
+        // SAFETY: it changes no contents. A daemon goes on with this mapping, whatever the original was advised.
+        unsafe { rustix::mm::madvise(pages.0.as_ptr().cast(), len, Advice::LinuxDoFork) }.ok()?;
         // Another thread may have put something else in the original's place.
         places().any(|address| address == pages.0.addr().get()).then_some(pages)
     }
@@ -129,5 +131,7 @@ mod tests {
         for (offset, len) in [(101, (1 << 16) - 100), (0, 0), (8, u64::MAX), (u64::MAX, 8)] {
             assert!(!opens(offset, len), "{len} bytes at {offset}");
         }
+        rustix::fs::fcntl_lock(&file, rustix::fs::FlockOperation::LockShared).unwrap();
+        assert!(id.find_sealed().is_none(), "closing the copy would release the lock");
     }
 }

@@ -35,6 +35,7 @@ static fi_addr_t self;
 static char name[256];
 static uint64_t window[64];
 static uint64_t wanted_caps;
+static int chosen_mr_mode;
 
 /* Opens everything, up to an endpoint that is not bound. */
 static inline void open_objects(const char *provider, uint32_t version)
@@ -46,6 +47,7 @@ static inline void open_objects(const char *provider, uint32_t version)
 	hints->domain_attr->mr_mode = FI_MR_ALLOCATED;
 	OK(fi_getinfo(version, NULL, NULL, 0, hints, &info));
 	fi_freeinfo(hints);
+	info->domain_attr->mr_mode |= chosen_mr_mode;
 	OK(fi_fabric(info->fabric_attr, &fabric, NULL));
 	OK(fi_domain(fabric, info, &domain, NULL));
 	OK(fi_av_open(domain, &(struct fi_av_attr){ .type = FI_AV_TABLE }, &av, NULL));

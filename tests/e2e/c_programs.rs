@@ -165,6 +165,14 @@ fn steady_small_messages_allocate_nothing_and_through_shm_make_no_system_call() 
 }
 
 #[test]
+fn a_region_is_mapped_only_if_it_keeps_its_pages_and_nothing_counts_its_writes() {
+    let Some(program) = build("mapped") else { return };
+    for provider in ["shm", "auto"] {
+        succeeds(isolated(120).arg(&program).arg(provider));
+    }
+}
+
+#[test]
 fn threads_with_their_own_endpoints_share_no_lock() {
     // The sanitizer would take the fault for a bug.
     let Some(program) = build_with("threads", "-O0") else { return };

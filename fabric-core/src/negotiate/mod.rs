@@ -68,6 +68,11 @@ pub(crate) fn confirm(provider: &dyn Provider, name: &str, info: &Info) -> Resul
         })?
         .swap_remove(0);
     // What was only an offer in hints is a choice here.
-    answer.domain.mr_mode |= info.domain.mr_mode.expanded() & answer::CHOOSABLE_MR_MODES;
+    let chosen = info.domain.mr_mode.expanded();
+    answer.domain.mr_mode |= chosen & answer::CHOOSABLE_MR_MODES;
+    // A program that refreshes its regions does change their pages.
+    if !chosen.contains(crate::MrMode::MMU_NOTIFY) {
+        answer.domain.mr_mode |= chosen & crate::MrMode::ALLOCATED;
+    }
     Ok(answer)
 }

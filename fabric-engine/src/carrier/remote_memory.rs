@@ -144,6 +144,9 @@ pub trait RemoteMemory {
     /// Returns once no peer touches the region of `key`, or with `None` any, through a mapping of its own.
     fn revoke_mappings(&mut self, _key: Option<u64>) {}
 
+    /// The process is exiting: peers start no further access through their mappings, and none is waited for.
+    fn abandon_mappings(&mut self) {}
+
     /// The lock that keeps the device's atomics off this process's memory while the engine does one.
     /// A device that has none, and is not atomic against the processor, must decline all atomics.
     fn atomic_unit(&self) -> Option<&'static Mutex<()>> {

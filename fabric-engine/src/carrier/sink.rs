@@ -93,7 +93,7 @@ pub unsafe trait Sink {
         false
     }
 
-    /// Whether an operation waits for the peer to read or to answer.
+    /// Whether a read, a write or an atomic waits for the peer. It may look at every operation.
     fn awaits_answer(&self, _connection: ConnectionId) -> bool {
         false
     }

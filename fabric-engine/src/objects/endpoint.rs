@@ -110,6 +110,8 @@ impl Endpoint {
             // A connected endpoint has no use for a table, and those that share its worker may have another.
             table.filter(|_| !engine.is_for_connections()).map_or(Ok(()), |table| engine.bind_table(table))?;
             engine.bind(self.ctx, Reports::new(outbound, inbound, counters), bindings.events.clone());
+            // A new counter would not see what peers do through them.
+            engine.revoke_mappings(None);
             engine.join_pool(self.ctx, membership);
             Ok::<_, fabric_core::Error>(())
         })??;

@@ -420,6 +420,7 @@ impl Departing for Worker {
         };
         // Other threads may still sleep on its descriptor.
         let inside = Box::leak(Box::new(inside));
+        inside.engine.abandon_mappings();
         let mut linger = inside.enabled.then(|| inside.engine.begin_closing())?;
         Some(Box::new(move |is_last| {
             let waits = !is_last && inside.engine.linger(&mut linger);

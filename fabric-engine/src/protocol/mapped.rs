@@ -38,6 +38,13 @@ impl Engine {
         }
     }
 
+    /// Before an exit, which a peer that is stopped in an access must not delay.
+    pub(crate) fn abandon_mappings(&mut self) {
+        for memory in self.transport.routes.list.iter_mut().filter_map(|route| route.carrier.remote_memory()) {
+            memory.abandon_mappings();
+        }
+    }
+
     /// Does and finishes an operation that is next for its peer. `false` declines with no effect.
     pub(super) fn access_mapped(&mut self, id: u32) -> bool {
         let operation = &self.state.operations[id as usize];
@@ -51,7 +58,7 @@ impl Engine {
         let request = AtomicRequest::unpack(header.a.get()).filter(|_| header.kind == kind::ATOMIC);
         let rights = match (header.kind, request) {
             (kind::READ, _) => Access::REMOTE_READ,
-            (kind::WRITE, _) => Access::REMOTE_WRITE,
+            (kind::WRITE, _) if operation.source_len == span.len => Access::REMOTE_WRITE,
             (_, Some(request)) => request.rights(),
             _ => return false,
         };
@@ -62,7 +69,13 @@ impl Engine {
                 None if header.kind == kind::READ => {
                     memory::scatter(std::slice::from_raw_parts(target, span.len), &operation.result)
                 }
-                None => Payload { segments: &operation.source, len: span.len }.copy_to(target),
+                None => {
+                    let mut to = target;
+                    for segment in &operation.source {
+                        memory::publish(segment.base, to, segment.len);
+                        to = to.add(segment.len);
+                    }
+                }
             }
             true
         };

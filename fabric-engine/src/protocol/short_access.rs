@@ -76,7 +76,7 @@ impl State {
                 if IS_READ {
                     memory::copy(target, local.base, len)
                 } else {
-                    memory::copy(local.base, target, len)
+                    memory::publish(local.base, target, len)
                 };
                 true
             };

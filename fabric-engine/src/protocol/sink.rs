@@ -11,7 +11,7 @@ use super::transmit::Answer;
 use crate::carrier::{ConnectionId, DeviceOutcome, End, MAX_EAGER_LEN, MappableRegion, Sink, SocketPair, Token};
 use crate::host;
 use crate::peer::{CONTROL, Connection, Control, HEADER_UNITS, PeerId, TAIL};
-use crate::wire::{Header, ShortHeader};
+use crate::wire::{Header, ShortHeader, kind};
 
 pub(super) struct Events<'a> {
     pub(super) state: &'a mut State,
@@ -161,8 +161,9 @@ unsafe impl Sink for Events<'_> {
     }
 
     fn awaits_answer(&self, id: ConnectionId) -> bool {
-        let id = self.peer(id);
-        id != PeerId::NOBODY && self.state.peers[id].under_way + self.state.peers[id].requests.len() > 0
+        let (id, operations) = (self.peer(id), &self.state.operations);
+        self.state.peers.get(id).is_some_and(|peer| peer.under_way + peer.requests.len() > 0)
+            && operations.iter().any(|(_, it)| it.peer == id && it.header.kind != kind::MESSAGE)
     }
 
     fn interrupted(&mut self) {

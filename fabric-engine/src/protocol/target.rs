@@ -200,7 +200,7 @@ impl State {
         let found = self.contexts[ctx].target.locate_short(spans, Access::REMOTE_WRITE);
         let Some((region, room)) = found.filter(|(_, room)| room.len == bytes.len()) else { return false };
         // SAFETY: a region in the table is open, and this one may be written.
-        unsafe { memory::copy(bytes.as_ptr(), room.base, room.len) };
+        unsafe { memory::publish(bytes.as_ptr(), room.base, room.len) };
         region.count_write(|| len);
         self.accessed((ctx, peer), CompletionFlags::RMA | CompletionFlags::REMOTE_WRITE, header.cq_data(), len);
         self.acknowledge_access(peer, header.op.get());

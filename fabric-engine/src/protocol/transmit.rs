@@ -198,6 +198,13 @@ impl Engine {
                 let outcome =
                     peer.stream.resend(self.transport.routes.outlet(connection), |token| released.push(token));
                 self.state.release_all(released);
+                // What was under way on an earlier connection waits for its answer on this one.
+                if self.state.peers[id].under_way > 0
+                    && !self.transport.routes.list[connection.route()].properties.has_accesses
+                    && let Some((memory, connection)) = self.transport.remote_memory(Path::Open(connection))
+                {
+                    memory.expect_answer(connection);
+                }
                 outcome.map(|()| true)
             }
             Path::Loopback | Path::Datagram => Ok(true),

@@ -136,8 +136,12 @@ impl ShmCarrier {
         if inbound.lane().controls().room.0.ring() {
             self.manager.wake_peer(inbound.connection);
         }
+        let id = inbound.connection;
+        if inbound.needs_sender {
+            inbound.needs_sender = false;
+            self.interrupt(id);
+        }
         if let Err(corrupt) = outcome {
-            let id = inbound.connection;
             self.condemn(id, corrupt);
         }
     }

@@ -55,6 +55,12 @@ impl RemoteMemory for ShmCarrier {
         self.revoke_all_windows(key);
     }
 
+    fn abandon_mappings(&mut self) {
+        for sender in self.senders.iter_mut().flatten() {
+            sender.void_grants(None);
+        }
+    }
+
     fn abandon_pulls(&mut self) {
         self.pulls.clear();
     }

@@ -1,5 +1,6 @@
 //! Accesses whose target makes no call. It is interrupted, and its progress thread answers them.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use fabric_engine::carrier::{ConnectionId, Sink};
@@ -9,24 +10,21 @@ use super::ShmCarrier;
 /// A target that has neither read nor written for this long is taken to be computing.
 const PATIENCE: Duration = Duration::from_micros(200);
 
-/// The application's last poll may take an interrupt, so it is repeated, at intervals that double. A target that
-/// does nothing after so many is stopped, and finds them when it runs again.
-const MAX_INTERRUPTS: u32 = 8;
+/// The application's last poll may take an interrupt, so it is repeated, at intervals that double up to this one.
+const MAX_PATIENCE: Duration = Duration::from_millis(200);
+
+/// How often the engine is asked whether a connection that moves has an access left.
+const REVIEW_PERIOD: Duration = Duration::from_millis(10);
 
 /// A connection on which an access waits for its answer.
 pub(super) struct Awaited {
     connection: ConnectionId,
     /// How many lines had moved either way at the last look.
     lines: u64,
-    /// How many have been sent since that changed, and when the next is due.
-    interrupts: u32,
+    /// When to interrupt, unless that changes.
     deadline: Instant,
-}
-
-impl Awaited {
-    fn new(connection: ConnectionId, lines: u64, now: Instant) -> Self {
-        Self { connection, lines, interrupts: 0, deadline: now + PATIENCE }
-    }
+    patience: Duration,
+    next_review: Instant,
 }
 
 impl ShmCarrier {
@@ -35,14 +33,16 @@ impl ShmCarrier {
     pub(super) fn await_answer(&mut self, connection: ConnectionId) {
         let Some(lines) = self.lines_moved(connection) else { return };
         self.set_awaited(connection, true);
-        self.awaited.push(Awaited::new(connection, lines, Instant::now()));
+        let now = Instant::now();
+        let (deadline, next_review) = (now + PATIENCE, now + REVIEW_PERIOD);
+        self.awaited.push(Awaited { connection, lines, deadline, patience: PATIENCE, next_review });
         self.schedule_chores();
     }
 
     pub(super) fn interrupt_stalled(&mut self, sink: &impl Sink) {
         let (now, mut awaited) = (Instant::now(), std::mem::take(&mut self.awaited));
         awaited.retain_mut(|it| {
-            let is_awaited = sink.awaits_answer(it.connection) && self.look_at(it, now);
+            let is_awaited = self.look_at(it, now, sink);
             self.set_awaited(it.connection, is_awaited);
             is_awaited
         });
@@ -54,16 +54,35 @@ impl ShmCarrier {
     }
 
     /// Returns whether it needs another look.
-    fn look_at(&mut self, it: &mut Awaited, now: Instant) -> bool {
+    fn look_at(&mut self, it: &mut Awaited, now: Instant, sink: &impl Sink) -> bool {
         let Some(lines) = self.lines_moved(it.connection) else { return false };
         if lines != it.lines {
-            *it = Awaited::new(it.connection, lines, now);
-        } else if let Some(inbound) = self.inbounds.of(it.connection).filter(|_| it.deadline <= now) {
-            inbound.lane().controls().interrupt_sender();
-            it.interrupts += 1;
-            it.deadline = now + PATIENCE * (1 << it.interrupts);
+            (it.lines, it.patience, it.deadline) = (lines, PATIENCE, now + PATIENCE);
         }
-        it.interrupts < MAX_INTERRUPTS
+        if now < it.deadline.min(it.next_review) {
+            return true;
+        }
+        it.next_review = now + REVIEW_PERIOD;
+        let is_awaited = sink.awaits_answer(it.connection);
+        if is_awaited && it.deadline <= now {
+            self.interrupt(it.connection);
+            it.patience = MAX_PATIENCE.min(it.patience * 2);
+            it.deadline = now + it.patience;
+        }
+        is_awaited
+    }
+
+    /// How long it is until the next interrupt is due.
+    pub(super) fn next_stall(&self) -> Option<Duration> {
+        Some(self.awaited.iter().map(|it| it.deadline).min()?.saturating_duration_since(Instant::now()))
+    }
+
+    /// Wakes the peer's progress thread.
+    #[cold]
+    pub(super) fn interrupt(&self, connection: ConnectionId) {
+        if let Some(Some(sender)) = self.senders.get(connection.index()) {
+            self.manager.interrupt(sender.outbound.lane().opposite_controls().sender.0.interrupt_number.load(Relaxed));
+        }
     }
 
     fn lines_moved(&mut self, connection: ConnectionId) -> Option<u64> {

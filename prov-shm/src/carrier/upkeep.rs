@@ -127,6 +127,8 @@ impl ShmCarrier {
         if was_interrupted {
             sink.interrupted();
             each(&mut self.senders).for_each(Sender::drop_void_windows);
+            // It may be about an offer that has ended since this poll looked.
+            self.look_after_senders();
         }
         let has_news = was_interrupted || !self.manager.events.is_empty();
         self.tell(sink);
@@ -237,7 +239,7 @@ impl ShmCarrier {
     pub(super) fn schedule_chores(&mut self) {
         let sweep = || (self.upkeep.next_sweep + GRACE).saturating_duration_since(Instant::now());
         let delay = if self.manager.must_retry() { Some(RETRY_PERIOD) } else { self.upkeep.has_grown.then(sweep) };
-        let delay = delay.into_iter().chain((!self.awaited.is_empty()).then_some(STALL_GRACE)).min();
+        let delay = delay.into_iter().chain(self.next_stall().map(|it| it.max(STALL_GRACE))).min();
         self.upkeep.awaits_timer = delay.is_some_and(|delay| self.upkeep.timer.set(delay));
     }
 

@@ -3,13 +3,16 @@
 //! An initiator raises a flag and then reads its target's generation. A target changes that and then reads the flag. So
 //! either the access sees that its mappings are void, or the target waits for it.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
-use fabric_core::{Access, RemoteSpan};
+use fabric_core::{Access, RemoteSpan, log};
 use fabric_engine::carrier::{ConnectionId, Sink};
 
 use super::{Sender, ShmCarrier};
+use crate::greeting;
 use crate::socket::Note;
 use crate::window::{Grant, Window};
 
@@ -18,7 +21,16 @@ const MAX_WINDOWS: usize = 64;
 
 /// So many accesses go as frames before one asks for its region. That doubles, so many times, while nothing is granted.
 const FIRST_WAIT: u32 = 16;
-const MAX_DOUBLINGS: u8 = 16;
+const MAX_DOUBLINGS: u8 = 8;
+
+/// So many keys are remembered, and not asked for again.
+const MAX_ASKED: usize = 16;
+
+/// An access to one of those leaves the question to another, this much later. It is prime, so that each key has its turn.
+const STRIDE: u32 = 13;
+
+/// A line tells of a longer wait for an access.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 
 /// A connection's part in this.
 #[derive(Default)]
@@ -33,6 +45,7 @@ struct Tables {
     /// The peer's regions, and its generation when it granted them.
     mapped: Vec<Window>,
     generation: u64,
+    asked: VecDeque<u64>,
     /// The keys that it has been granted.
     granted: Vec<u64>,
 }
@@ -46,8 +59,18 @@ impl Sender {
     pub(super) fn drop_void_windows(&mut self) {
         let generation = self.peers_generation();
         if let Some(tables) = self.windows.tables.as_mut().filter(|tables| tables.generation != generation) {
-            (tables.mapped, tables.generation) = (Vec::new(), generation);
+            (tables.mapped, tables.generation, self.windows.doublings) = (Vec::new(), generation, 0);
+            tables.asked.clear();
         }
+    }
+
+    /// Voids all of the peer's mappings, if it has been granted `key` or with `None` any, and says whether it has.
+    pub(super) fn void_grants(&mut self, key: Option<u64>) -> bool {
+        let is_affected = |tables: &&mut Box<Tables>| tables.granted.iter().any(|&it| key.is_none_or(|key| key == it));
+        let Some(tables) = self.windows.tables.as_mut().filter(is_affected) else { return false };
+        tables.granted.clear();
+        self.outbound.lane().controls().sender.0.generation.fetch_add(1, SeqCst);
+        true
     }
 
     #[inline(never)]
@@ -84,10 +107,26 @@ impl ShmCarrier {
         }
         windows.framed += 1;
         if windows.framed >= FIRST_WAIT << windows.doublings {
-            (windows.framed, windows.doublings) = (0, MAX_DOUBLINGS.min(windows.doublings + 1));
-            self.manager.send_note(id, &Note::Request(span.key), None);
+            self.ask(id, span.key);
         }
         false
+    }
+
+    #[cold]
+    fn ask(&mut self, id: ConnectionId, key: u64) {
+        let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return };
+        sender.windows.tables.get_or_insert_default();
+        sender.drop_void_windows();
+        let windows = &mut sender.windows;
+        let asked = &mut windows.tables.get_or_insert_default().asked;
+        if asked.contains(&key) {
+            windows.framed = (FIRST_WAIT << windows.doublings) - STRIDE;
+            return;
+        }
+        asked.truncate(MAX_ASKED - 1);
+        asked.push_front(key);
+        (windows.framed, windows.doublings) = (0, MAX_DOUBLINGS.min(windows.doublings + 1));
+        self.manager.send_note(id, &Note::Request(key), None);
     }
 
     /// A refusal is not answered.
@@ -121,17 +160,22 @@ impl ShmCarrier {
         }
     }
 
-    /// If the peer has been granted `key`, or with `None` any, voids all its mappings and waits for an access to end.
+    /// As [`Sender::void_grants`], and then waits for an access to end.
     pub(super) fn revoke_windows(&mut self, id: ConnectionId, key: Option<u64>) {
         let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return };
-        let is_affected = |tables: &&mut Box<Tables>| tables.granted.iter().any(|&it| key.is_none_or(|key| key == it));
-        let Some(tables) = sender.windows.tables.as_mut().filter(is_affected) else { return };
-        tables.granted.clear();
-        let (ours, theirs) = (sender.outbound.lane().controls(), sender.outbound.lane().opposite_controls());
-        ours.sender.0.generation.fetch_add(1, SeqCst);
-        while theirs.sender.0.is_accessing.load(SeqCst) != 0 && self.manager.nap_while_connected(id) {}
+        if !sender.void_grants(key) {
+            return;
+        }
+        let (theirs, mut complaint) =
+            (&sender.outbound.lane().opposite_controls().sender.0, Some(Instant::now() + LONG_WAIT));
+        while theirs.is_accessing.load(SeqCst) != 0 && self.manager.nap_while_connected(id) {
+            if complaint.take_if(|at| *at <= Instant::now()).is_some() {
+                let (own, peer) = (self.manager.address(), greeting::name(self.manager.process(id)));
+                log::announce(format_args!("{own} waits for {peer}, which has stopped in an access to a region"));
+            }
+        }
         // A peer that computes would otherwise keep the memory from being freed.
-        theirs.interrupt_sender();
+        self.interrupt(id);
     }
 
     pub(super) fn revoke_all_windows(&mut self, key: Option<u64>) {

@@ -13,6 +13,13 @@ impl Manager {
         self.interrupts.as_ref().map_or(0, |&(number, _)| number)
     }
 
+    /// Wakes the progress thread of the endpoint with that number.
+    pub fn interrupt(&self, number: u64) {
+        if let Some((_, own)) = &self.interrupts {
+            socket::interrupt(number, own);
+        }
+    }
+
     /// Whether an interrupt has come since the last call.
     pub fn was_interrupted(&mut self) -> bool {
         std::mem::take(&mut self.is_interrupted)

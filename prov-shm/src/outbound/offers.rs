@@ -30,7 +30,7 @@ pub(super) struct Offers {
     seal: Seal,
     unsettled: Option<Unsettled>,
     timing: Option<Timing>,
-    /// The receiver has failed to read one.
+    /// The receiver cannot read this process.
     are_refused: bool,
 }
 
@@ -102,15 +102,15 @@ impl Outbound {
         let Some(taken) = self.offer_state().taken() else {
             return (self.offer_state().is_open() && deadline <= Instant::now() && self.withdraw()).then_some(0);
         };
-        let offers = self.offers.as_mut()?;
+        let (is_refused, offers) = (self.offer_state().is_refused(), self.offers.as_mut()?);
         if taken > offers.len as u64 {
             self.corrupt = Some(Corrupt("it had read more than was offered"));
             return None;
         }
         offers.seal.revoke();
         offers.unsettled = None;
-        offers.choosers[offers.class].offered(true);
-        offers.are_refused = taken == 0;
+        offers.choosers[offers.class].offered(taken > 0);
+        offers.are_refused = is_refused;
         if taken == offers.len as u64 {
             offers.finish_timing(Way::Single);
         }

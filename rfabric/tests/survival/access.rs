@@ -8,7 +8,7 @@ use crate::process::{listen, program, say};
 use crate::rig::*;
 
 on!([shm, auto, tcp, encrypted, gni_sim]: a_refused_access_touches_nothing_and_leaves_the_pair_working);
-on!([shm, auto]: accesses_complete_while_their_target_computes);
+on!([shm, auto]: accesses_complete_while_their_target_computes, a_target_is_interrupted_again_and_with_no_free_descriptor);
 
 const LEN: usize = 1 << 20;
 
@@ -127,6 +127,33 @@ fn accesses_complete_while_their_target_computes(rig: Rig) {
     write(3).post(0).unwrap();
     target.expect("seen");
     outcome(&ours).unwrap();
+    target.tell("");
+    assert!(idle_during(&ours, || target.wait()).success());
+}
+
+fn a_target_is_interrupted_again_and_with_no_free_descriptor(rig: Rig) {
+    const LEN: usize = 32 << 20;
+    let target = program(|address| {
+        let (endpoint, peer) = caller(rig, address);
+        let region = endpoint.expose_owned(vec![0; LEN], Rights::ReadWrite).unwrap();
+        send_key(&endpoint, peer, region.key());
+        say("computing");
+        listen();
+        // This takes the interrupts that have come, and only a part of the write.
+        idle(&endpoint, Duration::ZERO);
+        listen();
+    });
+    let ours = rig.open();
+    let mut target = target.start(ours.address());
+    let (peer, key) = (answer(&ours), receive_key(&ours));
+    target.expect("computing");
+    freeze(&target);
+    let mut write = ours.write(peer, key, ours.buffer(LEN).unwrap()).start().unwrap();
+    assert!(!write.finishes_within(Duration::from_millis(300)));
+    crate::process::limit_descriptors(3);
+    target.tell("");
+    thaw(&target);
+    write.wait(PATIENCE).unwrap();
     target.tell("");
     assert!(idle_during(&ours, || target.wait()).success());
 }

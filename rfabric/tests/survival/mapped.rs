@@ -15,6 +15,9 @@ on!([shm, auto]:
     atomics_hold_against_the_targets_own,
     a_counter_that_is_bound_later_sees_every_write,
     memory_that_both_map_already_needs_no_file,
+    a_region_that_cannot_be_mapped_keeps_no_other_from_it,
+    a_flag_that_the_target_clears_is_set_once,
+    an_exit_does_not_wait_for_an_initiator_that_is_stopped,
 );
 
 const OURS: &str = "/memfd:rfabric-region";
@@ -181,4 +184,64 @@ fn memory_that_both_map_already_needs_no_file(rig: Rig) {
     map(&ours, peer, region.key(), "/dev/zero (deleted)");
     write(&ours, peer, region.key(), 7, LEN - 5000).unwrap();
     assert!(region.to_vec() == numbered(7, LEN - 5000));
+}
+
+fn a_region_that_cannot_be_mapped_keeps_no_other_from_it(rig: Rig) {
+    for first in [0, 1] {
+        let (ours, peer, target) = neighbours(rig);
+        let private = target.expose_owned(vec![0; 8], Rights::Write).unwrap();
+        let shareable = target.expose(8, Rights::Write).unwrap();
+        let (keys, before, began) = ([private.key(), shareable.key()], mappings(OURS), Instant::now());
+        while mappings(OURS) == before {
+            [first, 1 - first].into_iter().for_each(|index| write(&ours, peer, keys[index], 1, 8).unwrap());
+            assert!(began.elapsed() < PATIENCE, "it was never mapped");
+        }
+    }
+}
+
+fn a_flag_that_the_target_clears_is_set_once(rig: Rig) {
+    const WRITES: usize = 100_000;
+    let (ours, peer, target) = neighbours(rig);
+    let region = target.expose(8, Rights::ReadWrite).unwrap();
+    map(&ours, peer, region.key(), OURS);
+    std::thread::scope(|scope| {
+        scope.spawn(|| (1..=WRITES).for_each(|number| write(&ours, peer, region.key(), number, 8).unwrap()));
+        let mut last = 0;
+        while last < WRITES as u64 {
+            let taken = region.words()[0].swap(0, SeqCst);
+            assert!(taken == 0 || taken > std::mem::replace(&mut last, taken), "{taken} has come twice");
+        }
+    });
+}
+
+fn an_exit_does_not_wait_for_an_initiator_that_is_stopped(rig: Rig) {
+    const LEN: usize = 1 << 20;
+    let both = program(|address| {
+        if address.is_empty() {
+            let endpoint = rig.open();
+            say(endpoint.address());
+            let (peer, region) = (answer(&endpoint), endpoint.expose(LEN, Rights::ReadWrite).unwrap());
+            send_key(&endpoint, peer, region.key());
+            idle_during(&endpoint, listen);
+            std::process::exit(0);
+        }
+        let (endpoint, peer) = caller(rig, address);
+        let (key, source) = (receive_key(&endpoint), endpoint.share(vec![1; LEN]).unwrap());
+        map(&endpoint, peer, key, OURS);
+        for number in 0.. {
+            endpoint.write_from(peer, key, &source).wait(PATIENCE).unwrap();
+            if number == 10 {
+                say("writing");
+            }
+        }
+    });
+    for _ in 0..5 {
+        let mut target = both.start("");
+        let mut initiator = both.start(target.hear());
+        initiator.expect("writing");
+        std::thread::sleep(Duration::from_millis(5));
+        freeze(&initiator);
+        target.tell("");
+        assert!(target.wait().success());
+    }
 }
