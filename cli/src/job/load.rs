@@ -142,6 +142,7 @@ impl Load {
 
     fn thaw(&mut self) -> Result<Report> {
         self.frozen.take().map_or(Ok(()), Frozen::thaw)?;
+        self.ranks.review_owners();
         self.set_aside.take().iter().flatten().for_each(SetAside::announce);
         let (root, events) = (self.task.part.root, self.events.clone());
         // What the root leaves behind would end with this process, and so is waited for.

@@ -44,13 +44,19 @@ impl Ranks {
         // A forked child also holds its parent's socket, and comes later.
         for process in tree {
             if let Some(socket) = tree::sockets(process).iter().filter_map(|inode| sockets.remove(inode)).max()
-                && let Ok(status) = process.status()
+                && let Some(owner) = owner_of(process.pid)
             {
-                let owner = (Uid::from_raw(status.euid), Gid::from_raw(status.egid));
                 ranks.push(Rank { pid: process.pid, socket, owner });
             }
         }
         Ok(Self(ranks))
+    }
+
+    /// CRIU gives ranks their user only as it lets them run.
+    pub fn review_owners(&mut self) {
+        for rank in &mut self.0 {
+            rank.owner = owner_of(rank.pid).unwrap_or(rank.owner);
+        }
     }
 
     pub fn pids(&self) -> Vec<i32> {
@@ -105,6 +111,11 @@ impl Ranks {
     fn answers(&self, order: Order<'_>) -> impl Iterator<Item = (i32, rfabric::Result<Value>)> {
         self.pids().into_iter().zip(crate::control::answers(self.0.iter().map(|rank| rank.give(order))))
     }
+}
+
+fn owner_of(pid: i32) -> Option<(Uid, Gid)> {
+    let status = Process::new(pid).and_then(|process| process.status()).ok()?;
+    Some((Uid::from_raw(status.euid), Gid::from_raw(status.egid)))
 }
 
 fn refusal(pid: i32, error: &rfabric::Error) -> String {
