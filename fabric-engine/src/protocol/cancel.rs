@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use fabric_core::Context;
-use slab::Slab;
 
 use super::operation::{Awaits, Operation};
+use super::operations::Operations;
 use super::{ContextId, Engine};
 
 /// The operations by their contexts. Only a program that cancels pays for it.
@@ -32,7 +32,7 @@ impl CancelIndex {
         }
     }
 
-    fn find(&mut self, operations: &Slab<Operation>, ctx: ContextId, context: Context) -> Option<u32> {
+    fn find(&mut self, operations: &Operations, ctx: ContextId, context: Context) -> Option<u32> {
         if operations.is_empty() {
             return None;
         }

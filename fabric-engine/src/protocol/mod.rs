@@ -19,6 +19,7 @@ mod initiate;
 mod mapped;
 mod native;
 mod operation;
+mod operations;
 mod peers;
 mod receive;
 mod region;
@@ -56,7 +57,7 @@ pub(crate) use cq_buffer::{CqBuffer, CqBufferId, CqBufferState};
 use driver::{Acknowledgements, Driver};
 use inbound::Inflow;
 use native::Holders;
-use operation::Operation;
+use operations::Operations;
 use peers::Peers;
 use receive::Rendezvous;
 pub(crate) use receive::{Membership, Pool};
@@ -108,7 +109,7 @@ pub(crate) struct State {
     receive_contexts: u32,
     reception: Reception,
     /// What this side has initiated, by the number that goes on the wire.
-    operations: Slab<Operation>,
+    operations: Operations,
     cancel_index: CancelIndex,
     /// RTSs that were matched, by the number that goes on the wire.
     rndvs: Slab<Rendezvous>,
@@ -206,7 +207,7 @@ impl Engine {
             contexts: Contexts::new(EndpointContext::new(info, regions)),
             receive_contexts: (info.endpoint.kind != EndpointType::MSG).into(),
             reception: Reception::default(),
-            operations: Slab::new(),
+            operations: Operations::default(),
             cancel_index: CancelIndex::default(),
             rndvs: Slab::new(),
             loans: Slab::new(),
