@@ -92,9 +92,11 @@ unsafe fn discard(base: *mut u8) {
 fn allocate() -> *mut u8 {
     // SAFETY: it has no precondition.
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, LEN as i32 / 2) };
-    // SAFETY: as above. Such a block follows two words at a page's start, and comes once the heap has no room.
+    // SAFETY: as above. Such a block comes once the heap has no room.
     let mut blocks = std::iter::repeat_with(|| unsafe { libc::malloc(LEN) }.cast::<u8>()).take(100);
-    blocks.find(|block| block.addr() % 4096 == 16).expect("malloc maps large blocks")
+    // SAFETY: the block came from `malloc`. Only one that is mapped is rounded up to whole pages.
+    let is_mapped = |block: &*mut u8| unsafe { libc::malloc_usable_size(block.cast()) } > LEN + 2048;
+    blocks.find(is_mapped).expect("malloc maps large blocks")
 }
 
 unsafe fn free_and_allocate(base: *mut u8) {

@@ -16,12 +16,13 @@ fn map(at: *mut u8, flags: i32) -> *mut u8 {
 
 /// A block in a mapping of its own, which `free` gives back to the kernel.
 fn allocate() -> *mut u8 {
-    // SAFETY: these have no precondition. Such a block follows two words at a page's start, and comes once the heap has no room.
+    // SAFETY: these have no precondition. Such a block comes once the heap has no room.
     let mut blocks = std::iter::repeat_with(|| unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, LEN as i32 / 2);
         libc::malloc(LEN).cast::<u8>()
     });
-    blocks.find(|block| block.addr() % 4096 == 16).unwrap()
+    // SAFETY: the block came from `malloc`. Only one that is mapped is rounded up to whole pages.
+    blocks.find(|block| unsafe { libc::malloc_usable_size(block.cast()) } > LEN + 2048).unwrap()
 }
 
 const WAYS: [&str; 6] = ["munmap", "MAP_FIXED", "mremap from", "mremap onto", "madvise", "free"];
