@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rfabric::{Domain, Hints, Rights};
 
-/// Only the buffers and regions of this test have this size, and the page that aligns them.
+/// Only the buffers of this test have this size, and the page that aligns them.
 const MARKED: usize = 777_776;
 
 fn is_marked(layout: Layout) -> bool {
@@ -35,6 +35,11 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// The buffers, and the regions, which on shm are files that peers can map.
+fn live() -> usize {
+    LIVE.load(SeqCst) + std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:rfabric-region").count()
+}
+
 /// The `index`th way to order `items`.
 fn permutation<T>(mut items: Vec<T>, mut index: usize) -> Vec<T> {
     let mut take = |count: usize| {
@@ -58,7 +63,7 @@ fn every_order_of_drops_frees_everything_and_nothing_early() {
         drop(endpoint.send(to_self, buffer()).tag(2).start().unwrap());
         let receiving = endpoint.receive(buffer()).tag(3).start().unwrap();
         let (region, spare) = (endpoint.expose(MARKED, Rights::Write).unwrap(), buffer());
-        assert_eq!(LIVE.load(SeqCst), 5);
+        assert_eq!(live(), 5);
 
         let objects: Vec<(Box<dyn Send>, bool)> = vec![
             (Box::new(domain), false),
@@ -71,13 +76,13 @@ fn every_order_of_drops_frees_everything_and_nothing_early() {
         for (object, holds_the_endpoint) in permutation(objects, order) {
             drop(object);
             holders -= usize::from(holds_the_endpoint);
-            assert!(holders == 0 || LIVE.load(SeqCst) >= 2, "order {order} freed a buffer in flight");
+            assert!(holders == 0 || live() >= 2, "order {order} freed a buffer in flight");
         }
-        assert_eq!(LIVE.load(SeqCst), 0, "order {order} leaked");
+        assert_eq!(live(), 0, "order {order} leaked");
     }
 
     let endpoint = rfabric::Endpoint::open(&Hints::new().provider("shm")).unwrap();
     std::mem::forget(endpoint.receive(endpoint.buffer(MARKED).unwrap()).start().unwrap());
     drop(endpoint);
-    assert_eq!(LIVE.load(SeqCst), 1, "a forgotten operation keeps its buffer");
+    assert_eq!(live(), 1, "a forgotten operation keeps its buffer");
 }

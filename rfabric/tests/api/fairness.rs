@@ -53,21 +53,28 @@ fn a_stalled_peer_fills_only_its_own_queue_until_it_is_evicted() {
         let write = ours.write(stalled, region.key(), ours.buffer(8).unwrap()).start().unwrap();
         let directed = ours.receive(ours.buffer(8).unwrap()).from(stalled).start().unwrap();
         let batch = ours.write_batch(stalled).pages(&ours.share([0; 8]).unwrap(), region.key(), 8, [(0, 0)]);
-        let batch = batch.start().unwrap();
+        let mut accesses = Some((write, batch.start().unwrap()));
+        // There they need no call of the target's.
+        if let Some((write, batch)) = accesses.take_if(|_| provider == "shm") {
+            write.wait(PATIENCE).unwrap();
+            batch.wait(PATIENCE).unwrap();
+        }
         let mut posted = 0;
         while ours.send(stalled, ours.buffer_from([]).unwrap()).matched().post(0).is_ok() {
             posted += 1;
         }
-        assert_eq!(posted + 2, ours.info().tx.size);
+        assert_eq!(posted + if accesses.is_some() { 2 } else { 0 }, ours.info().tx.size);
         ours.send(to_healthy, ours.buffer_from("passes").unwrap()).post(1).unwrap();
         assert!(matches!(ours.wait_event(PATIENCE), Ok(Event::Done(done)) if done.id == 1));
         assert_eq!(received(&healthy, 8), b"passes");
 
         ours.evict(stalled).unwrap();
-        let error = write.wait(PATIENCE).unwrap_err().error;
-        assert!(error.kind() == ErrorKind::Canceled && error.to_string().contains("was evicted"), "{error}");
+        if let Some((write, batch)) = accesses {
+            let error = write.wait(PATIENCE).unwrap_err().error;
+            assert!(error.kind() == ErrorKind::Canceled && error.to_string().contains("was evicted"), "{error}");
+            assert_eq!(batch.wait(PATIENCE).unwrap_err().missing, [0]);
+        }
         assert_eq!(directed.wait(PATIENCE).unwrap_err().error.kind(), ErrorKind::Canceled);
-        assert_eq!(batch.wait(PATIENCE).unwrap_err().missing, [0]);
         (0..posted).for_each(|_| assert!(matches!(ours.wait_event(PATIENCE), Ok(Event::Failed(_)))));
         let unread = ours.receive(ours.buffer(8).unwrap()).tag(1).wait(Duration::ZERO);
         assert_eq!(unread.unwrap_err().error.kind(), ErrorKind::TimedOut);

@@ -140,7 +140,9 @@ fn a_thousand_clients_take_a_descriptor_each_and_no_port_and_slow_no_queue(rig: 
     println!("a read takes {alone} instructions with one connection, and {crowded} with {CROWD}");
     assert!(descriptors < descriptors_of_one + CROWD, "{descriptors_of_one} became {descriptors}");
     let listening = test_support::succeeds(Command::new("ss").arg("-Hlnptx")).0;
-    let listens = |process: &Process| listening.contains(&format!("pid={},", process.id()));
+    // Any endpoint on shm has a socket for interrupts, which takes no calls.
+    let for_calls = || listening.lines().filter(|line| !line.contains("@rfabric/interrupt/"));
+    let listens = |process: &Process| for_calls().any(|line| line.contains(&format!("pid={},", process.id())));
     assert!(listens(&server) && !listens(&clients), "{listening}");
 }
 
