@@ -164,6 +164,7 @@ pub unsafe trait Carrier: Send + 'static {
     /// # Safety
     ///
     /// The payload can be read during the call.
+    #[inline(always)]
     unsafe fn send_lazily(
         &mut self,
         connection: ConnectionId,

@@ -140,7 +140,10 @@ impl State {
             return false;
         }
         let (header, what) = (Header::new(kind::MESSAGE, 0, 0, 0, 0), describe(message, 0).1);
-        let operation = entry.insert(Operation::new(ctx.into(), to, header, what, message.context, message.flags));
+        let operation = entry.fill(
+            #[inline(always)]
+            || Operation::new(ctx.into(), to, header, what, message.context, message.flags),
+        );
         (operation.awaits, operation.len) = (Awaits::RELEASE, len);
         (context.room, peer.under_way) = (context.room - 1, peer.under_way + 1);
         account(peer, short, len);

@@ -162,6 +162,11 @@ impl Operation {
         (self.source, self.gathered) = (memory::keep(&[copy[..].into()]), copy);
     }
 
+    #[inline(always)]
+    fn completion(&self) -> Completion {
+        Completion { context: self.context, flags: self.kind, ..Completion::default() }
+    }
+
     /// The call that its failure is reported under.
     fn call(&self) -> &'static str {
         match self.kind {
@@ -237,18 +242,18 @@ impl State {
             return;
         }
         let (origin, len, wanted) = (operation.origin, operation.len, operation.flags.contains(OpFlags::COMPLETION));
-        let completion = Completion { context: operation.context, flags: operation.kind, ..Completion::default() };
+        let completion = operation.completion();
         self.contexts[origin.ctx].room += 1;
         match operation.error.take() {
             None => self.succeed(origin, completion, None, wanted, len),
-            Some(error) => self.report_failure(id, completion, error),
+            Some(error) => self.report_failure(id, error),
         }
     }
 
     #[cold]
-    fn report_failure(&mut self, id: u32, completion: Completion, error: Error) {
+    fn report_failure(&mut self, id: u32, error: Error) {
         let operation = &self.operations[id as usize];
         let error = error.during(operation.call(), format_args!("to {}", self.peers.address(operation.peer)));
-        self.fail(operation.origin, completion, None, error.into());
+        self.fail(operation.origin, operation.completion(), None, error.into());
     }
 }

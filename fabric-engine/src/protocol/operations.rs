@@ -25,13 +25,14 @@ impl<'a> Vacancy<'a> {
         self.key
     }
 
+    /// With nothing that can panic after `make`, the operation is built in its place.
     #[inline(always)]
-    pub(super) fn insert(self, operation: Operation) -> &'a mut Operation {
+    pub(super) fn fill(self, make: impl FnOnce() -> Operation) -> &'a mut Operation {
         self.table.free.pop();
         let entry = &mut self.table.entries[self.key];
         // It is empty, and saying so spares the code to drop one.
         std::mem::forget(entry.take());
-        entry.insert(operation)
+        entry.insert(make())
     }
 }
 
@@ -68,7 +69,7 @@ impl Operations {
     pub(super) fn insert(&mut self, operation: Operation) -> usize {
         let entry = self.vacant_entry();
         let key = entry.key();
-        entry.insert(operation);
+        entry.fill(|| operation);
         key
     }
 

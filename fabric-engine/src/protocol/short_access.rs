@@ -118,7 +118,10 @@ impl State {
         peer.traffic.count(len);
         (context.room, peer.under_way) = (context.room - 1, peer.under_way + 1);
         let (header, what) = (Header::new(kind, flags, 0, 0, data), CompletionFlags::RMA | direction);
-        let operation = entry.insert(Operation::new(ctx.into(), to, header, what, rma.context, rma.flags));
+        let operation = entry.fill(
+            #[inline(always)]
+            || Operation::new(ctx.into(), to, header, what, rma.context, rma.flags),
+        );
         (operation.awaits, operation.len) = (awaits, len);
         operation.spans.push(span);
         if IS_READ {

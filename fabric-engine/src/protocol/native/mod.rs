@@ -155,7 +155,10 @@ impl Engine {
             return false;
         }
         let (header, what) = (Header::new(kind::WRITE, 0, 0, 0, 0), CompletionFlags::RMA | CompletionFlags::WRITE);
-        let operation = entry.insert(Operation::new(ctx.into(), id, header, what, rma.context, rma.flags));
+        let operation = entry.fill(
+            #[inline(always)]
+            || Operation::new(ctx.into(), id, header, what, rma.context, rma.flags),
+        );
         (operation.source_len, operation.len) = (len, len);
         operation.spans.push(span);
         for &segment in segments {
