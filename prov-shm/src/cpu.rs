@@ -20,6 +20,22 @@ pub(crate) fn prefetch_to_write(address: *const u8) {
     let _ = address;
 }
 
+/// Starts to fetch a cache line that another core has written. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
 /// Copies into memory that another core read last. `rep movsb` overwrites whole lines without
 /// fetching them first, and the C library uses it only for some sizes on some processors.
 ///

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use fabric_core::IoVec;
 use fabric_engine::carrier::{ConnectionId, MAX_HEADER_LEN, MAX_SEGMENTS, Rkey, SMALL_PAYLOAD_LEN, Sink};
 
+use crate::cpu;
 use crate::direct::{Source, note_failure};
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
@@ -123,6 +124,10 @@ impl Inbound {
         let record = Record::from_label(label);
         // SAFETY: the record was located.
         let (header, body) = unsafe { parts(self.ring.memory(), self.ring.locate(record.lines())?, record) };
+        // Otherwise the copy waits for the lines a few at a time. A stream of chunks is ahead by itself.
+        for line in 1..if record.kind == FRAME { record.lines() } else { 0 } {
+            cpu::prefetch(header.as_ptr().wrapping_add(line * LINE));
+        }
         let may_start = self.due == 0 && header.len() <= MAX_HEADER_LEN;
         match record.kind {
             FRAME if may_start && body.len() <= SMALL_PAYLOAD_LEN => sink.deliver(self.connection, header, body),

@@ -32,6 +32,9 @@ const MAX_CHUNK: usize = 32 << 10;
 /// wait for its line, the two sides would fall into step at a few lines for each round trip.
 const CLAIM_AHEAD: usize = 32;
 
+/// The most lines that are taken back for an answer: those of the longest frame.
+const MAX_ANSWER_LINES: usize = (SMALL_PAYLOAD_LEN + MAX_HEADER_LEN) / LINE + 1;
+
 /// A lane that moves this many lines between two sweeps is busy.
 const BUSY_LINES: u64 = 1024;
 
@@ -277,7 +280,7 @@ impl Outbound {
             cpu::prefetch_to_write(next);
         }
         if written > 1 {
-            for ahead in 1..self.ring.clear_lines().min(CLAIM_AHEAD).min(written as usize) {
+            for ahead in 1..self.ring.free_lines().min(MAX_ANSWER_LINES).min(written as usize) {
                 cpu::prefetch_to_write(next.wrapping_add(ahead * LINE));
             }
         }
@@ -384,7 +387,14 @@ impl Outbound {
                 }
                 _ => payload.copy_to(start.add(record.body_offset())),
             }
-            start.add(HEADER_OFFSET).copy_from_nonoverlapping(header.as_ptr(), header.len());
+            // A wider load of words that were just stored would wait for all earlier stores, the ring's too.
+            let (to, (words, rest)) = (start.add(HEADER_OFFSET), header.as_chunks());
+            for (index, word) in words.iter().enumerate() {
+                to.cast::<u64>().add(index).write_volatile(u64::from_ne_bytes(*word));
+            }
+            if !rest.is_empty() {
+                to.add(size_of_val(words)).copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+            }
         }
         self.ring.commit(record.lines(), record.label());
     }

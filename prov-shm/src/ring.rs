@@ -143,6 +143,12 @@ impl<M: Memory> Writer<M> {
         self.clear_until.saturating_sub(self.position) as usize
     }
 
+    /// How many lines, from the next to the end of the window, the reader had finished with.
+    #[inline(always)]
+    pub fn free_lines(&self) -> usize {
+        self.window.saturating_sub(self.line).min(self.memory.lines() - self.unread_lines())
+    }
+
     /// Publishes the record of [`place_line`](Self::place_line).
     #[inline(always)]
     pub fn commit_line(&mut self, label: u32) {
