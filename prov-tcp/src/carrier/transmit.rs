@@ -21,6 +21,9 @@ const GATHER_LEN: u64 = 256 << 10;
 /// From this size on, a payload is written from the caller's memory before it is copied.
 const WRITE_FIRST_LEN: usize = 8 << 10;
 
+/// About the most that the kernel hands to a card, or to loopback, as one packet.
+const PACKET_LEN: usize = 65_400;
+
 /// From this size on, a payload whose sender waits for an answer is not copied at all.
 const LAZY_LOAN_LEN: usize = 16 << 10;
 
@@ -330,13 +333,38 @@ impl Connection {
             self.outbound.open_frame(&SPACER, &[], pool);
             let mut segments = Segments::from_slice(&[&SPACER, &prefix, header].map(IoVec::from));
             segments.extend_from_slice(payload.segments);
-            // SAFETY: the caller vouches for the payload. The write that follows an error fails too.
-            written = unsafe { socket::write_from(&self.socket, &segments) }.unwrap_or(0);
-            self.room = self.room.saturating_sub(WRITE_OVERHEAD);
+            // SAFETY: the caller vouches for the payload.
+            written = unsafe { self.write_in_place(segments) };
         }
         // SAFETY: the caller vouches for the payload.
         unsafe { self.outbound.copy(&prefix, header, payload, pool) };
         self.outbound.advance(written);
+    }
+
+    /// Writes what the socket takes of a frame, and returns its length. The write that follows an error fails too.
+    ///
+    /// # Safety
+    ///
+    /// The segments can be read.
+    unsafe fn write_in_place(&mut self, mut rest: Segments) -> usize {
+        let len: usize = rest.iter().map(|segment| segment.len).sum();
+        // The receiver starts sooner on two halves than on a full packet and a scrap.
+        let packet = if (PACKET_LEN..PACKET_LEN + PACKET_LEN / 4).contains(&len) { len / 2 } else { len };
+        let mut left = packet;
+        let split_off = |segment: &mut IoVec| {
+            let front = IoVec { base: segment.base, len: segment.len.min(left) };
+            (left, segment.base, segment.len) =
+                (left - front.len, segment.base.wrapping_add(front.len), segment.len - front.len);
+            front
+        };
+        let first: Segments = rest.iter_mut().map(split_off).collect();
+        let mut write = |segments: &Segments| {
+            self.room = self.room.saturating_sub(WRITE_OVERHEAD);
+            // SAFETY: these are parts of what the caller vouches for.
+            unsafe { socket::write_from(&self.socket, segments) }.unwrap_or(0)
+        };
+        let written = write(&first);
+        if written == packet && packet < len { written + write(&rest) } else { written }
     }
 
     fn write_out(&mut self) -> Result<(), Errno> {

@@ -13,9 +13,7 @@ pub(crate) const MAX_STASH_LEN: usize = PREFIX_LEN + MAX_HEADER_LEN + SMALL_PAYL
 const ACK_INTERVAL: u64 = 3 << 20;
 
 /// From this size on, a second read that lands a payload in place is cheaper than copying it.
-const LARGE_PAYLOAD_LEN: usize = 96 << 10;
-/// The same for writes. They come in streams, where one read takes a payload and the next one's header.
-const LARGE_STREAMED_LEN: usize = 48 << 10;
+const LARGE_PAYLOAD_LEN: usize = 48 << 10;
 
 /// For how many frames after a large one another is expected.
 const LARGE_MEMORY: u8 = 3;
@@ -132,8 +130,8 @@ impl Inbound {
             } else {
                 break;
             }
-            let large = if kind == Kind::Answered { LARGE_STREAMED_LEN } else { LARGE_PAYLOAD_LEN };
-            self.large_credit = if payload_len >= large { LARGE_MEMORY } else { self.large_credit.saturating_sub(1) };
+            self.large_credit =
+                if payload_len >= LARGE_PAYLOAD_LEN { LARGE_MEMORY } else { self.large_credit.saturating_sub(1) };
         }
         self.stash.extend_from_slice(bytes);
         Ok(())
