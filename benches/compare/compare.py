@@ -30,9 +30,9 @@ MPI_WORKLOADS = {"pingpong": "ping-pong", "rate": "message rate", "both": "both 
 
 # The least speed-up that each row aims for.
 TARGETS = {
-    "tcp": [("lat", 8, 1.05), ("lat", 65536, 1), ("rate", 8, 18), ("rate", 4096, 4.5), ("rate", MIB, 1.1),
-            ("deep", 8, 25), ("tail", 8, 5), ("brief", 8, 1), ("write", 8, 10), ("write", 4096, 4), ("write", 65536, 1.1),
-            ("read", 8, 1), ("start", 8, 2.5)],
+    "tcp": [("lat", 8, 1.05), ("lat", 65536, 1), ("rate", 8, 18), ("rate", 4096, 4.5), ("rate", 65536, 1),
+            ("rate", MIB, 1.1), ("deep", 8, 25), ("tail", 8, 5), ("brief", 8, 1), ("write", 8, 10), ("write", 4096, 4),
+            ("write", 65536, 1.1), ("read", 8, 1), ("start", 8, 2.5)],
     "shm": [("lat", 8, 1.15), ("lat", 4096, 1.15), ("lat", 65536, 1), ("fresh", 65536, 1.5), ("rate", 8, 1.5),
             ("rate", 4096, 1.15), ("rate", MIB, 1.3), ("deep", 8, 1.5), ("tail", 8, 1.3), ("write", 8, 6),
             ("write", 4096, 2), ("write", 65536, 1.15), ("read", 8, 1.5), ("start", 8, 5)],
