@@ -73,18 +73,24 @@ impl ShmCarrier {
         self.reads_directly.then_some(self.last_seal)
     }
 
+    fn sends_in_bulk(&self) -> bool {
+        let mut senders = self.attended.iter().filter_map(|id| self.senders.get(id.index())?.as_deref());
+        senders.any(|sender| !sender.exposed.is_empty() || sender.outbound.has_loan())
+    }
+
     /// Hands a pull back if its sender is polling, because two cores copy faster than the kernel
-    /// does on one. Otherwise reads, a step at each poll.
+    /// does on one. Otherwise reads, a step at each poll. In an exchange no core is idle, and one copy is less work.
     pub(super) fn advance_pulls(&mut self, sink: &mut impl Sink) {
+        let is_exchange = !self.pulls.is_empty() && self.sends_in_bulk();
         while let Some(pull) = self.pulls.front_mut() {
             let inbound = self.inbounds.of_mut(pull.connection);
-            let silent = inbound.filter(|inbound| pull.has_begun() || inbound.pulse() == pull.pulse);
+            let silent = inbound.filter(|inbound| is_exchange || pull.has_begun() || inbound.pulse() == pull.pulse);
             let Some((process, inbound)) = silent.and_then(|inbound| Some((inbound.process?, inbound))) else {
                 sink.pulled(pull.token, false);
                 self.pulls.pop_front();
                 continue;
             };
-            if Instant::now() < pull.patience {
+            if !is_exchange && !pull.has_begun() && Instant::now() < pull.patience {
                 return;
             }
             match pull.step(process) {

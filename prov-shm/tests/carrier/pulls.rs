@@ -65,6 +65,14 @@ fn a_sender_that_polls_is_left_to_copy() {
 }
 
 #[test]
+fn in_an_exchange_a_message_is_read_although_its_sender_polls() {
+    let [mut sender, mut receiver] = pair();
+    let rkey = sender.expose(FIRST, pattern(5, LEN), TOKEN).unwrap();
+    receiver.expose(FIRST, pattern(6, LEN), Token(8)).unwrap();
+    assert!(receiver.pull(FIRST, &rkey, LEN, || sender.poll()) == Some(pattern(5, LEN)));
+}
+
+#[test]
 fn what_was_concealed_is_not_delivered() {
     let [mut sender, mut receiver] = pair();
     let rkey = sender.expose(FIRST, pattern(5, LEN), TOKEN).unwrap();
