@@ -230,7 +230,7 @@ impl State {
             kind::MESSAGE if len <= MAX_EAGER_LEN && rest.is_empty() => Ok(match self.claim(&label, false) {
                 Some(claim) => (claim.room.clone(), Purpose::Receive(label, claim)),
                 None => {
-                    let mut bytes = Vec::with_capacity(len);
+                    let mut bytes = self.spare_rooms.take(len);
                     (memory::keep(&[IoVec { base: bytes.as_mut_ptr(), len }]), Purpose::Unexpected(label, bytes))
                 }
             }),

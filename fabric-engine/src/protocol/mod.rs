@@ -59,8 +59,8 @@ use inbound::Inflow;
 use native::Holders;
 use operations::Operations;
 use peers::Peers;
-use receive::Rendezvous;
 pub(crate) use receive::{Membership, Pool};
+use receive::{Rendezvous, SpareRooms};
 pub(crate) use region::{RegionEntry, RegionSource};
 pub(crate) use reports::{Count, Origin, Reports, Tally};
 pub use route::{Rail, Routes};
@@ -144,6 +144,7 @@ pub(crate) struct State {
     /// Saves each payload that comes in pieces an allocation.
     spare_inflow: Option<Box<Inflow>>,
     spare_snapshots: SpareSnapshots,
+    spare_rooms: SpareRooms,
     /// Where the bytes go that nobody wants.
     waste: Vec<u8>,
     /// What would go to a peer waits, or is refused.
@@ -235,6 +236,7 @@ impl Engine {
             displacement_due: None,
             spare_inflow: None,
             spare_snapshots: SpareSnapshots::default(),
+            spare_rooms: SpareRooms::default(),
             waste: Vec::new(),
             is_suspended: false,
             is_closing: false,

@@ -17,6 +17,7 @@ pub(crate) use pool::{Membership, Pool};
 pub(super) use posted::Claim;
 use posted::{Posted, Release};
 use tentative::Matches;
+pub(super) use unexpected::SpareRooms;
 use unexpected::Unexpected;
 
 use super::callers::as_caller;

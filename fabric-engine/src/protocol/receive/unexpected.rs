@@ -3,6 +3,7 @@
 use fabric_core::{Error, ErrorKind, Reserve};
 
 use super::{Bytes, Claim, Label, Rendezvous};
+use crate::carrier::SMALL_PAYLOAD_LEN;
 use crate::matching::{Envelope, Selector};
 use crate::memory;
 use crate::peer::PeerId;
@@ -30,6 +31,27 @@ pub(super) struct Returned {
     pub(super) bytes: Vec<u8>,
     pub(super) error: Option<Error>,
     pub(super) is_counted: bool,
+}
+
+/// The memory of the last large messages that were kept. `malloc` may give such blocks back to the kernel each time.
+#[derive(Default)]
+pub(in crate::protocol) struct SpareRooms([Vec<u8>; 2]);
+
+impl SpareRooms {
+    /// An empty one for `len` bytes. A larger would hold more than its message is charged for.
+    pub(in crate::protocol) fn take(&mut self, len: usize) -> Vec<u8> {
+        self.0.iter_mut().find(|spare| spare.capacity() == len).map_or_else(|| Vec::with_capacity(len), std::mem::take)
+    }
+
+    fn put(&mut self, mut bytes: Bytes) {
+        if bytes.len() > SMALL_PAYLOAD_LEN {
+            bytes.clear();
+            if self.0[0].capacity() > 0 {
+                self.0.swap(0, 1);
+            }
+            self.0[0] = bytes.into_vec();
+        }
+    }
 }
 
 impl Unexpected {
@@ -114,6 +136,7 @@ impl State {
                 if let Some(claim) = claim {
                     self.fill(&label, claim, &bytes);
                 }
+                self.spare_rooms.put(bytes);
                 if sender_lives && withheld && self.peers[label.peer].credit.release(label.len) {
                     self.answer(label.peer, Answer::Credit);
                 }
