@@ -194,11 +194,17 @@ struct Origin {
 impl Origin {
     #[inline(always)]
     fn known(shared: &Shared, sender: Option<Peer>) -> Self {
-        Self { sender, stranger: None, reply_to: sender.or(shared.link.as_ref().map(|link| link.peer)) }
+        Self { sender, stranger: None, reply_to: sender.or(shared.linked_peer()) }
     }
 }
 
 impl Shared {
+    /// The peer of a connection.
+    #[inline(always)]
+    pub(crate) fn linked_peer(&self) -> Option<Peer> {
+        self.link.as_ref().map(|link| link.peer)
+    }
+
     /// The short way of a success. Each kind of event has its own call of `on_event`, so that none is built in memory.
     ///
     /// # Safety
@@ -208,13 +214,13 @@ impl Shared {
     pub(crate) unsafe fn report_untracked(
         &self,
         completion: &Completion,
-        sender: Option<Peer>,
+        (sender, reply_to): (Option<Peer>, Option<Peer>),
         mut on_event: impl FnMut(Event),
     ) {
         if is_ours(completion) {
             // SAFETY: every other context that this endpoint posts is a launched buffer's.
             let (buffer, ticket) = unsafe { inflight::land(completion.context) };
-            on_event(Event::Done(done(buffer, ticket, completion, Origin::known(self, sender))));
+            on_event(Event::Done(done(buffer, ticket, completion, Origin { sender, stranger: None, reply_to })));
         } else if let Some(data) = data_of(completion) {
             on_event(Event::Written { data, sender });
         }

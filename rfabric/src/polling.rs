@@ -122,9 +122,17 @@ struct Unhandled<'a> {
 impl Unhandled<'_> {
     #[inline(always)]
     fn hand_to(&mut self, mut on_event: impl FnMut(Event)) {
+        // Two loops, because choosing a peer for each event would build it in memory, and stall on reading it back.
+        let linked = self.endpoint.linked_peer();
+        while self.completions.senders.len() == 0
+            && let Some(completion) = self.completions.completions.next()
+        {
+            // SAFETY: the read has written it. The rest is as below.
+            unsafe { self.endpoint.report_untracked(completion.assume_init_ref(), (None, linked), &mut on_event) };
+        }
         for (completion, sender) in self.completions.by_ref() {
             // SAFETY: it is from this endpoint's queue, is taken once, and is no batch's since none is under way.
-            unsafe { self.endpoint.report_untracked(completion, sender, &mut on_event) };
+            unsafe { self.endpoint.report_untracked(completion, (sender, sender.or(linked)), &mut on_event) };
         }
     }
 }
