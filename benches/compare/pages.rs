@@ -14,11 +14,23 @@ const LEAST_ROUNDS: u64 = 3;
 const LEAST_TIME: Duration = Duration::from_millis(300);
 const PATIENCE: Duration = Duration::from_secs(20);
 
+/// As in the C program. The copies into and out of a `Vec`, which starts 16 bytes into a cache line, are slower.
+const ALIGNMENT: usize = 4096;
+
+struct Aligned(Vec<u8>);
+
+impl AsMut<[u8]> for Aligned {
+    fn as_mut(&mut self) -> &mut [u8] {
+        let (start, len) = (self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT, self.0.len() - ALIGNMENT);
+        &mut self.0[start..][..len]
+    }
+}
+
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [provider, size, rest @ ..] = &arguments[..] else { return Err("usage: pages PROVIDER SIZE".into()) };
     let (endpoint, size) = (Endpoint::open(&Hints::new().provider(provider).rma())?, size.parse()?);
-    let pool = endpoint.expose_owned(vec![1; PAGES * size], Rights::Write)?;
+    let pool = endpoint.expose_owned(Aligned(vec![1; PAGES * size + ALIGNMENT]), Rights::Write)?;
     if let [initiator] = rest {
         pin(1);
         println!("{} {}", endpoint.address().to_string_with_secret(), pool.key());
