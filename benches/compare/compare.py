@@ -18,8 +18,8 @@ from typing import Iterator, Optional
 
 import plot
 import sweeps
-from rig import (BARE, C_API, HUGE_PAGES, MIB, MPICH, NIXL_UCX, NIXL_UPSTREAM, ON_SHM, ONE_THREAD, OURS, PLAIN, SCRIPTS,
-                 SHALLOW, UCX, UCX_TRANSPORTS, UPSTREAM, Command, Rig, output_of, sized)
+from rig import (ALONE, BARE, C_API, HUGE_PAGES, MIB, MPICH, NIXL_UCX, NIXL_UPSTREAM, ON_SHM, ONE_THREAD, OURS, PLAIN,
+                 SCRIPTS, SHALLOW, UCX, UCX_TRANSPORTS, UPSTREAM, Command, Rig, output_of, sized)
 
 WORKLOADS = {"lat": "latency", "rate": "stream", "deep": "deep queue", "tail": "end of a burst",
              "brief": "brief burst", "fresh": "latency of fresh data", "write": "write", "read": "read",
@@ -89,6 +89,13 @@ def hidden_rows(rig: Rig) -> Iterator[Row]:
         yield Row(f"{name}, 10,000 deep", {OURS: [*command, 10000], SHALLOW: [*command, 1000]}, (SHALLOW,), 1 / 1.5)
 
 
+def thread_rows(rig: Rig) -> Iterator[Row]:
+    for provider in TARGETS:
+        for kind in ("contexts", "connections"):
+            command: Command = [f"LD_LIBRARY_PATH={rig.work}", rig.work / "threads", provider, kind]
+            yield Row(f"{provider} stream, two threads on {kind}", {OURS: [*command, 2], ALONE: [*command, 1]}, (ALONE,), 1.7)
+
+
 def encrypted_rows(rig: Rig) -> Iterator[Row]:
     for test, size, target in (("lat", 8, 1 / 1.15), ("rate", MIB, 0.5)):
         plain = rig.fabric("tcp", test, size)[OURS]
@@ -125,7 +132,7 @@ def shown(figure: float, style: str, instead: str) -> str:
 
 def run_table(rows: list[Row], runs: int) -> Iterator[tuple[Row, float]]:
     """Prints the rows as they are timed, and gives the speed-ups of those that a rival could run."""
-    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, ON_SHM, SHALLOW, PLAIN, C_API, NIXL_UPSTREAM, NIXL_UCX)
+    everyone = (OURS, UPSTREAM, UCX, BARE, MPICH, ONE_THREAD, ON_SHM, SHALLOW, ALONE, PLAIN, C_API, NIXL_UPSTREAM, NIXL_UCX)
     columns = [who for who in everyone if any(who in row.commands for row in rows)]
     print(f"| Workload | {' | '.join(columns)} | Speed-up | Target |\n|---|{'--:|' * (len(columns) + 2)}")
     for row in rows:
@@ -162,7 +169,7 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as work:
         rig = Rig(Path(work), Path(peers.stdout.strip()), arguments.library.resolve())
-        kinds = (fabric_rows, mpi_rows, hidden_rows, encrypted_rows, passed_through_rows, page_rows)
+        kinds = (fabric_rows, mpi_rows, hidden_rows, thread_rows, encrypted_rows, passed_through_rows, page_rows)
         tables = [[row for row in rows(rig) if pattern.search(row.name)] for rows in kinds]
         chosen = [sweep for sweep in sweeps.every(rig) if pattern.search(sweep.name)]
         if not any(tables) and not chosen:

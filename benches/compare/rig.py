@@ -11,7 +11,7 @@ MIB = 1 << 20
 OURS, UPSTREAM, UCX, BARE, MPICH = "rfabric", "libfabric 2.6", "UCX 1.22", "Bare", "MPICH's own"
 ONE_THREAD, SHALLOW, PLAIN = "rfabric, FI_THREAD_DOMAIN", "rfabric, 1,000 deep", "rfabric, not encrypted"
 C_API, NIXL_UPSTREAM, NIXL_UCX = "rfabric, from C", "NIXL on libfabric 2.6", "NIXL on UCX"
-ON_SHM = "rfabric, shm"
+ON_SHM, ALONE = "rfabric, shm", "rfabric, one thread"
 # NIXL's program has its memory from numpy, which asks for huge pages. This has malloc ask too.
 HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 UCX_TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
@@ -28,7 +28,8 @@ class Rig:
     def build(self) -> None:
         found = [f"-I{self.peers}/include", f"-L{self.peers}/lib", f"-Wl,-rpath,{self.peers}/lib"]
         programs = {"fabric": ["-O2", "-lfabric"], "floor": ["-O2"], "ucx": ["-O2", *found, "-lucp", "-lucs"],
-                    "mpi": ["-O3", *found, "-lmpi"], "depth": ["-O2", "-lfabric"]}
+                    "mpi": ["-O3", *found, "-lmpi"], "depth": ["-O2", "-lfabric"],
+                    "threads": ["-O2", "-pthread", "-lfabric"]}
         for name, flags in programs.items():
             subprocess.run(["cc", "-o", str(self.work / name), str(HERE / f"{name}.c"), *flags], check=True)
         (self.work / "libfabric.so.1").symlink_to(self.ours)

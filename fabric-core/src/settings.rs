@@ -53,6 +53,19 @@ pub fn peer_timeout() -> Result<Duration> {
     Ok(PEER_TIMEOUT.seconds(2..=86_400)?.unwrap_or(Duration::from_secs(60)))
 }
 
+pub(crate) static WORKERS: Setting = Setting::new(
+    "FI_RFABRIC_WORKERS",
+    Kind::Integer,
+    "Over how many locks a scalable endpoint spreads its contexts, and a listener its connections, from 1 to 64 (default: the number of CPUs, but at least 16).",
+);
+
+/// The most workers that share one address.
+#[doc(hidden)]
+pub fn workers() -> Result<u8> {
+    let cpus = || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64).clamp(16, 64);
+    Ok(WORKERS.number(1..=64)?.unwrap_or_else(cpus) as u8)
+}
+
 /// The type of a setting's value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

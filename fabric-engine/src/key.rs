@@ -33,6 +33,7 @@ pub(crate) struct Policy {
 }
 
 /// All that one endpoint seals and checks its hellos with.
+#[derive(Clone)]
 pub(crate) struct Keys {
     pub(crate) policy: Policy,
     /// That of its address. One that is no IP address has none, and its carrier admits only its own user.

@@ -41,7 +41,8 @@ pub(crate) mod kind {
     /// device's address and registration, or nothing if the key names no region now. `op` marks the connection.
     /// The payload has a route's number, an address and a registration for each other rail.
     pub(crate) const GRANT: u8 = 12;
-    /// Asks a listener for a connection. The payload is the application's, as in the next two.
+    /// Asks a listener for a connection. The payload is the application's, as in the next two. With `a`, it
+    /// follows a referral.
     pub(crate) const CALL: u8 = 13;
     /// The connection stands.
     pub(crate) const WELCOME: u8 = 14;
@@ -65,6 +66,8 @@ pub(crate) mod kind {
     pub(crate) const PIECE: u8 = 24;
     /// The receiver has all of the payload `op`.
     pub(crate) const FETCHED: u8 = 25;
+    /// The caller is to call the listener's worker `a`, under the identity `b`.
+    pub(crate) const REFERRAL: u8 = 26;
 
     pub(crate) fn striped(whole: u8) -> u8 {
         match whole {

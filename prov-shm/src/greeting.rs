@@ -1,8 +1,10 @@
-//! The message that opens a connection. It carries the memory, and says only which protocol that follows.
+//! The message that opens a connection. It carries the memory, and says which protocol that follows.
+//! A further byte names the worker that it is for, unless that is the first.
 
 use std::os::fd::BorrowedFd;
 
 use fabric_core::{ErrorKind, Fault, Result};
+use fabric_engine::carrier::MAX_WORKERS;
 
 use crate::lane::Lane;
 
@@ -10,6 +12,18 @@ use crate::lane::Lane;
 const VERSION: u8 = 3;
 
 pub(crate) const GREETING: [u8; 8] = [b'r', b'f', b'a', b'b', b's', b'h', b'm', VERSION];
+
+pub(crate) fn for_worker(worker: u8) -> Vec<u8> {
+    GREETING.into_iter().chain((worker > 0).then_some(worker)).collect()
+}
+
+/// The worker that a greeting names, and the rest of it.
+pub(crate) fn split_worker(bytes: &[u8]) -> (Option<u8>, &[u8]) {
+    match bytes.split_last() {
+        Some((&worker, rest)) if rest == GREETING && (1..MAX_WORKERS).contains(&worker) => (Some(worker), rest),
+        _ => (None, bytes),
+    }
+}
 
 /// Checks a greeting from `process`, and returns the lane that this side writes to.
 pub(crate) fn read(bytes: &[u8], file: Option<BorrowedFd<'_>>, process: Option<libc::pid_t>) -> Result<Lane> {

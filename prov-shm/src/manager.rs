@@ -12,7 +12,7 @@ use fabric_core::log::Throttle;
 use fabric_core::sync::{Bell, Unshared};
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 use fabric_engine::Watcher;
-use fabric_engine::carrier::{Calls, Cause, ConnectionId, End};
+use fabric_engine::carrier::{Calls, Cause, ConnectionId, Dispatcher, End};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::Shutdown;
@@ -51,8 +51,9 @@ pub(crate) struct Manager {
     pub events: Events,
     address: Address,
     connections: Slab<Connection>,
-    /// The connections that are still dialling, and whom.
-    dials: Vec<(ConnectionId, Address)>,
+    pub dispatcher: Option<Dispatcher>,
+    /// The connections that are still dialling, and which address and worker.
+    dials: Vec<(ConnectionId, (Address, u8))>,
     epoll: OwnedFd,
     watcher: Watcher,
     bell: Bell,
@@ -67,13 +68,14 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
-    pub fn new(address: Address, watcher: Watcher) -> Result<Self> {
+    pub fn new(address: Address, watcher: Watcher, calls: Calls) -> Result<Self> {
         let bell = Bell::new()?;
         let epoll = fabric_core::system::epoll().and_then(|it| watch(&it, &bell, BELL).map(|()| it));
         let mut manager = Self {
             events: Events::new(),
             address,
             connections: Slab::new(),
+            dispatcher: None,
             dials: Vec::new(),
             epoll: epoll.map_err(|error| Fault::system("cannot create an epoll set", error))?,
             watcher,
@@ -85,7 +87,7 @@ impl Manager {
             stalled: BTreeSet::new(),
         };
         manager.open_interrupts()?;
-        manager.admit(Calls::Accept)?;
+        manager.admit(calls)?;
         Ok(manager)
     }
 
@@ -253,7 +255,7 @@ impl Manager {
             let Some(Connection { socket: Some(socket), process, stage }) = self.connections.get_mut(id.index()) else {
                 return false;
             };
-            let heard = socket::hear(socket, *process, *stage != Stage::Open);
+            let heard = socket::hear(socket, *process, *stage != Stage::Open, self.dispatcher.as_ref());
             if *stage == Stage::Unreported && matches!(heard, Ok(Heard::Nothing | Heard::Greeting(_)) | Err(_)) {
                 *stage = Stage::Silent;
                 self.events.push_back((id, Event::Accepted));
@@ -268,6 +270,7 @@ impl Manager {
                     *stage = Stage::Open;
                     self.events.push_back((id, Event::Greeted(lane)));
                 }
+                Ok(Heard::Elsewhere(worker)) => self.pass_on(id, worker),
                 Ok(Heard::Shortage(error)) => {
                     self.stall(id.0.into(), error);
                     return false;

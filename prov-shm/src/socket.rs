@@ -9,11 +9,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use fabric_core::sync::Unshared;
 use fabric_core::system::Credentials;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result, parcel};
+use fabric_engine::carrier::Dispatcher;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::greeting::{self, GREETING};
+use crate::greeting;
 use crate::lane::Lane;
 use crate::window::Grant;
 
@@ -71,8 +72,8 @@ pub(crate) fn check_owner(socket: &OwnedFd) -> Result<Option<libc::pid_t>> {
 }
 
 /// The kernel keeps `memory` for the receiver from now on, whatever becomes of this process.
-pub(crate) fn greet(socket: &OwnedFd, memory: &OwnedFd) -> Result<(), Errno> {
-    parcel::send(socket, &[IoSlice::new(&GREETING)], Some(memory.as_fd()))
+pub(crate) fn greet(socket: &OwnedFd, memory: &OwnedFd, worker: u8) -> Result<(), Errno> {
+    parcel::send(socket, &[IoSlice::new(&greeting::for_worker(worker))], Some(memory.as_fd()))
 }
 
 pub(crate) fn wake(socket: &OwnedFd) {
@@ -145,13 +146,20 @@ pub(crate) enum Heard {
     WakeUp,
     Note(Note, Option<OwnedFd>),
     Greeting(Lane),
+    /// A greeting for this other worker, which is left unread.
+    Elsewhere(u8),
     /// A greeting waits, and the process lacks the descriptor or the memory to take it with.
     Shortage(Error),
     HangUp,
 }
 
 /// Reads one message from `process`.
-pub(crate) fn hear(socket: &OwnedFd, process: Option<libc::pid_t>, awaits_greeting: bool) -> Result<Heard> {
+pub(crate) fn hear(
+    socket: &OwnedFd,
+    process: Option<libc::pid_t>,
+    awaits_greeting: bool,
+    dispatcher: Option<&Dispatcher>,
+) -> Result<Heard> {
     // The byte to spare makes a message that was cut short too long for any.
     let mut bytes = [0; 1 + size_of::<Grant>() + 1];
     // Memory that cannot be taken now is lost, unless the message was only peeked at.
@@ -171,6 +179,10 @@ pub(crate) fn hear(socket: &OwnedFd, process: Option<libc::pid_t>, awaits_greeti
             None if bytes == [WAKE_UP] => Ok(Heard::WakeUp),
             None => Err(greeting::stray(process).into()),
         };
+    }
+    let (worker, bytes) = greeting::split_worker(bytes);
+    if let Some(worker) = worker.filter(|&worker| dispatcher.is_some_and(|it| it.is_elsewhere(worker))) {
+        return Ok(Heard::Elsewhere(worker));
     }
     let file = message.file.transpose().map_err(|error| Fault::system("cannot take the peer's shared memory", error));
     match file.map_err(Error::from).and_then(|file| greeting::read(bytes, file.as_ref().map(AsFd::as_fd), process)) {

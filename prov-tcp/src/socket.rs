@@ -176,6 +176,17 @@ pub(crate) fn read(socket: &OwnedFd, buffer: &mut [u8]) -> Result<usize> {
     retry_on_intr(|| net::recv(socket, &mut *buffer, RecvFlags::empty())).map(|(len, _)| len)
 }
 
+/// Peeks at the next byte, if that has come. The end of the stream is an error.
+pub(crate) fn first_byte(socket: &OwnedFd) -> Result<Option<u8>> {
+    let mut byte = [0];
+    match retry_on_intr(|| net::recv(socket, &mut byte, RecvFlags::PEEK)) {
+        Ok((0, _)) => Err(Errno::CONNRESET),
+        Ok(_) => Ok(Some(byte[0])),
+        Err(Errno::AGAIN) => Ok(None),
+        Err(errno) => Err(errno),
+    }
+}
+
 pub(crate) fn peek<'a>(socket: &OwnedFd, buffer: &'a mut [u8]) -> &'a [u8] {
     let len = net::recv(socket, &mut *buffer, RecvFlags::PEEK).map_or(0, |(len, _)| len);
     &buffer[..len]

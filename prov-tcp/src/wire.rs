@@ -2,13 +2,25 @@
 
 use std::fmt;
 
-use fabric_engine::carrier::MAX_HEADER_LEN;
+use fabric_engine::carrier::{MAX_HEADER_LEN, MAX_WORKERS};
 
 const MAGIC: &[u8] = b"rfabric\0";
 const VERSION: u16 = 2;
 
 /// The magic and the version, which every version starts with.
 pub(crate) const PREAMBLE: [u8; 10] = *b"rfabric\0\x02\0";
+
+/// A call to a further worker at an address has this bit and the worker's number in place of the first byte.
+const FOR_WORKER: u8 = 0x80;
+
+pub(crate) fn first_byte_for(worker: u8) -> u8 {
+    if worker == 0 { PREAMBLE[0] } else { FOR_WORKER | worker }
+}
+
+/// The worker that a connection is for, if it starts with `byte` and that is not the first.
+pub(crate) fn worker_called(byte: u8) -> Option<u8> {
+    byte.checked_sub(FOR_WORKER).filter(|worker| (1..MAX_WORKERS).contains(worker))
+}
 
 /// How libfabric's tcp provider starts: its header's version, then a request, an answer or a refusal.
 const LIBFABRIC_OPENINGS: [[u8; 2]; 3] = [[3, 0], [3, 1], [3, 6]];
@@ -43,7 +55,8 @@ pub(crate) fn strip_preamble(bytes: &[u8]) -> Result<Option<&[u8]>, Violation> {
     if LIBFABRIC_OPENINGS.iter().any(|opening| bytes.starts_with(opening)) {
         return Err(Violation::Libfabric);
     }
-    if bytes.len() > 1 && bytes.iter().zip(MAGIC).any(|(byte, expected)| byte != expected) {
+    let skipped = usize::from(bytes.first().is_some_and(|&byte| worker_called(byte).is_some()));
+    if bytes.len() > 1 && bytes.iter().zip(MAGIC).skip(skipped).any(|(byte, expected)| byte != expected) {
         return Err(Violation::Foreign);
     }
     let Some((version, rest)) = bytes.get(MAGIC.len()..).and_then(<[u8]>::split_first_chunk) else { return Ok(None) };

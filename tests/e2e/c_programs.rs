@@ -180,3 +180,13 @@ fn threads_with_their_own_endpoints_share_no_lock() {
         assert_eq!(run(&program, &[&format!("FI_PROVIDER={provider}")]).0, "done\n", "{provider}");
     }
 }
+
+#[test]
+fn threads_on_the_contexts_of_one_endpoint_or_the_connections_of_one_listener_share_no_lock() {
+    let Some(program) = build_with("siblings", "-O0") else { return };
+    for provider in ["tcp", "shm", "auto"] {
+        for kind in ["contexts", "connections"] {
+            assert_eq!(succeeds(isolated(60).env("FI_PROVIDER", provider).arg(&program).arg(kind)).0, "done\n");
+        }
+    }
+}

@@ -9,7 +9,7 @@ use names::{Choice, all as names};
 
 use crate::negotiate::{negotiate, tolerated};
 use crate::provider::Provider;
-use crate::settings::{KEY, NameFilter, PEER_TIMEOUT, PROVIDER, STATISTICS, Setting};
+use crate::settings::{KEY, NameFilter, PEER_TIMEOUT, PROVIDER, STATISTICS, Setting, WORKERS};
 use crate::{
     AddressFormat, Caps, Error, ErrorKind, Fabric, FabricAttr, Fault, Info, InfoFlags, Query, Result, Version, fork,
     log, tolerance,
@@ -70,7 +70,7 @@ impl Registry {
     /// The environment variables that the core and the providers read.
     pub fn settings(&self) -> Vec<&'static Setting> {
         let mut settings = [
-            &[&PROVIDER, &STATISTICS, &PEER_TIMEOUT, &crate::rails::SETTING, &tolerance::STRICT][..],
+            &[&PROVIDER, &STATISTICS, &PEER_TIMEOUT, &WORKERS, &crate::rails::SETTING, &tolerance::STRICT][..],
             &[&KEY, &crate::key_file::SETTING, &crate::protection::PUBLIC, &crate::protection::ENCRYPT],
             &self.fallback.map_or_else(Vec::new, Fallback::settings),
             &log::SETTINGS[..],

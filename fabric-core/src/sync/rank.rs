@@ -33,6 +33,7 @@ ranks! {
     OpenContexts: "a scalable endpoint's open contexts",
     Attached: "an endpoint's bindings",
     Name: "an endpoint's name",
+    Siblings: "a local endpoint's siblings",
     LocalInfo: "a local endpoint's info",
     Roster: "a domain's roster",
     SharedMembers: "a shared context's members",

@@ -4,14 +4,20 @@
 //! nothing of peers. The engine finds out who is at the other end, checks keys, settles crossed
 //! calls, calls again, repeats what was lost, and decides when a peer has gone.
 
+mod dispatcher;
 mod frame;
 mod remote_memory;
 mod sink;
 
+use fabric_core::sync::Unshared;
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use crate::progress::Timer;
+pub(crate) use dispatcher::Mail;
+#[doc(hidden)]
+pub use dispatcher::{Dispatcher, MAX_WORKERS};
 pub use frame::{
     INLINE_HEADER_LEN, INLINE_PAYLOAD_LEN, Inline, MAX_EAGER_LEN, MAX_HEADER_LEN, MAX_SEGMENTS, Payload,
     SMALL_PAYLOAD_LEN,
@@ -150,7 +156,7 @@ pub unsafe trait Carrier: Send + 'static {
     fn dial(&mut self, to: &Address, from: Option<&Address>) -> Result<ConnectionId, Box<End>>;
 
     /// Copies a frame of at most [`Properties::copy_max`] bytes out of this process. Only the frames of
-    /// a long burst may be held back, until the next flush or poll or a [`Timer`](crate::Timer)'s.
+    /// a long burst may be held back, until the next flush or poll or a [`Timer`]'s.
     /// A connection that has ended, or is known to be about to, refuses.
     ///
     /// # Safety
@@ -308,6 +314,35 @@ pub unsafe trait Carrier: Send + 'static {
 
     /// Says what it holds that a checkpointer would refuse.
     fn describe(&self, _blockers: &mut Blockers) {}
+
+    /// Whether several workers can share its address, so that it has the next four methods.
+    #[doc(hidden)]
+    fn branches(&self) -> bool {
+        false
+    }
+
+    /// From now on it passes on the callers that are for other workers.
+    #[doc(hidden)]
+    fn dispatch_with(&mut self, _dispatcher: Dispatcher) {}
+
+    /// A carrier for another worker, with the same address. It only gets the callers that it adopts.
+    #[doc(hidden)]
+    fn branch(&self, _timer: Timer) -> Result<Option<Self>>
+    where
+        Self: Sized,
+    {
+        Ok(None)
+    }
+
+    /// Takes a caller that the first worker's carrier has accepted. The next poll reports it.
+    #[doc(hidden)]
+    fn adopt(&mut self, _socket: Unshared) {}
+
+    /// As [`dial`](Self::dial), for one of the workers at the address.
+    #[doc(hidden)]
+    fn dial_worker(&mut self, to: &Address, from: Option<&Address>, _worker: u8) -> Result<ConnectionId, Box<End>> {
+        self.dial(to, from)
+    }
 
     /// Its way into its peers' memory, if it has one.
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {

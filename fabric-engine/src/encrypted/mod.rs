@@ -12,6 +12,7 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use fabric_core::sync::Unshared;
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use snow::{Builder, HandshakeState, StatelessTransportState};
 
@@ -20,9 +21,10 @@ use self::inbound::Opener;
 use self::outbound::{Loan, Sealed};
 use self::salvage::Batches;
 use crate::carrier::{
-    Blockers, Calls, Carrier, Cause, ConnectionId, End, Full, MAX_HEADER_LEN, Payload, Properties, SMALL_PAYLOAD_LEN,
-    Salvage, Sink, Token,
+    Blockers, Calls, Carrier, Cause, ConnectionId, Dispatcher, End, Full, MAX_HEADER_LEN, Payload, Properties,
+    SMALL_PAYLOAD_LEN, Salvage, Sink, Token,
 };
+use crate::progress::Timer;
 
 const PROTOCOL: &str = "Noise_NN_25519_AESGCM_SHA256";
 const PROLOGUE: &[u8] = b"rfabric";
@@ -183,11 +185,31 @@ unsafe impl<C: Carrier> Carrier for Encrypted<C> {
         self.inner.enable().map(|()| self.inner_copy_max = self.inner.properties().copy_max)
     }
 
+    fn branches(&self) -> bool {
+        self.inner.branches()
+    }
+
+    fn dispatch_with(&mut self, dispatcher: Dispatcher) {
+        self.inner.dispatch_with(dispatcher);
+    }
+
+    fn branch(&self, timer: Timer) -> Result<Option<Self>> {
+        Ok(self.inner.branch(timer)?.map(Self::new))
+    }
+
+    fn adopt(&mut self, socket: Unshared) {
+        self.inner.adopt(socket);
+    }
+
     fn dial(&mut self, to: &Address, from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
+        self.dial_worker(to, from, 0)
+    }
+
+    fn dial_worker(&mut self, to: &Address, from: Option<&Address>, worker: u8) -> Result<ConnectionId, Box<End>> {
         let started = builder().and_then(Builder::build_initiator).and_then(|mut it| Ok((greeting(&mut it)?, it)));
         let fault = |error| Fault::new(ErrorKind::Io, "cannot make the keys of a connection").cause(error);
         let (greeting, handshake) = started.map_err(|error| End::new(Cause::Shortage, fault(error.to_string())))?;
-        let id = self.inner.dial(to, from)?;
+        let id = self.inner.dial_worker(to, from, worker)?;
         *channel(&mut self.channels, id) =
             Channel { stage: Stage::Dialled(Box::new(handshake)), greeting: Some(greeting), ..Channel::default() };
         self.serve(id);

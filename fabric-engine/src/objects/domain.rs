@@ -70,7 +70,7 @@ fn open_local<N: Network>(
 }
 
 fn canonical<N: Network>(network: Arc<Device<N>>) -> Canonical {
-    Box::new(move |address| network.canonical(address))
+    Arc::new(move |address| network.canonical(address))
 }
 
 struct Domain<N> {
@@ -87,7 +87,7 @@ struct Domain<N> {
 
 /// The part of a domain that its objects keep.
 pub(super) struct Common {
-    regions: Arc<RegionTable>,
+    pub(super) regions: Arc<RegionTable>,
     pub(super) roster: Arc<Roster>,
     canonical: Canonical,
 }
@@ -138,7 +138,7 @@ impl<N: Network> Domain<N> {
             };
         drop(locals);
         match shared.worker.manage(|engine| engine.reserve(info.source.as_ref()))?? {
-            Some(name) => Ok(self.settle_at(shared, info)?.0.named(name)),
+            Some(name) => Ok(self.settle_at(shared, info)?.0.named(name).movable(info)),
             None => Ok(self.settle_at(self.open_dialling_local(info)?, info)?.0),
         }
     }
@@ -221,7 +221,7 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
                 let local = local.upgrade().ok_or_else(closed)?;
                 let (endpoint, ctx) = self.settle_at(local.clone(), info)?;
                 local.worker.manage(|engine| engine.take_call(ctx, caller))??;
-                endpoint
+                endpoint.movable(info)
             }
         }))
     }

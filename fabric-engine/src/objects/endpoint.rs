@@ -1,18 +1,20 @@
 //! The endpoint or context that the application holds: it ties a context to its queues, and unties it.
 
+mod seat;
 mod service;
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fabric_core::provider::{self, Bindings, QueueBinding, Service, Trigger};
 use fabric_core::sync::rank::{self, Mutex};
 
 use fabric_core::{
-    Address, Atomic, Context, EndpointOption, ErrorKind, Fault, Message, OpFlags, Receive, Result, Rma, Transfer,
+    Address, Atomic, Context, EndpointOption, ErrorKind, Fault, Info, Message, OpFlags, Receive, Result, Rma, Transfer,
     suspension,
 };
 
+use self::seat::Seat;
 use super::address_vector::AddressVector;
 use super::counter::Counter;
 use super::domain::{Common, ours};
@@ -28,14 +30,16 @@ use crate::offer::CONNECTION_DATA_LEN;
 use crate::protocol::{COURTESY, ContextId, Reports, Tally};
 
 pub(super) struct Endpoint {
-    worker: Arc<Worker>,
-    ctx: ContextId,
-    local: Arc<LocalEndpoint>,
+    /// Where a connected endpoint has gone when it was enabled, and where any was opened.
+    moved: OnceLock<Seat>,
+    opened: Seat,
+    /// What a connected endpoint that may move was opened with.
+    movable: Option<Box<Info>>,
     common: Arc<Common>,
     attached: Mutex<rank::Attached, Attached>,
     /// The source address of a client that shares its local endpoint with other clients.
     name: Mutex<rank::Name, Option<Address>>,
-    _lease: Option<Lease>,
+    lease: Option<Lease>,
 }
 
 #[derive(Default)]
@@ -44,6 +48,7 @@ struct Attached {
     counters: Vec<Arc<Counter>>,
     sharing: Option<(Arc<Sharing>, usize)>,
     is_on_roster: bool,
+    has_chosen_worker: bool,
     /// The counters of its deferred work. Closing one locks the worker, so the engine must not be the last to have it.
     tallied: Vec<Arc<Counter>>,
 }
@@ -55,13 +60,13 @@ pub(super) fn table_of(bindings: &Bindings) -> Result<Option<Arc<AddressTable>>>
 impl Endpoint {
     pub(super) fn new(local: Arc<LocalEndpoint>, ctx: ContextId, common: Arc<Common>, lease: Option<Lease>) -> Self {
         Self {
-            worker: local.worker.clone(),
-            ctx,
-            local,
+            moved: OnceLock::new(),
+            opened: Seat::new(local, ctx),
+            movable: None,
             common,
             attached: Mutex::default(),
             name: Mutex::default(),
-            _lease: lease,
+            lease,
         }
     }
 
@@ -71,7 +76,7 @@ impl Endpoint {
     }
 
     fn attach(&self, bindings: &Bindings, attached: &mut Attached) -> Result<()> {
-        let (source, table): (Arc<Worker>, _) = (self.worker.clone(), table_of(bindings)?);
+        let (source, table): (Arc<Worker>, _) = (self.worker().clone(), table_of(bindings)?);
         let mut open_buffer = |binding: &Option<QueueBinding>| -> Result<_> {
             let Some(binding) = binding else { return Ok(None) };
             let queue = ours::<Queue>(binding.queue.clone())?;
@@ -99,31 +104,31 @@ impl Endpoint {
             let number = match attached.sharing {
                 Some((_, number)) => number,
                 None => {
-                    self.worker.manage(|engine| engine.check_no_receives(self.ctx))??;
-                    context.0.join((&source, self.ctx), table.clone())?
+                    self.worker().manage(|engine| engine.check_no_receives(self.ctx()))??;
+                    context.0.join((&source, self.ctx()), table.clone())?
                 }
             };
             (attached.sharing, membership) =
                 (Some((context.0.clone(), number)), Some(context.0.membership(number, reports_all)));
         }
-        self.worker.manage(|engine| {
+        self.worker().manage(|engine| {
             // A connected endpoint has no use for a table, and those that share its worker may have another.
             table.filter(|_| !engine.is_for_connections()).map_or(Ok(()), |table| engine.bind_table(table))?;
-            engine.bind(self.ctx, Reports::new(outbound, inbound, counters), bindings.events.clone());
+            engine.bind(self.ctx(), Reports::new(outbound, inbound, counters), bindings.events.clone());
             // A new counter would not see what peers do through them.
             engine.revoke_mappings(None);
-            engine.join_pool(self.ctx, membership);
+            engine.join_pool(self.ctx(), membership);
             Ok::<_, fabric_core::Error>(())
         })??;
-        self.local.enable()
+        self.lease.as_ref().map_or_else(|| self.seat().local.enable(), |lease| lease.enable(bindings))
     }
 
     fn detach(&self, attached: &mut Attached) {
-        let source: Arc<Worker> = self.worker.clone();
+        let source: Arc<Worker> = self.worker().clone();
         if let Some((sharing, number)) = attached.sharing.take() {
             sharing.leave(number);
         }
-        self.worker.manage(|engine| engine.bind(self.ctx, Reports::default(), None)).ok();
+        self.worker().manage(|engine| engine.bind(self.ctx(), Reports::default(), None)).ok();
         if std::mem::take(&mut attached.is_on_roster) {
             self.common.roster.remove_worker(&source);
         }
@@ -133,7 +138,7 @@ impl Endpoint {
 
     /// Takes back the transfers that wait for a counter and are `unwanted`.
     fn withdraw(&self, mut unwanted: impl FnMut(&Pending, &Kept) -> bool) -> Vec<Pending> {
-        let launcher = Launcher(self.worker.clone(), self.ctx);
+        let launcher = Launcher(self.worker().clone(), self.ctx());
         let mut is_unwanted =
             |pending: &Pending| pending.transfer_of(&launcher).is_some_and(|kept| unwanted(pending, kept));
         self.common.roster.triggering().iter().flat_map(|triggers| triggers.withdraw(&mut is_unwanted)).collect()
@@ -141,52 +146,51 @@ impl Endpoint {
 
     /// Ends all that the context has under way, while its local endpoint goes on.
     fn wind_down(&self) -> Result<()> {
+        self.await_referred_caller()?;
         let deadline = host::now() + COURTESY;
-        self.worker.manage(|engine| engine.halt(self.ctx))?;
-        while self.worker.manage(|engine| engine.is_busy(self.ctx))? && host::now() < deadline {
+        self.worker().manage(|engine| engine.halt(self.ctx()))?;
+        while self.worker().manage(|engine| engine.is_busy(self.ctx()))? && host::now() < deadline {
             host::nap(None);
-            self.worker.progress();
+            self.worker().progress();
         }
-        self.worker.manage(|engine| engine.cut_off(self.ctx))
+        self.worker().manage(|engine| engine.cut_off(self.ctx()))
     }
 
     fn close(&self) -> Result<()> {
         let _admission = suspension::admit_closing();
         let mut attached = self.attached.lock();
         self.withdraw(|_, _| true);
+        if attached.has_chosen_worker {
+            self.seat().local.leave();
+        }
         if attached.sharing.is_some() {
-            self.worker.manage(|engine| engine.leave_pool(self.ctx))?;
+            self.worker().manage(|engine| engine.leave_pool(self.ctx()))?;
             // The receives that it has taken are not its own, and must go back with a report.
             self.wind_down()?;
         }
         self.detach(&mut attached);
         let name = self.name.lock().take();
-        if Arc::strong_count(&self.local) == 1 && name.is_none() {
-            self.worker.manage(|engine| engine.hang_up(self.ctx))?;
+        if self.seat().local.is_alone() && name.is_none() {
+            self.worker().manage(|engine| engine.hang_up(self.ctx()))?;
             // Not left to `LocalEndpoint::drop`, which a request that is being answered may delay.
-            self.worker.close();
+            self.worker().close();
             return Ok(());
         }
-        self.worker.manage(|engine| engine.orphan(self.ctx))?;
+        self.worker().manage(|engine| engine.orphan(self.ctx()))?;
         self.wind_down()?;
-        let mut linger = self.worker.manage(|engine| engine.linger_at(self.ctx))?;
-        while self.worker.manage(|engine| engine.linger(&mut linger))? {
-            host::nap(None);
+        if let Some(moved) = self.moved.get() {
+            moved.vacate()?;
+            self.opened.worker.manage(|engine| engine.halt(self.opened.ctx))?;
         }
-        self.worker.manage(|engine| {
-            engine.disconnect(self.ctx);
-            engine.remove_context(self.ctx);
-            if let Some(name) = name {
-                engine.unreserve(&name);
-            }
-        })
+        self.opened.vacate()?;
+        name.map_or(Ok(()), |name| self.opened.worker.manage(|engine| engine.unreserve(&name)))
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if self.local.is_inherited() {
-            self.worker.forfeit();
+        if self.seat().local.is_inherited() {
+            self.worker().forfeit();
         } else if self.close().is_err() {
             // The process is exiting, and the engine has gone already.
             self.detach(&mut self.attached.lock());
@@ -197,24 +201,24 @@ impl Drop for Endpoint {
 // SAFETY: the engine keeps to the contract, and the drop ends the context's operations or the engine.
 unsafe impl provider::Endpoint for Endpoint {
     fn address(&self) -> Result<Address> {
-        self.name.lock().clone().map_or_else(|| self.local.address(), Ok)
+        self.name.lock().clone().map_or_else(|| self.seat().local.address(), Ok)
     }
 
     fn rename(&self, address: &Address) -> Result<()> {
         let (_admission, mut name) = (suspension::admit()?, self.name.lock());
-        let Some(name) = name.as_mut() else { return self.local.rename(address) };
+        let Some(name) = name.as_mut() else { return self.seat().local.rename(address) };
         if name != address {
             let reserved = if self.peer().is_ok() {
                 None
             } else {
-                self.worker.manage(|engine| engine.reserve(Some(address)))??
+                self.worker().manage(|engine| engine.reserve(Some(address)))??
             };
             let fault = || Fault::value(ErrorKind::BadState, "addr", address, "cannot replace the endpoint's address");
             let former = std::mem::replace(
                 name,
                 reserved.ok_or_else(|| fault().remedy("give it as src_addr when the endpoint is opened"))?,
             );
-            self.worker.manage(|engine| engine.unreserve(&former))?;
+            self.worker().manage(|engine| engine.unreserve(&former))?;
         }
         Ok(())
     }
@@ -222,7 +226,8 @@ unsafe impl provider::Endpoint for Endpoint {
     fn enable(&self, bindings: &Bindings) -> Result<()> {
         let _admission = suspension::admit()?;
         let mut attached = self.attached.lock();
-        self.local.prepare()?;
+        self.choose_worker(bindings, &mut attached)?;
+        self.seat().local.prepare()?;
         self.attach(bindings, &mut attached).inspect_err(|_| self.detach(&mut attached))
     }
 
@@ -233,17 +238,17 @@ unsafe impl provider::Endpoint for Endpoint {
         // Each is attached once more first, so that a queue keeps what it has not read.
         self.attach(bindings, &mut attached)?;
         for queue in attached.queues.drain(..queues) {
-            queue.detach(&self.worker);
+            queue.detach(&self.worker());
         }
         for counter in attached.counters.drain(..counters) {
-            counter.detach(&self.worker);
+            counter.detach(&self.worker());
         }
         Ok(())
     }
 
     fn option(&self, option: EndpointOption) -> Result<Option<usize>> {
-        self.worker.manage(|engine| match option {
-            EndpointOption::MIN_MULTI_RECV => Some(engine.min_multi_receive(self.ctx, None)),
+        self.worker().manage(|engine| match option {
+            EndpointOption::MIN_MULTI_RECV => Some(engine.min_multi_receive(self.ctx(), None)),
             EndpointOption::CM_DATA_SIZE => Some(if engine.is_for_connections() { CONNECTION_DATA_LEN } else { 0 }),
             // A peer that cannot be called is reached by the connection that it makes.
             EndpointOption::FIREWALL_ADDR => Some(1),
@@ -252,29 +257,40 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<bool> {
-        let set = || self.worker.manage(|engine| engine.min_multi_receive(self.ctx, Some(value)));
+        let set = || self.worker().manage(|engine| engine.min_multi_receive(self.ctx(), Some(value)));
         Ok(option == EndpointOption::MIN_MULTI_RECV && set().is_ok())
     }
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
         let (address, _admission) = (self.common.peer_address(address)?, suspension::admit()?);
         let own = self.address()?;
-        self.worker.manage(|engine| engine.connect(self.ctx, own, &address, data))?
+        if self.moved.get().is_none() {
+            return self.worker().manage(|engine| engine.connect(self.ctx(), own, &address, data))?;
+        }
+        self.opened.worker.manage(|engine| engine.check_unused(self.opened.ctx))??;
+        self.worker().manage(|engine| engine.connect(self.ctx(), own.clone(), &address, data))??;
+        self.opened.worker.manage(|engine| engine.unreserve(&own))
     }
 
     fn accept(&self, data: &[u8]) -> Result<()> {
-        self.worker.manage(|engine| engine.accept(self.ctx, data))?
+        match self.moved.get() {
+            Some(moved) => self.accept_by_referral(moved, data),
+            None => self.worker().manage(|engine| engine.accept(self.ctx(), data))?,
+        }
     }
 
     fn shutdown(&self) -> Result<()> {
         let _admission = suspension::admit()?;
         self.peer()?;
         self.withdraw(|_, _| true).into_iter().for_each(Pending::cancel);
+        self.shut_down_opened()?;
         self.wind_down()
     }
 
     fn peer(&self) -> Result<Address> {
-        self.worker.manage(|engine| engine.peer_of(self.ctx))?
+        // A caller stays where it has called until it is accepted.
+        let peer_at = |seat: &Seat| seat.worker.manage(|engine| engine.peer_of(seat.ctx))?;
+        peer_at(self.seat()).or_else(|_| peer_at(&self.opened))
     }
 
     fn service(&self) -> Option<&dyn Service> {
@@ -295,64 +311,69 @@ unsafe impl provider::Endpoint for Endpoint {
         let tally = work.is_some().then_some(Tally { counter: completion.map(|counter| counter as _), is_shared });
         // SAFETY: the caller's promise is the one that is needed, and closing withdraws the transfer.
         let kept = Box::new(unsafe { Kept::new(transfer) });
-        let action = Action::Transfer(Launcher(self.worker.clone(), self.ctx), kept, tally);
+        let action = Action::Transfer(Launcher(self.worker().clone(), self.ctx()), kept, tally);
         self.common.roster.add_triggering(&counter);
         counter.enqueue(threshold, Pending { id: work.map(|work| work.id), action })
     }
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: the caller's promise is the one that is needed.
         unsafe {
-            let done = self.worker.shortcut(
+            let done = worker.shortcut(
                 #[inline(always)]
-                |engine| engine.send_inline(self.ctx, message),
+                |engine| engine.send_inline(ctx, message),
             );
-            if done { Ok(()) } else { self.worker.call(|engine| engine.send(self.ctx.into(), message)) }
+            if done { Ok(()) } else { worker.call(|engine| engine.send(ctx.into(), message)) }
         }
     }
 
     unsafe fn receive(&self, receive: &Receive<'_>) -> Result<()> {
+        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: the caller's promise is the one that is needed.
         unsafe {
-            let done = self.worker.shortcut(
+            let done = worker.shortcut(
                 #[inline(always)]
-                |engine| self.ctx == ContextId::HOME && engine.receive_short(receive),
+                |engine| ctx == ContextId::HOME && engine.receive_short(receive),
             );
-            if done { Ok(()) } else { self.worker.call(|engine| engine.receive(self.ctx.into(), receive)) }
+            if done { Ok(()) } else { worker.call(|engine| engine.receive(ctx.into(), receive)) }
         }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
+        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: as for a send.
         unsafe {
-            let done = self.worker.shortcut(
+            let done = worker.shortcut(
                 #[inline(always)]
-                |engine| engine.access_short::<true>(self.ctx, rma),
+                |engine| engine.access_short::<true>(ctx, rma),
             );
-            if done { Ok(()) } else { self.worker.call(|engine| engine.read(self.ctx.into(), rma)) }
+            if done { Ok(()) } else { worker.call(|engine| engine.read(ctx.into(), rma)) }
         }
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
+        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: as for a send.
         unsafe {
-            let done = self.worker.shortcut(
+            let done = worker.shortcut(
                 #[inline(always)]
-                |engine| engine.access_short::<false>(self.ctx, rma),
+                |engine| engine.access_short::<false>(ctx, rma),
             );
-            if done { Ok(()) } else { self.worker.call(|engine| engine.write(self.ctx.into(), rma)) }
+            if done { Ok(()) } else { worker.call(|engine| engine.write(ctx.into(), rma)) }
         }
     }
 
     unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
+        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: as for a send.
-        self.worker.call(|engine| unsafe { engine.atomic(self.ctx.into(), atomic) })
+        worker.call(|engine| unsafe { engine.atomic(ctx.into(), atomic) })
     }
 
     fn cancel(&self, context: Context) -> Result<()> {
         let mut found = false;
-        self.worker.call(|engine| {
-            found = engine.cancel(self.ctx, context);
+        self.worker().call(|engine| {
+            found = engine.cancel(self.ctx(), context);
             Ok(())
         })?;
         let is_first = |pending: &Pending, kept: &Kept| {

@@ -1,10 +1,16 @@
 //! A worker and its address, which last as long as any endpoint or listener that uses them.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use fabric_core::suspension::Admission;
 use fabric_core::sync::rank::{self, Mutex};
-use fabric_core::{Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, fork, suspension};
+use fabric_core::{
+    Address, EndpointType, ErrorKind, Fault, Info, Progress, Reserve, Result, fork, settings, suspension,
+};
 
+use super::queue::Queue;
 use super::region::RegionTable;
 use super::worker::Worker;
 use crate::key::{Keys, Policy};
@@ -19,8 +25,14 @@ pub(super) struct LocalEndpoint {
     pub(super) policy: Policy,
     /// What it was opened with. The source is its address.
     info: Mutex<rank::LocalInfo, Info>,
-    open_medium: Box<Opener>,
+    open_medium: Arc<Opener>,
     timer: Timer,
+    /// How many connected endpoints [have chosen](Self::choose_worker) it.
+    connections: AtomicUsize,
+    /// The further workers that those have got.
+    siblings: Mutex<rank::Siblings, Vec<Weak<Self>>>,
+    /// The one that takes the calls for this worker, and so must close after it.
+    first: Option<Arc<Self>>,
 }
 
 impl LocalEndpoint {
@@ -31,7 +43,7 @@ impl LocalEndpoint {
         open_medium: impl Fn(&Info, Timer) -> Result<Medium> + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
         Reserve::check()?;
-        let (admission, timer, open_medium) = (suspension::admit()?, Timer::default(), Box::new(open_medium));
+        let (admission, timer, open_medium) = (suspension::admit()?, Timer::default(), Arc::new(open_medium));
         let _no_fork = fork::defer();
         let medium = open_medium(info, timer.sibling())?;
         let address = medium.address();
@@ -46,12 +58,78 @@ impl LocalEndpoint {
         let worker =
             Arc::new(Worker::new(timer.watcher(), is_automatic, info.fabric.prov_name.clone().unwrap_or_default()));
         let weak: Weak<Worker> = Arc::downgrade(&worker);
-        worker.install(Engine::new(medium, info, (keys, canonical), regions.source(weak.clone()), timer.watcher())?);
-        timer.assign(weak);
-        super::worker::enrol(&worker, &admission);
-        progress::drain_at_exit(Arc::<Worker>::downgrade(&worker));
-        fork::enrol(Arc::<Worker>::downgrade(&worker));
-        Ok(Arc::new(Self { worker, policy, info: described, open_medium, timer }))
+        worker.install(Engine::new(medium, info, (keys, canonical), regions.source(weak), timer.watcher())?);
+        Self::enrol(&worker, &timer, &admission);
+        let (connections, siblings, first) = Default::default();
+        Ok(Arc::new(Self { worker, policy, info: described, open_medium, timer, connections, siblings, first }))
+    }
+
+    fn enrol(worker: &Arc<Worker>, timer: &Timer, admission: &Admission) {
+        timer.assign(Arc::<Worker>::downgrade(worker));
+        super::worker::enrol(worker, admission);
+        progress::drain_at_exit(Arc::<Worker>::downgrade(worker));
+        fork::enrol(Arc::<Worker>::downgrade(worker));
+    }
+
+    /// The next worker at this one's address, unless it has no room for one.
+    pub(super) fn open_sibling(self: &Arc<Self>, regions: Arc<RegionTable>) -> Result<Option<Arc<Self>>> {
+        Reserve::check()?;
+        let (admission, timer, info) = (suspension::admit()?, Timer::default(), self.info());
+        let _no_fork = fork::defer();
+        // A program that polls one context expects the others to move too.
+        let worker = Arc::new(Worker::new(timer.watcher(), true, info.fabric.prov_name.clone().unwrap_or_default()));
+        let regions = regions.source(Arc::downgrade(&worker));
+        let Some(engine) = self.worker.manage(|engine| engine.open_sibling(&info, regions, &timer))?? else {
+            return Ok(None);
+        };
+        worker.install(engine);
+        Self::enrol(&worker, &timer, &admission);
+        Ok(Some(Arc::new(Self {
+            worker,
+            policy: self.policy.clone(),
+            info: Mutex::new(info),
+            open_medium: self.open_medium.clone(),
+            timer,
+            connections: 0.into(),
+            siblings: Mutex::default(),
+            first: Some(self.clone()),
+        })))
+    }
+
+    /// The worker for a connected endpoint with these queues, until it [leaves](Self::leave). Endpoints with a queue in
+    /// common share that queue's lock anyway, and one worker is cheaper for it to poll than several.
+    pub(super) fn choose_worker(
+        self: &Arc<Self>,
+        queues: &[Arc<Queue>],
+        regions: Arc<RegionTable>,
+    ) -> Result<Arc<Self>> {
+        let mut siblings = self.siblings.lock();
+        siblings.retain(|sibling| sibling.strong_count() > 0);
+        let all: Vec<_> = [self.clone()].into_iter().chain(siblings.iter().filter_map(Weak::upgrade)).collect();
+        let idlest = all.iter().min_by_key(|it| it.connections.load(Relaxed)).unwrap_or(self);
+        let chosen = match all.iter().find(|it| queues.iter().any(|queue| queue.collects(&it.worker))) {
+            Some(known) => known.clone(),
+            None if idlest.connections.load(Relaxed) == 0 || queues.is_empty() => idlest.clone(),
+            None => {
+                let workers = settings::workers()?;
+                self.worker.manage(|engine| engine.expect_siblings(workers))?;
+                // Short of file descriptors or memory, it shares one.
+                let new = self.open_sibling(regions).ok().flatten();
+                siblings.extend(new.as_ref().map(Arc::downgrade));
+                new.unwrap_or_else(|| idlest.clone())
+            }
+        };
+        chosen.connections.fetch_add(1, Relaxed);
+        Ok(chosen)
+    }
+
+    pub(super) fn leave(&self) {
+        self.connections.fetch_sub(1, Relaxed);
+    }
+
+    /// Whether nothing else uses it, or can start to.
+    pub(super) fn is_alone(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) == 1 && self.first.is_none()
     }
 
     pub(super) fn info(&self) -> Info {

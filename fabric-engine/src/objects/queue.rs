@@ -75,6 +75,10 @@ impl Queue {
         }
     }
 
+    pub(super) fn collects(&self, source: &Arc<Worker>) -> bool {
+        self.cq_buffers.lock_unbiased().sources.iter().any(|(known, ..)| Arc::ptr_eq(known, source))
+    }
+
     fn watch(&self) -> Result<&Watch> {
         self.watch.as_deref().ok_or_else(|| provider::lacks("way to wait for this queue"))
     }

@@ -42,7 +42,7 @@ pub(super) struct Worker {
     is_untended: AtomicBool,
     watcher: Watcher,
     /// Whether the progress thread always polls for an application that does not.
-    is_automatic: bool,
+    is_automatic: AtomicBool,
     provider: String,
     /// Closing keeps the lock for as long as peers take, which a look at the process must not wait for.
     is_closing: AtomicBool,
@@ -91,11 +91,20 @@ impl Worker {
             is_ticking: false.into(),
             is_untended: false.into(),
             watcher,
-            is_automatic,
+            is_automatic: is_automatic.into(),
             provider,
             is_closing: false.into(),
             process: std::process::id().into(),
         }
+    }
+
+    /// It has not been enabled yet.
+    pub(super) fn make_automatic(&self) {
+        self.is_automatic.store(true, Ordering::Relaxed);
+    }
+
+    fn is_automatic(&self) -> bool {
+        self.is_automatic.load(Ordering::Relaxed)
     }
 
     pub(super) fn install(&self, engine: Engine) {
@@ -155,7 +164,7 @@ impl Worker {
             return true;
         }
         self.watcher.start();
-        !self.is_automatic || self.watcher.set(Duration::ZERO)
+        !self.is_automatic() || self.watcher.set(Duration::ZERO)
     }
 
     pub(super) fn is_enabled(&self) -> bool {
@@ -381,13 +390,13 @@ impl BackgroundProgress for Worker {
         engine.flush();
         let has_polled = engine.tend();
         // An application that polls needs no help, and its peers should not pay for wake-ups.
-        let helps = is_relied_on || (self.is_automatic || engine.needs_polls()) && !application_polls;
+        let helps = is_relied_on || (self.is_automatic() || engine.needs_polls()) && !application_polls;
         if helps && !has_polled {
             engine.progress();
         } else {
             engine.answer();
         }
-        let goes_on = self.is_automatic || engine.needs_polls();
+        let goes_on = self.is_automatic() || engine.needs_polls();
         engine.set_thread_polls(goes_on);
         inside.thread_sleeps = false;
         if goes_on && !application_polls {
@@ -396,7 +405,7 @@ impl BackgroundProgress for Worker {
         inside.watched |= inside.thread_sleeps;
         if goes_on && !inside.thread_sleeps {
             self.watcher.set(TICK);
-            self.is_ticking.store(self.is_automatic && !is_relied_on, Ordering::Relaxed);
+            self.is_ticking.store(self.is_automatic() && !is_relied_on, Ordering::Relaxed);
         }
         self.settle(inside);
         true

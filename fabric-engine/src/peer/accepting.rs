@@ -11,7 +11,7 @@ use super::hello::{EarlyCount, Hello, Kind};
 use super::lineage::Lineage;
 use super::session::{Reach, restarted};
 use super::suspension::Belief;
-use super::{Action, Connection, HEADER_UNITS, PeerId, Sessions};
+use super::{Action, Connection, HEADER_UNITS, Name, PeerId, Sessions};
 use crate::carrier::SocketPair;
 
 /// The most that a caller may send ahead of its handshake. An honest one sends less.
@@ -35,8 +35,10 @@ impl Sessions {
         past.early.count > 0 && self.is_calling(past.identity) && self.connection_of(peer).is_none()
     }
 
-    pub(super) fn has_caller_named(&self, name: &Address) -> bool {
-        let is_named = |call: &Greeting| call.name.as_ref() == Some(name) && call.identity != self.identity;
+    pub(super) fn has_caller_named(&self, address: &Address, worker: u8) -> bool {
+        let is_named = |call: &Greeting| {
+            call.name.as_ref() == Some(address) && call.rank.worker == worker && call.identity != self.identity
+        };
         self.handshakes.values().any(|it| it.stage == Stage::Answered && it.greeting.as_ref().is_some_and(is_named))
     }
 
@@ -87,6 +89,12 @@ impl Sessions {
                 self.actions.push_back(Action::Announce(line));
                 self.reject(connection, Kind::WrongCipher, now);
             }
+            // Its worker has gone or is suspended, and it finds that out by calling again.
+            (Kind::Call | Kind::Pause, false) if !self.rank.serves(hello.fields.called) => {
+                if !is_over {
+                    self.drop_handshake(connection);
+                }
+            }
             (Kind::Call, false) => self.take_call(connection, hello, now),
             (Kind::Pause, _) => {
                 let identity = hello.fields.identity.get();
@@ -116,7 +124,7 @@ impl Sessions {
     }
 
     fn take_call(&mut self, connection: Connection, mut call: Hello, now: Instant) {
-        let Some(handshake) = self.handshakes.get_mut(&connection) else { return };
+        let (rank, Some(handshake)) = (self.told_rank(), self.handshakes.get_mut(&connection)) else { return };
         call.name = call.name.and_then(|name| (self.config.canonical)(&name).ok());
         if call.name.is_none() || call.fields.identity == 0 {
             return self.drop_offender(connection, "gave a bad address as its own", now);
@@ -124,6 +132,7 @@ impl Sessions {
         handshake.greeting = Some(call.into());
         let mut answer = Hello::new(Kind::Answer, handshake.seal(Kind::Answer));
         (answer.fields.identity, answer.fields.nonce) = (self.identity.into(), handshake.nonce.into());
+        answer.set_rank(rank);
         answer.name = Some(self.directory.address(PeerId::SELF).clone());
         if handshake.stage == Stage::Accepted {
             self.actions.push_back(Action::Send(connection, answer, None));
@@ -160,51 +169,73 @@ impl Sessions {
     /// another identity seems to hold the caller's name.
     fn place(&mut self, connection: Connection, insists: bool, now: Instant) -> Option<(PeerId, Reach)> {
         let handshake = self.handshakes.get(&connection)?;
-        let (identity, name) = (handshake.identity()?, handshake.greeting.as_ref()?.name.clone()?);
-        let sockets = handshake.sockets.zip(name.as_socket());
-        let seen_as = sockets.map(|(sockets, _)| Address::from(sockets.remote));
+        let call = handshake.greeting.as_ref()?;
+        let (identity, rank, began) = (call.identity, call.rank, handshake.began);
+        let name = Name { address: call.name.clone()?, worker: rank.worker };
+        let sockets = handshake.sockets.zip(name.address.as_socket());
+        let seen_as = sockets.map(|(sockets, _)| Name { address: sockets.remote.into(), ..name });
         let is_as_named = sockets.is_none_or(|(sockets, name)| sockets.remote.ip() == name.ip());
         let is_on_this_host =
             sockets.is_some_and(|(it, _)| it.remote.ip().is_loopback() || it.remote.ip() == it.local.ip());
         let reach = if sockets.is_some() { Reach::Claimed } else { Reach::Direct };
         if let Some(peer) = self.directory.with_identity(identity) {
-            let is_callable = !self.config.is_for_connections && *self.directory.address(peer) == name;
+            let is_callable = !self.config.is_for_connections && *self.directory.address(peer) == name.address;
+            self.note_rank(peer, rank, now);
             return Some((peer, if is_callable && (is_as_named || is_on_this_host) { reach } else { Reach::None }));
         }
-        let holder = self.directory.find(&name);
         // A call that is older than the holder's last connection may be its dead predecessor's, until a resume comes.
-        let is_later =
-            |holder| self.directory[holder].session.as_ref().is_some_and(|it| it.connected_at > handshake.began);
-        let is_held = holder.is_some_and(|holder| {
+        let is_later = |holder| self.directory[holder].session.as_ref().is_some_and(|it| it.connected_at > began);
+        let holds = |&holder: &PeerId| {
             holder == PeerId::SELF
                 || self.is_present(holder)
                 || self.may_yet_agree(holder)
                 || !insists && is_later(holder)
-        });
+        };
+        let first = Name::from(name.address.clone());
+        let identity_of = |peer| if peer == PeerId::SELF { self.identity } else { self.directory.identity(peer) };
+        let rival =
+            self.directory.find(&first).filter(|&it| rank.worker > 0 && identity_of(it) != rank.first(identity));
+        let holder = rival.filter(holds).or(self.directory.find(&name));
+        let is_held = holder.as_ref().is_some_and(holds);
         let (peer, reach) = if self.config.is_for_connections {
-            (self.directory.add(seen_as.filter(|_| !is_as_named).unwrap_or(name)), Reach::None)
+            (self.directory.add(seen_as.filter(|_| !is_as_named).unwrap_or(name).address.into()), Reach::None)
         } else if (is_as_named || is_on_this_host) && !is_held {
-            let peer = self.directory.at(&name);
+            let peer = self.directory.at(name.clone());
             if self.directory.is_met(peer) {
-                self.end(peer, restarted(&name), None);
+                self.end(peer, restarted(&name.address), None);
             }
-            self.directory.prefer_address(peer, name);
+            self.directory.prefer_name(peer, name);
             (peer, reach)
         } else if is_held && (is_as_named || is_on_this_host) && !insists {
             return None;
         } else {
             self.challenge_holder(holder, now);
-            let vacant =
-                seen_as.as_ref().filter(|it| self.directory.find(it).is_none_or(|it| !self.directory.has_session(it)));
-            let peer = match vacant {
-                Some(seen_as) => self.directory.at(seen_as),
-                None => self.directory.add(seen_as.unwrap_or_else(|| name.clone())),
-            };
-            self.directory.note_claim(peer, name);
-            (peer, Reach::None)
+            (self.place_claimant(name, seen_as, rank.first(identity)), Reach::None)
         };
         self.directory.identify(peer, identity);
+        self.note_rank(peer, rank, now);
         Some((peer, reach))
+    }
+
+    /// A new peer for a caller whose name may lead elsewhere. `first` is the identity of its endpoint's first worker.
+    fn place_claimant(&mut self, name: Name, seen_as: Option<Name>, first: u64) -> PeerId {
+        if name.worker > 0 {
+            let principal = self.directory.with_identity(first).unwrap_or_else(|| {
+                let principal = self.place_claimant(name.address.into(), seen_as.map(|it| it.address.into()), first);
+                self.directory.identify(principal, first);
+                principal
+            });
+            let peer = self.directory.add(Name { worker: name.worker, ..self.directory.name(principal) });
+            self.directory.set_principal(peer, self.directory.principal(principal));
+            return peer;
+        }
+        let is_vacant = |it: &Name| self.directory.find(it).is_none_or(|it| !self.directory.has_session(it));
+        let peer = match seen_as {
+            Some(seen_as) if is_vacant(&seen_as) => self.directory.at(seen_as),
+            seen_as => self.directory.add(seen_as.unwrap_or_else(|| name.clone())),
+        };
+        self.directory.note_claim(peer, name);
+        peer
     }
 
     /// Whether the identity that `peer` stands for is connected, or about to be.
@@ -282,7 +313,11 @@ impl Sessions {
             && self.is_stalled(holder)
             && self.is_replaced(holder)
         {
-            self.end(holder, restarted(&claim), None);
+            self.end(holder, restarted(&claim.address), None);
+        }
+        // Only a principal that has been met can stand in for the address that it has claimed.
+        if reach == Reach::None {
+            self.meet_principal(peer, now);
         }
     }
 }

@@ -58,6 +58,7 @@ impl Sessions {
     pub(super) fn choose_key(&mut self, connection: Connection, peer: PeerId, now: Instant) -> Credential {
         let (keys, entry) = (&mut self.config.keys, &self.directory[peer]);
         let secret = entry.past.secret.or(entry.given_secret.filter(|_| !entry.is_secret_refused));
+        let secret = secret.or(self.directory[self.directory.principal(peer)].past.secret);
         let secret = secret.filter(|_| keys.secret.is_some());
         let (key, credential) = match secret {
             Some(secret) => (Some(keys.by_secret(secret)), Credential::Secret),
@@ -78,8 +79,10 @@ impl Sessions {
 
     /// The peer does not have this secret. It may be the successor of the one that had.
     pub(super) fn give_up_secret(&mut self, peer: PeerId, secret: Secret) {
+        for holder in [peer, self.directory.principal(peer)] {
+            self.directory[holder].past.secret.take_if(|known| *known == secret);
+        }
         let entry = &mut self.directory[peer];
-        entry.past.secret.take_if(|known| *known == secret);
         entry.is_secret_refused |= entry.given_secret == Some(secret);
     }
 

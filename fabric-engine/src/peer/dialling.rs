@@ -6,7 +6,7 @@ use super::handshake::{PATIENCE, Purpose, Stage};
 use super::hello::{Hello, Kind};
 use super::lineage::Lineage;
 use super::session::{Reach, early_nonce, restarted};
-use super::{Action, Connection, Dial, PeerId, RAIL_PATIENCE, Sessions};
+use super::{Action, Connection, Dial, Name, PeerId, RAIL_PATIENCE, Sessions};
 use crate::carrier::{Cause, End};
 use crate::host;
 use fabric_core::suspension::job;
@@ -36,7 +36,7 @@ impl Sessions {
     }
 
     pub(crate) fn dialled(&mut self, dial: Dial, outcome: Result<Connection, End>, now: Instant) {
-        let Dial { peer, purpose, route, to, from } = dial;
+        let Dial { peer, purpose, route, to, worker, from } = dial;
         let mut patience = DIAL_PATIENCE;
         if let Some(outage) = self.outages.get_mut(&peer).filter(|_| purpose == Purpose::Session) {
             (outage.is_dialling, outage.call) = (false, outcome.as_ref().ok().copied());
@@ -50,7 +50,8 @@ impl Sessions {
         let handshake = self.begin_handshake(connection, Stage::Dialling);
         (handshake.peer, handshake.purpose) = (Some(peer), purpose);
         let nonce = handshake.nonce;
-        if !self.directory.is_met(peer) && self.directory.claimant(&to).is_some() {
+        let is_claimed = || self.directory.claimant(&Name { address: to, worker }).is_some();
+        if !self.directory.is_met(peer) && (is_claimed() || self.go_between(peer).is_some()) {
             patience = CLAIM_PATIENCE;
         }
         if purpose == Purpose::Pause && job::is_pausing() {
@@ -64,6 +65,7 @@ impl Sessions {
         let credential = self.choose_key(connection, peer, now);
         let mut hello = self.introduce(kind, peer, self.handshakes[&connection].seal(kind));
         (hello.fields.nonce, hello.fields.credential) = (nonce.into(), credential as u8);
+        hello.fields.called = worker;
         hello.fields.made_at = host::wall_time().into();
         hello.name = from.or_else(|| Some(self.directory.address(PeerId::SELF).clone()));
         self.actions.push_back(Action::Send(connection, hello, None));
@@ -113,7 +115,9 @@ impl Sessions {
 
     fn offer_early(&mut self, peer: PeerId, connection: Connection) {
         let is_for_session = self.outages.get(&peer).is_some_and(|outage| outage.call == Some(connection));
-        if is_for_session && self.config.keys.is_trusting() && !self.directory.is_met(peer) {
+        // A call that is passed on to another worker may be dropped after its host has taken it.
+        let is_for_first = self.directory[peer].worker == 0;
+        if is_for_session && is_for_first && self.config.keys.is_trusting() && !self.directory.is_met(peer) {
             let nonce = early_nonce(self.session(peer, Reach::Direct).ours);
             self.actions.push_back(Action::SendEarly(peer, connection, nonce));
         }
@@ -127,8 +131,8 @@ impl Sessions {
                 .rails_mut(peer)
                 .and_then(|it| if purpose == Purpose::Session { it.next_call() } else { it.best_way() });
             let (route, to) = on_rail.unwrap_or_else(|| (route, self.directory.address(peer).clone()));
-            let from = self.own_name(peer).cloned();
-            self.actions.push_back(Action::Dial(Box::new(Dial { route, to, from, peer, purpose })));
+            let (worker, from) = (self.directory[peer].worker, self.own_name(peer).cloned());
+            self.actions.push_back(Action::Dial(Box::new(Dial { route, to, worker, from, peer, purpose })));
         }
         is_callable
     }
@@ -203,6 +207,10 @@ impl Sessions {
             return self.end(peer, restarted(address), None);
         }
         let reach = if answer.name.as_ref() == Some(address) { Reach::Direct } else { Reach::Forwarded };
+        if answer.rank().worker == 0 && self.directory.principal(peer) != peer && identity != self.identity {
+            // The first worker answers for this name too, so the two are merged.
+            self.principal_for(peer, identity);
+        }
         let known = if identity == self.identity { Some(PeerId::SELF) } else { self.directory.with_identity(identity) };
         match known.filter(|&known| known != peer) {
             _ if self.config.is_for_connections => self.directory[peer].past.identity = identity,
@@ -222,6 +230,7 @@ impl Sessions {
             }
         }
         self.session(peer, reach).reach = reach;
+        self.note_rank(peer, answer.rank(), now);
         self.note_life(peer, now);
         self.handshakes.entry(connection).and_modify(|it| (it.peer, it.greeting) = (Some(peer), Some(answer.into())));
         let deadline = self.answer_deadline(connection, now);

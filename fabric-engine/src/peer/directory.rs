@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 
 use super::PeerId;
 use super::hello::EarlyCount;
+use super::kin::Rank;
 use super::lineage::Acquaintance;
 use super::session::Session;
 use super::suspension::Belief;
@@ -15,9 +16,23 @@ use super::suspension::Belief;
 /// How many callers' first injects, and how many identities, are remembered once nothing else of them is.
 const MAX_STRAGGLERS: usize = 512;
 
-/// An address, an identity, or both.
+/// What leads to one of the workers at an address. Most addresses have only the first, whose number is 0.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Name {
+    pub(crate) address: Address,
+    pub(crate) worker: u8,
+}
+
+impl From<Address> for Name {
+    fn from(address: Address) -> Self {
+        Self { address, worker: 0 }
+    }
+}
+
+/// A name, an identity, or both.
 pub(crate) struct Entry {
     pub(super) address: Address,
+    pub(super) worker: u8,
     /// The one that the application's address has, and whether a call under it has been refused in this session.
     pub(super) given_secret: Option<Secret>,
     pub(super) is_secret_refused: bool,
@@ -28,12 +43,15 @@ pub(crate) struct Entry {
 
 #[derive(Default)]
 pub(super) struct OtherNames {
-    /// Further addresses that are known to lead here.
-    pub(super) aliases: Vec<Address>,
+    /// Further names that are known to lead here.
+    aliases: Vec<Name>,
     /// The name that a caller gave, where that may lead elsewhere.
-    pub(super) claim: Option<Address>,
+    pub(super) claim: Option<Name>,
     /// What a connected endpoint calls from.
     pub(super) own: Option<Address>,
+    /// The [principal](super::kin), if that is another peer, or else the peers whose principal this is.
+    principal: Option<PeerId>,
+    dependants: Vec<PeerId>,
 }
 
 /// What is known of an identity. It outlasts the sessions with it.
@@ -41,6 +59,7 @@ pub(super) struct OtherNames {
 pub(super) struct Past {
     /// 0 until the peer has spoken.
     pub(super) identity: u64,
+    pub(super) rank: Rank,
     pub(super) acquaintance: Acquaintance,
     /// The era and the serial of the last resume or pause that was taken.
     pub(super) heard: (u32, u64),
@@ -59,7 +78,7 @@ pub(crate) struct Directory {
     entries: Vec<Option<Entry>>,
     /// The vacant numbers, the lowest last.
     vacant: Vec<PeerId>,
-    by_address: HashMap<Address, PeerId>,
+    by_name: HashMap<Name, PeerId>,
     by_identity: HashMap<u64, PeerId>,
     /// The peers that have a claim.
     claimants: Vec<PeerId>,
@@ -72,6 +91,8 @@ pub(crate) struct Directory {
     pub(crate) turnover: usize,
     /// Changes when an address passes from one peer to another.
     pub(crate) renamings: u32,
+    /// The peers whose principal has changed since the engine last looked.
+    pub(crate) affiliated: Vec<PeerId>,
 }
 
 impl Entry {
@@ -81,10 +102,9 @@ impl Entry {
 }
 
 impl Directory {
-    pub(super) fn new(own: Address) -> Self {
+    pub(super) fn new(own: Name) -> Self {
         let mut directory = Self::default();
-
-        directory.at(&own);
+        directory.at(own);
         directory
     }
 
@@ -107,6 +127,35 @@ impl Directory {
         &self[peer].address
     }
 
+    /// What a call to the peer names.
+    pub(super) fn name(&self, peer: PeerId) -> Name {
+        Name { address: self[peer].address.clone(), worker: self[peer].worker }
+    }
+
+    /// The peer by which the application knows this one: the first worker of its endpoint.
+    pub(crate) fn principal(&self, peer: PeerId) -> PeerId {
+        self[peer].other_names.as_ref().and_then(|names| names.principal).unwrap_or(peer)
+    }
+
+    /// A principal, and the peers whose principal it is.
+    pub(crate) fn family(&self, principal: PeerId) -> impl Iterator<Item = PeerId> {
+        [principal].into_iter().chain(self[principal].other_names.iter().flat_map(|it| it.dependants.iter().copied()))
+    }
+
+    pub(super) fn set_principal(&mut self, peer: PeerId, principal: PeerId) {
+        let former = self.principal(peer);
+        if former != peer {
+            self[former].names().dependants.retain(|&other| other != peer);
+        }
+        if principal != peer {
+            self[principal].names().dependants.push(peer);
+        }
+        if principal != former {
+            self[peer].names().principal = Some(principal).filter(|&it| it != peer);
+            self.affiliated.push(peer);
+        }
+    }
+
     /// Who the peer is, or 0 until it has spoken.
     pub(crate) fn identity(&self, peer: PeerId) -> u64 {
         self[peer].past.identity
@@ -115,20 +164,26 @@ impl Directory {
     /// Every address that is known to lead to the peer.
     pub(crate) fn addresses(&self, peer: PeerId) -> impl Iterator<Item = &Address> {
         let entry = &self[peer];
-        [&entry.address].into_iter().chain(entry.other_names.iter().flat_map(|names| &names.aliases))
+        [&entry.address]
+            .into_iter()
+            .chain(entry.other_names.iter().flat_map(|names| &names.aliases).map(|it| &it.address))
     }
 
     /// The name that the peer gave, unless another identity is known to have that.
     pub(crate) fn claim(&self, peer: PeerId) -> Option<&Address> {
         let claim = self[peer].other_names.as_ref()?.claim.as_ref()?;
-        self.find(claim).is_none_or(|holder| holder != PeerId::SELF && !self.is_met(holder)).then_some(claim)
+        self.find(claim).is_none_or(|holder| holder != PeerId::SELF && !self.is_met(holder)).then_some(&claim.address)
     }
 
-    /// The peer at a canonical address, which may be new.
-    pub(crate) fn at(&mut self, address: &Address) -> PeerId {
-        self.find(address).unwrap_or_else(|| {
-            let peer = self.add(address.clone());
-            self.by_address.insert(address.without_secret(), peer);
+    /// The peer of a name with a canonical address, which may be new.
+    pub(crate) fn at(&mut self, name: Name) -> PeerId {
+        self.find(&name).unwrap_or_else(|| {
+            let peer = self.add(name.clone());
+            self.by_name.insert(Name { address: name.address.without_secret(), ..name }, peer);
+            if name.worker > 0 {
+                let first = self.at(name.address.into());
+                self.set_principal(peer, self.principal(first));
+            }
             peer
         })
     }
@@ -159,16 +214,16 @@ impl Directory {
         let aliases = self[peer].other_names.as_mut().map(|names| std::mem::take(&mut names.aliases));
         let aliases = aliases.unwrap_or_default();
         for alias in &aliases {
-            self.by_address.remove(alias);
+            self.by_name.remove(alias);
             self.renamings = self.renamings.wrapping_add(1);
         }
     }
 
-    pub(super) fn find(&self, address: &Address) -> Option<PeerId> {
-        self.by_address.get(address).copied()
+    pub(super) fn find(&self, name: &Name) -> Option<PeerId> {
+        self.by_name.get(name).copied()
     }
 
-    pub(super) fn with_identity(&self, identity: u64) -> Option<PeerId> {
+    pub(crate) fn with_identity(&self, identity: u64) -> Option<PeerId> {
         self.by_identity.get(&identity).copied()
     }
 
@@ -178,34 +233,40 @@ impl Directory {
     }
 
     /// The oldest of the callers that gave this name, and a connected one if there is any.
-    pub(super) fn claimant(&self, address: &Address) -> Option<PeerId> {
-        let claims = |entry: &Entry| entry.other_names.as_ref().is_some_and(|it| it.claim.as_ref() == Some(address));
+    pub(super) fn claimant(&self, name: &Name) -> Option<PeerId> {
+        let claims = |entry: &Entry| entry.other_names.as_ref().is_some_and(|it| it.claim.as_ref() == Some(name));
         let claimants = self.claimants.iter().copied().filter(|&peer| self.is_met(peer) && claims(&self[peer]));
         claimants.min_by_key(|&peer| self[peer].session.as_ref().is_some_and(|it| it.connection.is_none()))
     }
 
-    /// A peer that no address leads to.
-    pub(super) fn add(&mut self, address: Address) -> PeerId {
+    /// A peer that no name leads to.
+    pub(super) fn add(&mut self, Name { address, worker }: Name) -> PeerId {
         let peer = self.vacant.pop().unwrap_or(PeerId(self.entries.len() as u32));
         self.entries.resize_with(self.entries.len().max(peer.index() + 1), || None);
         let (given_secret, address, past) = (address.secret(), address.with_secret(None), Past::default());
-        self.entries[peer.index()] =
-            Some(Entry { address, given_secret, is_secret_refused: false, other_names: None, past, session: None });
+        self.entries[peer.index()] = Some(Entry {
+            address,
+            worker,
+            given_secret,
+            is_secret_refused: false,
+            other_names: None,
+            past,
+            session: None,
+        });
         self.turnover += 1;
         peer
     }
 
-    /// Has the peer go by one of its addresses.
-    pub(super) fn prefer_address(&mut self, peer: PeerId, address: Address) {
-        let Entry { address: first, other_names, .. } = &mut self[peer];
-        if let Some(alias) =
-            other_names.iter_mut().flat_map(|names| &mut names.aliases).find(|alias| **alias == address)
-        {
-            std::mem::swap(first, alias);
+    /// Has the peer go by one of its names.
+    pub(super) fn prefer_name(&mut self, peer: PeerId, name: Name) {
+        let former = self.name(peer);
+        let Entry { address, worker, other_names, .. } = &mut self[peer];
+        if let Some(alias) = other_names.iter_mut().flat_map(|names| &mut names.aliases).find(|alias| **alias == name) {
+            (*alias, *address, *worker) = (former, name.address.with_secret(None), name.worker);
         }
     }
 
-    pub(super) fn note_claim(&mut self, peer: PeerId, claim: Address) {
+    pub(super) fn note_claim(&mut self, peer: PeerId, claim: Name) {
         if self[peer].names().claim.replace(claim).is_none() {
             self.claimants.push(peer);
         }
@@ -222,31 +283,37 @@ impl Directory {
         }
     }
 
-    /// Has the addresses of `from` lead to `into`, which with `renames` goes by the first of them.
+    /// Has the names of `from` lead to `into`, which with `renames` goes by the first of them.
     pub(super) fn redirect(&mut self, from: PeerId, into: PeerId, renames: bool) {
-        let mut moved = vec![self[from].address.clone()];
+        let mut moved = vec![self.name(from)];
         moved.append(&mut self[from].names().aliases);
-        for address in &moved {
-            self.by_address.insert(address.clone(), into);
+        for name in &moved {
+            self.by_name.insert(name.clone(), into);
         }
         if renames {
-            std::mem::swap(&mut self[into].address, &mut moved[0]);
-            moved.retain(|address| self.by_address.get(address) == Some(&into));
+            let Name { address, worker } = std::mem::replace(&mut moved[0], self.name(into));
+            (self[into].address, self[into].worker) = (address, worker);
+            moved.retain(|name| self.by_name.get(name) == Some(&into));
         }
         self[into].names().aliases.append(&mut moved);
+        let heir = Some(self.principal(into)).filter(|&it| it != from).unwrap_or(into);
+        for dependant in self[from].names().dependants.clone() {
+            self.set_principal(dependant, heir);
+        }
         self.forget_identity(from);
         self.renamings = self.renamings.wrapping_add(1);
         self.turnover += 1;
     }
 
-    /// Frees the numbers of peers that have no session.
+    /// Frees the numbers of peers that have no session, and are nobody's principal.
     pub(super) fn vacate(&mut self, peers: &[PeerId]) {
         for &peer in peers {
             self.drop_aliases(peer);
             self.forget_identity(peer);
-            if self.find(&self[peer].address) == Some(peer) {
-                let address = self[peer].address.clone();
-                self.by_address.remove(&address);
+            self.set_principal(peer, peer);
+            let name = self.name(peer);
+            if self.find(&name) == Some(peer) {
+                self.by_name.remove(&name);
             }
             self.entries[peer.index()] = None;
         }
@@ -254,7 +321,7 @@ impl Directory {
         self.vacant = (0..self.entries.len() as u32).rev().map(PeerId).filter(|&peer| !self.has(peer)).collect();
         self.claimants.retain(|peer| self.entries.get(peer.index()).is_some_and(Option::is_some));
         self.entries.shrink_to(2 * self.entries.len());
-        self.by_address.shrink_to(2 * self.by_address.len());
+        self.by_name.shrink_to(2 * self.by_name.len());
         self.by_identity.shrink_to(2 * self.by_identity.len());
     }
 

@@ -7,6 +7,7 @@ use crate::host::nonce;
 use fabric_core::{Address, ErrorKind, Fault, Secret};
 
 use super::hello::{Control, Hello, Kind, Objection, Seal};
+use super::kin::Rank;
 use super::{Action, Connection, PairId, PeerId, Sessions, Timed};
 use crate::carrier::{Cause, End, SocketPair};
 use crate::key::Key;
@@ -40,16 +41,18 @@ pub(super) struct Handshake {
 /// What is kept of a call or an answer. A crowd has one for each peer.
 pub(super) struct Greeting {
     pub(super) identity: u64,
+    pub(super) rank: Rank,
     nonce: u64,
-
     pub(super) early_nonce: u64,
     pub(super) made_at: u64,
     pub(super) name: Option<Address>,
 }
 
 impl From<Hello> for Greeting {
-    fn from(Hello { fields, name, .. }: Hello) -> Self {
+    fn from(hello: Hello) -> Self {
+        let (rank, Hello { fields, name, .. }) = (hello.rank(), hello);
         Self {
+            rank,
             identity: fields.identity.get(),
             nonce: fields.nonce.get(),
             early_nonce: fields.early.nonce.get(),

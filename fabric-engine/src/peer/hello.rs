@@ -4,6 +4,7 @@ use fabric_core::{Address, AddressFormat};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::kin::Rank;
 use super::lineage::Lineage;
 use super::rails::Advert;
 use crate::key::{Key, SEAL_LEN};
@@ -11,7 +12,7 @@ use crate::key::{Key, SEAL_LEN};
 /// The first byte of a control frame's header. No header of a stream starts so.
 pub(crate) const CONTROL: u8 = 0xff;
 /// The second byte: the version of the engine's frames, where the payload is a hello.
-const VERSION: u8 = 4;
+const VERSION: u8 = 5;
 const ENCRYPTION: u8 = 0xfd;
 const ACK: u8 = 0xfe;
 const EARLY: u8 = 0xff;
@@ -89,6 +90,8 @@ pub(super) enum Kind {
     RailDown,
     /// The sender wants the main connection on a faster pair.
     Move,
+    /// The sender cannot get through to another of the receiver's workers, and wants a call from that.
+    CallBack,
 }
 
 /// What a call says that it is sealed with.
@@ -121,7 +124,7 @@ impl Seal {
 }
 
 impl Kind {
-    const ALL: [Self; 14] = [
+    const ALL: [Self; 15] = [
         Self::Call,
         Self::Answer,
         Self::Resume,
@@ -136,6 +139,7 @@ impl Kind {
         Self::Join,
         Self::RailDown,
         Self::Move,
+        Self::CallBack,
     ];
 
     /// These go to callers that have proved nothing, and a seal would give them a sample to guess the key by.
@@ -186,6 +190,10 @@ pub(super) struct Fields {
     /// The sender's route and, in a notice of a pair of rails, the receiver's.
     pub(super) route: u8,
     pub(super) other_route: u8,
+    /// Which of the workers at its address the sender is, how many there are, and which of the receiver's it wants.
+    worker: u8,
+    workers: u8,
+    pub(super) called: u8,
     address_format: U32,
     address_len: U16,
     rails_len: U16,
@@ -227,6 +235,14 @@ impl Hello {
     pub(crate) fn set_progress(&mut self, received: u64, discarded: u64, written: u32) {
         (self.fields.received, self.fields.discarded) = (received.into(), discarded.into());
         self.fields.written = written.into();
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        Rank { worker: self.fields.worker, workers: self.fields.workers }
+    }
+
+    pub(super) fn set_rank(&mut self, rank: Rank) {
+        (self.fields.worker, self.fields.workers) = (rank.worker, rank.workers);
     }
 
     pub(super) fn credential(&self) -> Credential {

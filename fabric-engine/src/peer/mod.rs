@@ -18,6 +18,7 @@ mod dialling;
 mod directory;
 mod handshake;
 mod hello;
+mod kin;
 mod lineage;
 mod outage;
 mod rails;
@@ -27,15 +28,17 @@ mod suspension;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::host::nonce;
 use fabric_core::{Address, Fault, Result};
 use hashbrown::HashMap;
 
-pub(crate) use directory::Directory;
+pub(crate) use directory::{Directory, Name};
 use handshake::Handshake;
 pub(crate) use hello::{CONTROL, Control, EarlyCount, Hello};
+use kin::Rank;
 use lineage::History;
 use outage::Outage;
 pub(crate) use rails::{Advert, Meter, OwnRail, Pair, PairId, PairState, RAIL_PATIENCE, Rails, RouteInfo};
@@ -113,6 +116,8 @@ pub(crate) enum Action {
     Rerank(PeerId),
     /// The first peer has turned out to be another address of the second.
     Merge(PeerId, PeerId),
+    /// This other worker is to call that name.
+    CallBack(u8, Box<Name>),
     /// Something is to be sent, so that a connection whose other end has gone finds that out.
     Nudge(PeerId),
     /// The peer's operations fail. What was reported as sent is kept.
@@ -131,6 +136,7 @@ pub(crate) enum Action {
 pub(crate) struct Dial {
     pub(crate) route: usize,
     pub(crate) to: Address,
+    pub(crate) worker: u8,
     pub(crate) from: Option<Address>,
     pub(crate) peer: PeerId,
     purpose: handshake::Purpose,
@@ -161,7 +167,7 @@ pub(crate) struct Goodbye {
 }
 
 /// Checks an address, and gives its one spelling.
-pub(crate) type Canonical = Box<dyn Fn(&Address) -> Result<Address> + Send + Sync>;
+pub(crate) type Canonical = Arc<dyn Fn(&Address) -> Result<Address> + Send + Sync>;
 
 pub(crate) struct Config {
     pub(crate) keys: Keys,
@@ -198,6 +204,7 @@ pub(crate) struct Sessions {
     actions: VecDeque<Action>,
     config: Config,
     identity: u64,
+    rank: Rank,
     history: History,
     /// Orders what this side says on different connections.
     serial: u64,
@@ -213,7 +220,7 @@ impl Sessions {
     pub(crate) fn new(own: Address, config: Config) -> Self {
         let identity = nonce();
         let (bound, handshakes, outages, rails, sides, timers, actions) = Default::default();
-        let (directory, history) = (Directory::new(own), History::new(identity));
+        let (directory, history) = (Directory::new(own.into()), History::new(identity));
         Self {
             bound,
             directory,
@@ -225,6 +232,7 @@ impl Sessions {
             actions,
             config,
             identity,
+            rank: Rank::default(),
             history,
             serial: 0,
             has_failed_probes: false,
@@ -237,7 +245,7 @@ impl Sessions {
 
     /// Gives an endpoint that has met nobody another address, and the routes that go with it.
     pub(crate) fn rename(&mut self, own: Address, routes: Vec<RouteInfo>) {
-        (self.directory, self.config.routes) = (Directory::new(own), routes);
+        (self.directory, self.config.routes) = (Directory::new(own.into()), routes);
     }
 
     pub(crate) fn config(&self) -> &Config {
@@ -369,6 +377,7 @@ impl fmt::Debug for Action {
             Self::Rerank(peer) => write!(f, "rank the rails of {peer:?}"),
             Self::Tell(line) => f.write_str(line),
             Self::Merge(from, into) => write!(f, "merge {from:?} into {into:?}"),
+            Self::CallBack(worker, name) => write!(f, "have worker {worker} call {}", name.address),
             Self::Nudge(peer) => write!(f, "nudge {peer:?}"),
             Self::Stall(peer, fault) => write!(f, "stall {peer:?}: {}", fault.reason),
             Self::End(peer, fault, _) => write!(f, "end {peer:?}: {}", fault.reason),

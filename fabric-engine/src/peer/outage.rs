@@ -134,7 +134,7 @@ impl Sessions {
 
     /// Puts a first call off if the peer seems to be calling already. Calls that cross cost twice.
     pub(crate) fn postpone(&mut self, dial: &Dial, now: Instant) -> bool {
-        let would_cross = !self.directory.is_met(dial.peer) && self.has_caller_named(&dial.to);
+        let would_cross = !self.directory.is_met(dial.peer) && self.has_caller_named(&dial.to, dial.worker);
         let Some(outage) = self.outages.get_mut(&dial.peer).filter(|outage| would_cross && outage.is_dialling) else {
             return false;
         };
@@ -172,13 +172,13 @@ impl Sessions {
     /// Whether a peer that is out of reach holds a name that a connected caller has given too, and no call can tell
     /// whose it is.
     pub(super) fn is_replaced(&self, peer: PeerId) -> bool {
-        let address = self.directory.address(peer);
-        let claimant = self.directory.claimant(address).filter(|&other| self.connection_of(other).is_some());
+        let name = self.directory.name(peer);
+        let claimant = self.directory.claimant(&name).filter(|&other| self.connection_of(other).is_some());
         let Some((session, claimant)) = self.directory[peer].session.as_ref().zip(claimant) else { return false };
         // A firewall may drop the calls, but one host has one endpoint at a port.
         let host = |peer| self.directory.address(peer).as_socket().map(|socket| socket.ip());
         let is_from_there = session.reach == Reach::Claimed && host(claimant) == host(peer);
-        (session.reach == Reach::None || is_from_there) && self.directory.find(address) == Some(peer)
+        (session.reach == Reach::None || is_from_there) && self.directory.find(&name) == Some(peer)
     }
 
     pub(super) fn lose_connection(&mut self, peer: PeerId, End { cause, fault }: End, now: Instant) {
@@ -291,6 +291,10 @@ impl Sessions {
         }
         self.end_round(peer);
         let has_closed_side = self.rails(peer).is_some_and(|rails| rails.has_closed_side);
+        let is_blocked = matches!(end.cause, Cause::Refused | Cause::Unreachable | Cause::Silent);
+        let is_recent = self.outages.get(&peer).is_some_and(|it| now < it.since + self.config.peer_timeout);
+        let is_called_back = is_blocked && is_recent && self.ask_for_call(peer);
+        let claimant = self.directory.claimant(&self.directory.name(peer)).filter(|&it| !is_committed && it != peer);
         let (End { cause, mut fault }, Some(outage)) = (end, self.outages.get_mut(&peer)) else { return };
         if cause == Cause::Refused && has_closed_side && !is_excused {
             outage.presumed_death.get_or_insert_with(|| Box::new(fault.clone()));
@@ -298,7 +302,6 @@ impl Sessions {
         outage.back_off(now);
         let is_probe = outage.is_probe && !is_committed;
         let was_absent = outage.absence.take_if(|_| !is_excused).is_some();
-        let claimant = self.directory.claimant(&address).filter(|&claimant| !is_committed && claimant != peer);
         match (cause, claimant) {
             (Cause::Suspended, _) => self.note_absence(peer, now),
             (Cause::Refused | Cause::Unreachable | Cause::Silent, Some(claimant)) if !is_excused => {
@@ -306,7 +309,7 @@ impl Sessions {
             }
             // The end of a session renews the probes, so a probe that ended one would be made for ever.
             (Cause::Fatal, _) if !is_probe => return self.end(peer, fault, None),
-            _ if is_excused => {}
+            _ if is_excused || is_called_back => {}
             (Cause::Closed, _) => {}
             (Cause::Unreachable | Cause::Silent, _) if is_probe && now < outage.since + PROBE_LIMIT => {}
             _ if is_probe => {
@@ -366,7 +369,7 @@ impl Sessions {
         let next = moments.into_iter().flatten().min();
         let former = std::mem::replace(&mut outage.timer, next);
         self.reschedule(Timed::Outage(peer), former, next);
-        if calls && self.dial(peer, route, Purpose::Session) {
+        if calls && !self.join_kin(peer, now) && self.dial(peer, route, Purpose::Session) {
             self.outages.entry(peer).and_modify(|outage| outage.is_dialling = true);
         }
     }

@@ -8,7 +8,7 @@ use fabric_core::{Address, ErrorKind, Fault, Secret};
 use super::hello::{Control, Hello, Kind, Seal};
 use super::lineage::Lineage;
 use super::suspension::Belief;
-use super::{Action, Connection, Established, Goodbye, PeerId, Rewind, Sessions};
+use super::{Action, Connection, Established, Goodbye, Name, PeerId, Rewind, Sessions};
 
 pub(super) struct Session {
     /// The random names of the two streams. Knowing both is what lets a connection replace another.
@@ -40,8 +40,26 @@ pub(super) enum Reach {
 impl Sessions {
     /// A peer for a connected endpoint that calls `to` under the name `own`.
     pub(crate) fn open(&mut self, to: Address, own: Address) -> PeerId {
-        let peer = self.directory.add(to);
+        let peer = self.directory.add(to.into());
         self.directory[peer].names().own = Some(own);
+        peer
+    }
+
+    /// The peer that takes the place of `former`, which has referred its caller to `worker`.
+    pub(crate) fn open_referred(&mut self, former: PeerId, worker: u8, ticket: u64) -> PeerId {
+        let (own, entry) = (self.own_name(former).cloned(), &self.directory[former]);
+        let address = entry.address.clone().with_secret(entry.given_secret.filter(|_| !entry.is_secret_refused));
+        let peer = self.directory.add(Name { address, worker });
+        self.directory[peer].names().own = own;
+        self.session(peer, Reach::Direct).ours = ticket;
+        peer
+    }
+
+    /// The peer that a caller is going to be, which has been referred here.
+    pub(crate) fn expect(&mut self, address: Address, ticket: u64) -> PeerId {
+        let peer = self.directory.add(address.into());
+        self.directory.identify(peer, ticket);
+        self.session(peer, Reach::None);
         peer
     }
 
@@ -86,6 +104,7 @@ impl Sessions {
     pub(crate) fn release(&mut self, mut idle: Vec<PeerId>) -> Vec<PeerId> {
         let named: Vec<_> = self.handshakes.values().filter_map(|handshake| handshake.peer).collect();
         idle.retain(|peer| self.actions.is_empty() && !self.directory.has_session(*peer) && !named.contains(peer));
+        idle.retain(|&peer| self.directory.family(peer).count() == 1);
         if !idle.is_empty() {
             self.directory.vacate(&idle);
             self.history.forget_one();
@@ -115,6 +134,7 @@ impl Sessions {
     pub(super) fn introduce(&mut self, kind: Kind, peer: PeerId, seal: Seal) -> Box<Hello> {
         let (mut hello, is_connected) = (Hello::new(kind, seal), self.own_name(peer).is_some());
         hello.fields.serial = self.next_serial().into();
+        hello.set_rank(self.told_rank());
         let entry = &mut self.directory[peer];
         let (ours, theirs) = entry.session.as_ref().map_or((0, 0), |session| (session.ours, session.theirs));
         hello.fields.identity = if is_connected { ours } else { self.identity }.into();
@@ -148,6 +168,7 @@ impl Sessions {
         (past.secret, past.is_public) = (handshake.secret_in(resume), resume.fields.is_public != 0);
         past.is_unproved |= handshake.is_unproved;
         past.heard = (resume.fields.lineage.era(), resume.fields.serial.get());
+        self.share_secret(peer);
         let serial = self.next_serial();
         let session = self.session(peer, Reach::None);
         (session.theirs, session.connection) = (resume.fields.stream.get(), Some(connection));
@@ -196,6 +217,7 @@ impl Sessions {
         match hello.map(|(hello, ..)| (hello.kind, hello)) {
             Some((Kind::Pause, hello)) => self.take_pause(peer, &hello, now),
             Some((Kind::RailDown | Kind::Move, notice)) => self.take_rail_notice(peer, &notice, now),
+            Some((Kind::CallBack, hello)) => self.take_call_back(peer, hello.fields.called),
             Some((Kind::Goodbye, Hello { fields, .. })) => {
                 let kind =
                     if address.as_socket().is_some() { ErrorKind::NotConnected } else { ErrorKind::ConnectionReset };

@@ -32,14 +32,15 @@ impl State {
         self.list(into);
         self.peers.awaited_anew.extend(self.is_closing.then_some(into));
         for ctx in self.contexts.ids() {
-            self.rename_sender(ctx, from, into);
+            self.rename_sender(ctx, from, self.peers.principal(into));
         }
     }
 
     /// A peer has been met, perhaps under another name than a receive knows it by.
     pub(super) fn note_meeting(&mut self, id: PeerId) {
         let (directory, table) = (&self.peers.sessions.directory, self.peers.table());
-        let is_stranger = self.has_aliases && directory.addresses(id).all(|address| table.find(address).is_none());
+        let is_stranger = self.has_aliases
+            && directory.addresses(self.peers.principal(id)).all(|address| table.find(address).is_none());
         if is_stranger || self.peers.sessions.take_failed_probes() {
             self.renew_probes(is_stranger);
         }

@@ -2,8 +2,10 @@
 
 use fabric_core::provider::Reporter;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
+use hashbrown::HashMap;
 
 use super::inbound::Violation;
+use super::referral::REFERRED;
 use super::transmit::Answer;
 use super::{Chore, ContextId, Engine, Linger, State};
 use crate::offer::CONNECTION_DATA_LEN;
@@ -26,15 +28,17 @@ pub(super) enum Standing {
 
 #[derive(Default)]
 pub(super) struct Connection {
-    phase: Phase,
+    pub(super) phase: Phase,
     /// The number is the peer's only until the connection has ended.
-    peer: Option<(PeerId, Address)>,
-    epoch: u32,
+    pub(super) peer: Option<(PeerId, Address)>,
+    pub(super) epoch: u32,
+    /// The peer that has referred this side's call to that one, and its epoch.
+    pub(super) referrer: Option<(PeerId, u32)>,
     pub(super) events: Option<Reporter>,
 }
 
 #[derive(Default)]
-enum Phase {
+pub(super) enum Phase {
     #[default]
     Unused,
     Called,
@@ -42,6 +46,8 @@ enum Phase {
     Abandoned(Box<Fault>),
     /// With the data of a denial, once that has come.
     Calling(Vec<u8>),
+    /// The caller has been referred here, and gets this data when it comes.
+    Accepting(Vec<u8>),
     Open,
     Ended(Box<Fault>),
 }
@@ -61,11 +67,13 @@ pub(super) struct Reception {
     announce: Option<Announcer>,
     backlog: usize,
     waiting: usize,
+    /// The callers that have been referred, each with its worker and its ticket.
+    pub(super) referrals: HashMap<PeerId, (u8, u64)>,
 }
 
 impl Default for Reception {
     fn default() -> Self {
-        Self { announce: None, backlog: 1 << 16, waiting: 0 }
+        Self { announce: None, backlog: 1 << 16, waiting: 0, referrals: HashMap::new() }
     }
 }
 
@@ -73,7 +81,7 @@ impl Connection {
     /// The peer that transfers go to.
     pub(super) fn destination(&self) -> Result<PeerId> {
         match (&self.peer, &self.phase) {
-            (Some((peer, _)), Phase::Open) => Ok(*peer),
+            (Some((peer, _)), Phase::Open | Phase::Accepting(_)) => Ok(*peer),
             _ => Err(self.refusal().into()),
         }
     }
@@ -85,11 +93,26 @@ impl Connection {
             Phase::Unused => unconnected("the endpoint is not connected").remedy("call fi_connect first"),
             Phase::Called => unconnected("the endpoint has not accepted its caller").remedy("call fi_accept first"),
             Phase::Calling(_) => unconnected("the endpoint is still connecting").remedy("wait for FI_CONNECTED"),
-            Phase::Open => Fault::new(ErrorKind::AlreadyConnected, "the endpoint is already connected"),
+            Phase::Open | Phase::Accepting(_) => {
+                Fault::new(ErrorKind::AlreadyConnected, "the endpoint is already connected")
+            }
             Phase::Abandoned(fault) | Phase::Ended(fault) => {
                 unconnected("the connection has ended").cause(&fault.reason).remedy("open another endpoint")
             }
         }
+    }
+
+    /// Gives the phase that it had.
+    pub(super) fn end_here(&mut self) -> Phase {
+        self.tell(Reporter::shut_down);
+        let ended = Phase::Ended(Box::new(Fault::new(ErrorKind::Shutdown, "it was shut down on this side")));
+        std::mem::replace(&mut self.phase, ended)
+    }
+
+    fn fail_to_accept(&mut self, cause: &Fault) {
+        let fault = Fault::new(ErrorKind::ConnectionAborted, "the caller has gone").cause(&cause.reason);
+        self.tell(|events| events.failed(Error::from(fault.clone()).in_call("fi_accept"), Vec::new()));
+        self.phase = Phase::Ended(Box::new(fault));
     }
 
     fn tell(&self, report: impl FnOnce(&Reporter)) {
@@ -100,15 +123,23 @@ impl Connection {
 }
 
 impl State {
-    fn connection(&mut self, ctx: ContextId) -> &mut Connection {
+    pub(super) fn connection(&mut self, ctx: ContextId) -> &mut Connection {
         self.contexts[ctx].connection.as_mut().expect("the core lets only connected endpoints come here")
     }
 
-    fn greet(&mut self, peer: PeerId, kind: u8, word: u64, data: &[u8]) {
+    pub(super) fn greet(&mut self, peer: PeerId, kind: u8, word: u64, data: &[u8]) {
         self.answer(peer, Answer::Greeting(Header::new(kind, 0, 0, word, 0), data.into()));
     }
 
-    fn stand(&mut self, peer: PeerId, standing: Standing) -> Standing {
+    pub(super) fn welcome(&mut self, ctx: ContextId, peer: PeerId, data: &[u8]) {
+        let connection = self.connection(ctx);
+        connection.phase = Phase::Open;
+        connection.tell(|events| events.connected(Vec::new()));
+        self.stand(peer, Standing::Connected(ctx));
+        self.greet(peer, kind::WELCOME, 0, data);
+    }
+
+    pub(super) fn stand(&mut self, peer: PeerId, standing: Standing) -> Standing {
         let former = std::mem::replace(&mut self.peers[peer].standing, standing);
         self.reception.waiting += usize::from(standing == Standing::Calling);
         self.reception.waiting -= usize::from(former == Standing::Calling);
@@ -128,6 +159,8 @@ impl State {
         let address = self.peers.address(peer).clone();
         let end = |kind, reason| Chore::Disconnect(peer, Box::new(Fault::new(kind, format!("{address} {reason}"))));
         match (header.kind, self.peers[peer].standing) {
+            (kind::CALL, Standing::Stranger) if header.a.get() == REFERRED => self.deny(peer, Denial::Rejected, &[]),
+            (kind::CALL, Standing::Connected(_) | Standing::Parting) if header.a.get() == REFERRED => {}
             (kind::CALL, Standing::Stranger) => match &self.reception.announce {
                 None => self.deny(peer, Denial::NotListening, &[]),
                 Some(_) if self.reception.waiting >= self.reception.backlog => self.deny(peer, Denial::Backlog, &[]),
@@ -137,7 +170,8 @@ impl State {
                 }
             },
             (kind::FAREWELL, _) => self.chores.push(end(ErrorKind::NotConnected, "has ended the connection")),
-            (kind::WELCOME | kind::DENY, Standing::Parting) => {}
+            (kind::WELCOME | kind::REFERRAL | kind::DENY, Standing::Parting) => {}
+            (kind::REFERRAL, Standing::Pending(ctx)) => self.follow_referral(ctx, peer, header)?,
             (kind::WELCOME | kind::DENY, Standing::Pending(ctx)) => {
                 let connection = self.connection(ctx);
                 let Phase::Calling(denial) = &mut connection.phase else { return Err("answered its own call") };
@@ -148,6 +182,7 @@ impl State {
                     connection.phase = Phase::Open;
                     connection.tell(|events| events.connected(data.to_vec()));
                     self.stand(peer, Standing::Connected(ctx));
+                    self.dismiss_referrer(ctx);
                 }
             }
             _ => return Err("called or answered out of turn"),
@@ -157,9 +192,13 @@ impl State {
 
     /// Ends the connection with a peer that has failed, if there is one.
     pub(super) fn lose_connection(&mut self, peer: PeerId, fault: &Fault) {
+        if let Some((worker, ticket)) = self.reception.referrals.remove(&peer) {
+            self.chores.push(Chore::Lapse(worker, ticket));
+        }
         let (Standing::Pending(ctx) | Standing::Connected(ctx)) = self.stand(peer, Standing::Stranger) else {
             return;
         };
+        self.dismiss_referrer(ctx);
         let address = self.peers.address(peer).clone();
         let connection = self.connection(ctx);
         match std::mem::replace(&mut connection.phase, Phase::Ended(Box::new(fault.clone()))) {
@@ -168,6 +207,7 @@ impl State {
                 let error = Error::from(fault.clone()).during("fi_connect", format_args!("to {address}"));
                 connection.tell(|events| events.failed(error, data));
             }
+            Phase::Accepting(_) => connection.fail_to_accept(fault),
             _ => connection.tell(Reporter::shut_down),
         }
         self.end_receiving(ctx);
@@ -176,18 +216,25 @@ impl State {
     /// Ends a context's connection from this side, if it has one.
     pub(super) fn hang_up(&mut self, ctx: ContextId) {
         let Some(connection) = &mut self.contexts[ctx].connection else { return };
-        let (&Some((peer, _)), Phase::Called | Phase::Calling(_) | Phase::Open) = (&connection.peer, &connection.phase)
+        let (&Some((peer, _)), Phase::Called | Phase::Calling(_) | Phase::Accepting(_) | Phase::Open) =
+            (&connection.peer, &connection.phase)
         else {
             return;
         };
-        let ended = Phase::Ended(Box::new(Fault::new(ErrorKind::Shutdown, "it was shut down on this side")));
-        connection.tell(Reporter::shut_down);
-        if matches!(std::mem::replace(&mut connection.phase, ended), Phase::Called) {
-            self.deny(peer, Denial::Rejected, &[]);
-        } else {
-            self.stand(peer, Standing::Parting);
-            self.greet(peer, kind::FAREWELL, 0, &[]);
+        match connection.end_here() {
+            Phase::Called => self.deny(peer, Denial::Rejected, &[]),
+            // If the caller still comes, it is a stranger.
+            Phase::Accepting(_) => {
+                self.stand(peer, Standing::Parting);
+                let fault = Fault::new(ErrorKind::Shutdown, "it was shut down before its caller had come");
+                self.chores.push(Chore::Disconnect(peer, Box::new(fault)));
+            }
+            _ => {
+                self.stand(peer, Standing::Parting);
+                self.greet(peer, kind::FAREWELL, 0, &[]);
+            }
         }
+        self.dismiss_referrer(ctx);
         self.end_receiving(ctx);
     }
 
@@ -254,14 +301,16 @@ impl Engine {
             .then_some(*id)
     }
 
+    pub(crate) fn check_unused(&mut self, ctx: ContextId) -> Result<()> {
+        let fault = || Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");
+        let is_unused = matches!(self.state.connection(ctx).phase, Phase::Unused);
+        if is_unused { Ok(()) } else { Err(fault().remedy("open another endpoint").into()) }
+    }
+
     /// Calls `address` under the name `own`.
     pub(crate) fn connect(&mut self, ctx: ContextId, own: Address, address: &Address, data: &[u8]) -> Result<()> {
         self.state.check_running()?;
-        let connection = self.state.connection(ctx);
-        if !matches!(connection.phase, Phase::Unused) {
-            let fault = Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");
-            return Err(fault.remedy("open another endpoint").into());
-        }
+        self.check_unused(ctx)?;
         let peer = self.state.sessions().open(address.clone(), own);
         self.state.peers.catch_up();
         let epoch = self.state.peers[peer].epoch;
@@ -297,16 +346,11 @@ impl Engine {
         let connection = self.state.connection(ctx);
         match (&connection.phase, &connection.peer) {
             (Phase::Called, &Some((peer, _))) => {
-                connection.phase = Phase::Open;
-                connection.tell(|events| events.connected(Vec::new()));
-                self.state.stand(peer, Standing::Connected(ctx));
-                self.state.greet(peer, kind::WELCOME, 0, data);
+                self.state.welcome(ctx, peer, data);
                 self.answer();
             }
             (Phase::Abandoned(fault), _) => {
-                let fault = Fault::new(ErrorKind::ConnectionAborted, "the caller has gone").cause(&fault.reason);
-                connection.tell(|events| events.failed(Error::from(fault.clone()).in_call("fi_accept"), Vec::new()));
-                connection.phase = Phase::Ended(Box::new(fault));
+                connection.fail_to_accept(&fault.clone());
                 self.state.end_receiving(ctx);
             }
             _ => {

@@ -1,7 +1,7 @@
 //! The endpoints and contexts that share one engine.
 //!
-//! An ordinary endpoint is the home context and has its engine to itself. A scalable endpoint has
-//! several, its receive contexts first, and a listener one for each connection.
+//! An ordinary endpoint is the home context and has its engine to itself. A scalable endpoint's engines have
+//! its contexts, the receive contexts first, and a listener's have one for each connection.
 
 use std::ops::{Index, IndexMut};
 
@@ -101,7 +101,7 @@ impl State {
     #[inline(always)]
     pub(super) fn context_for(&self, peer: PeerId, context: u32) -> Result<Option<ContextId>, Violation> {
         match self.peers[peer].standing {
-            Standing::Stranger if context < self.receive_contexts => Ok(Some(ContextId(context))),
+            Standing::Stranger if let Some(&Some(ctx)) = self.named_contexts.get(context as usize) => Ok(Some(ctx)),
             Standing::Stranger if self.receive_contexts > 0 => Err("named a receive context that does not exist"),
             Standing::Connected(ctx) if context == 0 => Ok(Some(ctx)),
             Standing::Parting => Ok(None),
@@ -135,9 +135,25 @@ impl Engine {
         ContextId(self.state.contexts.others.insert(ctx) as u32 + 1)
     }
 
-    /// Adds the next receive context, before any other context.
-    pub(crate) fn add_receive_context(&mut self, ctx: EndpointContext) {
-        self.state.receive_contexts = self.add_context(ctx).0 + 1;
+    /// Gives it a scalable endpoint's receive contexts with these numbers, before any other context. The first is the home
+    /// context, which frames may also call 0.
+    pub(crate) fn set_receive_contexts(
+        &mut self,
+        numbers: impl Iterator<Item = usize>,
+        mut open: impl FnMut() -> EndpointContext,
+    ) {
+        let mut named = Vec::new();
+        for number in numbers {
+            let ctx = if named.is_empty() { ContextId::HOME } else { self.add_context(open()) };
+            named.resize(number + 1, None);
+            (named[0], named[number], self.state.receive_contexts) = (Some(ContextId::HOME), Some(ctx), ctx.0 + 1);
+        }
+        self.state.named_contexts = named;
+    }
+
+    /// The receive context of that number, if it is this worker's.
+    pub(crate) fn receive_context(&self, number: usize) -> Option<ContextId> {
+        *self.state.named_contexts.get(number)?
     }
 
     /// Cancels all of a context's that has not started, injects apart, and ends its connection.

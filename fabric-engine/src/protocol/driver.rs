@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use fabric_core::log::{self, Level, Subsystem, Throttle};
 
 use super::peers::Path;
+use super::siblings::Siblings;
 use super::{Engine, State};
-use crate::carrier::{Calls, Payload, Salvage, Token};
+use crate::carrier::{Calls, Dispatcher, Mail, Payload, Salvage, Token};
 use crate::host;
 use crate::peer::{Action, Connection, Control, Dial, Established, Hello, Outlet, PeerId, Sessions};
 use crate::progress::Watcher;
@@ -41,6 +42,7 @@ pub(super) struct Driver {
     pub(super) listens: bool,
     pub(super) takes_calls: bool,
     pub(super) revive_at: Option<Instant>,
+    pub(super) siblings: Option<Siblings>,
 }
 
 /// The peers that are owed an acknowledgement.
@@ -87,6 +89,7 @@ impl Driver {
             listens: true,
             takes_calls: true,
             revive_at: None,
+            siblings: None,
         }
     }
 
@@ -144,6 +147,7 @@ impl Engine {
         // A peer is judged only once all that it has said has been heard.
         let looks = self.driver.watcher.take_event() | is_due;
         if looks {
+            self.take_mail();
             self.transport.routes.rouse();
             self.transport.poll(&mut self.state);
             self.carry_out_actions();
@@ -279,6 +283,11 @@ impl Engine {
                 }
                 Action::Tell(line) => log::announce(format_args!("{}: {line}", self.address())),
                 Action::Merge(from, into) => self.state.merge(from, into),
+                Action::CallBack(worker, name) => {
+                    if let Some(dispatcher) = self.dispatcher() {
+                        dispatcher.post(worker, Mail::CallBack(name.address, name.worker));
+                    }
+                }
                 Action::Nudge(peer) => _ = self.acknowledge(peer),
                 Action::Stall(peer, fault) => self.stall(peer, *fault),
                 Action::End(peer, fault, goodbye) => self.state.fail_peer(peer, *fault, goodbye),
@@ -296,7 +305,7 @@ impl Engine {
             }
             let from = dial.from.as_ref().filter(|_| self.transport.routes.is_named(dial.route));
             let route = &mut self.transport.routes.list[dial.route];
-            let outcome = route.carrier.dial(&dial.to, from).inspect(|_| route.connections += 1);
+            let outcome = route.carrier.dial_worker(&dial.to, from, dial.worker).inspect(|_| route.connections += 1);
             let outcome = outcome.map(|id| Connection::new(dial.route, id)).map_err(|end| *end);
             self.state.peers.sessions.dialled(dial, outcome, host::now());
         }
@@ -421,6 +430,7 @@ impl Engine {
         self.state.consider_sweep();
         self.state.note_meeting(id);
         self.state.note_reached(id);
+        self.state.welcome_referred(id);
         if let Some(name) = self.state.peers.sessions.own_name(id).cloned() {
             self.unreserve(&name);
         }
@@ -462,7 +472,13 @@ impl Engine {
 
     /// A listener that has closed is open while a connection that it accepted is suspended, or has rails.
     pub(super) fn adjust_listener(&mut self) {
-        let takes_calls = self.driver.listens || self.state.peers.sessions.expects_callers();
+        let expects_callers =
+            || self.state.peers.sessions.expects_callers() || !self.state.reception.referrals.is_empty();
+        if let Some(dispatcher) = self.dispatcher().filter(|it| it.worker() > 0) {
+            return dispatcher.set_expects_callers(self.is_for_connections() && expects_callers());
+        }
+        let takes_calls =
+            self.driver.listens || expects_callers() || self.dispatcher().is_some_and(Dispatcher::are_callers_expected);
         if takes_calls != self.driver.takes_calls {
             self.driver.takes_calls = takes_calls;
             for route in &mut self.transport.routes.list {

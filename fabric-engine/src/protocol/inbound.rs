@@ -66,7 +66,9 @@ impl State {
 
     pub(super) fn begin(&mut self, peer: PeerId, header: &[u8], len: usize) {
         let opened = self.parse(peer, header).and_then(|frame| match frame {
-            Some((ctx, header, rest)) => self.open(Label { peer, ctx, header, len }, rest),
+            Some((ctx, header, rest)) => {
+                self.open(Label { peer, source: self.peers.principal(peer), ctx, header, len }, rest)
+            }
             None => Ok((Segments::new(), Purpose::Nothing)),
         });
         self.flow(peer, opened, len);
@@ -126,7 +128,7 @@ impl State {
             if self.peers[peer].inflow.is_some() {
                 return Err("sent a frame in the middle of another");
             }
-            let label = Label { peer, ctx, header, len: payload.len() };
+            let label = Label { peer, source: self.peers.principal(peer), ctx, header, len: payload.len() };
             if header.kind == kind::MESSAGE && payload.len() <= MAX_EAGER_LEN && rest.is_empty() {
                 self.arrive(label, payload);
                 return Ok(());
@@ -148,8 +150,9 @@ impl State {
         let Label { peer, header, .. } = label;
         match header.kind {
             kind::ATOMIC => self.atomic_requested(&label, rest, payload),
-
-            kind::CALL | kind::WELCOME | kind::DENY | kind::FAREWELL => self.greeted(peer, &header, payload),
+            kind::CALL | kind::WELCOME | kind::REFERRAL | kind::DENY | kind::FAREWELL => {
+                self.greeted(peer, &header, payload)
+            }
             kind::MESSAGE | kind::DATA | kind::WRITE => {
                 self.open(label, rest).map(|(room, purpose)| {
                     // SAFETY: the room of a purpose can be written until it is concluded.

@@ -22,11 +22,13 @@ mod operation;
 mod operations;
 mod peers;
 mod receive;
+mod referral;
 mod region;
 mod reports;
 mod route;
 mod service;
 mod short_access;
+mod siblings;
 mod sink;
 mod statistics;
 mod status;
@@ -105,8 +107,9 @@ pub(crate) struct State {
     past_traffic: Totals,
     route_bytes: Vec<RouteBytes>,
     contexts: Contexts,
-    /// How many contexts, from the first on, take frames from anyone.
+    /// How many contexts, from the first on, take frames from anyone, and which of them each number in a frame means.
     receive_contexts: u32,
+    named_contexts: Vec<Option<ContextId>>,
     reception: Reception,
     /// What this side has initiated, by the number that goes on the wire.
     operations: Operations,
@@ -159,6 +162,8 @@ pub(crate) struct State {
 enum Chore {
     Conceal(PeerId, u32),
     Disconnect(PeerId, Box<Fault>),
+    /// The caller that was referred to this worker under this ticket has left the first.
+    Lapse(u8, u64),
     Sweep,
 }
 
@@ -166,7 +171,7 @@ impl Chore {
     fn peer(&self) -> Option<PeerId> {
         match *self {
             Self::Conceal(peer, _) | Self::Disconnect(peer, _) => Some(peer),
-            Self::Sweep => None,
+            Self::Lapse(..) | Self::Sweep => None,
         }
     }
 }
@@ -196,7 +201,7 @@ impl Engine {
             max_newcomers: share.clamp(1, MAX_NEWCOMERS) as usize,
         };
         let state = State {
-            peers: Peers::new(Sessions::new(own, config)),
+            peers: Peers::new(Sessions::new(own, config), transport.routes.list.iter().any(|it| it.carrier.branches())),
             needs_driving: false,
             acknowledgements: Acknowledgements::default(),
             has_aliases,
@@ -207,6 +212,7 @@ impl Engine {
             route_bytes: vec![RouteBytes::default(); transport.routes.list.len()],
             contexts: Contexts::new(EndpointContext::new(info, regions)),
             receive_contexts: (info.endpoint.kind != EndpointType::MSG).into(),
+            named_contexts: vec![Some(ContextId::HOME); usize::from(info.endpoint.kind != EndpointType::MSG)],
             reception: Reception::default(),
             operations: Operations::default(),
             cancel_index: CancelIndex::default(),

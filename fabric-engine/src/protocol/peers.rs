@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use fabric_core::{Addr, Address, ErrorKind, Fault, Result};
+use hashbrown::HashMap;
 
 use super::connection::Standing;
 use super::credit::Credit;
@@ -15,7 +16,12 @@ use super::statistics::Traffic;
 use super::stripes::Stripes;
 use super::transmit::Answer;
 use crate::address_table::AddressTable;
-use crate::peer::{Connection, EarlyCount, PeerId, Sessions, Stream};
+use crate::carrier::MAX_WORKERS;
+use crate::peer::{Connection, EarlyCount, Name, PeerId, Sessions, Stream};
+
+/// For how many receive contexts of peers the short paths are open at one time.
+const RECENT_CONTEXTS: usize = 32;
+const NO_CONTEXT: (Addr, u32) = (Addr::UNSPEC, PeerId::NOBODY.0);
 
 /// Where a peer's frames go.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -46,6 +52,8 @@ pub(super) struct Peer {
     pub(super) is_muted: bool,
     /// How many reasons keep its messages off the short path: being muted, and each match that is kept of it.
     pub(super) diversions: u32,
+    /// What receives call it, if that is another peer: the first worker of its endpoint.
+    pub(super) principal: Option<PeerId>,
     /// What a service's followers have last been told.
     pub(super) is_reached: bool,
     pub(super) credit: Credit,
@@ -113,6 +121,11 @@ pub(super) struct Peers {
     epoch: u32,
     /// A cache of the address vector, good while its generation and the directory's stand.
     by_addr: Vec<u32>,
+    /// The same for the addresses that name a receive context, and for some of those that name a worker's home context.
+    by_context: HashMap<Addr, PeerId>,
+    recent: [(Addr, u32); RECENT_CONTEXTS],
+    /// Whether a call can reach another worker than the first.
+    calls_workers: bool,
     generation: u64,
     renamings: u32,
     table: Arc<AddressTable>,
@@ -122,16 +135,19 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(sessions: Sessions) -> Self {
+    pub(super) fn new(sessions: Sessions, calls_workers: bool) -> Self {
         let mut own = Peer { path: Path::Loopback, ..Peer::default() };
         own.traffic.route = "self";
-        let (awaited_anew, by_addr, table) = Default::default();
+        let (awaited_anew, by_addr, by_context, table) = Default::default();
         Self {
             peers: vec![own],
             sessions,
             awaited_anew,
             epoch: 0,
             by_addr,
+            by_context,
+            recent: [NO_CONTEXT; _],
+            calls_workers,
             generation: 0,
             renamings: 0,
             table,
@@ -160,16 +176,22 @@ impl Peers {
 
     /// The peer at a canonical address, which may be new.
     pub(super) fn at(&mut self, address: &Address) -> PeerId {
-        let id = self.sessions.directory.at(address);
+        let id = self.sessions.directory.at(address.clone().into());
         self.catch_up();
         id
     }
 
     /// Follows the directory, which may have new peers, and other addresses for the old.
     pub(super) fn catch_up(&mut self) {
-        let (directory, epoch) = (&self.sessions.directory, self.epoch);
+        let (directory, epoch) = (&mut self.sessions.directory, self.epoch);
         if self.peers.len() < directory.len() {
             self.peers.resize_with(directory.len(), || Peer { epoch, ..Peer::default() });
+        }
+        while let Some(id) = directory.affiliated.pop() {
+            if directory.has(id) {
+                let peer = &mut self.peers[id.index()];
+                (peer.principal, peer.addr) = (Some(directory.principal(id)).filter(|&it| it != id), None);
+            }
         }
         if std::mem::replace(&mut self.renamings, directory.renamings) != directory.renamings {
             self.forget_addrs();
@@ -179,7 +201,8 @@ impl Peers {
     /// Whoever has the peer's address from now on is another.
     pub(super) fn end_life(&mut self, id: PeerId, fault: Fault) {
         self.epoch = self.epoch.wrapping_add(1);
-        let Peer { path, traffic, listed, is_owed_ack, refusal, standing, .. } =
+        self.recent = [NO_CONTEXT; _];
+        let Peer { path, principal, traffic, listed, is_owed_ack, refusal, standing, .. } =
             std::mem::take(&mut self.peers[id.index()]);
         // Until the loss has been told, each address must lead to it.
         if refusal.as_ref().is_none_or(|refusal| !refusal.is_loss) && !self.sessions.directory.has_session(id) {
@@ -187,8 +210,18 @@ impl Peers {
         }
         let (path, epoch, last_fault) =
             (if id == PeerId::SELF { path } else { Path::None }, self.epoch, Some(Box::new(fault)));
-        self.peers[id.index()] =
-            Peer { path, traffic, listed, is_owed_ack, epoch, last_fault, refusal, standing, ..Peer::default() };
+        self.peers[id.index()] = Peer {
+            path,
+            principal,
+            traffic,
+            listed,
+            is_owed_ack,
+            epoch,
+            last_fault,
+            refusal,
+            standing,
+            ..Peer::default()
+        };
     }
 
     /// How many peers have failed since one got this epoch.
@@ -217,8 +250,20 @@ impl Peers {
         }
         self.peers.truncate(self.sessions.directory.len());
         self.peers.shrink_to(2 * self.peers.len());
+        self.forget_ids();
+    }
 
-        self.by_addr.clear();
+    /// The peer by which receives and completions name this one.
+    #[inline(always)]
+    pub(super) fn principal(&self, id: PeerId) -> PeerId {
+        self[id].principal.unwrap_or(id)
+    }
+
+    /// The peer that a receive from `addr` names, whichever of its contexts sends.
+    #[inline(always)]
+    pub(super) fn sender(&mut self, addr: Addr) -> Result<PeerId> {
+        let (id, _) = self.resolve(addr)?;
+        Ok(self.principal(id))
     }
 
     /// The peer that the application calls `addr`, and the receive context that it names there.
@@ -233,7 +278,10 @@ impl Peers {
     /// As [`resolve`](Self::resolve), if that needs no look at the address vector.
     #[inline(always)]
     pub(super) fn known(&mut self, addr: Addr) -> Option<(PeerId, &mut Peer)> {
-        let id = *self.by_addr.get(addr.0 as usize)?;
+        let id = match self.by_addr.get(addr.0 as usize) {
+            Some(&id) => id,
+            None => Some(self.recent[addr.0 as usize % RECENT_CONTEXTS]).filter(|recent| recent.0 == addr)?.1,
+        };
         let peer = self.peers.get_mut(id as usize)?;
         (self.generation == self.table.generation()).then_some((PeerId(id), peer))
     }
@@ -241,6 +289,7 @@ impl Peers {
     /// What completions call `id`, if it is in the address vector.
     pub(super) fn addr_of(&mut self, id: PeerId) -> Addr {
         self.refresh();
+        let id = self.principal(id);
         if self[id].addr.is_none() {
             self.peers[id.index()].addr = self
                 .sessions
@@ -255,7 +304,7 @@ impl Peers {
 
     /// The number that `id` has in the address vector.
     pub(super) fn number_of(&self, id: PeerId) -> Option<Addr> {
-        let directory = &self.sessions.directory;
+        let (directory, id) = (&self.sessions.directory, self.principal(id));
         directory.addresses(id).chain(directory.claim(id)).find_map(|address| self.table.find(address))
     }
 
@@ -270,7 +319,10 @@ impl Peers {
 
     #[inline(never)]
     fn look_up(&mut self, addr: Addr) -> Result<(PeerId, u8)> {
-        let (addr, context) = self.table.split_context(addr)?;
+        let (whole, (addr, context)) = (addr, self.table.split_context(addr)?);
+        if context % MAX_WORKERS > 0 && self.calls_workers {
+            return self.look_up_worker(whole, addr, context);
+        }
         if let Some((id, _)) = self.known(addr) {
             return Ok((id, context));
         }
@@ -287,6 +339,33 @@ impl Peers {
         Ok((id, context))
     }
 
+    /// The worker that has a receive context of the endpoint `addr`, and what frames to it call that context.
+    fn look_up_worker(&mut self, whole: Addr, addr: Addr, context: u8) -> Result<(PeerId, u8)> {
+        self.refresh();
+        let caller = self.caller(addr).transpose()?;
+        let id = match self.by_context.get(&whole) {
+            Some(&id) => id,
+            None => {
+                let address = caller.map_or_else(|| self.table.get(addr), |id| Ok(self.address(id).clone()))?;
+                let id = self.sessions.directory.at(Name { address, worker: context % MAX_WORKERS });
+                self.catch_up();
+                self.by_context.insert(whole, id);
+                id
+            }
+        };
+        if self.sessions.worker_of(id) != Some(context) || caller.is_some() {
+            return Ok((id, context));
+        }
+        self.recent[whole.0 as usize % RECENT_CONTEXTS] = (whole, id.0);
+        Ok((id, 0))
+    }
+
+    fn forget_ids(&mut self) {
+        self.by_addr.clear();
+        self.by_context.clear();
+        self.recent = [NO_CONTEXT; _];
+    }
+
     fn refresh(&mut self) {
         let generation = self.table.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
@@ -295,7 +374,7 @@ impl Peers {
     }
 
     fn forget_addrs(&mut self) {
-        self.by_addr.clear();
+        self.forget_ids();
         for peer in &mut self.peers {
             peer.addr = None;
         }

@@ -57,6 +57,8 @@ pub(super) struct Inbox {
 #[derive(Clone, Copy)]
 pub(super) struct Label {
     pub(super) peer: PeerId,
+    /// What receives call the peer.
+    pub(super) source: PeerId,
     pub(super) ctx: ContextId,
     pub(super) header: Header,
     pub(super) len: usize,
@@ -89,7 +91,7 @@ impl Label {
 
     #[inline(always)]
     fn envelope(&self) -> Envelope {
-        Envelope { source: self.peer, tag: self.header.a.get() }
+        Envelope { source: self.source, tag: self.header.a.get() }
     }
 
     #[inline(always)]
@@ -273,7 +275,7 @@ impl State {
     fn selector(&mut self, ctx: ContextId, receive: &Receive<'_>) -> Result<(usize, Selector)> {
         let queue = usize::from(receive.tag.is_some());
         let directed = receive.peer != Addr::UNSPEC && self.contexts[ctx].inbox.directed[queue];
-        let source = if directed { Some(self.peers.resolve(receive.peer)?.0) } else { None };
+        let source = if directed { Some(self.peers.sender(receive.peer)?) } else { None };
         Ok((queue, selector_of(receive, source)))
     }
 
@@ -479,7 +481,9 @@ impl State {
         let (mut release, share) = filled.unwrap_or_default();
         let is_service = inbox.matches.is_some();
         let is_stranger = inbox.reports_strangers && self.peers.number_of(label.peer).is_none();
-        let caller = (is_stranger && is_service).then(|| as_caller(label.peer, epoch));
+        let principal = self.peers.principal(label.peer);
+        let epoch = if principal == label.peer { epoch } else { self.peers[principal].epoch };
+        let caller = (is_stranger && is_service).then(|| as_caller(principal, epoch));
         let before = self.inbound_mark(label.ctx);
         let releases = release.as_ref().is_some_and(|release| !release.canceled);
         completion.flags.set(CompletionFlags::MULTI_RECV, releases);
@@ -494,7 +498,7 @@ impl State {
                 .accepted(format!("at least {}", label.len))
                 .into()
         };
-        let sender = self.peers.address(label.peer);
+        let sender = self.peers.address(principal);
         match error.or_else(|| (overflow > 0).then(truncation)) {
             Some(error) => {
                 let error = error.during(["fi_recv", "fi_trecv"][label.queue()], format_args!("from {sender}"));

@@ -11,6 +11,7 @@ use super::{ContextId, State};
 use crate::carrier::{Calls, Carrier, ConnectionId, Properties};
 use crate::host;
 use crate::peer::{Advert, Connection, MAX_ROUTES, Outlet, OwnRail, PeerId, RouteInfo};
+use crate::progress::Timer;
 
 /// A route that is not the first in use takes part in this many polls after it was last used.
 const EAGER_POLLS: u32 = 1024;
@@ -72,6 +73,7 @@ pub(super) struct Route {
 
 /// A carrier whose short paths are compiled together with the engine's, so that frames stay in registers.
 pub(super) trait Polled: Carrier {
+    fn branch_boxed(&self, timer: Timer) -> Result<Option<Box<dyn Polled>>>;
     /// Gives how many callers were accepted, and whether a frame came.
     fn poll_into(&mut self, state: &mut State, route: usize, retains: bool) -> (usize, bool);
     /// # Safety
@@ -114,6 +116,10 @@ pub(super) trait Polled: Carrier {
 }
 
 impl<C: Carrier> Polled for C {
+    fn branch_boxed(&self, timer: Timer) -> Result<Option<Box<dyn Polled>>> {
+        Ok(self.branch(timer)?.map(|carrier| Box::new(carrier) as _))
+    }
+
     fn poll_into(&mut self, state: &mut State, route: usize, retains: bool) -> (usize, bool) {
         let mut events = Events { state, route, retains, accepted: 0, has_heard: false };
         self.poll(&mut events);
@@ -199,11 +205,17 @@ impl Routes {
 
     fn insert(&mut self, index: usize, carrier: impl Carrier, rail: Option<Rail>) {
         assert!(self.list.len() < MAX_ROUTES, "an endpoint has at most {MAX_ROUTES} routes");
-        let (properties, carrier) = (carrier.properties(), Box::new(carrier));
-        self.list.insert(
-            index,
-            Route { carrier, properties, connections: 0, sides: 0, eager_polls: 0, rail, dormant: None },
-        );
+        self.list.insert(index, Route::new(Box::new(carrier), rail));
+    }
+
+    /// The same routes for another worker, if all of them [branch](Carrier::branch).
+    pub(super) fn branch(&self, timer: &Timer) -> Result<Option<Self>> {
+        let mut routes = Self { named: self.named, ..Self::none() };
+        for route in &self.list {
+            let Some(carrier) = route.carrier.branch_boxed(timer.sibling())? else { return Ok(None) };
+            routes.list.push(Route::new(carrier, route.rail.clone()));
+        }
+        Ok(Some(routes))
     }
 
     /// The name that peers reach the endpoint by.
@@ -356,6 +368,18 @@ impl Routes {
 }
 
 impl Route {
+    fn new(carrier: Box<dyn Polled>, rail: Option<Rail>) -> Self {
+        Self {
+            properties: carrier.properties(),
+            carrier,
+            connections: 0,
+            sides: 0,
+            eager_polls: 0,
+            rail,
+            dormant: None,
+        }
+    }
+
     /// Returns whether a frame came.
     #[inline(always)]
     fn poll(&mut self, index: usize, state: &mut State) -> bool {

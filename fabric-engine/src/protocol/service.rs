@@ -7,6 +7,7 @@ use fabric_core::{Addr, Address, Error, ErrorKind, Fault, Result};
 
 use super::callers::{as_caller, life_of};
 use super::{ContextId, Engine, State};
+use crate::host;
 use crate::peer::PeerId;
 use crate::wire::OPERATION_BITS;
 
@@ -23,7 +24,12 @@ pub(super) struct Followers {
 impl State {
     /// A session has got a connection.
     pub(super) fn note_reached(&mut self, id: PeerId) {
-        if !std::mem::replace(&mut self.peers[id].is_reached, true) {
+        if self.peers[id].principal.is_some() {
+            // A service's callers and news are about principals.
+            if self.peers.names_callers {
+                self.sessions().meet_principal(id, host::now());
+            }
+        } else if !std::mem::replace(&mut self.peers[id].is_reached, true) {
             self.tell_followers(id, None);
         }
     }
@@ -34,8 +40,13 @@ impl State {
             self.tell_followers(id, Some(why));
         }
         // Receives that name a caller would wait for ever, or for its successor at that address.
-        if self.peers.names_callers && self.peers.number_of(id).is_none() {
-            self.cancel_receives_from(id);
+        let principal = self.peers.principal(id);
+        let is_connected = |other: PeerId| other != id && self.peers[other].path.connection().is_some();
+        if self.peers.names_callers
+            && self.peers.number_of(id).is_none()
+            && !self.peers.sessions.directory.family(principal).any(is_connected)
+        {
+            self.cancel_receives_from(principal);
         }
     }
 
@@ -95,12 +106,16 @@ impl Engine {
             }
             destination => destination?.0,
         };
+        let id = state.peers.principal(id);
         let fault = Fault::new(ErrorKind::Canceled, format!("the peer at {} was evicted", state.peers.address(id)));
         state.cancel_receives_from(id);
         // Its goodbye tells the peer how many of its messages are lost.
-        state.peers[id].discarded += state.discard_arrivals_from(id);
+        state.discard_arrivals_from(id);
         state.followers.datagram_senders.retain(|&sender| sender != id);
-        state.sessions().disconnect(id, fault);
+        let family: Vec<_> = state.peers.sessions.directory.family(id).collect();
+        for worker in family.into_iter().filter(|&it| it == id || it != PeerId::SELF) {
+            state.sessions().disconnect(worker, fault.clone());
+        }
         self.do_chores();
         self.answer();
         Ok(())
@@ -108,7 +123,7 @@ impl Engine {
 
     /// Whether both name one peer.
     pub(crate) fn is_same_peer(&mut self, one: Addr, other: Addr) -> bool {
-        let [one, other] = [one, other].map(|addr| Some(self.state.peers.resolve(addr).ok()?.0));
+        let [one, other] = [one, other].map(|addr| self.state.peers.sender(addr).ok());
         one.is_some() && one == other
     }
 

@@ -29,6 +29,10 @@ impl Engine {
     pub(crate) fn suspend(&mut self) -> Result<Option<Option<Address>>> {
         if !self.state.is_suspended {
             self.transport.routes.each(|carrier| carrier.check_suspension())?;
+            if let Some(dispatcher) = self.dispatcher() {
+                dispatcher.set_suspended(true);
+            }
+            self.take_mail();
             // What can leave now need not wait for the resumption.
             self.transport.routes.rouse();
             self.progress();
@@ -94,6 +98,9 @@ impl Engine {
             }
         }
         (self.departure, self.state.is_suspended) = (Departure::Telling, false);
+        if let Some(dispatcher) = self.dispatcher() {
+            dispatcher.set_suspended(false);
+        }
         self.state.sessions().come_back(host::now());
         for id in self.state.peers.sessions.directory.ids() {
             self.state.list(id);

@@ -193,7 +193,7 @@ impl State {
     #[inline(always)]
     pub(super) fn write_short(
         &mut self,
-        &Label { peer, ctx, header, len }: &Label,
+        &Label { peer, ctx, header, len, .. }: &Label,
         spans: &[u8],
         bytes: &[u8],
     ) -> bool {

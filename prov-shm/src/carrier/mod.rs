@@ -12,10 +12,11 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
 use fabric_core::settings::{Kind, Setting};
+use fabric_core::sync::Unshared;
 use fabric_core::{Address, ErrorKind, Fault, Result};
 use fabric_engine::carrier::{
-    Blockers, Calls, ConnectionId, End, Full, Inline, Payload, Properties, RemoteMemory, SMALL_PAYLOAD_LEN, Salvage,
-    Sink, Token,
+    Blockers, Calls, ConnectionId, Dispatcher, End, Full, Inline, Payload, Properties, RemoteMemory, SMALL_PAYLOAD_LEN,
+    Salvage, Sink, Token,
 };
 use fabric_engine::{Carrier, Timer};
 use hashbrown::HashMap;
@@ -70,6 +71,10 @@ pub struct ShmCarrier {
 impl ShmCarrier {
     /// Opens a carrier that peers reach by `address`, which may belong to another carrier too.
     pub fn open(address: Address, timer: Timer) -> Result<Self> {
+        Self::new(address, timer, Calls::Accept)
+    }
+
+    fn new(address: Address, timer: Timer, calls: Calls) -> Result<Self> {
         Ok(Self {
             senders: Vec::new(),
             inbounds: Inbounds::default(),
@@ -79,7 +84,7 @@ impl ShmCarrier {
             pulls: VecDeque::new(),
             reads_directly: DISABLE_CMA.boolean()? != Some(true),
             last_seal: first_seal()?,
-            manager: Manager::new(address, timer.watcher())?,
+            manager: Manager::new(address, timer.watcher(), calls)?,
             upkeep: Upkeep::new(timer),
         })
     }
@@ -243,8 +248,29 @@ unsafe impl Carrier for ShmCarrier {
         }
     }
 
-    fn dial(&mut self, to: &Address, _from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
-        let (id, lane) = self.manager.dial(to)?;
+    fn branches(&self) -> bool {
+        true
+    }
+
+    fn dispatch_with(&mut self, dispatcher: Dispatcher) {
+        self.manager.dispatcher = Some(dispatcher);
+    }
+
+    fn branch(&self, timer: Timer) -> Result<Option<Self>> {
+        Self::new(self.address(), timer, Calls::Refuse).map(Some)
+    }
+
+    fn adopt(&mut self, socket: Unshared) {
+        self.manager.take_caller(socket);
+        self.follow_manager();
+    }
+
+    fn dial(&mut self, to: &Address, from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
+        self.dial_worker(to, from, 0)
+    }
+
+    fn dial_worker(&mut self, to: &Address, _from: Option<&Address>, worker: u8) -> Result<ConnectionId, Box<End>> {
+        let (id, lane) = self.manager.dial(&(to.clone(), worker))?;
         if let Some(lane) = lane {
             self.start_sending(id, lane);
         }

@@ -22,7 +22,7 @@ enum Attempt {
 
 impl Manager {
     /// Starts a connection. Returns the lane to write to as well, unless the greeting has to wait.
-    pub fn dial(&mut self, to: &Address) -> Result<(ConnectionId, Option<Lane>), Box<End>> {
+    pub fn dial(&mut self, to: &(Address, u8)) -> Result<(ConnectionId, Option<Lane>), Box<End>> {
         let connection = Connection { socket: None, process: None, stage: Stage::Dialling };
         let id = ConnectionId(self.connections.insert(connection) as u32);
         self.events.push_back((id, Event::Opened));
@@ -47,7 +47,7 @@ impl Manager {
         }
     }
 
-    fn attempt(&mut self, id: ConnectionId, to: &Address) -> Result<Attempt, Box<End>> {
+    fn attempt(&mut self, id: ConnectionId, &(ref to, worker): &(Address, u8)) -> Result<Attempt, Box<End>> {
         let connection = &mut self.connections[id.index()];
         let socket = match &connection.socket {
             Some(socket) => socket,
@@ -58,7 +58,7 @@ impl Manager {
             }
         };
         let (lane, memory) = Lane::create().map_err(failure)?;
-        match socket::greet(socket, &memory) {
+        match socket::greet(socket, &memory, worker) {
             Ok(()) => {
                 connection.stage = Stage::Open;
                 self.enter(id);

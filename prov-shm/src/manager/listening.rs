@@ -3,12 +3,14 @@
 use std::os::fd::AsFd;
 
 use fabric_core::log::{self, Level, Subsystem};
+use fabric_core::sync::Unshared;
 use fabric_core::{Fault, Result};
 use fabric_engine::carrier::{Calls, ConnectionId};
+use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 
-use super::{BATCH, Connection, LISTENER, Manager, Stage};
+use super::{BATCH, Connection, LISTENER, Manager, Stage, closed};
 use crate::socket;
 
 impl Manager {
@@ -94,6 +96,11 @@ impl Manager {
             Err(Errno::INTR | Errno::CONNABORTED) => return Ok(true),
             Err(error) => return Err(Fault::system("cannot take a call", error).into()),
         };
+        self.take_caller(socket);
+        Ok(true)
+    }
+
+    pub fn take_caller(&mut self, socket: Unshared) {
         match socket::check_owner(&socket) {
             Ok(process) => {
                 let connection = Connection { socket: Some(socket), process, stage: Stage::Unreported };
@@ -107,6 +114,17 @@ impl Manager {
                 log::write(crate::NAME, Level::Warn, Subsystem::EndpointControl, message);
             }
         }
-        Ok(true)
+    }
+
+    /// Gives a caller to the worker that it has named. To this one's engine it has hung up.
+    pub(super) fn pass_on(&mut self, id: ConnectionId, worker: u8) {
+        let Connection { socket, stage, .. } = &mut self.connections[id.index()];
+        let is_reported = *stage != Stage::Unreported;
+        if let Some((socket, dispatcher)) = socket.take().zip(self.dispatcher.as_ref()) {
+            self.watcher.forget(socket.as_fd());
+            _ = epoll::delete(&self.epoll, &socket);
+            dispatcher.pass(worker, socket);
+        }
+        if is_reported { self.end(id, closed()) } else { self.close(id) }
     }
 }

@@ -30,6 +30,8 @@ pub(super) struct Connection {
     pub was_accepted: bool,
     /// Whether the engine has yet to hear that it is open.
     pub is_new: bool,
+    /// The other worker that gets its socket when it is closed.
+    pub passes_to: Option<u8>,
     /// Why it is ending.
     pub end: Option<Box<End>>,
     pub outbound: Outbound,
@@ -54,6 +56,7 @@ impl Connection {
             state: State::Connecting,
             was_accepted: false,
             is_new: false,
+            passes_to: None,
             end: None,
             outbound: Outbound::new(),
             inbound: Inbound::default(),

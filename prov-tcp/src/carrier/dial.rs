@@ -29,12 +29,18 @@ impl TcpCarrier {
         Ok(name)
     }
 
-    pub(super) fn start_connecting(&mut self, to: &Address, from: Option<SocketAddr>) -> Result<usize, Box<End>> {
+    pub(super) fn start_connecting(
+        &mut self,
+        to: &Address,
+        from: Option<SocketAddr>,
+        worker: u8,
+    ) -> Result<usize, Box<End>> {
         let Some(to) = to.as_socket() else {
             return Err(End::new(Cause::Refused, Fault::value(ErrorKind::Invalid, "address", to, "is no IP address")));
         };
         let socket = self.connect(to, from).map_err(|errno| cannot_connect(to, errno))?;
-        let key = self.adopt(Connection::dialled(socket, to)).map_err(|errno| cannot_connect(to, errno))?;
+        let key = self.insert(Connection::dialled(socket, to)).map_err(|errno| cannot_connect(to, errno))?;
+        self.connections[key].outbound.call_worker(worker);
         // Within a host it has mostly finished already.
         self.finish_connecting(key);
         Ok(key)

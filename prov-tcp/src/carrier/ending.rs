@@ -54,7 +54,9 @@ impl TcpCarrier {
             self.poller.remove(&connection.socket);
             self.watcher.forget(connection.socket.as_fd());
             // The peer must see the end even if a child holds the socket.
-            let _ = shutdown(&connection.socket, Shutdown::Both);
+            if connection.passes_to.is_none() {
+                let _ = shutdown(&connection.socket, Shutdown::Both);
+            }
             self.attention.forget(key);
             self.set_state(key, State::Ended);
         }

@@ -106,7 +106,7 @@ impl TcpCarrier {
         if self.listener.has_been_deaf {
             socket::set_deaf(&socket, false)?;
         }
-        self.adopt(Connection::accepted(socket, job::named_address(remote))).map(Some)
+        self.insert(Connection::accepted(socket, job::named_address(remote))).map(Some)
     }
 
     pub(super) fn accept_callers(&mut self, sink: &mut impl Sink) {

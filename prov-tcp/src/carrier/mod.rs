@@ -11,6 +11,7 @@ mod receive;
 #[cfg(test)]
 mod tests;
 mod transmit;
+mod workers;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -21,7 +22,7 @@ use fabric_core::settings::peer_timeout;
 use fabric_core::sync::Unshared;
 use fabric_core::{Address, Fault, Result};
 use fabric_engine::carrier::{
-    Blockers, Calls, ConnectionId, End, Full, Inline, Payload, Properties, Salvage, Sink, Token,
+    Blockers, Calls, ConnectionId, Dispatcher, End, Full, Inline, Payload, Properties, Salvage, Sink, Token,
 };
 use fabric_engine::{Carrier, Timer, Watcher};
 use slab::Slab;
@@ -45,6 +46,7 @@ pub struct TcpCarrier {
     name: SocketAddr,
     peer_timeout: Duration,
     listener: Listener,
+    dispatcher: Option<Dispatcher>,
     /// The bound sockets of connected endpoints that have not dialled yet, by name.
     reserved: HashMap<SocketAddr, Unshared>,
     /// A connection's key is its number.
@@ -74,10 +76,17 @@ pub struct TcpCarrier {
 impl TcpCarrier {
     pub(crate) fn new(listener: Unshared, name: SocketAddr, timer: Timer) -> Result<Self> {
         let address = socket::local_address(&listener).map_err(|errno| Fault::system("cannot find the port", errno))?;
-        let mut carrier = Self {
+        let mut carrier = Self::without_listener(address, name, timer)?;
+        carrier.listen_with(listener).map_err(|errno| Fault::system(format!("cannot listen on {address}"), errno))?;
+        Ok(carrier)
+    }
+
+    fn without_listener(address: SocketAddr, name: SocketAddr, timer: Timer) -> Result<Self> {
+        Ok(Self {
             name,
             peer_timeout: peer_timeout()?,
             listener: Listener::new(address),
+            dispatcher: None,
             reserved: HashMap::new(),
             connections: Slab::new(),
             poller: Poller::new().map_err(|errno| Fault::system("cannot set up epoll", errno))?,
@@ -93,13 +102,11 @@ impl TcpCarrier {
             swept_tick: 0,
             is_armed: false,
             is_roused: false,
-        };
-        carrier.listen_with(listener).map_err(|errno| Fault::system(format!("cannot listen on {address}"), errno))?;
-        Ok(carrier)
+        })
     }
 
     /// Takes a connection on, and returns its key.
-    fn adopt(&mut self, connection: Connection) -> rustix::io::Result<usize> {
+    fn insert(&mut self, connection: Connection) -> rustix::io::Result<usize> {
         self.poller.add(&connection.socket, self.connections.vacant_key(), false)?;
         self.watcher.watch_hang_up(connection.socket.as_fd());
         self.attention.sweep_next();
@@ -150,7 +157,27 @@ unsafe impl Carrier for TcpCarrier {
     }
 
     fn dial(&mut self, to: &Address, from: Option<&Address>) -> Result<ConnectionId, Box<End>> {
-        self.start_connecting(to, from.and_then(Address::as_socket)).map(id)
+        self.dial_worker(to, from, 0)
+    }
+
+    fn dial_worker(&mut self, to: &Address, from: Option<&Address>, worker: u8) -> Result<ConnectionId, Box<End>> {
+        self.start_connecting(to, from.and_then(Address::as_socket), worker).map(id)
+    }
+
+    fn branches(&self) -> bool {
+        true
+    }
+
+    fn dispatch_with(&mut self, dispatcher: Dispatcher) {
+        self.dispatcher = Some(dispatcher);
+    }
+
+    fn branch(&self, timer: Timer) -> Result<Option<Self>> {
+        Self::without_listener(self.listener.address, self.name, timer).map(Some)
+    }
+
+    fn adopt(&mut self, socket: Unshared) {
+        self.take_caller(socket);
     }
 
     #[inline]
@@ -249,7 +276,11 @@ unsafe impl Carrier for TcpCarrier {
     fn close(&mut self, connection: ConnectionId, salvage: &mut dyn Salvage) {
         if self.connections.contains(connection.index()) {
             self.retire(connection.index());
-            self.connections.remove(connection.index()).outbound.salvage(salvage);
+            let Connection { socket, outbound, passes_to, .. } = *self.connections.remove(connection.index());
+            outbound.salvage(salvage);
+            if let Some((dispatcher, worker)) = self.dispatcher.as_ref().zip(passes_to) {
+                dispatcher.pass(worker, socket);
+            }
         }
     }
 

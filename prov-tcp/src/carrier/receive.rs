@@ -112,6 +112,12 @@ impl TcpCarrier {
         if connection.is_new {
             connection.report(id(key), self.name, sink);
         }
+        if connection.inbound.received() == 0
+            && let Some(turn) = self.dispatch(key, sink)
+        {
+            return turn;
+        }
+        let connection = &mut self.connections[key];
         if self.buffer.is_empty() {
             self.buffer = vec![0; READ_ALIGNMENT + MAX_STASH_LEN + READ_LEN];
         }

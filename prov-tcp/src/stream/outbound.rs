@@ -7,7 +7,7 @@ use fabric_engine::carrier::{MAX_SEGMENTS, Payload, Salvage, Token};
 use smallvec::SmallVec;
 
 use super::pool::Pool;
-use crate::wire::{Kind, PREAMBLE, PREFIX_LEN, Prefix, Violation};
+use crate::wire::{Kind, PREAMBLE, PREFIX_LEN, Prefix, Violation, first_byte_for};
 
 /// The most copied bytes, and the most loans, that wait for one peer's acknowledgement.
 const MAX_COPIED: usize = 4 << 20;
@@ -51,6 +51,11 @@ impl Outbound {
         let (copied, end) = (PREAMBLE.into(), PREAMBLE.len() as u64);
         let (loans, copied_loans) = Default::default();
         Self { copied, loans, copied_loans, copied_ever: end, acked: 0, written: 0, end, promised: 0 }
+    }
+
+    /// Has the preamble, which has not been written yet, name a worker.
+    pub fn call_worker(&mut self, worker: u8) {
+        self.copied[0] = first_byte_for(worker);
     }
 
     pub fn written(&self) -> u64 {

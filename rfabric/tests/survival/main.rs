@@ -49,3 +49,4 @@ mod services;
 mod strangers;
 mod surroundings;
 mod suspensions;
+mod workers;

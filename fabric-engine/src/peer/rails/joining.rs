@@ -35,12 +35,14 @@ impl Sessions {
     /// Does what is due on a session's rails, and sets their timer.
     pub(in crate::peer) fn review_rails(&mut self, peer: PeerId, now: Instant) {
         let is_running = self.connection_of(peer).is_some() && !self.is_leaving && !self.outages.contains_key(&peer);
+        let worker = self.directory[peer].worker;
         let from = self.own_name(peer).cloned();
         let Some(rails) = self.rails.get_mut(&peer) else { return };
         for pair in rails.pairs.iter_mut().filter(|_| is_running) {
             if pair.join_at.take_if(|at| *at <= now).is_some() && !std::mem::replace(&mut pair.is_joining, true) {
                 let (route, to, purpose) = (pair.id.ours.into(), pair.address.clone(), Purpose::Join(pair.id));
-                self.actions.push_back(Action::Dial(Box::new(Dial { route, to, from: from.clone(), peer, purpose })));
+                let dial = Dial { route, to, worker, from: from.clone(), peer, purpose };
+                self.actions.push_back(Action::Dial(Box::new(dial)));
             }
         }
         if rails.rerank_at.take_if(|at| *at <= now).is_some() {

@@ -84,7 +84,7 @@ impl State {
         displaceable.get(&(label.stream(), age))?;
         let arrivals = &mut inbox.arrivals[label.queue()];
         arrivals.find(&selector)?;
-        let is_rival = |envelope: &Envelope| envelope.source != label.peer && selector.takes(*envelope);
+        let is_rival = |envelope: &Envelope| envelope.source != label.source && selector.takes(*envelope);
         let rival = arrivals.iter().map(|(envelope, _)| *envelope).find(is_rival)?.source;
         let is_ahead = |other: &Match| {
             (other.label.stream() == label.stream() && other.age > age && matches!(other.fate, Fate::Stands))

@@ -134,7 +134,7 @@ impl State {
         for (queue, (arrivals, seen)) in arrivals.iter_mut().zip(&mut membership.seen).enumerate() {
             let since = std::mem::replace(seen, posted.receives[queue].next_age());
             for (slot, selector) in if arrivals.is_empty() { Vec::new() } else { posted.receives[queue].since(since) } {
-                let source = selector.source.map(|number| self.peers.resolve(Addr(number.0.into())).map(|(id, _)| id));
+                let source = selector.source.map(|number| self.peers.sender(Addr(number.0.into())));
                 if let Ok(source) = source.transpose() {
                     releases.extend(posted.serve(
                         queue,

@@ -32,8 +32,8 @@ impl Engine {
         }
         let mut source = None;
         if receive.peer != Addr::UNSPEC && inbox.directed[queue] {
-            let Some((id, _)) = peers.known(receive.peer) else { return false };
-            source = Some(id);
+            let Some((id, peer)) = peers.known(receive.peer) else { return false };
+            source = Some(peer.principal.unwrap_or(id));
         }
         // The segment is written in place: a list that is built first and then moved stalls.
         let (_, claim) = receives
@@ -54,7 +54,9 @@ impl State {
     pub(in crate::protocol) fn arrive_short(&mut self, peer: PeerId, header: ShortHeader, bytes: &[u8]) -> bool {
         let queue = usize::from(header.flags & flag::TAGGED != 0);
         let receives = &mut self.contexts.home.inbox.posted.receives[queue];
-        let Some(slot) = receives.find(Envelope { source: peer, tag: header.tag }) else { return false };
+        let Some(slot) = receives.find(Envelope { source: self.peers.principal(peer), tag: header.tag }) else {
+            return false;
+        };
         let claim = receives.get_mut(slot);
         let fits = |room: &&IoVec| (bytes.len() <= room.len) & claim.is_simple;
         let Some(&IoVec { base, .. }) = claim.room.first().filter(fits) else { return false };

@@ -20,7 +20,7 @@ type Stream = (PeerId, usize);
 
 impl Label {
     pub(super) fn stream(&self) -> Stream {
-        (self.peer, self.queue())
+        (self.source, self.queue())
     }
 }
 
@@ -183,7 +183,7 @@ impl State {
     /// Holds back what has come after a message that is given back before it is whole.
     pub(super) fn leave_gap(&mut self, label: &Label, age: u64) {
         let arrivals = &mut self.contexts[label.ctx].inbox.arrivals[label.queue()];
-        let later = arrivals.extract(age, |envelope| envelope.source == label.peer);
+        let later = arrivals.extract(age, |envelope| envelope.source == label.source);
         let Matches { backlogs, displaceable, .. } = self.matches(label.ctx);
         displaceable.remove(&(label.stream(), age));
         let backlog = backlogs.entry(label.stream()).or_default();

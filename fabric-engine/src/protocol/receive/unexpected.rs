@@ -218,7 +218,7 @@ impl State {
     pub(in crate::protocol) fn discard_arrivals_of_life(&mut self, (peer, epoch): (PeerId, u32)) {
         for arrivals in self.contexts.iter_mut().flat_map(|(_, ctx)| &mut ctx.inbox.arrivals) {
             for message in arrivals.extract(0, |envelope| envelope.source == peer) {
-                if message.epoch == epoch {
+                if message.epoch == epoch || message.label.peer != peer {
                     self.kept -= message.cost();
                 } else {
                     arrivals.insert(message.age, Envelope { source: peer, ..message.label.envelope() }, message);
@@ -227,15 +227,15 @@ impl State {
         }
     }
 
-    /// Drops the messages that wait from `peer`, and gives how many of them its engine has reported as sent.
-    pub(in crate::protocol) fn discard_arrivals_from(&mut self, peer: PeerId) -> u64 {
-        let (epoch, mut sent) = (self.peers[peer].epoch, 0);
+    /// Drops the messages that wait from a principal's workers, and counts those that each has reported as sent.
+    pub(in crate::protocol) fn discard_arrivals_from(&mut self, principal: PeerId) {
         for ctx in self.contexts.ids() {
-            for message in self.contexts[ctx].inbox.extract(|sender| sender == peer) {
+            for message in self.contexts[ctx].inbox.extract(|sender| sender == principal) {
                 self.kept -= message.cost();
-                sent += u64::from(message.epoch == epoch && !matches!(message.content, Content::Rts { .. }));
+                let sender = &mut self.peers[message.label.peer];
+                sender.discarded +=
+                    u64::from(message.epoch == sender.epoch && !matches!(message.content, Content::Rts { .. }));
             }
         }
-        sent
     }
 }
