@@ -173,8 +173,16 @@ impl Engine {
     /// is also the other contexts', and need not be dropped for them.
     pub(crate) fn orphan(&mut self, ctx: ContextId) {
         let is_context = self.state.contexts[ctx].connection.is_none();
-        let own = self.state.operations.iter().filter(|(_, it)| is_context && it.origin.ctx == ctx && !it.is_reported);
-        let mut copied = 0;
+        let is_own = |it: &Operation| is_context && it.origin.ctx == ctx && !it.is_reported;
+        let exposed = self.state.operations.iter().filter(|(_, it)| is_own(it) && it.awaits.contains(Awaits::CONCEAL));
+        for peer in exposed.map(|(_, it)| it.peer).collect::<Vec<_>>() {
+            // A cached registration would let the peer's device read the buffer after it has been given back.
+            if self.transport.properties(self.state.peers[peer].path).is_some_and(|it| it.has_accesses) {
+                self.state.sessions().reconnect(peer, host::now());
+                self.do_chores();
+            }
+        }
+        let (own, mut copied) = (self.state.operations.iter().filter(|(_, it)| is_own(it)), 0);
         for id in own.map(|(id, _)| id as u32).collect::<Vec<_>>() {
             let operation = &self.state.operations[id as usize];
             let can_detach = operation.awaits - Awaits::CONCEAL == Awaits::CTS || operation.is_first_inject;

@@ -13,6 +13,7 @@ use crate::rig::*;
 
 on!([shm, auto, tcp, encrypted, gni_sim]:
     every_context_reaches_every_other_in_order_and_by_one_name,
+    a_context_that_closes_never_has_its_former_buffer_delivered,
     a_context_keeps_its_messages_when_its_process_exits_at_once,
     eviction_ends_the_sessions_of_every_context,
     connections_with_their_own_queues_last_through_suspensions_once_the_listener_has_closed,
@@ -148,6 +149,20 @@ fn a_context_keeps_its_messages_when_its_process_exits_at_once(rig: Rig) {
     let contexts = open(rig.hints(), CONTEXTS);
     assert!(sender.start(contexts[0].address()).wait().success());
     (0..CONTEXTS).for_each(|index| expect_numbered(&contexts[(index + 1) % CONTEXTS], index, 8));
+}
+
+fn a_context_that_closes_never_has_its_former_buffer_delivered(rig: Rig) {
+    const LEN: usize = 100_000;
+    let (receiver, mut contexts) = (rig.open(), open(rig.hints(), 2));
+    let peer = contexts[0].add_peer(receiver.address()).unwrap();
+    let closing = contexts.remove(0);
+    idle_during(&receiver, || send_numbered(&closing, peer, 0, 8));
+    expect_numbered(&receiver, 0, 8);
+    let send = closing.send(peer, closing.buffer_from(numbered(1, LEN)).unwrap()).start().unwrap();
+    idle(&receiver, Duration::from_millis(20));
+    drop((send, closing));
+    let _reused = [(); 4].map(|()| contexts[0].buffer_from(numbered(2, LEN)).unwrap());
+    idle_during(&contexts[0], || expect_numbered(&receiver, 1, LEN));
 }
 
 fn eviction_ends_the_sessions_of_every_context(rig: Rig) {
