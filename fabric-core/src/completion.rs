@@ -99,6 +99,37 @@ impl<'a> Entries<'a> {
         !self.sources.is_null()
     }
 
+    /// Adds as many entries as fit, for a caller that [wants no sources](Self::wants_sources), and gives their number.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn extend<'c>(&mut self, completions: impl Iterator<Item = &'c Completion>) -> usize {
+        #[inline(always)]
+        unsafe fn copy<'c, const STRIDE: usize>(
+            to: *mut u8,
+            completions: impl Iterator<Item = &'c Completion>,
+        ) -> usize {
+            completions.fold(0, |count, completion| {
+                // SAFETY: the caller vouches for the room, and no format is longer than a completion.
+                unsafe {
+                    to.add(count * STRIDE).copy_from_nonoverlapping(std::ptr::from_ref(completion).cast(), STRIDE)
+                };
+                count + 1
+            })
+        }
+        let (to, completions) = (self.first.wrapping_add(self.len * self.stride), completions.take(self.room()));
+        // SAFETY: no more are taken than there is room for, in the constructor's format.
+        let count = unsafe {
+            match self.stride {
+                48 => copy::<48>(to, completions),
+                40 => copy::<40>(to, completions),
+                24 => copy::<24>(to, completions),
+                _ => copy::<8>(to, completions),
+            }
+        };
+        self.len += count;
+        count
+    }
+
     /// Adds an entry.
     ///
     /// # Panics

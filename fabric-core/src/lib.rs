@@ -71,7 +71,7 @@ pub use registry::Fallback;
 pub use registry::Registry;
 pub use reserve::Reserve;
 pub use transfer::{
-    Atomic, AtomicClass, Buffers, Context, Descriptor, IoVec, Message, Receive, RemoteSpan, Rma, Transfer,
+    Atomic, AtomicClass, Buffers, Context, Descriptor, InjectShape, IoVec, Message, Receive, RemoteSpan, Rma, Transfer,
 };
 
 /// The last field of a struct that grows with libfabric's. Unlike the attribute, it allows `..Default::default()`.

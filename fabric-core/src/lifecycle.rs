@@ -67,8 +67,15 @@ impl Node {
     }
 
     /// Names the failed `call` on this object.
+    #[inline(always)]
     pub(crate) fn in_call(&self, call: &'static str) -> impl Fn(Error) -> Error {
-        move |error| error.during(call, self)
+        #[inline(always)]
+        move |error| if error.is_bare() { error } else { self.name_call(error, call) }
+    }
+
+    #[cold]
+    fn name_call(&self, error: Error, call: &'static str) -> Error {
+        error.during(call, self)
     }
 
     pub(crate) fn check_close(&self) -> Result<()> {

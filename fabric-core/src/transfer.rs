@@ -117,6 +117,46 @@ pub struct RemoteSpan {
     pub key: u64,
 }
 
+/// The length of a small inject and whether it has a tag and CQ data, in one word. With that, all of it fits the registers
+/// of a call: in a burst each store counts, because it waits behind those that go to the peer.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct InjectShape(u64);
+
+impl InjectShape {
+    pub(crate) const MAX_LEN: usize = 32;
+    const TAGGED: u64 = 1 << 8;
+    const CQ_DATA: u64 = 1 << 9;
+
+    #[inline(always)]
+    pub(crate) fn new(len: u8, is_tagged: bool, has_data: bool) -> Self {
+        Self(u64::from(len) | (u64::from(is_tagged) * Self::TAGGED) | (u64::from(has_data) * Self::CQ_DATA))
+    }
+
+    /// Puts a number of the provider's into the half of the word that is free.
+    #[inline(always)]
+    #[must_use]
+    pub fn with_number(self, number: u32) -> Self {
+        Self(self.0 | u64::from(number) << u32::BITS)
+    }
+
+    /// That number, or 0.
+    #[inline(always)]
+    pub fn number(self) -> u32 {
+        (self.0 >> u32::BITS) as u32
+    }
+
+    /// Calls `work` with the message of this shape.
+    #[inline(always)]
+    pub fn message<R>(self, base: *mut u8, peer: Addr, tag: u64, data: u64, work: impl FnOnce(&Message<'_>) -> R) -> R {
+        let (mut flags, segment) = (OpFlags::INJECT, IoVec { base, len: usize::from(self.0 as u8) });
+        flags.set(OpFlags::REMOTE_CQ_DATA, self.0 & Self::CQ_DATA != 0);
+        let (buffers, tag) =
+            (Buffers::new(std::slice::from_ref(&segment)), (self.0 & Self::TAGGED != 0).then_some(tag));
+        work(&Message { buffers, peer, tag, data, context: Context::default(), flags })
+    }
+}
+
 /// A message to send.
 #[derive(Clone, Copy, Debug)]
 pub struct Message<'a> {

@@ -12,14 +12,14 @@ use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
 use crate::outbound::MAX_OFFER_LEN;
 use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, OFFER, Record, SWITCH};
-use crate::ring::{Corrupt, Reader};
+use crate::ring::{Corrupt, Lines, Reader};
 
 /// One turn takes at most this many records, and stops once it has taken this many lines.
 const TURN_RECORDS: usize = 32;
 const TURN_LINES: usize = LARGE_LEN / LINE;
 
 /// Enough turns to take everything that a lane can hold.
-const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / TURN_RECORDS + 3;
+const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / (TURN_RECORDS - 1) + 4;
 
 /// A record of this many lines is given back without waiting for the end of the turn.
 const PROMPT_LINES: usize = 32;
@@ -82,9 +82,26 @@ impl Inbound {
     /// Delivers one turn's worth of records.
     #[inline(always)]
     pub fn receive(&mut self, sink: &mut impl Sink) -> Result<(), Corrupt> {
-        let (mut records_left, mut lines_left) = (TURN_RECORDS, TURN_LINES);
+        // A record that comes alone should not pay for the set-up of a loop.
+        let (ring, mut lines) = (self.ring.memory(), self.ring.lines(1));
+        if self.due == 0
+            && let Some((header, body)) = next_inline(ring, &mut lines)
+        {
+            sink.deliver(self.connection, header, body);
+            self.ring.advance(1);
+            if !self.ring.is_ready() {
+                self.ring.release();
+                return Ok(());
+            }
+        }
+        self.receive_several(sink)
+    }
+
+    #[inline(never)]
+    fn receive_several(&mut self, sink: &mut impl Sink) -> Result<(), Corrupt> {
+        let (mut records_left, mut lines_left) = (TURN_RECORDS - 1, TURN_LINES);
         while records_left > 0 {
-            if self.due == 0 {
+            if self.due == 0 && self.ring.peek().is_some_and(|label| Record::if_inline(label.into()).is_some()) {
                 records_left -= self.receive_inline(records_left, sink);
             }
             let Some(label) = self.ring.peek().filter(|_| records_left > 0) else { break };
@@ -101,22 +118,13 @@ impl Inbound {
         Ok(())
     }
 
-    /// Here the place of the next record does not depend on this one's label, so the processor
-    /// can fetch several at once.
-    #[inline(always)]
+    #[inline(never)]
     fn receive_inline(&mut self, most: usize, sink: &mut impl Sink) -> usize {
-        let connection = self.connection;
-        self.ring.take_lines(
-            most,
-            #[inline(always)]
-            |ring, line, label| {
-                let Some(record) = Record::if_inline(label) else { return false };
-                // SAFETY: an inline record has one line.
-                let (header, body) = unsafe { parts(ring, line, record) };
-                sink.deliver(connection, header, body);
-                true
-            },
-        )
+        let (ring, mut lines) = (self.ring.memory(), self.ring.lines(most));
+        sink.deliver_all(self.connection, &mut std::iter::from_fn(|| next_inline(ring, &mut lines)));
+        let count = lines.count();
+        self.ring.advance(count);
+        count
     }
 
     #[inline(never)]
@@ -199,6 +207,13 @@ impl Inbound {
     pub fn stay_awake(&mut self) {
         self.data.poll(&self.lane.controls().data.0.bell);
     }
+}
+
+/// The header and the body of the next record, if that is an inline frame.
+#[inline(always)]
+fn next_inline<'a>(ring: &'a Ring, lines: &mut Lines<'_, Ring>) -> Option<(&'a [u8], &'a [u8])> {
+    // SAFETY: an inline record has one line.
+    lines.next_if(|line, label| Some(unsafe { parts(ring, line, Record::if_inline(label)?) }))
 }
 
 /// The length of the payload that a `BEGIN` or an `OFFER` announces, and where the latter's is.

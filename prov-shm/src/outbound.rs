@@ -3,6 +3,7 @@
 mod offers;
 mod salvage;
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fabric_core::IoVec;
@@ -35,6 +36,10 @@ const CLAIM_AHEAD: usize = 32;
 /// The most lines that are taken back for an answer: those of the longest frame.
 const MAX_ANSWER_LINES: usize = (SMALL_PAYLOAD_LEN + MAX_HEADER_LEN) / LINE + 1;
 
+/// How many lines an idle poll takes back, which is about as many as a core fetches at once, and the most for one frame.
+const CLAIM_STEP: usize = 12;
+const MAX_CLAIMED_LINES: usize = 1024;
+
 /// A lane that moves this many lines between two sweeps is busy.
 const BUSY_LINES: u64 = 1024;
 
@@ -64,6 +69,8 @@ pub(crate) struct Outbound {
     spare_loan: Option<Box<Loan>>,
     offers: Option<Box<Offers>>,
     position_when_heard: u64,
+    /// The lines, counted from the next, that idle polls have yet to take from the receiver's cache.
+    to_claim: Range<usize>,
     lane: Lane,
     other_ring: Writer<Ring>,
     /// The size of a record that was refused, while there is still no room for it.
@@ -89,6 +96,7 @@ impl Outbound {
             spare_loan: None,
             offers: None,
             position_when_heard: 0,
+            to_claim: 0..0,
             lane,
             other_ring,
             refused: None,
@@ -144,12 +152,15 @@ impl Outbound {
     pub fn send_inline(&mut self, frame: Inline<'_>) -> bool {
         let Some(line) = self.ring.place_line().filter(|_| !self.is_blocked) else { return false };
         let start = self.ring.memory().line(line);
-        // SAFETY: the line was placed, and an inline frame fits behind its stamp.
-        unsafe { frame.copy_to(start.add(HEADER_OFFSET)) };
-        self.ring.commit_line(Record::inline(frame.payload_len()).label());
         if self.ring.clear_lines() > CLAIM_AHEAD {
             cpu::prefetch_to_write(start.wrapping_add(CLAIM_AHEAD * LINE));
         }
+        self.ring.commit_line(
+            Record::inline(frame.payload_len()).label(),
+            #[inline(always)]
+            // SAFETY: the line was placed, and an inline frame fits behind its stamp.
+            || unsafe { frame.copy_to(start.add(HEADER_OFFSET)) },
+        );
         true
     }
 
@@ -189,6 +200,7 @@ impl Outbound {
         // SAFETY: the record is no longer than the one that was placed, and describes the body.
         unsafe { self.write(line, record, header, body) };
         let chunk = (payload.len / 8).next_multiple_of(LINE).clamp(MIN_CHUNK, MAX_CHUNK);
+        self.plan_claims(if kind == BEGIN { payload.len } else { 0 });
         let segments = last_segments(payload, payload.len);
         let new = Loan { segments, len: payload.len, chunk, token };
         match &mut self.spare_loan {
@@ -284,6 +296,24 @@ impl Outbound {
                 cpu::prefetch_to_write(next.wrapping_add(ahead * LINE));
             }
         }
+    }
+
+    /// The next frame may well be as long as one of `len` bytes that has just been written. Its first line is left to
+    /// the receiver, which watches that.
+    #[inline(always)]
+    pub fn plan_claims(&mut self, len: usize) {
+        self.to_claim = 2..(len / LINE + 2).min(MAX_CLAIMED_LINES);
+    }
+
+    /// Takes some of those lines while there is nothing else to do, so that the next copy need not wait for them.
+    /// Returns whether more are left.
+    pub fn claim_ahead(&mut self) -> bool {
+        let (next, free) = (self.ring.memory().line(self.ring.next_line()), self.ring.free_lines());
+        self.to_claim.end = self.to_claim.end.min(free);
+        for ahead in self.to_claim.by_ref().take(CLAIM_STEP) {
+            cpu::prefetch_to_write(next.wrapping_add(ahead * LINE));
+        }
+        !self.to_claim.is_empty()
     }
 
     /// Shows the receiver that this side is polling.

@@ -149,12 +149,15 @@ impl<M: Memory> Writer<M> {
         self.window.saturating_sub(self.line).min(self.memory.lines() - self.unread_lines())
     }
 
-    /// Publishes the record of [`place_line`](Self::place_line).
+    /// Publishes the record of [`place_line`](Self::place_line), once `write` has written it. That comes last, since
+    /// all would have to be loaded again after its stores.
     #[inline(always)]
-    pub fn commit_line(&mut self, label: u32) {
+    pub fn commit_line(&mut self, label: u32, write: impl FnOnce()) {
         let (line, position) = (self.line, self.position);
         (self.line, self.position) = (line + 1, position + 1);
-        self.memory.stamp(line).store(position << 32 | u64::from(label), Release);
+        let stamp = self.memory.stamp(line);
+        write();
+        stamp.store(position << 32 | u64::from(label), Release);
     }
 
     /// Reads the head. Returns whether it has moved.
@@ -194,18 +197,11 @@ impl<M: Memory> Reader<M> {
         self.position
     }
 
-    /// Steps over up to `most` records for as long as `take` knows each for one of one line, and
-    /// returns how many. `take` gets the line and the label; or, where there is no record yet, 0 or
-    /// a number too large for a label.
+    /// A cursor over up to `most` records of one line. The caller then [advances](Self::advance) by its count.
     #[inline(always)]
-    pub fn take_lines(&mut self, most: usize, mut take: impl FnMut(&M, usize, u64) -> bool) -> usize {
-        let (first, end) = (self.line, self.memory.lines().min(self.line + most));
-        let (mut line, mut position) = (first, self.position << 32);
-        while line < end && take(&self.memory, line, self.memory.stamp(line).load(Acquire) ^ position) {
-            (line, position) = (line + 1, position.wrapping_add(1 << 32));
-        }
-        self.advance(line - first);
-        line - first
+    pub fn lines(&self, most: usize) -> Lines<'_, M> {
+        let end = self.memory.lines().min(self.line + most);
+        Lines { memory: &self.memory, first: self.line, line: self.line, end, position: self.position << 32 }
     }
 
     /// Whether anything has been published.
@@ -248,5 +244,32 @@ impl<M: Memory> Reader<M> {
     fn label(&self) -> Option<u32> {
         let stamp = self.memory.stamp(self.line).load(Acquire);
         ((stamp >> 32) as u32 == self.position as u32 && stamp as u32 != 0).then_some(stamp as u32)
+    }
+}
+
+/// Steps over records whose places do not depend on each other's labels, so that the processor can fetch several at once.
+pub(crate) struct Lines<'a, M> {
+    memory: &'a M,
+    first: usize,
+    line: usize,
+    end: usize,
+    /// As it is in a stamp.
+    position: u64,
+}
+
+impl<M: Memory> Lines<'_, M> {
+    /// Steps over the next record if `take` knows it for one of one line. `take` gets the line and the label; or, where
+    /// there is no record yet, 0 or a number too large for a label.
+    #[inline(always)]
+    pub fn next_if<T>(&mut self, take: impl FnOnce(usize, u64) -> Option<T>) -> Option<T> {
+        let line = Some(self.line).filter(|&line| line < self.end)?;
+        let taken = take(line, self.memory.stamp(line).load(Acquire) ^ self.position)?;
+        (self.line, self.position) = (line + 1, self.position.wrapping_add(1 << 32));
+        Some(taken)
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.line - self.first
     }
 }

@@ -183,12 +183,10 @@ impl Endpoint {
     /// A later failure is an [`Event::Failed`](crate::Event::Failed).
     #[inline]
     pub fn inject(&self, peer: Peer, tag: impl Into<Option<u64>>, bytes: &[u8]) -> Result<()> {
-        let (tag, segments, (context, flags)) = (tag.into(), &[IoVec::from(bytes)], Default::default());
         let table = self.0.shared.peers.lock();
         let peer = table.addr_of(peer, self.0.member).called("inject")?;
-        let message = Message { buffers: Buffers::new(segments), peer, tag, data: 0, context, flags };
         // SAFETY: the bytes are borrowed for the call.
-        unsafe { self.0.raw.inject(message) }.called("inject")
+        unsafe { self.0.raw.inject_one(IoVec::from(bytes), peer, tag.into(), None) }.called("inject")
     }
 }
 

@@ -1,9 +1,9 @@
 //! `fi_msg` and `fi_tagged`.
 
 use fabric_abi::{fi_msg, fi_msg_tagged, fi_ops_msg, fi_ops_tagged, iovec};
-use fabric_core::{Addr, Buffers, Direction, Message, OpFlags, Receive, Result, Transfer};
+use fabric_core::{Addr, Buffers, Direction, IoVec, Message, OpFlags, Receive, Result, Transfer};
 
-use super::{Descriptors, Ep, Flags, NULL, Pointer, Portal, Source, entries, triggered};
+use super::{Descriptors, Ep, Flags, Pointer, Portal, Source, entries, triggered};
 use crate::arguments::{buffers, required, single};
 use crate::handle::Handle;
 
@@ -51,7 +51,15 @@ pub(super) unsafe fn transmit(
         if resolved.contains(OpFlags::TRIGGER) {
             return triggered::post(endpoint, Transfer::Send(message), context, flags.work());
         }
-        if flags.is_inject() { endpoint.inject(message) } else { endpoint.send(message) }
+        endpoint.send(message)
+    }
+}
+
+#[inline(always)]
+unsafe fn inject_one(ep: Ep, buf: Source, len: usize, peer: u64, tag: Option<u64>, data: Option<u64>) -> Result<()> {
+    // SAFETY: the entry points vouch for the endpoint and the buffer.
+    unsafe {
+        Handle::<Portal>::get(ep).inner.inject_one(IoVec { base: buf.cast_mut().cast(), len }, Addr(peer), tag, data)
     }
 }
 
@@ -98,11 +106,11 @@ entries! {
         transmit(ep, buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, None, m.data, m.context, Flags::Given(flags))
     });
     inject = "fi_inject"(ep: Ep, buf: Source, len: usize, peer: u64)
-        => transmit(ep, buffers(&single(buf, len), NULL.cast(), 1)?, peer, None, 0, NULL, Flags::INJECT);
+        => inject_one(ep, buf, len, peer, None, None);
     senddata = "fi_senddata"(ep: Ep, buf: Source, len: usize, desc: Pointer, data: u64, peer: u64, context: Pointer)
         => transmit(ep, buffers(&single(buf, len), &mut { desc }, 1)?, peer, None, data, context, Flags::DEFAULT_WITH_DATA);
     injectdata = "fi_injectdata"(ep: Ep, buf: Source, len: usize, data: u64, peer: u64)
-        => transmit(ep, buffers(&single(buf, len), NULL.cast(), 1)?, peer, None, data, NULL, Flags::INJECT_WITH_DATA);
+        => inject_one(ep, buf, len, peer, None, Some(data));
 
     trecv = "fi_trecv"(ep: Ep, buf: Pointer, len: usize, desc: Pointer, peer: u64, tag: u64, ignore: u64, context: Pointer)
         => post(ep, buffers(&single(buf, len), &mut { desc }, 1)?, peer, Some(tag), ignore, context, Flags::DEFAULT);
@@ -120,11 +128,11 @@ entries! {
         transmit(ep, buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, Some(m.tag), m.data, m.context, Flags::Given(flags))
     });
     tinject = "fi_tinject"(ep: Ep, buf: Source, len: usize, peer: u64, tag: u64)
-        => transmit(ep, buffers(&single(buf, len), NULL.cast(), 1)?, peer, Some(tag), 0, NULL, Flags::INJECT);
+        => inject_one(ep, buf, len, peer, Some(tag), None);
     tsenddata = "fi_tsenddata"(ep: Ep, buf: Source, len: usize, desc: Pointer, data: u64, peer: u64, tag: u64, context: Pointer)
         => transmit(ep, buffers(&single(buf, len), &mut { desc }, 1)?, peer, Some(tag), data, context, Flags::DEFAULT_WITH_DATA);
     tinjectdata = "fi_tinjectdata"(ep: Ep, buf: Source, len: usize, data: u64, peer: u64, tag: u64)
-        => transmit(ep, buffers(&single(buf, len), NULL.cast(), 1)?, peer, Some(tag), data, NULL, Flags::INJECT_WITH_DATA);
+        => inject_one(ep, buf, len, peer, Some(tag), Some(data));
 }
 
 /// A peek and a discard ignore the buffers, so programs leave that part of the struct unset.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::{AddressVector, CompletionQueue, Counter, Reporter, Service, Trigger, lacks};
 use crate::{
-    Address, Atomic, BindFlags, Context, Direction, EndpointOption, Info, Message, Receive, Result, Rma, Transfer,
+    Addr, Address, Atomic, BindFlags, Context, Direction, EndpointOption, Info, InjectShape, Message, Receive, Result,
+    Rma, Transfer,
 };
 
 /// A completion queue as one direction of an endpoint uses it.
@@ -90,6 +91,13 @@ pub unsafe trait Endpoint: Any + Send + Sync {
 
     /// Sends a message.
     unsafe fn send(&self, message: &Message<'_>) -> Result<()>;
+
+    /// As [`send`](Self::send), for the message that [`InjectShape::message`] makes of these.
+    #[doc(hidden)]
+    unsafe fn inject(&self, base: *mut u8, shape: InjectShape, peer: Addr, tag: u64, data: u64) -> Result<()> {
+        // SAFETY: the contract is the same.
+        shape.message(base, peer, tag, data, |message| unsafe { self.send(message) })
+    }
 
     /// Posts a receive.
     unsafe fn receive(&self, receive: &Receive<'_>) -> Result<()>;

@@ -74,6 +74,17 @@ pub unsafe trait Sink {
     /// A whole frame. Each byte of the header is read once, so both may lie in shared memory.
     fn deliver(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]);
 
+    /// Delivers each header and payload in turn. For small messages, that costs less than as many calls.
+    #[inline(always)]
+    fn deliver_all<'a>(&mut self, connection: ConnectionId, frames: &mut impl Iterator<Item = (&'a [u8], &'a [u8])>)
+    where
+        Self: Sized,
+    {
+        for (header, payload) in frames {
+            self.deliver(connection, header, payload);
+        }
+    }
+
     /// The start of a frame with `len` bytes of payload.
     fn begin(&mut self, connection: ConnectionId, header: &[u8], len: usize);
 

@@ -47,7 +47,7 @@ impl<T> List<T> {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, value: T) -> (Slot, &mut T) {
+    pub(super) fn push(&mut self, value: T) -> Slot {
         if !self.has_spare_slot() {
             self.grow();
         }
@@ -61,7 +61,7 @@ impl<T> List<T> {
         (self.free, self.newest, self.len, self.next_age) = (node.newer, slot, self.len + 1, age + 1);
         // A free node has nothing to drop.
         std::mem::forget(std::mem::replace(node, Node { value: Some(value), age, older, newer: NONE }));
-        (slot, node.value.as_mut().expect("it was just set"))
+        slot
     }
 
     /// Uses an age up, for an entry that may be [inserted](Self::insert) later.
@@ -86,6 +86,11 @@ impl<T> List<T> {
         *self.nodes.get_mut(newer as usize).map_or(&mut self.newest, |node| &mut node.older) = slot;
     }
 
+    /// Makes room for so many entries in all.
+    pub(super) fn reserve(&mut self, count: usize) {
+        self.nodes.reserve(count.saturating_sub(self.nodes.len()));
+    }
+
     #[cold]
     fn grow(&mut self) {
         self.free = self.nodes.len() as Slot;
@@ -94,30 +99,27 @@ impl<T> List<T> {
 
     #[inline(always)]
     pub(super) fn remove(&mut self, slot: Slot) -> T {
-        self.unlink(slot).take().expect("the slot is in use")
+        self.remove_if(slot, |_| true).expect("the slot is in use")
     }
 
-    /// As [`remove`](Self::remove), but drops the value where it lies.
+    /// Takes the entry in `slot` out, if there is one and it is `wanted`.
     #[inline(always)]
-    pub(super) fn discard(&mut self, slot: Slot) {
-        *self.unlink(slot) = None;
-    }
-
-    #[inline(always)]
-    fn unlink(&mut self, slot: Slot) -> &mut Option<T> {
-        let node = &mut self.nodes[slot as usize];
-        let (older, newer) = (node.older, std::mem::replace(&mut node.newer, self.free));
-        self.free = slot;
-        self.len -= 1;
-        match self.nodes.get_mut(older as usize) {
+    pub(super) fn remove_if(&mut self, slot: Slot, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let Self { nodes, len, free, oldest, newest, .. } = self;
+        let nodes = nodes.as_mut_slice();
+        let node = nodes.get_mut(slot as usize)?;
+        let value = node.value.take_if(|value| wanted(value))?;
+        let (older, newer) = (node.older, std::mem::replace(&mut node.newer, *free));
+        (*free, *len) = (slot, *len - 1);
+        match nodes.get_mut(older as usize) {
             Some(node) => node.newer = newer,
-            None => self.oldest = newer,
+            None => *oldest = newer,
         }
-        match self.nodes.get_mut(newer as usize) {
+        match nodes.get_mut(newer as usize) {
             Some(node) => node.older = older,
-            None => self.newest = older,
+            None => *newest = older,
         }
-        &mut self.nodes[slot as usize].value
+        Some(value)
     }
 
     #[inline(always)]

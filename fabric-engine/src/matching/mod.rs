@@ -1,6 +1,6 @@
 //! Pairs receives with messages, the oldest first.
 //!
-//! Both queues try their oldest entry, then walk if they are short, and only then hash. The hash is
+//! Receives wait in a plain array for as long as each message takes the oldest, and otherwise in a list. Both lists try their oldest entry, then walk if they are short, and only then hash. The hash is
 //! over the bits that a receive cares about, because MPI always has some ignored.
 
 mod index;
@@ -32,9 +32,11 @@ pub(crate) struct Envelope {
 
 /// The messages that a receive takes.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(crate) struct Selector {
-    pub(crate) source: Option<PeerId>,
     pub(crate) tag: u64,
+    /// Between the two, since a copy of both in one wide move would wait for the caller's two stores.
+    pub(crate) source: Option<PeerId>,
     pub(crate) ignore: u64,
 }
 
@@ -80,8 +82,10 @@ fn group_of(shapes: &mut Vec<Shape>, shape: Shape, room: usize) -> Option<usize>
     })
 }
 
-/// Receives that wait for a message.
+/// Receives that wait for a message. They are all in the array, from `first` on, or all in the list.
 pub(crate) struct Receives<T> {
+    array: Vec<(Selector, T)>,
+    first: usize,
     list: List<(Selector, T)>,
     shapes: Vec<Shape>,
     index: Index,
@@ -90,64 +94,136 @@ pub(crate) struct Receives<T> {
 
 impl<T> Default for Receives<T> {
     fn default() -> Self {
-        Self { list: List::default(), shapes: Vec::new(), index: Index::default(), by_name: Index::default() }
+        let (array, first, list, shapes, index, by_name) = Default::default();
+        Self { array, first, list, shapes, index, by_name }
     }
 }
 
-impl<T> Receives<T> {
+impl<T: Copy> Receives<T> {
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.list.len()
+        self.list.len() + self.array.len() - self.first
     }
 
+    /// Adds a receive that has a slot at once.
     #[inline(always)]
-    pub(crate) fn push(&mut self, selector: Selector, receive: T) -> (Slot, &mut T) {
-        let (slot, (_, receive)) = self.list.push((selector, receive));
-        (slot, receive)
+    pub(crate) fn push(&mut self, selector: Selector, receive: T) -> Slot {
+        self.enlist();
+        self.list.push((selector, receive))
     }
 
-    /// Whether a push would allocate nothing.
+    /// Adds a receive that needs no slot.
+    #[inline(always)]
+    pub(crate) fn append(&mut self, selector: Selector, receive: T) {
+        if self.list.len() > 0 {
+            self.list.push((selector, receive));
+            return;
+        }
+        if self.array.len() == self.array.capacity() {
+            self.make_room();
+        }
+        self.array.push((selector, receive));
+    }
+
+    /// Where the next receive goes, if there are fewer than `limit` and it can be [appended](Self::append) with no more ado.
+    #[inline(always)]
+    pub(crate) fn vacancy(&mut self, limit: usize) -> Option<Vacancy<'_, (Selector, T)>> {
+        let len = self.array.len();
+        (self.list.len() == 0 && len < self.array.capacity() && len - self.first < limit)
+            .then_some(Vacancy(&mut self.array))
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        if self.first > self.array.len() / 2 {
+            self.array.drain(..std::mem::take(&mut self.first));
+        } else {
+            self.array.reserve(1);
+            // Only a post can be refused for want of memory.
+            self.list.reserve(self.array.capacity());
+        }
+    }
+
+    /// Whether one more would allocate nothing.
     #[inline(always)]
     pub(crate) fn has_spare_slot(&self) -> bool {
-        self.list.has_spare_slot()
+        if self.list.len() > 0 { self.list.has_spare_slot() } else { self.array.len() < self.array.capacity() }
+    }
+
+    /// The receives from the oldest on, unless they are in the list.
+    #[inline(always)]
+    pub(crate) fn in_order(&self) -> &[(Selector, T)] {
+        self.array.get(self.first..).unwrap_or_default()
+    }
+
+    /// Takes out so many of those.
+    #[inline(always)]
+    pub(crate) fn remove_first(&mut self, count: usize) {
+        self.first += count;
+        if self.first == self.array.len() {
+            self.first = 0;
+            self.array.clear();
+        }
+    }
+
+    /// Gives every receive a slot.
+    #[inline(always)]
+    fn enlist(&mut self) {
+        if !self.array.is_empty() {
+            self.move_to_list();
+        }
+    }
+
+    #[inline(never)]
+    fn move_to_list(&mut self) {
+        for &receive in &self.array[std::mem::take(&mut self.first)..] {
+            self.list.push(receive);
+        }
+        self.array.clear();
     }
 
     /// The oldest receive that takes this message.
     #[inline(always)]
     pub(crate) fn find(&mut self, envelope: Envelope) -> Option<Slot> {
+        self.enlist();
         let (slot, (selector, _)) = self.list.oldest()?;
         if selector.takes(envelope) { Some(slot) } else { self.search(envelope) }
     }
 
     /// The age that the next receive will get.
-    pub(crate) fn next_age(&self) -> u64 {
+    pub(crate) fn next_age(&mut self) -> u64 {
+        self.enlist();
         self.list.next_age()
     }
 
     /// The receives from `age` on, oldest first.
-    pub(crate) fn since(&self, age: u64) -> Vec<(Slot, Selector)> {
+    pub(crate) fn since(&mut self, age: u64) -> Vec<(Slot, Selector)> {
+        self.enlist();
         self.list.since(age).map(|(slot, _, &(selector, _))| (slot, selector)).collect()
     }
 
     /// The sender that each receive names, if any.
     pub(crate) fn sources(&self) -> impl Iterator<Item = Option<PeerId>> {
-        self.list.since(0).map(|(_, _, (selector, _))| selector.source)
+        self.list.since(0).map(|(_, _, receive)| receive).chain(self.in_order()).map(|(selector, _)| selector.source)
     }
 
     /// Has the receives that name `from` name `into`.
     pub(crate) fn rename(&mut self, from: PeerId, into: PeerId) {
+        self.enlist();
         for (selector, _) in self.list.values_mut().filter(|(selector, _)| selector.source == Some(from)) {
             selector.source = Some(into);
         }
         (self.shapes, self.index) = Default::default();
     }
 
-    pub(crate) fn oldest(&self) -> Option<Slot> {
+    pub(crate) fn oldest(&mut self) -> Option<Slot> {
+        self.enlist();
         self.list.oldest().map(|(slot, _)| slot)
     }
 
     /// The oldest receive that has this name. `name_of` is the same at each call.
     pub(crate) fn named(&mut self, name: u64, name_of: impl Fn(&T) -> u64) -> Option<Slot> {
+        self.enlist();
         if self.list.len() <= SHORT {
             return self.list.scan(|(_, receive)| name_of(receive) == name);
         }
@@ -173,9 +249,11 @@ impl<T> Receives<T> {
         self.list.get_mut(slot).0
     }
 
+    /// Takes out the oldest receive that takes this message, if that one is `wanted`.
     #[inline(always)]
-    pub(crate) fn discard(&mut self, slot: Slot) {
-        self.list.discard(slot);
+    pub(crate) fn take_if(&mut self, envelope: Envelope, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let slot = self.find(envelope)?;
+        Some(self.list.remove_if(slot, |(_, receive)| wanted(receive))?.1)
     }
 
     #[inline(always)]
@@ -211,6 +289,21 @@ impl<T> Receives<T> {
         index.catch_up(list, |(selector, _)| {
             group_of(shapes, selector.shape(), MAX_SHAPES).map(|group| selector.shape().key(group, selector.example()))
         })
+    }
+}
+
+/// Room for one more at the end of a vector.
+pub(crate) struct Vacancy<'a, T>(&'a mut Vec<T>);
+
+impl<T> Vacancy<'_, T> {
+    #[inline(always)]
+    pub(crate) fn fill(self, value: T) {
+        let len = self.0.len();
+        // SAFETY: the vector has the capacity for it, and it is written before it is counted.
+        unsafe {
+            self.0.as_mut_ptr().add(len).write(value);
+            self.0.set_len(len + 1);
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod seat;
 mod service;
+mod transfers;
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
@@ -10,11 +11,12 @@ use fabric_core::provider::{self, Bindings, QueueBinding, Service, Trigger};
 use fabric_core::sync::rank::{self, Mutex};
 
 use fabric_core::{
-    Address, Atomic, Context, EndpointOption, ErrorKind, Fault, Info, Message, OpFlags, Receive, Result, Rma, Transfer,
-    suspension,
+    Addr, Address, Atomic, Context, EndpointOption, ErrorKind, Fault, Info, InjectShape, Message, OpFlags, Receive,
+    Result, Rma, Transfer, suspension,
 };
 
 use self::seat::Seat;
+use self::transfers::Access;
 use super::address_vector::AddressVector;
 use super::counter::Counter;
 use super::domain::{Common, ours};
@@ -33,6 +35,8 @@ pub(super) struct Endpoint {
     /// Where a connected endpoint has gone when it was enabled, and where any was opened.
     moved: OnceLock<Seat>,
     opened: Seat,
+    /// It is the home context, and so never moves.
+    is_home: bool,
     /// What a connected endpoint that may move was opened with.
     movable: Option<Box<Info>>,
     common: Arc<Common>,
@@ -62,6 +66,7 @@ impl Endpoint {
         Self {
             moved: OnceLock::new(),
             opened: Seat::new(local, ctx),
+            is_home: ctx == ContextId::HOME,
             movable: None,
             common,
             attached: Mutex::default(),
@@ -238,10 +243,10 @@ unsafe impl provider::Endpoint for Endpoint {
         // Each is attached once more first, so that a queue keeps what it has not read.
         self.attach(bindings, &mut attached)?;
         for queue in attached.queues.drain(..queues) {
-            queue.detach(&self.worker());
+            queue.detach(self.worker());
         }
         for counter in attached.counters.drain(..counters) {
-            counter.detach(&self.worker());
+            counter.detach(self.worker());
         }
         Ok(())
     }
@@ -317,51 +322,28 @@ unsafe impl provider::Endpoint for Endpoint {
     }
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
-        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: the caller's promise is the one that is needed.
-        unsafe {
-            let done = worker.shortcut(
-                #[inline(always)]
-                |engine| engine.send_inline(ctx, message),
-            );
-            if done { Ok(()) } else { worker.call(|engine| engine.send(ctx.into(), message)) }
-        }
+        unsafe { self.transfer(message) }
+    }
+
+    unsafe fn inject(&self, base: *mut u8, shape: InjectShape, peer: Addr, tag: u64, data: u64) -> Result<()> {
+        // SAFETY: as for a send.
+        unsafe { self.inject_at(base, shape, peer, tag, data) }
     }
 
     unsafe fn receive(&self, receive: &Receive<'_>) -> Result<()> {
-        let &Seat { ref worker, ctx, .. } = self.seat();
-        // SAFETY: the caller's promise is the one that is needed.
-        unsafe {
-            let done = worker.shortcut(
-                #[inline(always)]
-                |engine| ctx == ContextId::HOME && engine.receive_short(receive),
-            );
-            if done { Ok(()) } else { worker.call(|engine| engine.receive(ctx.into(), receive)) }
-        }
+        // SAFETY: as for a send.
+        unsafe { self.transfer(receive) }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
-        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: as for a send.
-        unsafe {
-            let done = worker.shortcut(
-                #[inline(always)]
-                |engine| engine.access_short::<true>(ctx, rma),
-            );
-            if done { Ok(()) } else { worker.call(|engine| engine.read(ctx.into(), rma)) }
-        }
+        unsafe { self.transfer(Access::<true>(rma)) }
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
-        let &Seat { ref worker, ctx, .. } = self.seat();
         // SAFETY: as for a send.
-        unsafe {
-            let done = worker.shortcut(
-                #[inline(always)]
-                |engine| engine.access_short::<false>(ctx, rma),
-            );
-            if done { Ok(()) } else { worker.call(|engine| engine.write(ctx.into(), rma)) }
-        }
+        unsafe { self.transfer(Access::<false>(rma)) }
     }
 
     unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {

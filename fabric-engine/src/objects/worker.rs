@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fabric_core::fork::Handover;
 use fabric_core::sync::{BiasedGuard, BiasedLock, Deadline, rank};
-use fabric_core::{Addr, Context, Entries, ErrorKind, Failure, Receive, Result};
+use fabric_core::{Addr, Context, Entries, Failure, Receive, Result};
 
 #[cfg(feature = "test-hooks")]
 pub use suspension::endpoint_at;
@@ -26,6 +26,9 @@ const MAX_READS_WITHOUT_POLL: u8 = 16;
 
 /// Under automatic progress, how often the progress thread checks that the application is still polling.
 const TICK: Duration = Duration::from_millis(1);
+
+/// After so many calls, a progress thread that sleeps on the carriers is asked whether it is still needed.
+const CALLS_PER_REMINDER: u8 = 64;
 
 /// The most sleepers that wait on the carriers' descriptor. The kernel limits the paths through nested epoll
 /// sets, so the progress thread polls for any more, and wakes them.
@@ -55,6 +58,8 @@ pub(super) struct Inside {
     /// Someone may be asleep, so each call must end by waking them or arming the carriers again.
     watched: bool,
     thread_sleeps: bool,
+    /// Counts the calls that have ended by arming the carriers for the progress thread.
+    calls_for_thread: u8,
     reads_without_poll: u8,
     watches: Vec<Watching>,
     enabled: bool,
@@ -108,9 +113,19 @@ impl Worker {
     }
 
     pub(super) fn install(&self, engine: Engine) {
-        let (watched, thread_sleeps, reads_without_poll, watches, enabled, handover, revoked) = Default::default();
-        *self.lock.lock_unbiased() =
-            Some(Inside { engine, watched, thread_sleeps, reads_without_poll, watches, enabled, handover, revoked });
+        let (watched, thread_sleeps, calls_for_thread, reads_without_poll) = Default::default();
+        let (watches, enabled, handover, revoked) = Default::default();
+        *self.lock.lock_unbiased() = Some(Inside {
+            engine,
+            watched,
+            thread_sleeps,
+            calls_for_thread,
+            reads_without_poll,
+            watches,
+            enabled,
+            handover,
+            revoked,
+        });
     }
 
     /// Every call but a shortcut passes here.
@@ -121,24 +136,17 @@ impl Worker {
 
     /// Tries a shortcut of the data path, if this thread owns the lock and nobody sleeps.
     #[inline(always)]
-    pub(super) fn shortcut(&self, work: impl FnOnce(&mut Engine) -> bool) -> bool {
-        let Some(mut guard) = self.lock.try_lock_as_owner() else { return false };
-        match guard.as_mut() {
-            Some(inside) if !inside.watched => work(&mut inside.engine),
-            _ => false,
-        }
+    pub(super) fn shortcut<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        work(&mut self.lock.try_lock_as_owner()?.as_mut().filter(|inside| !inside.watched)?.engine)
     }
 
-    /// Runs a call of the data path. It stays out of line, so that a shortcut saves no registers for it.
-    #[inline(never)]
+    /// Runs a call of the data path.
+    #[inline(always)]
     pub(super) fn call(&self, work: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
         let mut guard = self.enter(self.lock.lock());
         let Some(inside) = guard.as_mut() else { return Err(self.absence()) };
         let outcome = work(&mut inside.engine);
-        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Again) {
-            // Some programs repeat the call without reading a queue in between.
-            make_room(&mut inside.engine);
-        }
+        let outcome = inside.engine.make_room_after(outcome);
         self.settle(inside);
         outcome
     }
@@ -231,6 +239,14 @@ impl Worker {
         if !inside.thread_sleeps && inside.has_indirect_sleepers() {
             inside.hand_over(&self.watcher);
         }
+        inside.calls_for_thread = (inside.calls_for_thread + u8::from(inside.thread_sleeps)) % CALLS_PER_REMINDER;
+        // Nothing else tells a sleeping thread that the application polls again, if that takes all input first.
+        if inside.thread_sleeps
+            && inside.calls_for_thread == 0
+            && self.polls.load(Ordering::Relaxed) != self.polls_seen.load(Ordering::Relaxed)
+        {
+            self.watcher.set(Duration::ZERO);
+        }
         inside.watched = inside.thread_sleeps || inside.watches.iter().any(|it| it.watch.is_armed());
         if inside.watched && !inside.engine.is_suspended() && !inside.engine.arm() {
             inside.watched = false;
@@ -242,11 +258,6 @@ impl Worker {
             }
         }
     }
-}
-
-#[cold]
-fn make_room(engine: &mut Engine) {
-    engine.progress();
 }
 
 impl Worker {

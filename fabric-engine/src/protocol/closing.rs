@@ -35,7 +35,9 @@ impl State {
     /// From now on no frame touches the application's memory, which a process that exits may have freed.
     fn stop_receiving(&mut self) {
         self.is_closing = true;
-        self.contexts.home.inbox.forget_receives();
+        for (_, ctx) in self.contexts.iter_mut() {
+            ctx.inbox.forget_receives();
+        }
         self.stop_fetching();
         for peer in self.peers.iter_mut() {
             if let Some(inflow) = &mut peer.inflow {

@@ -80,10 +80,12 @@ impl Default for Reception {
 impl Connection {
     /// The peer that transfers go to.
     pub(super) fn destination(&self) -> Result<PeerId> {
-        match (&self.peer, &self.phase) {
-            (Some((peer, _)), Phase::Open | Phase::Accepting(_)) => Ok(*peer),
-            _ => Err(self.refusal().into()),
-        }
+        self.open_to().ok_or_else(|| self.refusal().into())
+    }
+
+    #[inline(always)]
+    pub(super) fn open_to(&self) -> Option<PeerId> {
+        Some(self.peer.as_ref().filter(|_| matches!(self.phase, Phase::Open | Phase::Accepting(_)))?.0)
     }
 
     #[cold]

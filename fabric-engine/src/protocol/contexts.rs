@@ -70,6 +70,11 @@ impl Contexts {
         Self { home, others: Slab::new(), closed: Vec::new() }
     }
 
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: ContextId) -> Option<&mut EndpointContext> {
+        if id == ContextId::HOME { Some(&mut self.home) } else { self.others.get_mut(id.0 as usize - 1) }
+    }
+
     pub(super) fn ids(&self) -> Vec<ContextId> {
         [ContextId::HOME].into_iter().chain(self.others.iter().map(|(key, _)| ContextId(key as u32 + 1))).collect()
     }

@@ -4,6 +4,7 @@
 //! touches nothing that another endpoint's thread touches.
 
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use fabric_core::{Addr, Address, Completion, CompletionFlags, Entries, Error, Failure};
@@ -48,10 +49,10 @@ impl Unread {
     }
 }
 
-/// The completions that one engine has for one queue, in order.
-pub(crate) struct CqBuffer<S = Option<PeerId>> {
+/// The completions that one engine has for one queue, in order. One with no sender has [`PeerId::NOBODY`].
+pub(crate) struct CqBuffer<S = PeerId> {
     /// Those from `taken` on are unread. A deque's push would copy each through the stack.
-    entries: Vec<Entry<S>>,
+    entries: Vec<Queued<S>>,
     taken: usize,
     /// The rest of each entry that has failed.
     failures: VecDeque<Detail>,
@@ -59,11 +60,18 @@ pub(crate) struct CqBuffer<S = Option<PeerId>> {
 }
 
 #[derive(Clone, Copy)]
-struct Entry<S> {
+pub(super) struct Queued<S> {
     completion: Completion,
     source: S,
     /// `FAILED` and `SHARED`.
     marks: u8,
+}
+
+impl<S> Queued<S> {
+    #[inline(always)]
+    pub(super) fn new(completion: Completion, source: S) -> Self {
+        Self { completion, source, marks: 0 }
+    }
 }
 
 const FAILED: u8 = 1;
@@ -95,13 +103,28 @@ impl<S: Copy> CqBuffer<S> {
         if self.entries.len() == self.entries.capacity() {
             self.grow();
         }
-        self.entries.spare_capacity_mut()[0].write(Entry { completion, source, marks: 0 });
-        // SAFETY: that element has just been written.
-        unsafe { self.entries.set_len(self.entries.len() + 1) };
+        self.places()[0].write(Queued::new(completion, source));
+        // SAFETY: that place has just been written.
+        unsafe { self.commit(1) };
+    }
+
+    /// Where the next entries can go with no allocation.
+    #[inline(always)]
+    pub(super) fn places(&mut self) -> &mut [MaybeUninit<Queued<S>>] {
+        self.entries.spare_capacity_mut()
+    }
+
+    /// # Safety
+    ///
+    /// The first `count` of the [`places`](Self::places) have been written.
+    #[inline(always)]
+    pub(super) unsafe fn commit(&mut self, count: usize) {
+        // SAFETY: the caller vouches for them.
+        unsafe { self.entries.set_len(self.entries.len() + count) };
     }
 
     pub(super) fn push_failure(&mut self, completion: Completion, source: S, detail: Detail) {
-        self.entries.push(Entry { completion, source, marks: FAILED });
+        self.entries.push(Queued { completion, source, marks: FAILED });
         self.failures.push_back(detail);
     }
 
@@ -137,10 +160,10 @@ impl<S: Copy> CqBuffer<S> {
         }
     }
 
-    /// The rest of a [`read`](Self::read) that has come to a marked entry.
-    #[cold]
-    fn read_marked(&mut self, room: &mut Entries<'_>, addr_of: &mut dyn FnMut(S) -> Addr) -> CqBufferState {
-        while let Some(&Entry { completion, source, marks }) = self.entries.get(self.taken) {
+    /// A [`read`](Self::read) that may come to a marked entry, or that asks for senders.
+    #[inline(never)]
+    fn read_each(&mut self, room: &mut Entries<'_>, mut addr_of: impl FnMut(S) -> Addr) -> CqBufferState {
+        while let Some(&Queued { completion, source, marks }) = self.entries.get(self.taken) {
             match marks {
                 FAILED => return CqBufferState::Failure,
                 0 | SHARED if room.room() == 0 => return CqBufferState::Completion,
@@ -156,23 +179,13 @@ impl<S: Copy> CqBuffer<S> {
 
     /// Moves completions into `room`, and says what is left.
     #[inline(always)]
-    pub(crate) fn read(&mut self, room: &mut Entries<'_>, mut addr_of: impl FnMut(S) -> Addr) -> CqBufferState {
-        let mut front = CqBufferState::Empty;
-        let mut taken = self.taken;
-        // A local copy stays in registers, although the entries are written through a raw pointer.
-        let mut filling = std::mem::replace(room, Entries::new(&mut []));
-        while let Some(entry) = self.entries.get(taken) {
-            if entry.marks != 0 || filling.room() == 0 {
-                front = if entry.marks != 0 { CqBufferState::Failure } else { CqBufferState::Completion };
-                break;
-            }
-            let source = if filling.wants_sources() { addr_of(entry.source) } else { Addr::UNSPEC };
-            filling.push(&entry.completion, source);
-            taken += 1;
+    pub(crate) fn read(&mut self, room: &mut Entries<'_>, addr_of: impl FnMut(S) -> Addr) -> CqBufferState {
+        if room.wants_sources() || !(self.failures.is_empty() & self.shares.is_empty()) {
+            return self.read_each(room, addr_of);
         }
-        *room = filling;
-        self.take_until(taken);
-        if front == CqBufferState::Failure { self.read_marked(room, &mut addr_of) } else { front }
+        let count = room.extend(self.entries[self.taken..].iter().map(|entry| &entry.completion));
+        self.take_until(self.taken + count);
+        if self.is_empty() { CqBufferState::Empty } else { CqBufferState::Completion }
     }
 
     /// Leaves the list empty if all was read, and otherwise at least half unread.
@@ -202,7 +215,7 @@ impl<S: Copy> CqBuffer<S> {
         if self.entries.get(self.taken)?.marks == FAILED | SHARED {
             self.settle_share();
         }
-        let &Entry { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.marks == FAILED)?;
+        let &Queued { completion, source, .. } = self.entries.get(self.taken).filter(|entry| entry.marks == FAILED)?;
         let Detail { error, overflow, stranger, caller } = self.failures.pop_front()?;
         self.take_until(self.taken + 1);
         Some(Failure { completion, overflow, source: caller.unwrap_or_else(|| addr_of(source)), stranger, error })
@@ -210,7 +223,7 @@ impl<S: Copy> CqBuffer<S> {
 
     /// Moves everything to the end of `heir`.
     fn bequeath(&mut self, heir: &mut CqBuffer<Addr>, mut addr_of: impl FnMut(S) -> Addr) {
-        let resolve = |Entry { completion, source, marks }| Entry { completion, source: addr_of(source), marks };
+        let resolve = |Queued { completion, source, marks }| Queued { completion, source: addr_of(source), marks };
         heir.entries.extend(self.entries.drain(..).skip(std::mem::take(&mut self.taken)).map(resolve));
         heir.failures.append(&mut self.failures);
         heir.shares.append(&mut self.shares);
@@ -252,9 +265,9 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn cq_buffer(&mut self, cq_buffer: CqBufferId) -> (&mut CqBuffer, impl FnMut(Option<PeerId>) -> Addr) {
+    fn cq_buffer(&mut self, cq_buffer: CqBufferId) -> (&mut CqBuffer, impl FnMut(PeerId) -> Addr) {
         let peers = &mut self.state.peers;
-        let addr_of = move |source: Option<PeerId>| source.map_or(Addr::UNSPEC, |peer| peers.addr_of(peer));
+        let addr_of = move |source| if source == PeerId::NOBODY { Addr::UNSPEC } else { peers.addr_of(source) };
         (&mut self.state.cq_buffers[cq_buffer as usize], addr_of)
     }
 }

@@ -81,10 +81,10 @@ impl Credit {
     }
 
     #[inline(always)]
-    pub(super) fn gain(&mut self, kib: u16) {
+    pub(super) fn gain(&mut self, kib: usize) {
         if kib != 0 {
             // Whether it still withholds the rest is found out by asking.
-            (self.available, self.starved) = ((self.available + (usize::from(kib) << 10)).min(WINDOW), false);
+            (self.available, self.starved) = ((self.available + (kib << 10)).min(WINDOW), false);
         }
     }
 
@@ -108,8 +108,14 @@ impl Credit {
     /// A message costs nothing any more. Returns whether to queue a credit frame.
     #[inline(always)]
     pub(super) fn owe(&mut self, len: usize) -> bool {
-        self.owed += cost(len);
-        self.owed >= RETURN_BATCH && self.volunteer()
+        self.owe_for(1, len)
+    }
+
+    /// The same for `count` messages of `len` bytes in all.
+    #[inline(always)]
+    pub(super) fn owe_for(&mut self, count: usize, len: usize) -> bool {
+        self.owed += count * cost(0) + len;
+        self.owed >= RETURN_BATCH && count > 0 && self.volunteer()
     }
 
     /// A message was dropped. Its credit rides on a later frame.

@@ -22,7 +22,7 @@ impl Route {
         let (address, properties, fault) = (self.carrier.address(), self.properties, error.into_fault());
         let stand_in: Box<dyn Polled> = Box::new(StandIn { address, properties, fault, never_rung: Bell::new()? });
         self.carrier.suspend()?;
-        self.dormant = Some(std::mem::replace(&mut self.carrier, stand_in));
+        self.dormant = Some(self.replace_carrier(stand_in));
         Ok(())
     }
 
@@ -31,7 +31,7 @@ impl Route {
         let revived = self.dormant.take_if(|carrier| {
             carrier.resume().and_then(|()| carrier.admit(calls)).inspect_err(|_| _ = carrier.suspend()).is_ok()
         });
-        revived.map(|carrier| self.carrier = carrier).is_some()
+        revived.map(|carrier| self.replace_carrier(carrier)).is_some()
     }
 }
 

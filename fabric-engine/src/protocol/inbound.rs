@@ -13,7 +13,7 @@ use crate::memory::{self, Segments};
 use crate::carrier::{MAX_EAGER_LEN, MAX_RKEY_LEN, Token};
 use crate::offer::MAX_MESSAGE_LEN;
 use crate::peer::PeerId;
-use crate::wire::{ASK_FOR_ADVANCE, Header, Refusal, ShortHeader, flag, kind};
+use crate::wire::{ASK_FOR_ADVANCE, Header, Refusal, flag, kind};
 
 /// How much of an unwanted payload is taken in one step.
 const WASTE_LEN: usize = 64 << 10;
@@ -58,8 +58,7 @@ impl Inflow {
 impl State {
     /// A whole frame that belongs to no stream.
     pub(super) fn deliver(&mut self, peer: PeerId, header: &[u8], payload: &[u8]) {
-        let short = ShortHeader::read(header).filter(|_| payload.len() <= MAX_EAGER_LEN);
-        if !short.is_some_and(|short| self.arrive_short(peer, short, payload)) {
+        if self.arrive_short(peer, &mut [(header, payload)].into_iter()).1.is_some() {
             self.deliver_in_general(peer, header, payload);
         }
     }
@@ -216,7 +215,7 @@ impl State {
             self.peers[peer].discarded += u64::from(Header::is_unanswered_message(header.as_bytes()));
             return Ok(None);
         }
-        self.peers[peer].credit.gain(header.credit.get());
+        self.peers[peer].credit.gain(header.credit.get().into());
         let ctx = if kind::is_request(header.kind) {
             self.context_for(peer, header.take_context())?
         } else {

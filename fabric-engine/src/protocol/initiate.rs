@@ -1,18 +1,17 @@
 //! The application's outbound calls.
 
 use fabric_core::{
-    Addr, Atomic, AtomicClass, Completion, CompletionFlags, Context, ErrorKind, Fault, IoVec, Message, OpFlags,
-    RemoteSpan, Reserve, Result, Rma,
+    Addr, Atomic, AtomicClass, Completion, CompletionFlags, Context, ErrorKind, Fault, Message, OpFlags, RemoteSpan,
+    Reserve, Result, Rma,
 };
 use zerocopy::IntoBytes;
 
-use super::operation::{Awaits, Lender, Operation};
+use super::operation::Operation;
 use super::peers::{Path, Peer};
 use super::{ContextId, Engine, Origin, State};
-use crate::carrier::{Carrier, ConnectionId, Inline, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
+use crate::carrier::{MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN};
 use crate::memory;
 use crate::offer::INJECT_LEN;
-use crate::peer::HEADER_UNITS;
 use crate::peer::PeerId;
 use crate::wire::{AtomicRequest, Header, OPERATION_BITS, ShortHeader, Spans, flag, kind};
 
@@ -28,7 +27,7 @@ fn cq_data(flags: OpFlags, data: u64) -> (u8, u64) {
 }
 
 #[inline(always)]
-fn describe(message: &Message<'_>, credit: u16) -> (ShortHeader, CompletionFlags) {
+pub(super) fn describe(message: &Message<'_>, credit: u16) -> (ShortHeader, CompletionFlags) {
     let (data_flag, data) = cq_data(message.flags, message.data);
     let (tag_flag, what) = match message.tag {
         Some(_) => (flag::TAGGED, CompletionFlags::TAGGED),
@@ -42,7 +41,7 @@ fn describe(message: &Message<'_>, credit: u16) -> (ShortHeader, CompletionFlags
 
 /// Whether a message can skip every queue.
 #[inline(always)]
-fn takes_short_path(peer: &Peer, flags: OpFlags, len: usize) -> bool {
+pub(super) fn takes_short_path(peer: &Peer, flags: OpFlags, len: usize) -> bool {
     len < peer.short_below
         && !flags.intersects(TRACKED)
         && peer.requests.is_empty()
@@ -51,7 +50,7 @@ fn takes_short_path(peer: &Peer, flags: OpFlags, len: usize) -> bool {
 }
 
 #[inline(always)]
-fn account(peer: &mut Peer, sent: ShortHeader, len: usize) {
+pub(super) fn account(peer: &mut Peer, sent: ShortHeader, len: usize) {
     peer.credit.returned(sent.credit);
     peer.credit.spend(len);
     peer.traffic.count(len);
@@ -69,85 +68,19 @@ fn trimmed(spans: &[RemoteSpan], mut len: usize) -> Spans {
 
 /// Whether a carrier that [needs confirmation](crate::carrier::Properties::needs_confirmation) must give it.
 #[inline(always)]
-fn is_confirmed(flags: OpFlags) -> bool {
+pub(super) fn is_confirmed(flags: OpFlags) -> bool {
     flags & (OpFlags::INJECT | OpFlags::COMPLETION) != OpFlags::INJECT
 }
 
-impl Peer {
-    /// A message as an inline frame, if it fits one and can skip every queue.
-    ///
-    /// # Safety
-    ///
-    /// The message's buffers can be read while the frame lasts.
-    #[inline(always)]
-    unsafe fn inline<'a>(&self, message: &Message<'a>) -> Option<(Inline<'a>, ShortHeader)> {
-        let &[IoVec { base, len }] = message.buffers.segments() else { return None };
-        if base.is_null() || !takes_short_path(self, message.flags, len) || self.credit.is_due() {
-            return None;
-        }
-        let (header, _) = describe(message, 0);
-        // SAFETY: the caller vouches for the buffer.
-        Some((Inline::new(header.words(), unsafe { std::slice::from_raw_parts(base, len) })?, header))
-    }
-
-    /// Gives the carrier a message that fits an inline frame. `false` declines with no effect.
-    ///
-    /// # Safety
-    ///
-    /// The message's buffers can be read during the call.
-    #[inline(always)]
-    pub(super) unsafe fn send_inline(
-        &mut self,
-        carrier: &mut impl Carrier,
-        id: ConnectionId,
-        message: &Message<'_>,
-    ) -> bool {
-        // SAFETY: the caller vouches for the buffer.
-        let Some((frame, header)) = (unsafe { self.inline(message) }) else { return false };
-        if carrier.send_inline(id, frame) {
-            self.stream.sent += HEADER_UNITS + frame.payload_len() as u64;
-        } else if !self.stream.post_inline(carrier, id, frame, None) {
-            return false;
-        }
-        account(self, header, frame.payload_len());
-        true
-    }
-}
-
 impl State {
-    /// As [`Peer::send_inline`], for a message that completes when the carrier has confirmed it.
-    ///
-    /// # Safety
-    ///
-    /// The message's buffers can be read during the call.
+    /// As [`destination`](Self::destination), if that is at hand and frames need not name a context.
     #[inline(always)]
-    pub(super) unsafe fn lend_inline(
-        &mut self,
-        (carrier, id): (&mut impl Carrier, ConnectionId),
-        to: PeerId,
-        ctx: ContextId,
-        message: &Message<'_>,
-    ) -> bool {
-        let (peer, context) = (&mut self.peers[to], &mut self.contexts[ctx]);
-        // SAFETY: the caller vouches for the buffer.
-        let Some((frame, short)) = (unsafe { peer.inline(message) }) else { return false };
-        let (entry, len) = (self.operations.vacant_entry(), frame.payload_len());
-        let token = Lender::Operation(entry.key() as u32).into();
-        if context.room == 0
-            || entry.key() >> OPERATION_BITS > 0
-            || !peer.stream.post_inline(carrier, id, frame, Some(token))
-        {
-            return false;
+    pub(super) fn short_destination(&mut self, ctx: ContextId, addr: Addr) -> Option<(PeerId, &mut Peer)> {
+        if ctx == ContextId::HOME || !self.peers.sessions.config().is_for_connections {
+            return self.peers.known(addr);
         }
-        let (header, what) = (Header::new(kind::MESSAGE, 0, 0, 0, 0), describe(message, 0).1);
-        let operation = entry.fill(
-            #[inline(always)]
-            || Operation::new(ctx.into(), to, header, what, message.context, message.flags),
-        );
-        (operation.awaits, operation.len) = (Awaits::RELEASE, len);
-        (context.room, peer.under_way) = (context.room - 1, peer.under_way + 1);
-        account(peer, short, len);
-        true
+        let id = self.contexts.get_mut(ctx)?.connection.as_ref()?.open_to()?;
+        Some((id, self.peers.get_mut(id)?))
     }
 
     /// The peer and its receive context. A connection has only one, whatever `addr` is.
@@ -162,29 +95,8 @@ impl State {
 
 /// Each method has the contract of its namesake in [`fabric_core::provider::Endpoint`].
 impl Engine {
-    /// The usual short [`send`](Self::send), in as few instructions as can be. `false` declines with no effect.
-    #[inline(always)]
-    pub(crate) unsafe fn send_inline(&mut self, ctx: ContextId, message: &Message<'_>) -> bool {
-        let Some((id, peer)) = self.state.peers.known(message.peer) else { return false };
-        let Path::Open(connection) = peer.path else { return false };
-        let Some(route) = self.transport.routes.in_use(connection) else { return false };
-        if route.properties.needs_confirmation && is_confirmed(message.flags) {
-            // SAFETY: the caller vouches for the buffers.
-            return unsafe { route.carrier.lend_short(connection.id(), &mut self.state, id, ctx, message) };
-        }
-        // SAFETY: as above.
-        if !unsafe { route.carrier.send_short(connection.id(), peer, message) } {
-            return false;
-        }
-        if message.flags.contains(OpFlags::COMPLETION) || self.state.contexts[ctx].reports.counts(CompletionFlags::SEND)
-        {
-            self.report_sent(ctx.into(), message);
-        }
-        true
-    }
-
     #[inline(never)]
-    fn report_sent(&mut self, origin: Origin, message: &Message<'_>) {
+    pub(super) fn report_sent(&mut self, origin: Origin, message: &Message<'_>) {
         let completion =
             Completion { context: message.context, flags: describe(message, 0).1, ..Completion::default() };
         self.state.succeed(

@@ -28,6 +28,7 @@ mod reports;
 mod route;
 mod service;
 mod short_access;
+mod short_send;
 mod siblings;
 mod sink;
 mod statistics;
@@ -67,6 +68,7 @@ pub(crate) use region::{RegionEntry, RegionSource};
 pub(crate) use reports::{Count, Origin, Reports, Tally};
 pub use route::{Rail, Routes};
 use service::Followers;
+use short_send::ShortSends;
 use statistics::{RouteBytes, Totals};
 use suspension::Departure;
 use target::{Loan, SpareSnapshots};
@@ -88,6 +90,8 @@ pub(crate) struct Engine {
     state: State,
     driver: Driver,
     departure: Departure,
+    /// Those of the carrier that was last sent by.
+    short_sends: ShortSends,
 }
 
 /// All that is not a carrier, and so can be a carrier's sink.
@@ -248,7 +252,13 @@ impl Engine {
             is_closing: false,
             outdated: None,
         };
-        Ok(Self { transport, state, driver: Driver::new(watcher), departure: Departure::default() })
+        Ok(Self {
+            transport,
+            state,
+            driver: Driver::new(watcher),
+            departure: Departure::default(),
+            short_sends: ShortSends::none(),
+        })
     }
 
     /// Replaces a medium that has never been used.
@@ -321,6 +331,19 @@ impl Engine {
         if !self.state.is_suspended {
             self.transport.routes.flush();
         }
+    }
+
+    /// Some programs repeat a call that found no room without reading a queue in between.
+    #[inline(always)]
+    pub(crate) fn make_room_after(&mut self, outcome: Result<()>) -> Result<()> {
+        #[cold]
+        fn make_room(engine: &mut Engine) {
+            engine.progress();
+        }
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Again) {
+            make_room(self);
+        }
+        outcome
     }
 
     /// Sends at once whatever the last step has queued.

@@ -142,7 +142,7 @@ impl Inbox {
     pub(super) fn take_unprobed(&mut self) -> Vec<PeerId> {
         let mut senders = Vec::new();
         for queue in (0..2).filter(|&queue| self.directed[queue] && !self.arrivals[queue].is_empty()) {
-            let receives = &self.posted.receives[queue];
+            let receives = &mut self.posted.receives[queue];
             let since = std::mem::replace(&mut self.probed[queue], receives.next_age());
             senders.extend(receives.since(since).into_iter().filter_map(|(_, selector)| selector.source));
         }

@@ -90,6 +90,12 @@ impl Reports {
         self.counted.intersects(kind)
     }
 
+    /// Where receives are reported, unless a counter must hear of them too.
+    #[inline(always)]
+    pub(super) fn only_queue_of_receives<'a>(&self, cq_buffers: &'a mut [CqBuffer]) -> Option<&'a mut CqBuffer> {
+        cq_buffers.get_mut(self.inbound as usize).filter(|_| !self.counts(CompletionFlags::RECV))
+    }
+
     pub(super) fn counts_remote_accesses(&self) -> bool {
         self.counts(CompletionFlags::REMOTE_READ | CompletionFlags::REMOTE_WRITE)
     }
@@ -146,7 +152,7 @@ impl State {
     #[inline(always)]
     pub(super) fn queue(&mut self, ctx: ContextId, completion: Completion, source: Option<PeerId>) {
         if let Some(cq_buffer) = self.cq_buffer_of(ctx, completion.flags) {
-            cq_buffer.push(completion, source);
+            cq_buffer.push(completion, source.unwrap_or(PeerId::NOBODY));
         }
     }
 
@@ -158,7 +164,7 @@ impl State {
         detail: Detail,
     ) {
         if let Some(cq_buffer) = self.cq_buffer_of(ctx, completion.flags) {
-            cq_buffer.push_failure(completion, source, detail);
+            cq_buffer.push_failure(completion, source.unwrap_or(PeerId::NOBODY), detail);
         } else if self.contexts[ctx].reports.is_open && !detail.error.is_bare() {
             static LINES: Throttle = Throttle::new();
             LINES.announce(format_args!("a transfer has failed, and has no completion queue: {}", detail.error));

@@ -1,11 +1,12 @@
 //! An endpoint's carriers, in the order in which a peer is tried on them.
 
+use std::any::TypeId;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use fabric_core::{Address, Fault, Message, Result, Rma};
+use fabric_core::{Address, Fault, Result, Rma};
 use rustix::event::epoll;
 
-use super::peers::Peer;
+use super::short_send::ShortSends;
 use super::sink::Events;
 use super::{ContextId, State};
 use crate::carrier::{Calls, Carrier, ConnectionId, Properties};
@@ -61,6 +62,8 @@ pub struct Routes {
 
 pub(super) struct Route {
     pub(super) carrier: Box<dyn Polled>,
+    /// That of the carrier, which only [`replace_carrier`](Self::replace_carrier) changes.
+    pub(super) carrier_type: TypeId,
     pub(super) properties: Properties,
     /// How many it has, but for the side connections, and how many of those.
     pub(super) connections: usize,
@@ -74,23 +77,9 @@ pub(super) struct Route {
 /// A carrier whose short paths are compiled together with the engine's, so that frames stay in registers.
 pub(super) trait Polled: Carrier {
     fn branch_boxed(&self, timer: Timer) -> Result<Option<Box<dyn Polled>>>;
+    fn short_sends(&self) -> ShortSends;
     /// Gives how many callers were accepted, and whether a frame came.
     fn poll_into(&mut self, state: &mut State, route: usize, retains: bool) -> (usize, bool);
-    /// # Safety
-    ///
-    /// As for [`Peer::send_inline`].
-    unsafe fn send_short(&mut self, id: ConnectionId, peer: &mut Peer, message: &Message<'_>) -> bool;
-    /// # Safety
-    ///
-    /// As for [`State::lend_inline`].
-    unsafe fn lend_short(
-        &mut self,
-        id: ConnectionId,
-        state: &mut State,
-        to: PeerId,
-        ctx: ContextId,
-        message: &Message<'_>,
-    ) -> bool;
     /// # Safety
     ///
     /// As for [`State::send_access`].
@@ -126,21 +115,8 @@ impl<C: Carrier> Polled for C {
         (events.accepted, events.has_heard)
     }
 
-    unsafe fn send_short(&mut self, id: ConnectionId, peer: &mut Peer, message: &Message<'_>) -> bool {
-        // SAFETY: the contract is the same.
-        unsafe { peer.send_inline(self, id, message) }
-    }
-
-    unsafe fn lend_short(
-        &mut self,
-        id: ConnectionId,
-        state: &mut State,
-        to: PeerId,
-        ctx: ContextId,
-        message: &Message<'_>,
-    ) -> bool {
-        // SAFETY: the contract is the same.
-        unsafe { state.lend_inline((self, id), to, ctx, message) }
+    fn short_sends(&self) -> ShortSends {
+        ShortSends::of::<C>()
     }
 
     unsafe fn read_short(
@@ -371,6 +347,7 @@ impl Route {
     fn new(carrier: Box<dyn Polled>, rail: Option<Rail>) -> Self {
         Self {
             properties: carrier.properties(),
+            carrier_type: carrier.short_sends().carrier_type,
             carrier,
             connections: 0,
             sides: 0,
@@ -378,6 +355,18 @@ impl Route {
             rail,
             dormant: None,
         }
+    }
+
+    pub(super) fn replace_carrier(&mut self, carrier: Box<dyn Polled>) -> Box<dyn Polled> {
+        self.carrier_type = carrier.short_sends().carrier_type;
+        std::mem::replace(&mut self.carrier, carrier)
+    }
+
+    /// The carrier, if it is a `C`. `Any` would take a call to tell.
+    #[inline(always)]
+    pub(super) fn carrier_as<C: Carrier>(&mut self) -> Option<&mut C> {
+        // SAFETY: the box holds a carrier of that type.
+        (self.carrier_type == TypeId::of::<C>()).then(|| unsafe { &mut *(&raw mut *self.carrier).cast() })
     }
 
     /// Returns whether a frame came.

@@ -19,7 +19,7 @@ impl Engine {
     /// As for those.
     #[inline(always)]
     pub(crate) unsafe fn access_short<const IS_READ: bool>(&mut self, ctx: ContextId, rma: &Rma<'_>) -> bool {
-        let Some((id, peer)) = self.state.peers.known(rma.peer) else { return false };
+        let Some((id, peer)) = self.state.short_destination(ctx, rma.peer) else { return false };
         let Path::Open(connection) = peer.path else { return false };
         let Some(route) = self.transport.routes.in_use(connection) else { return false };
         // SAFETY: the contract is the same.

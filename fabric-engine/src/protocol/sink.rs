@@ -8,7 +8,7 @@ use super::State;
 use super::inbound::{Purpose, Violation};
 use super::operation::Lender;
 use super::transmit::Answer;
-use crate::carrier::{ConnectionId, DeviceOutcome, End, MAX_EAGER_LEN, MappableRegion, Sink, SocketPair, Token};
+use crate::carrier::{ConnectionId, DeviceOutcome, End, MappableRegion, Sink, SocketPair, Token};
 use crate::host;
 use crate::peer::{CONTROL, Connection, Control, HEADER_UNITS, PeerId, TAIL};
 use crate::wire::{Header, ShortHeader, kind};
@@ -31,28 +31,45 @@ impl Events<'_> {
     /// Counts what has come from a peer, if there is one.
     #[inline(always)]
     fn count(&mut self, id: PeerId, units: u64) -> bool {
-        self.count_and_ask_if_diverted(id, units).is_some()
+        let Some(peer) = self.state.peers.get_mut(id) else { return false };
+        peer.stream.received += units;
+        self.note_heard(id);
+        true
     }
 
     #[inline(always)]
-    fn count_and_ask_if_diverted(&mut self, id: PeerId, units: u64) -> Option<bool> {
-        let peer = self.state.peers.get_mut(id)?;
-        peer.stream.received += units;
+    fn note_heard(&mut self, id: PeerId) {
         self.has_heard = true;
-        let is_diverted = peer.diversions != 0;
         if !self.retains {
             self.state.owe_acknowledgement(id);
         }
-        Some(is_diverted)
+    }
+
+    /// Delivers the usual messages that `frames` start with, and the frame after those. Returns whether there was one.
+    #[inline(always)]
+    fn deliver_some<'a>(&mut self, id: ConnectionId, frames: &mut impl Iterator<Item = (&'a [u8], &'a [u8])>) -> bool {
+        let peer = self.peer(id);
+        let (count, left) = self.state.arrive_short(peer, frames);
+        if count > 0 {
+            self.note_heard(peer);
+        }
+        if let Some((header, payload)) = left {
+            self.deliver_other(id, header, payload);
+        }
+        left.is_some()
     }
 
     #[inline(never)]
     fn deliver_other(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
+        let peer = self.peer(id);
         match header.first() {
             Some(&CONTROL) => self.control(id, Control::read(header, payload)),
             _ if header == TAIL => {
                 self.begin(id, header, payload.len());
                 self.absorb(id, payload);
+            }
+            _ if self.count(peer, HEADER_UNITS + payload.len() as u64) => {
+                self.state.deliver_in_general(peer, header, payload);
             }
             _ => self.take_beside(id, header, |state, peer, side, frame| {
                 state.take_stripe(peer, Some(side), frame, payload)
@@ -107,22 +124,16 @@ unsafe impl Sink for Events<'_> {
 
     #[inline(always)]
     fn deliver(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
-        let peer = self.peer(id);
-        if let Some(short) = ShortHeader::read(header)
-            && payload.len() <= MAX_EAGER_LEN
-            && let Some(is_diverted) = self.count_and_ask_if_diverted(peer, HEADER_UNITS + payload.len() as u64)
-        {
-            if is_diverted || !self.state.arrive_short(peer, short, payload) {
-                self.state.deliver_in_general(peer, header, payload);
-            }
-        } else if header.first() != Some(&CONTROL)
-            && header != TAIL
-            && self.count(peer, HEADER_UNITS + payload.len() as u64)
-        {
-            self.state.deliver_in_general(peer, header, payload);
+        if ShortHeader::read(header).is_some() {
+            self.deliver_some(id, &mut [(header, payload)].into_iter());
         } else {
             self.deliver_other(id, header, payload);
         }
+    }
+
+    #[inline(always)]
+    fn deliver_all<'a>(&mut self, id: ConnectionId, frames: &mut impl Iterator<Item = (&'a [u8], &'a [u8])>) {
+        while self.deliver_some(id, frames) {}
     }
 
     fn begin(&mut self, id: ConnectionId, header: &[u8], len: usize) {

@@ -50,7 +50,10 @@ impl Engine {
         };
         note(Some(PeerId::SELF));
         state.contexts.iter_mut().for_each(|(_, ctx)| ctx.inbox.peers().for_each(&mut note));
-        state.cq_buffers.iter().for_each(|cq_buffer| cq_buffer.sources().for_each(&mut note));
+        state
+            .cq_buffers
+            .iter()
+            .for_each(|cq_buffer| cq_buffer.sources().for_each(|it| note(Some(it).filter(|&it| it != PeerId::NOBODY))));
         state.rndvs.iter().for_each(|(_, rndv)| note(Some(rndv.label.peer)));
         state.chores.iter().for_each(|chore| note(chore.peer()));
 

@@ -33,6 +33,9 @@ use windows::Windows;
 
 const EAGER_MAX: usize = 128 << 10;
 
+/// The lines of a shorter payload are taken back soon enough when the peer is heard from.
+const CLAIM_MIN: usize = 512;
+
 pub(crate) static DISABLE_CMA: Setting = Setting::new(
     "FI_SHM_DISABLE_CMA",
     Kind::Boolean,
@@ -62,6 +65,8 @@ pub struct ShmCarrier {
     attended: Vec<ConnectionId>,
     awaited: Vec<Awaited>,
     pulls: VecDeque<Pull>,
+    /// The connection whose lines idle polls [claim](Outbound::claim_ahead).
+    claiming: Option<ConnectionId>,
     reads_directly: bool,
     last_seal: u64,
     upkeep: Upkeep,
@@ -82,6 +87,7 @@ impl ShmCarrier {
             attended: Vec::new(),
             awaited: Vec::new(),
             pulls: VecDeque::new(),
+            claiming: None,
             reads_directly: DISABLE_CMA.boolean()? != Some(true),
             last_seal: first_seal()?,
             manager: Manager::new(address, timer.watcher(), calls)?,
@@ -94,6 +100,13 @@ impl ShmCarrier {
         self.look_after_senders();
         self.advance_pulls(sink);
         self.tell(sink);
+    }
+
+    #[inline(never)]
+    fn claim_ahead(&mut self, id: ConnectionId) {
+        if !self.sender(id).is_some_and(|sender| sender.outbound.claim_ahead()) {
+            self.claiming = None;
+        }
     }
 
     #[inline(always)]
@@ -284,6 +297,10 @@ unsafe impl Carrier for ShmCarrier {
         if sender.outbound.lane().controls().seems_closed() {
             return Err(Full);
         }
+        if payload.len > CLAIM_MIN {
+            sender.outbound.plan_claims(payload.len);
+            self.claiming = Some(id);
+        }
         // SAFETY: the caller vouches for the payload.
         if unsafe { sender.outbound.send_at_once(header, payload) } {
             announce(sender.outbound.lane(), id, &self.manager);
@@ -310,6 +327,7 @@ unsafe impl Carrier for ShmCarrier {
             self.release(id, token);
         } else {
             let seal = self.next_seal();
+            self.claiming = Some(id);
             // SAFETY: the caller vouches for the payload for as long as the loan lasts.
             self.write_slowly(id, |outbound| unsafe { outbound.lend(header, payload, token, seal) })?;
             if self.sender(id).is_some_and(|sender| !sender.outbound.has_offer()) {
@@ -330,6 +348,9 @@ unsafe impl Carrier for ShmCarrier {
         let found = self.poll_lanes(sink);
         if !self.attended.is_empty() || !self.manager.events.is_empty() || !self.pulls.is_empty() {
             self.poll_unfinished(sink);
+        }
+        if let Some(id) = self.claiming.filter(|_| !found) {
+            self.claim_ahead(id);
         }
         if self.attention != Attention::Usual || self.upkeep.is_due(found) {
             self.keep_up(sink);

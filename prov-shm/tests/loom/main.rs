@@ -77,9 +77,9 @@ fn model(preemptions: Option<usize>, body: fn(Arc<Lane>)) {
 /// lines will be in the next lap, but for a label that no record has.
 fn write(writer: &mut Writer<Arc<Lane>>, lines: usize, value: u32) -> bool {
     if let Some(line) = writer.place_line().filter(|_| lines == 1) {
+        let lane = writer.memory().clone();
         // SAFETY: loom checks it.
-        writer.memory().bodies[line].with_mut(|body| unsafe { *body = value });
-        writer.commit_line(1);
+        writer.commit_line(1, || lane.bodies[line].with_mut(|body| unsafe { *body = value }));
         return true;
     }
     if !writer.fits(lines) {
@@ -99,13 +99,11 @@ fn write(writer: &mut Writer<Arc<Lane>>, lines: usize, value: u32) -> bool {
 }
 
 fn read(reader: &mut Reader<Arc<Lane>>) -> Option<u32> {
-    let mut value = None;
-    reader.take_lines(1, |lane, line, label| {
-        // SAFETY: loom checks it.
-        value = (label == 1).then(|| lane.bodies[line].with(|body| unsafe { *body }));
-        value.is_some()
-    });
+    // SAFETY: loom checks it.
+    let take = |line: usize, label| (label == 1).then(|| reader.memory().bodies[line].with(|body| unsafe { *body }));
+    let value = reader.lines(1).next_if(take);
     if value.is_some() {
+        reader.advance(1);
         reader.release();
         return value;
     }

@@ -116,8 +116,17 @@ impl Inbound {
                 continue;
             }
             let Some((header, body)) = body.split_at_checked(header_len) else { break };
-            if let Some((payload, rest)) = body.split_at_checked(payload_len) {
-                sink.deliver(connection, header, payload);
+            if let Some((payload, mut rest)) = body.split_at_checked(payload_len) {
+                // The frames of a burst mostly have the same prefix.
+                let mut first = Some((header, payload));
+                let next = || {
+                    first.take().or_else(|| {
+                        let (frame, after) = rest.strip_prefix(prefix)?.split_at_checked(header_len + payload_len)?;
+                        rest = after;
+                        Some(frame.split_at(header_len))
+                    })
+                };
+                sink.deliver_all(connection, &mut std::iter::from_fn(next));
                 self.finish_frame(kind == Kind::Lent, rest.len());
                 bytes = rest;
             } else if payload_len > SMALL_PAYLOAD_LEN {

@@ -1,6 +1,7 @@
 //! What was accepted on a connection, kept until the peer acknowledges it so that it can be salvaged.
 
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
 
 use fabric_core::IoVec;
 use fabric_engine::carrier::{MAX_SEGMENTS, Payload, Salvage, Token};
@@ -15,6 +16,9 @@ const MAX_LOANS: usize = 4096;
 
 /// Acknowledgements are never refused. A peer that lets this many more pile up answers none.
 const MAX_EXCESS: usize = 1 << 20;
+
+/// A frame up to this size is put together before it is appended.
+const JOINED_LEN: usize = 96;
 
 const MAX_WRITE_SEGMENTS: usize = 40;
 
@@ -89,11 +93,24 @@ impl Outbound {
         if self.copied.capacity() - self.copied.len() < len {
             pool.grow(&mut self.copied, len);
         }
-        self.copied.extend(prefix);
-        self.copied.extend(header);
-        for segment in payload.segments.iter().filter(|segment| segment.len > 0) {
-            // SAFETY: the caller vouches for it, and it is not null because it is not empty.
-            self.copied.extend(unsafe { std::slice::from_raw_parts(segment.base, segment.len) });
+        // Each append costs more than a short copy.
+        if len <= JOINED_LEN {
+            let mut joined = MaybeUninit::<[u8; JOINED_LEN]>::uninit();
+            let start = joined.as_mut_ptr().cast::<u8>();
+            // SAFETY: the three parts fill `len` bytes, and the caller vouches for the payload.
+            unsafe {
+                start.cast::<[u8; PREFIX_LEN]>().write(*prefix);
+                start.add(PREFIX_LEN).copy_from_nonoverlapping(header.as_ptr(), header.len());
+                payload.copy_to(start.add(PREFIX_LEN + header.len()));
+                self.copied.extend(std::slice::from_raw_parts(start, len));
+            }
+        } else {
+            self.copied.extend(prefix);
+            self.copied.extend(header);
+            for segment in payload.segments.iter().filter(|segment| segment.len > 0) {
+                // SAFETY: the caller vouches for it, and it is not null because it is not empty.
+                self.copied.extend(unsafe { std::slice::from_raw_parts(segment.base, segment.len) });
+            }
         }
         self.copied_ever += len as u64;
         self.end += len as u64;

@@ -226,7 +226,7 @@ fn contexts_that_cannot_be_called_call_back(rig: Rig) {
             host.refuse_connections(obstacle)
         }
         // It has an address vector that can name contexts, and only one worker calls or is called.
-        let server = open(rig.hints().strangers().bind(&*host.near, None), CONTEXTS).remove(0);
+        let server = open(rig.hints().strangers().bind(&host.near, None), CONTEXTS).remove(0);
         let known = (obstacle == "known").then(|| server.add_peer_at(PRIVATE, PORT).unwrap());
         let argument = format!("{} {}", if is_translated { PRIVATE } else { &host.far }, server.address());
         let mut client = host.start_with(&[&format!("FI_RFABRIC_WORKERS={workers}")], &client, argument);

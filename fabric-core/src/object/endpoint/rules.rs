@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use super::{Endpoint, Role, Setup};
 use crate::provider::{Bindings, QueueBinding};
-use crate::{Buffers, Caps, EndpointOption as Opt, ErrorKind, Fault, Faults, OpFlags};
+use crate::{Buffers, Caps, EndpointOption as Opt, ErrorKind, Fault, Faults, InjectShape, OpFlags};
 
 /// The transfers that have a rule each.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +44,10 @@ pub(super) struct Rule {
     segments_below: usize,
     max_len: usize,
     max_inject_len: usize,
+    /// Those three as one test, for a usual transfer and for an inject.
+    one_segment_below: [usize; 2],
+    /// The lengths of the injects that have a [shape](InjectShape), without CQ data and with it.
+    pub(super) small_inject_below: [usize; 2],
     /// The capabilities that the endpoint would need, and lacks.
     pub(super) missing: Caps,
     /// Where to post such a transfer, if the object is the wrong one for it.
@@ -54,6 +58,10 @@ impl Rule {
     #[inline(always)]
     pub(super) fn allows(&self, buffers: &Buffers<'_>, flags: OpFlags) -> bool {
         let segments = buffers.segments();
+        if let [only] = segments {
+            let below = self.one_segment_below[usize::from(flags.contains(OpFlags::INJECT))];
+            return self.flags.contains(flags) && only.len < below && (!only.base.is_null() || only.len == 0);
+        }
         self.flags.contains(flags)
             & (segments.len() < self.segments_below)
             & (buffers.len() <= self.len_limit(flags))
@@ -133,16 +141,22 @@ impl Rules {
         // A shared context's receives are reported as its endpoints are bound.
         let may_get_queue = endpoint.role() != Role::SharedReceive;
         let given = |condition: bool, flags: OpFlags| if condition { flags } else { OpFlags::empty() };
-        let rule = |needs: Caps, flags, queue: &Option<QueueBinding>, segments: usize, limits: [usize; 2]| Rule {
-            flags,
-            passed: flags,
-            forced: given(queue.as_ref().map_or(may_get_queue, |queue| !queue.selective), OpFlags::COMPLETION),
-            segments_below: if caps.contains(needs) { segments.max(1).saturating_add(1) } else { 0 },
-            max_len: limits[0].min(isize::MAX as usize),
-            max_inject_len: limits[1],
-            missing: needs - caps,
-            elsewhere: needs.intersects(excluded).then_some(elsewhere),
-        };
+        let rule =
+            |needs: Caps, flags: OpFlags, queue: &Option<QueueBinding>, segments: usize, limits: [usize; 2]| Rule {
+                flags,
+                passed: flags,
+                forced: given(queue.as_ref().map_or(may_get_queue, |queue| !queue.selective), OpFlags::COMPLETION),
+                segments_below: if caps.contains(needs) { segments.max(1).saturating_add(1) } else { 0 },
+                max_len: limits[0].min(isize::MAX as usize),
+                max_inject_len: limits[1],
+                one_segment_below: limits
+                    .map(|it| if caps.contains(needs) { it.min(isize::MAX as usize) + 1 } else { 0 }),
+                small_inject_below: [OpFlags::INJECT, OpFlags::INJECT | OpFlags::REMOTE_CQ_DATA].map(|it| {
+                    if caps.contains(needs) && flags.contains(it) { limits[1].min(InjectShape::MAX_LEN) + 1 } else { 0 }
+                }),
+                missing: needs - caps,
+                elsewhere: needs.intersects(excluded).then_some(elsewhere),
+            };
 
         let outbound = OpFlags::TRANSMIT_DEFAULTS
             | OpFlags::MORE

@@ -3,8 +3,8 @@
 use super::Endpoint;
 use super::rules::{Kind, Rule, Rules};
 use crate::{
-    Atomic, AtomicClass, AtomicOp, Buffers, Context, EndpointType, Error, ErrorKind, Fault, Faults, IoVec, Message,
-    OpFlags, Receive, RemoteSpan, Result, Rma, tolerance,
+    Addr, Atomic, AtomicClass, AtomicOp, Buffers, Context, EndpointType, Error, ErrorKind, Fault, Faults, InjectShape,
+    IoVec, Message, OpFlags, Receive, RemoteSpan, Result, Rma, tolerance,
 };
 
 /// Whether an operation may report its success.
@@ -49,6 +49,35 @@ impl Endpoint {
     pub unsafe fn inject(&self, message: Message<'_>) -> Result<()> {
         // SAFETY: an inject's source is not touched after the call.
         unsafe { self.post_send(message, Report::Never) }.map_err(self.0.node.in_call("fi_inject"))
+    }
+
+    /// As [`inject`](Self::inject), for one buffer with no descriptor. A small one goes down in registers.
+    ///
+    /// # Safety
+    ///
+    /// The buffer can be read during the call.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub unsafe fn inject_one(&self, buffer: IoVec, peer: Addr, tag: Option<u64>, data: Option<u64>) -> Result<()> {
+        let is_small =
+            |rules: &Rules| buffer.len < rules[Kind::of_send(tag)].small_inject_below[usize::from(data.is_some())];
+        // SAFETY: an inject's source is not touched after the call.
+        unsafe {
+            if buffer.base.is_null() || !self.rules_if_enabled().is_some_and(is_small) {
+                return self.inject_any(buffer, peer, tag, data);
+            }
+            let shape = InjectShape::new(buffer.len as u8, tag.is_some(), data.is_some());
+            let sent = self.0.inner.inject(buffer.base, shape, peer, tag.unwrap_or(0), data.unwrap_or(0));
+            sent.map_err(self.0.node.in_call("fi_inject"))
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn inject_any(&self, buffer: IoVec, peer: Addr, tag: Option<u64>, data: Option<u64>) -> Result<()> {
+        let (flags, segments) = (data.map_or(OpFlags::empty(), |_| OpFlags::REMOTE_CQ_DATA), [buffer]);
+        let (buffers, data) = (Buffers::new(&segments), data.unwrap_or(0));
+        // SAFETY: the public caller passes its promise on.
+        unsafe { self.inject(Message { buffers, peer, tag, data, context: Context::default(), flags }) }
     }
 
     /// Posts a receive.

@@ -16,11 +16,26 @@ const MIN_MULTI_RECEIVE: usize = 64;
 
 pub(super) struct Posted {
     /// Untagged, then tagged.
-    pub(super) receives: [Receives<Claim>; 2],
+    pub(super) receives: [Receives<Entry>; 2],
     pub(super) limit: usize,
+    /// Those of the receives that are not simple.
+    claims: Slab<Claim>,
     multi_buffers: Slab<MultiBuffer>,
     min_multi_receive: usize,
 }
+
+/// A receive that waits. The usual one is all here, and has no more than the short paths need to move.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub(super) room: IoVec,
+    pub(super) descriptor: Descriptor,
+    pub(super) context: Context,
+    /// The number of its claim, unless that [is simple](Claim::is_simple), has one segment and wants its completion.
+    pub(super) claim: Option<NonZeroU32>,
+}
+
+// SAFETY: the room is lent to the engine, on whichever thread that runs.
+unsafe impl Send for Entry {}
 
 /// The right to fill a receive's buffer, or one message's part of a multi-receive buffer.
 pub(in crate::protocol) struct Claim {
@@ -68,20 +83,30 @@ impl Claim {
 
     #[inline(always)]
     pub(super) fn new(receive: &Receive<'_>, tally: Option<NonZeroU32>, is_simple: bool) -> Self {
-        let room = memory::keep(receive.buffers.segments());
         let is_tentative = receive.flags.contains(OpFlags::TENTATIVE);
-        Self { tally, is_tentative, ..Self::with_room(receive, room, is_simple & tally.is_none() & !is_tentative) }
-    }
-
-    #[inline(always)]
-    pub(super) fn with_room(receive: &Receive<'_>, room: Segments, is_simple: bool) -> Self {
         Self {
-            room,
+            room: memory::keep(receive.buffers.segments()),
             capacity: receive.buffers.len(),
             descriptor: receive.buffers.descriptor(0),
             context: receive.context,
             wants_completion: receive.flags.contains(OpFlags::COMPLETION),
-            is_simple,
+            is_simple: is_simple & tally.is_none() & !is_tentative,
+            is_tentative,
+            is_tracked: false,
+            tally,
+            multi_buffer: None,
+        }
+    }
+
+    #[inline(always)]
+    fn simple(Entry { room, descriptor, context, .. }: Entry) -> Self {
+        Self {
+            room: memory::keep(&[room]),
+            capacity: room.len,
+            descriptor,
+            context,
+            wants_completion: true,
+            is_simple: true,
             is_tentative: false,
             is_tracked: false,
             tally: None,
@@ -98,7 +123,26 @@ impl Claim {
 
 impl Posted {
     pub(super) fn new(limit: usize) -> Self {
-        Self { receives: Default::default(), limit, multi_buffers: Slab::new(), min_multi_receive: MIN_MULTI_RECEIVE }
+        let (receives, claims, multi_buffers) = Default::default();
+        Self { receives, limit, claims, multi_buffers, min_multi_receive: MIN_MULTI_RECEIVE }
+    }
+
+    /// The claim of the receive in `slot`, if it is a multi-receive buffer.
+    #[inline(always)]
+    fn multi_buffer(&mut self, queue: usize, slot: Slot) -> Option<(usize, u32)> {
+        let claim = self.receives[queue].get_mut(slot).claim?.get() as usize - 1;
+        Some((claim, self.claims[claim].multi_buffer?))
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, queue: usize, slot: Slot) -> Claim {
+        let entry = self.receives[queue].remove(slot);
+        self.claim_of(entry)
+    }
+
+    #[inline(always)]
+    fn claim_of(&mut self, entry: Entry) -> Claim {
+        entry.claim.map_or_else(|| Claim::simple(entry), |claim| self.claims.remove(claim.get() as usize - 1))
     }
 
     /// Reads the setting, after replacing it if there is a `new` one.
@@ -108,12 +152,27 @@ impl Posted {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, queue: usize, selector: Selector, claim: Claim) -> Result<Slot> {
-        let receives = &mut self.receives[queue];
+    pub(super) fn push(&mut self, queue: usize, selector: Selector, claim: Claim) -> Result<()> {
+        let entry = self.admit(queue, claim)?;
+        self.receives[queue].append(selector, entry);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, queue: usize, claim: Claim) -> Result<Entry> {
+        let receives = &self.receives[queue];
         if !receives.has_spare_slot() {
             Reserve::check()?;
         }
-        if receives.len() < self.limit { Ok(receives.push(selector, claim).0) } else { Err(ErrorKind::Again.into()) }
+        if receives.len() >= self.limit {
+            return Err(ErrorKind::Again.into());
+        }
+        let Claim { descriptor, context, .. } = claim;
+        let (room, claim) = match claim.room[..] {
+            [room] if claim.is_simple & claim.wants_completion => (room, None),
+            _ => (IoVec::from(&[][..]), NonZeroU32::new(self.claims.insert(claim) as u32 + 1)),
+        };
+        Ok(Entry { room, descriptor, context, claim })
     }
 
     pub(super) fn push_multi(
@@ -124,9 +183,9 @@ impl Posted {
         unread: Option<Unread>,
     ) -> Result<Slot> {
         let multi_buffer = Some(self.multi_buffers.vacant_key() as u32);
-        let slot = self.push(queue, selector, Claim { multi_buffer, ..Claim::new(receive, None, false) })?;
+        let entry = self.admit(queue, Claim { multi_buffer, ..Claim::new(receive, None, false) })?;
         self.multi_buffers.insert(MultiBuffer { unread, ..MultiBuffer::default() });
-        Ok(slot)
+        Ok(self.receives[queue].push(selector, entry))
     }
 
     /// Room for a message of `len` bytes, from the oldest receive that takes it.
@@ -138,12 +197,17 @@ impl Posted {
         len: usize,
         releases: &mut Vec<Release>,
     ) -> Option<(Selector, Claim)> {
+        // A multi-receive buffer has a slot from the start.
+        if let Some(&(selector, entry)) = self.receives[queue].in_order().first().filter(|it| it.0.takes(envelope)) {
+            self.receives[queue].remove_first(1);
+            return Some((selector, self.claim_of(entry)));
+        }
         loop {
             let receives = &mut self.receives[queue];
             let slot = receives.find(envelope)?;
             let selector = receives.selector(slot);
-            if receives.get_mut(slot).multi_buffer.is_none() {
-                return Some((selector, receives.remove(slot)));
+            if self.multi_buffer(queue, slot).is_none() {
+                return Some((selector, self.remove(queue, slot)));
             }
             match self.carve(queue, slot, len) {
                 Ok(claim) => return Some((selector, claim)),
@@ -161,9 +225,9 @@ impl Posted {
         arrivals: &mut Arrivals<Unexpected>,
         matches: &mut Vec<(Unexpected, Selector, Claim)>,
     ) -> Option<Release> {
-        let Some(buffer) = self.receives[queue].get_mut(slot).multi_buffer else {
+        let Some((_, buffer)) = self.multi_buffer(queue, slot) else {
             let waiting = arrivals.find(selector)?;
-            matches.push((arrivals.remove(waiting), *selector, self.receives[queue].remove(slot)));
+            matches.push((arrivals.remove(waiting), *selector, self.remove(queue, slot)));
             return None;
         };
         while !self.multi_buffers[buffer as usize].retired {
@@ -180,8 +244,8 @@ impl Posted {
     /// retired instead, so that the message can go whole into the next one.
     #[inline(never)]
     fn carve(&mut self, queue: usize, slot: Slot, len: usize) -> Result<Claim, Option<Release>> {
-        let rest = self.receives[queue].get_mut(slot);
-        let buffer = &mut self.multi_buffers[rest.multi_buffer.expect("it is a multi-receive buffer") as usize];
+        let (rest, buffer) = self.multi_buffer(queue, slot).expect("it is a multi-receive buffer");
+        let (rest, buffer) = (&mut self.claims[rest], &mut self.multi_buffers[buffer as usize]);
         if len > rest.capacity && buffer.used {
             return Err(self.withdraw(queue, slot, false));
         }
@@ -193,14 +257,14 @@ impl Posted {
         buffer.filling += 1;
         if rest.capacity < self.min_multi_receive.max(1) {
             buffer.retired = true;
-            self.receives[queue].remove(slot);
+            self.remove(queue, slot);
         }
         Ok(claim)
     }
 
     /// Takes a receive out of use, and releases it now unless a message is filling it.
     fn withdraw(&mut self, queue: usize, slot: Slot, canceled: bool) -> Option<Release> {
-        let (claim, mut unread) = (self.receives[queue].remove(slot), None);
+        let (claim, mut unread) = (self.remove(queue, slot), None);
         if let Some(number) = claim.multi_buffer {
             let buffer = &mut self.multi_buffers[number as usize];
             (buffer.retired, buffer.canceled) = (true, canceled);
@@ -242,7 +306,7 @@ impl Posted {
         let find = |queue: usize| {
             let receives = &mut self.receives[queue];
             let slot = match context {
-                Some(context) => receives.named(context.0 as u64, |claim| claim.context.0 as u64),
+                Some(context) => receives.named(context.0 as u64, |entry| entry.context.0 as u64),
                 None => receives.oldest(),
             };
             Some((queue, slot?))
