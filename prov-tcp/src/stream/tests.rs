@@ -185,6 +185,7 @@ proptest! {
     fn a_damaged_preamble_is_refused(at in 0..PREAMBLE.len(), damage in 1..=u8::MAX) {
         let mut bytes = PREAMBLE;
         bytes[at] ^= damage;
-        prop_assert!(strip_preamble(&bytes).is_err());
+        let names_a_worker = (0x81..0xc0).contains(&bytes[0]);
+        prop_assert_eq!(strip_preamble(&bytes).is_ok(), names_a_worker);
     }
 }
