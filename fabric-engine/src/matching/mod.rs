@@ -1,7 +1,8 @@
 //! Pairs receives with messages, the oldest first.
 //!
-//! Receives wait in a plain array for as long as each message takes the oldest, and otherwise in a list. Both lists try their oldest entry, then walk if they are short, and only then hash. The hash is
-//! over the bits that a receive cares about, because MPI always has some ignored.
+//! Receives wait in a plain array for as long as each message takes the oldest, and otherwise in a list. Both lists try
+//! their oldest entry, then walk if they are short, and only then hash. The hash is over the bits that a receive cares
+//! about, because MPI always has some ignored.
 
 mod index;
 mod list;

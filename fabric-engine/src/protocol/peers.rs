@@ -21,6 +21,12 @@ use crate::peer::{Connection, EarlyCount, Name, PeerId, Sessions, Stream};
 
 /// For how many receive contexts of peers the short paths are open at one time.
 const RECENT_CONTEXTS: usize = 32;
+
+/// A context is in an address's top bits, however many those are, and the peer in its lowest.
+#[inline(always)]
+fn recent_slot(addr: Addr) -> usize {
+    (addr.0 ^ addr.0 >> 48).wrapping_mul(0x9e37_79b9_7f4a_7c15) as usize >> (usize::BITS - RECENT_CONTEXTS.ilog2())
+}
 const NO_CONTEXT: (Addr, u32) = (Addr::UNSPEC, PeerId::NOBODY.0);
 
 /// Where a peer's frames go.
@@ -280,7 +286,7 @@ impl Peers {
     pub(super) fn known(&mut self, addr: Addr) -> Option<(PeerId, &mut Peer)> {
         let id = match self.by_addr.get(addr.0 as usize) {
             Some(&id) => id,
-            None => Some(self.recent[addr.0 as usize % RECENT_CONTEXTS]).filter(|recent| recent.0 == addr)?.1,
+            None => Some(self.recent[recent_slot(addr)]).filter(|recent| recent.0 == addr)?.1,
         };
         let peer = self.peers.get_mut(id as usize)?;
         (self.generation == self.table.generation()).then_some((PeerId(id), peer))
@@ -356,7 +362,7 @@ impl Peers {
         if self.sessions.worker_of(id) != Some(context) || caller.is_some() {
             return Ok((id, context));
         }
-        self.recent[whole.0 as usize % RECENT_CONTEXTS] = (whole, id.0);
+        self.recent[recent_slot(whole)] = (whole, id.0);
         Ok((id, 0))
     }
 

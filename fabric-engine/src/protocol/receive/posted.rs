@@ -170,7 +170,12 @@ impl Posted {
         let Claim { descriptor, context, .. } = claim;
         let (room, claim) = match claim.room[..] {
             [room] if claim.is_simple & claim.wants_completion => (room, None),
-            _ => (IoVec::from(&[][..]), NonZeroU32::new(self.claims.insert(claim) as u32 + 1)),
+            _ => {
+                if self.claims.len() == self.claims.capacity() {
+                    Reserve::check()?;
+                }
+                (IoVec::from(&[][..]), NonZeroU32::new(self.claims.insert(claim) as u32 + 1))
+            }
         };
         Ok(Entry { room, descriptor, context, claim })
     }
