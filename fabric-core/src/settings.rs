@@ -56,14 +56,21 @@ pub fn peer_timeout() -> Result<Duration> {
 pub(crate) static WORKERS: Setting = Setting::new(
     "FI_RFABRIC_WORKERS",
     Kind::Integer,
-    "Over how many locks a scalable endpoint spreads its contexts, and a listener its connections, from 1 to 64 (default: the number of CPUs, but at least 16).",
+    "Over how many locks a scalable endpoint spreads its contexts, and a listener its connections, from 1 to 64 (default: the number of CPUs, but at least 16, and at most one for each 256 free file descriptors).",
 );
 
 /// The most workers that share one address.
 #[doc(hidden)]
 pub fn workers() -> Result<u8> {
     let cpus = || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64).clamp(16, 64);
-    Ok(WORKERS.number(1..=64)?.unwrap_or_else(cpus) as u8)
+    Ok(WORKERS.number(1..=64)?.unwrap_or_else(|| cpus().min(free_descriptors().div_ceil(256)).max(1)) as u8)
+}
+
+/// An estimate, from the lowest number that is free. Each pair of workers that talk needs one.
+fn free_descriptors() -> u64 {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+    let lowest = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    lowest.map_or(0, |lowest| limit.saturating_sub(std::os::fd::AsRawFd::as_raw_fd(&lowest) as u64))
 }
 
 /// The type of a setting's value.

@@ -41,8 +41,8 @@ pub(crate) mod kind {
     /// device's address and registration, or nothing if the key names no region now. `op` marks the connection.
     /// The payload has a route's number, an address and a registration for each other rail.
     pub(crate) const GRANT: u8 = 12;
-    /// Asks a listener for a connection. The payload is the application's, as in the next two. With `a`, it
-    /// follows a referral.
+    /// Asks a listener for a connection. The payload is the application's, as in the next two. `a` says whether it
+    /// follows a referral, or can follow none.
     pub(crate) const CALL: u8 = 13;
     /// The connection stands.
     pub(crate) const WELCOME: u8 = 14;

@@ -20,8 +20,10 @@ pub(crate) enum Mail {
     Socket(usize, Unshared),
     /// This worker of the endpoint at this address cannot get through, and wants a call.
     CallBack(Address, u8),
-    /// The caller that was referred under this ticket has come, or never will.
-    Lapse(u64),
+    /// The sibling that is named last cannot get through to this worker of the endpoint at this address.
+    Enquiry(Address, u8, u8),
+    /// That worker has been asked to call, and its endpoint's first has this identity.
+    Introduction(Address, u8, u64),
 }
 
 struct Mailbox {
@@ -90,13 +92,17 @@ impl Dispatcher {
         let mut mailboxes = self.mailboxes.lock();
         let index = usize::from(worker) % mailboxes.len();
         // A checkpointer would refuse a socket that waits here.
-        let is_wanted = |it: &&mut Mailbox| !it.is_suspended || matches!(mail, Mail::Lapse(_));
-        if let Some(mailbox) = mailboxes[index].as_mut().filter(is_wanted) {
+        if let Some(mailbox) = mailboxes[index].as_mut().filter(|it| !it.is_suspended) {
             mailbox.mail.push(mail);
             let watcher = mailbox.watcher.clone();
             drop(mailboxes);
             watcher.wake();
         }
+    }
+
+    pub(crate) fn post_to_others(&self, mail: impl Fn() -> Mail) {
+        let workers = self.mailboxes.lock().len() as u8;
+        (0..workers).filter(|&worker| worker != self.worker).for_each(|worker| self.post(worker, mail()));
     }
 
     pub(crate) fn take_mail(&self) -> Vec<Mail> {

@@ -203,7 +203,7 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
             return Ok(Box::new(Endpoint::new(local, ContextId::HOME, self.common.clone(), None)));
         }
         Ok(Box::new(match info.endpoint.kind {
-            EndpointType::MSG => self.open_client(info)?,
+            EndpointType::MSG => self.open_client(info).inspect(|client| client.pin(info.source.as_ref()))?,
             _ => Endpoint::new(self.open_local(info)?, ContextId::HOME, self.common.clone(), None),
         }))
     }
@@ -213,7 +213,9 @@ unsafe impl<N: Network> provider::Domain for Domain<N> {
         Ok(Box::new(match origin {
             Origin::Listener(listener) => {
                 let Listener(local) = (listener as &dyn Any).downcast_ref().ok_or_else(foreign)?;
-                self.settle_at(local.clone(), info)?.0
+                let (endpoint, _) = self.settle_at(local.clone(), info)?;
+                endpoint.pin(Some(&local.address()?));
+                endpoint
             }
             Origin::Request(request) => {
                 let Request { local, caller } = (request as &dyn Any).downcast_ref().ok_or_else(foreign)?;

@@ -5,6 +5,8 @@ mod service;
 mod transfers;
 
 use std::any::Any;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use fabric_core::provider::{self, Bindings, QueueBinding, Service, Trigger};
@@ -43,6 +45,8 @@ pub(super) struct Endpoint {
     attached: Mutex<rank::Attached, Attached>,
     /// The source address of a client that shares its local endpoint with other clients.
     name: Mutex<rank::Name, Option<Address>>,
+    /// The application has chosen a client's port.
+    is_pinned: AtomicBool,
     lease: Option<Lease>,
 }
 
@@ -71,6 +75,7 @@ impl Endpoint {
             common,
             attached: Mutex::default(),
             name: Mutex::default(),
+            is_pinned: false.into(),
             lease,
         }
     }
@@ -78,6 +83,10 @@ impl Endpoint {
     pub(super) fn named(self, name: Address) -> Self {
         *self.name.lock() = Some(name);
         self
+    }
+
+    pub(super) fn pin(&self, source: Option<&Address>) {
+        self.is_pinned.store(source.and_then(Address::as_socket).is_some_and(|it| it.port() != 0), Relaxed);
     }
 
     fn attach(&self, bindings: &Bindings, attached: &mut Attached) -> Result<()> {
@@ -151,7 +160,6 @@ impl Endpoint {
 
     /// Ends all that the context has under way, while its local endpoint goes on.
     fn wind_down(&self) -> Result<()> {
-        self.await_referred_caller()?;
         let deadline = host::now() + COURTESY;
         self.worker().manage(|engine| engine.halt(self.ctx()))?;
         while self.worker().manage(|engine| engine.is_busy(self.ctx()))? && host::now() < deadline {
@@ -211,6 +219,7 @@ unsafe impl provider::Endpoint for Endpoint {
 
     fn rename(&self, address: &Address) -> Result<()> {
         let (_admission, mut name) = (suspension::admit()?, self.name.lock());
+        self.pin(Some(address));
         let Some(name) = name.as_mut() else { return self.seat().local.rename(address) };
         if name != address {
             let reserved = if self.peer().is_ok() {
@@ -269,33 +278,33 @@ unsafe impl provider::Endpoint for Endpoint {
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
         let (address, _admission) = (self.common.peer_address(address)?, suspension::admit()?);
         let own = self.address()?;
-        if self.moved.get().is_none() {
-            return self.worker().manage(|engine| engine.connect(self.ctx(), own, &address, data))?;
+        let source = (own.clone(), self.is_pinned.load(Relaxed));
+        self.worker().manage(|engine| engine.connect(self.ctx(), source, &address, data))??;
+        if self.moved.get().is_some() {
+            self.opened.worker.manage(|engine| engine.unreserve(&own))?;
         }
-        self.opened.worker.manage(|engine| engine.check_unused(self.opened.ctx))??;
-        self.worker().manage(|engine| engine.connect(self.ctx(), own.clone(), &address, data))??;
-        self.opened.worker.manage(|engine| engine.unreserve(&own))
+        Ok(())
     }
 
     fn accept(&self, data: &[u8]) -> Result<()> {
-        match self.moved.get() {
-            Some(moved) => self.accept_by_referral(moved, data),
-            None => self.worker().manage(|engine| engine.accept(self.ctx(), data))?,
+        if self.moved.get().is_some() {
+            self.opened.worker.manage(|engine| engine.release(self.opened.ctx))??;
         }
+        self.worker().manage(|engine| engine.accept(self.ctx(), data))?
     }
 
     fn shutdown(&self) -> Result<()> {
         let _admission = suspension::admit()?;
         self.peer()?;
         self.withdraw(|_, _| true).into_iter().for_each(Pending::cancel);
-        self.shut_down_opened()?;
+        if self.moved.get().is_some() {
+            self.opened.worker.manage(|engine| engine.hang_up(self.opened.ctx))?;
+        }
         self.wind_down()
     }
 
     fn peer(&self) -> Result<Address> {
-        // A caller stays where it has called until it is accepted.
-        let peer_at = |seat: &Seat| seat.worker.manage(|engine| engine.peer_of(seat.ctx))?;
-        peer_at(self.seat()).or_else(|_| peer_at(&self.opened))
+        self.worker().manage(|engine| engine.peer_of(self.ctx()))?
     }
 
     fn service(&self) -> Option<&dyn Service> {

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use fabric_core::suspension::Admission;
 use fabric_core::sync::rank::{self, Mutex};
@@ -13,10 +14,15 @@ use fabric_core::{
 use super::queue::Queue;
 use super::region::RegionTable;
 use super::worker::Worker;
+use crate::host;
 use crate::key::{Keys, Policy};
 use crate::peer::Canonical;
 use crate::progress::{self, Timer};
 use crate::protocol::{Engine, Medium};
+
+/// A listener waits for referred callers for one part in so many of its time, and may be this far ahead of that.
+const REFERRAL_SHARE: u32 = 20;
+const REFERRAL_ALLOWANCE: Duration = Duration::from_secs(1);
 
 type Opener = dyn Fn(&Info, Timer) -> Result<Medium> + Send + Sync;
 
@@ -31,6 +37,8 @@ pub(super) struct LocalEndpoint {
     connections: AtomicUsize,
     /// The further workers that those have got.
     siblings: Mutex<rank::Siblings, Vec<Weak<Self>>>,
+    /// When the waits for referred callers will have been made up for.
+    referrals_paid_at: rustix_futex_sync::Mutex<Option<Instant>>,
     /// The one that takes the calls for this worker, and so must close after it.
     first: Option<Arc<Self>>,
 }
@@ -50,7 +58,7 @@ impl LocalEndpoint {
         let mut keys = Keys::new(policy.clone(), matches!(medium, Medium::Routes(_)).then_some(&address));
         // A server at a port of its choice expects callers by name, and may drop its rights before the first.
         if info.source.as_ref().and_then(Address::as_socket).is_some_and(|source| source.port() != 0) {
-            keys.shared(crate::host::now());
+            keys.shared(host::now());
         }
         let described = Mutex::new(Info { source: Some(address.with_secret(keys.shown_secret())), ..info.clone() });
         // Connections come and go while the application reads no completion queue.
@@ -60,8 +68,18 @@ impl LocalEndpoint {
         let weak: Weak<Worker> = Arc::downgrade(&worker);
         worker.install(Engine::new(medium, info, (keys, canonical), regions.source(weak), timer.watcher())?);
         Self::enrol(&worker, &timer, &admission);
-        let (connections, siblings, first) = Default::default();
-        Ok(Arc::new(Self { worker, policy, info: described, open_medium, timer, connections, siblings, first }))
+        let (connections, siblings, referrals_paid_at, first) = Default::default();
+        Ok(Arc::new(Self {
+            worker,
+            policy,
+            info: described,
+            open_medium,
+            timer,
+            connections,
+            siblings,
+            referrals_paid_at,
+            first,
+        }))
     }
 
     fn enrol(worker: &Arc<Worker>, timer: &Timer, admission: &Admission) {
@@ -92,6 +110,7 @@ impl LocalEndpoint {
             timer,
             connections: 0.into(),
             siblings: Mutex::default(),
+            referrals_paid_at: Default::default(),
             first: Some(self.clone()),
         })))
     }
@@ -103,9 +122,11 @@ impl LocalEndpoint {
         queues: &[Arc<Queue>],
         regions: Arc<RegionTable>,
     ) -> Result<Arc<Self>> {
+        // It may come to hold the last of a worker, which must not close under the lock.
+        let mut all = vec![self.clone()];
         let mut siblings = self.siblings.lock();
         siblings.retain(|sibling| sibling.strong_count() > 0);
-        let all: Vec<_> = [self.clone()].into_iter().chain(siblings.iter().filter_map(Weak::upgrade)).collect();
+        all.extend(siblings.iter().filter_map(Weak::upgrade));
         let idlest = all.iter().min_by_key(|it| it.connections.load(Relaxed)).unwrap_or(self);
         let chosen = match all.iter().find(|it| queues.iter().any(|queue| queue.collects(&it.worker))) {
             Some(known) => known.clone(),
@@ -119,8 +140,22 @@ impl LocalEndpoint {
                 new.unwrap_or_else(|| idlest.clone())
             }
         };
-        chosen.connections.fetch_add(1, Relaxed);
-        Ok(chosen)
+        Ok(chosen.join())
+    }
+
+    pub(super) fn join(self: &Arc<Self>) -> Arc<Self> {
+        self.connections.fetch_add(1, Relaxed);
+        self.clone()
+    }
+
+    /// Whether callers that are far away or stalled have not used up the time for referrals.
+    pub(super) fn may_refer(&self) -> bool {
+        self.referrals_paid_at.lock().is_none_or(|at| at < host::now() + REFERRAL_ALLOWANCE * REFERRAL_SHARE)
+    }
+
+    pub(super) fn charge_referral(&self, start: Instant) {
+        let mut paid_at = self.referrals_paid_at.lock();
+        *paid_at = Some(paid_at.map_or(start, |at| at.max(start)) + (host::now() - start) * REFERRAL_SHARE);
     }
 
     pub(super) fn leave(&self) {
@@ -167,7 +202,7 @@ impl LocalEndpoint {
     pub(super) fn enable(&self) -> Result<()> {
         let fault = || {
             let reason = "needs a thread and a timer, and the system has none left";
-            Fault::value(ErrorKind::NoSpace, "progress", Progress::AUTO, reason)
+            Fault::value(ErrorKind::NoSpace, "progress", Progress::AUTO, reason).remedy("raise ulimit -n or ulimit -u")
         };
         if self.worker.enable() { Ok(()) } else { Err(fault().into()) }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fabric_core::provider::{self, Bindings};
 use fabric_core::sync::rank::{self, Mutex};
 use fabric_core::{
-    Address, Context, Direction, EndpointOption, ErrorKind, Fault, Info, Message, Receive, Result, settings,
+    Address, Context, Direction, EndpointOption, ErrorKind, Fault, Info, Message, Receive, Result, settings, suspension,
 };
 
 use super::domain::Common;
@@ -33,7 +33,29 @@ struct Contexts {
 }
 
 #[derive(Clone, Default)]
-struct Workers(Arc<[Arc<LocalEndpoint>]>);
+struct Workers(Arc<Team>);
+
+/// The workers close together, once the endpoint and all its contexts have.
+#[derive(Default)]
+struct Team(Vec<Arc<LocalEndpoint>>);
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        if self.0.len() > 1 && !self.0.iter().any(|local| local.is_inherited()) {
+            let _admission = suspension::admit_closing();
+            self.0.iter().for_each(|local| local.worker.begin_closing());
+            self.0.iter().rev().for_each(|local| local.worker.close());
+        }
+    }
+}
+
+impl std::ops::Deref for Team {
+    type Target = [Arc<LocalEndpoint>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
 
 /// Marks a context as open, for as long as it lasts.
 pub(super) struct Lease {
@@ -102,7 +124,7 @@ impl Scalable {
                 self.set_min_multi_receive(engine, least);
             })?;
         }
-        contexts.workers = Workers(workers.into());
+        contexts.workers = Workers(Arc::new(Team(workers)));
         Ok(contexts.workers.clone())
     }
 

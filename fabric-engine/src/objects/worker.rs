@@ -19,7 +19,7 @@ use super::watch::Watch;
 use crate::host;
 use crate::progress::{BackgroundProgress, Departing, Watcher};
 use crate::protocol::RegionEntry;
-use crate::protocol::{ContextId, CqBuffer, CqBufferId, CqBufferState, Engine};
+use crate::protocol::{ContextId, CqBuffer, CqBufferId, CqBufferState, Engine, Linger};
 
 /// A read that finds completions waiting skips the poll, but not more often than this in a row.
 const MAX_READS_WITHOUT_POLL: u8 = 16;
@@ -67,6 +67,8 @@ pub(super) struct Inside {
     handover: Option<Arc<Handover>>,
     /// The regions that a child has closed since then.
     revoked: Vec<(u64, Arc<RegionEntry>)>,
+    /// The wait of a close that has [begun](Worker::begin_closing).
+    linger: Option<Linger>,
 }
 
 struct Watching {
@@ -114,7 +116,7 @@ impl Worker {
 
     pub(super) fn install(&self, engine: Engine) {
         let (watched, thread_sleeps, calls_for_thread, reads_without_poll) = Default::default();
-        let (watches, enabled, handover, revoked) = Default::default();
+        let (watches, enabled, handover, revoked, linger) = Default::default();
         *self.lock.lock_unbiased() = Some(Inside {
             engine,
             watched,
@@ -125,6 +127,7 @@ impl Worker {
             enabled,
             handover,
             revoked,
+            linger,
         });
     }
 
@@ -179,12 +182,23 @@ impl Worker {
         self.lock_unbiased(|inside| inside.enabled) == Some(true)
     }
 
+    /// Starts the clock of [`close`](Self::close), so that several workers wait for a silent peer at the same time.
+    pub(super) fn begin_closing(&self) {
+        self.lock_unbiased(|inside| {
+            if inside.enabled {
+                let mut linger = inside.engine.begin_closing();
+                inside.engine.linger(&mut linger);
+                inside.linger = Some(linger);
+            }
+        });
+    }
+
     pub(super) fn close(&self) {
         self.is_closing.store(true, Ordering::Relaxed);
         // The wait still reads regions, so one that closes meanwhile must wait at the lock.
         let mut guard = self.enter(self.lock.lock_unbiased());
         let Some(mut inside) = guard.take().filter(|inside| inside.enabled) else { return };
-        let mut linger = inside.engine.begin_closing();
+        let mut linger = inside.linger.take().unwrap_or_else(|| inside.engine.begin_closing());
         while inside.engine.linger(&mut linger) {
             if let Some(descriptor) = inside.engine.prepare_nap() {
                 host::nap(descriptor);

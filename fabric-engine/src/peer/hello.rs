@@ -90,7 +90,7 @@ pub(super) enum Kind {
     RailDown,
     /// The sender wants the main connection on a faster pair.
     Move,
-    /// The sender cannot get through to another of the receiver's workers, and wants a call from that.
+    /// The sender, or the sibling whose rank it gives, cannot get through to one of the receiver's workers, and wants a call.
     CallBack,
 }
 

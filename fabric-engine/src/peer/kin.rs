@@ -5,10 +5,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::dialling::CLAIM_PATIENCE;
+use super::handshake::PATIENCE;
 use super::hello::{Hello, Kind, Seal};
 use super::lineage::History;
 use super::session::Reach;
-use super::{Action, Directory, Name, PeerId, Sessions};
+use super::{Action, Connection, Directory, Name, PeerId, Sessions};
+use crate::carrier::MAX_WORKERS;
 
 /// Which of its endpoint's workers a peer has said that it is, and how many those are.
 #[derive(Clone, Copy, Default)]
@@ -124,29 +127,82 @@ impl Sessions {
         true
     }
 
-    /// One of the workers of `peer`'s endpoint that has called, where calls to that endpoint may not get through.
+    /// Whether `peer` has called from where calls may not get through to.
+    fn has_called(&self, peer: PeerId) -> bool {
+        self.directory[peer].session.as_ref().is_some_and(|it| matches!(it.reach, Reach::Claimed | Reach::None))
+    }
+
+    /// Another worker of `peer`'s endpoint that has called.
     pub(super) fn go_between(&self, peer: PeerId) -> Option<PeerId> {
-        let has_called = |&other: &PeerId| {
-            self.directory[other].session.as_ref().is_some_and(|it| matches!(it.reach, Reach::Claimed | Reach::None))
-        };
-        self.connected_kin(peer).find(has_called).filter(|_| !self.directory.is_committed(peer))
+        self.connected_kin(peer).find(|&other| self.has_called(other)).filter(|_| !self.directory.is_committed(peer))
     }
 
     /// Asks for a call from `peer`, if another worker of its endpoint can pass that on.
     pub(super) fn ask_for_call(&mut self, peer: PeerId) -> bool {
         let Some(connection) = self.go_between(peer).and_then(|other| self.connection_of(other)) else { return false };
-        let mut hello = Hello::new(Kind::CallBack, Seal::default());
-        hello.fields.called = self.directory[peer].worker;
-        self.actions.push_back(Action::Send(connection, hello, None));
+        self.send_call_back(connection, self.directory[peer].worker, self.rank.worker);
         true
     }
 
-    /// `peer` wants a call from the worker `called`.
-    pub(super) fn take_call_back(&mut self, peer: PeerId, called: u8) {
-        if !self.config.is_for_connections && !self.rank.serves(called) {
-            let (Name { address, worker }, entry) = (self.directory.name(peer), &self.directory[peer]);
-            let address = address.with_secret(entry.past.secret.or(entry.given_secret));
-            self.actions.push_back(Action::CallBack(self.rank.serving(called), Box::new(Name { address, worker })));
+    fn send_call_back(&mut self, connection: Connection, called: u8, asker: u8) {
+        let mut hello = Hello::new(Kind::CallBack, Seal::default());
+        hello.fields.called = called;
+        hello.set_rank(Rank { worker: asker, ..self.rank });
+        self.actions.push_back(Action::Send(connection, hello, None));
+    }
+
+    /// Asks this endpoint's other workers whether `peer`, which cannot be called, has called one of them. Returns
+    /// whether a call from it may yet come.
+    pub(super) fn ask_siblings(&mut self, peer: PeerId, now: Instant) -> bool {
+        if self.told_rank().workers < 2 || self.directory.is_committed(peer) {
+            return false;
+        }
+        let name = self.directory.name(peer);
+        let Some(outage) = self.outages.get_mut(&peer).filter(|_| name.address.as_socket().is_some()) else {
+            return false;
+        };
+        self.actions.push_back(Action::Enquire(Box::new(name)));
+        now < *outage.expects_call_until.get_or_insert(now + CLAIM_PATIENCE)
+    }
+
+    /// The sibling `asker` cannot get through to `name`. If its endpoint has called here, asks it to call the sibling,
+    /// and returns the identity of its first worker.
+    pub(crate) fn mediate(&mut self, name: &Name, asker: u8) -> Option<u64> {
+        let first = Name::from(name.address.clone());
+        let holders = [self.directory.find(&first), self.directory.claimant(&first)].into_iter().flatten();
+        let (caller, connection) = holders
+            .flat_map(|holder| self.directory.family(self.directory.principal(holder)))
+            .filter(|&peer| self.has_called(peer))
+            .find_map(|peer| Some((peer, self.connection_of(peer)?)))?;
+        self.send_call_back(connection, name.worker, asker);
+        let past = &self.directory[caller].past;
+        Some(past.rank.first(past.identity))
+    }
+
+    /// A sibling has asked `name` to call. That will come from an address which only the identity `first` ties to it.
+    pub(crate) fn expect_call(&mut self, name: &Name, first: u64, now: Instant) {
+        let Some(peer) = self.directory.find(name).filter(|&it| !self.directory.is_committed(it)) else { return };
+        let Some(outage) = self.outages.get_mut(&peer) else { return };
+        outage.expects_call_until = Some(now + PATIENCE);
+        let (presumed, principal) = (self.directory.principal(peer), self.principal_for(peer, first));
+        let is_free = presumed != PeerId::SELF && !self.directory.is_committed(presumed);
+        if principal != presumed && is_free && self.connection_of(principal).is_some() {
+            self.merge(presumed, principal, Reach::None, now);
+        }
+    }
+
+    /// The worker `asker` of `peer`'s endpoint wants a call from the worker `called`.
+    pub(super) fn take_call_back(&mut self, peer: PeerId, (called, asker): (u8, u8), now: Instant) {
+        if self.config.is_for_connections || asker >= MAX_WORKERS {
+            return;
+        }
+        let entry = &self.directory[peer];
+        let address = self.directory.address(peer).clone().with_secret(entry.past.secret.or(entry.given_secret));
+        let name = Name { address, worker: asker };
+        if !self.rank.serves(called) {
+            self.actions.push_back(Action::CallBack(self.rank.serving(called), Box::new(name)));
+        } else if asker != entry.past.rank.worker {
+            self.call_back(name, now);
         }
     }
 

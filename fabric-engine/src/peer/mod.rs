@@ -118,6 +118,8 @@ pub(crate) enum Action {
     Merge(PeerId, PeerId),
     /// This other worker is to call that name.
     CallBack(u8, Box<Name>),
+    /// The other workers are to [mediate](Sessions::mediate) for this one, which cannot get through to that name.
+    Enquire(Box<Name>),
     /// Something is to be sent, so that a connection whose other end has gone finds that out.
     Nudge(PeerId),
     /// The peer's operations fail. What was reported as sent is kept.
@@ -377,6 +379,7 @@ impl fmt::Debug for Action {
             Self::Rerank(peer) => write!(f, "rank the rails of {peer:?}"),
             Self::Tell(line) => f.write_str(line),
             Self::Merge(from, into) => write!(f, "merge {from:?} into {into:?}"),
+            Self::Enquire(name) => write!(f, "ask the other workers about {}", name.address),
             Self::CallBack(worker, name) => write!(f, "have worker {worker} call {}", name.address),
             Self::Nudge(peer) => write!(f, "nudge {peer:?}"),
             Self::Stall(peer, fault) => write!(f, "stall {peer:?}: {}", fault.reason),

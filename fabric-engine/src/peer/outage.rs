@@ -51,6 +51,8 @@ pub(super) struct Outage {
     /// Nothing waits but the wish to know who has the address.
     is_probe: bool,
     pub(super) absence: Option<Absence>,
+    /// Until when a sibling may have the peer call.
+    pub(super) expects_call_until: Option<Instant>,
     timer: Option<Instant>,
 }
 
@@ -78,6 +80,7 @@ impl Outage {
             obstacle: None,
             is_probe: false,
             absence: None,
+            expects_call_until: None,
             timer: None,
         })
     }
@@ -293,7 +296,7 @@ impl Sessions {
         let has_closed_side = self.rails(peer).is_some_and(|rails| rails.has_closed_side);
         let is_blocked = matches!(end.cause, Cause::Refused | Cause::Unreachable | Cause::Silent);
         let is_recent = self.outages.get(&peer).is_some_and(|it| now < it.since + self.config.peer_timeout);
-        let is_called_back = is_blocked && is_recent && self.ask_for_call(peer);
+        let is_called_back = is_blocked && is_recent && (self.ask_for_call(peer) || self.ask_siblings(peer, now));
         let claimant = self.directory.claimant(&self.directory.name(peer)).filter(|&it| !is_committed && it != peer);
         let (End { cause, mut fault }, Some(outage)) = (end, self.outages.get_mut(&peer)) else { return };
         if cause == Cause::Refused && has_closed_side && !is_excused {

@@ -45,7 +45,7 @@ impl Sessions {
         peer
     }
 
-    /// The peer that takes the place of `former`, which has referred its caller to `worker`.
+    /// The peer that may take the place of `former`, which has referred its caller to `worker`.
     pub(crate) fn open_referred(&mut self, former: PeerId, worker: u8, ticket: u64) -> PeerId {
         let (own, entry) = (self.own_name(former).cloned(), &self.directory[former]);
         let address = entry.address.clone().with_secret(entry.given_secret.filter(|_| !entry.is_secret_refused));
@@ -217,7 +217,7 @@ impl Sessions {
         match hello.map(|(hello, ..)| (hello.kind, hello)) {
             Some((Kind::Pause, hello)) => self.take_pause(peer, &hello, now),
             Some((Kind::RailDown | Kind::Move, notice)) => self.take_rail_notice(peer, &notice, now),
-            Some((Kind::CallBack, hello)) => self.take_call_back(peer, hello.fields.called),
+            Some((Kind::CallBack, hello)) => self.take_call_back(peer, (hello.fields.called, hello.rank().worker), now),
             Some((Kind::Goodbye, Hello { fields, .. })) => {
                 let kind =
                     if address.as_socket().is_some() { ErrorKind::NotConnected } else { ErrorKind::ConnectionReset };

@@ -2,10 +2,9 @@
 
 use fabric_core::provider::Reporter;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
-use hashbrown::HashMap;
 
 use super::inbound::Violation;
-use super::referral::REFERRED;
+use super::referral::{PINNED, REFERRED};
 use super::transmit::Answer;
 use super::{Chore, ContextId, Engine, Linger, State};
 use crate::offer::CONNECTION_DATA_LEN;
@@ -32,8 +31,10 @@ pub(super) struct Connection {
     /// The number is the peer's only until the connection has ended.
     pub(super) peer: Option<(PeerId, Address)>,
     pub(super) epoch: u32,
-    /// The peer that has referred this side's call to that one, and its epoch.
-    pub(super) referrer: Option<(PeerId, u32)>,
+    /// The worker to which this side's call has been referred, until one of the two answers.
+    pub(super) alternative: Option<PeerId>,
+    /// The caller has chosen its source port.
+    pub(super) is_pinned: bool,
     pub(super) events: Option<Reporter>,
 }
 
@@ -46,8 +47,6 @@ pub(super) enum Phase {
     Abandoned(Box<Fault>),
     /// With the data of a denial, once that has come.
     Calling(Vec<u8>),
-    /// The caller has been referred here, and gets this data when it comes.
-    Accepting(Vec<u8>),
     Open,
     Ended(Box<Fault>),
 }
@@ -55,8 +54,9 @@ pub(super) enum Phase {
 /// One life of a peer that has called.
 #[derive(Clone)]
 pub(crate) struct Caller {
-    peer: PeerId,
-    epoch: u32,
+    pub(super) peer: PeerId,
+    pub(super) epoch: u32,
+    pub(super) is_pinned: bool,
     pub(crate) address: Address,
 }
 
@@ -67,13 +67,17 @@ pub(super) struct Reception {
     announce: Option<Announcer>,
     backlog: usize,
     waiting: usize,
-    /// The callers that have been referred, each with its worker and its ticket.
-    pub(super) referrals: HashMap<PeerId, (u8, u64)>,
 }
 
 impl Default for Reception {
     fn default() -> Self {
-        Self { announce: None, backlog: 1 << 16, waiting: 0, referrals: HashMap::new() }
+        Self { announce: None, backlog: 1 << 16, waiting: 0 }
+    }
+}
+
+impl Reception {
+    pub(super) fn is_open(&self) -> bool {
+        self.announce.is_some()
     }
 }
 
@@ -85,7 +89,7 @@ impl Connection {
 
     #[inline(always)]
     pub(super) fn open_to(&self) -> Option<PeerId> {
-        Some(self.peer.as_ref().filter(|_| matches!(self.phase, Phase::Open | Phase::Accepting(_)))?.0)
+        Some(self.peer.as_ref().filter(|_| matches!(self.phase, Phase::Open))?.0)
     }
 
     #[cold]
@@ -95,9 +99,7 @@ impl Connection {
             Phase::Unused => unconnected("the endpoint is not connected").remedy("call fi_connect first"),
             Phase::Called => unconnected("the endpoint has not accepted its caller").remedy("call fi_accept first"),
             Phase::Calling(_) => unconnected("the endpoint is still connecting").remedy("wait for FI_CONNECTED"),
-            Phase::Open | Phase::Accepting(_) => {
-                Fault::new(ErrorKind::AlreadyConnected, "the endpoint is already connected")
-            }
+            Phase::Open => Fault::new(ErrorKind::AlreadyConnected, "the endpoint is already connected"),
             Phase::Abandoned(fault) | Phase::Ended(fault) => {
                 unconnected("the connection has ended").cause(&fault.reason).remedy("open another endpoint")
             }
@@ -105,7 +107,7 @@ impl Connection {
     }
 
     /// Gives the phase that it had.
-    pub(super) fn end_here(&mut self) -> Phase {
+    fn end_here(&mut self) -> Phase {
         self.tell(Reporter::shut_down);
         let ended = Phase::Ended(Box::new(Fault::new(ErrorKind::Shutdown, "it was shut down on this side")));
         std::mem::replace(&mut self.phase, ended)
@@ -133,7 +135,7 @@ impl State {
         self.answer(peer, Answer::Greeting(Header::new(kind, 0, 0, word, 0), data.into()));
     }
 
-    pub(super) fn welcome(&mut self, ctx: ContextId, peer: PeerId, data: &[u8]) {
+    fn welcome(&mut self, ctx: ContextId, peer: PeerId, data: &[u8]) {
         let connection = self.connection(ctx);
         connection.phase = Phase::Open;
         connection.tell(|events| events.connected(Vec::new()));
@@ -161,13 +163,17 @@ impl State {
         let address = self.peers.address(peer).clone();
         let end = |kind, reason| Chore::Disconnect(peer, Box::new(Fault::new(kind, format!("{address} {reason}"))));
         match (header.kind, self.peers[peer].standing) {
-            (kind::CALL, Standing::Stranger) if header.a.get() == REFERRED => self.deny(peer, Denial::Rejected, &[]),
-            (kind::CALL, Standing::Connected(_) | Standing::Parting) if header.a.get() == REFERRED => {}
+            (kind::CALL, Standing::Stranger) if header.a.get() == REFERRED => {
+                self.stand(peer, Standing::Parting);
+                self.greet(peer, kind::FAREWELL, 0, &[]);
+            }
+            (kind::CALL, _) if header.a.get() == REFERRED => {}
             (kind::CALL, Standing::Stranger) => match &self.reception.announce {
                 None => self.deny(peer, Denial::NotListening, &[]),
                 Some(_) if self.reception.waiting >= self.reception.backlog => self.deny(peer, Denial::Backlog, &[]),
                 Some(announce) => {
-                    announce(Caller { peer, epoch: self.peers[peer].epoch, address }, data.to_vec());
+                    let (epoch, is_pinned) = (self.peers[peer].epoch, header.a.get() == PINNED);
+                    announce(Caller { peer, epoch, is_pinned, address }, data.to_vec());
                     self.stand(peer, Standing::Calling);
                 }
             },
@@ -175,6 +181,7 @@ impl State {
             (kind::WELCOME | kind::REFERRAL | kind::DENY, Standing::Parting) => {}
             (kind::REFERRAL, Standing::Pending(ctx)) => self.follow_referral(ctx, peer, header)?,
             (kind::WELCOME | kind::DENY, Standing::Pending(ctx)) => {
+                self.settle_on(ctx, peer);
                 let connection = self.connection(ctx);
                 let Phase::Calling(denial) = &mut connection.phase else { return Err("answered its own call") };
                 if header.kind == kind::DENY {
@@ -184,7 +191,6 @@ impl State {
                     connection.phase = Phase::Open;
                     connection.tell(|events| events.connected(data.to_vec()));
                     self.stand(peer, Standing::Connected(ctx));
-                    self.dismiss_referrer(ctx);
                 }
             }
             _ => return Err("called or answered out of turn"),
@@ -194,13 +200,12 @@ impl State {
 
     /// Ends the connection with a peer that has failed, if there is one.
     pub(super) fn lose_connection(&mut self, peer: PeerId, fault: &Fault) {
-        if let Some((worker, ticket)) = self.reception.referrals.remove(&peer) {
-            self.chores.push(Chore::Lapse(worker, ticket));
-        }
         let (Standing::Pending(ctx) | Standing::Connected(ctx)) = self.stand(peer, Standing::Stranger) else {
             return;
         };
-        self.dismiss_referrer(ctx);
+        if self.fall_back(ctx, peer) {
+            return;
+        }
         let address = self.peers.address(peer).clone();
         let connection = self.connection(ctx);
         match std::mem::replace(&mut connection.phase, Phase::Ended(Box::new(fault.clone()))) {
@@ -209,7 +214,6 @@ impl State {
                 let error = Error::from(fault.clone()).during("fi_connect", format_args!("to {address}"));
                 connection.tell(|events| events.failed(error, data));
             }
-            Phase::Accepting(_) => connection.fail_to_accept(fault),
             _ => connection.tell(Reporter::shut_down),
         }
         self.end_receiving(ctx);
@@ -218,30 +222,23 @@ impl State {
     /// Ends a context's connection from this side, if it has one.
     pub(super) fn hang_up(&mut self, ctx: ContextId) {
         let Some(connection) = &mut self.contexts[ctx].connection else { return };
-        let (&Some((peer, _)), Phase::Called | Phase::Calling(_) | Phase::Accepting(_) | Phase::Open) =
-            (&connection.peer, &connection.phase)
+        let (&Some((peer, _)), Phase::Called | Phase::Calling(_) | Phase::Open) = (&connection.peer, &connection.phase)
         else {
             return;
         };
         match connection.end_here() {
             Phase::Called => self.deny(peer, Denial::Rejected, &[]),
-            // If the caller still comes, it is a stranger.
-            Phase::Accepting(_) => {
-                self.stand(peer, Standing::Parting);
-                let fault = Fault::new(ErrorKind::Shutdown, "it was shut down before its caller had come");
-                self.chores.push(Chore::Disconnect(peer, Box::new(fault)));
-            }
             _ => {
                 self.stand(peer, Standing::Parting);
                 self.greet(peer, kind::FAREWELL, 0, &[]);
             }
         }
-        self.dismiss_referrer(ctx);
+        self.settle_on(ctx, peer);
         self.end_receiving(ctx);
     }
 
     /// The standing of a caller, unless it has gone.
-    fn standing_of(&self, caller: &Caller) -> Option<Standing> {
+    pub(super) fn standing_of(&self, caller: &Caller) -> Option<Standing> {
         let peer = self.peers.get(caller.peer)?;
         (peer.epoch == caller.epoch).then_some(peer.standing)
     }
@@ -309,8 +306,14 @@ impl Engine {
         if is_unused { Ok(()) } else { Err(fault().remedy("open another endpoint").into()) }
     }
 
-    /// Calls `address` under the name `own`.
-    pub(crate) fn connect(&mut self, ctx: ContextId, own: Address, address: &Address, data: &[u8]) -> Result<()> {
+    /// Calls `address` under the name `own`, whose port the application has chosen if `is_pinned`.
+    pub(crate) fn connect(
+        &mut self,
+        ctx: ContextId,
+        (own, is_pinned): (Address, bool),
+        address: &Address,
+        data: &[u8],
+    ) -> Result<()> {
         self.state.check_running()?;
         self.check_unused(ctx)?;
         let peer = self.state.sessions().open(address.clone(), own);
@@ -320,7 +323,7 @@ impl Engine {
         connection.epoch = epoch;
         (connection.phase, connection.peer) = (Phase::Calling(Vec::new()), Some((peer, address.clone())));
         self.state.stand(peer, Standing::Pending(ctx));
-        self.state.greet(peer, kind::CALL, 0, data);
+        self.state.greet(peer, kind::CALL, if is_pinned { PINNED } else { 0 }, data);
         self.answer();
         Ok(())
     }
@@ -341,6 +344,7 @@ impl Engine {
         let connection = self.state.connection(ctx);
         (connection.phase, connection.peer, connection.epoch) =
             (phase, Some((caller.peer, caller.address.clone())), caller.epoch);
+        connection.is_pinned = caller.is_pinned;
         Ok(())
     }
 

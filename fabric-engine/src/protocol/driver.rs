@@ -288,6 +288,12 @@ impl Engine {
                         dispatcher.post(worker, Mail::CallBack(name.address, name.worker));
                     }
                 }
+                Action::Enquire(name) => {
+                    if let Some(dispatcher) = self.dispatcher() {
+                        dispatcher
+                            .post_to_others(|| Mail::Enquiry(name.address.clone(), name.worker, dispatcher.worker()));
+                    }
+                }
                 Action::Nudge(peer) => _ = self.acknowledge(peer),
                 Action::Stall(peer, fault) => self.stall(peer, *fault),
                 Action::End(peer, fault, goodbye) => self.state.fail_peer(peer, *fault, goodbye),
@@ -430,7 +436,6 @@ impl Engine {
         self.state.consider_sweep();
         self.state.note_meeting(id);
         self.state.note_reached(id);
-        self.state.welcome_referred(id);
         if let Some(name) = self.state.peers.sessions.own_name(id).cloned() {
             self.unreserve(&name);
         }
@@ -472,8 +477,7 @@ impl Engine {
 
     /// A listener that has closed is open while a connection that it accepted is suspended, or has rails.
     pub(super) fn adjust_listener(&mut self) {
-        let expects_callers =
-            || self.state.peers.sessions.expects_callers() || !self.state.reception.referrals.is_empty();
+        let expects_callers = || self.state.peers.sessions.expects_callers();
         if let Some(dispatcher) = self.dispatcher().filter(|it| it.worker() > 0) {
             return dispatcher.set_expects_callers(self.is_for_connections() && expects_callers());
         }

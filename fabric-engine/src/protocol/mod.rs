@@ -22,7 +22,7 @@ mod operation;
 mod operations;
 mod peers;
 mod receive;
-mod referral;
+pub(crate) mod referral;
 mod region;
 mod reports;
 mod route;
@@ -166,8 +166,6 @@ pub(crate) struct State {
 enum Chore {
     Conceal(PeerId, u32),
     Disconnect(PeerId, Box<Fault>),
-    /// The caller that was referred to this worker under this ticket has left the first.
-    Lapse(u8, u64),
     Sweep,
 }
 
@@ -175,7 +173,7 @@ impl Chore {
     fn peer(&self) -> Option<PeerId> {
         match *self {
             Self::Conceal(peer, _) | Self::Disconnect(peer, _) => Some(peer),
-            Self::Lapse(..) | Self::Sweep => None,
+            Self::Sweep => None,
         }
     }
 }

@@ -1,77 +1,86 @@
-//! Moving a connection to another of its listener's workers, as it is accepted.
+//! Moving a caller to another of its listener's workers, before it is accepted.
 //!
-//! The first worker answers the call with a *referral*: a worker's number and a ticket. The caller opens a new session
-//! with that worker, under the ticket as its identity, and is welcomed there. It keeps the old session until then, so
-//! the end of that tells the listener that waiting is over.
+//! The first worker sends the caller a *referral*: a worker's number and a ticket. The caller opens a second session with
+//! that worker, under the ticket as its identity, and keeps whichever its answer comes by. So a referral that cannot be
+//! followed costs only time.
 
-use fabric_core::{Address, ErrorKind, Fault};
+use fabric_core::{Address, ErrorKind, Fault, Result};
 
-use super::connection::{Phase, Standing};
+use super::connection::{Caller, Phase, Standing};
 use super::inbound::Violation;
 use super::transmit::Answer;
 use super::{Chore, ContextId, EndpointContext, Engine, State};
-use crate::carrier::{MAX_WORKERS, Mail};
+use crate::carrier::MAX_WORKERS;
 use crate::host;
 use crate::peer::PeerId;
 use crate::wire::{Header, kind};
 
-/// What `a` of a call says.
+/// What `a` of a call says: that it follows a referral, or that it must keep its source port and so can follow none.
 pub(super) const REFERRED: u64 = 1;
+pub(super) const PINNED: u64 = 2;
 
-/// What the first worker knows of a call that another is going to accept.
-pub(crate) struct Referral {
-    ticket: u64,
-    phase: Phase,
-    address: Option<Address>,
+/// The worker that expects a caller, and the identity under which.
+pub(crate) struct Referral(u8, u64);
+
+/// What it takes to move a connected endpoint to another worker.
+pub(crate) enum Mobility {
+    /// It has no caller.
+    Free,
+    /// The caller at this address has to be referred.
+    Called(Address),
+    Fixed,
 }
 
 impl State {
-    /// The listener that `ctx` has called by way of `former` wants a call to another worker.
-    pub(super) fn follow_referral(&mut self, ctx: ContextId, former: PeerId, header: &Header) -> Result<(), Violation> {
+    /// The listener that `ctx` has called by way of `first` wants a call to another worker.
+    pub(super) fn follow_referral(&mut self, ctx: ContextId, first: PeerId, header: &Header) -> Result<(), Violation> {
         let worker = u8::try_from(header.a.get()).ok().filter(|&worker| worker < MAX_WORKERS);
         let (ticket, connection) = (header.b.get(), self.connection(ctx));
-        let (Some(worker), 1.., Phase::Calling(_), None) = (worker, ticket, &connection.phase, connection.referrer)
+        let (Some(worker), 1.., Phase::Calling(_), None) = (worker, ticket, &connection.phase, connection.alternative)
         else {
             return Err("sent a malformed referral");
         };
-        connection.referrer = Some((former, connection.epoch));
-        let peer = self.sessions().open_referred(former, worker, ticket);
+        let peer = self.sessions().open_referred(first, worker, ticket);
         self.peers.catch_up();
-        let epoch = self.peers[peer].epoch;
-        let connection = self.connection(ctx);
-        (connection.peer, connection.epoch) = (connection.peer.take().map(|(_, address)| (peer, address)), epoch);
-        self.stand(former, Standing::Parting);
+        self.connection(ctx).alternative = Some(peer);
         self.stand(peer, Standing::Pending(ctx));
         self.greet(peer, kind::CALL, REFERRED, &[]);
         self.sessions().want(peer, host::now());
         Ok(())
     }
 
-    /// Ends the session by which a context was referred, if there is one.
-    pub(super) fn dismiss_referrer(&mut self, ctx: ContextId) {
-        if let Some((former, epoch)) = self.connection(ctx).referrer.take()
-            && self.peers.get(former).is_some_and(|peer| peer.epoch == epoch)
-        {
-            self.chores.push(Chore::Disconnect(former, Box::new(Fault::new(ErrorKind::Shutdown, "it has moved"))));
+    /// Leaves a context that has two sessions with `kept` alone.
+    fn keep_session(&mut self, ctx: ContextId, kept: PeerId) {
+        let epoch = self.peers[kept].epoch;
+        let connection = self.connection(ctx);
+        (connection.alternative, connection.epoch) = (None, epoch);
+        connection.peer = connection.peer.take().map(|(_, address)| (kept, address));
+    }
+
+    /// The context's session besides that with `peer`, if it has followed a referral.
+    fn other_session(&mut self, ctx: ContextId, peer: PeerId) -> Option<PeerId> {
+        let connection = self.connection(ctx);
+        let (alternative, (first, _)) = connection.alternative.zip(connection.peer.as_ref())?;
+        Some(if peer == alternative { *first } else { alternative })
+    }
+
+    /// Ends a context's other session, if it has one.
+    pub(super) fn settle_on(&mut self, ctx: ContextId, peer: PeerId) {
+        if let Some(other) = self.other_session(ctx, peer) {
+            self.keep_session(ctx, peer);
+            self.dismiss(other);
         }
     }
 
-    /// A session has got a connection. If its caller was referred, that completes the accept.
-    pub(super) fn welcome_referred(&mut self, peer: PeerId) {
-        let Standing::Pending(ctx) = self.peers[peer].standing else { return };
-        if let Phase::Accepting(data) = &mut self.connection(ctx).phase {
-            let data = std::mem::take(data);
-            self.welcome(ctx, peer, &data);
-        }
+    /// Has a context go on without `lost`. Returns `false` if that was its only session.
+    pub(super) fn fall_back(&mut self, ctx: ContextId, lost: PeerId) -> bool {
+        self.other_session(ctx, lost).map(|other| self.keep_session(ctx, other)).is_some()
     }
 
-    pub(super) fn lapse(&mut self, ticket: u64) {
-        if let Some(peer) = self.peers.sessions.directory.with_identity(ticket)
-            && let Standing::Pending(_) = self.peers[peer].standing
-        {
-            let reason = format!("{} has given up its call", self.peers.address(peer));
-            self.chores.push(Chore::Disconnect(peer, Box::new(Fault::new(ErrorKind::ConnectionAborted, reason))));
-        }
+    fn dismiss(&mut self, peer: PeerId) {
+        self.stand(peer, Standing::Parting);
+        let fault = Fault::new(ErrorKind::Shutdown, "the call has gone to another worker");
+        self.chores.push(Chore::Disconnect(peer, Box::new(fault)));
     }
 }
 
@@ -81,81 +90,58 @@ impl Engine {
         std::mem::swap(&mut self.state.contexts[ctx].inbox, &mut other.inbox);
     }
 
-    /// What another worker needs to [expect](Self::expect) a context's caller.
-    pub(crate) fn begin_referral(&mut self, ctx: ContextId) -> Referral {
+    pub(crate) fn mobility(&mut self, ctx: ContextId) -> Mobility {
+        let is_listening = self.state.reception.is_open();
         let connection = self.state.connection(ctx);
-        let phase = match &connection.phase {
-            Phase::Called => Phase::Called,
-            Phase::Abandoned(fault) => Phase::Abandoned(fault.clone()),
-            _ => Phase::Unused,
-        };
-        Referral { ticket: host::nonce(), phase, address: connection.peer.as_ref().map(|(_, address)| address.clone()) }
+        match (&connection.phase, &connection.peer) {
+            (Phase::Unused, _) => Mobility::Free,
+            (Phase::Called, Some((_, address))) if is_listening && !connection.is_pinned => {
+                Mobility::Called(address.clone())
+            }
+            _ => Mobility::Fixed,
+        }
     }
 
-    /// Accepts a call that the first worker has. Gives what that must tell the caller, if there still is one.
-    pub(crate) fn expect(
-        &mut self,
-        ctx: ContextId,
-        Referral { ticket, phase, address }: Referral,
-        data: &[u8],
-    ) -> fabric_core::Result<Option<(u8, u64)>> {
-        let worker = self.dispatcher().map_or(0, |dispatcher| dispatcher.worker());
-        let (state, is_called) = (&mut self.state, matches!(phase, Phase::Called));
-        let Some(address) = address.filter(|_| matches!(state.connection(ctx).phase, Phase::Unused)) else {
-            return self.accept(ctx, data).map(|()| None);
-        };
-        if !is_called {
-            let connection = state.connection(ctx);
-            (connection.phase, connection.peer) = (phase, Some((PeerId::NOBODY, address)));
-            return self.accept(ctx, data).map(|()| None);
-        }
-        let peer = state.peers.sessions.expect(address.clone(), ticket);
-        state.peers.catch_up();
-        state.stand(peer, Standing::Pending(ctx));
-        let epoch = state.peers[peer].epoch;
-        let connection = state.connection(ctx);
-        (connection.phase, connection.peer, connection.epoch) =
-            (Phase::Accepting(data.to_vec()), Some((peer, address)), epoch);
-        Ok(Some((worker, ticket)))
+    /// Prepares for the caller at `address`, which the first worker has.
+    pub(crate) fn expect(&mut self, address: Address) -> (Caller, Referral) {
+        let (worker, ticket) = (self.dispatcher().map_or(0, |dispatcher| dispatcher.worker()), host::nonce());
+        let peer = self.state.peers.sessions.expect(address.clone(), ticket);
+        self.state.peers.catch_up();
+        self.state.stand(peer, Standing::Calling);
+        (Caller { peer, epoch: self.state.peers[peer].epoch, is_pinned: false, address }, Referral(worker, ticket))
     }
 
     /// Sends a context's caller to the worker that expects it.
-    pub(crate) fn refer(&mut self, ctx: ContextId, (worker, ticket): (u8, u64)) {
+    pub(crate) fn refer(&mut self, ctx: ContextId, Referral(worker, ticket): Referral) {
         let connection = self.state.connection(ctx);
-        let (&Some((peer, _)), Phase::Called) = (&connection.peer, &connection.phase) else {
-            return self.report_lapse(worker, ticket);
-        };
-        // From now on the context has nothing to do with the caller.
-        *connection = Default::default();
-        self.state.stand(peer, Standing::Parting);
-        self.state.reception.referrals.insert(peer, (worker, ticket));
-        self.state.answer(peer, Answer::Greeting(Header::new(kind::REFERRAL, 0, 0, worker.into(), ticket), [].into()));
-        self.answer();
-    }
-
-    pub(super) fn report_lapse(&self, worker: u8, ticket: u64) {
-        if let Some(dispatcher) = self.dispatcher() {
-            dispatcher.post(worker, Mail::Lapse(ticket));
+        if let (&Some((peer, _)), Phase::Called) = (&connection.peer, &connection.phase) {
+            let header = Header::new(kind::REFERRAL, 0, 0, worker.into(), ticket);
+            self.state.answer(peer, Answer::Greeting(header, [].into()));
+            self.answer();
         }
     }
 
-    /// The first worker has turned the context's caller away.
-    pub(crate) fn forgo(&mut self, ctx: ContextId, caller: Address) {
-        let connection = self.state.connection(ctx);
-        if let Phase::Unused = connection.phase {
-            connection.peer = Some((PeerId::NOBODY, caller));
-            connection.end_here();
-            self.state.end_receiving(ctx);
+    pub(crate) fn has_come(&self, caller: &Caller) -> bool {
+        self.state.standing_of(caller).is_some() && self.state.peers[caller.peer].path.connection().is_some()
+    }
+
+    /// If the caller still comes, it is a stranger.
+    pub(crate) fn stop_expecting(&mut self, caller: &Caller) {
+        if self.state.standing_of(caller).is_some() {
+            self.state.dismiss(caller.peer);
+            self.do_chores();
         }
     }
 
-    /// Whether injects wait for the context's connection.
-    pub(crate) fn holds_injects(&mut self, ctx: ContextId) -> bool {
-        self.state.connection(ctx).destination().is_ok_and(|peer| self.state.held_injects(peer) > 0)
-    }
-
-    /// Whether the context has accepted a caller that has yet to follow its referral.
-    pub(crate) fn is_accepting(&self, ctx: ContextId) -> bool {
-        self.state.contexts[ctx].connection.as_ref().is_some_and(|it| matches!(it.phase, Phase::Accepting(_)))
+    /// Lets go of a caller that another worker is about to accept. Fails as an accept does, if it has been rejected.
+    pub(crate) fn release(&mut self, ctx: ContextId) -> Result<()> {
+        let connection = self.state.connection(ctx);
+        match (&connection.phase, &connection.peer) {
+            (Phase::Ended(_), _) => return self.accept(ctx, &[]),
+            (Phase::Called, &Some((peer, _))) => _ = self.state.stand(peer, Standing::Parting),
+            _ => {}
+        }
+        *self.state.connection(ctx) = Default::default();
+        Ok(())
     }
 }

@@ -62,7 +62,17 @@ impl Engine {
                 Mail::CallBack(address, worker) => {
                     self.state.sessions().call_back(Name { address, worker }, host::now())
                 }
-                Mail::Lapse(ticket) => self.state.lapse(ticket),
+                Mail::Enquiry(address, worker, asker) => {
+                    let name = Name { address, worker };
+                    if let Some((first, dispatcher)) =
+                        self.state.sessions().mediate(&name, asker).zip(self.dispatcher())
+                    {
+                        dispatcher.post(asker, Mail::Introduction(name.address, worker, first));
+                    }
+                }
+                Mail::Introduction(address, worker, first) => {
+                    self.state.sessions().expect_call(&Name { address, worker }, first, host::now())
+                }
             }
         }
     }

@@ -134,7 +134,6 @@ impl Engine {
                 None => return,
                 Some(Chore::Conceal(peer, id)) => self.conceal(peer, id),
                 Some(Chore::Disconnect(peer, fault)) => self.state.sessions().disconnect(peer, *fault),
-                Some(Chore::Lapse(worker, ticket)) => self.report_lapse(worker, ticket),
                 Some(Chore::Sweep) => self.sweep(),
             }
         }

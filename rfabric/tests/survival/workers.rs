@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rfabric::{Connection, Domain, Endpoint, ErrorKind, Hints, Peer};
+use rfabric::{Connection, Domain, Endpoint, Hints, Peer};
 
 use crate::addresses::PRIVATE;
 use crate::connections::{accept, connect, domain};
@@ -18,15 +18,21 @@ on!([shm, auto, tcp, encrypted, gni_sim]:
     eviction_ends_the_sessions_of_every_context,
     connections_with_their_own_queues_last_through_suspensions_once_the_listener_has_closed,
     a_connection_that_is_accepted_and_dropped_is_seen_to_open_and_end,
-    an_accept_fails_soon_if_its_caller_is_killed,
+    an_accept_needs_no_help_from_its_caller,
+    a_caller_is_accepted_after_its_listener_has_closed,
     workers_go_with_their_connections,
 );
 on!([shm, auto, tcp, encrypted]: contexts_last_through_suspensions);
 on!([auto, tcp]:
     contexts_are_matched_by_any_of_their_addresses,
     contexts_that_cannot_be_called_call_back,
+    every_context_answers_a_caller_that_cannot_be_called,
     a_forwarded_port_leads_to_every_worker_through_resets,
+    a_listeners_port_is_free_as_soon_as_it_has_accepted_and_closed,
+    few_file_descriptors_mean_fewer_workers,
 );
+on!(hastily [auto, tcp]: contexts_wait_for_a_silent_peer_at_the_same_time);
+on!([tcp]: a_caller_keeps_the_port_that_it_has_chosen);
 
 const CONTEXTS: usize = 4;
 
@@ -238,6 +244,48 @@ fn contexts_that_cannot_be_called_call_back(rig: Rig) {
     }
 }
 
+fn every_context_answers_a_caller_that_cannot_be_called(rig: Rig) {
+    let client = program(|argument| {
+        let [ip, server, count, called] = argument.split(' ').collect::<Vec<_>>()[..] else { panic!("{argument}") };
+        let contexts = open(rig.hints().bind(ip, PORT), count.parse().unwrap());
+        let (last, server) = (contexts.last().unwrap(), meet(&contexts[0], server));
+        send_numbered(last, last.context_of(server, called.parse().unwrap()).unwrap(), 0, 8);
+        for context in &contexts {
+            (0..CONTEXTS).for_each(|index| expect_from(context, server, index, index, 8));
+        }
+    });
+    let obstacles = ["drop", "reject with tcp reset", "translate", "known"];
+    let cases = obstacles.into_iter().flat_map(|obstacle| [(obstacle, 1, 0), (obstacle, 2, 1)]);
+    for (number, (obstacle, count, called)) in (1..).zip(cases) {
+        println!("{obstacle}, where the last of {count} contexts calls context {called}");
+        let Some(host) = Host::new(number) else { return };
+        let is_translated = matches!(obstacle, "translate" | "known");
+        if is_translated {
+            host.translate(PRIVATE)
+        } else {
+            host.refuse_connections(obstacle)
+        }
+        let server = open(rig.hints().strangers().bind(&host.near, None), CONTEXTS);
+        let known = (obstacle == "known").then(|| server[0].add_peer_at(PRIVATE, PORT).unwrap());
+        let ip = if is_translated { PRIVATE } else { &host.far };
+        let mut client = host.start_with(&[], &client, format!("{ip} {} {count} {called}", server[0].address()));
+        let receive = server[called].receive(server[called].buffer(8).unwrap());
+        let done = if let Some(known) = known { receive.from(known) } else { receive }.wait(PATIENCE).unwrap();
+        let peer = known.unwrap_or_else(|| server[0].add_peer(&done.stranger.unwrap()).unwrap());
+        std::thread::scope(|scope| {
+            for (index, context) in server.iter().enumerate() {
+                scope.spawn(move || {
+                    for target in (0..count).rev().map(|target| context.context_of(peer, target).unwrap()) {
+                        let buffer = context.buffer_from(numbered(index, 8)).unwrap();
+                        context.send(target, buffer).tag(index as u64).wait(PATIENCE).unwrap();
+                    }
+                });
+            }
+        });
+        assert!(idle_during(&server[0], || client.wait()).success());
+    }
+}
+
 fn a_forwarded_port_leads_to_every_worker_through_resets(rig: Rig) {
     let client = program(|argument| {
         let (ip, server) = argument.split_once(' ').unwrap();
@@ -320,20 +368,83 @@ fn a_connection_that_is_accepted_and_dropped_is_seen_to_open_and_end(rig: Rig) {
     assert!(connection.ends_within(PATIENCE));
 }
 
-fn an_accept_fails_soon_if_its_caller_is_killed(rig: Rig) {
-    let client = program(|address| _ = connect(&domain(rig, "127.0.0.1", None), address));
+fn an_accept_needs_no_help_from_its_caller(rig: Rig) {
+    let client = program(|address| expect_numbered(&connect(&domain(rig, "127.0.0.1", None), address), 5, 8));
     let (listener, _ends) = busy_listener(&domain(rig, "127.0.0.1", None));
     let mut client = client.start(listener.address().unwrap());
     let caller = listener.wait_caller(PATIENCE).unwrap();
     freeze(&client);
-    let (accepting, start) = (caller.accept(b"").unwrap(), Instant::now());
-    client.kill();
-    match accepting.wait(PATIENCE) {
-        // With one worker, nothing waits for the caller.
-        Ok(connection) => assert!(rig.to_string() == "gni-sim" && connection.ends_within(PATIENCE)),
-        Err(refused) => assert_eq!(refused.error.kind(), ErrorKind::ConnectionAborted, "{}", refused.error),
+    let connection = caller.accept(b"").unwrap().wait(PATIENCE).unwrap();
+    drop(listener);
+    thaw(&client);
+    send_numbered(&connection, connection.peer(), 5, 8);
+    assert!(idle_during(&connection, || client.wait()).success());
+}
+
+fn a_caller_is_accepted_after_its_listener_has_closed(rig: Rig) {
+    let domain = domain(rig, "127.0.0.1", None);
+    let (listener, _ends) = busy_listener(&domain);
+    let calling = domain.connect(&listener.address().unwrap(), b"").unwrap();
+    let accepting = listener.wait_caller(PATIENCE).unwrap().accept(b"").unwrap();
+    drop(listener);
+    let [server, client] = [accepting, calling].map(|it| it.wait(PATIENCE).unwrap());
+    send_numbered(&client, client.peer(), 3, 8);
+    expect_numbered(&server, 3, 8);
+}
+
+fn a_listeners_port_is_free_as_soon_as_it_has_accepted_and_closed(rig: Rig) {
+    let (servers, clients) = (domain(rig, "127.0.0.1", PORT), domain(rig, "127.0.0.1", None));
+    let mut ends = Vec::new();
+    for _ in 0..10 {
+        let listener = servers.listen().unwrap();
+        for _ in 0..2 {
+            ends.push(clients.connect(&listener.address().unwrap(), b"").unwrap());
+            ends.push(listener.wait_caller(PATIENCE).unwrap().accept(b"").unwrap());
+        }
     }
-    assert!(start.elapsed() < SLACK, "after {:?}", start.elapsed());
+    let ends = Vec::from_iter(ends.into_iter().map(|end| end.wait(PATIENCE)));
+    assert!(ends.iter().all(Result::is_ok));
+}
+
+fn a_caller_keeps_the_port_that_it_has_chosen(rig: Rig) {
+    let (listener, _ends) = busy_listener(&domain(rig, "127.0.0.1", None));
+    let calling = domain(rig, "127.0.0.1", PORT).connect(&listener.address().unwrap(), b"").unwrap();
+    let (server, client) = (accept(&listener), calling.wait(PATIENCE).unwrap());
+    send_numbered(&client, client.peer(), 3, 8);
+    expect_numbered(&server, 3, 8);
+    let sockets = std::fs::read_to_string("/proc/self/net/tcp").unwrap();
+    let is_from_port = |fields: Vec<&str>| fields[1].ends_with(&format!(":{PORT:04X}")) && fields[3] == "01";
+    assert!(sockets.lines().any(|line| is_from_port(line.split_whitespace().collect())), "{sockets}");
+}
+
+fn contexts_wait_for_a_silent_peer_at_the_same_time(rig: Rig) {
+    let peer = program(|_| {
+        let endpoint = rig.open();
+        say(endpoint.address());
+        listen();
+    });
+    let mut peer = peer.start("");
+    let (address, contexts) = (peer.hear(), open(rig.hints(), 2 * CONTEXTS));
+    freeze(&peer);
+    let silent = meet(&contexts[0], &address);
+    contexts.iter().for_each(|context| context.inject(silent, None, b"last words").unwrap());
+    let start = Instant::now();
+    drop(contexts);
+    assert!(start.elapsed() < peer_timeout() + SLACK, "after {:?}", start.elapsed());
+}
+
+fn few_file_descriptors_mean_fewer_workers(rig: Rig) {
+    become_ordinary_user(Some(1024));
+    let (senders, peers) = (open(rig.hints(), 16), [(); 3].map(|()| open(rig.hints(), 16)));
+    for receivers in &peers {
+        let peer = senders[0].add_peer(receivers[0].address()).unwrap();
+        for sender in &senders {
+            for (index, receiver) in receivers.iter().enumerate() {
+                send_numbered(sender, sender.context_of(peer, index).unwrap(), index, 8);
+                expect_numbered(receiver, index, 8);
+            }
+        }
+    }
 }
 
 fn workers_go_with_their_connections(rig: Rig) {

@@ -2,9 +2,10 @@
 //! which endpoints are meant to run side by side.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_core::provider::Bindings;
-use fabric_core::{Info, Result};
+use fabric_core::{Address, Info, Result};
 
 use super::{Attached, Endpoint};
 use crate::host;
@@ -12,7 +13,11 @@ use crate::objects::domain::ours;
 use crate::objects::local_endpoint::LocalEndpoint;
 use crate::objects::queue::Queue;
 use crate::objects::worker::Worker;
-use crate::protocol::{COURTESY, ContextId};
+use crate::protocol::referral::Mobility;
+use crate::protocol::{Caller, ContextId};
+
+/// How long a caller has to follow a referral. After that it stays with the first worker.
+const REFERRAL_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A context and its worker.
 pub(super) struct Seat {
@@ -63,45 +68,56 @@ impl Endpoint {
         let is_free = !attached.has_chosen_worker && bindings.shared_receive.is_none();
         let Some(info) = self.movable.as_deref().filter(|_| is_free) else { return Ok(()) };
         let queues = bindings.receive.iter().chain(&bindings.transmit).map(|it| ours::<Queue>(it.queue.clone()));
-        let local =
-            self.opened.local.choose_worker(&queues.collect::<Result<Vec<_>>>()?, self.common.regions.clone())?;
+        let (queues, first) = (queues.collect::<Result<Vec<_>>>()?, &self.opened.local);
+        let mobility = first.worker.manage(|engine| engine.mobility(self.opened.ctx))?;
+        let local = match mobility {
+            Mobility::Called(_) if !first.may_refer() => first.join(),
+            Mobility::Fixed => first.join(),
+            _ => first.choose_worker(&queues, self.common.regions.clone())?,
+        };
         attached.has_chosen_worker = true;
-        if !Arc::ptr_eq(&local, &self.opened.local) {
-            let mut context = self.common.ctx(&local, info);
-            self.opened.worker.manage(|engine| engine.swap_inbox(self.opened.ctx, &mut context))?;
-            let ctx = local.worker.manage(|engine| engine.add_context(context))?;
-            self.moved.get_or_init(|| Seat::new(local, ctx));
+        if Arc::ptr_eq(&local, first) {
+            return Ok(());
         }
-        Ok(())
+        let caller = match mobility {
+            Mobility::Called(address) => match self.refer(address, &local) {
+                Ok(Some(caller)) => Some(caller),
+                outcome => {
+                    local.leave();
+                    first.join();
+                    return outcome.map(drop);
+                }
+            },
+            _ => None,
+        };
+        let mut context = self.common.ctx(&local, info);
+        first.worker.manage(|engine| engine.swap_inbox(self.opened.ctx, &mut context))?;
+        let ctx = local.worker.manage(|engine| engine.add_context(context))?;
+        let seat = self.moved.get_or_init(|| Seat::new(local, ctx));
+        caller.map_or(Ok(()), |caller| seat.worker.manage(|engine| engine.take_call(ctx, &caller))?)
     }
 
-    pub(super) fn accept_by_referral(&self, moved: &Seat, data: &[u8]) -> Result<()> {
-        let Seat { worker: first, ctx, .. } = &self.opened;
-        let referral = first.manage(|engine| engine.begin_referral(*ctx))?;
-        let place = moved.worker.manage(|engine| engine.expect(moved.ctx, referral, data))??;
-        place.map_or(Ok(()), |place| first.manage(|engine| engine.refer(*ctx, place)))
-    }
-
-    /// Turns away a caller that an endpoint which has moved has not accepted.
-    pub(super) fn shut_down_opened(&self) -> Result<()> {
-        let Some(moved) = self.moved.get() else { return Ok(()) };
-        if let Ok(address) = self.opened.worker.manage(|engine| engine.peer_of(self.opened.ctx))? {
-            self.opened.worker.manage(|engine| engine.hang_up(self.opened.ctx))?;
-            moved.worker.manage(|engine| engine.forgo(moved.ctx, address))?;
+    /// The caller as `local` knows it, if it comes there in time. Waiting here, and not in the accept, means that a
+    /// connection which has been accepted depends on neither the listener nor the caller.
+    fn refer(&self, address: Address, local: &LocalEndpoint) -> Result<Option<Caller>> {
+        if local.prepare().and_then(|()| local.enable()).is_err() {
+            return Ok(None);
         }
-        Ok(())
-    }
-
-    /// A caller that has been accepted is owed its connection, and what was injected into that.
-    pub(super) fn await_referred_caller(&self) -> Result<()> {
-        let (Some(moved), mut deadline) = (self.moved.get(), host::now() + COURTESY) else { return Ok(()) };
-        if moved.worker.manage(|engine| engine.holds_injects(moved.ctx))? {
-            deadline += fabric_core::settings::peer_timeout()?;
-        }
-        while moved.worker.manage(|engine| engine.is_accepting(moved.ctx))? && host::now() < deadline {
+        let (Seat { worker: first, ctx, .. }, start) = (&self.opened, host::now());
+        let (caller, referral) = local.worker.manage(|engine| engine.expect(address))?;
+        first.manage(|engine| engine.refer(*ctx, referral))?;
+        let has_come = loop {
+            let has_come = local.worker.manage(|engine| engine.has_come(&caller))?;
+            let may_come = matches!(first.manage(|engine| engine.mobility(*ctx))?, Mobility::Called(_));
+            if has_come || !may_come || host::now() >= start + REFERRAL_PATIENCE {
+                break has_come;
+            }
             host::nap(None);
-            moved.worker.progress();
+        };
+        self.opened.local.charge_referral(start);
+        if !has_come {
+            local.worker.manage(|engine| engine.stop_expecting(&caller))?;
         }
-        Ok(())
+        Ok(has_come.then_some(caller))
     }
 }
