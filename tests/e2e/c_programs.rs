@@ -182,6 +182,14 @@ fn threads_with_their_own_endpoints_share_no_lock() {
 }
 
 #[test]
+fn a_caller_whose_endpoint_was_enabled_can_still_be_turned_away() {
+    let Some(program) = build_with("second_thoughts", "-O0") else { return };
+    for provider in ["tcp", "shm", "auto"] {
+        assert_eq!(succeeds(isolated(60).env("FI_PROVIDER", provider).arg(&program)).0, "done\n");
+    }
+}
+
+#[test]
 fn threads_on_the_contexts_of_one_endpoint_or_the_connections_of_one_listener_share_no_lock() {
     let Some(program) = build_with("siblings", "-O0") else { return };
     for provider in ["tcp", "shm", "auto"] {

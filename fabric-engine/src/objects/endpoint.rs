@@ -297,10 +297,11 @@ unsafe impl provider::Endpoint for Endpoint {
         let _admission = suspension::admit()?;
         self.peer()?;
         self.withdraw(|_, _| true).into_iter().for_each(Pending::cancel);
+        self.wind_down()?;
         if self.moved.get().is_some() {
             self.opened.worker.manage(|engine| engine.hang_up(self.opened.ctx))?;
         }
-        self.wind_down()
+        Ok(())
     }
 
     fn peer(&self) -> Result<Address> {

@@ -14,6 +14,7 @@ use super::domain::Common;
 use super::endpoint::{Endpoint, table_of};
 use super::local_endpoint::LocalEndpoint;
 use crate::carrier::MAX_WORKERS;
+use crate::host;
 use crate::protocol::{ContextId, Engine};
 
 pub(super) struct Scalable {
@@ -43,7 +44,9 @@ impl Drop for Team {
     fn drop(&mut self) {
         if self.0.len() > 1 && !self.0.iter().any(|local| local.is_inherited()) {
             let _admission = suspension::admit_closing();
-            self.0.iter().for_each(|local| local.worker.begin_closing());
+            while self.0.iter().filter(|local| local.worker.linger()).count() > 0 {
+                host::nap(None);
+            }
             self.0.iter().rev().for_each(|local| local.worker.close());
         }
     }

@@ -67,7 +67,7 @@ pub(super) struct Inside {
     handover: Option<Arc<Handover>>,
     /// The regions that a child has closed since then.
     revoked: Vec<(u64, Arc<RegionEntry>)>,
-    /// The wait of a close that has [begun](Worker::begin_closing).
+    /// The wait of a close that has [begun](Worker::linger).
     linger: Option<Linger>,
 }
 
@@ -182,15 +182,15 @@ impl Worker {
         self.lock_unbiased(|inside| inside.enabled) == Some(true)
     }
 
-    /// Starts the clock of [`close`](Self::close), so that several workers wait for a silent peer at the same time.
-    pub(super) fn begin_closing(&self) {
-        self.lock_unbiased(|inside| {
-            if inside.enabled {
-                let mut linger = inside.engine.begin_closing();
-                inside.engine.linger(&mut linger);
-                inside.linger = Some(linger);
+    /// Takes a step of [`close`](Self::close)'s wait, and says whether that goes on. So several workers can wait at once.
+    pub(super) fn linger(&self) -> bool {
+        let step = |Inside { engine, linger, enabled, .. }: &mut Inside| {
+            *enabled && {
+                let linger = linger.get_or_insert_with(|| engine.begin_closing());
+                engine.linger(linger)
             }
-        });
+        };
+        self.lock_unbiased(step) == Some(true)
     }
 
     pub(super) fn close(&self) {

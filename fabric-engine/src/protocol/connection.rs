@@ -4,7 +4,7 @@ use fabric_core::provider::Reporter;
 use fabric_core::{Address, Error, ErrorKind, Fault, Result};
 
 use super::inbound::Violation;
-use super::referral::{PINNED, REFERRED};
+use super::referral::CallKind;
 use super::transmit::Answer;
 use super::{Chore, ContextId, Engine, Linger, State};
 use crate::offer::CONNECTION_DATA_LEN;
@@ -33,8 +33,7 @@ pub(super) struct Connection {
     pub(super) epoch: u32,
     /// The worker to which this side's call has been referred, until one of the two answers.
     pub(super) alternative: Option<PeerId>,
-    /// The caller has chosen its source port.
-    pub(super) is_pinned: bool,
+    pub(super) call: CallKind,
     pub(super) events: Option<Reporter>,
 }
 
@@ -56,7 +55,7 @@ pub(super) enum Phase {
 pub(crate) struct Caller {
     pub(super) peer: PeerId,
     pub(super) epoch: u32,
-    pub(super) is_pinned: bool,
+    pub(super) call: CallKind,
     pub(crate) address: Address,
 }
 
@@ -163,17 +162,17 @@ impl State {
         let address = self.peers.address(peer).clone();
         let end = |kind, reason| Chore::Disconnect(peer, Box::new(Fault::new(kind, format!("{address} {reason}"))));
         match (header.kind, self.peers[peer].standing) {
-            (kind::CALL, Standing::Stranger) if header.a.get() == REFERRED => {
+            (kind::CALL, Standing::Stranger) if CallKind::of(header) == CallKind::Referred => {
                 self.stand(peer, Standing::Parting);
                 self.greet(peer, kind::FAREWELL, 0, &[]);
             }
-            (kind::CALL, _) if header.a.get() == REFERRED => {}
+            (kind::CALL, _) if CallKind::of(header) == CallKind::Referred => {}
             (kind::CALL, Standing::Stranger) => match &self.reception.announce {
                 None => self.deny(peer, Denial::NotListening, &[]),
                 Some(_) if self.reception.waiting >= self.reception.backlog => self.deny(peer, Denial::Backlog, &[]),
                 Some(announce) => {
-                    let (epoch, is_pinned) = (self.peers[peer].epoch, header.a.get() == PINNED);
-                    announce(Caller { peer, epoch, is_pinned, address }, data.to_vec());
+                    let (epoch, call) = (self.peers[peer].epoch, CallKind::of(header));
+                    announce(Caller { peer, epoch, call, address }, data.to_vec());
                     self.stand(peer, Standing::Calling);
                 }
             },
@@ -226,7 +225,10 @@ impl State {
         else {
             return;
         };
+        let is_referred = connection.call == CallKind::Referred;
         match connection.end_here() {
+            // Only the first worker denies, so that the caller gets the data of a rejection.
+            Phase::Called if is_referred => self.dismiss(peer),
             Phase::Called => self.deny(peer, Denial::Rejected, &[]),
             _ => {
                 self.stand(peer, Standing::Parting);
@@ -323,7 +325,7 @@ impl Engine {
         connection.epoch = epoch;
         (connection.phase, connection.peer) = (Phase::Calling(Vec::new()), Some((peer, address.clone())));
         self.state.stand(peer, Standing::Pending(ctx));
-        self.state.greet(peer, kind::CALL, if is_pinned { PINNED } else { 0 }, data);
+        self.state.greet(peer, kind::CALL, if is_pinned { CallKind::Pinned } else { CallKind::Plain } as u64, data);
         self.answer();
         Ok(())
     }
@@ -344,7 +346,7 @@ impl Engine {
         let connection = self.state.connection(ctx);
         (connection.phase, connection.peer, connection.epoch) =
             (phase, Some((caller.peer, caller.address.clone())), caller.epoch);
-        connection.is_pinned = caller.is_pinned;
+        connection.call = caller.call;
         Ok(())
     }
 

@@ -15,9 +15,21 @@ use crate::host;
 use crate::peer::PeerId;
 use crate::wire::{Header, kind};
 
-/// What `a` of a call says: that it follows a referral, or that it must keep its source port and so can follow none.
-pub(super) const REFERRED: u64 = 1;
-pub(super) const PINNED: u64 = 2;
+/// What `a` of a call says.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum CallKind {
+    #[default]
+    Plain,
+    Referred,
+    /// The caller has chosen its source port, which a second connection could not have.
+    Pinned,
+}
+
+impl CallKind {
+    pub(super) fn of(call: &Header) -> Self {
+        [Self::Referred, Self::Pinned].into_iter().find(|&kind| kind as u64 == call.a.get()).unwrap_or_default()
+    }
+}
 
 /// The worker that expects a caller, and the identity under which.
 pub(crate) struct Referral(u8, u64);
@@ -44,7 +56,7 @@ impl State {
         self.peers.catch_up();
         self.connection(ctx).alternative = Some(peer);
         self.stand(peer, Standing::Pending(ctx));
-        self.greet(peer, kind::CALL, REFERRED, &[]);
+        self.greet(peer, kind::CALL, CallKind::Referred as u64, &[]);
         self.sessions().want(peer, host::now());
         Ok(())
     }
@@ -77,7 +89,7 @@ impl State {
         self.other_session(ctx, lost).map(|other| self.keep_session(ctx, other)).is_some()
     }
 
-    fn dismiss(&mut self, peer: PeerId) {
+    pub(super) fn dismiss(&mut self, peer: PeerId) {
         self.stand(peer, Standing::Parting);
         let fault = Fault::new(ErrorKind::Shutdown, "the call has gone to another worker");
         self.chores.push(Chore::Disconnect(peer, Box::new(fault)));
@@ -95,7 +107,7 @@ impl Engine {
         let connection = self.state.connection(ctx);
         match (&connection.phase, &connection.peer) {
             (Phase::Unused, _) => Mobility::Free,
-            (Phase::Called, Some((_, address))) if is_listening && !connection.is_pinned => {
+            (Phase::Called, Some((_, address))) if is_listening && connection.call == CallKind::Plain => {
                 Mobility::Called(address.clone())
             }
             _ => Mobility::Fixed,
@@ -108,7 +120,10 @@ impl Engine {
         let peer = self.state.peers.sessions.expect(address.clone(), ticket);
         self.state.peers.catch_up();
         self.state.stand(peer, Standing::Calling);
-        (Caller { peer, epoch: self.state.peers[peer].epoch, is_pinned: false, address }, Referral(worker, ticket))
+        (
+            Caller { peer, epoch: self.state.peers[peer].epoch, call: CallKind::Referred, address },
+            Referral(worker, ticket),
+        )
     }
 
     /// Sends a context's caller to the worker that expects it.
