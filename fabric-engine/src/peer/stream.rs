@@ -128,6 +128,36 @@ impl Entry {
 }
 
 impl Backlog {
+    /// Behind a short path's many branches the compiler takes this for cold, and would copy the entry in by a call.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` start with an inline frame whose payload has `len` bytes.
+    #[inline(never)]
+    unsafe fn keep_inline(
+        &mut self,
+        end: u64,
+        bytes: &MaybeUninit<[u8; HEADER_ROOM]>,
+        len: usize,
+        token: Option<Token>,
+    ) {
+        // With room for it, the entry is built in its place.
+        while self.entries.len() >= self.entries.capacity() {
+            self.entries.reserve(1);
+        }
+        self.entries.push_back(Entry {
+            end,
+            // SAFETY: the caller vouches for them.
+            header: unsafe { Header::from_buf_and_len_unchecked(*bytes, INLINE_HEADER_LEN + len) },
+            len,
+            body: Body::AfterHeader,
+            ring_at: self.ring_start + self.ring.len(),
+            is_kept: false,
+            token,
+            is_on_loan: token.is_some(),
+        });
+    }
+
     fn push(&mut self, entry: Entry) {
         self.copied += entry.cost();
         // Most peers of a crowd never have more.
@@ -268,21 +298,8 @@ impl Stream {
         if !carrier.post_inline(id, joined, token.map(|_| Token(end))) {
             return false;
         }
-        // With room for it, the entry is built in its place.
-        while backlog.entries.len() >= backlog.entries.capacity() {
-            backlog.entries.reserve(1);
-        }
-        backlog.entries.push_back(Entry {
-            end,
-            // SAFETY: as above.
-            header: unsafe { Header::from_buf_and_len_unchecked(bytes, INLINE_HEADER_LEN + len) },
-            len,
-            body: Body::AfterHeader,
-            ring_at: backlog.ring_start + backlog.ring.len(),
-            is_kept: false,
-            token,
-            is_on_loan: token.is_some(),
-        });
+        // SAFETY: the frame has been copied there.
+        unsafe { backlog.keep_inline(end, &bytes, len, token) };
         (backlog.copied, self.sent) = (backlog.copied + units, end);
         true
     }
