@@ -1,8 +1,13 @@
 //! Counting the instructions that another process runs: a cost that no clock or load affects.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use crate::process::{Process, listen, say};
+
+/// After so long without a poll, the progress thread has taken over and sleeps. Until then it leaves its chores to
+/// the next poll, which would put them into some counts and not into others.
+const HANDOVER: Duration = Duration::from_millis(100);
 
 thread_local! {
     static STOPPED_AT: Cell<Option<libc::timespec>> = const { Cell::new(None) };
@@ -33,6 +38,7 @@ pub fn counted(body: impl Fn()) {
     unsafe {
         say(libc::gettid());
         listen();
+        std::thread::sleep(HANDOVER);
         STOPPED_AT.set(Some(now()));
         body();
         libc::raise(libc::SIGUSR2);
