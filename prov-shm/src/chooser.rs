@@ -66,6 +66,13 @@ impl Chooser {
         }
     }
 
+    /// As [`plan`](Self::plan), but only if that gives a single copy outside a trial.
+    pub fn plan_untimed_single(&mut self) -> bool {
+        let is_so = self.way == Way::Single && self.sent + 1 < self.period;
+        self.sent += u16::from(is_so);
+        is_so
+    }
+
     /// A message that was timed took this long for each byte.
     pub fn record(&mut self, way: Way, cost: f32) {
         if way == self.way {
@@ -132,6 +139,14 @@ mod tests {
         let chooser = &mut Chooser::default();
         singles(chooser, 11, 9.0, Some(1.0));
         assert!(singles(chooser, 10_000, 1.0, Some(0.95)) < 100);
+    }
+
+    #[test]
+    fn messages_that_skip_their_offer_leave_the_trials_to_those_that_do_not() {
+        assert!(!Chooser::default().plan_untimed_single());
+        let chooser = &mut Chooser::starting_with(Way::Single);
+        assert_eq!((0..100).filter(|_| chooser.plan_untimed_single()).count(), usize::from(MIN_PERIOD) - 1);
+        assert_eq!(chooser.plan(), (Way::Single, true));
     }
 
     #[test]

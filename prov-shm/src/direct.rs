@@ -18,6 +18,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 /// The most that one step reads.
 const STEP: usize = 1 << 20;
 
+/// In a seal's value: the sender has found a single copy faster, so the receiver should not wait for its help.
+pub(crate) const READ_AT_ONCE: u64 = 1 << 63;
+
 /// A stretch of some process's memory. In the first of an rkey, `len` is the seal's value.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C, packed)]
@@ -39,13 +42,18 @@ fn spans(payload: Payload<'_>) -> Spans {
 pub(crate) struct Seal(Box<AtomicU64>);
 
 impl Seal {
-    /// `value` is not 0, and no other seal anywhere has it. Declines a payload in too many parts.
+    /// Whether an rkey has room for the parts of `payload`.
+    pub fn covers(payload: Payload<'_>) -> bool {
+        payload.segments.iter().filter(|segment| segment.len > 0).count() < MAX_RKEY_LEN / size_of::<Span>()
+    }
+
+    /// `value` is not 0, and no other seal anywhere has it. Declines a payload that it does not [cover](Self::covers).
     pub fn issue(&mut self, payload: Payload<'_>, value: u64) -> Option<Rkey> {
         self.set(value);
         let first = Span { address: self.0.as_ptr().expose_provenance() as u64, len: value };
         let mut rkey = Rkey::from_slice(first.as_bytes());
         rkey.extend_from_slice(spans(payload).as_bytes());
-        (rkey.len() <= MAX_RKEY_LEN).then_some(rkey)
+        Self::covers(payload).then_some(rkey)
     }
 
     /// Fails every read that has not ended.
@@ -169,8 +177,9 @@ impl Pull {
         Some(Self { connection, token, pulse, patience, source, room: spans(room), len: room.len, done: 0 })
     }
 
-    pub fn has_begun(&self) -> bool {
-        self.done > 0
+    /// Whether it goes on even if the sender is polling.
+    pub fn is_decided(&self) -> bool {
+        self.done > 0 || self.source.seal_value() & READ_AT_ONCE != 0
     }
 
     /// Reads the next part from `process`.

@@ -109,28 +109,33 @@ unsafe impl Sink for Checker {
     }
 }
 
-/// What a salvage gave: the frames that begin in it, and whether it ended with a loan.
-struct Salvaged(Checker, bool);
+/// What a salvage gave: the header's length and the payload of each frame that begins in it, or `None` for a loan.
+struct Salvaged {
+    checker: Checker,
+    frames: Vec<Option<(usize, Vec<u8>)>>,
+    due: usize,
+}
 
 impl Salvage for Salvaged {
     fn begin(&mut self, header: &[u8], len: usize) {
-        self.0.start(header, &[]);
-        self.0.due = len;
+        assert!(self.due == 0 && header.len() <= MAX_HEADER_LEN);
+        self.frames.push(Some((header.len(), Vec::new())));
+        self.due = len;
     }
 
     fn absorb(&mut self, bytes: &[u8]) {
-        self.0.check(bytes);
-        if let Some((_, payload)) = self.0.frames.back_mut() {
-            self.0.due = self.0.due.checked_sub(bytes.len()).expect("a payload is no longer than it said");
+        self.checker.check(bytes);
+        if let Some(Some((_, payload))) = self.frames.last_mut() {
+            self.due = self.due.checked_sub(bytes.len()).expect("a payload is no longer than it said");
             payload.extend_from_slice(bytes);
         }
     }
 
     fn lent(&mut self, _: Token) {
-        if self.0.due > 0 {
-            self.0.frames.pop_back();
+        if std::mem::take(&mut self.due) > 0 {
+            self.frames.pop();
         }
-        self.1 = true;
+        self.frames.push(None);
     }
 }
 
@@ -181,6 +186,9 @@ fn receipts(input: &[u8]) {
         match action % 8 {
             // SAFETY: the bytes last for ever.
             0 => note(unsafe { outbound.lend(header, payload, Token(0), Some(seal)) }.is_ok()),
+            2 if outbound.takes_follower() => {
+                sent.extend(outbound.follow(header).is_ok().then_some((header.len(), &[][..])))
+            }
             // SAFETY: as above.
             1 | 2 => note(unsafe { outbound.send_at_once(header, payload) || outbound.send(header, payload).is_ok() }),
             3 => _ = outbound.push(|_| {}),
@@ -196,16 +204,16 @@ fn receipts(input: &[u8]) {
         }
         assert!(has_lied || outbound.corrupt().is_none());
     }
-    let mut salvaged = Salvaged(Checker::new(&lane), false);
+    let mut salvaged = Salvaged { checker: Checker::new(&lane), frames: Vec::new(), due: 0 };
     outbound.salvage(&mut salvaged, |_| None);
-    let Salvaged(Checker { frames, .. }, has_loan) = salvaged;
-    assert_eq!(has_loan, outbound.has_loan());
+    let frames = salvaged.frames;
+    assert!(outbound.has_loan() || !frames.contains(&None));
     if !has_lied {
-        // Only the first frame, if the receiver is part of the way through it, and a loan are not given whole.
-        let whole = sent.len() - usize::from(has_loan);
-        assert!(frames.len() == whole || frames.len() + 1 == whole && sent[0].1.len() > SMALL_PAYLOAD_LEN);
-        let given = frames.iter().map(|(header_len, payload)| (*header_len, &payload[..]));
-        assert!(given.eq(sent.range(whole - frames.len()..whole).copied()));
+        // Only the first frame is left out, if the receiver is part of the way through it.
+        assert!(frames.len() == sent.len() || frames.len() + 1 == sent.len() && sent[0].1.len() > SMALL_PAYLOAD_LEN);
+        for (given, &(header_len, payload)) in frames.iter().rev().zip(sent.iter().rev()) {
+            assert!(given.as_ref().map_or(payload.len() > SMALL_PAYLOAD_LEN, |it| *it == (header_len, payload.into())));
+        }
     }
     for _ in 0..if has_lied { 0 } else { 64 } {
         outbound.push(|_| {});

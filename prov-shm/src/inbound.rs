@@ -2,6 +2,7 @@
 
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use fabric_core::IoVec;
 use fabric_engine::carrier::{ConnectionId, MAX_HEADER_LEN, MAX_SEGMENTS, Rkey, SMALL_PAYLOAD_LEN, Sink};
@@ -10,6 +11,7 @@ use crate::cpu;
 use crate::direct::{Source, note_failure};
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
+use crate::offer::{MAX_OFFERS, OfferState};
 use crate::outbound::MAX_OFFER_LEN;
 use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, OFFER, Record, SWITCH};
 use crate::ring::{Corrupt, Lines, Reader};
@@ -19,7 +21,7 @@ const TURN_RECORDS: usize = 32;
 const TURN_LINES: usize = LARGE_LEN / LINE;
 
 /// Enough turns to take everything that a lane can hold.
-const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / (TURN_RECORDS - 1) + 4;
+const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / (TURN_RECORDS - 1) + LARGE_LEN / SMALL_PAYLOAD_LEN + MAX_OFFERS + 4;
 
 /// A record of this many lines is given back without waiting for the end of the turn.
 const PROMPT_LINES: usize = 32;
@@ -32,6 +34,7 @@ pub(crate) struct Inbound {
     pub connection: ConnectionId,
     /// What is still to come of a frame that has begun.
     due: usize,
+    was_offered: bool,
     lane: Lane,
     other_ring: Reader<Ring>,
     data: Watch,
@@ -41,6 +44,8 @@ pub(crate) struct Inbound {
     pub was_heard: bool,
     /// An offer has ended, and what follows it waits for the sender, which must be interrupted.
     pub needs_sender: bool,
+    /// Whether a large frame has begun since this was last cleared.
+    pub has_large_frame: bool,
 }
 
 impl Inbound {
@@ -50,12 +55,14 @@ impl Inbound {
             ring,
             connection,
             due: 0,
+            was_offered: false,
             lane,
             other_ring,
             data: Watch::default(),
             process,
             was_heard: true,
             needs_sender: false,
+            has_large_frame: false,
         }
     }
 
@@ -108,6 +115,10 @@ impl Inbound {
             records_left -= 1;
             let record = Record::from_label(label);
             self.receive_other(label, sink)?;
+            // The application may post the next large message's receive first, which saves that a copy.
+            if matches!(record.kind, CHUNK | OFFER) && self.due == 0 {
+                break;
+            }
             if record.lines() >= PROMPT_LINES {
                 self.ring.release();
                 let Some(left) = lines_left.checked_sub(record.lines()) else { break };
@@ -142,12 +153,16 @@ impl Inbound {
             BEGIN | OFFER if may_start => {
                 let (len, source) = announcement(record, body)?;
                 sink.begin(self.connection, header, len);
-                self.due = len;
-                if let Some(source) = source.filter(|it| self.lane.controls().sender.0.offer.take(it.seal_value())) {
-                    self.read_offer(record, &source, sink);
+                (self.due, self.has_large_frame, self.was_offered) = (len, true, source.is_some());
+                if let Some(source) = source
+                    && let Some(slot) = self.offers().iter().position(|it| it.take(source.seal_value()))
+                {
+                    self.read_offer(record, &source, slot, sink);
                     return Ok(());
                 }
             }
+            // It followed an offer that was not read whole, and will be written again.
+            FRAME | OFFER if self.due > 0 && self.was_offered => {}
             CHUNK if (1..=self.due).contains(&body.len()) => {
                 sink.absorb(self.connection, body);
                 self.due -= record.body_len;
@@ -164,10 +179,14 @@ impl Inbound {
         Ok(())
     }
 
+    fn offers(&self) -> &[OfferState] {
+        &self.lane.controls().sender.0.offers
+    }
+
     /// Reads what it can of a payload from its sender, who writes the rest to the ring.
     #[inline(never)]
-    fn read_offer(&mut self, record: Record, source: &Source, sink: &mut impl Sink) {
-        let len = self.due;
+    fn read_offer(&mut self, record: Record, source: &Source, slot: usize, sink: &mut impl Sink) {
+        let (len, began) = (self.due, Instant::now());
         for _ in 0..MAX_LANDINGS {
             let Some(process) = self.process.filter(|_| self.due > 0) else { break };
             let landing = sink.landing(self.connection);
@@ -184,7 +203,7 @@ impl Inbound {
         self.ring.advance(record.lines());
         self.ring.release();
         let taken = (self.due < len || self.process.is_some()).then_some(len - self.due);
-        self.needs_sender |= self.lane.controls().sender.0.offer.finish(taken) || self.due > 0;
+        self.needs_sender |= self.offers()[slot].finish(taken, began.elapsed()) || self.due > 0;
     }
 
     pub fn lines_read(&self) -> u64 {

@@ -16,7 +16,7 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
 use crate::doorbell::Doorbell;
-use crate::offer::OfferState;
+use crate::offer::{MAX_OFFERS, OfferState};
 use crate::record::LINE;
 use crate::ring::Memory;
 use crate::sync::{AtomicU64, fence};
@@ -43,7 +43,7 @@ pub(crate) struct Talker {
     pub pulse: AtomicU64,
     /// What it is interrupted by.
     pub interrupt_number: AtomicU64,
-    pub offer: OfferState,
+    pub offers: [OfferState; MAX_OFFERS],
     /// Changes when it takes back the regions that its peer has mapped.
     pub generation: AtomicU64,
     /// Whether it is using a region of its peer's.

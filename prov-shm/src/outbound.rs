@@ -1,33 +1,28 @@
 //! The sending side of a lane.
 
+mod loans;
 mod offers;
 mod salvage;
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fabric_core::IoVec;
-use fabric_engine::carrier::{
-    Full, Inline, MAX_HEADER_LEN, MAX_RKEY_LEN, MAX_SEGMENTS, Payload, SMALL_PAYLOAD_LEN, Token,
-};
-use smallvec::SmallVec;
+use fabric_engine::carrier::{Full, Inline, MAX_HEADER_LEN, Payload, SMALL_PAYLOAD_LEN};
 
 use crate::copier::Copier;
 use crate::cpu;
 use crate::doorbell::{Drowse, Watch};
 use crate::lane::{LARGE_LEN, Lane, Ring};
-use crate::record::{BEGIN, CHUNK, FRAME, HEADER_OFFSET, LINE, OFFER, Record, SWITCH};
+use crate::record::{FRAME, HEADER_OFFSET, LINE, Record, SWITCH};
 use crate::ring::{Corrupt, Writer};
+use loans::Loan;
 pub(crate) use offers::MAX_LEN as MAX_OFFER_LEN;
 use offers::Offers;
 
 /// The least of a large ring that is used, and what all of an endpoint's may use before they shrink.
 const MIN_WINDOW: usize = 32 << 10;
 const BUSY_BUDGET: usize = 2 << 20;
-
-/// The parts in which a loan travels, so that the receiver copies one while the sender copies the next.
-const MIN_CHUNK: usize = 8 << 10;
-const MAX_CHUNK: usize = 32 << 10;
 
 /// How many lines ahead a sender takes from the receiver's cache. If each store of a burst had to
 /// wait for its line, the two sides would fall into step at a few lines for each round trip.
@@ -43,15 +38,6 @@ const MAX_CLAIMED_LINES: usize = 1024;
 /// A lane that moves this many lines between two sweeps is busy.
 const BUSY_LINES: u64 = 1024;
 
-/// A payload that is partly written. Nothing else enters the lane until it is finished.
-struct Loan {
-    /// What is left, last first.
-    segments: SmallVec<[IoVec; MAX_SEGMENTS]>,
-    len: usize,
-    chunk: usize,
-    token: Token,
-}
-
 /// The end of a record in a lane.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Mark {
@@ -59,14 +45,21 @@ pub(crate) struct Mark {
     end: u64,
 }
 
+impl Mark {
+    /// As of the rings' last refresh.
+    fn is_unread(self, rings: [&Writer<Ring>; 2]) -> bool {
+        let ring = rings[usize::from(rings[0].memory().is_large() != self.is_large)];
+        ring.position() - (ring.unread_lines() as u64) < self.end
+    }
+}
+
 pub(crate) struct Outbound {
     ring: Writer<Ring>,
     /// Whether it has a loan or is stopped, so that the short paths need only one test.
     is_blocked: bool,
     is_stopped: bool,
-    loan: Option<Box<Loan>>,
-    /// The last one's box, so that a stream of loans allocates nothing.
-    spare_loan: Option<Box<Loan>>,
+    /// Oldest first. There are several only if all were offered.
+    loans: VecDeque<Loan>,
     offers: Option<Box<Offers>>,
     position_when_heard: u64,
     /// The lines, counted from the next, that idle polls have yet to take from the receiver's cache.
@@ -92,8 +85,7 @@ impl Outbound {
             ring,
             is_blocked: false,
             is_stopped: false,
-            loan: None,
-            spare_loan: None,
+            loans: VecDeque::new(),
             offers: None,
             position_when_heard: 0,
             to_claim: 0..0,
@@ -177,74 +169,7 @@ impl Outbound {
         Ok(())
     }
 
-    /// Starts a longer frame, which [`push`](Self::push) finishes. With a value for a `seal`, it may be offered.
-    ///
-    /// # Safety
-    ///
-    /// The payload can be read until `push` returns the token, or it is reclaimed, or this is dropped.
-    pub unsafe fn lend(
-        &mut self,
-        header: &[u8],
-        payload: Payload<'_>,
-        token: Token,
-        seal: Option<u64>,
-    ) -> Result<(), Full> {
-        assert!(header.len() <= MAX_HEADER_LEN);
-        let len = (payload.len as u64).to_ne_bytes();
-        let longest = Record { kind: OFFER, header_len: header.len(), body_len: len.len() + MAX_RKEY_LEN };
-        let line = self.place_frame(longest)?;
-        let rkey = self.choose_way(payload, seal);
-        let (kind, rkey) = rkey.as_deref().map_or((BEGIN, &[][..]), |rkey| (OFFER, rkey));
-        let record = Record { kind, body_len: len.len() + rkey.len(), ..longest };
-        let body = Payload { segments: &[len[..].into(), rkey.into()], len: record.body_len };
-        // SAFETY: the record is no longer than the one that was placed, and describes the body.
-        unsafe { self.write(line, record, header, body) };
-        let chunk = (payload.len / 8).next_multiple_of(LINE).clamp(MIN_CHUNK, MAX_CHUNK);
-        self.plan_claims(if kind == BEGIN { payload.len } else { 0 });
-        let segments = last_segments(payload, payload.len);
-        let new = Loan { segments, len: payload.len, chunk, token };
-        match &mut self.spare_loan {
-            Some(spare) => **spare = new,
-            None => self.spare_loan = Some(Box::new(new)),
-        }
-        (self.loan, self.is_blocked) = (self.spare_loan.take(), true);
-        Ok(())
-    }
-
-    /// Writes up to a ring's worth of the loan, and calls `wrote` after each part. Returns the
-    /// loan's token when it is finished.
-    pub fn push(&mut self, mut wrote: impl FnMut(&Lane)) -> Option<Token> {
-        let taken = if self.is_stopped { None } else { self.settle_offer() }?;
-        let mut loan = self.loan.take()?;
-        loan.skip(taken);
-        let stop_at = loan.len.saturating_sub(LARGE_LEN);
-        while loan.len > stop_at {
-            let record = Record { kind: CHUNK, header_len: 0, body_len: loan.len.min(loan.chunk).min(self.window / 4) };
-            let Ok(line) = self.place(record) else { break };
-            let start = self.ring.memory().line(line);
-            // SAFETY: the record was placed, and the lender vouched for the segments.
-            unsafe { loan.copy_to(start.add(record.body_offset()), record.body_len, &mut self.copier) };
-            self.ring.commit(record.lines(), record.label());
-            wrote(&self.lane);
-        }
-        if loan.len == 0 {
-            self.is_blocked = false;
-            self.note_written();
-            return Some(self.spare_loan.insert(loan).token);
-        }
-        self.loan = Some(loan);
-        None
-    }
-
-    /// Takes what is left of the loan, if it is that one, from `copy`, which lasts as long as the loan.
-    pub fn reclaim(&mut self, token: Token, copy: Payload<'_>) {
-        if let Some(loan) = self.loan.as_deref_mut().filter(|loan| loan.token == token) {
-            loan.segments = last_segments(copy, loan.len);
-            self.revoke_offer();
-        }
-    }
-
-    /// Writes nothing more. An unfinished loan stays, to be salvaged.
+    /// Writes nothing more. Unfinished loans stay, to be salvaged.
     pub fn stop(&mut self) {
         (self.is_stopped, self.is_blocked) = (true, true);
     }
@@ -254,12 +179,12 @@ impl Outbound {
     }
 
     pub fn has_loan(&self) -> bool {
-        self.loan.is_some()
+        !self.loans.is_empty()
     }
 
     /// Whether it has something to write or has refused something.
     pub fn is_held_up(&self) -> bool {
-        !self.is_stopped && (self.loan.is_some() || self.refused.is_some() || self.corrupt.is_some())
+        !self.is_stopped && (self.has_loan() || self.refused.is_some() || self.corrupt.is_some())
     }
 
     pub fn corrupt(&self) -> Option<Corrupt> {
@@ -438,47 +363,4 @@ fn large<'a>(one: &'a mut Writer<Ring>, other: &'a mut Writer<Ring>) -> &'a mut 
 fn frame(header: &[u8], payload: Payload<'_>) -> Record {
     assert!(header.len() <= MAX_HEADER_LEN && payload.len <= SMALL_PAYLOAD_LEN);
     Record { kind: FRAME, header_len: header.len(), body_len: payload.len }
-}
-
-/// The segments of the last `len` bytes of `payload`, last first.
-fn last_segments(payload: Payload<'_>, mut len: usize) -> SmallVec<[IoVec; MAX_SEGMENTS]> {
-    let tail = |segment: &IoVec| {
-        let taken = segment.len.min(len);
-        len -= taken;
-        (taken > 0).then(|| IoVec { base: segment.base.wrapping_add(segment.len - taken), len: taken })
-    };
-    payload.segments.iter().rev().filter_map(tail).collect()
-}
-
-impl Loan {
-    /// Steps over the next `len` bytes, and gives each stretch of them to `visit`.
-    #[inline(always)]
-    fn advance(&mut self, mut len: usize, mut visit: impl FnMut(IoVec)) {
-        self.len -= len;
-        while let Some(segment) = self.segments.last_mut().filter(|_| len > 0) {
-            let taken = segment.len.min(len);
-            visit(IoVec { base: segment.base, len: taken });
-            (len, segment.base, segment.len) = (len - taken, segment.base.wrapping_add(taken), segment.len - taken);
-            if segment.len == 0 {
-                self.segments.pop();
-            }
-        }
-    }
-
-    fn skip(&mut self, len: usize) {
-        self.advance(len, |_| {});
-    }
-
-    /// Moves the next `len` bytes to `destination`.
-    ///
-    /// # Safety
-    ///
-    /// The segments can be read, and `destination` can be written for `len` bytes.
-    unsafe fn copy_to(&mut self, mut destination: *mut u8, len: usize, copier: &mut Copier) {
-        // SAFETY: the stretches add up to `len`.
-        self.advance(len, |stretch| unsafe {
-            copier.copy(stretch.base, destination, stretch.len);
-            destination = destination.add(stretch.len);
-        });
-    }
 }

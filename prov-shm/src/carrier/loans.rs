@@ -4,6 +4,7 @@ use fabric_engine::carrier::{ConnectionId, Token};
 
 use super::{ShmCarrier, announce};
 use crate::event::Event;
+use crate::outbound::Mark;
 
 impl ShmCarrier {
     pub(super) fn look_after_senders(&mut self) {
@@ -36,6 +37,21 @@ impl ShmCarrier {
         attended
     }
 
+    /// A large frame has begun in the lane at `index`.
+    #[inline(never)]
+    pub(super) fn follow_large_frame(&mut self, index: usize) {
+        let inbound = &mut self.inbounds[index];
+        inbound.has_large_frame = false;
+        if let Some(id) = std::mem::take(&mut inbound.needs_sender).then_some(inbound.connection) {
+            self.interrupt(id);
+        }
+        for id in &self.attended {
+            if let Some(sender) = &mut self.senders[id.index()] {
+                sender.outbound.note_exchange();
+            }
+        }
+    }
+
     #[inline(never)]
     pub(super) fn push_loans(&mut self) {
         for index in 0..self.attended.len() {
@@ -44,25 +60,24 @@ impl ShmCarrier {
     }
 
     pub(super) fn push_loan(&mut self, id: ConnectionId) {
-        let Some(Some(sender)) = self.senders.get_mut(id.index()) else { return };
-        if !sender.outbound.has_loan() {
-            return;
-        }
-        let was_grown = sender.outbound.is_grown();
-        let released = sender.outbound.push(|lane| announce(lane, id, &self.manager));
-        if sender.outbound.is_grown() && !was_grown {
-            self.note_growth();
-        }
-        if let Some(token) = released {
-            self.release(id, token);
+        while let Some(Some(sender)) = self.senders.get_mut(id.index())
+            && sender.outbound.has_loan()
+        {
+            let was_grown = sender.outbound.is_grown();
+            let released = sender.outbound.push(|lane| announce(lane, id, &self.manager));
+            if sender.outbound.is_grown() && !was_grown {
+                self.note_growth();
+            }
+            let Some((token, end)) = released else { return };
+            if let Some(token) = token {
+                self.release(id, token, end);
+            }
         }
     }
 
-    /// Has the next poll report the loan that has just been written to its end.
-    pub(super) fn release(&mut self, id: ConnectionId, token: Token) {
-        if let Some(mark) = self.sender(id).map(|sender| sender.outbound.mark()) {
-            self.manager.events.push_back((id, Event::Released(token, mark)));
-            self.stir();
-        }
+    /// Has the next poll report a loan that has gone.
+    pub(super) fn release(&mut self, id: ConnectionId, token: Token, end: Mark) {
+        self.manager.events.push_back((id, Event::Released(token, end)));
+        self.stir();
     }
 }

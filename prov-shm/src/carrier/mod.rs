@@ -155,9 +155,8 @@ impl ShmCarrier {
             self.manager.wake_peer(inbound.connection);
         }
         let id = inbound.connection;
-        if inbound.needs_sender {
-            inbound.needs_sender = false;
-            self.interrupt(id);
+        if inbound.has_large_frame {
+            self.follow_large_frame(index);
         }
         if let Err(corrupt) = outcome {
             self.condemn(id, corrupt);
@@ -175,8 +174,25 @@ impl ShmCarrier {
     #[cold]
     #[inline(never)]
     unsafe fn send_slowly(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        self.hurry_offers(id);
         // SAFETY: the caller vouches for the payload.
         self.write_slowly(id, |outbound| unsafe { outbound.send(header, payload) })
+    }
+
+    #[inline(never)]
+    fn send_behind_loans(&mut self, id: ConnectionId, header: &[u8]) -> Result<(), Full> {
+        if self.sender(id).is_some_and(|sender| sender.outbound.takes_follower()) {
+            return self.write_slowly(id, |outbound| outbound.follow(header));
+        }
+        // SAFETY: there is no payload.
+        unsafe { self.send(id, header, Payload::default()) }
+    }
+
+    fn hurry_offers(&mut self, id: ConnectionId) {
+        if let Some(sender) = self.sender(id).filter(|sender| sender.outbound.has_offer()) {
+            sender.outbound.hurry_offers();
+            self.push_loan(id);
+        }
     }
 
     /// Writes through `write` with every decision that a full or a small ring calls for.
@@ -185,10 +201,6 @@ impl ShmCarrier {
         id: ConnectionId,
         write: impl FnOnce(&mut Outbound) -> Result<(), Full>,
     ) -> Result<(), Full> {
-        if let Some(sender) = self.sender(id).filter(|sender| sender.outbound.has_offer()) {
-            sender.outbound.hurry_offer();
-            self.push_loan(id);
-        }
         let sender = self.senders.get_mut(id.index()).and_then(Option::as_deref_mut).ok_or(Full)?;
         let was_grown = sender.outbound.is_grown();
         let outcome = write(&mut sender.outbound);
@@ -230,9 +242,9 @@ impl ShmCarrier {
     }
 }
 
-/// Leaves room for more seals than a process can issue.
+/// Leaves the highest bit free, with room for more seals than a process can issue.
 fn first_seal() -> Result<u64> {
-    Ok(fabric_core::system::random()? >> 1)
+    Ok(fabric_core::system::random()? >> 2)
 }
 
 /// Wakes the receiver of `lane` if it sleeps.
@@ -320,14 +332,27 @@ unsafe impl Carrier for ShmCarrier {
         sent
     }
 
+    #[inline(always)]
+    unsafe fn send_lazily(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        if payload.len == 0 && self.sender(id).is_some_and(|sender| sender.outbound.has_loan()) {
+            return self.send_behind_loans(id, header);
+        }
+        // SAFETY: the caller vouches for the payload.
+        unsafe { self.send(id, header, payload) }
+    }
+
     unsafe fn lend(&mut self, id: ConnectionId, header: &[u8], payload: Payload<'_>, token: Token) -> Result<(), Full> {
         if payload.len <= SMALL_PAYLOAD_LEN {
             // SAFETY: the caller vouches for the payload.
             unsafe { self.send(id, header, payload)? };
-            self.release(id, token);
+            let end = self.sender(id).ok_or(Full)?.outbound.mark();
+            self.release(id, token, end);
         } else {
             let seal = self.next_seal();
             self.claiming = Some(id);
+            if !self.sender(id).ok_or(Full)?.outbound.takes_further_offer(payload) {
+                self.hurry_offers(id);
+            }
             // SAFETY: the caller vouches for the payload for as long as the loan lasts.
             self.write_slowly(id, |outbound| unsafe { outbound.lend(header, payload, token, seal) })?;
             if self.sender(id).is_some_and(|sender| !sender.outbound.has_offer()) {
@@ -383,7 +408,8 @@ unsafe impl Carrier for ShmCarrier {
     fn undelivered(&mut self, id: ConnectionId) -> usize {
         // The kernel keeps the memory for a receiver that is still going to read it.
         let is_unsafe = |sender: &&mut Sender| sender.has_lost_peer || sender.outbound.lane().controls().is_closed();
-        self.sender(id).filter(is_unsafe).map_or(0, |sender| sender.outbound.unread_lines())
+        let held = self.sender(id).map_or(0, |sender| sender.outbound.held_frames());
+        held + self.sender(id).filter(is_unsafe).map_or(0, |sender| sender.outbound.unread_lines())
     }
 
     fn shutdown(&mut self, id: ConnectionId) {

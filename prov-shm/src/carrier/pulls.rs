@@ -6,13 +6,15 @@ use fabric_core::{Access, Descriptor, RemoteSpan};
 use fabric_engine::carrier::{ConnectionId, Payload, RemoteMemory, Rkey, Sink, Token};
 
 use super::ShmCarrier;
-use crate::direct::{Pull, Seal, Step, note_failure};
+use crate::direct::{Pull, READ_AT_ONCE, Seal, Step, note_failure};
 
 impl RemoteMemory for ShmCarrier {
     unsafe fn expose(&mut self, id: ConnectionId, payload: Payload<'_>, _: Descriptor, token: Token) -> Option<Rkey> {
-        let mut seal = Seal::default();
-        let rkey = seal.issue(payload, self.next_seal()?)?;
-        self.sender(id)?.exposed.insert(token, seal);
+        let (mut seal, value, sender) = (Seal::default(), self.next_seal()?, self.sender(id)?);
+        // The choice was not timed on streams.
+        let is_single = sender.exposed.is_empty() && sender.outbound.skips_offer(payload);
+        let rkey = seal.issue(payload, if is_single { value | READ_AT_ONCE } else { value })?;
+        sender.exposed.insert(token, seal);
         self.attend(id);
         Some(rkey)
     }
@@ -84,13 +86,13 @@ impl ShmCarrier {
         let is_exchange = !self.pulls.is_empty() && self.sends_in_bulk();
         while let Some(pull) = self.pulls.front_mut() {
             let inbound = self.inbounds.of_mut(pull.connection);
-            let silent = inbound.filter(|inbound| is_exchange || pull.has_begun() || inbound.pulse() == pull.pulse);
+            let silent = inbound.filter(|inbound| is_exchange || pull.is_decided() || inbound.pulse() == pull.pulse);
             let Some((process, inbound)) = silent.and_then(|inbound| Some((inbound.process?, inbound))) else {
                 sink.pulled(pull.token, false);
                 self.pulls.pop_front();
                 continue;
             };
-            if !is_exchange && !pull.has_begun() && Instant::now() < pull.patience {
+            if !is_exchange && !pull.is_decided() && Instant::now() < pull.patience {
                 return;
             }
             match pull.step(process) {

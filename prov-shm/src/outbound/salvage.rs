@@ -12,8 +12,14 @@ impl Outbound {
     pub fn salvage(&mut self, salvage: &mut dyn Salvage, loan_at: impl FnMut(Mark) -> Option<Token>) {
         self.refresh();
         self.replay(salvage, loan_at);
-        if let Some(loan) = &self.loan {
-            salvage.lent(loan.token);
+        for loan in &self.loans {
+            // A loan with no record would otherwise take the place of an earlier frame's tail.
+            if loan.end.is_none() || loan.token.is_none() {
+                salvage.begin(&loan.header, loan.len);
+            }
+            if let Some(token) = loan.token {
+                salvage.lent(token);
+            }
         }
     }
 
@@ -31,7 +37,11 @@ impl Outbound {
                 reader.advance(record.lines());
                 // SAFETY: the record was located.
                 let (header, body) = unsafe { parts(reader.memory(), line, record) };
-                if let Some(token) = loan_at(Mark { is_large: writer.memory().is_large(), end: reader.position() }) {
+                let end = Mark { is_large: writer.memory().is_large(), end: reader.position() };
+                if self.is_out_of_turn(end) {
+                    continue;
+                }
+                if let Some(token) = loan_at(end) {
                     // A loan takes the place of what is unfinished, which must not be the tail of an earlier frame.
                     if record.kind == FRAME && !body.is_empty() && header.len() <= MAX_HEADER_LEN {
                         salvage.begin(header, body.len());

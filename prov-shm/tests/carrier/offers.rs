@@ -31,6 +31,100 @@ fn primed(len: usize) -> [Node; 2] {
     [sender, receiver]
 }
 
+/// Sends what the engine would send as an acknowledgement.
+fn acknowledge(node: &mut Node, header: &[u8]) {
+    // SAFETY: there is no payload.
+    node.until(|node| unsafe { node.carrier.send_lazily(FIRST, header, payload(&[])) }.is_ok());
+}
+
+const BURST: [Token; 3] = [Token(1), Token(2), Token(3)];
+
+/// Sends three loans, each with a bare frame behind it.
+fn send_burst(sender: &mut Node, len: usize) {
+    for token @ Token(number) in BURST {
+        sender.lend(FIRST, &[number as u8; 40], pattern(number as usize, len), token);
+        acknowledge(sender, &[number as u8]);
+    }
+}
+
+#[track_caller]
+fn expect_burst(receiver: &mut Node, len: usize) {
+    for Token(number) in BURST {
+        let (large, bare) = (receiver.receive(), receiver.receive());
+        assert!(large.header == [number as u8; 40] && large.payload == pattern(number as usize, len));
+        assert_eq!((bare.header, bare.payload), (vec![number as u8], vec![]));
+    }
+    receiver.poll();
+    assert_eq!(receiver.log.frames.len(), 0);
+}
+
+fn bare(number: u8) -> Kept {
+    Kept::Frame(vec![number], vec![])
+}
+
+#[test]
+fn a_burst_arrives_with_no_poll_by_its_sender_and_one_payload_in_a_turn() {
+    let [mut sender, mut receiver] = primed(LARGE);
+    send_burst(&mut sender, LARGE);
+    receiver.poll();
+    // A poll at a tick of the clock takes two turns.
+    assert!((1..=3).contains(&receiver.log.frames.len()));
+    expect_burst(&mut receiver, LARGE);
+    sender.until(|node| node.log.released == BURST);
+    assert_eq!(sender.close(FIRST), []);
+}
+
+#[test]
+fn a_burst_arrives_once_and_in_order_if_its_receiver_is_late_or_cannot_read() {
+    for can_read in [true, false] {
+        let scenario = move || {
+            let [mut sender, mut receiver] = primed(SMALL);
+            send_burst(&mut sender, SMALL);
+            if !can_read {
+                seccomp::refuse(&[libc::SYS_process_vm_readv]);
+                receiver.poll();
+            }
+            sender.until(|node| node.log.released == BURST);
+            expect_burst(&mut receiver, SMALL);
+        };
+        std::thread::spawn(scenario).join().unwrap();
+    }
+}
+
+#[test]
+fn a_loan_that_is_reclaimed_in_a_burst_arrives_in_its_place() {
+    let [mut sender, mut receiver] = primed(SMALL);
+    let (mut original, copy) = (pattern(9, SMALL), pattern(9, SMALL));
+    sender.lend(FIRST, b"", pattern(8, SMALL), Token(6));
+    // SAFETY: the original lasts until it is reclaimed, and the copy until the release.
+    unsafe { sender.carrier.lend(FIRST, b"", payload(&[original[..].into()]), TOKEN) }.unwrap();
+    acknowledge(&mut sender, b"last");
+    receiver.poll();
+    sender.carrier.reclaim(FIRST, TOKEN, payload(&[copy[..].into()]));
+    original.fill(0);
+    receiver.poll();
+    sender.until(|node| node.log.released == [Token(6), TOKEN]);
+    assert!(receiver.receive().payload == pattern(8, SMALL) && receiver.receive().payload == copy);
+    assert_eq!(receiver.receive().header, b"last");
+}
+
+#[test]
+fn a_burst_is_salvaged_once_whether_its_offers_are_open_or_void() {
+    let lent = BURST.map(Kept::Lent).into_iter().zip([1, 2, 3].map(bare)).flat_map(<[_; 2]>::from);
+    let lent: Vec<_> = lent.collect();
+    for (len, is_withdrawn) in [(SMALL, false), (SMALL, true), (LARGE, true)] {
+        let [mut sender, _receiver] = primed(len);
+        send_burst(&mut sender, len);
+        assert_eq!(sender.carrier.undelivered(FIRST), 3);
+        if is_withdrawn {
+            assert_eq!(sender.try_send(FIRST, &[4], b"").is_ok(), len == SMALL);
+        }
+        let kept = sender.close(FIRST);
+        assert_eq!(kept[..lent.len()], lent);
+        assert_eq!(kept[lent.len()..], Vec::from_iter((is_withdrawn && len == SMALL).then(|| bare(4))));
+    }
+}
+
 #[test]
 fn one_that_the_ring_cannot_hold_arrives_with_no_poll_by_its_sender() {
     let [mut sender, mut receiver] = primed(LARGE);
@@ -111,15 +205,23 @@ fn two_threads_that_race_for_offers_lose_and_reorder_nothing() {
     let converse = |mut node: Node, leads: bool| {
         for round in 0..200 {
             let (len, has_note) = ((16 << 10 << (round % 5)) + round, round % 3 == 0);
+            let burst = round..round + [1, 2, 1, 4, 2, 1, 6][round % 7];
             for sends in [leads, !leads] {
                 if sends {
-                    node.lend(FIRST, b"", pattern(round, len), TOKEN);
+                    for number in burst.clone() {
+                        node.lend(FIRST, b"", pattern(number, len), TOKEN);
+                        acknowledge(&mut node, b"bare");
+                    }
                     if has_note {
                         node.send(FIRST, b"note", b"");
                     }
-                    node.until(|node| node.log.released.pop().is_some());
+                    node.until(|node| node.log.released.len() == burst.len());
+                    node.log.released.clear();
                 } else {
-                    assert!(node.receive().payload == pattern(round, len), "round {round}");
+                    for number in burst.clone() {
+                        assert!(node.receive().payload == pattern(number, len), "round {round}");
+                        assert_eq!(node.receive().header, b"bare");
+                    }
                     assert!(!has_note || node.receive().header == b"note");
                 }
             }
