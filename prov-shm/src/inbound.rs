@@ -26,6 +26,9 @@ const TURNS_TO_EMPTY: usize = LARGE_LEN / LINE / (TURN_RECORDS - 1) + LARGE_LEN 
 /// A record of this many lines is given back without waiting for the end of the turn.
 const PROMPT_LINES: usize = 32;
 
+/// How many lines ahead a reader that lags asks for inline frames.
+const READ_AHEAD: usize = 8;
+
 /// An offer is read into at most this many stretches. There are more only where its receive is too short.
 const MAX_LANDINGS: usize = MAX_SEGMENTS + 1;
 
@@ -35,6 +38,8 @@ pub(crate) struct Inbound {
     /// What is still to come of a frame that has begun.
     due: usize,
     was_offered: bool,
+    /// Whether its last run of inline frames filled a turn.
+    is_lagging: bool,
     lane: Lane,
     other_ring: Reader<Ring>,
     data: Watch,
@@ -56,6 +61,7 @@ impl Inbound {
             connection,
             due: 0,
             was_offered: false,
+            is_lagging: false,
             lane,
             other_ring,
             data: Watch::default(),
@@ -132,9 +138,17 @@ impl Inbound {
     #[inline(never)]
     fn receive_inline(&mut self, most: usize, sink: &mut impl Sink) -> usize {
         let (ring, mut lines) = (self.ring.memory(), self.ring.lines(most));
-        sink.deliver_all(self.connection, &mut std::iter::from_fn(|| next_inline(ring, &mut lines)));
+        // Lines that have not been written yet would have to be taken back, so only a reader that lags asks ahead.
+        let mut ahead = ring.line(self.ring.next_line() + if self.is_lagging { READ_AHEAD } else { 0 });
+        let mut next = || {
+            cpu::prefetch(ahead);
+            ahead = ahead.wrapping_add(LINE);
+            next_inline(ring, &mut lines)
+        };
+        sink.deliver_all(self.connection, &mut std::iter::from_fn(&mut next));
         let count = lines.count();
         self.ring.advance(count);
+        self.is_lagging = count == most;
         count
     }
 

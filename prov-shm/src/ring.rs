@@ -192,6 +192,12 @@ impl<M: Memory> Reader<M> {
         &self.memory
     }
 
+    /// Where the next record starts, unless it wraps.
+    #[inline(always)]
+    pub fn next_line(&self) -> usize {
+        self.line
+    }
+
     /// The number of lines read so far.
     pub fn position(&self) -> u64 {
         self.position
