@@ -82,6 +82,7 @@ pub(super) unsafe fn put(
     let vouching = match header.kind {
         kind::MESSAGE | kind::DATA if !header.has(flag::ACK_ON_ARRIVAL | flag::ACK_ON_MATCH) => Vouching::Completion,
         kind::MESSAGE | kind::WRITE | kind::ATOMIC if lender.is_none() => Vouching::Call,
+        kind::MESSAGE | kind::DATA if header.has(flag::ACK_ON_ARRIVAL) => Vouching::Ack,
         kind::WRITE => Vouching::Ack,
         _ => Vouching::Answer,
     };

@@ -15,8 +15,10 @@ const ACK_INTERVAL: u64 = 3 << 20;
 /// From this size on, a second read that lands a payload in place is cheaper than copying it.
 const LARGE_PAYLOAD_LEN: usize = 48 << 10;
 
-/// For how many frames after a large one another is expected.
-const LARGE_MEMORY: u8 = 3;
+/// For how many frames after a large one another is expected. One with a payload counts as several, since those of a
+/// rendezvous have none.
+const LARGE_MEMORY: u8 = 12;
+const PAYLOAD_WEIGHT: u8 = 4;
 
 #[derive(Default)]
 pub(crate) struct Inbound {
@@ -139,8 +141,11 @@ impl Inbound {
             } else {
                 break;
             }
-            self.large_credit =
-                if payload_len >= LARGE_PAYLOAD_LEN { LARGE_MEMORY } else { self.large_credit.saturating_sub(1) };
+            self.large_credit = match payload_len {
+                LARGE_PAYLOAD_LEN.. => LARGE_MEMORY,
+                0 => self.large_credit.saturating_sub(1),
+                _ => self.large_credit.saturating_sub(PAYLOAD_WEIGHT),
+            };
         }
         self.stash.extend_from_slice(bytes);
         Ok(())
