@@ -110,10 +110,13 @@ impl Outbound {
             self.time_copy(|this| _ = this.copy_to_ring(&mut loans[0], wrote));
             self.loans = loans;
         }
-        let loan = self.loans.pop_front_if(|loan| loan.has_gone())?;
+        self.loans.front().filter(|loan| loan.has_gone())?;
+        let loan = self.loans.pop_front()?;
         if !self.has_loan() {
             self.is_blocked = false;
             self.note_finished(loan.end?);
+            // No release follows a bare frame, so only this asks for the poll that retries what was refused meanwhile.
+            self.refused = loan.token.is_none().then_some(1);
         }
         Some((loan.token, loan.end?))
     }

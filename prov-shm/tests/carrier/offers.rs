@@ -125,6 +125,29 @@ fn a_burst_is_salvaged_once_whether_its_offers_are_open_or_void() {
     }
 }
 
+/// Otherwise nothing would retry a frame that was refused meanwhile.
+#[test]
+fn a_flush_that_writes_the_last_void_frames_again_keeps_its_sender_awake() {
+    let mut cases = 0;
+    for len in (16 << 10..SMALL).step_by(1 << 10) {
+        let [mut sender, mut receiver] = primed(SMALL);
+        for len in [SMALL, SMALL, SMALL, len] {
+            sender.lend(FIRST, b"", pattern(9, len), TOKEN);
+        }
+        (0..12).for_each(|_| acknowledge(&mut sender, &[0; 160]));
+        let is_refused = sender.try_send(FIRST, b"", b"").is_err();
+        sender.poll();
+        // The payloads have just fitted, and the bare frames have not.
+        if is_refused && sender.log.released == [TOKEN; 4] && sender.carrier.undelivered(FIRST) > 0 {
+            assert_eq!([(); 4].map(|()| receiver.receive().payload.len()), [SMALL, SMALL, SMALL, len]);
+            sender.carrier.flush();
+            assert!(sender.carrier.undelivered(FIRST) == 0 && !sender.carrier.arm());
+            cases += 1;
+        }
+    }
+    assert!(cases > 0);
+}
+
 #[test]
 fn one_that_the_ring_cannot_hold_arrives_with_no_poll_by_its_sender() {
     let [mut sender, mut receiver] = primed(LARGE);
