@@ -25,6 +25,21 @@ impl Reader {
     }
 }
 
+#[test]
+fn a_large_frame_is_still_expected_after_a_rendezvous_but_not_after_small_messages() {
+    let expects_after = |lens: &[usize]| {
+        let mut reader = Reader::default();
+        reader.take(&PREAMBLE).unwrap();
+        for &payload_len in [&[1 << 20], lens].concat().iter() {
+            let prefix = Prefix { kind: Kind::Copied, header_len: 24, payload_len, ack: 0 }.encode();
+            reader.take(&[&prefix[..], &vec![0; 24 + payload_len]].concat()).unwrap();
+        }
+        reader.inbound.expects_large_frame()
+    };
+    assert!(expects_after(&[0; 6]));
+    assert!(!expects_after(&[8; 3]) && !expects_after(&[0; 12]));
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
     Sent,

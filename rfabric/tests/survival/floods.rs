@@ -5,6 +5,7 @@ use std::time::Duration;
 use rfabric::ErrorKind;
 
 use crate::bare::Bare;
+use crate::holdings::heap;
 use crate::process::{kibibytes, program, say};
 use crate::rig::*;
 
@@ -14,6 +15,7 @@ on!([shm, auto, tcp, encrypted, gni_sim]:
     a_flood_of_large_messages_stays_with_its_sender,
     a_wanted_message_passes_thousands_of_unwanted_ones,
 );
+on!([tcp]: a_send_that_waits_for_its_delivery_is_not_copied);
 on!(slowly [shm, auto, tcp, gni_sim]: a_flood_of_tiny_messages_stays_with_its_sender);
 
 const FLOOD: usize = 400 << 20;
@@ -105,4 +107,19 @@ fn a_wanted_message_passes_thousands_of_unwanted_ones(rig: Rig) {
         assert!(done.buffer[..] == numbered(number, len), "message {number} of tag {tag}");
     }
     assert!(idle_during(&ours, || sender.wait()).success());
+}
+
+fn a_send_that_waits_for_its_delivery_is_not_copied(rig: Rig) {
+    const LEN: usize = 100_000;
+    let receiver = program(|address| expect_numbered(&caller(rig, address).0, 1, LEN));
+    let sender = rig.open();
+    let mut receiver = receiver.start(sender.address());
+    let (peer, bytes) = (answer(&sender), sender.buffer_from(numbered(1, LEN)).unwrap());
+    freeze(&receiver);
+    let before = heap();
+    let send = sender.send(peer, bytes).delivered().start().unwrap();
+    assert!(heap() < before + LEN / 4, "{before} bytes have become {}", heap());
+    thaw(&receiver);
+    send.wait(PATIENCE).unwrap();
+    assert!(receiver.wait().success());
 }
