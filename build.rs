@@ -26,6 +26,11 @@ fn main() {
     link("-Wl,-soname,libfabric.so.1");
     // MPIs unload their plug-ins, and the background thread and the exit hook must outlive that.
     link("-Wl,-z,nodelete");
+    // The script is lld's, and names the functions of an optimized build.
+    let has_own_linker = env::var("CARGO_ENCODED_RUSTFLAGS").is_ok_and(|flags| flags.contains("-fuse-ld"));
+    if env::var("OPT_LEVEL").is_ok_and(|level| level == "3") && !has_own_linker {
+        link(format!("-Wl,-T,{}", write_out("start-up.ld", include_str!("src/exports/start-up.ld")).display()));
+    }
     // GNU ld refuses named versions beside rustc's own list of exports. Rust ships lld everywhere,
     // but uses it unasked only on x86-64.
     if env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch != "x86_64") {
