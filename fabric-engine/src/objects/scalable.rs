@@ -29,18 +29,15 @@ pub(super) struct Scalable {
 #[derive(Default)]
 struct Contexts {
     /// Empty until a context needs one, so that the endpoint can still be renamed.
-    workers: Workers,
+    workers: Arc<Workers>,
     open: Vec<(Direction, usize)>,
 }
 
-#[derive(Clone, Default)]
-struct Workers(Arc<Team>);
-
 /// The workers close together, once the endpoint and all its contexts have.
 #[derive(Default)]
-struct Team(Vec<Arc<LocalEndpoint>>);
+struct Workers(Vec<Arc<LocalEndpoint>>);
 
-impl Drop for Team {
+impl Drop for Workers {
     fn drop(&mut self) {
         if self.0.len() > 1 && !self.0.iter().any(|local| local.is_inherited()) {
             let _admission = suspension::admit_closing();
@@ -52,19 +49,11 @@ impl Drop for Team {
     }
 }
 
-impl std::ops::Deref for Team {
-    type Target = [Arc<LocalEndpoint>];
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
 /// Marks a context as open, for as long as it lasts.
 pub(super) struct Lease {
     context: (Direction, usize),
     contexts: Arc<Mutex<rank::OpenContexts, Contexts>>,
-    workers: Workers,
+    workers: Arc<Workers>,
 }
 
 impl Lease {
@@ -108,7 +97,7 @@ impl Scalable {
     }
 
     /// The receive contexts are there from the start, to keep what comes before they are opened.
-    fn workers(&self, contexts: &mut Contexts) -> Result<Workers> {
+    fn workers(&self, contexts: &mut Contexts) -> Result<Arc<Workers>> {
         if !contexts.workers.0.is_empty() {
             return Ok(contexts.workers.clone());
         }
@@ -127,7 +116,7 @@ impl Scalable {
                 self.set_min_multi_receive(engine, least);
             })?;
         }
-        contexts.workers = Workers(Arc::new(Team(workers)));
+        contexts.workers = Arc::new(Workers(workers));
         Ok(contexts.workers.clone())
     }
 

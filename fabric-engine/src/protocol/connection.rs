@@ -105,19 +105,6 @@ impl Connection {
         }
     }
 
-    /// Gives the phase that it had.
-    fn end_here(&mut self) -> Phase {
-        self.tell(Reporter::shut_down);
-        let ended = Phase::Ended(Box::new(Fault::new(ErrorKind::Shutdown, "it was shut down on this side")));
-        std::mem::replace(&mut self.phase, ended)
-    }
-
-    fn fail_to_accept(&mut self, cause: &Fault) {
-        let fault = Fault::new(ErrorKind::ConnectionAborted, "the caller has gone").cause(&cause.reason);
-        self.tell(|events| events.failed(Error::from(fault.clone()).in_call("fi_accept"), Vec::new()));
-        self.phase = Phase::Ended(Box::new(fault));
-    }
-
     fn tell(&self, report: impl FnOnce(&Reporter)) {
         if let Some(events) = &self.events {
             report(events);
@@ -132,14 +119,6 @@ impl State {
 
     pub(super) fn greet(&mut self, peer: PeerId, kind: u8, word: u64, data: &[u8]) {
         self.answer(peer, Answer::Greeting(Header::new(kind, 0, 0, word, 0), data.into()));
-    }
-
-    fn welcome(&mut self, ctx: ContextId, peer: PeerId, data: &[u8]) {
-        let connection = self.connection(ctx);
-        connection.phase = Phase::Open;
-        connection.tell(|events| events.connected(Vec::new()));
-        self.stand(peer, Standing::Connected(ctx));
-        self.greet(peer, kind::WELCOME, 0, data);
     }
 
     pub(super) fn stand(&mut self, peer: PeerId, standing: Standing) -> Standing {
@@ -226,7 +205,9 @@ impl State {
             return;
         };
         let is_referred = connection.call == CallKind::Referred;
-        match connection.end_here() {
+        connection.tell(Reporter::shut_down);
+        let ended = Phase::Ended(Box::new(Fault::new(ErrorKind::Shutdown, "it was shut down on this side")));
+        match std::mem::replace(&mut connection.phase, ended) {
             // Only the first worker denies, so that the caller gets the data of a rejection.
             Phase::Called if is_referred => self.dismiss(peer),
             Phase::Called => self.deny(peer, Denial::Rejected, &[]),
@@ -302,12 +283,6 @@ impl Engine {
             .then_some(*id)
     }
 
-    pub(crate) fn check_unused(&mut self, ctx: ContextId) -> Result<()> {
-        let fault = || Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");
-        let is_unused = matches!(self.state.connection(ctx).phase, Phase::Unused);
-        if is_unused { Ok(()) } else { Err(fault().remedy("open another endpoint").into()) }
-    }
-
     /// Calls `address` under the name `own`, whose port the application has chosen if `is_pinned`.
     pub(crate) fn connect(
         &mut self,
@@ -317,7 +292,10 @@ impl Engine {
         data: &[u8],
     ) -> Result<()> {
         self.state.check_running()?;
-        self.check_unused(ctx)?;
+        if !matches!(self.state.connection(ctx).phase, Phase::Unused) {
+            let fault = Fault::new(ErrorKind::BadState, "the endpoint has been used for a connection");
+            return Err(fault.remedy("open another endpoint").into());
+        }
         let peer = self.state.sessions().open(address.clone(), own);
         self.state.peers.catch_up();
         let epoch = self.state.peers[peer].epoch;
@@ -354,11 +332,16 @@ impl Engine {
         let connection = self.state.connection(ctx);
         match (&connection.phase, &connection.peer) {
             (Phase::Called, &Some((peer, _))) => {
-                self.state.welcome(ctx, peer, data);
+                connection.phase = Phase::Open;
+                connection.tell(|events| events.connected(Vec::new()));
+                self.state.stand(peer, Standing::Connected(ctx));
+                self.state.greet(peer, kind::WELCOME, 0, data);
                 self.answer();
             }
-            (Phase::Abandoned(fault), _) => {
-                connection.fail_to_accept(&fault.clone());
+            (Phase::Abandoned(cause), _) => {
+                let fault = Fault::new(ErrorKind::ConnectionAborted, "the caller has gone").cause(&cause.reason);
+                connection.tell(|events| events.failed(Error::from(fault.clone()).in_call("fi_accept"), Vec::new()));
+                connection.phase = Phase::Ended(Box::new(fault));
                 self.state.end_receiving(ctx);
             }
             _ => {

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::support::pages::map;
+use test_support::heap::mapped_block;
 
 const LEN: usize = 64 << 10;
 
@@ -33,7 +34,7 @@ const WAYS: [Way; 8] = [
     Way { name: "mremap from", get: mapped, replace: |base| remap(base, mapped(), true) },
     Way { name: "mremap onto", get: mapped, replace: |base| remap(mapped(), base, false) },
     Way { name: "madvise", get: mapped, replace: discard },
-    Way { name: "free and malloc", get: allocate, replace: free_and_allocate },
+    Way { name: "free and malloc", get: || mapped_block(LEN), replace: free_and_allocate },
     Way { name: "shmat", get: mapped, replace: attach },
     Way { name: "guard", get: apart, replace: guard },
 ];
@@ -89,21 +90,11 @@ unsafe fn discard(base: *mut u8) {
 }
 
 /// A block in a mapping of its own, which `free` gives back to the kernel.
-fn allocate() -> *mut u8 {
-    // SAFETY: it has no precondition.
-    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, LEN as i32 / 2) };
-    // SAFETY: as above. Such a block comes once the heap has no room.
-    let mut blocks = std::iter::repeat_with(|| unsafe { libc::malloc(LEN) }.cast::<u8>()).take(100);
-    // SAFETY: the block came from `malloc`. Only one that is mapped is rounded up to whole pages.
-    let is_mapped = |block: &*mut u8| unsafe { libc::malloc_usable_size(block.cast()) } > LEN + 2048;
-    blocks.find(is_mapped).expect("malloc maps large blocks")
-}
-
 unsafe fn free_and_allocate(base: *mut u8) {
-    // SAFETY: it came from `allocate`.
+    // SAFETY: it came from `mapped_block`.
     unsafe { libc::free(base.cast()) };
     // Gaps that the kernel prefers are filled until it comes back to this one.
-    assert!((0..100).any(|_| allocate().addr() == base.addr()), "malloc never reuses the address");
+    assert!((0..100).any(|_| mapped_block(LEN).addr() == base.addr()), "malloc never reuses the address");
 }
 
 /// The ways after which a message was sent from, or received into, pages that had been replaced.

@@ -1,6 +1,7 @@
 //! The registration cache on pages that are really pinned, and the limit on those.
 
 use std::slice::from_raw_parts_mut;
+use test_support::heap::mapped_block;
 
 use super::*;
 
@@ -15,16 +16,6 @@ fn map(at: *mut u8, flags: i32) -> *mut u8 {
 }
 
 /// A block in a mapping of its own, which `free` gives back to the kernel.
-fn allocate() -> *mut u8 {
-    // SAFETY: these have no precondition. Such a block comes once the heap has no room.
-    let mut blocks = std::iter::repeat_with(|| unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, LEN as i32 / 2);
-        libc::malloc(LEN).cast::<u8>()
-    });
-    // SAFETY: the block came from `malloc`. Only one that is mapped is rounded up to whole pages.
-    blocks.find(|block| unsafe { libc::malloc_usable_size(block.cast()) } > LEN + 2048).unwrap()
-}
-
 const WAYS: [&str; 6] = ["munmap", "MAP_FIXED", "mremap from", "mremap onto", "madvise", "free"];
 
 /// Gets other pages at the same address.
@@ -40,7 +31,7 @@ unsafe fn replace(base: *mut u8, way: &str) {
             "madvise" => assert_eq!(libc::madvise(base.cast(), LEN, libc::MADV_DONTNEED), 0),
             _ => {
                 libc::free(base.cast());
-                assert!((0..1000).any(|_| allocate().addr() == base.addr()), "malloc never reuses the address");
+                assert!((0..1000).any(|_| mapped_block(LEN).addr() == base.addr()), "malloc never reuses the address");
             }
         }
     }
@@ -55,7 +46,7 @@ fn stale_transfers() -> Vec<String> {
     let ((mut sender, mut receiver), other, mut stale) =
         (linked(&near, &far), map(std::ptr::null_mut(), 0), Vec::new());
     for (way, side) in WAYS.into_iter().flat_map(|way| [(way, "source"), (way, "destination")]) {
-        let memory = if way == "free" { allocate() } else { map(std::ptr::null_mut(), 0) };
+        let memory = if way == "free" { mapped_block(LEN) } else { map(std::ptr::null_mut(), 0) };
         let mut arrives = |byte| {
             let ends = if side == "source" { [memory, other] } else { [other, memory] };
             // SAFETY: both are mapped, and this test's.

@@ -212,6 +212,24 @@ fn contexts_are_matched_by_any_of_their_addresses(rig: Rig) {
     }
 }
 
+/// Keeps calls from reaching `host`, and gives the address that a process there has.
+fn obstruct<'a>(host: &'a Host, obstacle: &str) -> &'a str {
+    if matches!(obstacle, "translate" | "known") {
+        host.translate(PRIVATE);
+        PRIVATE
+    } else {
+        host.refuse_connections(obstacle);
+        &host.far
+    }
+}
+
+/// Receives a message from the peer that is `known`, or else from a stranger, and gives that peer.
+fn hear_caller(server: &Endpoint, known: Option<Peer>) -> Peer {
+    let receive = server.receive(server.buffer(8).unwrap());
+    let done = if let Some(known) = known { receive.from(known) } else { receive }.wait(PATIENCE).unwrap();
+    known.unwrap_or_else(|| server.add_peer(&done.stranger.unwrap()).unwrap())
+}
+
 fn contexts_that_cannot_be_called_call_back(rig: Rig) {
     let client = program(|argument| {
         let (ip, server) = argument.split_once(' ').unwrap();
@@ -225,20 +243,13 @@ fn contexts_that_cannot_be_called_call_back(rig: Rig) {
     for (number, (obstacle, workers)) in (1..).zip(cases) {
         println!("{obstacle}, with {workers} workers");
         let Some(host) = Host::new(number) else { return };
-        let is_translated = matches!(obstacle, "translate" | "known");
-        if is_translated {
-            host.translate(PRIVATE)
-        } else {
-            host.refuse_connections(obstacle)
-        }
+        let ip = obstruct(&host, obstacle);
         // It has an address vector that can name contexts, and only one worker calls or is called.
         let server = open(rig.hints().strangers().bind(&host.near, None), CONTEXTS).remove(0);
         let known = (obstacle == "known").then(|| server.add_peer_at(PRIVATE, PORT).unwrap());
-        let argument = format!("{} {}", if is_translated { PRIVATE } else { &host.far }, server.address());
+        let argument = format!("{ip} {}", server.address());
         let mut client = host.start_with(&[&format!("FI_RFABRIC_WORKERS={workers}")], &client, argument);
-        let receive = server.receive(server.buffer(8).unwrap());
-        let done = if let Some(known) = known { receive.from(known) } else { receive }.wait(PATIENCE).unwrap();
-        let peer = known.unwrap_or_else(|| server.add_peer(&done.stranger.unwrap()).unwrap());
+        let peer = hear_caller(&server, known);
         (0..CONTEXTS).rev().for_each(|index| send_numbered(&server, server.context_of(peer, index).unwrap(), index, 8));
         assert!(idle_during(&server, || client.wait()).success());
     }
@@ -259,19 +270,11 @@ fn every_context_answers_a_caller_that_cannot_be_called(rig: Rig) {
     for (number, (obstacle, count, called)) in (1..).zip(cases) {
         println!("{obstacle}, where the last of {count} contexts calls context {called}");
         let Some(host) = Host::new(number) else { return };
-        let is_translated = matches!(obstacle, "translate" | "known");
-        if is_translated {
-            host.translate(PRIVATE)
-        } else {
-            host.refuse_connections(obstacle)
-        }
+        let ip = obstruct(&host, obstacle);
         let server = open(rig.hints().strangers().bind(&host.near, None), CONTEXTS);
         let known = (obstacle == "known").then(|| server[0].add_peer_at(PRIVATE, PORT).unwrap());
-        let ip = if is_translated { PRIVATE } else { &host.far };
         let mut client = host.start_with(&[], &client, format!("{ip} {} {count} {called}", server[0].address()));
-        let receive = server[called].receive(server[called].buffer(8).unwrap());
-        let done = if let Some(known) = known { receive.from(known) } else { receive }.wait(PATIENCE).unwrap();
-        let peer = known.unwrap_or_else(|| server[0].add_peer(&done.stranger.unwrap()).unwrap());
+        let peer = hear_caller(&server[called], known);
         std::thread::scope(|scope| {
             for (index, context) in server.iter().enumerate() {
                 scope.spawn(move || {

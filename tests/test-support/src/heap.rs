@@ -1,4 +1,4 @@
-//! An allocator that counts, for a test to make its `#[global_allocator]`.
+//! An allocator that counts, for a test to make its `#[global_allocator]`, and blocks from `malloc`.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -75,4 +75,19 @@ unsafe impl GlobalAlloc for Counting {
         // SAFETY: as above.
         unsafe { System.dealloc(block, layout) }
     }
+}
+
+/// A block of `len` bytes, a multiple of the page size, for which `malloc` has made a mapping of its own.
+///
+/// # Panics
+///
+/// If `malloc` makes none.
+pub fn mapped_block(len: usize) -> *mut u8 {
+    // SAFETY: it has no precondition.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, len as i32 / 2) };
+    // SAFETY: as above. Such a block comes once the heap has no room.
+    let mut blocks = std::iter::repeat_with(|| unsafe { libc::malloc(len) }).take(1000);
+    // SAFETY: the block came from `malloc`. Only one that is mapped is rounded up to whole pages.
+    let is_mapped = |&block: &*mut _| unsafe { libc::malloc_usable_size(block) } > len + 2048;
+    blocks.find(is_mapped).expect("malloc maps large blocks").cast()
 }
