@@ -35,6 +35,8 @@ fn launch(command: &mut Command, prefix: &Path, layer: Layer, provider: &str) {
     command.args(parameters.split(' ').map(|parameter| format!("OMPI_MCA_{parameter}")));
     command.args(["mtl", "btl"].map(|layer| format!("OMPI_MCA_{layer}_ofi_provider_include={provider}")));
     command.args(["OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1", "PYTHONDONTWRITEBYTECODE=1"]);
+    // PMIx's store in shared memory now and then crashes its own thread, on a pointer into a segment that is not mapped.
+    command.arg("PMIX_MCA_gds=hash");
     command.arg(format!("PATH={}:{}", prefix.join("bin").display(), std::env::var("PATH").unwrap()));
     command.arg(if is_debians { "mpirun.openmpi" } else { "mpirun" }).args(["--oversubscribe", "-n", "2", "python3"]);
 }
