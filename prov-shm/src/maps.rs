@@ -69,7 +69,8 @@ impl SharedMapping {
 
     fn parse(line: &str) -> Option<Self> {
         let hex = |text| u64::from_str_radix(text, 16).ok();
-        let [span, rights, offset, device, inode, name] = Vec::from_iter(line.splitn(6, ' ')).try_into().ok()?;
+        let mut fields = line.splitn(6, ' ');
+        let [span, rights, offset, device, inode, name] = std::array::from_fn(|_| fields.next().unwrap_or_default());
         let ((start, end), (major, minor)) = (span.split_once('-')?, device.split_once(':')?);
         let is_plain = NAMES.iter().any(|known| name.trim_start().starts_with(known));
         (is_plain && rights.starts_with('r') && rights.ends_with('s')).then_some(Self {
