@@ -207,7 +207,10 @@ fn receipts(input: &[u8]) {
     let mut salvaged = Salvaged { checker: Checker::new(&lane), frames: Vec::new(), due: 0 };
     outbound.salvage(&mut salvaged, |_| None);
     let frames = salvaged.frames;
-    assert!(outbound.has_loan() || !frames.contains(&None));
+    assert_eq!(frames.contains(&None) || outbound.held_frames() > 0, outbound.has_loan());
+    // Only further loans and bare frames can follow a loan.
+    assert!(frames.iter().skip_while(|it| it.is_some()).flatten().all(|(_, payload)| payload.is_empty()));
+    assert!(frames.iter().filter(|it| it.is_none()).count() <= crate::offer::MAX_OFFERS);
     if !has_lied {
         // Only the first frame is left out, if the receiver is part of the way through it.
         assert!(frames.len() == sent.len() || frames.len() + 1 == sent.len() && sent[0].1.len() > SMALL_PAYLOAD_LEN);

@@ -89,7 +89,6 @@ unsafe fn discard(base: *mut u8) {
     assert_eq!(unsafe { libc::madvise(base.cast(), LEN, libc::MADV_DONTNEED) }, 0);
 }
 
-/// A block in a mapping of its own, which `free` gives back to the kernel.
 unsafe fn free_and_allocate(base: *mut u8) {
     // SAFETY: it came from `mapped_block`.
     unsafe { libc::free(base.cast()) };

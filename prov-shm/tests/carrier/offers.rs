@@ -226,14 +226,18 @@ fn a_receiver_that_cannot_read_interrupts_the_sender_which_copies_and_offers_no_
 #[test]
 fn two_threads_that_race_for_offers_lose_and_reorder_nothing() {
     let converse = |mut node: Node, leads: bool| {
-        for round in 0..200 {
+        for round in 0..400 {
             let (len, has_note) = ((16 << 10 << (round % 5)) + round, round % 3 == 0);
-            let burst = round..round + [1, 2, 1, 4, 2, 1, 6][round % 7];
+            // The first half has single loans.
+            let has_bare = round >= 200 && round % 4 != 0;
+            let burst = round..round + if round < 200 { 1 } else { [1, 2, 1, 4, 2, 1, 6][round % 7] };
             for sends in [leads, !leads] {
                 if sends {
                     for number in burst.clone() {
                         node.lend(FIRST, b"", pattern(number, len), TOKEN);
-                        acknowledge(&mut node, b"bare");
+                        if has_bare {
+                            acknowledge(&mut node, b"bare");
+                        }
                     }
                     if has_note {
                         node.send(FIRST, b"note", b"");
@@ -243,7 +247,7 @@ fn two_threads_that_race_for_offers_lose_and_reorder_nothing() {
                 } else {
                     for number in burst.clone() {
                         assert!(node.receive().payload == pattern(number, len), "round {round}");
-                        assert_eq!(node.receive().header, b"bare");
+                        assert!(!has_bare || node.receive().header == b"bare");
                     }
                     assert!(!has_note || node.receive().header == b"note");
                 }

@@ -15,7 +15,6 @@ fn map(at: *mut u8, flags: i32) -> *mut u8 {
     base.cast()
 }
 
-/// A block in a mapping of its own, which `free` gives back to the kernel.
 const WAYS: [&str; 6] = ["munmap", "MAP_FIXED", "mremap from", "mremap onto", "madvise", "free"];
 
 /// Gets other pages at the same address.
