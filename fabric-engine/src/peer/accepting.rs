@@ -29,12 +29,6 @@ impl Sessions {
         }
     }
 
-    /// Whether the peer is calling, and has not heard that its first injects were taken.
-    pub(crate) fn owes_receipt(&self, peer: PeerId) -> bool {
-        let past = &self.directory[peer].past;
-        past.early.count > 0 && self.is_calling(past.identity) && self.connection_of(peer).is_none()
-    }
-
     pub(super) fn has_caller_named(&self, address: &Address, worker: u8) -> bool {
         let is_named = |call: &Greeting| {
             call.name.as_ref() == Some(address) && call.rank.worker == worker && call.identity != self.identity

@@ -22,6 +22,7 @@ mod kin;
 mod lineage;
 mod outage;
 mod rails;
+mod receipt;
 mod session;
 mod stream;
 mod suspension;

@@ -16,7 +16,7 @@ use super::{Action, Connection, Dial, PeerId, RAIL_PATIENCE, Sessions, Timed};
 use crate::carrier::{Cause, End};
 
 /// How long a peer whose connection has closed has to call again, if a call to it proves nothing.
-const RECALL_GRACE: Duration = Duration::from_millis(500);
+pub(super) const RECALL_GRACE: Duration = Duration::from_millis(500);
 /// How long a refusal stands before it is believed. The peer's last words may be on another connection.
 const LAST_WORDS: Duration = Duration::from_millis(5);
 /// How often a peer may take a connection and drop it without a word. The pauses double from the first.
@@ -53,6 +53,8 @@ pub(super) struct Outage {
     pub(super) absence: Option<Absence>,
     /// Until when a sibling may have the peer call.
     pub(super) expects_call_until: Option<Instant>,
+    /// Until when closing waits for the peer's host to take a call with a [receipt](super::receipt).
+    pub(super) receipt_by: Option<Instant>,
     timer: Option<Instant>,
 }
 
@@ -81,6 +83,7 @@ impl Outage {
             is_probe: false,
             absence: None,
             expects_call_until: None,
+            receipt_by: None,
             timer: None,
         })
     }
@@ -105,13 +108,18 @@ impl Sessions {
         if outage.stall_at.is_none() {
             let patience = if outage.presumed_death.is_some() { RECALL_GRACE } else { self.config.peer_timeout };
             (outage.stall_at, outage.call_at, outage.timeouts) = (Some(now + patience), Some(now), 0);
-            // The path may have healed, or the peer started, since this call was made.
-            let stale = outage.call.filter(|_| outage.is_stalled || was_probe);
-            if let Some(call) = stale.filter(|&call| self.stage_of(call) == Some(Stage::Dialling)) {
-                self.drop_handshake(call);
-            }
-            self.review(peer, now);
+            if outage.is_stalled || was_probe { self.call_afresh(peer, now) } else { self.review(peer, now) }
         }
+    }
+
+    /// Replaces a call that has gone unheeded. The path may have healed, or the peer started, since it was made.
+    pub(super) fn call_afresh(&mut self, peer: PeerId, now: Instant) {
+        let Some(outage) = self.outages.get_mut(&peer) else { return };
+        outage.call_at = Some(now);
+        if let Some(call) = outage.call.filter(|&call| self.stage_of(call) == Some(Stage::Dialling)) {
+            self.drop_handshake(call);
+        }
+        self.review(peer, now);
     }
 
     /// Finds out who has the address of `peer`, with which there is no session.
@@ -303,6 +311,9 @@ impl Sessions {
             outage.presumed_death.get_or_insert_with(|| Box::new(fault.clone()));
         }
         outage.back_off(now);
+        if cause != Cause::Closed {
+            outage.receipt_by = outage.receipt_by.map(|_| now);
+        }
         let is_probe = outage.is_probe && !is_committed;
         let was_absent = outage.absence.take_if(|_| !is_excused).is_some();
         match (cause, claimant) {

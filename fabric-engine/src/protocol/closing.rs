@@ -29,6 +29,7 @@ struct Awaited {
     lacks: [usize; 3],
     since: Instant,
     knock_at: Instant,
+    has_called: bool,
 }
 
 impl State {
@@ -59,8 +60,7 @@ impl Engine {
             return self.linger_for(Vec::new());
         }
         self.pump();
-        let peers = self.state.peers.sessions.directory.ids();
-        for &peer in &peers {
+        for peer in self.state.peers.sessions.directory.ids() {
             // They would arrive after injects that were called later.
             self.state.fail_requests(peer, &ErrorKind::Canceled.into(), |operation| !operation.is_held_inject());
         }
@@ -73,14 +73,20 @@ impl Engine {
         }
         self.pump();
         self.flush();
-        self.linger_for(peers)
+        self.linger_for(self.state.peers.sessions.directory.ids())
     }
 
     pub(super) fn linger_for(&self, peers: Vec<PeerId>) -> Linger {
         let now = host::now();
         let epoch = |peer| self.state.peers[peer].epoch;
-        let awaited =
-            |peer| Awaited { peer, epoch: epoch(peer), lacks: [0; 3], since: now, knock_at: now + KNOCK_PERIOD };
+        let awaited = |peer| Awaited {
+            peer,
+            epoch: epoch(peer),
+            lacks: [0; 3],
+            since: now,
+            knock_at: now + KNOCK_PERIOD,
+            has_called: false,
+        };
         Linger { peers: peers.into_iter().map(awaited).collect(), courtesy_ends: now + COURTESY }
     }
 
@@ -137,6 +143,10 @@ impl Engine {
             }
             return false;
         }
+        if !awaited.has_called && self.may_lack_receipt(id) {
+            awaited.has_called = true;
+            self.state.sessions().call_with_receipt(id, now);
+        }
         let lacks = self.lacks(id);
         let sessions = &self.state.peers.sessions;
         if std::mem::replace(&mut awaited.lacks, lacks) != lacks || sessions.may_resume(id) {
@@ -163,13 +173,20 @@ impl Engine {
         let (sessions, peer) = (&self.state.peers.sessions, &self.state.peers[id]);
         let has_loans = peer.stream.has_loans() || peer.stripes.as_ref().is_some_and(|it| it.has_offers());
         let is_sending = peer.path.connection().is_some() && (has_loans || !peer.answers.is_empty());
-        is_sending || sessions.is_misled(id) || sessions.is_announcing_return(id, now) || sessions.owes_receipt(id)
+        let is_calling = sessions.is_announcing_return(id, now) || sessions.is_giving_receipt(id, now);
+        is_sending || is_calling || sessions.is_misled(id)
+    }
+
+    fn may_lack_receipt(&self, id: PeerId) -> bool {
+        !self.state.is_lossy && self.state.peers.sessions.may_lack_receipt(id, self.state.peers[id].stream.received)
     }
 
     /// Whether closing now would wait for no peer.
     pub(super) fn owes_nothing(&mut self) -> bool {
         let (peers, now) = (self.state.peers.sessions.directory.ids(), host::now());
-        peers.into_iter().all(|peer| self.lacks(peer) == [0; 3] && !self.owes_courtesy(peer, now))
+        peers
+            .into_iter()
+            .all(|peer| self.lacks(peer) == [0; 3] && !self.owes_courtesy(peer, now) && !self.may_lack_receipt(peer))
     }
 
     /// Whether something that was reported as sent has yet to leave the process.

@@ -95,6 +95,11 @@ impl Host {
         self.set_silent(&self.link, true);
     }
 
+    /// Drops only what comes from the host.
+    pub fn mute(&self) {
+        shell(&table(&self.link, INPUT, &format!("iifname {} drop", self.link)));
+    }
+
     pub fn heal(&self) {
         self.set_silent(&self.link, false);
     }

@@ -15,6 +15,7 @@ on!(hastily [auto, tcp, encrypted]:
     an_outage_leaves_no_gap,
     an_outage_fails_only_what_had_not_completed,
     closing_in_an_outage_that_lasts_says_what_is_lost,
+    closing_after_an_outage_says_what_has_arrived,
     closing_waits_for_as_long_as_bytes_move,
     peers_need_not_share_a_timeout,
 );
@@ -182,6 +183,31 @@ fn closing_in_an_outage_that_lasts_says_what_is_lost(rig: Rig) {
     drop(ours);
     assert!((peer_timeout() / 2..peer_timeout() + SLACK).contains(&start.elapsed()), "{:?}", start.elapsed());
     complaints.expect(&["had taken"]);
+}
+
+/// The message gets through, and its acknowledgement does not.
+fn closing_after_an_outage_says_what_has_arrived(rig: Rig) {
+    let receiver = program(|argument| {
+        let (endpoint, _) = join(rig, argument);
+        expect_numbered(&endpoint, 0, 8);
+        say("received");
+        idle_during(&endpoint, listen);
+    });
+    let Some(host) = Host::new(1) else { return };
+    let (ours, peer, mut receiver) = invite(rig, &host, &receiver);
+    let mut complaints = Complaints::capture();
+    host.mute();
+    send_numbered(&ours, peer, 0, 8);
+    idle_during(&ours, || receiver.expect("received"));
+    host.cut();
+    idle(&ours, 2 * peer_timeout());
+    // So the sender cannot find out by a call of its own.
+    host.refuse_connections("drop");
+    host.heal();
+    receiver.tell("");
+    assert!(idle_during(&ours, || receiver.wait()).success());
+    drop(ours);
+    complaints.expect(&[]);
 }
 
 fn closing_waits_for_as_long_as_bytes_move(rig: Rig) {
