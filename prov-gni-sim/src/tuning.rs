@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use fabric_core::{ErrorKind, Fault, Result};
-use fabric_engine::carrier::{MAX_EAGER_LEN, SMALL_PAYLOAD_LEN};
+use fabric_engine::carrier::SMALL_PAYLOAD_LEN;
 
 use crate::carrier::FRAMING_LEN;
 use crate::ugni::{Limits, MAX_CREDITS, MAX_SMSG_LEN};
@@ -31,7 +31,7 @@ macro_rules! knobs {
 
 knobs! {
     /// Messages of this size and more wait for their receive, which reads them by BTE.
-    RendezvousThreshold = 0, "MSG_RENDEZVOUS_THRESHOLD", 16384, SMALL_PAYLOAD_LEN as u32 + 1..=MAX_EAGER_LEN as u32;
+    RendezvousThreshold = 0, "MSG_RENDEZVOUS_THRESHOLD", 16384, SMALL_PAYLOAD_LEN as u32 + 1..=256 << 10;
     /// Reads and writes of this size and more go by BTE, and smaller ones by FMA.
     RdmaThreshold = 1, "RMA_RDMA_THRESHOLD", 8192, 0..=u32::MAX;
     /// The credits of each mailbox.

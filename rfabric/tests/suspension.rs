@@ -35,10 +35,10 @@ fn futures_on_a_connection_last_through_another_threads_suspensions() {
                     is_over.store(true, Ordering::Relaxed);
                 });
                 for round in (0..).take_while(|&round| round < 3 || !is_over.load(Ordering::Relaxed)) {
-                    let bytes = vec![round as u8; [1, 20_000, 400_000][round % 3]];
+                    let bytes = vec![round as u8; [1, 20_000, 600_000][round % 3]];
                     let send = async { client.send(client.peer(), client.buffer_from(&bytes[..]).unwrap()).await };
                     let (sent, received) =
-                        block_on(zip(send, async { server.receive(server.buffer(400_000).unwrap()).await }));
+                        block_on(zip(send, async { server.receive(server.buffer(600_000).unwrap()).await }));
                     assert!(sent.is_ok() && received.unwrap().buffer[..] == bytes, "{provider}");
                 }
             });

@@ -12,7 +12,7 @@ pub const MAX_SEGMENTS: usize = 8;
 pub const SMALL_PAYLOAD_LEN: usize = 8192;
 
 /// The highest [`Properties::eager_max`](super::Properties::eager_max).
-pub const MAX_EAGER_LEN: usize = 256 << 10;
+pub const MAX_EAGER_LEN: usize = 512 << 10;
 
 /// The length of an [`Inline`] frame's header.
 pub const INLINE_HEADER_LEN: usize = 24;

@@ -372,9 +372,10 @@ impl Engine {
         let lender = Lender::Operation(id);
 
         let mut awaits = Awaits::empty();
-        if is_message && !is_urgent && !(payload.len <= eager_max && peer.credit.covers(payload.len, inject)) {
+        let is_eager = payload.len <= eager_max && !is_striped;
+        if is_message && !is_urgent && !(is_eager && peer.credit.covers(payload.len, inject)) {
             // Credit that is merely on its way is waited for: an RTS would wait for a receive.
-            if inject || payload.len <= eager_max && !peer.credit.starved {
+            if inject || is_eager && !peer.credit.starved {
                 if !peer.credit.has_asked {
                     let request =
                         Header::new(kind::CREDIT, 0, 0, 0, if inject { ASK_FOR_ADVANCE } else { ASK_FOR_CREDIT });
