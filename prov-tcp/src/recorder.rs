@@ -43,6 +43,7 @@ pub(crate) struct Recorder {
     /// Each with the number of frames that came before it.
     pub ends: Vec<(ConnectionId, Box<End>, usize)>,
     pub landed_len: usize,
+    pub has_no_receives: bool,
     open: HashMap<ConnectionId, Begun>,
 }
 
@@ -105,6 +106,10 @@ unsafe impl Sink for Recorder {
 
     fn landing(&mut self, connection: ConnectionId) -> IoVec {
         self.room(connection, LANDING_LEN).into()
+    }
+
+    fn is_unexpected(&self, connection: ConnectionId) -> bool {
+        self.has_no_receives && self.open.contains_key(&connection)
     }
 
     fn landed(&mut self, connection: ConnectionId, len: usize) {

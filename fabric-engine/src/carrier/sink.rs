@@ -98,6 +98,11 @@ pub unsafe trait Sink {
     /// The first `len` bytes of the last [`landing`](Self::landing) have been written. They were due.
     fn landed(&mut self, connection: ConnectionId, len: usize);
 
+    /// Whether the frame that has begun is a message with no receive. Ending the poll here lets the application post one.
+    fn is_unexpected(&self, _connection: ConnectionId) -> bool {
+        false
+    }
+
     /// Whether a frame has failed its check. A carrier that acknowledges frames asks first, and then shuts the
     /// connection down instead, since its peer will have to repeat that frame.
     fn has_rejected(&self, _connection: ConnectionId) -> bool {

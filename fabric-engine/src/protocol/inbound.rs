@@ -31,7 +31,7 @@ pub(super) struct Inflow {
 
 pub(super) enum Purpose {
     Receive(Label, Claim),
-    /// An eager message that no receive took. It is matched again once it is whole.
+    /// An eager message that no receive took. It is matched again before each piece, and once it is whole.
     Unexpected(Label, Vec<u8>),
     Rendezvous {
         number: u32,
@@ -84,7 +84,33 @@ impl State {
         }
     }
 
+    /// The message that is arriving from `peer`, if it has no receive.
+    pub(super) fn unexpected_inflow(&self, peer: PeerId) -> Option<&Label> {
+        match &self.peers.get(peer)?.inflow.as_deref()?.purpose {
+            Purpose::Unexpected(label, _) => Some(label),
+            _ => None,
+        }
+    }
+
+    /// Moves such a message to a receive that has been posted meanwhile, so that the rest of it is not copied twice.
+    fn match_inflow(&mut self, peer: PeerId) {
+        let Some(&label) = self.unexpected_inflow(peer) else { return };
+        let Some(claim) = self.claim_midway(&label) else { return };
+        let Some(inflow) = &mut self.peers[peer].inflow else { return };
+        inflow.room = claim.room.clone();
+        let former = std::mem::replace(&mut inflow.purpose, Purpose::Receive(label, claim));
+        if let Purpose::Unexpected(_, mut bytes) = former {
+            // SAFETY: so much of the payload has been written there, and a claim's room is the engine's until it is reported.
+            unsafe {
+                bytes.set_len(inflow.arrived);
+                memory::scatter(&bytes, &inflow.room);
+            }
+            self.spare_rooms.put(bytes);
+        }
+    }
+
     pub(super) fn landing(&mut self, peer: PeerId) -> IoVec {
+        self.match_inflow(peer);
         let inflow = self.peers.get(peer).and_then(|peer| peer.inflow.as_deref());
         let due = inflow.map_or(WASTE_LEN, Inflow::due);
         let room = inflow.and_then(|inflow| match inflow.purpose {

@@ -352,6 +352,11 @@ impl State {
         }
     }
 
+    /// The same for a message that began with no receive. A service's may have been displaced, and waits until it is whole.
+    pub(super) fn claim_midway(&mut self, label: &Label) -> Option<Claim> {
+        if self.contexts[label.ctx].inbox.matches.is_some() { None } else { self.claim(label, false) }
+    }
+
     #[inline(always)]
     fn take_receive(&mut self, label: &Label) -> Option<(Selector, Claim)> {
         let (inbox, mut releases) = (&mut self.contexts[label.ctx].inbox, Vec::new());

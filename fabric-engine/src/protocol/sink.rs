@@ -162,6 +162,10 @@ unsafe impl Sink for Events<'_> {
         beside.flatten().unwrap_or_else(|| self.state.landing(peer))
     }
 
+    fn is_unexpected(&self, id: ConnectionId) -> bool {
+        self.state.unexpected_inflow(self.peer(id)).is_some()
+    }
+
     fn landed(&mut self, id: ConnectionId, len: usize) {
         let peer = self.peer(id);
         if self.count(peer, len as u64) {

@@ -124,9 +124,16 @@ impl TcpCarrier {
         let start = self.buffer.as_ptr().addr().wrapping_neg() % READ_ALIGNMENT;
         let mut turn = Turn::Nothing;
         for _ in 0..READS_PER_TURN {
+            let due_until = connection.inbound.due_until();
             match read_once(connection, id(key), &mut self.buffer[start..], sink) {
                 Ok(Turn::Nothing) if turn == Turn::Nothing => return turn,
-                Ok(Turn::More) => turn = Turn::More,
+                Ok(Turn::More) => {
+                    turn = Turn::More;
+                    // The application may post its receive once it has seen the messages before this one.
+                    if connection.inbound.due_until() != due_until && sink.is_unexpected(id(key)) {
+                        break;
+                    }
+                }
                 Ok(_) => {
                     turn = Turn::Some;
                     break;

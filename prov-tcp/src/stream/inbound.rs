@@ -13,7 +13,7 @@ pub(crate) const MAX_STASH_LEN: usize = PREFIX_LEN + MAX_HEADER_LEN + SMALL_PAYL
 const ACK_INTERVAL: u64 = 3 << 20;
 
 /// From this size on, a second read that lands a payload in place is cheaper than copying it.
-const LARGE_PAYLOAD_LEN: usize = 48 << 10;
+const LARGE_PAYLOAD_LEN: usize = 32 << 10;
 
 /// For how many frames after a large one another is expected. One with a payload counts as several, since those of a
 /// rendezvous have none.
@@ -46,6 +46,11 @@ impl Inbound {
 
     pub fn due(&self) -> usize {
         self.due
+    }
+
+    /// Where the payload that has begun ends, or else [`received`](Self::received).
+    pub fn due_until(&self) -> u64 {
+        self.received + self.due as u64
     }
 
     pub fn expects_large_frame(&self) -> bool {

@@ -43,13 +43,13 @@ impl SpareRooms {
         self.0.iter_mut().find(|spare| spare.capacity() == len).map_or_else(|| Vec::with_capacity(len), std::mem::take)
     }
 
-    fn put(&mut self, mut bytes: Bytes) {
-        if bytes.len() > SMALL_PAYLOAD_LEN {
+    pub(in crate::protocol) fn put(&mut self, mut bytes: Vec<u8>) {
+        if bytes.capacity() > SMALL_PAYLOAD_LEN {
             bytes.clear();
             if self.0[0].capacity() > 0 {
                 self.0.swap(0, 1);
             }
-            self.0[0] = bytes.into_vec();
+            self.0[0] = bytes;
         }
     }
 }
@@ -136,7 +136,9 @@ impl State {
                 if let Some(claim) = claim {
                     self.fill(&label, claim, &bytes);
                 }
-                self.spare_rooms.put(bytes);
+                if bytes.spilled() {
+                    self.spare_rooms.put(bytes.into_vec());
+                }
                 if sender_lives && withheld && self.peers[label.peer].credit.release(label.len) {
                     self.answer(label.peer, Answer::Credit);
                 }

@@ -32,6 +32,30 @@ fn every_size_arrives_when_both_send_everything_at_once_over_ipv6() {
 }
 
 #[test]
+fn a_turn_ends_at_the_start_of_a_large_message_only_if_that_has_no_receive() {
+    const LEN: usize = 20_000;
+    for (has_no_receives, frames_after_each_turn) in [(false, [2, 2, 2]), (true, [0, 1, 2])] {
+        let (mut a, mut b) = pair();
+        // From now on it expects large frames, and reads little ahead.
+        a.send(COPY_MAX);
+        exchange(&mut a, &mut b);
+        a.send(LEN);
+        a.send(LEN);
+        let (start, before) = (Instant::now(), b.sink.frames.len());
+        while rustix::io::ioctl_fionread(&b.only().socket).unwrap() < 2 * LEN as u64 {
+            assert!(start.elapsed() < PATIENCE);
+            std::thread::yield_now();
+        }
+        b.sink.has_no_receives = has_no_receives;
+        for frames in frames_after_each_turn {
+            b.carrier.take_turn(ONLY.index(), &mut b.sink);
+            assert_eq!(b.sink.frames.len() - before, frames);
+        }
+        exchange(&mut a, &mut b);
+    }
+}
+
+#[test]
 fn the_first_frames_need_no_poll_and_outlast_their_sender() {
     let (mut a, mut b) = (Node::new(), Node::new());
     a.carrier.dial(&b.name().into(), None).unwrap();
