@@ -12,7 +12,7 @@ use crate::key::{Key, SEAL_LEN};
 /// The first byte of a control frame's header. No header of a stream starts so.
 pub(crate) const CONTROL: u8 = 0xff;
 /// The second byte: the version of the engine's frames, where the payload is a hello.
-const VERSION: u8 = 5;
+const VERSION: u8 = 6;
 const ENCRYPTION: u8 = 0xfd;
 const ACK: u8 = 0xfe;
 const EARLY: u8 = 0xff;
