@@ -31,7 +31,7 @@ pub(super) struct Inflow {
 
 pub(super) enum Purpose {
     Receive(Label, Claim),
-    /// An eager message that no receive took. It is matched again before each piece, and once it is whole.
+    /// An eager message that no receive took. It is matched again after each piece.
     Unexpected(Label, Vec<u8>),
     Rendezvous {
         number: u32,
@@ -110,7 +110,6 @@ impl State {
     }
 
     pub(super) fn landing(&mut self, peer: PeerId) -> IoVec {
-        self.match_inflow(peer);
         let inflow = self.peers.get(peer).and_then(|peer| peer.inflow.as_deref());
         let due = inflow.map_or(WASTE_LEN, Inflow::due);
         let room = inflow.and_then(|inflow| match inflow.purpose {
@@ -133,6 +132,9 @@ impl State {
             let purpose = std::mem::replace(&mut inflow.purpose, Purpose::Nothing);
             self.spare_inflow = Some(inflow);
             self.conclude(peer, purpose);
+        } else if len > 0 {
+            // A sender that has stopped midway takes no receive that another could fill.
+            self.match_inflow(peer);
         }
     }
 

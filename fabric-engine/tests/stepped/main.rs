@@ -68,6 +68,28 @@ fn messages_meet_their_receives_in_order_on_any_schedule() {
 }
 
 #[test]
+fn a_message_that_has_stopped_midway_takes_no_later_receive() {
+    for_seeds(200, |seed| {
+        let (wire, mut nodes) = network::<2>(seed / 20);
+        nodes[0].send(1, 0, Vec::new(), LEVELS[3]);
+        settle(&mut nodes, all_ended);
+        nodes[0].send(1, 1, pattern(EAGER_MAX, 0), NONE);
+        (0..seed % 20).for_each(|step| nodes[step as usize % 2].step());
+        wire.world().begin_outage([0, 1], std::time::Duration::from_secs(10));
+        (0..100).for_each(|_| nodes[1].step());
+
+        let receive = nodes[1].receive(0, 1, EAGER_MAX);
+        (0..10).for_each(|_| nodes[1].step());
+        nodes[1].endpoint.cancel(Context(receive + 1)).unwrap();
+        (0..10).for_each(|_| nodes[1].step());
+        match nodes[1].outcomes.get(&receive).expect("the receive is tied to the message") {
+            Ok(_) => assert!(nodes[1].buffers[receive] == pattern(EAGER_MAX, 0)),
+            Err(failure) => assert_eq!(failure.error.kind(), ErrorKind::Canceled),
+        }
+    });
+}
+
+#[test]
 fn fenced_reads_and_writes_see_each_other_in_order() {
     for_seeds(100, |seed| {
         let (mut memory, mut model, mut random) = (vec![0; 90_000], vec![0; 90_000], Random(seed));

@@ -238,6 +238,10 @@ fn serve(world: &mut World, id: ConnectionId, Handle { number, side, .. }: Handl
         }
         sink.pulled(token, source.is_some());
     }
+    // tcp asks for a landing before it knows whether anything has come.
+    if own.read.1.is_some() && own.inbound.is_empty() {
+        sink.landing(id);
+    }
     for _ in 0..random.below(8) {
         let Some(piece) = own.inbound.pop_front() else { break };
         let done = match piece {

@@ -131,6 +131,7 @@ impl TcpCarrier {
                     turn = Turn::More;
                     // The application may post its receive once it has seen the messages before this one.
                     if connection.inbound.due_until() != due_until && sink.is_unexpected(id(key)) {
+                        connection.inbound.is_paused = true;
                         break;
                     }
                 }
@@ -177,7 +178,8 @@ fn read_once(
     let (mut kept, mut landing_len) = (0, 0);
     let (asked, read) = if inbound.due() > 0 {
         let landing = sink.landing(id);
-        landing_len = landing.len.min(inbound.due());
+        // The engine looks for a receive after each piece, so the one that follows a pause is short.
+        landing_len = landing.len.min(inbound.due()).min(if inbound.is_paused { GLANCE_LEN } else { usize::MAX });
         let beyond = if landing_len == inbound.due() { ahead } else { 0 };
         let segments = [IoVec { len: landing_len, ..landing }, IoVec::from(&mut buffer[..beyond])];
         // SAFETY: the sink has just said that the landing can be written.
@@ -192,6 +194,7 @@ fn read_once(
         Err(Errno::AGAIN) => return Ok(Turn::Nothing),
         Err(errno) => return Err(Stop::Closed(Some(errno))),
     };
+    inbound.is_paused = false;
     let landed = len.min(landing_len);
     if landed > 0 {
         sink.landed(id, landed);

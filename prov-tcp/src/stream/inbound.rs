@@ -37,6 +37,8 @@ pub(crate) struct Inbound {
     due: usize,
     is_lent: bool,
     large_credit: u8,
+    /// Reading stopped at the start of a message that had no receive.
+    pub is_paused: bool,
 }
 
 impl Inbound {
