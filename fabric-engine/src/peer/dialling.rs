@@ -19,6 +19,8 @@ const DIAL_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) const CLAIM_PATIENCE: Duration = Duration::from_millis(500);
 /// How long a pause's call may go unheeded while the whole job pauses. Its peer is then likely to be deaf already.
 const NOTICE_PATIENCE: Duration = Duration::from_millis(10);
+/// The same for a call with a receipt. Closing waits for it, and a program may close many endpoints in turn.
+const RECEIPT_PATIENCE: Duration = Duration::from_millis(50);
 
 impl Sessions {
     /// Has the peer's progress thread poll, for the sake of what waits at a peer that computes.
@@ -56,6 +58,9 @@ impl Sessions {
         }
         if purpose == Purpose::Pause && job::is_pausing() {
             patience = NOTICE_PATIENCE;
+        }
+        if self.outages.get(&peer).and_then(|outage| outage.receipt_by).is_some_and(|at| now < at) {
+            patience = RECEIPT_PATIENCE;
         }
         // A route that others follow has a patience of its own.
         let is_last = !self.is_followed(route) || self.directory.is_met(peer);

@@ -53,7 +53,7 @@ pub(super) struct Outage {
     pub(super) absence: Option<Absence>,
     /// Until when a sibling may have the peer call.
     pub(super) expects_call_until: Option<Instant>,
-    /// Until when closing waits for the peer's host to take a call with a [receipt](super::receipt).
+    /// Until when closing waits for calls with a [receipt](super::receipt). A round of calls that fails ends that.
     pub(super) receipt_by: Option<Instant>,
     timer: Option<Instant>,
 }
