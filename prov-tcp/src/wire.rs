@@ -86,11 +86,14 @@ impl Kind {
     }
 }
 
-/// An acknowledgement of nothing, which goes before a large frame to move its payload along.
+/// An acknowledgement of nothing.
+pub(crate) const EMPTY_ACK: [u8; PREFIX_LEN] = (Kind::Ack as u128).to_le_bytes();
+
+/// What goes before a large frame to move its payload along.
 ///
 /// Some AMD processors copy several times slower between addresses that lie 1 to 31 bytes apart within their pages.
-/// The kernel often starts a write on a fresh page, and a caller's large buffer starts 0 or 16 bytes into one.
-pub(crate) static SPACER: [u8; PREFIX_LEN] = (Kind::Ack as u128).to_le_bytes();
+/// The kernel often starts a write on a fresh page, and a caller's large buffer starts up to 128 bytes into one.
+pub(crate) static SPACER: [[u8; PREFIX_LEN]; 8] = [EMPTY_ACK; 8];
 
 /// What precedes the header and the payload of each frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,6 +145,13 @@ mod tests {
 
     #[test]
     fn a_spacer_acknowledges_nothing() {
-        assert_eq!(Prefix::decode(&SPACER), Ok(Prefix { kind: Kind::Ack, header_len: 0, payload_len: 0, ack: 0 }));
+        let nothing = Ok(Prefix { kind: Kind::Ack, header_len: 0, payload_len: 0, ack: 0 });
+        assert_eq!(SPACER.each_ref().map(Prefix::decode), [nothing; 8]);
+    }
+
+    #[test]
+    fn a_spacer_keeps_a_payload_clear_of_where_buffers_start() {
+        let (short_header_len, last_buffer_start, slow_distance) = (16, 128, 31);
+        assert!(size_of_val(&SPACER) + PREFIX_LEN + short_header_len > last_buffer_start + slow_distance);
     }
 }

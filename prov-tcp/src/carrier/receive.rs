@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use fabric_core::IoVec;
 use fabric_core::system::tick;
-use fabric_engine::carrier::{ConnectionId, Sink};
+use fabric_engine::carrier::{ConnectionId, MAX_HEADER_LEN, Sink};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
@@ -14,15 +14,16 @@ use super::poller::LISTENER;
 use super::{TcpCarrier, id};
 use crate::socket;
 use crate::stream::MAX_STASH_LEN;
-use crate::wire::Violation;
+use crate::wire::{PREFIX_LEN, SPACER, Violation};
 
 const READ_LEN: usize = 128 << 10;
 
-/// Keeps the kernel's copy out of the slow case that [`SPACER`](crate::wire::SPACER) describes.
+/// Keeps the kernel's copy out of the slow case that [`SPACER`] describes.
 const READ_ALIGNMENT: usize = 64;
 
 /// Enough for what precedes a large payload, which can then land in place.
 const GLANCE_LEN: usize = 512;
+const _: () = assert!(size_of_val(&SPACER) + PREFIX_LEN + MAX_HEADER_LEN <= GLANCE_LEN);
 
 const READS_PER_TURN: usize = 16;
 const EVENTS_PER_SWEEP: usize = 64;

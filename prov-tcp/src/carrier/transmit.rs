@@ -313,10 +313,17 @@ impl Connection {
         pool: &mut Pool,
     ) {
         let prefix = Prefix { kind, header_len: header.len(), payload_len: payload.len, ack: self.inbound.tell() };
-        self.outbound.open_frame(&SPACER, &[], pool);
+        self.append_spacer(pool);
         self.outbound.open_frame(&prefix.encode(), header, pool);
         // SAFETY: the caller's promise is the one that is needed.
         unsafe { self.outbound.lend(payload, token) };
+    }
+
+    fn append_spacer(&mut self, pool: &mut Pool) {
+        self.room = self.room.saturating_sub(size_of_val(&SPACER));
+        for ack in &SPACER {
+            self.outbound.open_frame(ack, &[], pool);
+        }
     }
 
     /// Copies a frame into the stream.
@@ -330,8 +337,8 @@ impl Connection {
         let prefix = Prefix { kind: Kind::Copied, header_len: header.len(), payload_len: payload.len, ack }.encode();
         let mut written = 0;
         if payload.len >= WRITE_FIRST_LEN && !holds && self.outbound.unwritten() == 0 {
-            self.outbound.open_frame(&SPACER, &[], pool);
-            let mut segments = Segments::from_slice(&[&SPACER, &prefix, header].map(IoVec::from));
+            self.append_spacer(pool);
+            let mut segments = Segments::from_slice(&[SPACER.as_flattened(), &prefix, header].map(IoVec::from));
             segments.extend_from_slice(payload.segments);
             // SAFETY: the caller vouches for the payload.
             written = unsafe { self.write_in_place(segments) };

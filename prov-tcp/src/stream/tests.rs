@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use super::{Inbound, MAX_STASH_LEN, Outbound, Pool, Segments};
 use crate::recorder::{Frame, Recorder, Remains, Salvaged};
-use crate::wire::{Kind, PREAMBLE, Prefix, SPACER, Violation, strip_preamble};
+use crate::wire::{EMPTY_ACK, Kind, PREAMBLE, Prefix, Violation, strip_preamble};
 
 #[derive(Default)]
 struct Reader {
@@ -118,7 +118,7 @@ impl Pipe {
                 }
                 sent.push((frame, way));
             }
-            Step::SendAck => outbound.open_frame(&SPACER, &[], pool),
+            Step::SendAck => outbound.open_frame(&EMPTY_ACK, &[], pool),
             Step::Write(limit) => {
                 let (mut segments, mut bytes) = (Segments::new(), Vec::new());
                 outbound.gather(&mut segments);
