@@ -29,6 +29,9 @@ struct Awaited {
     lacks: [usize; 3],
     since: Instant,
     knock_at: Instant,
+    is_connected: bool,
+    /// Until when a connection that has just failed may be replaced, however long the peer has taken nothing.
+    grace_ends: Instant,
     has_called: bool,
 }
 
@@ -85,6 +88,8 @@ impl Engine {
             lacks: [0; 3],
             since: now,
             knock_at: now + KNOCK_PERIOD,
+            is_connected: false,
+            grace_ends: now,
             has_called: false,
         };
         Linger { peers: peers.into_iter().map(awaited).collect(), courtesy_ends: now + COURTESY }
@@ -123,6 +128,7 @@ impl Engine {
 
     /// Says goodbye to every peer, and lets go of their memory.
     pub(crate) fn finish_closing(&mut self) {
+        self.announce_untold_losses();
         for id in self.state.peers.sessions.directory.ids() {
             if let Some(connection) = self.state.peers[id].path.connection() {
                 self.transport.routes.outlet(connection).carrier.expect_goodbye(connection.id());
@@ -138,7 +144,7 @@ impl Engine {
         let (id, was_holding) = (awaited.peer, awaited.lacks[0] > 0);
         let Some(peer) = self.state.peers.get(id) else { return false };
         if peer.epoch != awaited.epoch {
-            if let Some(refusal) = peer.refusal.as_ref().filter(|refusal| refusal.is_loss && was_holding) {
+            if let Some(refusal) = self.state.peers[id].refusal.take_if(|refusal| refusal.is_loss && was_holding) {
                 self.announce_loss(id, &refusal.fault);
             }
             return false;
@@ -148,15 +154,20 @@ impl Engine {
             self.state.sessions().call_with_receipt(id, now);
         }
         let lacks = self.lacks(id);
-        let sessions = &self.state.peers.sessions;
-        if std::mem::replace(&mut awaited.lacks, lacks) != lacks || sessions.may_resume(id) {
+        let (sessions, is_connected) = (&self.state.peers.sessions, self.state.peers[id].path.connection().is_some());
+        // That changes how `lacks` counts, although the peer has taken nothing.
+        let is_cut_off = std::mem::replace(&mut awaited.is_connected, is_connected) && !is_connected;
+        if is_cut_off {
+            awaited.grace_ends = now + COURTESY;
+        }
+        if std::mem::replace(&mut awaited.lacks, lacks) != lacks && !is_cut_off || sessions.may_resume(id) {
             (awaited.since, awaited.knock_at) = (now, now + KNOCK_PERIOD);
         }
         if lacks == [0; 3] {
             return is_courteous && self.owes_courtesy(id, now);
         }
         let timeout = sessions.config().peer_timeout;
-        if sessions.is_presumed_dead(id) || now >= awaited.since + timeout {
+        if sessions.is_presumed_dead(id) || now >= awaited.grace_ends.max(awaited.since + timeout) {
             let reason = format!("it has taken nothing for {} s", (now - awaited.since).as_secs());
             self.announce_loss(id, &Fault::new(ErrorKind::TimedOut, reason));
             return false;
@@ -209,6 +220,20 @@ impl Engine {
             peer.answers.iter().filter(is_awaited).count(),
             undelivered + self.state.injects_with_device(id),
         ]
+    }
+
+    /// No operation is left to report them. A server may have outlived thousands of clients, so they share a line.
+    fn announce_untold_losses(&self) {
+        let peers = &self.state.peers;
+        let untold = peers.sessions.directory.ids().into_iter().filter_map(|id| peers.untold_loss(id));
+        let mut losses = untold.filter(|loss| !loss.is_orderly);
+        let Some(first) = losses.next() else { return };
+        let others = match losses.count() {
+            0 => String::new(),
+            count => format!(" (one of {} such peers)", count + 1),
+        };
+        let (own, reason) = (self.address(), &first.fault.reason);
+        log::announce(format_args!("{own} closed with an error that no operation had reported: {reason}{others}"));
     }
 
     fn announce_loss(&self, id: PeerId, why: &Fault) {

@@ -47,6 +47,8 @@ pub(super) struct Refusal {
     /// Messages that were reported as sent may not have arrived. Otherwise only an inject is refused,
     /// which has no other way to hear that its retries are in vain.
     pub(super) is_loss: bool,
+    /// The peer said goodbye, so its program chose to do without them.
+    pub(super) is_orderly: bool,
 }
 
 #[derive(Default)]
@@ -228,6 +230,11 @@ impl Peers {
             standing,
             ..Peer::default()
         };
+    }
+
+    /// The loss that no operation has reported yet, if the application still has an address for the peer.
+    pub(super) fn untold_loss(&self, id: PeerId) -> Option<&Refusal> {
+        self[id].refusal.as_deref().filter(|refusal| refusal.is_loss && self.number_of(id).is_some())
     }
 
     /// How many peers have failed since one got this epoch.

@@ -26,8 +26,7 @@ impl State {
             || peer.inflow.is_some()
             || !peer.requests.is_empty()
             || !peer.answers.is_empty();
-        let owes_news =
-            peer.refusal.as_ref().is_some_and(|refusal| refusal.is_loss) && self.peers.number_of(id).is_some();
+        let owes_news = self.peers.untold_loss(id).is_some();
         // The application may be about to answer a datagram, or a first inject whose handshake is not over.
         let may_be_caller = peer.is_reached || self.peers.sessions.owes_receipt(id);
         !is_recent && !has_work && !owes_news && !may_be_caller && peer.standing == Standing::Stranger

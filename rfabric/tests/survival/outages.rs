@@ -16,11 +16,13 @@ on!(hastily [auto, tcp, encrypted]:
     an_outage_fails_only_what_had_not_completed,
     closing_in_an_outage_that_lasts_says_what_is_lost,
     closing_after_an_outage_says_what_has_arrived,
+    a_reset_does_not_make_closing_wait_anew,
     closing_waits_for_as_long_as_bytes_move,
     peers_need_not_share_a_timeout,
 );
 on!([auto, tcp, encrypted]:
     closing_in_a_brief_outage_loses_nothing_that_completed,
+    closing_tells_of_a_loss_that_no_operation_has_reported,
     an_abrupt_death_on_a_slow_link_loses_nothing_that_completed,
 );
 on!(slowly [auto, tcp]: an_outage_of_70_s_leaves_no_gap);
@@ -208,6 +210,63 @@ fn closing_after_an_outage_says_what_has_arrived(rig: Rig) {
     assert!(idle_during(&ours, || receiver.wait()).success());
     drop(ours);
     complaints.expect(&[]);
+}
+
+/// The receiver closes in an outage, so the sender learns of its end only when a call is refused.
+fn closing_tells_of_a_loss_that_no_operation_has_reported(rig: Rig) {
+    const LOSS: &str = "messages were unacknowledged";
+    let sender = program(|argument| {
+        let (endpoint, peer) = join(rig, argument);
+        let mut complaints = Complaints::capture();
+        idle_during(&endpoint, listen);
+        (0..2).for_each(|number| send_numbered(&endpoint, peer, number, 8));
+        say("sent");
+        let sends_again = idle_during(&endpoint, listen).parse().unwrap();
+        idle(&endpoint, SLACK);
+        if sends_again {
+            let failed = endpoint.send(peer, endpoint.buffer(8).unwrap()).wait(PATIENCE).unwrap_err();
+            assert!(failed.to_string().contains(LOSS), "{failed}");
+        }
+        drop(endpoint);
+        complaints.expect(if sends_again { &[] } else { &[LOSS] });
+    });
+    let Some(host) = Host::new(1) else { return };
+    for sends_again in [false, true] {
+        let (ours, _, mut sender) = invite(rig, &host, &sender);
+        host.cut();
+        sender.tell("");
+        sender.expect("sent");
+        drop(ours);
+        host.heal();
+        sender.tell(sends_again);
+        assert!(sender.wait().success());
+    }
+}
+
+fn a_reset_does_not_make_closing_wait_anew(rig: Rig) {
+    let sender = program(|argument| {
+        let (endpoint, peer) = join(rig, argument);
+        idle_during(&endpoint, listen);
+        send_numbered(&endpoint, peer, 0, LEN);
+        let (mut complaints, start) = (Complaints::capture(), Instant::now());
+        say("closing");
+        drop(endpoint);
+        assert!((peer_timeout() / 2..peer_timeout() + SLACK).contains(&start.elapsed()), "{:?}", start.elapsed());
+        complaints.expect(&["had taken"]);
+    });
+    let Some(host) = Host::new(1) else { return };
+    let ours = rig.open_on(&host.near, None);
+    let argument = format!("{} {}", host.far, ours.address());
+    // Long enough for a second wait to exceed the slack.
+    let mut sender = host.start_with(&["FI_RFABRIC_PEER_TIMEOUT=12"], &sender, argument);
+    answer(&ours);
+    idle_during(&ours, || sender.expect("joined"));
+    host.cut();
+    sender.tell("");
+    sender.expect("closing");
+    sleep(SLACK + Duration::from_secs(1));
+    host.reset();
+    assert!(sender.wait().success());
 }
 
 fn closing_waits_for_as_long_as_bytes_move(rig: Rig) {
