@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use fabric_core::{ErrorKind, Fault, log};
 
 use super::inbound::Purpose;
+use super::patience::{Look, Patience};
 use super::transmit::Answer;
 use super::{Engine, State};
 use crate::host;
@@ -25,13 +26,8 @@ pub(crate) struct Linger {
 struct Awaited {
     peer: PeerId,
     epoch: u32,
-    /// What it lacked at the last look, and since when that has not changed.
-    lacks: [usize; 3],
-    since: Instant,
+    patience: Patience,
     knock_at: Instant,
-    is_connected: bool,
-    /// Until when a connection that has just failed may be replaced, however long the peer has taken nothing.
-    grace_ends: Instant,
     has_called: bool,
 }
 
@@ -85,11 +81,8 @@ impl Engine {
         let awaited = |peer| Awaited {
             peer,
             epoch: epoch(peer),
-            lacks: [0; 3],
-            since: now,
+            patience: Patience::new(self.term(peer), now),
             knock_at: now + KNOCK_PERIOD,
-            is_connected: false,
-            grace_ends: now,
             has_called: false,
         };
         Linger { peers: peers.into_iter().map(awaited).collect(), courtesy_ends: now + COURTESY }
@@ -141,7 +134,7 @@ impl Engine {
     }
 
     fn awaits(&mut self, awaited: &mut Awaited, now: Instant, is_courteous: bool) -> bool {
-        let (id, was_holding) = (awaited.peer, awaited.lacks[0] > 0);
+        let (id, was_holding) = (awaited.peer, awaited.patience.last.lacks[0] > 0);
         let Some(peer) = self.state.peers.get(id) else { return false };
         if peer.epoch != awaited.epoch {
             if let Some(refusal) = self.state.peers[id].refusal.take_if(|refusal| refusal.is_loss && was_holding) {
@@ -154,29 +147,34 @@ impl Engine {
             self.state.sessions().call_with_receipt(id, now);
         }
         let lacks = self.lacks(id);
-        let (sessions, is_connected) = (&self.state.peers.sessions, self.state.peers[id].path.connection().is_some());
-        // That changes how `lacks` counts, although the peer has taken nothing.
-        let is_cut_off = std::mem::replace(&mut awaited.is_connected, is_connected) && !is_connected;
-        if is_cut_off {
-            awaited.grace_ends = now + COURTESY;
-        }
-        if std::mem::replace(&mut awaited.lacks, lacks) != lacks && !is_cut_off || sessions.may_resume(id) {
-            (awaited.since, awaited.knock_at) = (now, now + KNOCK_PERIOD);
+        let (stream, term) = (&self.state.peers[id].stream, self.term(id));
+        // Otherwise a late acknowledgement of what its host took long ago would pass for progress.
+        let with_host = term.map_or(0, |_| stream.given().saturating_sub(lacks[2] as u64));
+        let look = Look { lacks, delivered: stream.delivered.max(with_host), term };
+        let (sessions, patience) = (&self.state.peers.sessions, &mut awaited.patience);
+        if patience.has_moved(look, now) || sessions.may_resume(id) {
+            patience.renew(now);
+            awaited.knock_at = now + KNOCK_PERIOD;
         }
         if lacks == [0; 3] {
             return is_courteous && self.owes_courtesy(id, now);
         }
         let timeout = sessions.config().peer_timeout;
-        if sessions.is_presumed_dead(id) || now >= awaited.grace_ends.max(awaited.since + timeout) {
-            let reason = format!("it has taken nothing for {} s", (now - awaited.since).as_secs());
+        if sessions.is_presumed_dead(id) || patience.has_run_out(timeout, now) {
+            let reason = format!("it has taken nothing for {} s", (now - patience.since).as_secs());
             self.announce_loss(id, &Fault::new(ErrorKind::TimedOut, reason));
             return false;
         }
         if now >= awaited.knock_at {
-            awaited.knock_at = now + KNOCK_PERIOD.max((now - awaited.since) / 2);
+            awaited.knock_at = now + KNOCK_PERIOD.max((now - patience.since) / 2);
             self.state.sessions().knock(id);
         }
         true
+    }
+
+    fn term(&self, id: PeerId) -> Option<u32> {
+        let peer = &self.state.peers[id];
+        peer.path.connection().map(|_| peer.term)
     }
 
     /// Whether the peer waits for something that nobody was told had been sent.
@@ -226,7 +224,7 @@ impl Engine {
     fn announce_untold_losses(&self) {
         let peers = &self.state.peers;
         let untold = peers.sessions.directory.ids().into_iter().filter_map(|id| peers.untold_loss(id));
-        let mut losses = untold.filter(|loss| !loss.is_orderly);
+        let mut losses = untold.filter(|loss| !loss.was_declined);
         let Some(first) = losses.next() else { return };
         let others = match losses.count() {
             0 => String::new(),

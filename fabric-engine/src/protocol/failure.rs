@@ -91,7 +91,7 @@ impl State {
         self.holders.forget(id);
         self.loans.retain(|_, loan| loan.peer != id);
         self.chores.retain(|chore| chore.peer() != Some(id));
-        self.peers[id].refuse_next(&fault, lost > 0 && !is_told, goodbye.is_some());
+        self.peers[id].refuse_next(&fault, lost > 0 && !is_told, lost == discarded);
         self.peers.end_life(id, fault.clone());
         self.note_striping(id);
         self.lose_connection(id, &fault);
@@ -161,10 +161,10 @@ impl Engine {
 
 impl super::peers::Peer {
     /// Keeps `fault` for the next operation if it tells of a loss, or for the next inject if one is being retried.
-    fn refuse_next(&mut self, fault: &Fault, is_loss: bool, is_orderly: bool) {
+    fn refuse_next(&mut self, fault: &Fault, is_loss: bool, was_declined: bool) {
         let is_awaited = std::mem::take(&mut self.has_refused_inject);
         if (is_loss || is_awaited) && !self.refusal.as_ref().is_some_and(|refusal| refusal.is_loss) {
-            self.refusal = Some(Box::new(Refusal { fault: fault.clone(), is_loss, is_orderly }));
+            self.refusal = Some(Box::new(Refusal { fault: fault.clone(), is_loss, was_declined }));
         }
     }
 }

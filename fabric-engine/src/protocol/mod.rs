@@ -20,6 +20,7 @@ mod mapped;
 mod native;
 mod operation;
 mod operations;
+mod patience;
 mod peers;
 mod receive;
 pub(crate) mod referral;

@@ -47,8 +47,8 @@ pub(super) struct Refusal {
     /// Messages that were reported as sent may not have arrived. Otherwise only an inject is refused,
     /// which has no other way to hear that its retries are in vain.
     pub(super) is_loss: bool,
-    /// The peer said goodbye, so its program chose to do without them.
-    pub(super) is_orderly: bool,
+    /// All of them arrived, and the peer's program closed without receiving them.
+    pub(super) was_declined: bool,
 }
 
 #[derive(Default)]

@@ -212,7 +212,7 @@ fn closing_after_an_outage_says_what_has_arrived(rig: Rig) {
     complaints.expect(&[]);
 }
 
-/// The receiver closes in an outage, so the sender learns of its end only when a call is refused.
+/// The receiver closes in an outage. Afterwards either its goodbye gets through, or a call is refused.
 fn closing_tells_of_a_loss_that_no_operation_has_reported(rig: Rig) {
     const LOSS: &str = "messages were unacknowledged";
     let sender = program(|argument| {
