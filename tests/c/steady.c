@@ -1,6 +1,7 @@
 /* Counts the allocations and system calls of steady small messages, and prints the most that a batch took.
  * Chores are due only when the kernel's clock has ticked, so batches around a tick are left out. */
 #include "couple.h"
+#include <glob.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
@@ -62,6 +63,32 @@ static void batch(struct couple *couple)
 		pass(couple, i & 1, bytes, i & 2 ? 8 : i & 4 ? 32 : sizeof bytes, i < 8 || !(i & 2));
 }
 
+/* How many threads of this process are not asleep. */
+static int awake_threads(void)
+{
+	glob_t threads;
+	int count = 0;
+	OK(glob("/proc/self/task/*/stat", 0, NULL, &threads));
+	for (size_t i = 0; i < threads.gl_pathc; i++) {
+		char state;
+		FILE *file = fopen(threads.gl_pathv[i], "r");
+		CHECK(file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1);
+		count += state != 'S';
+		fclose(file);
+	}
+	globfree(&threads);
+	return count;
+}
+
+/* The progress thread has a part in connecting. It needs a CPU and the endpoints' locks to end that, and on a busy
+ * machine it may get neither during a warm-up. */
+static void let_connecting_end(void)
+{
+	do
+		usleep(50000);
+	while (awake_threads() > 1);
+}
+
 int main(int argc, char **argv)
 {
 	struct couple couple;
@@ -69,8 +96,11 @@ int main(int argc, char **argv)
 	open_objects(NULL, FI_VERSION(2, 1));
 	open_couple(&couple);
 	CHECK(allocations > 0);
-	for (int i = 0; i < 1000; i++)
+	for (int i = 0; i < 1000; i++) {
 		batch(&couple);
+		if (i == 50)
+			let_connecting_end();
+	}
 	if (argc > 1 && !strcmp(argv[1], "calls")) {
 		watch_this_thread();
 		CHECK(getppid() >= 0 && system_calls == 1);
